@@ -1,0 +1,1 @@
+"""DDP and fully sharded strategies for PyTorch Lightning."""

@@ -1,0 +1,122 @@
+"""Before ranks move data they meet, on the CPU, and check that they have come for the same thing.
+
+Note [Requests]
+Evaluation may be uneven: a rank can have more batches, or generate more tokens, than the others. Under sharding it
+still needs their shards. So a rank can come to a meeting with a request, and the ranks that came for anything else
+serve it and then meet again.
+"""
+
+import functools
+import hashlib
+import os
+import struct
+import sys
+import traceback
+import weakref
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any, Protocol, TypeVar
+
+from lightning_lockstep.comm import LockstepError, current_world, name_ranks
+
+T = TypeVar("T")
+
+_NOTE = struct.Struct("<8sqq")
+_NO_REQUEST = -1
+_LIBRARIES = ("torch", "torchmetrics", "lightning", "lightning_fabric", "pytorch_lightning", "lightning_utilities")
+_PLUMBING = (*_LIBRARIES, "lightning_lockstep", "contextlib", "functools")
+_ADVICE = "Every rank must make the same collective calls in the same order: move them out of rank-dependent branches."
+
+
+class Service(Protocol):
+    def serve(self) -> None:
+        """Take this rank's part in the collective that another rank asked for."""
+
+
+_services: weakref.WeakValueDictionary[int, Service] = weakref.WeakValueDictionary()
+_next_service = 0
+
+
+def meet(call: str, value: int = 0, *, advice: str = _ADVICE) -> list[int]:
+    """Wait for all ranks and return each one's `value`. If they are in different calls, every rank raises."""
+    tag = _tag(call)
+    notes = _attend(call, _NOTE.pack(tag, _NO_REQUEST, value), _NO_REQUEST)
+    if any(theirs != tag for theirs, _, _ in notes):
+        raise _mismatch(call, advice)
+    return [value for _, _, value in notes]
+
+
+def gather(call: str, value: T) -> list[T]:
+    """Meet, and return every rank's picklable value."""
+    meet(call)
+    return current_world().control.gather_objects(value)
+
+
+def together(call: str, action: Callable[[], T]) -> T:
+    """Run an action that makes no collective call. If it raises on any rank, it raises on all."""
+    try:
+        result = action()
+    except Exception as error:
+        meet(call, 1)
+        current_world().control.gather_objects(f"{type(error).__name__}: {error}")
+        raise
+    if any(meet(call)):
+        errors = current_world().control.gather_objects(None)
+        failed = [rank for rank, error in enumerate(errors) if error is not None]
+        raise LockstepError(f"{call} failed on {name_ranks(failed)}. {errors[failed[0]]}")
+    return result
+
+
+def offer(services: list[Service]) -> list[int]:
+    """Number services alike on all ranks. Lower numbers are served first, so that a rank behind catches up."""
+    global _next_service
+    first = max(meet("sharding a module", _next_service))
+    _next_service = first + len(services)
+    _services.update(enumerate(services, first))
+    return list(range(first, _next_service))
+
+
+def request(call: str, service: int) -> None:
+    """Return when all other ranks are making the collective of `service`. See Note [Requests]."""
+    _attend(call, _NOTE.pack(_tag(call), service, 0), service)
+
+
+def _attend(call: str, note: bytes, wanted: int) -> list[tuple[Any, ...]]:
+    world = current_world()
+    world.health.call = call
+    while True:
+        notes = [_NOTE.unpack(theirs) for theirs in world.control.exchange(note)]
+        first = min((service for _, service, _ in notes if service != _NO_REQUEST), default=_NO_REQUEST)
+        if first == wanted:
+            return notes
+        if first not in _services:
+            raise world.health.error(f"A rank runs a sharded module that rank {world.rank} has already deleted.")
+        _services[first].serve()
+
+
+@functools.lru_cache(maxsize=4096)
+def _tag(call: str) -> bytes:
+    return hashlib.blake2b(call.encode(), digest_size=8).digest()
+
+
+def _mismatch(call: str, advice: str) -> LockstepError:
+    world = current_world()
+    place = f"{call}, at {call_site()}"
+    if (handled := sys.exc_info()[1]) is not None:
+        place += f", while handling {handled!r}"
+    reports = world.control.gather_objects((place, advice))
+    ranks_at = defaultdict(list)
+    for rank, (place, _) in enumerate(reports):
+        ranks_at[place].append(rank)
+    lines = [f"  {name_ranks(ranks)}: {place}" for place, ranks in ranks_at.items()]
+    fixes = dict.fromkeys(advice for _, advice in reports)
+    return LockstepError("\n".join(["The ranks are in different collective calls.", *lines, *fixes]))
+
+
+def call_site() -> str:
+    """The innermost line on the stack that is the user's own."""
+    frames = list(traceback.walk_stack(sys._getframe()))
+    for frame, line in frames:
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in _PLUMBING:
+            return f"{os.path.abspath(frame.f_code.co_filename)}:{line}"
+    return "the backward pass"  # on a GPU it runs in a thread of its own

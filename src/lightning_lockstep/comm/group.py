@@ -1,0 +1,172 @@
+"""A set of ranks and the collectives between them, counted and named in the profiler."""
+
+import pickle
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from lightning_lockstep.comm.health import Health, LinkError, LockstepError
+from lightning_lockstep.comm.stats import CommStats
+from lightning_lockstep.comm.transport import CpuTransport, Reduction, Transport
+
+T = TypeVar("T")
+
+_background = threading.local()
+
+
+class Pending:
+    """A job that `Group.start` began."""
+
+    def __init__(self, future: Future[None], wait: Callable[[], None]) -> None:
+        self.future = future
+        self.wait = wait
+
+
+class Group:
+    """Collectives on contiguous tensors. They block on CPU; on a GPU they are ordered on the current stream.
+
+    All ranks of the group must make the same calls in the same order, on tensors of one size and type.
+    """
+
+    def __init__(
+        self,
+        ranks: Sequence[int],
+        rank: int,
+        transport: Transport | None,
+        health: Health,
+        stats: CommStats,
+        overlaps: bool = False,
+    ) -> None:
+        self.ranks, self.rank, self.size = ranks, rank, len(ranks)
+        self.transport = transport
+        self.stats = stats
+        self.bytes_sent = 0
+        self.overlaps = overlaps
+        self._health = health
+        self._worker = ThreadPoolExecutor(1, thread_name_prefix="lockstep-network") if overlaps else None
+        self._last_job: Pending | None = None
+
+    def all_reduce(self, tensor: Tensor, op: Reduction = "sum") -> None:
+        """Reduce in place, by "sum", "mean" (floats only), "max" or "min"."""
+        if self.transport and tensor.numel():
+            sent = self.all_reduce_bytes(tensor.nbytes)
+            self._run("all_reduce", sent, self.transport.all_reduce, _flat(tensor), op)
+
+    def all_reduce_bytes(self, nbytes: int) -> int:
+        return 2 * nbytes * (self.size - 1) // self.size
+
+    def all_gather(self, output: Tensor, input: Tensor) -> None:
+        """Fill `output` with every rank's `input`, in rank order."""
+        if self.transport and input.numel():
+            sent = input.nbytes * (self.size - 1)
+            self._run("all_gather", sent, self.transport.all_gather, _flat(output), _flat(input))
+        else:
+            _flat(output).copy_(_flat(input))
+
+    def reduce_scatter(self, output: Tensor, input: Tensor, op: Reduction = "sum") -> None:
+        """Reduce `input`, which may be overwritten, and keep this rank's part of it in `output`."""
+        if self.transport and output.numel():
+            sent = output.nbytes * (self.size - 1)
+            self._run("reduce_scatter", sent, self.transport.reduce_scatter, _flat(output), _flat(input), op)
+        else:
+            _flat(output).copy_(_flat(input))
+
+    def broadcast(self, tensor: Tensor, source: int = 0) -> None:
+        if self.transport and tensor.numel():
+            sent = tensor.nbytes * (self.size - 1) if self.rank == source else 0
+            self._run("broadcast", sent, self.transport.broadcast, _flat(tensor), source)
+
+    def exchange(self, note: bytes) -> list[bytes]:
+        """Every rank's note, of at most a kilobyte and of one length. CPU groups only."""
+        if self.transport is None:
+            return [note]
+        assert isinstance(self.transport, CpuTransport)
+        return self._run("agreement", len(note) * (self.size - 1), self.transport.exchange, note)
+
+    def gather_objects(self, value: Any) -> list[Any]:
+        """Every rank's picklable value. CPU groups only."""
+        return [pickle.loads(data) for data in self._gather_bytes(pickle.dumps(value))]
+
+    def _gather_bytes(self, data: bytes) -> list[bytes] | list[bytearray]:
+        if self.transport is None:
+            return [data]
+        assert isinstance(self.transport, CpuTransport)
+        lengths = [int.from_bytes(note, "little") for note in self.exchange(len(data).to_bytes(8, "little"))]
+        buffers = [bytearray(data if rank == self.rank else length) for rank, length in enumerate(lengths)]
+        pieces = [torch.frombuffer(buffer, dtype=torch.uint8) for buffer in buffers]
+        self._run("agreement", len(data) * (self.size - 1), self.transport.share, pieces)
+        return buffers
+
+    def start(self, kind: str, job: Callable[[], None]) -> Pending:
+        """Run a job that uses this group. Where a network can work while we compute, jobs queue up in the background.
+
+        Waiting for it counts towards the collectives of `kind`.
+        """
+        if self._worker is None:
+            job()
+            done: Future[None] = Future()
+            done.set_result(None)
+            return Pending(done, lambda: None)
+
+        def work() -> None:
+            _background.active = True
+            with torch.no_grad():
+                job()
+
+        def wait() -> None:
+            self._wait(kind, future.result)
+
+        future = self._worker.submit(work)
+        self._last_job = Pending(future, wait)
+        return self._last_job
+
+    def close(self) -> None:
+        if self._worker is not None:
+            self._worker.shutdown(cancel_futures=True)
+
+    def _run(self, kind: str, sent: int, collective: Callable[..., T], *args: Any) -> T:
+        self._health.check()
+        if self._last_job is not None and not _in_background():
+            last_job, self._last_job = self._last_job, None
+            last_job.wait()
+        counter = getattr(self.stats, kind)
+        counter.calls += 1
+        counter.bytes += sent
+        self.bytes_sent += sent
+        with torch.profiler.record_function(f"lockstep::{kind}"):
+            return self._wait(kind, collective, *args)
+
+    def _wait(self, kind: str, blocking: Callable[..., T], *args: Any) -> T:
+        health, start = self._health, time.monotonic()
+        in_foreground = not _in_background()
+        if in_foreground:
+            health.waiting_since = start
+        try:
+            return blocking(*args)
+        except LinkError as cause:
+            raise health.link_error(cause) from None
+        except LockstepError as error:
+            raise health.error(str(error)) from None
+        except BaseException as error:
+            # Half a collective leaves the ranks out of step for good.
+            health.error(f"Rank {self.ranks[self.rank]} was interrupted in {health.call} by {error!r}.")
+            raise
+        finally:
+            if in_foreground:
+                health.waiting_since = None
+                getattr(self.stats, kind).seconds += time.monotonic() - start
+
+
+def _in_background() -> bool:
+    return getattr(_background, "active", False)
+
+
+def _flat(tensor: Tensor) -> Tensor:
+    if not tensor.is_contiguous():
+        raise ValueError("Collectives need contiguous tensors: call .contiguous() first.")
+    return tensor.detach().view(-1)

@@ -1,0 +1,97 @@
+"""What a transport must do, and the arithmetic that the CPU transports share.
+
+Note [Rank order]
+Every element is reduced once, by adding the ranks' values in rank order. So all ranks get the same bits, run after run,
+wherever the element lies in its buffer: a resumed run stays exact although DDP lays its buckets out anew.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+Reduction = Literal["sum", "mean", "max", "min"]
+
+_FOLDS: dict[str, Callable[..., Tensor]] = {
+    "sum": torch.add,
+    "mean": torch.add,
+    "max": torch.maximum,
+    "min": torch.minimum,
+}
+_SMALL_BYTES = 1024
+
+
+class Transport(ABC):
+    """Blocking collectives on flat, contiguous tensors. `input` may be this rank's part of `output`."""
+
+    @abstractmethod
+    def all_reduce(self, tensor: Tensor, op: Reduction) -> None: ...
+
+    @abstractmethod
+    def all_gather(self, output: Tensor, input: Tensor) -> None: ...
+
+    @abstractmethod
+    def reduce_scatter(self, output: Tensor, input: Tensor, op: Reduction) -> None: ...
+
+    @abstractmethod
+    def broadcast(self, tensor: Tensor, source: int) -> None: ...
+
+
+class CpuTransport(Transport):
+    """All collectives from two moves on one piece a rank. Pieces may differ in length, and may be empty."""
+
+    rank: int
+    size: int
+
+    @abstractmethod
+    def share(self, pieces: Sequence[Tensor]) -> None:
+        """Fill `pieces[r]` with what rank r holds there."""
+
+    @abstractmethod
+    def collect(self, output: Tensor, pieces: Sequence[Tensor], op: Reduction) -> None:
+        """Reduce every rank's `pieces[self.rank]` into `output`, which may be that piece."""
+
+    @abstractmethod
+    def exchange(self, note: bytes) -> list[bytes]:
+        """Every rank's short note. All are of one length."""
+
+    def all_reduce(self, tensor: Tensor, op: Reduction) -> None:
+        if tensor.nbytes <= _SMALL_BYTES:
+            notes = bytearray().join(self.exchange(bytes(tensor.view(torch.uint8).tolist())))
+            reduce_parts(tensor, torch.frombuffer(notes, dtype=tensor.dtype).chunk(self.size), op)
+            return
+        pieces = tensor.tensor_split(self.size)
+        self.collect(pieces[self.rank], pieces, op)
+        self.share(pieces)
+
+    def all_gather(self, output: Tensor, input: Tensor) -> None:
+        pieces = output.tensor_split(self.size)
+        if pieces[self.rank].data_ptr() != input.data_ptr():
+            pieces[self.rank].copy_(input)
+        self.share(pieces)
+
+    def reduce_scatter(self, output: Tensor, input: Tensor, op: Reduction) -> None:
+        self.collect(output, input.tensor_split(self.size), op)
+
+    def broadcast(self, tensor: Tensor, source: int) -> None:
+        self.share([tensor if rank == source else tensor[:0] for rank in range(self.size)])
+
+
+def reduce_parts(output: Tensor, parts: Sequence[Tensor], op: Reduction) -> None:
+    """See Note [Rank order]. 16-bit floats add up in 32 bits, so that a mean that fits cannot overflow."""
+    fold = _FOLDS[op]
+    if output.is_floating_point() and output.itemsize < 4:
+        total = parts[0].float()
+        fold(total, parts[1], out=total)
+    elif len(parts) == 2:
+        total = fold(parts[0], parts[1], out=output)
+    else:
+        total = fold(parts[0], parts[1])  # `output` may be a later part
+    for part in parts[2:]:
+        fold(total, part, out=total)
+    if op == "mean":
+        total.div_(len(parts))
+    if total is not output:
+        output.copy_(total)

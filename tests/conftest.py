@@ -1,0 +1,24 @@
+import gc
+
+import pytest
+import torch
+
+# Imported once here, so that no forked rank pays for it.
+import torch._dynamo
+import torch.distributed.checkpoint
+import torch.distributed.fsdp
+
+import lightning_lockstep  # noqa: F401
+
+# A thread pool does not survive a fork.
+torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    # The collector would otherwise touch, and so copy, every page that a rank inherits.
+    gc.freeze()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.device_count():
+        pytest.skip("needs a GPU")
