@@ -1,0 +1,1 @@
+"""Times the strategies against their peers. Run `python -m benchmarks --help`."""
