@@ -1,0 +1,22 @@
+"""From the `compression` argument to a compressor."""
+
+import copy
+
+from lightning_lockstep.compression.casts import DTYPES, Cast
+from lightning_lockstep.compression.compressor import Compressor
+from lightning_lockstep.compression.powersgd import PowerSGD
+
+_CHOICES = "'fp16', 'bf16', 'powersgd', an instance of a Compressor such as PowerSGD(rank=4), or None"
+
+
+def make_compressor(spec: str | Compressor | None) -> Compressor | None:
+    """A compressor that shares no state with `spec`."""
+    if spec is None or isinstance(spec, Compressor):
+        return copy.deepcopy(spec)
+    if not isinstance(spec, str):
+        raise TypeError(f"`compression` must be {_CHOICES}, not {spec!r}.")
+    if spec in DTYPES:
+        return Cast(DTYPES[spec])
+    if spec == "powersgd":
+        return PowerSGD()
+    raise ValueError(f"There is no compression={spec!r}. Choose {_CHOICES}.")

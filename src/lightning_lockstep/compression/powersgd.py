@@ -1,0 +1,208 @@
+"""PowerSGD (Vogels, Karimireddy and Jaggi, 2019): one step of power iteration a gradient, with error feedback.
+
+With M this rank's share of the gradient plus its residual, and Q the directions that the last step found:
+
+    P = orthonormal(sum over ranks of M Q)
+    Q = sum over ranks of M^T P
+    gradient = P Q^T,  residual = M - P P^T M
+
+Both factors are stored transposed, a direction a row.
+
+Note [Any company]
+Which gradients come together changes after a resume, and must not change a bit of the result. So whatever works on a
+batch treats each matrix alone, and every matrix of a batch starts on a cache line: BLAS may round by alignment.
+"""
+
+import hashlib
+import math
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from lightning_lockstep.comm import Group, current_world
+from lightning_lockstep.compression.casts import DTYPES, Cast
+from lightning_lockstep.compression.compressor import Compressor
+from lightning_lockstep.compression.ledger import Ledger
+from lightning_lockstep.compression.packing import as_real, average
+
+_ALIGNMENT = 16
+# Power iteration never finds what is exactly orthogonal to its start, as after an all-zero or a sparse gradient.
+_NUDGE = 1e-3
+
+
+class PowerSGD(Compressor):
+    """Sends each gradient matrix as two thin factors, and carries what they miss over to the next step.
+
+    Args:
+        rank: Directions sent for each matrix. More cost bytes and time, and come closer to the dense gradient.
+        warmup_steps: Synchronised backward passes that go uncompressed first.
+        min_compression: A matrix is sent whole unless its factors are this many times smaller. Vectors always are.
+        factor_dtype: Send the factors as "fp16" or "bf16".
+        seed: For the first directions. Torch's global generator is not touched.
+    """
+
+    def __init__(
+        self,
+        rank: int = 4,
+        warmup_steps: int = 10,
+        *,
+        min_compression: float = 2.0,
+        factor_dtype: Literal["fp16", "bf16"] | None = None,
+        seed: int = 0,
+    ) -> None:
+        for name, value, least in (("rank", rank, 1), ("warmup_steps", warmup_steps, 0), ("seed", seed, 0)):
+            if type(value) is not int or value < least:
+                raise ValueError(f"PowerSGD's `{name}` must be an integer of at least {least}, not {value!r}.")
+        if type(min_compression) not in (int, float) or not 1 <= min_compression < math.inf:
+            raise ValueError(f"PowerSGD's `min_compression` must be a number of at least 1, not {min_compression!r}.")
+        if factor_dtype not in (None, *DTYPES):
+            raise ValueError(f"PowerSGD's `factor_dtype` must be 'fp16', 'bf16' or None, not {factor_dtype!r}.")
+        self.rank, self.warmup_steps, self.min_compression = rank, warmup_steps, min_compression
+        self.factor_dtype, self.seed = factor_dtype, seed
+        self._steps = 0
+        self._residuals, self._directions = Ledger(), Ledger()
+        self._noise: dict[str, Tensor] = {}
+        self._loss_scale: Tensor | None = None
+        # For each gradient of this backward pass, values that are finite only if its result is.
+        self._witnesses: list[tuple[str, Tensor]] = []
+        self._sees_all_ranks = True
+
+    def __repr__(self) -> str:
+        options = ", ".join(f"{name}={value!r}" for name, value in vars(self).items() if not name.startswith("_"))
+        return f"{type(self).__name__}({options})"
+
+    def begin_backward(self, loss_scale: Tensor | None) -> None:
+        self._loss_scale = loss_scale
+        # A backward pass that raised has left these behind.
+        self._witnesses.clear()
+        self._residuals.discard()
+        self._directions.discard()
+
+    @torch.no_grad()
+    def all_reduce(self, gradients: Mapping[str, Tensor], group: Group) -> None:
+        if not gradients:
+            return
+        sample = as_real(next(iter(gradients.values())))
+        # From a residual's unit, a share of the unscaled mean, to that of a gradient on one rank.
+        scale = sample.new_full((), group.size, dtype=torch.promote_types(sample.dtype, torch.float32))
+        if self._loss_scale is not None:
+            scale *= self._loss_scale.to(scale).reshape(())
+        matrices = {name: gradient for name, gradient in gradients.items() if self._compresses(gradient)}
+        whole = {name: gradient for name, gradient in gradients.items() if name not in matrices}
+        for name in whole.keys() & self.residuals.keys():  # compressed before a resume, but no longer
+            whole[name].add_(self._residual(name, whole[name]) * scale)
+            self._residuals.draft(name).zero_()
+        with torch.autocast(sample.device.type, enabled=False):
+            self._reduce(matrices, [as_real(gradient) for gradient in whole.values()], scale, group)
+        if self._steps >= self.warmup_steps or self.residuals:
+            self._witnesses += [(name, as_real(gradient).flatten().clone()) for name, gradient in whole.items()]
+            self._sees_all_ranks = group.size == current_world().size
+
+    @torch.no_grad()
+    def end_backward(self, unused: Collection[str]) -> None:
+        self._steps += 1
+        if not self._witnesses:
+            return
+        unused, device = set(unused), self._witnesses[0][1].device
+        values = [values for name, values in self._witnesses if name not in unused]
+        valid = torch.cat([torch.zeros(1, device=device), *values]).isfinite().all()
+        if not self._sees_all_ranks:  # an inf in another shard makes this rank skip the step too
+            votes = valid.to(torch.uint8)
+            current_world().group(device).all_reduce(votes, "min")
+            valid = votes.bool()
+        self._residuals.commit(valid, unused)
+        self._directions.commit(valid, unused)
+        self._witnesses.clear()
+
+    @property
+    def residuals(self) -> dict[str, Tensor]:
+        return self._residuals.committed
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"steps": self._steps, "directions": {name: q.clone() for name, q in self._directions.committed.items()}}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._steps = state["steps"]
+        self._directions.committed = {name: q.clone() for name, q in state["directions"].items()}
+
+    def _compresses(self, gradient: Tensor) -> bool:
+        if self._steps < self.warmup_steps or gradient.ndim < 2 or gradient.is_complex():
+            return False
+        rows, columns = len(gradient), math.prod(gradient.shape[1:])
+        return (rows + columns) * self.rank * self.min_compression < rows * columns
+
+    def _reduce(self, gradients: Mapping[str, Tensor], whole: list[Tensor], scale: Tensor, group: Group) -> None:
+        """Three sweeps over the matrices, between which their factors travel."""
+        inverse = scale.reciprocal()
+        matrices, ps, qs = [], [], []
+        for name, gradient in gradients.items():
+            matrix = torch.addcmul(self._residual(name, gradient), gradient, inverse, out=self._residuals.draft(name))
+            matrices.append(matrix.flatten(1))
+            ps.append(self._start(name, matrices[-1]) @ matrices[-1].T)
+        self._average(ps, [], group)
+
+        ps = _orthonormalise(ps)
+        for matrix, p in zip(matrices, ps, strict=True):
+            qs.append(p @ matrix)
+            # This rank's own q, not the mean: the residuals' sum is the same, and they cannot drift apart.
+            matrix.addmm_(p.T, qs[-1], alpha=-1)
+        self._average(qs, whole, group)
+
+        for (name, gradient), p, q, direction in zip(gradients.items(), ps, qs, _orthonormalise(qs), strict=True):
+            torch.add(direction, self._random(name, q), alpha=_NUDGE, out=self._directions.draft(name))
+            q *= scale
+            if gradient.dtype == q.dtype and gradient.is_contiguous():
+                torch.mm(p.T, q, out=gradient.flatten(1))
+            else:
+                gradient.copy_((p.T @ q).view(gradient.shape))
+                self._witnesses.append((name, torch.stack(torch.aminmax(gradient))))  # the cast can overflow
+            self._witnesses.append((name, q.flatten()))
+
+    def _average(self, factors: list[Tensor], whole: list[Tensor], group: Group) -> None:
+        if self.factor_dtype is None:
+            average([*factors, *whole], group)
+        else:
+            Cast(DTYPES[self.factor_dtype]).average(factors, group)
+            average(whole, group)
+
+    def _residual(self, name: str, gradient: Tensor) -> Tensor:
+        dtype = torch.promote_types(gradient.dtype, torch.float32)
+        if name not in self.residuals:
+            self.residuals[name] = gradient.new_zeros(gradient.shape, dtype=dtype)
+        if self.residuals[name].shape != gradient.shape:
+            raise ValueError(
+                f"PowerSGD holds a residual of shape {tuple(self.residuals[name].shape)} for {name!r}, whose gradient "
+                f"has shape {tuple(gradient.shape)}. Its state belongs to another model: start with a new PowerSGD."
+            )
+        self.residuals[name] = self.residuals[name].to(gradient.device, dtype).contiguous()
+        return self._residuals.latest(name)
+
+    def _start(self, name: str, matrix: Tensor) -> Tensor:
+        known = self._directions.committed
+        if name not in known or known[name].shape != (self.rank, matrix.shape[1]):
+            known[name] = self._random(name, matrix).clone()
+        known[name] = known[name].to(matrix)
+        return self._directions.latest(name)
+
+    def _random(self, name: str, like: Tensor) -> Tensor:
+        """Directions of about unit length that depend on the seed and the name alone, so all ranks draw the same."""
+        if name not in self._noise:
+            digest = hashlib.blake2b(f"{self.seed}/{name}".encode(), digest_size=4).digest()
+            generator = torch.Generator("cpu").manual_seed(int.from_bytes(digest, "little"))
+            noise = torch.randn(self.rank, like.shape[1], generator=generator, dtype=torch.float32, device="cpu")
+            self._noise[name] = noise / math.sqrt(like.shape[1])
+        self._noise[name] = self._noise[name].to(like, non_blocking=True)
+        return self._noise[name]
+
+
+def _orthonormalise(factors: Sequence[Tensor]) -> list[Tensor]:
+    """Householder QR, which needs no epsilon for zero or dependent rows, in one batch a shape. Note [Any company]."""
+    results = list(factors)
+    for rank, length in {factor.shape for factor in factors}:
+        members = [index for index, factor in enumerate(factors) if factor.shape == (rank, length)]
+        batch = torch.nn.functional.pad(torch.stack([factors[index] for index in members]), (0, -length % _ALIGNMENT))
+        for index, basis in zip(members, torch.linalg.qr(batch.mT).Q.mT[..., :length], strict=True):
+            results[index] = basis
+    return results

@@ -1,0 +1,167 @@
+"""torch's DDP communication hooks, as Lightning's `ddp_comm_*` arguments give them, on any device.
+
+Note [One bucket at a time]
+A hook may start collectives from a future's callback, as torch's PowerSGD does. nccl runs callbacks at once, but gloo
+runs them in its own threads, so that two buckets' collectives reach the ranks in different orders. There we let each
+bucket finish before the backward pass goes on, unless the hook is known to start its one collective itself.
+"""
+
+import copy
+import os
+import socket
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook import PostLocalSGDState, post_localSGD_hook
+from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState
+from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
+from torch.futures import Future
+from torch.nn import Module
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from lightning_lockstep.agreement import gather, meet
+from lightning_lockstep.comm.backend import backend_for
+
+Hook = Callable[[Any, dist.GradBucket], Future[Tensor]]
+
+_ORDERLY_HOOKS = (
+    default_hooks.allreduce_hook,
+    default_hooks.fp16_compress_hook,
+    default_hooks.bf16_compress_hook,
+    post_localSGD_hook,
+)
+_ORDERLY_WRAPPERS = (None, default_hooks.fp16_compress_wrapper, default_hooks.bf16_compress_wrapper)
+# DDP has settled on its buckets after this many backward passes.
+_SETTLING_PASSES = 2
+
+# Kept outside TorchHook, which must pickle.
+_averagers: weakref.WeakKeyDictionary[Optimizer, PeriodicModelAverager] = weakref.WeakKeyDictionary()
+_powersgd_states: weakref.WeakKeyDictionary[Module, PowerSGDState] = weakref.WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class TorchHook:
+    """`ddp_comm_state`, `ddp_comm_hook`, `ddp_comm_wrapper` and `model_averaging_period`."""
+
+    state: object | None = None
+    hook: Callable[..., Any] | None = None
+    wrapper: Callable[..., Any] | None = None
+    model_averaging_period: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, function in (("ddp_comm_hook", self.hook), ("ddp_comm_wrapper", self.wrapper)):
+            if function is not None and not callable(function):
+                raise TypeError(f"`{name}` must be a function, not {function!r}.")
+        for name, value in (("ddp_comm_wrapper", self.wrapper), ("ddp_comm_state", self.state)):
+            if value is not None and self.hook is None:
+                raise ValueError(f"`{name}` does nothing without a hook. Pass `ddp_comm_hook` too, or leave it out.")
+        period = self.model_averaging_period
+        if period is None:
+            if self.lets_replicas_differ:
+                raise ValueError(
+                    "Post-localSGD is used, but the model averaging period is not provided, so the replicas would "
+                    "drift apart for good. Pass `model_averaging_period`."
+                )
+        elif not self.lets_replicas_differ:
+            raise ValueError(
+                "`model_averaging_period` belongs to post-localSGD. Pass `ddp_comm_state=PostLocalSGDState(...)` and "
+                "`ddp_comm_hook=post_localSGD_hook` too, or leave it out."
+            )
+        elif type(period) is not int or period < 1:
+            raise ValueError(f"`model_averaging_period` must be a positive integer, not {period!r}.")
+
+    @property
+    def lets_replicas_differ(self) -> bool:
+        return isinstance(self.state, PostLocalSGDState)
+
+    def register(self, ddp: DistributedDataParallel) -> None:
+        """Every rank calls it."""
+        assert self.hook is not None
+        hook: Hook = self.wrapper(self.hook) if self.wrapper else self.hook
+        name = getattr(hook, "__qualname__", type(hook).__qualname__)
+        state, device = self.state, torch.device(ddp.device_type)
+        if isinstance(state, PowerSGDState):
+            state = _state_for(ddp.module, state)
+            if state.iter:
+                hook = _once_buckets_settle(hook, ddp.process_group)
+        if isinstance(state, PostLocalSGDState) and device.type == "cpu":
+            _ensure_subgroup(state)
+        orderly = self.hook in _ORDERLY_HOOKS and self.wrapper in _ORDERLY_WRAPPERS
+        waits = not orderly and backend_for(str(dist.get_backend(ddp.process_group)), device) != "nccl"
+
+        # DDP judges a hook by its name and annotations: it refuses bf16 without nccl, and annotations in quotes.
+        def run(state: Any, bucket: dist.GradBucket) -> Future[Tensor]:
+            future = hook(state, bucket)
+            if not isinstance(future, torch.Future):
+                raise TypeError(f"The DDP hook {name} must return a Future of a tensor, not {type(future).__name__}.")
+            if waits:  # see Note [One bucket at a time]
+                future.wait()
+            return future
+
+        run.__qualname__ = name
+        ddp.register_comm_hook(state, run)
+
+    def after_optimizer_step(self, optimizer: Optimizer) -> None:
+        """Post-local SGD's averaging. Each optimizer counts its own steps, or the period could always miss one."""
+        if not isinstance(self.state, PostLocalSGDState):
+            return
+        if optimizer not in _averagers:
+            _refuse_distributed(optimizer)
+            _averagers[optimizer] = PeriodicModelAverager(self.model_averaging_period, self.state.start_localSGD_iter)
+        meet("averaging the replicas after an optimizer step")
+        parameters = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+        if parameters:
+            _averagers[optimizer].average_parameters(iter(parameters))
+
+
+def _state_for(module: Module, state: PowerSGDState) -> PowerSGDState:
+    """torch keys PowerSGD's buffers by bucket number, so a second module needs a state of its own."""
+    if any(theirs is state and other is not module for other, theirs in _powersgd_states.items()):
+        shared, state = state, object.__new__(type(state))
+        for slot in PowerSGDState.__slots__:
+            setattr(state, slot, getattr(shared, slot))
+        state.rng, state.iter = copy.deepcopy(shared.rng), 0
+        state.error_dict, state.p_memory_dict, state.q_memory_dict = {}, {}, {}
+    _powersgd_states[module] = state
+    return state
+
+
+def _once_buckets_settle(hook: Hook, process_group: dist.ProcessGroup) -> Hook:
+    """A state that has been used before, as in a second `fit`, does not match the first buckets of a new wrapper."""
+    passes = 0
+
+    def settled(state: Any, bucket: dist.GradBucket) -> Future[Tensor]:
+        nonlocal passes
+        if passes >= _SETTLING_PASSES:
+            return hook(state, bucket)
+        passes += bucket.is_last()
+        return default_hooks.allreduce_hook(process_group, bucket)
+
+    return settled
+
+
+def _ensure_subgroup(state: PostLocalSGDState) -> None:
+    """The default subgroup is the node. torch finds it by counting GPUs, and raises without any."""
+    if state.subgroup is None and state.post_local_gradient_allreduce:
+        node = (socket.gethostname(), os.environ.get("GROUP_RANK", os.environ.get("NODE_RANK", "0")))
+        members: dict[tuple[str, str], list[int]] = {}
+        for rank, theirs in enumerate(gather("finding post-localSGD's subgroups", node)):
+            members.setdefault(theirs, []).append(rank)
+        state.subgroup, _ = dist.new_subgroups_by_enumeration(list(members.values()))
+
+
+def _refuse_distributed(optimizer: Optimizer) -> None:
+    from torch.distributed.optim import PostLocalSGDOptimizer, ZeroRedundancyOptimizer  # slow to import
+
+    if isinstance(optimizer, ZeroRedundancyOptimizer | PostLocalSGDOptimizer):
+        raise ValueError(
+            f"Currently model averaging cannot work with a distributed optimizer of type {type(optimizer).__name__}. "
+            "Use a plain optimizer, or leave out post-localSGD."
+        )
