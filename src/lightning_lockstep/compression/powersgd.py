@@ -16,6 +16,7 @@ batch treats each matrix alone, and every matrix of a batch starts on a cache li
 import hashlib
 import math
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Literal
 
 import torch
@@ -94,7 +95,7 @@ class PowerSGD(Compressor):
         for name in whole.keys() & self.residuals.keys():  # compressed before a resume, but no longer
             whole[name].add_(self._residual(name, whole[name]) * scale)
             self._residuals.draft(name).zero_()
-        with torch.autocast(sample.device.type, enabled=False):
+        with _without_autocast(sample.device.type):
             self._reduce(matrices, [as_real(gradient) for gradient in whole.values()], scale, group)
         if self._steps >= self.warmup_steps or self.residuals:
             self._witnesses += [(name, as_real(gradient).flatten().clone()) for name, gradient in whole.items()]
@@ -206,3 +207,8 @@ def _orthonormalise(factors: Sequence[Tensor]) -> list[Tensor]:
         for index, basis in zip(members, torch.linalg.qr(batch.mT).Q.mT[..., :length], strict=True):
             results[index] = basis
     return results
+
+
+def _without_autocast(device_type: str) -> AbstractContextManager[Any]:
+    """A manual backward pass runs inside the step's autocast."""
+    return torch.autocast(device_type, enabled=False) if torch.amp.is_autocast_available(device_type) else nullcontext()
