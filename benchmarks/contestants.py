@@ -1,0 +1,159 @@
+"""The ways to train a work: ours, the floor and the peers. Each is a function of a `Seat`, run on every rank."""
+
+import importlib.util
+import os
+import shutil
+from functools import partial
+from pathlib import Path
+
+import lightning as L
+import torch
+import torch.distributed as dist
+from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+
+import lightning_lockstep as lockstep
+from examples.gpt import Block, LanguageModel, next_token_loss
+
+
+class _TakeTurns(L.Callback):
+    """Pauses at one point of the loop, so that a turn holds all that the Trainer does for a step."""
+
+    def __init__(self, seat):
+        self.seat = seat
+
+    def on_train_batch_start(self, trainer, *_):
+        self.seat.before_step(getattr(trainer.strategy, "comm_stats", None))
+
+    def on_train_batch_end(self, trainer, module, outputs, *_):
+        self.seat.loss = outputs["loss"]
+
+
+def _fit(seat, model=None, **placement):
+    trainer = L.Trainer(
+        **{"devices": seat.ranks // seat.hosts, "num_nodes": seat.hosts, **placement},
+        accelerator=seat.device.type,
+        callbacks=_TakeTurns(seat),
+        max_epochs=1,
+        limit_val_batches=0,
+        use_distributed_sampler=False,
+        logger=False,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+    )
+    trainer.fit(model or seat.work.model(), seat.loader())
+
+
+def _floor(seat):
+    for name in seat.cluster_environment():
+        del os.environ[name]
+    _fit(seat, devices=1 if seat.device.type == "cpu" else [seat.device.index], num_nodes=1)
+
+
+def _ddp(seat, guarded=True, **options):
+    _fit(seat, strategy=lockstep.DDPStrategy(**options, **_safeguards(guarded)))
+
+
+def _fsdp(seat, guarded=True, **options):
+    _fit(seat, strategy=lockstep.FSDPStrategy(**options, **_safeguards(guarded)))
+
+
+def _safeguards(guarded):
+    return {} if guarded else {"safeguards": lockstep.Safeguards.off()}
+
+
+def _powersgd(seat, train, **options):
+    train(seat, compression=lockstep.PowerSGD(rank=4, warmup_steps=0), **options)
+
+
+def _lightning_ddp(seat):
+    _fit(seat, strategy=DDPStrategy())
+
+
+def _lightning_fsdp2(seat, reshard=True):
+    class Sharded(LanguageModel):
+        def configure_model(self):
+            mesh = self.device_mesh["data_parallel"]
+            for block in self.gpt.blocks:
+                fully_shard(block, mesh=mesh, reshard_after_forward=reshard)
+            fully_shard(self.gpt, mesh=mesh)
+
+    strategy = ModelParallelStrategy(data_parallel_size=seat.ranks, tensor_parallel_size=1)
+    _fit(seat, Sharded(*seat.work.model.args, **seat.work.model.keywords), strategy=strategy)
+
+
+def _plain_loop(seat, model, update):
+    """For the peers that Lightning refuses to run on CPU. It spares them the Trainer's overhead."""
+    for batch in seat.loader():
+        seat.before_step()
+        loss = next_token_loss(model, [tensor.to(seat.device) for tensor in batch])
+        update(loss)
+        seat.loss = loss.detach()
+
+
+def _fsdp1(seat):
+    dist.init_process_group(dist.get_default_backend_for_device(seat.device))
+    model = FullyShardedDataParallel(
+        seat.work.model().gpt, auto_wrap_policy=ModuleWrapPolicy({Block}), device_id=seat.device
+    )
+    optimizer = torch.optim.AdamW(model.parameters())
+
+    def update(loss):
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    _plain_loop(seat, model, update)
+
+
+def _deepspeed(seat, stage):
+    os.environ.update(DS_ACCELERATOR=seat.device.type, LOCAL_SIZE=str(seat.ranks // seat.hosts))
+    import deepspeed
+
+    model = seat.work.model().gpt
+    config = {
+        "train_micro_batch_size_per_gpu": seat.work.batch,
+        "zero_optimization": {"stage": stage},
+        "gradient_clipping": 0.0,  # on by default, and nobody else pays for it
+    }
+    engine, *_ = deepspeed.initialize(model=model, optimizer=torch.optim.AdamW(model.parameters()), config=config)
+    # DeepSpeed never removes its shared memory. Once every rank has mapped it, the name can go.
+    dist.barrier()
+    for segment in Path("/dev/shm").glob(f"deepspeed_allreduce_buffer_*_{seat.port}_{seat.rank}"):
+        segment.unlink()
+
+    def update(loss):
+        engine.backward(loss)
+        engine.step()
+
+    _plain_loop(seat, engine, update)
+
+
+METHODS = {
+    "floor": _floor,
+    "ddp": _ddp,
+    "ddp-unguarded": partial(_ddp, guarded=False),
+    "ddp-fp16": partial(_ddp, compression="fp16"),
+    "ddp-powersgd": partial(_powersgd, train=_ddp),
+    "full-shard": _fsdp,
+    "full-shard-unguarded": partial(_fsdp, guarded=False),
+    "shard-grad-op": partial(_fsdp, sharding_strategy="SHARD_GRAD_OP"),
+    "hybrid-powersgd": partial(_powersgd, train=_fsdp, sharding_strategy="HYBRID_SHARD"),
+    "lightning-ddp": _lightning_ddp,
+    "lightning-fsdp2": _lightning_fsdp2,
+    "lightning-fsdp2-no-reshard": partial(_lightning_fsdp2, reshard=False),
+    "fsdp1": _fsdp1,
+    "zero-2": partial(_deepspeed, stage=2),
+    "zero-3": partial(_deepspeed, stage=3),
+}
+
+
+def why_unavailable(method):
+    if method.startswith("zero"):
+        if importlib.util.find_spec("deepspeed") is None:
+            return "DeepSpeed is not installed: pip install deepspeed"
+        if shutil.which("ninja") is None:
+            return "DeepSpeed needs ninja on the path"
+    return None

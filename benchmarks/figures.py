@@ -1,0 +1,105 @@
+"""The numbers that a suite publishes, each with its limit."""
+
+import random
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from benchmarks.link import GIGABIT
+
+
+@dataclass(frozen=True)
+class Figure:
+    """`formula` takes the `Result` of each of `contestants`, and gives one value a lap. Less is better."""
+
+    label: str
+    contestants: tuple[str, ...]
+    formula: Callable[..., list[float]]
+    limit: float | None = None
+
+    def read(self, results):
+        """A `Reading`, whose value is None if a contestant did not get far enough."""
+        values = self.formula(*(results[name] for name in self.contestants))
+        if not values:
+            return Reading(self.label, None, None, self.limit, None)
+        value = statistics.median(values)
+        return Reading(
+            self.label, value, _interval(values), self.limit, None if self.limit is None else value <= self.limit
+        )
+
+
+@dataclass
+class Reading:
+    """`value` is the median over the laps, and `interval` its 90% confidence interval."""
+
+    label: str
+    value: float | None
+    interval: tuple[float, float] | None
+    limit: float | None
+    met: bool | None
+
+
+def lap_by_lap(formula):
+    """Turn a function of the contestants' turns into one of their results. It stops when the first one retires."""
+    return lambda *results: list(map(formula, *(result.turns for result in results)))
+
+
+def step_ratio(name, peer, limit=None):
+    return Figure(f"{name} / {peer}, step", (name, peer), lap_by_lap(lambda a, b: a.seconds / b.seconds), limit)
+
+
+def extra_milliseconds(name, peer, limit):
+    difference = lap_by_lap(lambda a, b: 1000 * (a.seconds - b.seconds))
+    return Figure(f"{name} - {peer}, ms a step", (name, peer), difference, limit)
+
+
+def bytes_ratio(name, peer, limit=None):
+    ratio = lap_by_lap(lambda a, b: a.link_bytes / b.link_bytes)
+    return Figure(f"{name} / {peer}, bytes on the link", (name, peer), ratio, limit)
+
+
+def counting_error(name, limit):
+    error = lap_by_lap(lambda turn: abs(turn.counted_bytes / turn.link_bytes - 1))
+    return Figure(f"{name}, error of comm_stats against the interface", (name,), error, limit)
+
+
+def step_over_link_time(name, limit=None):
+    ratio = lap_by_lap(lambda turn: turn.seconds / (8 * turn.link_bytes / GIGABIT))
+    return Figure(f"{name}, step / the time that its bytes need", (name,), ratio, limit)
+
+
+def growth(large, small, limit=1.0):
+    """Bytes are summed over the ranks, because the ranks share the cores that move them."""
+
+    def formula(*results):
+        more_ranks = results[0].ranks / results[1].ranks
+        return lap_by_lap(lambda a, b: (a.seconds / b.seconds) / (more_ranks * a.counted_bytes / b.counted_bytes))(
+            *results
+        )
+
+    return Figure(f"{small} to {large}, growth of the step / of the bytes", (large, small), formula, limit)
+
+
+def memory_over_share(name, limit=None):
+    def formula(result):
+        return [turn.peak_memory / (result.state_bytes / result.ranks) for turn in result.turns[-1:]]
+
+    return Figure(f"{name}, peak memory / its share of the state", (name,), formula, limit)
+
+
+def outlives(name, peer):
+    def formula(ours, theirs):
+        if {ours.status, theirs.status} & {"skipped", "failed"}:
+            return []
+        return [0 if (ours.status, theirs.status) == ("finished", "out of memory") else 1]
+
+    return Figure(f"{name} trains under a cap that kills {peer} (0: yes, 1: no)", (name, peer), formula, 0)
+
+
+def _interval(values):
+    if len(values) < 3:
+        return None
+    draw = random.Random(0)
+    medians = [statistics.median(draw.choices(values, k=len(values))) for _ in range(1000)]
+    low, *_, high = statistics.quantiles(medians, n=20)
+    return low, high

@@ -1,0 +1,133 @@
+"""One rank of a contestant: it trains for a turn, reports, and sleeps until the next."""
+
+import multiprocessing
+import os
+import resource
+import sys
+import time
+import traceback
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+
+import torch
+
+from benchmarks.contestants import METHODS
+from benchmarks.link import Host
+from benchmarks.works import Work
+
+
+@dataclass
+class Report:
+    """One rank's turn. Its times are on the clock of `time.monotonic`, which all processes share."""
+
+    started: float
+    ended: float
+    loss: float
+    counted_bytes: int | None
+    peak_memory: int | None
+    idle_cpu: float
+
+
+@dataclass
+class Seat:
+    method: str
+    work: Work
+    rank: int
+    ranks: int
+    hosts: int
+    host: Host | None
+    port: int
+    device: torch.device
+    turns: int
+    memory_cap: int | None
+    referee: Connection
+    log: Path
+
+    def run(self):
+        """The process's main function. It ends by failing, or when the referee kills it."""
+        try:
+            self._sit_down()
+            METHODS[self.method](self)
+            print("Training ended before the last turn.", file=sys.stderr)
+        except BaseException:
+            traceback.print_exc()
+        os._exit(1)
+
+    def loader(self):
+        return self.work.loader(self.rank, self.ranks, self.turns * self.work.steps_per_turn + 1)
+
+    def cluster_environment(self):
+        """What torchrun would set."""
+        host, local_rank = divmod(self.rank, self.ranks // self.hosts)
+        values = {
+            "MASTER_ADDR": "127.0.0.1",
+            "MASTER_PORT": self.port,
+            "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+            "TORCHELASTIC_RUN_ID": "benchmark",
+            "RANK": self.rank,
+            "WORLD_SIZE": self.ranks,
+            "GROUP_RANK": host,
+            "LOCAL_RANK": local_rank,
+            "LOCAL_WORLD_SIZE": self.ranks // self.hosts,
+        }
+        return {name: str(value) for name, value in values.items()}
+
+    def before_step(self, comm_stats=None):
+        """Call it before every step, and keep `loss` up to date."""
+        if self._steps % self.work.steps_per_turn == 0:
+            self.referee.send(self._report(comm_stats) if self._steps else None)
+            self._sleep()
+            self._bytes_before = comm_stats.bytes if comm_stats else None
+            self._started = time.monotonic()
+        self._steps += 1
+
+    def _sit_down(self):
+        sys.stdout = sys.stderr = self.log.open("a", buffering=1)
+        for descriptor in (1, 2):
+            os.dup2(sys.stdout.fileno(), descriptor)
+        os.chdir(self.log.parent)
+        os.environ.update(self.cluster_environment(), OMP_NUM_THREADS="1")
+        if self.host:
+            self.host.enter()
+        torch.set_num_threads(1)
+        torch.manual_seed(0)
+        self._steps, self.loss = 0, None
+        self._size_after_imports = _memory_status("VmRSS")
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+        if self.memory_cap:
+            self._cap_memory()
+
+    def _cap_memory(self):
+        if self.device.type == "cuda":
+            total = torch.cuda.get_device_properties(self.device).total_memory
+            torch.cuda.set_per_process_memory_fraction(min(1.0, self.memory_cap / total), self.device)
+        else:
+            limit = _memory_status("VmData") + self.memory_cap
+            resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
+
+    def _sleep(self):
+        cpu_before = time.process_time()
+        if self.referee not in wait([self.referee, multiprocessing.parent_process().sentinel]):
+            os._exit(1)
+        self.referee.recv()
+        self._idle_cpu = time.process_time() - cpu_before
+
+    def _report(self, comm_stats):
+        if self.device.type == "cuda":
+            torch.cuda.synchronize()
+        ended = time.monotonic()
+        counted_bytes = comm_stats.bytes - self._bytes_before if comm_stats else None
+        return Report(self._started, ended, float(self.loss), counted_bytes, self._peak_memory(), self._idle_cpu)
+
+    def _peak_memory(self):
+        if self.device.type == "cuda":
+            return torch.cuda.max_memory_allocated()
+        return self._size_after_imports and _memory_status("VmHWM") - self._size_after_imports
+
+
+def _memory_status(field):
+    if sys.platform != "linux":
+        return None
+    return 1024 * int(Path("/proc/self/status").read_text().partition(f"{field}:")[2].split()[0])

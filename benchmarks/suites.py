@@ -1,0 +1,153 @@
+"""Who races whom, for how long, and the limits that we hold ourselves to on CPU."""
+
+from dataclasses import dataclass
+
+from benchmarks.figures import (
+    Figure,
+    bytes_ratio,
+    counting_error,
+    extra_milliseconds,
+    growth,
+    memory_over_share,
+    outlives,
+    step_over_link_time,
+    step_ratio,
+)
+from benchmarks.race import Contestant
+from benchmarks.works import COMPUTE_HEAVY, MLP, TENFOLD, WIDE
+
+OURS = ("ddp", "full-shard")
+
+
+@dataclass(frozen=True)
+class Suite:
+    """With `fresh`, ranks are not forked, and their peak memory counts."""
+
+    title: str
+    contestants: dict[str, Contestant]
+    figures: list[Figure]
+    laps: int
+    fresh: bool = False
+
+
+def enter(*methods, tag="", **setting):
+    """Contestants by name: the method's, and then the tag."""
+    return {method + tag: Contestant(method, **setting) for method in methods}
+
+
+def _safeguards(ranks, reference_laps):
+    methods = [method + suffix for method in OURS for suffix in ("", "-unguarded")]
+    return Suite(
+        f"Default safeguards against none, on {ranks} ranks",
+        enter(*methods, ranks=ranks, laps=reference_laps) | enter(*methods, tag="@mlp", ranks=ranks, work=MLP),
+        [step_ratio(method, f"{method}-unguarded", 1.02) for method in OURS]
+        + [extra_milliseconds(f"{method}@mlp", f"{method}-unguarded@mlp", 1.0) for method in OURS],
+        laps=max(reference_laps, 10),
+    )
+
+
+def _more_ranks(ranks):
+    return Suite(
+        f"The reference work on {ranks} ranks against 2",
+        enter(*OURS) | enter("floor", *OURS, tag=f"@{ranks}", ranks=ranks),
+        [step_ratio(f"{method}@{ranks}", f"floor@{ranks}") for method in OURS]
+        + [growth(f"{method}@{ranks}", method) for method in OURS],
+        laps=3,
+    )
+
+
+def _tenfold(method):
+    # One method at a time, and no floor, so that 16 GB of memory are enough.
+    return Suite(
+        f"Ten times the parameters (20 blocks of width 1024) under {method}",
+        enter(method) | enter(method, tag="@tenfold", work=TENFOLD),
+        [growth(f"{method}@tenfold", method)],
+        laps=3,
+    )
+
+
+_COMPRESSED = ("ddp-fp16", "ddp-powersgd", "hybrid-powersgd")
+_OPTIONAL_PEERS = ("fsdp1", "zero-2", "zero-3")
+# Less than weights, gradients and moments, which every DDP rank holds whole.
+_MEMORY_CAP = int(0.95 * WIDE.state_bytes())
+
+SUITES = {
+    "reference": Suite(
+        "The reference work: 8 blocks of width 512, 128 tokens a rank, 2 ranks on one host",
+        enter("floor", "ddp", "full-shard", "shard-grad-op", "lightning-ddp", "lightning-fsdp2")
+        | enter("lightning-fsdp2-no-reshard", *_OPTIONAL_PEERS, laps=5),
+        [
+            step_ratio("ddp", "floor", 1.08),
+            step_ratio("full-shard", "floor", 1.15),
+            step_ratio("shard-grad-op", "floor", 1.05),
+            step_ratio("ddp", "lightning-ddp", 0.95),
+            step_ratio("full-shard", "lightning-fsdp2", 0.60),
+            step_ratio("shard-grad-op", "lightning-fsdp2-no-reshard", 0.72),
+            step_ratio("full-shard", "fsdp1"),
+            step_ratio("shard-grad-op", "zero-2"),
+            step_ratio("full-shard", "zero-3"),
+        ],
+        laps=15,
+    ),
+    "compute-heavy": Suite(
+        "The reference model with 1,024 tokens a rank",
+        enter("floor", *OURS, "lightning-ddp", "lightning-fsdp2", work=COMPUTE_HEAVY),
+        [step_ratio("ddp", "lightning-ddp"), step_ratio("full-shard", "lightning-fsdp2")],
+        laps=3,
+    ),
+    "mlp": Suite(
+        "An MLP of 100k parameters that logs three synced metrics a step",
+        enter("floor", "ddp", "lightning-ddp", work=MLP),
+        [step_ratio("ddp", "lightning-ddp", 0.60)],
+        laps=30,
+    ),
+    "link": Suite(
+        "The reference work on two hosts of one rank, 1 Gbit/s apart",
+        enter("floor")
+        | enter("ddp-powersgd", hosts=2)
+        | enter(*OURS, "ddp-fp16", "hybrid-powersgd", "lightning-ddp", "lightning-fsdp2", hosts=2, laps=3),
+        [
+            bytes_ratio("ddp-fp16", "lightning-ddp", 0.51),
+            bytes_ratio("ddp-powersgd", "lightning-ddp", 0.02),
+            bytes_ratio("hybrid-powersgd", "lightning-ddp", 0.02),
+            bytes_ratio("full-shard", "lightning-fsdp2", 0.77),
+            step_ratio("ddp-powersgd", "floor", 1.3),
+            step_over_link_time("full-shard", 1.2),
+            step_over_link_time("lightning-fsdp2"),
+            *(counting_error(name, 0.05) for name in (*OURS, *_COMPRESSED)),
+        ],
+        laps=9,
+    ),
+    "safeguards-2": _safeguards(2, reference_laps=15),
+    "safeguards-4": _safeguards(4, reference_laps=4),
+    "safeguards-8": _safeguards(8, reference_laps=3),
+    "memory": Suite(
+        f"12 blocks of width 1024; full-shard and lightning-ddp may allocate {_MEMORY_CAP / 1e9:.2f} GB a rank",
+        enter("full-shard", "lightning-ddp", work=WIDE, memory_cap=_MEMORY_CAP) | enter("lightning-fsdp2", work=WIDE),
+        [
+            memory_over_share("full-shard", 1.35),
+            memory_over_share("lightning-fsdp2"),
+            outlives("full-shard", "lightning-ddp"),
+        ],
+        laps=1,
+        fresh=True,
+    ),
+    "scale-4": _more_ranks(4),
+    "scale-8": _more_ranks(8),
+    "scale-hosts": Suite(
+        "The reference work on two hosts of two ranks, 1 Gbit/s apart, against two hosts of one",
+        enter(*OURS, hosts=2)
+        | enter("floor", tag="@2x2", ranks=4)
+        | enter(*OURS, "hybrid-powersgd", tag="@2x2", ranks=4, hosts=2),
+        [
+            # Each byte crosses the link once a host. The 2% are for headers and the ranks' notes.
+            *(bytes_ratio(f"{method}@2x2", method, 1.02) for method in OURS),
+            bytes_ratio("hybrid-powersgd@2x2", "ddp@2x2", 0.02),
+            *(growth(f"{method}@2x2", method) for method in OURS),
+            *(step_ratio(f"{method}@2x2", "floor@2x2") for method in OURS),
+        ],
+        laps=3,
+    ),
+    "scale-tenfold-ddp": _tenfold("ddp"),
+    "scale-tenfold-fsdp": _tenfold("full-shard"),
+}

@@ -1,0 +1,78 @@
+"""What the contestants train."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+import lightning as L
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
+
+from examples.gpt import Corpus, LanguageModel, read_text
+
+
+@dataclass(frozen=True)
+class Work:
+    """`batch` is a rank's. A step too short to time by itself, just after a sleep, has more `steps_per_turn`."""
+
+    model: Callable[[], L.LightningModule]
+    dataset: Callable[[], Dataset]
+    batch: int
+    steps_per_turn: int = 1
+
+    def loader(self, rank, ranks, steps):
+        """This rank's batches, the same for every contestant, in one epoch."""
+        dataset = self.dataset()
+        mine = [index % len(dataset) for index in range(rank, steps * self.batch * ranks, ranks)]
+        return DataLoader(Subset(dataset, mine), self.batch)
+
+    def state_bytes(self):
+        """Weights, gradients and AdamW's two moments."""
+        with torch.device("meta"):
+            return 4 * sum(parameter.nbytes for parameter in self.model().parameters())
+
+
+class Classifier(L.LightningModule):
+    """100k parameters, and three metrics that are synced on every step."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(128, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 10))
+
+    def training_step(self, batch):
+        features, labels = batch
+        logits = self.layers(features)
+        loss = F.cross_entropy(logits, labels)
+        self.log("loss", loss, sync_dist=True)
+        self.log("accuracy", (logits.argmax(1) == labels).float().mean(), sync_dist=True)
+        self.log("largest_logit", logits.max(), sync_dist=True)
+        return loss
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters())
+
+
+def _noise():
+    # Too many samples to learn by heart: a loss near zero brings denormal numbers, which are slow.
+    generator = torch.Generator().manual_seed(0)
+    samples = 2**16
+    return TensorDataset(
+        torch.randn(samples, 128, generator=generator), torch.randint(10, (samples,), generator=generator)
+    )
+
+
+def _text():
+    return Corpus.from_text(read_text(), context=64).train
+
+
+def gpt(blocks, width):
+    return Work(partial(LanguageModel, blocks, width, heads=max(1, width // 64), learning_rate=1e-3), _text, batch=2)
+
+
+REFERENCE = gpt(8, 512)
+COMPUTE_HEAVY = replace(REFERENCE, batch=16)
+WIDE = gpt(12, 1024)
+TENFOLD = gpt(20, 1024)
+MLP = Work(Classifier, _noise, batch=32, steps_per_turn=10)

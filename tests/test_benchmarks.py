@@ -1,0 +1,225 @@
+"""The harness itself, on tiny works. No test here says anything about speed."""
+
+import json
+import multiprocessing
+import os
+import socket
+import sys
+import time
+from dataclasses import replace
+
+import pytest
+import torch
+
+from benchmarks import __main__ as command
+from benchmarks import figures
+from benchmarks.contestants import METHODS, why_unavailable
+from benchmarks.link import LinkUnavailable, two_hosts
+from benchmarks.race import Contestant, Result, Turn, race
+from benchmarks.suites import SUITES, Suite, enter
+from benchmarks.works import MLP, REFERENCE, TENFOLD, gpt
+from tests.support.ranks import in_process, run_ranks
+
+TINY = gpt(blocks=2, width=64)
+
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+
+
+@pytest.fixture
+def link():
+    try:
+        with two_hosts() as link:
+            yield link
+    except LinkUnavailable as reason:
+        pytest.skip(str(reason))
+
+
+def result(*seconds, ranks=2, status="finished", **measured):
+    fields = {"loss": 0, "link_bytes": None, "counted_bytes": None, "peak_memory": None, "idle_cpu": 0} | measured
+    return Result(ranks, state_bytes=1000, status=status, turns=[Turn(1, value, **fields) for value in seconds])
+
+
+def test_the_works_have_their_published_sizes():
+    parameters = [work.state_bytes() / 16 for work in (REFERENCE, TENFOLD, MLP)]
+    assert parameters == pytest.approx([25.5e6, 255e6, 100e3], rel=0.02)
+
+
+def test_every_figure_has_its_contestants():
+    for suite in SUITES.values():
+        assert {contestant.method for contestant in suite.contestants.values()} <= METHODS.keys()
+        assert {name for figure in suite.figures for name in figure.contestants} <= suite.contestants.keys()
+
+
+def test_a_figure_is_the_median_of_the_laps_ratios():
+    # The ratio of the medians would be 1.5. The peer's fourth lap has no partner.
+    results = {"a": result(1, 3, 8), "b": result(2, 1, 10, 2), "absent": result(status="skipped")}
+    reading = figures.step_ratio("a", "b", 0.8).read(results)
+    assert (reading.value, reading.interval, reading.met) == (0.8, (0.5, 3), True)
+    assert figures.step_ratio("a", "b", 0.79).read(results).met is False
+    assert figures.step_ratio("a", "absent", 1).read(results).met is None
+
+
+def test_the_other_formulas():
+    results = {
+        "small": result(1, link_bytes=62.5e6, counted_bytes=50e6, peak_memory=700),
+        "large": result(1.5, ranks=4, link_bytes=125e6, counted_bytes=75e6),
+        "starved": result(status="out of memory"),
+        "crashed": result(status="failed"),
+    }
+    expected = [
+        (figures.extra_milliseconds("large", "small", 1), 500),
+        (figures.bytes_ratio("small", "large"), 0.5),
+        (figures.counting_error("small", 1), 0.2),
+        (figures.step_over_link_time("small"), 2),
+        (figures.growth("large", "small"), 0.5),
+        (figures.memory_over_share("small"), 1.4),
+        (figures.outlives("small", "starved"), 0),
+        (figures.outlives("small", "large"), 1),
+        (figures.outlives("starved", "starved"), 1),
+        (figures.outlives("small", "crashed"), None),
+    ]
+    assert [figure.read(results).value for figure, _ in expected] == pytest.approx([value for _, value in expected])
+
+
+def test_contestants_do_the_same_work():
+    methods = [name for name in METHODS if not name.startswith("zero") and not name.endswith(("fp16", "powersgd"))]
+    contestants = enter(*methods, work=TINY) | {"one process": Contestant("floor", replace(TINY, batch=4), ranks=1)}
+    results = in_process(race, contestants, 2)
+    assert {name: result.reason for name, result in results.items() if result.status != "finished"} == {}
+    losses = {name: [turn.loss for turn in result.turns] for name, result in results.items()}
+    expected = pytest.approx(losses["one process"], abs=1e-5)
+    assert [name for name in methods if losses[name] != expected] == ["floor"]  # whose ranks exchange nothing
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(bool(why_unavailable("zero-2")), reason=str(why_unavailable("zero-2")))
+def test_deepspeed_does_the_same_work():
+    results = race(enter("lightning-ddp", "zero-2", "zero-3", work=TINY), 1)
+    expected, *others = (result.turns[0].loss for result in results.values())
+    assert others == pytest.approx([expected] * 2, abs=1e-5)
+
+
+def test_contestants_take_turns_and_a_broken_one_drops_out(monkeypatch, tmp_path):
+    def nap(seat):
+        seat.loss = 0
+        for step in range(99):
+            seat.before_step()
+            if seat.method == "broken" and (seat.rank, step) == (1, 3):
+                raise ValueError("a flat tyre")
+            start = time.monotonic()
+            time.sleep(0.01 * (1 + seat.rank))
+            with open(tmp_path / "steps", "a") as steps:
+                print(start, time.monotonic(), seat.method, file=steps)
+
+    for name in ("steady", "retiring", "broken"):
+        monkeypatch.setitem(METHODS, name, nap)
+    results = race(enter("steady", "broken", work=TINY) | enter("retiring", work=TINY, laps=2), laps=4)
+    assert multiprocessing.active_children() == []
+    assert {name: len(result.turns) for name, result in results.items()} == {"steady": 4, "broken": 1, "retiring": 2}
+    assert [result.status for result in results.values()] == ["finished", "failed", "finished"]
+    assert "ValueError: a flat tyre" in results["broken"].reason
+    assert all(turn.seconds >= 0.02 for turn in results["steady"].turns)  # the slower rank's
+    steps = [(float(a), float(b), name) for a, b, name in map(str.split, (tmp_path / "steps").read_text().splitlines())]
+    assert not [(a, b) for a in steps for b in steps if a[2] != b[2] and a[0] < b[0] < a[1]]
+
+
+@linux_only
+def test_memory_is_measured_and_capped(monkeypatch):
+    def hoard(seat):
+        seat.loss = 0
+        while True:
+            seat.before_step()
+            torch.ones(200_000_000, dtype=torch.uint8)
+
+    monkeypatch.setitem(METHODS, "hoard", hoard)
+    caps = {"roomy": 300_000_000, "tight": 100_000_000}
+    results = race({name: Contestant("hoard", TINY, 1, memory_cap=cap) for name, cap in caps.items()}, 1, warm_up=0)
+    assert results["roomy"].turns[0].peak_memory == pytest.approx(200e6, rel=0.1)
+    assert results["tight"].status == "out of memory"
+
+
+def test_the_link_counts_bytes_and_can_be_cut(link):
+    def talk():
+        first, second = link.hosts
+        first.enter()
+        with socket.create_server((first.address, 5000)) as server:
+            second.enter()
+            with socket.create_connection((first.address, 5000)) as client, server.accept()[0] as peer:
+                for _ in range(20):
+                    client.sendall(bytes(50_000))
+                    peer.recv(50_000, socket.MSG_WAITALL)
+                link.cut()
+                client.sendall(b"anybody there?")
+                peer.settimeout(0.2)
+                with pytest.raises(TimeoutError):
+                    peer.recv(1)
+
+    home = os.readlink("/proc/thread-self/ns/net")
+    run_ranks(1, talk, init=False, limit=20)
+    assert link.hosts[1].bytes_sent() == pytest.approx(1e6, rel=0.05)
+    assert link.hosts[0].bytes_received() == pytest.approx(1e6, rel=0.05)
+    assert link.hosts[0].bytes_sent() < 5e4
+    assert os.readlink("/proc/thread-self/ns/net") == home
+
+
+@pytest.mark.usefixtures("link")
+def test_two_hosts_send_their_gradients_over_the_link():
+    work = gpt(blocks=2, width=128)
+    results = race(enter("ddp", "ddp-fp16", "ddp-powersgd", "hybrid-powersgd", work=work, hosts=2), 1)
+    assert {name: result.reason for name, result in results.items() if result.status != "finished"} == {}
+    dense, halved, *low_rank = (result.turns[0] for result in results.values())
+    gradient_bytes = work.state_bytes() / 4
+    assert [dense.link_bytes, dense.counted_bytes] == pytest.approx([gradient_bytes] * 2, rel=0.05)
+    assert halved.link_bytes == pytest.approx(gradient_bytes / 2, rel=0.05)
+    assert all(turn.link_bytes < gradient_bytes / 5 for turn in low_rank)
+
+
+def test_without_a_link_its_contestants_are_skipped_with_the_reason(monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    [result] = race(enter("ddp", work=TINY, hosts=2), 1).values()
+    assert result.status == "skipped"
+    assert ("iproute2" if sys.platform == "linux" else "Linux") in result.reason
+
+
+def test_the_command_prints_writes_and_draws(monkeypatch, tmp_path, capsys):
+    pytest.importorskip("matplotlib")
+    limits = [figures.step_ratio("lightning-ddp", "floor", limit) for limit in (0, 1e9)]
+    contestants = enter("floor", "lightning-ddp", "fsdp1", work=TINY)
+    monkeypatch.setitem(
+        SUITES, "tiny-one", Suite("Tiny", contestants, [*limits, figures.step_ratio("fsdp1", "floor")], 9)
+    )
+    files = ["--json", str(tmp_path / "out.json"), "--plot", str(tmp_path / "out.svg")]
+    assert command.main(["tiny", "--laps", "3", "--only", "floor", "lightning-ddp", *files]) == 0
+    printed = capsys.readouterr().out
+    assert "MISSED" in printed
+    assert "1 met, 1 missed" in printed
+    assert "fsdp1" not in printed
+    written = json.loads((tmp_path / "out.json").read_text())["suites"]["tiny-one"]
+    assert [len(result["turns"]) for result in written["results"].values()] == [3, 3]
+    assert f"{written['readings'][0]['value']:.3f}" in printed
+    assert "lightning-ddp" in (tmp_path / "out.svg").read_text()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("refrence", "Choose from: reference"),
+        ("mlp --only zero-2", "Choose from: ddp floor lightning-ddp"),
+        ("--laps 0", "1 or more"),
+        ("--json no/such/folder/out.json", "a folder that exists"),
+        ("--plot out.txt", ".png"),
+    ],
+)
+def test_bad_options_fail_before_anything_runs(capsys, arguments, message):
+    with pytest.raises(SystemExit):
+        command.parse(arguments.split())
+    assert message in capsys.readouterr().err
+
+
+def test_gpu_runs_fit_the_gpus_that_there_are(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    suites = {name: command.on_gpus(suite, 4) for name, suite in SUITES.items()}
+    assert {contestant.ranks for contestant in suites["reference"].contestants.values()} == {4}
+    assert {figure.limit for figure in suites["reference"].figures} == {None}
+    skipped = {name for name, suite in suites.items() if command.why_skipped(suite, "cuda")}
+    assert skipped == {"link", "scale-hosts", "scale-8", "safeguards-8"}

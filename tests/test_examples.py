@@ -1,0 +1,167 @@
+import math
+import os
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from examples.gpt import GPT, Corpus, LanguageModel, read_text
+from tests.support.ranks import launch
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+TEXT = "Crème brûlée costs 5 €.\n\nA naïve “quote”.\n"
+
+
+def run_example(script, *arguments, ranks=2, limit=90):
+    """What rank 0 printed. The script runs as under torchrun, and must leave its working folder empty."""
+
+    def main():
+        sys.path.insert(0, str(EXAMPLES))
+        sys.argv = [script, "--devices", str(ranks), *map(str, arguments)]
+        runpy.run_path(str(EXAMPLES / script), run_name="__main__")
+        return os.listdir()
+
+    outcomes = launch(ranks, main, init=False, limit=limit)
+    for outcome in outcomes:
+        assert outcome.exit_code == 0, outcome.output[-4000:]
+        assert outcome.value == []
+    return outcomes[0].output
+
+
+def number_after(label, output):
+    return float(re.search(rf"{label}:? ([\d.]+)", output)[1])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_text_is_the_same_however_it_was_saved(tmp_path, encoding):
+    for mark in ("", "\ufeff"):
+        for line_end in ("\n", "\r\n", "\r"):
+            (tmp_path / "text").write_bytes((mark + TEXT.replace("\n", line_end)).encode(encoding))
+            assert read_text(tmp_path / "text") == TEXT
+
+
+def test_a_legacy_encoding_is_never_guessed_in_silence(tmp_path):
+    path = tmp_path / "text"
+    path.write_bytes(TEXT.encode("cp1252"))
+    with pytest.warns(UserWarning, match="read as cp1252.*--encoding"):
+        assert read_text(path) == TEXT
+    path.write_bytes("こんにちは、世界\n".encode("shift_jis"))
+    assert read_text(path, "shift_jis") == "こんにちは、世界\n"
+    with pytest.raises(ValueError, match=r"is not ascii text.*--encoding"):
+        read_text(path, "ascii")
+
+
+def test_the_corpus_pairs_each_byte_with_the_next_and_keeps_its_sets_apart():
+    text = read_text()[:5000]
+    corpus = Corpus.from_text(text, context=10)
+    inputs, targets = (
+        torch.cat(parts).flatten().tolist() for parts in zip(corpus.train[:], corpus.validation[:], strict=True)
+    )
+    assert len(corpus.validation) == len(inputs) // 10 // 20 > 0
+    assert bytes(inputs) == text.encode()[: len(inputs)]
+    assert bytes(targets) == text.encode()[1 : len(inputs) + 1]
+
+
+def test_the_gpt_cannot_see_ahead():
+    model, tokens = GPT(width=16), torch.arange(8)[None]
+    changed = tokens.index_fill(1, torch.tensor(5), 200)
+    with torch.no_grad():
+        same = torch.isclose(model(tokens), model(changed)).all(-1)
+    assert same.tolist() == [[True] * 5 + [False] * 3]
+
+
+@pytest.mark.parametrize(
+    ("content", "arguments", "message"),
+    [
+        (None, [], "No such file"),
+        (b"", [], "too few to train on"),
+        (b"\x89PNG" + bytes(4000), [], "--encoding"),
+        (b"words " * 400, ["--encoding", "klingon"], "unknown encoding"),
+        (b"words " * 400, ["--devices", "5"], "multiple of 5"),
+    ],
+    ids=["missing", "empty", "binary", "encoding", "batch"],
+)
+def test_train_gpt_explains_bad_input(tmp_path, monkeypatch, capsys, content, arguments, message):
+    if content is not None:
+        (tmp_path / "text").write_bytes(content)
+    monkeypatch.syspath_prepend(EXAMPLES)
+    monkeypatch.setattr(sys, "argv", ["train_gpt.py", "--data", str(tmp_path / "text"), *arguments])
+    with pytest.raises(SystemExit, match="2"):
+        runpy.run_path(str(EXAMPLES / "train_gpt.py"))["parse"]()
+    assert message in capsys.readouterr().err
+
+
+def test_train_gpt_as_a_user_runs_it_gives_one_devices_loss(tmp_path):
+    data, work = tmp_path / "text.txt", tmp_path / "work"
+    data.write_text(read_text()[:20_000], encoding="utf-16", newline="\r\n")
+    work.mkdir()
+    arguments = ["--data", data, "--steps", "8", "--batch", "8", "--sample", "20"]
+    command = [sys.executable, EXAMPLES / "train_gpt.py", "--strategy", "fsdp", "--save", "gpt.ckpt", *arguments]
+    sharded = subprocess.run(command, cwd=work, capture_output=True, encoding="utf-8", errors="replace", timeout=120)
+    assert sharded.returncode == 0, sharded.stderr
+    assert os.listdir(work) == ["gpt.ckpt"]
+    assert sharded.stdout.count("Validation loss") == 1
+    loss = number_after("Validation loss", sharded.stdout)
+    assert loss < math.log(256) - 1
+    alone = run_example("train_gpt.py", "--strategy", "ddp", *arguments, ranks=1)
+    assert loss == pytest.approx(number_after("Validation loss", alone), abs=2e-4)
+    sample = LanguageModel.load_from_checkpoint(work / "gpt.ckpt").sample("The ", 20)
+    assert sample.split() == sharded.stdout.partition("nats a byte")[2].split()
+
+
+def test_train_fabric_learns():
+    output = run_example("train_fabric.py", "--steps", 5)
+    assert number_after("step 5: loss", output) < number_after("step 1: loss", output) - 1
+
+
+def test_custom_strategy_has_its_methods_called():
+    output = run_example("custom_strategy.py", "--steps", 2)
+    assert "Frozen: gpt.tokens.weight, gpt.positions.weight\n" in output
+    assert "the backend was gloo" in output
+    trained = sum(weight.nbytes for name, weight in GPT().named_parameters() if name.startswith("blocks"))
+    assert number_after("sent", output) > 2 * trained / 1e6
+
+
+def test_train_digits_learns():
+    pytest.importorskip("sklearn.datasets")
+    assert number_after("Accuracy", run_example("train_digits.py", "--epochs", 2)) > 0.8
+
+
+def check_fine_tuning(model, limit):
+    output = run_example("finetune_hf.py", "--model", model, "--steps", 3, limit=limit)
+    first = number_after("First loss", output)
+    assert first == pytest.approx(number_after("The plain model's first loss", output), abs=1e-4)
+    assert number_after("After 3 steps", output) < first
+
+
+def test_finetune_hf_starts_from_the_plain_models_loss(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    torch.manual_seed(0)
+    words = ["?", *sorted(set(read_text()[:2000].split()) - {"?"})]
+    tokenizer = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, unk_token="?"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(tmp_path)
+    # Large weights, so that a wrong one, or a wrong rotary table, shows in the loss.
+    config = transformers.LlamaConfig(
+        vocab_size=len(words),
+        hidden_size=16,
+        intermediate_size=32,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        tie_word_embeddings=True,
+        initializer_range=0.5,
+    )
+    transformers.LlamaForCausalLM(config).save_pretrained(tmp_path)
+    check_fine_tuning(tmp_path, limit=90)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"])
+def test_finetune_hf_on_published_models(model):
+    check_fine_tuning(model, limit=600)
