@@ -13,7 +13,6 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 import torch
-import torch._dynamo  # The first optimizer would import it, in every rank.
 
 from benchmarks import report
 from benchmarks.race import race

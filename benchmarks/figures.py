@@ -48,7 +48,7 @@ def step_ratio(name, peer, limit=None):
     return Figure(f"{name} / {peer}, step", (name, peer), lap_by_lap(lambda a, b: a.seconds / b.seconds), limit)
 
 
-def extra_milliseconds(name, peer, limit):
+def extra_milliseconds(name, peer, limit=None):
     difference = lap_by_lap(lambda a, b: 1000 * (a.seconds - b.seconds))
     return Figure(f"{name} - {peer}, ms a step", (name, peer), difference, limit)
 

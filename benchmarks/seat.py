@@ -11,6 +11,7 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 
 import torch
+import torch._dynamo  # The first optimizer would import it, in every rank.
 
 from benchmarks.contestants import METHODS
 from benchmarks.link import Host

@@ -14,7 +14,7 @@ from benchmarks.figures import (
     step_ratio,
 )
 from benchmarks.race import Contestant
-from benchmarks.works import COMPUTE_HEAVY, MLP, TENFOLD, WIDE
+from benchmarks.works import COMPUTE_HEAVY, MLP, NARROW, TENFOLD, WIDE
 
 OURS = ("ddp", "full-shard")
 
@@ -35,14 +35,15 @@ def enter(*methods, tag="", **setting):
     return {method + tag: Contestant(method, **setting) for method in methods}
 
 
-def _safeguards(ranks, reference_laps):
-    methods = [method + suffix for method in OURS for suffix in ("", "-unguarded")]
+def _safeguards(ranks):
+    """Milliseconds on small models, where they stand clear of the noise. Sharding has more checks with more blocks."""
     return Suite(
-        f"Default safeguards against none, on {ranks} ranks",
-        enter(*methods, ranks=ranks, laps=reference_laps) | enter(*methods, tag="@mlp", ranks=ranks, work=MLP),
-        [step_ratio(method, f"{method}-unguarded", 1.02) for method in OURS]
-        + [extra_milliseconds(f"{method}@mlp", f"{method}-unguarded@mlp", 1.0) for method in OURS],
-        laps=max(reference_laps, 10),
+        f"Default safeguards against none on {ranks} ranks: the MLP, and a GPT of 8 blocks of width 16",
+        enter(*OURS, *_UNGUARDED, tag="@mlp", ranks=ranks, work=MLP)
+        | enter("full-shard", "full-shard-unguarded", tag="@narrow", ranks=ranks, work=NARROW),
+        [extra_milliseconds(f"{method}@mlp", f"{method}-unguarded@mlp", 1.0) for method in OURS]
+        + [extra_milliseconds("full-shard@narrow", "full-shard-unguarded@narrow")],
+        laps=max(9, 40 // ranks),
     )
 
 
@@ -66,6 +67,7 @@ def _tenfold(method):
     )
 
 
+_UNGUARDED = ("ddp-unguarded", "full-shard-unguarded")
 _COMPRESSED = ("ddp-fp16", "ddp-powersgd", "hybrid-powersgd")
 _OPTIONAL_PEERS = ("fsdp1", "zero-2", "zero-3")
 # Less than weights, gradients and moments, which every DDP rank holds whole.
@@ -118,9 +120,13 @@ SUITES = {
         ],
         laps=9,
     ),
-    "safeguards-2": _safeguards(2, reference_laps=15),
-    "safeguards-4": _safeguards(4, reference_laps=4),
-    "safeguards-8": _safeguards(8, reference_laps=3),
+    "safeguards-reference": Suite(
+        "Default safeguards against none, on the reference work",
+        enter(*OURS, *_UNGUARDED),
+        [step_ratio(method, f"{method}-unguarded", 1.02) for method in OURS],
+        laps=15,
+    ),
+    **{f"safeguards-{ranks}": _safeguards(ranks) for ranks in (2, 4, 8)},
     "memory": Suite(
         f"12 blocks of width 1024; full-shard and lightning-ddp may allocate {_MEMORY_CAP / 1e9:.2f} GB a rank",
         enter("full-shard", "lightning-ddp", work=WIDE, memory_cap=_MEMORY_CAP) | enter("lightning-fsdp2", work=WIDE),

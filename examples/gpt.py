@@ -121,9 +121,7 @@ def read_text(path=None, encoding=None):
     except UnicodeError as error:
         raise ValueError(f"{path} is not {encoding} text ({error}). Name its encoding with --encoding.") from None
     if "\0" in text:
-        raise ValueError(
-            f"{path} holds NUL characters, so it is no {encoding} text. Name its encoding with --encoding."
-        )
+        raise ValueError(f"{path} holds NUL characters: it is damaged, not text, or needs another --encoding.")
     text = text.lstrip("\ufeff").removesuffix("\x1a")  # the byte-order mark, and the end mark of DOS
     return unicodedata.normalize("NFC", "".join(f"{line}\n" for line in text.splitlines()))
 
@@ -134,8 +132,8 @@ def _encoding_of(data, path):
     for encoding in ("utf-8", *wide):
         if data.startswith("\ufeff".encode(encoding)):
             return encoding
-    if b"\0" in data:
-        # No mark: only the right one of the wide encodings finds spaces and line ends.
+    if data.count(0) > len(data) / 200:
+        # Zero bytes everywhere, but no mark: only the right wide encoding finds spaces and line ends.
         readings = {encoding: data[:65536].decode(encoding, "ignore") for encoding in wide}
         return max(wide, key=lambda encoding: sum(map(readings[encoding].count, " \r\n")))
     try:

@@ -18,7 +18,7 @@ from benchmarks.link import LinkUnavailable, two_hosts
 from benchmarks.race import Contestant, Result, Turn, race
 from benchmarks.suites import SUITES, Suite, enter
 from benchmarks.works import MLP, REFERENCE, TENFOLD, gpt
-from tests.support.ranks import in_process, run_ranks
+from tests.support.ranks import run_ranks
 
 TINY = gpt(blocks=2, width=64)
 
@@ -84,7 +84,7 @@ def test_the_other_formulas():
 def test_contestants_do_the_same_work():
     methods = [name for name in METHODS if not name.startswith("zero") and not name.endswith(("fp16", "powersgd"))]
     contestants = enter(*methods, work=TINY) | {"one process": Contestant("floor", replace(TINY, batch=4), ranks=1)}
-    results = in_process(race, contestants, 2)
+    results = race(contestants, 2)
     assert {name: result.reason for name, result in results.items() if result.status != "finished"} == {}
     losses = {name: [turn.loss for turn in result.turns] for name, result in results.items()}
     expected = pytest.approx(losses["one process"], abs=1e-5)

@@ -80,10 +80,11 @@ def test_the_gpt_cannot_see_ahead():
         (None, [], "No such file"),
         (b"", [], "too few to train on"),
         (b"\x89PNG" + bytes(4000), [], "--encoding"),
+        (b"words " * 400 + b"\0 ", [], "holds NUL"),
         (b"words " * 400, ["--encoding", "klingon"], "unknown encoding"),
         (b"words " * 400, ["--devices", "5"], "multiple of 5"),
     ],
-    ids=["missing", "empty", "binary", "encoding", "batch"],
+    ids=["missing", "empty", "binary", "damaged", "encoding", "batch"],
 )
 def test_train_gpt_explains_bad_input(tmp_path, monkeypatch, capsys, content, arguments, message):
     if content is not None:
