@@ -14,7 +14,7 @@ from lightning_lockstep.compression import PowerSGD, ledger
 from tests.support.ranks import run_ranks
 
 CPU = torch.device("cpu")
-MATRICES = {"a": (37, 21), "twin": (37, 21), "conv": (30, 3, 3, 3), "wide": (19, 130)}
+MATRICES = {"a": (37, 21), "twin": (37, 21), "conv": (32, 3, 3, 3), "wide": (19, 130)}
 SHAPES = {**MATRICES, "bias": (37,), "small": (4, 5), "scalar": (), "no rows": (0, 9)}
 
 
@@ -88,7 +88,7 @@ def follows_the_paper(group):
 def any_company_gives_the_same_bits(group):
     draw = random.Random(0)
     for case in range(8):
-        sizes = [(draw.randint(30, 300), draw.randint(30, 300)) for _ in range(2)]
+        sizes = [(rows, draw.randint(30, 300)) for rows in (draw.randint(30, 300), 16 * draw.randint(2, 20))]
         shapes = {str(i): draw.choice([*sizes, (draw.randint(1, 9),)]) for i in range(7)}
         options = {"rank": draw.randint(1, 7), "factor_dtype": draw.choice([None, "fp16", "bf16"])}
         steady, shuffled = fresh(**options), fresh(**options)

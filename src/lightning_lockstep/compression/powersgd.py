@@ -15,7 +15,7 @@ batch treats each matrix alone, and every matrix of a batch starts on a cache li
 
 import hashlib
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Literal
 
@@ -29,6 +29,7 @@ from lightning_lockstep.compression.ledger import Ledger
 from lightning_lockstep.compression.packing import as_real, average
 
 _ALIGNMENT = 16
+_STRIP = 16
 # Power iteration never finds what is exactly orthogonal to its start, as after an all-zero or a sparse gradient.
 _NUDGE = 1e-3
 
@@ -137,25 +138,25 @@ class PowerSGD(Compressor):
     def _reduce(self, gradients: Mapping[str, Tensor], whole: list[Tensor], scale: Tensor, group: Group) -> None:
         """Three sweeps over the matrices, between which their factors travel."""
         inverse = scale.reciprocal()
-        matrices, ps, qs = [], [], []
+        matrices, ps, qs = {}, {}, {}
         for name, gradient in gradients.items():
             matrix = torch.addcmul(self._residual(name, gradient), gradient, inverse, out=self._residuals.draft(name))
-            matrices.append(matrix.flatten(1))
-            ps.append(self._start(name, matrices[-1]) @ matrices[-1].T)
-        self._average(ps, [], group)
+            matrix = matrices[name] = matrix.flatten(1)
+            ps[name] = (matrix @ self._start(name, matrix).T).T
+        self._average(list(ps.values()), [], group)
 
         ps = _orthonormalise(ps)
-        for matrix, p in zip(matrices, ps, strict=True):
-            qs.append(p @ matrix)
+        for name, matrix in reversed(matrices.items()):  # the last ones are still in the cache
+            qs[name] = ps[name] @ matrix
             # This rank's own q, not the mean: the residuals' sum is the same, and they cannot drift apart.
-            matrix.addmm_(p.T, qs[-1], alpha=-1)
-        self._average(qs, whole, group)
+            _add_product(matrix, ps[name], qs[name], beta=1, alpha=-1)
+        self._average(list(qs.values()), whole, group)
 
-        for (name, gradient), p, q, direction in zip(gradients.items(), ps, qs, _orthonormalise(qs), strict=True):
+        for name, direction in _orthonormalise(qs).items():
+            gradient, p, q = gradients[name], ps[name], qs[name] * scale
             torch.add(direction, self._random(name, q), alpha=_NUDGE, out=self._directions.draft(name))
-            q *= scale
             if gradient.dtype == q.dtype and gradient.is_contiguous():
-                torch.mm(p.T, q, out=gradient.flatten(1))
+                _add_product(gradient.flatten(1), p, q, beta=0, alpha=1)
             else:
                 gradient.copy_((p.T @ q).view(gradient.shape))
                 self._witnesses.append((name, torch.stack(torch.aminmax(gradient))))  # the cast can overflow
@@ -198,14 +199,22 @@ class PowerSGD(Compressor):
         return self._noise[name]
 
 
-def _orthonormalise(factors: Sequence[Tensor]) -> list[Tensor]:
+def _add_product(matrix: Tensor, p: Tensor, q: Tensor, beta: int, alpha: int) -> None:
+    """matrix = beta * matrix + alpha * P Q^T. For so thin a product, BLAS on CPU is faster a few rows at a time."""
+    if matrix.device.type == "cpu" and len(matrix) % _STRIP == 0:
+        strips = matrix.unflatten(0, (-1, _STRIP))
+        strips.baddbmm_(p.T.reshape(len(strips), _STRIP, -1), q.expand(len(strips), -1, -1), beta=beta, alpha=alpha)
+    else:
+        matrix.addmm_(p.T, q, beta=beta, alpha=alpha)
+
+
+def _orthonormalise(factors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Householder QR, which needs no epsilon for zero or dependent rows, in one batch a shape. Note [Any company]."""
-    results = list(factors)
-    for rank, length in {factor.shape for factor in factors}:
-        members = [index for index, factor in enumerate(factors) if factor.shape == (rank, length)]
-        batch = torch.nn.functional.pad(torch.stack([factors[index] for index in members]), (0, -length % _ALIGNMENT))
-        for index, basis in zip(members, torch.linalg.qr(batch.mT).Q.mT[..., :length], strict=True):
-            results[index] = basis
+    results = dict(factors)
+    for rank, length in {factor.shape for factor in factors.values()}:
+        alike = {name: factor for name, factor in factors.items() if factor.shape == (rank, length)}
+        batch = torch.nn.functional.pad(torch.stack(list(alike.values())), (0, -length % _ALIGNMENT))
+        results.update(zip(alike, torch.linalg.qr(batch.mT).Q.mT[..., :length], strict=True))
     return results
 
 
