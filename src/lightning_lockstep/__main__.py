@@ -1,0 +1,5 @@
+import sys
+
+from lightning_lockstep.cli import main
+
+sys.exit(main())

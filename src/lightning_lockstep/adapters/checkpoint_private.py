@@ -1,0 +1,82 @@
+"""The private names of Lightning that exact resumption needs."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+LINK_METHOD = "_link_checkpoint"
+"""ModelCheckpoint's method `(trainer, filepath, linkpath)` behind `save_last="link"`."""
+
+BEFORE_FIRST_ITERATOR = "_load_combined_loader_states"
+"""The fit loop's method that runs when new loaders are in place, and just before their first iterator is made."""
+
+
+class FitLoop:
+    """A Trainer's fit loop, in plain words."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self._fit, self._epoch = trainer.fit_loop, trainer.fit_loop.epoch_loop
+
+    @property
+    def combined_loader(self) -> Any:
+        return self._fit._combined_loader
+
+    @property
+    def iterator(self) -> object:
+        """A new object for each pass over the loaders."""
+        return self.combined_loader._iterator
+
+    @property
+    def metrics(self) -> dict[str, Any]:
+        """`trainer.callback_metrics` as it stands, without computing or reducing anything."""
+        metrics: dict[str, Any] = self._trainer._logger_connector._callback_metrics
+        return metrics
+
+    @property
+    def last_reload(self) -> float:
+        epoch: float = self._fit._last_train_dl_reload_epoch
+        return epoch
+
+    @last_reload.setter
+    def last_reload(self, epoch: float) -> None:
+        self._fit._last_train_dl_reload_epoch = epoch
+
+    def fetches_ahead(self) -> bool:
+        """To know the last batch of a loader without a length, Lightning stays one batch ahead."""
+        fetcher = self._fit._data_fetcher
+        return fetcher is not None and fetcher.length is None and getattr(fetcher, "prefetch_batches", 0) > 0
+
+    def step_fetches(self) -> bool:
+        """Whether `training_step` takes a `dataloader_iter`, and so any number of batches."""
+        return not hasattr(self._fit._data_fetcher, "prefetch_batches")
+
+    def restart_loaders(self) -> None:
+        iter(self._fit._data_fetcher)
+
+    def is_accumulating(self) -> bool:
+        return bool(self._epoch._should_accumulate())
+
+    def forget_restart(self) -> None:
+        """Switch off Lightning's guesses about where a checkpoint was saved."""
+        self._fit._combined_loader_states_to_load = []
+        for loop in (self._fit, self._epoch, self._epoch.val_loop):
+            loop.on_iteration_done()
+
+    def enter_mid_epoch(self) -> None:
+        """The hooks at the start of the epoch have been called before the checkpoint."""
+        self._fit._restart_stage = "restarted_mid_epoch"
+
+    @contextlib.contextmanager
+    def resuming(self) -> Iterator[None]:
+        """Inside, the start of an epoch leaves the loaders' iterators alone."""
+        self._fit._resuming_from_checkpoint = True
+        try:
+            yield
+        finally:
+            self._fit._resuming_from_checkpoint = False
+
+    def finish_batch(self, validate: bool) -> None:
+        """What follows `on_train_batch_end`: validation if it is due, and counters."""
+        self._epoch._skip_next_val = not validate
+        self._epoch.on_advance_end(self._fit._data_fetcher)

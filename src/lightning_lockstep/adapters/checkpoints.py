@@ -1,0 +1,161 @@
+"""What the Trainer's and Fabric's checkpoints have in common."""
+
+import logging
+import sys
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
+from typing import Any
+from warnings import warn
+
+import torch
+from lightning_lockstep.adapters.modules import compressor_of, prepare_for_saving, unwrap
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from lightning_lockstep.checkpoint import saving
+from lightning_lockstep.checkpoint.compression import compressor_state, load_compressor, residual_pieces
+from lightning_lockstep.checkpoint.format import FORMAT, check_format
+from lightning_lockstep.checkpoint.loading import open_checkpoint
+from lightning_lockstep.checkpoint.location import Location
+from lightning_lockstep.checkpoint.saving import Path
+from lightning_lockstep.checkpoint.team import agree, alone, assemble, together
+from lightning_lockstep.checkpoint.tree import leaves, map_leaves
+from lightning_lockstep.comm import Group, LockstepError, existing_world
+
+log = logging.getLogger(__name__)
+
+OURS, RESIDUALS = "lockstep", "lockstep_residuals"
+
+
+class Checkpoints:
+    checkpoint_io: Any
+    is_global_zero: Any
+    _state_dict_type: str
+    _async_save: bool
+    _saving_alone = False
+
+    def wait_for_saves(self) -> None:
+        """Return when the saves that `async_save` began are on disk. If one failed, this raises on every rank."""
+        saving.wait_for_saves()
+
+    def remove_checkpoint(self, filepath: Path) -> None:
+        remove = self.checkpoint_io.remove_checkpoint if self._has_custom_io() else saving.remove
+        if self.is_global_zero:
+            saving.after_saves(partial(remove, filepath), self._saves_in_background())
+
+    def _resumes_exactly(self) -> bool:
+        return True
+
+    def _save(
+        self,
+        checkpoint: dict[str, Any],
+        path: Path,
+        storage_options: Any,
+        bulk: Collection[str],
+        modules: Mapping[str, nn.Module],
+        rank_state: Callable[[], dict[str, Any]] | None,
+    ) -> None:
+        """`rank_state` gives what this rank needs to resume. It is None if training cannot resume from this anyway."""
+        team = self._assemble_to_save(checkpoint, path)
+        if team is None:
+            return
+        options = self._save_options(path, storage_options)
+        compressors = {}
+        if not self._saving_alone and existing_world() is not None:
+            for module in modules.values():
+                prepare_for_saving(module)
+            compressors = {key: (c, unwrap(m)) for key, m in modules.items() if (c := compressor_of(m)) is not None}
+        if rank_state is not None:
+
+            def own_state() -> dict[str, Any]:
+                states = {key: compressor_state(*pair) for key, pair in compressors.items()}
+                return map_leaves(_to_cpu, {**rank_state(), "compressors": states})  # type: ignore[no-any-return]
+
+            checkpoint = {**checkpoint, OURS: {"format": FORMAT, "ranks": agree(team, "Saving", own_state)}}
+            if compressors:
+                checkpoint[RESIDUALS] = {key: residual_pieces(*pair, team) for key, pair in compressors.items()}
+        saving.save(checkpoint, path, bulk, team, options)
+
+    def _load(self, path: Path, weights_only: bool | None) -> Any:
+        """Its tensors may still be on disk."""
+        torch.cuda.empty_cache()
+        team = assemble("load_checkpoint")
+        saving.wait_for_saves()
+        if self._has_custom_io() and not any(team.gather_objects(_is_our_folder(path))):
+            load = partial(self.checkpoint_io.load_checkpoint, path, weights_only=weights_only)
+            checkpoint = together(team, f"Loading {path}", load)
+        else:
+            checkpoint = open_checkpoint(path, team, weights_only)
+        if isinstance(checkpoint, dict) and isinstance(checkpoint.get(OURS), dict):
+            check_format(str(path), checkpoint[OURS].get("format"))
+        return checkpoint
+
+    def _restore_compressors(self, checkpoint: Mapping[str, Any], modules: Mapping[str, nn.Module]) -> None:
+        ranks = checkpoint[OURS]["ranks"]
+        for key, saved in ranks[0]["compressors"].items():
+            if key not in modules:
+                continue
+            compressor, residuals = compressor_of(modules[key]), checkpoint[RESIDUALS][key]
+            if compressor is not None and type(compressor).__name__ == saved["kind"]:
+                states = [rank["compressors"][key] for rank in ranks]
+                load_compressor(compressor, unwrap(modules[key]), residuals, states, assemble("load_checkpoint"))
+            elif residuals:
+                warn(f"This run does not use {saved['kind']}, so the checkpoint's residuals are dropped.", stacklevel=2)
+
+    def _assemble_to_save(self, checkpoint: dict[str, Any], path: Path) -> Group | None:
+        """None if this rank has no part in the save."""
+        if not self._saving_alone:
+            is_handling_exception = sys.exc_info()[1] is not None
+            try:
+                return assemble("save_checkpoint")
+            except LockstepError as error:
+                if not (is_handling_exception and self._may_save_alone()):
+                    raise
+                # The job is ending, and the ranks cannot be brought together any more.
+                self._saving_alone = True
+                if (world := existing_world()) is not None:
+                    world.health.fail(str(error))
+        if not self.is_global_zero:
+            return None
+        if any(isinstance(leaf, DTensor) for _, leaf in leaves(checkpoint)):
+            log.error(f"{path} was not saved: the model is sharded, and not all ranks are there to save their shards.")
+            return None
+        return alone()
+
+    def _may_save_alone(self) -> bool:
+        return False
+
+    def _save_options(self, path: Path, storage_options: Any) -> saving.SaveOptions:
+        sharded, background = self._state_dict_type == "sharded", self._saves_in_background()
+        if not self._has_custom_io():
+            if storage_options is not None:
+                raise TypeError(
+                    "storage_options are for a CheckpointIO plugin of your own. Add one, or leave them out."
+                )
+            return saving.SaveOptions(sharded, background)
+        if sharded:
+            raise ValueError(
+                f'{type(self.checkpoint_io).__name__} stores single files, not the folders of a "sharded" save. '
+                'Use "full", or drop the plugin: async_save=True and fsspec URLs need none.'
+            )
+
+        def write(checkpoint: dict[str, Any]) -> None:
+            self.checkpoint_io.save_checkpoint(checkpoint, path, storage_options=storage_options)
+
+        return saving.SaveOptions(sharded, background, write)
+
+    def _saves_in_background(self) -> bool:
+        return self._async_save and not self._saving_alone
+
+    def _has_custom_io(self) -> bool:
+        kind = type(self.checkpoint_io)
+        return not (kind.__name__ == "TorchCheckpointIO" and kind.__module__.endswith(".plugins.io.torch_io"))
+
+
+def _is_our_folder(path: Path) -> bool:
+    # A plugin may use URLs that fsspec does not know.
+    return "://" not in str(path) and (Location.of(path) / ".metadata").is_file()
+
+
+def _to_cpu(keys: object, value: Any) -> Any:
+    return value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else value

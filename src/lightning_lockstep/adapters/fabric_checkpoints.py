@@ -1,0 +1,130 @@
+"""`fabric.save` and `fabric.load`."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from lightning_lockstep.adapters.modules import unwrap
+from torch import nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader
+
+from lightning_lockstep.adapters.checkpoints import OURS, RESIDUALS, Checkpoints
+from lightning_lockstep.checkpoint.loaders import ResumableLoader, is_stateful, warn_of_shared_state
+from lightning_lockstep.checkpoint.modules import load_module_state, module_state, parameter_names, whole_module_state
+from lightning_lockstep.checkpoint.optimizers import load_optimizer_state, with_names
+from lightning_lockstep.checkpoint.randomness import random_state, set_random_state
+from lightning_lockstep.checkpoint.saving import Path
+from lightning_lockstep.checkpoint.stored import in_memory
+
+if TYPE_CHECKING:
+    from lightning.fabric.strategies import DDPStrategy as _Base
+else:
+    _Base = object
+
+
+class FabricCheckpoints(Checkpoints, _Base):
+    def process_dataloader(self, dataloader: DataLoader[Any]) -> Any:
+        loader = super().process_dataloader(dataloader)
+        return (
+            loader if is_stateful(loader) or not self._resumes_exactly() else ResumableLoader(loader, self.root_device)
+        )
+
+    def get_module_state_dict(self, module: nn.Module) -> dict[str, Any]:
+        """Whole tensors under the original keys. For a sharded module, every rank must call it."""
+        return whole_module_state(unwrap(module))
+
+    def load_module_state_dict(self, module: nn.Module, state_dict: dict[str, Any], strict: bool = True) -> None:
+        load_module_state(unwrap(module), state_dict, strict)
+
+    def save_checkpoint(
+        self,
+        path: Path,
+        state: dict[str, Any],
+        storage_options: Any = None,
+        filter: dict[str, Callable[[str, Any], bool]] | None = None,
+    ) -> None:
+        modules, optimizers, loaders = _only(nn.Module, state), _only(Optimizer, state), _loaders(state)
+        checkpoint = {}
+        for key, value in state.items():
+            if key in modules:
+                value = module_state(unwrap(value))
+            elif key in optimizers:
+                value = with_names(self.get_optimizer_state(value), value, _names(value, modules))
+            elif is_stateful(value):
+                value = value.state_dict()
+            if filter and key in filter and isinstance(value, dict):
+                value = {name: item for name, item in value.items() if filter[key](name, item)}
+            checkpoint[key] = value
+
+        def rank_state() -> dict[str, Any]:
+            return {"random": random_state(self.root_device), "loaders": {key: checkpoint[key] for key in loaders}}
+
+        resumable = rank_state if optimizers or loaders else None
+        self._save(checkpoint, path, storage_options, {*modules, *optimizers}, modules, resumable)
+
+    def load_checkpoint(
+        self, path: Path, state: Any = None, strict: bool = True, weights_only: bool | None = None
+    ) -> dict[str, Any]:
+        checkpoint = self._load(path, weights_only)
+        if isinstance(state, nn.Module):
+            self.load_module_state_dict(state, checkpoint, strict)
+            return {}
+        if isinstance(state, Optimizer):
+            load_optimizer_state(state, checkpoint, None)
+            return {}
+        if state:
+            self._restore(state, checkpoint, strict)
+        if isinstance(checkpoint, dict):
+            checkpoint.pop(OURS, None)
+            checkpoint.pop(RESIDUALS, None)
+        remainder: dict[str, Any] = in_memory(checkpoint)
+        return remainder
+
+    def _restore(self, state: dict[str, Any], checkpoint: dict[str, Any], strict: bool) -> None:
+        if strict and (absent := [key for key in state if key not in checkpoint]):
+            raise KeyError(
+                f"The requested state contains a key '{absent[0]}' that does not exist in the loaded checkpoint. "
+                "To disable strict loading, set `strict=False`."
+            )
+        found = {key: value for key, value in state.items() if key in checkpoint}
+        modules, optimizers, loaders = _only(nn.Module, found), _only(Optimizer, found), _loaders(found)
+        ranks = checkpoint.get(OURS, {}).get("ranks", [])
+        own = in_memory(ranks[self.global_rank]) if len(ranks) == self.world_size else None
+        for key, module in modules.items():
+            self.load_module_state_dict(module, checkpoint.pop(key), strict)
+        for key, optimizer in optimizers.items():
+            load_optimizer_state(optimizer, checkpoint.pop(key), _names(optimizer, _only(nn.Module, state)))
+        for key in [key for key in found if key in checkpoint]:
+            value = in_memory(checkpoint.pop(key))
+            if key in loaders and own is not None:
+                value = own["loaders"].get(key, value)
+            elif key in loaders and ranks and not isinstance(found[key], ResumableLoader):
+                warn_of_shared_state(len(ranks), self.world_size)
+            if is_stateful(found[key]):
+                found[key].load_state_dict(value)
+            else:
+                state[key] = value
+        # Loading weights alone begins something new. With an optimizer or a loader, it resumes.
+        if ranks and optimizers:
+            self._restore_compressors(checkpoint, modules)
+        if own is not None and (optimizers or loaders) and self._resumes_exactly():
+            set_random_state(own["random"], self.root_device)
+
+
+def _only(kind: type, state: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in state.items() if isinstance(value, kind)}
+
+
+def _loaders(state: Mapping[str, Any]) -> list[str]:
+    iterables = _only(Iterable, state).items()
+    return [key for key, value in iterables if is_stateful(value) and not isinstance(value, nn.Module)]
+
+
+def _names(optimizer: Optimizer, modules: Mapping[str, nn.Module]) -> dict[Any, str] | None:
+    """Where one optimizer trains several modules, names begin with the module's key."""
+    trained = {parameter for group in optimizer.param_groups for parameter in group["params"]}
+    named = {key: parameter_names(unwrap(module)) for key, module in modules.items()}
+    owners = {key: names for key, names in named.items() if not trained.isdisjoint(names)}
+    if len(owners) <= 1:
+        return next(iter(owners.values()), None)
+    return {parameter: f"{key}.{name}" for key in sorted(owners) for parameter, name in owners[key].items()}

@@ -1,0 +1,91 @@
+"""The one thread in which a process writes checkpoints. Jobs run in order, and none runs after one has failed."""
+
+import atexit
+import logging
+import os
+import sys
+import weakref
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+
+from lightning_lockstep.checkpoint.plan import Plan
+from lightning_lockstep.checkpoint.team import alone
+from lightning_lockstep.comm import Group, World, current_world
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class _Job:
+    path: str | None
+    done: Future[None]
+
+
+class Writer:
+    def __init__(self) -> None:
+        self.reset()
+        os.register_at_fork(after_in_child=self.reset)
+        atexit.register(self._fail_exit)
+
+    def reset(self) -> None:
+        # Python waits for an executor's thread before it exits.
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="lockstep-checkpoint")
+        self._jobs: list[_Job] = []
+        self._teams: weakref.WeakKeyDictionary[World, Group] = weakref.WeakKeyDictionary()
+        self._snapshot: Callable[[], Plan | None] = lambda: None
+        self.error: BaseException | None = None
+
+    def team(self, foreground: Group) -> Group:
+        """The same ranks, on connections that the training thread does not use."""
+        if foreground.size == 1:
+            return alone()
+        world = current_world()
+        if world not in self._teams:
+            self._teams[world] = world.new_cpu_group("checkpoint")
+        return self._teams[world]
+
+    def snapshot(self, plan: Plan) -> None:
+        """A rank holds one snapshot at most: it waits for the last, unless nothing has changed, as with `save_last`."""
+        earlier = self._snapshot()
+        if earlier is not None and not plan.supplies_same_as(earlier):
+            earlier = None
+            self._finish()
+        plan.snapshot(earlier)
+        self._snapshot = weakref.ref(plan)
+
+    def submit(self, job: Callable[[], None], path: str | None = None) -> None:
+        """`path` is what the job creates."""
+
+        def run() -> None:
+            try:
+                if self.error is None:
+                    job()
+            except BaseException as error:
+                log.error(f"A checkpoint job in the background failed: {error}")
+                self.error = error.with_traceback(None)  # its frames hold the snapshot
+
+        self._jobs = [*(job for job in self._jobs if not job.done.done()), _Job(path, self._thread.submit(run))]
+
+    def is_writing(self, path: str) -> bool:
+        return any(job.path == path and not job.done.done() for job in self._jobs)
+
+    def wait(self) -> None:
+        """Return when all jobs are done, or raise the error of the one that failed."""
+        self._finish()
+        error, self.error = self.error, None
+        if error is not None:
+            raise error
+
+    def _finish(self) -> None:
+        for job in self._jobs:
+            job.done.result()
+
+    def _fail_exit(self) -> None:
+        if self.error is not None:
+            print(f"The last checkpoint was not saved: {self.error}", file=sys.stderr, flush=True)
+            sys.stdout.flush()
+            os._exit(1)  # an exception here would leave the exit code at 0
+
+
+writer = Writer()

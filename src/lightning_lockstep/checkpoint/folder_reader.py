@@ -1,0 +1,192 @@
+"""Reads a Distributed Checkpoint folder, ours or stock Lightning's, without trusting what it says about itself."""
+
+import functools
+import io
+import pickle
+import zipfile
+from pathlib import PurePath
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.checkpoint import metadata as dcp
+
+from lightning_lockstep.checkpoint import single_file
+from lightning_lockstep.checkpoint.folder_writer import LAYOUT, META, METADATA, TENSOR_MARK
+from lightning_lockstep.checkpoint.format import CheckpointError, Progress, damaged, no_progress
+from lightning_lockstep.checkpoint.location import Location
+from lightning_lockstep.checkpoint.manifest import MANIFEST, check_inside, read_manifest
+from lightning_lockstep.checkpoint.pieces import Box, tile
+from lightning_lockstep.checkpoint.stored import StoredTensor
+from lightning_lockstep.checkpoint.torch_private import StorageInfo
+from lightning_lockstep.checkpoint.tree import Keys, map_leaves
+
+Span = tuple[str, int, int]
+
+_METADATA_CLASSES = ("Metadata", "MetadataIndex", "StorageMeta", "TensorProperties", "_MEM_FORMAT_ENCODING")
+_STORAGE_CLASSES = ("BytesStorageMetadata", "ChunkStorageMetadata", "TensorStorageMetadata")
+
+
+def verify(folder: Location, progress: Progress, share: int = 0, shares: int = 1) -> int | None:
+    """The format version, or None for a folder that is not ours. It is checked as far as its own checksums go."""
+    if _is_ours(folder):
+        manifest = read_manifest(folder)
+        manifest.verify(progress, share, shares)
+        return manifest.version
+    index = _Index(folder)
+    total = sum(length for _, _, length in index.spans)
+    for span in sorted(index.spans)[share::shares]:
+        index.read_archive(span, check=True)
+        progress(span[2], total)
+    if (folder / META).is_file():
+        single_file.verify(folder / META, no_progress)
+    return None
+
+
+def read(folder: Location, weights_only: bool | None) -> dict[str, Any]:
+    """Its large tensors are `StoredTensor`s."""
+    index = _Index(folder)
+    rest = _load(folder / META, weights_only) if (folder / META).is_file() else {}
+    if not _is_ours(folder):
+        return _as_lightning_saves_files({**index.unflatten(weights_only), **rest})
+
+    def fill(keys: Keys, leaf: Any) -> Any:
+        marked = isinstance(leaf, str) and leaf.startswith(TENSOR_MARK)
+        return index.tensors[leaf.removeprefix(TENSOR_MARK)] if marked else leaf
+
+    return {**map_leaves(fill, _load(folder / LAYOUT, weights_only)), **rest}
+
+
+def _is_ours(folder: Location) -> bool:
+    return (folder / LAYOUT).exists() or (folder / MANIFEST).exists()
+
+
+def _load(file: Location, weights_only: bool | None) -> Any:
+    with file.open() as stream:
+        return torch.load(stream, map_location="cpu", weights_only=weights_only)
+
+
+def _as_lightning_saves_files(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """In a folder, the Trainer spreads its optimizers over top-level keys."""
+    if "pytorch-lightning_version" in checkpoint:
+        if "state_dict" not in checkpoint and "model" in checkpoint:
+            checkpoint["state_dict"] = checkpoint.pop("model")
+        while (key := f"optimizer_{len(checkpoint.get('optimizer_states', ()))}") in checkpoint:
+            checkpoint.setdefault("optimizer_states", []).append(checkpoint.pop(key))
+    return checkpoint
+
+
+class _Index:
+    """A folder's `.metadata`, checked against the files: its tensors are never larger than the bytes that are there."""
+
+    def __init__(self, folder: Location) -> None:
+        self._folder, self._file = folder, folder / METADATA
+        if not self._file.is_file():
+            raise CheckpointError(f"{folder.name} is a folder but no checkpoint, or is damaged: {METADATA} is missing.")
+        self._sizes: dict[str, int] = {}
+        self.spans: set[Span] = set()
+        self.tensors: dict[str, Tensor] = {}
+        self._values: dict[str, Span] = {}
+        try:
+            metadata = _MetadataUnpickler(io.BytesIO(self._file.read())).load()
+            self._paths = {
+                name: (metadata.planner_data or {}).get(name, (name,)) for name in metadata.state_dict_metadata
+            }
+            self._add_items(metadata)
+        except CheckpointError:
+            raise
+        except Exception as error:
+            raise damaged(self._file.name, f"it cannot be read ({error!r})") from None
+
+    def unflatten(self, weights_only: bool | None) -> dict[str, Any]:
+        root: dict[Any, Any] = {}
+        for name, (*parents, last) in self._paths.items():
+            branch = functools.reduce(lambda branch, key: branch.setdefault(key, _Branch()), parents, root)
+            if name in self.tensors:
+                branch[last] = self.tensors[name]
+            else:
+                branch[last] = torch.load(self.read_archive(self._values[name]), "cpu", weights_only=weights_only)
+        return {key: _Branch.finish(value) for key, value in root.items()}
+
+    def read_archive(self, span: Span, check: bool = False) -> io.BytesIO:
+        name, offset, length = span
+        file = self._folder / name
+        stream = io.BytesIO(file.read(offset, length))
+        try:
+            with zipfile.ZipFile(stream) as archive:
+                if sum(info.file_size for info in archive.infolist()) > length:
+                    raise zipfile.BadZipFile("a record claims more bytes than there are")
+                if check:
+                    single_file.check_records(archive, lambda done: None)
+        except (zipfile.BadZipFile, EOFError, ValueError, NotImplementedError) as error:
+            raise damaged(file.name, f"the item at byte {offset} is garbled ({error})") from None
+        stream.seek(0)
+        return stream
+
+    def _add_items(self, metadata: dcp.Metadata) -> None:
+        distinct: dict[object, Tensor] = {}
+        for name, item in metadata.state_dict_metadata.items():
+            if isinstance(item, dcp.BytesStorageMetadata):
+                self._values[name] = self._span(metadata.storage_data[dcp.MetadataIndex(name)])
+                continue
+            shape, dtype = tuple(item.size), item.properties.dtype
+            boxes = [Box(tuple(chunk.offsets), tuple(chunk.sizes)) for chunk in item.chunks if 0 not in chunk.sizes]
+            if not tile(boxes, shape):
+                raise damaged(self._file.name, f"the chunks of {name} do not make up a tensor of shape {shape}")
+            spans = [self._span(metadata.storage_data[dcp.MetadataIndex(name, box.offsets)]) for box in boxes]
+            if (same := (shape, dtype, *boxes, *spans)) not in distinct:
+                reads = [functools.partial(self._read_chunk, *pair, dtype) for pair in zip(spans, boxes, strict=True)]
+                distinct[same] = StoredTensor(shape, dtype, list(zip(boxes, reads, strict=True)))
+            self.tensors[name] = distinct[same]
+        claimed = sum(tensor.nbytes for tensor in distinct.values()) + sum(span[2] for span in self._values.values())
+        if claimed > sum(self._sizes.values()):
+            raise damaged(self._file.name, f"it describes {claimed} bytes, more than the folder holds")
+
+    def _span(self, info: StorageInfo) -> Span:
+        name = info.relative_path
+        if name not in self._sizes:
+            check_inside(self._file, name)
+            if not (self._folder / name).is_file():
+                raise damaged(self._folder.name, f"{name} is missing")
+            self._sizes[name] = (self._folder / name).size()
+        if info.transform_descriptors:
+            raise CheckpointError(f"{self._folder.name} is compressed or encrypted. Convert it with torch's own tools.")
+        if not 0 <= info.offset <= info.offset + info.length <= self._sizes[name]:
+            raise damaged((self._folder / name).name, f"it is shorter than {METADATA} says")
+        self.spans.add((name, info.offset, info.length))
+        return name, info.offset, info.length
+
+    def _read_chunk(self, span: Span, box: Box, dtype: torch.dtype) -> Tensor:
+        chunk = torch.load(self.read_archive(span), map_location="cpu", weights_only=True)
+        if not isinstance(chunk, Tensor) or (chunk.shape, chunk.dtype) != (box.sizes, dtype):
+            raise damaged((self._folder / span[0]).name, f"the item at byte {span[1]} is not what {METADATA} says")
+        return chunk
+
+
+class _Branch(dict[Any, Any]):
+    """A dict or a list that is being rebuilt from paths. Only a list has numbers for keys."""
+
+    @classmethod
+    def finish(cls, value: Any) -> Any:
+        if not isinstance(value, cls):
+            return value
+        if all(type(key) is int for key in value):
+            return [cls.finish(value[key]) for key in sorted(value)]
+        return {key: cls.finish(child) for key, child in value.items()}
+
+
+class _MetadataUnpickler(pickle.Unpickler):
+    """Knows the few plain classes of Distributed Checkpoint's metadata, and nothing that could run code."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module == dcp.__name__ and name in (*_METADATA_CLASSES, *_STORAGE_CLASSES):
+            return getattr(dcp, name)
+        if (module, name) == (StorageInfo.__module__, StorageInfo.__name__):
+            return StorageInfo
+        if module == "torch" and (name == "Size" or isinstance(vars(torch).get(name), torch.dtype)):
+            return getattr(torch, name)
+        if (module, name) == ("torch.serialization", "_get_layout"):
+            return {"torch.strided": torch.strided}.__getitem__
+        if module.partition(".")[0] == "pathlib" and name.endswith("Path"):
+            return PurePath
+        raise pickle.UnpicklingError(f"{module}.{name} does not belong there")

@@ -1,0 +1,58 @@
+"""Opens a checkpoint of either form, ours or stock Lightning's."""
+
+import errno
+import os
+import socket
+from typing import Any
+
+from lightning_lockstep.checkpoint import folder_reader, single_file
+from lightning_lockstep.checkpoint.format import Progress, no_progress
+from lightning_lockstep.checkpoint.location import Location
+from lightning_lockstep.checkpoint.saving import Path, wait_for_saves
+from lightning_lockstep.checkpoint.staging import clear_leftovers
+from lightning_lockstep.checkpoint.stored import in_memory
+from lightning_lockstep.checkpoint.team import agree, alone, together
+from lightning_lockstep.comm import Group
+
+
+def load_checkpoint(path: str | os.PathLike[str], *, weights_only: bool | None = None) -> dict[str, Any]:
+    """Verify a checkpoint file or folder, and return it as a plain dict of whole CPU tensors. Needs no process group.
+
+    `weights_only` is `torch.load`'s: unless it is False, the checkpoint cannot make us run code.
+    """
+    checkpoint: dict[str, Any] = in_memory(open_checkpoint(path, alone(), weights_only))
+    return checkpoint
+
+
+def open_checkpoint(path: Path, team: Group, weights_only: bool | None) -> Any:
+    """Every rank of `team` calls it, and all raise if any finds damage. Tensors stay on disk until they are used."""
+    wait_for_saves()
+    source = Location.of(path)
+    doing = f"Loading {source.name}"
+    together(team, doing, lambda: recover(source) if team.rank == 0 else None)
+    # Ranks that read the same bytes share the checking. Each host may have its own copy of a single file.
+    seen = agree(team, doing, lambda: (source.path, None if find(source).is_folder() else socket.gethostname()))
+    peers = [rank for rank, theirs in enumerate(seen) if theirs == seen[team.rank]]
+    together(team, doing, lambda: verify(source, no_progress, peers.index(team.rank), len(peers)))
+    return together(team, doing, lambda: read(source, weights_only))
+
+
+def recover(source: Location) -> None:
+    if not source.exists():
+        clear_leftovers(source)
+
+
+def find(source: Location) -> Location:
+    if not (source.is_file() or source.is_folder()):
+        raise FileNotFoundError(errno.ENOENT, f"Checkpoint file not found: {source.name}")
+    return source
+
+
+def verify(source: Location, progress: Progress, share: int = 0, shares: int = 1) -> int | None:
+    if source.is_folder():
+        return folder_reader.verify(source, progress, share, shares)
+    return single_file.verify(source, progress) if share == 0 else None
+
+
+def read(source: Location, weights_only: bool | None) -> Any:
+    return (folder_reader if source.is_folder() else single_file).read(source, weights_only)

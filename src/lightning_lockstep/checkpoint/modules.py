@@ -1,0 +1,69 @@
+"""A module's state under the keys that it has unwrapped and uncompiled."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from typing import Any
+from warnings import warn
+
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from lightning_lockstep.checkpoint.plan import make_plan
+from lightning_lockstep.checkpoint.stored import StreamingCopies
+from lightning_lockstep.checkpoint.team import assemble
+from lightning_lockstep.checkpoint.torch_private import WRAPPED_MODULE_NAMES, copy_module_versions
+
+
+def plain_name(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in WRAPPED_MODULE_NAMES)
+
+
+def parameter_names(module: nn.Module) -> dict[nn.Parameter, str]:
+    """A tied parameter goes by its first name."""
+    return {parameter: plain_name(name) for name, parameter in module.named_parameters()}
+
+
+def module_state(module: nn.Module) -> dict[str, Any]:
+    """Sharded tensors stay sharded."""
+    return _renamed(module.state_dict(), plain_name)
+
+
+def whole_module_state(module: nn.Module) -> dict[str, Any]:
+    """Plain tensors on every rank. If any is sharded, every rank must call it, and gets those on the CPU."""
+    state = module_state(module)
+    if any(isinstance(value, DTensor) for value in state.values()):
+        team = assemble("get_module_state_dict")
+        state = make_plan(state, (), team, spread=False).gather(team, everywhere=True)
+    return state
+
+
+def load_module_state(module: nn.Module, state: Mapping[str, Any], strict: bool) -> None:
+    """The module's own `load_state_dict` does the work, with its hooks. Whole tensors go into shards."""
+    own = module.state_dict()
+    modules = {plain_name(name): name for name, _ in module.named_modules(remove_duplicate=False)}
+    keys = {plain_name(key): key for key in own}
+    state = _renamed(state, lambda name: keys.get(plain_name(name), modules.get(plain_name(name), name)))
+    if strict and (left_out := _left_out_as_untrained(module, own, state)):
+        warn(
+            f"The checkpoint holds only the trainable parameters. {len(left_out)} other tensors, such as "
+            f"{plain_name(left_out[0])!r}, keep the values that they have.",
+            stacklevel=2,
+        )
+        state.update({key: own[key] for key in left_out})
+    with StreamingCopies():
+        module.load_state_dict(state, strict=strict)
+
+
+def _left_out_as_untrained(module: nn.Module, own: Mapping[str, Any], state: Mapping[str, Any]) -> list[str]:
+    """The missing keys, if they are all the frozen parameters, all the buffers, or both. Anything else is a fault."""
+    trains = {plain_name(name): p.requires_grad for name, p in module.named_parameters(remove_duplicate=False)}
+    frozen = {key for key in own if trains.get(plain_name(key)) is False}
+    buffers = {key for key in own if plain_name(key) not in trains}
+    missing = own.keys() - state.keys()
+    return sorted(missing) if any(trains.values()) and missing in (frozen, buffers, frozen | buffers) else []
+
+
+def _renamed(state: Mapping[str, Any], rename: Callable[[str], str]) -> dict[str, Any]:
+    renamed = OrderedDict((rename(key), value) for key, value in state.items())
+    copy_module_versions(state, renamed, rename)
+    return renamed

@@ -1,0 +1,194 @@
+"""Who writes what. Rank 0's checkpoint is the one that is saved; the other ranks add their parts of its tensors."""
+
+import contextlib
+import copy
+import mmap
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from lightning_lockstep.checkpoint.format import CheckpointError
+from lightning_lockstep.checkpoint.pieces import Box, Piece, as_bytes, is_dense, piece_of, tile
+from lightning_lockstep.checkpoint.stored import StoredTensor, identity, in_memory, release
+from lightning_lockstep.checkpoint.team import agree
+from lightning_lockstep.checkpoint.tree import Keys, dotted, leaves, map_leaves
+from lightning_lockstep.comm import Group
+
+_ALIGNMENT = 64
+
+
+@dataclass(eq=False)
+class Entry:
+    """A tensor of the checkpoint. `parts` says which rank supplies which box; `local` is what this rank supplies."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    parts: list[tuple[Box, int]]
+    local: Tensor | None
+
+    @property
+    def nbytes(self) -> int:
+        return Box.whole(self.shape).numel * self.dtype.itemsize
+
+    def read(self) -> Tensor:
+        assert self.local is not None
+        local: Tensor = in_memory(self.local) if isinstance(self.local, StoredTensor) else self.local
+        return local.cpu()
+
+    def __deepcopy__(self, memo: object) -> "Entry":
+        return self
+
+
+@dataclass(frozen=True)
+class _Offer:
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    box: Box
+    fingerprint: int | None
+    tied_to: Keys
+
+
+@dataclass
+class Plan:
+    """`skeleton` is the checkpoint with an entry in place of each large tensor."""
+
+    entries: list[Entry]
+    skeleton: Any
+
+    def stream(self, entry: Entry, team: Group, everywhere: bool = False) -> Iterator[Tensor]:
+        """The tensor's bytes in order, on rank 0 or `everywhere`. Every rank must run it to its end."""
+        receives = everywhere or team.rank == 0
+        in_order = all(box.is_one_run(entry.shape) for box, _ in entry.parts)
+        whole = torch.empty(entry.shape, dtype=entry.dtype) if receives and not in_order else None
+        for box, rank in entry.parts:
+            travels = everywhere or rank != 0
+            if rank == team.rank:
+                data = as_bytes(entry.read())
+            else:
+                data = torch.empty(box.numel * entry.dtype.itemsize if travels else 0, dtype=torch.uint8)
+            if travels:
+                team.broadcast(data, rank)
+            if whole is not None:
+                box.view(whole).copy_(data.view(entry.dtype).view(box.sizes))
+            elif receives:
+                yield data
+            release(data)
+        if whole is not None:
+            yield as_bytes(whole)
+
+    def gather(self, team: Group, everywhere: bool = False) -> Any:
+        """The whole checkpoint in memory, on rank 0 or `everywhere`."""
+        tensors = {}
+        for entry in self.entries:
+            if runs := list(self.stream(entry, team, everywhere)):
+                tensors[entry] = torch.cat(runs).view(entry.dtype).view(entry.shape)
+
+        def fill(keys: Keys, leaf: Any) -> Any:
+            if not isinstance(leaf, Entry):
+                return leaf
+            return tensors[leaf] if leaf.parts else torch.empty(leaf.shape, dtype=leaf.dtype)
+
+        return map_leaves(fill, self.skeleton) if everywhere or team.rank == 0 else None
+
+    def snapshot(self, earlier: "Plan | None" = None) -> None:
+        """Copy what this rank supplies, so that training can go on. A copy of `earlier` is shared if it is current."""
+        tensors = {id(leaf): leaf for _, leaf in leaves(self.skeleton) if is_dense(leaf) and not leaf.is_leaf}
+        self.skeleton = copy.deepcopy(self.skeleton, {key: tensor.detach().clone() for key, tensor in tensors.items()})
+        if earlier is not None:
+            for entry, old in zip(self.entries, earlier.entries, strict=True):
+                entry.local = old.local
+            return
+        own = [(entry, entry.local) for entry in self.entries if entry.local is not None]
+        sizes = [-(-local.nbytes // _ALIGNMENT) * _ALIGNMENT for _, local in own]
+        memory, offset = _allocate(sum(sizes)), 0
+        for (entry, local), size in zip(own, sizes, strict=True):
+            room = torch.frombuffer(memory, dtype=torch.uint8, count=local.nbytes, offset=offset)
+            entry.local = room.view(local.dtype).view(local.shape).copy_(local)
+            offset += size
+
+    def supplies_same_as(self, other: "Plan") -> bool:
+        def same(one: Tensor | None, two: Tensor | None) -> bool:
+            if one is None or two is None:
+                return one is two
+            alike = one.shape == two.shape and one.dtype == two.dtype
+            return alike and torch.equal(_words(one.cpu()), _words(two))
+
+        pairs = zip(self.entries, other.entries, strict=False)
+        return len(self.entries) == len(other.entries) and all(same(one.local, two.local) for one, two in pairs)
+
+
+def make_plan(checkpoint: dict[str, Any], bulk: Collection[str], team: Group, spread: bool) -> Plan:
+    """Sharded tensors become entries, and so do the plain ones under the top-level keys in `bulk`.
+
+    With `spread`, ranks that hold the same data share the work. Otherwise the lowest rank supplies it.
+    """
+    pieces: dict[Keys, Piece] = {}
+
+    def make_offers() -> dict[Keys, _Offer]:
+        offers, first_use = {}, dict[object, Keys]()
+        for keys, leaf in leaves(checkpoint):
+            if isinstance(leaf, Piece | DTensor):
+                piece, fingerprint = leaf if isinstance(leaf, Piece) else piece_of(leaf), None
+            elif isinstance(leaf, StoredTensor):
+                piece, fingerprint = Piece(leaf, leaf.shape, (0,) * leaf.ndim), team.rank
+            elif keys[0] in bulk and is_dense(leaf):
+                # Nothing promises that plain tensors agree between ranks.
+                piece = piece_of(leaf)
+                fingerprint = int(_words(leaf).sum()) if spread and team.size > 1 else team.rank
+            else:
+                continue
+            pieces[keys] = piece
+            tied_to = first_use.setdefault((identity(piece.local), piece.shape), keys)
+            offers[keys] = _Offer(piece.shape, piece.local.dtype, piece.box, fingerprint, tied_to)
+        return offers
+
+    everyone = agree(team, "Collecting the checkpoint", make_offers)
+    entries: dict[Keys, Entry] = {}
+    load = [0] * team.size
+    for keys, wanted in everyone[0].items():
+        if wanted.tied_to != keys:
+            continue
+        holders: dict[Box, list[int]] = {}
+        for rank, offers in enumerate(everyone):
+            offer = offers.get(keys)
+            if offer and offer.box.numel and _describes(offer, wanted):
+                holders.setdefault(offer.box, []).append(rank)
+        if not tile(list(holders), wanted.shape):
+            raise CheckpointError(
+                f"{dotted(keys)} is sharded, but not every rank put its shard into the checkpoint. "
+                "Hooks that add, rename or drop sharded tensors must do so on every rank."
+            )
+        parts = []
+        for box, ranks in sorted(holders.items()):
+            rank = min(ranks, key=load.__getitem__) if spread else ranks[0]
+            load[rank] += box.numel * wanted.dtype.itemsize
+            parts.append((box, rank))
+        local = pieces[keys].local if any(rank == team.rank for _, rank in parts) else None
+        entries[keys] = Entry(wanted.shape, wanted.dtype, parts, local)
+
+    def hollow(keys: Keys, leaf: Any) -> Any:
+        return entries[everyone[0][keys].tied_to] if keys in everyone[0] else leaf
+
+    return Plan(list(entries.values()), map_leaves(hollow, checkpoint))
+
+
+def _describes(offer: _Offer, wanted: _Offer) -> bool:
+    return (offer.shape, offer.dtype, offer.fingerprint) == (wanted.shape, wanted.dtype, wanted.fingerprint)
+
+
+def _words(tensor: Tensor) -> Tensor:
+    """The tensor's bits, as the widest integers that fit."""
+    data = as_bytes(tensor.detach())
+    return data if data.numel() % 8 or data.storage_offset() % 8 or not data.numel() else data.view(torch.int64)
+
+
+def _allocate(size: int) -> mmap.mmap:
+    memory = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE)
+    # With small pages, most of a snapshot's time goes into page faults.
+    with contextlib.suppress(AttributeError, OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory

@@ -1,0 +1,127 @@
+"""Saves, links and removes checkpoints, at once or in the background."""
+
+import contextlib
+import logging
+import os
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from lightning_lockstep.checkpoint import folder_writer, single_file, staging
+from lightning_lockstep.checkpoint.background import writer
+from lightning_lockstep.checkpoint.location import Location
+from lightning_lockstep.checkpoint.plan import Plan, make_plan
+from lightning_lockstep.checkpoint.team import agree, together
+from lightning_lockstep.comm import Group
+
+log = logging.getLogger(__name__)
+
+Path = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class SaveOptions:
+    """`write`, if given, takes the whole checkpoint on rank 0, and stores it in its own way."""
+
+    sharded: bool = False
+    background: bool = False
+    write: Callable[[dict[str, Any]], None] | None = None
+
+
+def save(checkpoint: dict[str, Any], path: Path, bulk: Collection[str], team: Group, options: SaveOptions) -> None:
+    """Every rank of `team` calls it, and rank 0's path counts. `bulk` names the keys that hold large tensors."""
+    wishes = team.gather_objects((os.fspath(path), writer.error is not None))
+    if not options.background or any(failed for _, failed in wishes):
+        writer.wait()
+    target = Location.of(wishes[0][0])
+    plan = make_plan(checkpoint, bulk, team, spread=options.sharded)
+    job = _write_folder if options.sharded else _write_file
+    if options.write is not None:
+        job = partial(_hand_over, options.write)
+    if options.background:
+        background_team = writer.team(team)
+        plan.skeleton = plan.skeleton if team.rank == 0 else None
+        together(team, f"Taking a snapshot for {target.name}", partial(writer.snapshot, plan))
+        writer.submit(partial(job, plan, target, background_team), target.path)
+    else:
+        job(plan, target, team)
+
+
+def after_saves(job: Callable[[], None], background: bool, creates: Path | None = None) -> None:
+    """Do something on this rank's disk, once the saves so far are committed. If one of them fails, it is not done."""
+    if not background:
+        return job()
+
+    def attempt() -> None:
+        try:
+            job()
+        except OSError as error:  # only this rank would raise, and no checkpoint is at stake
+            log.warning(f"Could not tidy the checkpoint folder: {error}")
+
+    return writer.submit(attempt, None if creates is None else Location.of(creates).path)
+
+
+def wait_for_saves() -> None:
+    """Return when this process's background saves are on disk. If one failed, this raises, on every rank."""
+    writer.wait()
+
+
+def is_being_saved(path: Path) -> bool:
+    return writer.is_writing(Location.of(path).path)
+
+
+def remove(path: Path) -> None:
+    staging.remove(Location.of(path))
+
+
+def link(path: Path, to: Path) -> None:
+    """Make `path` a relative link, in one step. On a file system without links it becomes a copy."""
+    place, target = Location.of(path), Location.of(to)
+    with staging.replacing(place) as new:
+        if place.is_local:
+            with contextlib.suppress(OSError):
+                os.symlink(os.path.relpath(target.path, place.parent.path), new.path)
+        if not new.exists():
+            target.fs.copy(target.path, new.path, recursive=target.is_folder())
+
+
+def _write_file(plan: Plan, target: Location, team: Group) -> None:
+    tensors = [(entry, plan.stream(entry, team)) for entry in plan.entries]
+
+    def write() -> None:
+        try:
+            if team.rank == 0:
+                with staging.replacing(target) as new, new.create() as stream:
+                    single_file.write(stream, plan.skeleton, tensors)
+        finally:
+            # Whatever became of the file, the other ranks are still sending.
+            for _, runs in tensors:
+                for _ in runs:
+                    pass
+
+    agree(team, f"Saving {target.name}", write)
+
+
+def _write_folder(plan: Plan, target: Location, team: Group) -> None:
+    doing, stage = f"Saving {target.name}", staging.Staging(target)
+
+    def finish() -> None:
+        if team.rank == 0:
+            folder_writer.write_index(folder, plan, written)
+            stage.commit()
+            stage.close()
+
+    try:
+        token = agree(team, doing, lambda: staging.prepare(stage) if team.rank == 0 else "")[0]
+        folder = staging.staged(target, token)
+        written = agree(team, doing, lambda: folder_writer.write_shards(folder, plan, team.rank))
+        agree(team, doing, finish)
+    finally:
+        if team.rank == 0:
+            stage.close()
+
+
+def _hand_over(write: Callable[[dict[str, Any]], None], plan: Plan, target: Location, team: Group) -> None:
+    checkpoint = plan.gather(team)
+    agree(team, f"Saving {target.name}", lambda: write(checkpoint) if team.rank == 0 else None)

@@ -1,0 +1,191 @@
+"""The full form: what `torch.save` would write, made one tensor at a time, with a version and a checksum."""
+
+import contextlib
+import io
+import pickle
+import shutil
+import struct
+import tempfile
+import zipfile
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from mmap import MAP_PRIVATE
+from typing import IO, Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from lightning_lockstep.checkpoint.format import (
+    BLOCK_BYTES,
+    FORMAT,
+    CheckpointError,
+    HashingWriter,
+    Progress,
+    check_format,
+    checksum,
+    damaged,
+)
+from lightning_lockstep.checkpoint.location import Location
+from lightning_lockstep.checkpoint.plan import Entry
+from lightning_lockstep.checkpoint.torch_private import describe_storage
+
+_VERSION_RECORD = "archive/.lockstep_format"
+_SEAL_PREFIX = b"lockstep sha256 "
+_BLANK_SEAL = _SEAL_PREFIX + b"?" * 64
+_ZIP_MAGIC, _PICKLE_MAGIC = b"PK\x03\x04", b"\x80"
+_ALIGNMENT = 64
+
+
+Tensors = Iterable[tuple[Entry, Iterable[Tensor]]]
+"""Every entry of a skeleton, with its bytes."""
+
+
+def write(stream: IO[bytes], skeleton: Any, tensors: Tensors) -> None:
+    write_archive(_SealingWriter(stream), skeleton, tensors, sealed=True)
+
+
+def write_archive(out: HashingWriter, skeleton: Any, tensors: Tensors = (), sealed: bool = False) -> None:
+    """Append what `torch.load` reads. Unlike `torch.save`, it reports a full disk as such."""
+    pickled = io.BytesIO()
+    pickler = _Pickler(pickled)
+    pickler.dump(skeleton)
+    with zipfile.ZipFile(_FromHere(out), "w") as archive:  # type: ignore[call-overload]
+
+        def record(name: str, size: int, runs: Iterable[Any]) -> None:
+            info = zipfile.ZipInfo(name)
+            large = size * 1.05 > zipfile.ZIP64_LIMIT
+            # Padding in the header aligns the data, so that the file can be mapped.
+            padding = -(out.tell() + 30 + len(name) + 4 + 20 * large) % _ALIGNMENT
+            info.extra = struct.pack("<2sH", b"FB", padding) + b"Z" * padding
+            with archive.open(info, "w", force_zip64=large) as member:
+                for run in runs:
+                    data = memoryview(run.numpy() if isinstance(run, Tensor) else run)
+                    for start in range(0, len(data), BLOCK_BYTES):
+                        member.write(data[start : start + BLOCK_BYTES])
+
+        record("archive/data.pkl", pickled.tell(), [pickled.getvalue()])
+        record("archive/byteorder", 0, [b"little"])
+        record("archive/version", 0, [b"3\n"])
+        for entry, runs in tensors:
+            record(f"archive/data/{pickler.key(entry)}", entry.nbytes, runs)
+        for storage in pickler.storages:
+            data = torch.empty(0, dtype=torch.uint8).set_(storage.cpu())
+            record(f"archive/data/{pickler.key(storage)}", storage.nbytes(), [data])
+        if sealed:
+            record(_VERSION_RECORD, 0, [str(FORMAT).encode()])
+            archive.comment = _BLANK_SEAL
+
+
+def verify(file: Location, progress: Progress) -> int | None:
+    """The format version, or None for a file that is not ours. It is checked as far as its own checksums go."""
+    size = file.size()
+    with file.open() as stream:
+        magic = stream.read(len(_ZIP_MAGIC))
+        stream.seek(max(size - len(_BLANK_SEAL), 0))
+        seal = stream.read()
+        stream.seek(0)
+        sealed = seal.startswith(_SEAL_PREFIX)
+        if sealed:
+            found = checksum(stream, size - len(seal), lambda done: progress(done, size))
+            if seal != _SEAL_PREFIX + found.encode():
+                raise damaged(file.name, "its content does not match its checksum")
+        elif magic.startswith(_PICKLE_MAGIC):
+            return None  # torch's format before 1.6, which has no checksums
+        elif magic != _ZIP_MAGIC:
+            raise CheckpointError(f"{file.name} is not a checkpoint, or is damaged: it does not begin like one.")
+        try:
+            with zipfile.ZipFile(stream) as archive:
+                if _VERSION_RECORD not in archive.namelist():
+                    check_records(archive, lambda done: progress(done, size))
+                    return None
+                version = check_format(file.name, int(archive.read(_VERSION_RECORD)))
+        except (zipfile.BadZipFile, EOFError, ValueError, NotImplementedError) as error:
+            raise damaged(file.name, f"it is cut short or garbled ({error})") from None
+    if not sealed:
+        raise damaged(file.name, "the checksum at its end is missing")
+    return version
+
+
+def read(file: Location, weights_only: bool | None) -> Any:
+    """Its tensors are mapped, and take no memory until they are used."""
+    with _on_this_machine(file) as path:
+        with open(path, "rb") as stream:
+            can_map = stream.read(len(_ZIP_MAGIC)) == _ZIP_MAGIC
+        with torch.serialization.set_default_mmap_options(MAP_PRIVATE):
+            return torch.load(path, map_location="cpu", weights_only=weights_only, mmap=can_map)
+
+
+@contextlib.contextmanager
+def _on_this_machine(file: Location) -> Iterator[str]:
+    if file.is_local:
+        yield file.path
+        return
+    with tempfile.NamedTemporaryFile() as copy, file.open() as stream:
+        shutil.copyfileobj(stream, copy, BLOCK_BYTES)
+        copy.flush()
+        yield copy.name
+
+
+def check_records(archive: zipfile.ZipFile, progress: Callable[[int], None]) -> None:
+    for info in archive.infolist():
+        if info.CRC:  # torch can be told to leave it out
+            with archive.open(info) as member:
+                while block := member.read(BLOCK_BYTES):
+                    progress(len(block))
+
+
+class _FromHere:
+    """Counts positions from where the archive begins, so that it can be cut out of a longer file."""
+
+    def __init__(self, out: HashingWriter) -> None:
+        self.write, self.flush = out.write, out.flush
+        self._out, self._start = out, out.tell()
+
+    def tell(self) -> int:
+        return self._out.tell() - self._start
+
+
+class _SealingWriter(HashingWriter):
+    """The archive's comment is the last thing in the file. It becomes the checksum of all that comes before it."""
+
+    def write(self, data: Any) -> int:
+        return super().write(_SEAL_PREFIX + self.checksum().encode() if data is _BLANK_SEAL else data)
+
+
+@dataclass
+class _StorageOf:
+    entry: Entry
+    empty: object
+
+
+class _Pickler(pickle.Pickler):
+    """Pickles an entry as `torch.save` pickles a contiguous CPU tensor: as a reference to a record of the archive."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        super().__init__(stream, protocol=2)
+        self.storages: list[torch.UntypedStorage] = []
+        self._keys: dict[int, str] = {}
+
+    def key(self, owner: object) -> str:
+        return self._keys.setdefault(id(owner), str(len(self._keys)))
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, DTensor):
+            raise CheckpointError("A sharded tensor is inside an object. Put it into a dict, a list or a tuple.")
+        if not isinstance(value, Entry):
+            return NotImplemented
+        rebuild, (empty, _, _, _, *rest) = torch.empty(0, dtype=value.dtype).__reduce_ex__(2)  # type: ignore[misc]
+        strides = torch.empty(value.shape, device="meta").stride()
+        return rebuild, (_StorageOf(value, empty), 0, value.shape, strides, *rest)
+
+    def persistent_id(self, value: Any) -> Any:
+        if isinstance(value, _StorageOf):
+            kind, itemsize, _ = describe_storage(value.empty)
+            return "storage", kind, self.key(value.entry), "cpu", value.entry.nbytes // itemsize
+        if not torch.is_storage(value):
+            return None
+        kind, itemsize, storage = describe_storage(value)
+        if id(storage) not in self._keys:
+            self.storages.append(storage)
+        return "storage", kind, self.key(storage), "cpu", storage.nbytes() // itemsize
