@@ -1,1 +1,32 @@
-"""DDP and fully sharded strategies for PyTorch Lightning."""
+"""DDP and fully sharded strategies for PyTorch Lightning that give one device's numbers on many."""
+
+from lightning_lockstep import fabric, registry
+from lightning_lockstep.adapters.modules import no_sync
+from lightning_lockstep.agreement import Safeguards, gather_predictions
+from lightning_lockstep.checkpoint import load_checkpoint
+from lightning_lockstep.comm import LockstepError
+from lightning_lockstep.compression import Compressor, PowerSGD
+from lightning_lockstep.pytorch import DDPStrategy, FSDPStrategy
+from lightning_lockstep.registry import register, unregister
+from lightning_lockstep.sharding import load_pretrained, shard, sharded_modules, summon_full_params
+
+__all__ = [
+    "Compressor",
+    "DDPStrategy",
+    "FSDPStrategy",
+    "LockstepError",
+    "PowerSGD",
+    "Safeguards",
+    "fabric",
+    "gather_predictions",
+    "load_checkpoint",
+    "load_pretrained",
+    "no_sync",
+    "register",
+    "shard",
+    "sharded_modules",
+    "summon_full_params",
+    "unregister",
+]
+
+registry.add_own_names()

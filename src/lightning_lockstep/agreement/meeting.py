@@ -14,8 +14,10 @@ import sys
 import traceback
 import weakref
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeVar
+
+import torch
 
 from lightning_lockstep.comm import LockstepError, current_world, name_ranks
 
@@ -29,6 +31,8 @@ _ADVICE = "Every rank must make the same collective calls in the same order: mov
 
 
 class Service(Protocol):
+    number: int
+
     def serve(self) -> None:
         """Take this rank's part in the collective that another rank asked for."""
 
@@ -37,12 +41,15 @@ _services: weakref.WeakValueDictionary[int, Service] = weakref.WeakValueDictiona
 _next_service = 0
 
 
-def meet(call: str, value: int = 0, *, advice: str = _ADVICE) -> list[int]:
-    """Wait for all ranks and return each one's `value`. If they are in different calls, every rank raises."""
+def meet(call: str, value: int = 0, *, detail: str = "", advice: str = _ADVICE) -> list[int]:
+    """Wait for all ranks and return each one's `value`. If they are in different calls, every rank raises.
+
+    `detail` and `advice` go into that error, and need not be the same on all ranks.
+    """
     tag = _tag(call)
     notes = _attend(call, _NOTE.pack(tag, _NO_REQUEST, value), _NO_REQUEST)
     if any(theirs != tag for theirs, _, _ in notes):
-        raise _mismatch(call, advice)
+        raise _mismatch(call + detail, advice)
     return [value for _, _, value in notes]
 
 
@@ -50,6 +57,16 @@ def gather(call: str, value: T) -> list[T]:
     """Meet, and return every rank's picklable value."""
     meet(call)
     return current_world().control.gather_objects(value)
+
+
+def used_anywhere(call: str, used: Sequence[bool], *, advice: str = _ADVICE) -> list[bool]:
+    """Meet, and return for each flag whether any rank has it set."""
+    complete = meet(call, all(used), advice=advice)
+    if any(complete):
+        return [True] * len(used)
+    flags = torch.tensor(used, dtype=torch.uint8, device="cpu")
+    current_world().control.all_reduce(flags, "max")
+    return [bool(flag) for flag in flags.tolist()]
 
 
 def together(call: str, action: Callable[[], T]) -> T:
@@ -67,13 +84,13 @@ def together(call: str, action: Callable[[], T]) -> T:
     return result
 
 
-def offer(services: list[Service]) -> list[int]:
+def offer(services: Sequence[Service]) -> None:
     """Number services alike on all ranks. Lower numbers are served first, so that a rank behind catches up."""
     global _next_service
     first = max(meet("sharding a module", _next_service))
     _next_service = first + len(services)
-    _services.update(enumerate(services, first))
-    return list(range(first, _next_service))
+    for number, service in enumerate(services, first):
+        service.number, _services[number] = number, service
 
 
 def request(call: str, service: int) -> None:

@@ -16,7 +16,7 @@ from lightning_lockstep.comm.transport import CpuTransport, Reduction, Transport
 
 T = TypeVar("T")
 
-_background = threading.local()
+_WORKER = "lockstep-network"
 
 
 class Pending:
@@ -48,8 +48,12 @@ class Group:
         self.bytes_sent = 0
         self.overlaps = overlaps
         self._health = health
-        self._worker = ThreadPoolExecutor(1, thread_name_prefix="lockstep-network") if overlaps else None
+        self._worker = ThreadPoolExecutor(1, thread_name_prefix=_WORKER) if overlaps else None
         self._last_job: Pending | None = None
+
+    @property
+    def transport_is_ours(self) -> bool:
+        return isinstance(self.transport, CpuTransport)
 
     def all_reduce(self, tensor: Tensor, op: Reduction = "sum") -> None:
         """Reduce in place, by "sum", "mean" (floats only), "max" or "min"."""
@@ -114,7 +118,6 @@ class Group:
             return Pending(done, lambda: None)
 
         def work() -> None:
-            _background.active = True
             with torch.no_grad():
                 job()
 
@@ -131,7 +134,7 @@ class Group:
 
     def _run(self, kind: str, sent: int, collective: Callable[..., T], *args: Any) -> T:
         self._health.check()
-        if self._last_job is not None and not _in_background():
+        if self._last_job is not None and not threading.current_thread().name.startswith(_WORKER):
             last_job, self._last_job = self._last_job, None
             last_job.wait()
         counter = getattr(self.stats, kind)
@@ -143,7 +146,7 @@ class Group:
 
     def _wait(self, kind: str, blocking: Callable[..., T], *args: Any) -> T:
         health, start = self._health, time.monotonic()
-        in_foreground = not _in_background()
+        in_foreground = not threading.current_thread().name.startswith("lockstep-")
         if in_foreground:
             health.waiting_since = start
         try:
@@ -160,10 +163,6 @@ class Group:
             if in_foreground:
                 health.waiting_since = None
                 getattr(self.stats, kind).seconds += time.monotonic() - start
-
-
-def _in_background() -> bool:
-    return getattr(_background, "active", False)
 
 
 def _flat(tensor: Tensor) -> Tensor:

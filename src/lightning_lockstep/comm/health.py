@@ -11,6 +11,10 @@ class LockstepError(RuntimeError):
 class LinkError(Exception):
     """A transport lost a peer, or timed out on it."""
 
+    def __init__(self, message: str, timed_out: bool = False) -> None:
+        super().__init__(message)
+        self.timed_out = timed_out
+
 
 class Health:
     """State that all groups of a world share. The first failure stands, and wakes every thread that waits."""
@@ -20,6 +24,7 @@ class Health:
         self.waiting_since: float | None = None
         self.failure: str | None = None
         self.noticed = False
+        self.saw_exception = False
         self.diagnose: Callable[[LinkError], str] = str
         self._aborts: list[Callable[[], None]] = []
         self._lock = threading.Lock()

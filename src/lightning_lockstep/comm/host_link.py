@@ -90,7 +90,7 @@ class HostLink:
     def _sleep(self, awaited: Mapping[int, socket.socket], seconds: float) -> None:
         if seconds <= 0:
             late = name_ranks(self._names[rank] for rank in awaited)
-            raise LinkError(f"The timeout of {self._timeout:g} s ran out while waiting for {late}.")
+            raise LinkError(f"The timeout of {self._timeout:g} s ran out while waiting for {late}.", timed_out=True)
         poller = select.poll()
         for peer in awaited.values():
             poller.register(peer, select.POLLIN)

@@ -70,7 +70,7 @@ class Network(CpuTransport):
         except RuntimeError as error:
             name = self._names[self._peers[rank]]
             if "timed out" in str(error).lower():
-                raise LinkError(f"The timeout ran out while waiting for rank {name}.") from error
+                raise LinkError(f"The timeout ran out while waiting for rank {name}.", timed_out=True) from error
             raise LinkError(f"Rank {name} has exited, or its connection broke.") from error
 
 

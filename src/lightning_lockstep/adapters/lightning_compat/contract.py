@@ -1,0 +1,94 @@
+"""Lightning's namespaces, and the private names that we rely on in them."""
+
+import functools
+import importlib
+import inspect
+from dataclasses import dataclass
+from typing import Any
+
+from packaging.version import Version
+
+TESTED_VERSION = Version("2.6.6")
+
+# By module and class. A name is an attribute of the class, or one that its methods set on `self`.
+TRAINER_NAMES = {
+    "strategies.ddp:DDPStrategy": "_configure_launcher _ddp_kwargs _layer_sync _process_group_backend _setup_model "
+    "_start_method _timeout",
+    "core.module:LightningModule": "_device_mesh",
+    "trainer.trainer:Trainer": "_data_connector _logger_connector _results _signal_connector _val_check_time_interval",
+    "trainer.connectors.data_connector:_DataConnector": "_resolve_sampler",
+    "trainer.connectors.signal_connector:_SignalConnector": "_sigterm_notifier_fn _slurm_sigusr_handler_fn",
+    "trainer.connectors.logger_connector.logger_connector:_LoggerConnector": "epoch_end_reached on_batch_end "
+    "on_batch_start on_epoch_end",
+    "trainer.connectors.logger_connector.result:_ResultCollection": "dataloader_idx log",
+    "trainer.connectors.logger_connector.result:_ResultMetric": "_forward_cache has_reset is_tensor meta",
+    "trainer.call:": "_call_strategy_hook",
+    "loops.fit_loop:_FitLoop": "_data_fetcher max_batches setup_data",
+    "loops.training_epoch_loop:_TrainingEpochLoop": "_broadcast_sigterm_tensor _results _should_check_val_fx advance",
+    "loops.optimization.automatic:_AutomaticOptimization": "_training_step output_result_cls",
+    "loops.evaluation_loop:_EvaluationLoop": "_data_fetcher _evaluation_step _has_run _is_sequential _max_batches "
+    "_results _seen_batches_per_dataloader on_run_start reset setup_data",
+    "loops.prediction_loop:_PredictionLoop": "max_batches on_run_end setup_data",
+    "loops.fetchers:_DataLoaderIterDataFetcher": "done",
+}
+FABRIC_NAMES = {
+    "strategies.ddp:DDPStrategy": "_backward_sync_control _configure_launcher _ddp_kwargs _process_group_backend "
+    "_start_method _timeout",
+    "connector:": "_FSDP_ALIASES",
+}
+
+
+@dataclass(frozen=True)
+class Namespace:
+    """`ours` is the module that holds our strategies for it."""
+
+    name: str
+    ours: str
+    is_fabric: bool
+
+    def find(self, path: str) -> Any:
+        module, _, attribute = path.partition(":")
+        found = importlib.import_module(f"{self.name}.{module}")
+        return getattr(found, attribute) if attribute else found
+
+    def describe(self) -> str:
+        others = (f"for {other.name}, import it from {other.ours}" for other in NAMESPACES.values() if other != self)
+        return f"for {self.name} ({'; '.join(others)})"
+
+
+NAMESPACES = {
+    namespace.name: namespace
+    for namespace in (
+        Namespace("lightning.pytorch", "lightning_lockstep", is_fabric=False),
+        Namespace("lightning.fabric", "lightning_lockstep.fabric", is_fabric=True),
+        Namespace("pytorch_lightning", "lightning_lockstep.pytorch_lightning", is_fabric=False),
+        Namespace("lightning_fabric", "lightning_lockstep.lightning_fabric", is_fabric=True),
+    )
+}
+
+
+def missing_names(namespace: Namespace) -> list[str]:
+    missing = []
+    for path, names in (FABRIC_NAMES if namespace.is_fabric else TRAINER_NAMES).items():
+        try:
+            owner = namespace.find(path)
+        except (ImportError, AttributeError):
+            missing.append(path)
+            continue
+        missing += [f"{path}.{name}" for name in names.split() if not (hasattr(owner, name) or _sets(owner, name))]
+    return missing
+
+
+def _sets(owner: Any, name: str) -> bool:
+    methods = (method for cls in getattr(owner, "__mro__", ()) for method in vars(cls).values())
+    return any(inspect.isfunction(method) and name in inspect.unwrap(method).__code__.co_names for method in methods)
+
+
+@functools.cache
+def check_contract(namespace: Namespace) -> None:
+    version = Version(importlib.import_module(namespace.name).__version__)
+    if version != TESTED_VERSION and (missing := missing_names(namespace)):
+        raise RuntimeError(
+            f"lightning-lockstep relies on private names that {namespace.name} {version} does not have: "
+            f"{', '.join(missing)}. Install lightning=={TESTED_VERSION}, or a newer lightning-lockstep."
+        )

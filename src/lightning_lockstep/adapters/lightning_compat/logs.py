@@ -1,0 +1,178 @@
+"""Combines `self.log(sync_dist=True)` values and torchmetrics by name.
+
+Lightning reduces each value at once and without its name, so that keys which ranks log in different orders are averaged
+into each other. Here a value stays local until the step, the batch or the epoch ends. Names then travel on the CPU and
+the values on their device, all in one collective.
+"""
+
+import math
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torchmetrics import Metric
+
+from lightning_lockstep.adapters.lightning_compat.patches import Patches
+from lightning_lockstep.agreement import gather, meet
+from lightning_lockstep.comm import LockstepError, current_world
+
+_NEUTRAL = {"mean": 0.0, "sum": 0.0, "max": -math.inf, "min": math.inf}
+
+
+@dataclass(frozen=True)
+class _Entry:
+    """What a rank that did not log a key needs in order to hold its result."""
+
+    hook: str
+    name: str
+    reduction: str
+    is_metric: bool
+    options: tuple[tuple[str, Any], ...]
+
+
+class Logs:
+    def __init__(self, trainer: Any, patches: Patches) -> None:
+        self._trainer = trainer
+        self.in_batch = False
+        self._entries: dict[str, _Entry] = {}
+        self._step_keys: set[str] = set()
+        self._unmatched_keys: set[str] = set()
+        epoch_loop, connector = trainer.fit_loop.epoch_loop, trainer._logger_connector
+        for loop in (epoch_loop, epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop):
+            patches.wrap(loop._results, "log", partial(self._log, loop._results))
+        patches.wrap(connector, "on_batch_start", self._start_batch)
+        patches.wrap(connector, "epoch_end_reached", self._end_epoch)
+        patches.wrap(connector, "on_epoch_end", self._end_epoch)
+
+    @property
+    def has_step_values(self) -> bool:
+        return bool(self._step_keys)
+
+    def sync_step_values(self) -> None:
+        results, mine, self._step_keys = self._trainer._results, self._step_keys, set()
+        values = {key: (results[key]._forward_cache, None) for key in mine}
+        for key, value in self._combine(self._agree_on_keys(mine, "a step"), values).items():
+            results[key]._forward_cache = value
+            if not results[key].meta.on_epoch:
+                results[key].value = value
+
+    def _start_batch(self, start_batch: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        self.in_batch = True
+        start_batch(*args, **kwargs)
+
+    def _end_epoch(self, end_epoch: Callable[[], None]) -> None:
+        self.in_batch = False
+        self._unmatched_keys = set()
+        items = self._trainer._results.valid_items()
+        self._sync_epoch_values({key for key, item in items if key in self._entries and item.meta.on_epoch}, "an epoch")
+        end_epoch()
+
+    @torch.compiler.disable
+    def _log(self, results: Any, log: Callable[..., None], hook: str, name: str, value: Any, **options: Any) -> None:
+        is_metric = isinstance(value, Metric)
+        by_lightning = options["rank_zero_only"] or options["sync_dist_group"] is not None
+        if by_lightning or not (_syncs_itself(value) if is_metric else options["sync_dist"]):
+            log(hook, name, value, **options)
+            return
+        log(hook, name, value, **(options | {"sync_dist_fn": None}))
+        index = results.dataloader_idx if options["add_dataloader_idx"] else None
+        key = f"{hook}.{name}" + ("" if index is None else f".{index}")
+        if key not in self._entries:
+            kept = {option: options[option] for option in options.keys() - {"sync_dist_fn", "batch_size"}}
+            reduction = results[key].meta.reduce_fx.__name__
+            self._entries[key] = _Entry(hook, name, reduction, is_metric, tuple(sorted(kept.items())))
+        if options["on_step"] and not is_metric:
+            self._step_keys.add(key)
+        if self.in_batch or is_metric:
+            return
+        # Checkpointing and early stopping read what an epoch's hooks logged before the epoch has ended.
+        detail = f" of {name!r}"
+        if options["on_epoch"]:
+            self._unmatched_keys.add(key)
+            self._sync_epoch_values(self._unmatched_keys, "a hook", detail)
+
+    def _sync_epoch_values(self, mine: set[str], place: str, detail: str = "") -> None:
+        results = self._trainer._results
+        keys = self._agree_on_keys(mine, place, detail)
+        plain = [key for key in keys if not self._entries[key].is_metric]
+        values = {key: (results[key].value, getattr(results[key], "cumulated_batch_size", None)) for key in plain}
+        for key, value in self._combine(plain, values).items():
+            results[key]._computed = value
+        for key in keys:
+            if self._entries[key].is_metric:
+                results[key].compute()  # a collective of the metric's own, so all ranks take them in one order
+
+    def _agree_on_keys(self, mine: set[str], place: str, detail: str = "") -> list[str]:
+        """All ranks' keys, sorted. This rank gets an empty result for those that it did not log."""
+        keys = sorted(mine)
+        summary = "\n".join(f"{key} {self._entries[key].reduction}" for key in keys)
+        checksums = meet(f"self.log(sync_dist=True) in {place}", zlib.crc32(summary.encode()), detail=detail)
+        if len(set(checksums)) == 1:
+            if mine is self._unmatched_keys:
+                mine.clear()
+            return keys
+        entries: dict[str, _Entry] = {}
+        for theirs in current_world().control.gather_objects({key: self._entries[key] for key in keys}):
+            for key, entry in theirs.items():
+                if entries.setdefault(key, entry).reduction != entry.reduction:
+                    raise LockstepError(f"Ranks log {entry.name!r} with different reduce_fx. Use the same on all.")
+        for key in entries.keys() - mine:
+            self._hold(key, entries[key])
+        return sorted(entries)
+
+    def _hold(self, key: str, entry: _Entry) -> None:
+        results, module = self._trainer._results, self._trainer.lightning_module
+        self._entries[key] = entry
+        if key in results and not results[key].has_reset:
+            return
+        options = dict(entry.options)
+        if entry.is_metric:
+            value = module.get_submodule(options["metric_attribute"])
+        else:
+            value = torch.full((), _NEUTRAL[entry.reduction], device=module.device)
+        type(results).log(results, entry.hook, entry.name, value, sync_dist_fn=None, batch_size=0, **options)
+
+    def _combine(self, keys: list[str], mine: dict[str, tuple[Tensor, Tensor | None]]) -> dict[str, Tensor]:
+        """`mine` holds each key's value and its weight, where None counts as one. A missing key has no weight."""
+        if not keys:
+            return {}
+        device = self._trainer.strategy.root_device
+        one, zero = torch.ones((), device=device), torch.zeros((), device=device)
+        cells = []
+        for key in keys:
+            value, weight = mine.get(key) or (one * _NEUTRAL[self._entries[key].reduction], zero)
+            cells += [value.detach().to(device), one if weight is None else weight.to(device)]
+        row = torch.stack([cell.double() for cell in cells])
+        group = current_world().group(device)
+        table = row.new_empty((group.size, len(keys), 2))
+        group.all_gather(table, row)
+        values, weights = table.unbind(2)
+        needed = {self._entries[key].reduction for key in keys}
+        reductions = {"mean": lambda: values.sum(0) / weights.sum(0), "sum": lambda: values.sum(0)}
+        reductions |= {"max": lambda: values.amax(0), "min": lambda: values.amin(0)}
+        combined = {reduction: reductions[reduction]().unbind() for reduction in needed}
+        return {
+            key: combined[self._entries[key].reduction][index].to(cells[2 * index].dtype)
+            for index, key in enumerate(keys)
+        }
+
+
+def _syncs_itself(metric: Metric) -> bool:
+    return bool(metric.sync_on_compute) and metric.process_group is None
+
+
+def guard_metrics(module: nn.Module, patches: Patches) -> None:
+    """torchmetrics gathers without a meeting, and hangs if a rank that saw no sample has a state of another dtype."""
+    for name, metric in module.named_modules():
+        if isinstance(metric, Metric) and _syncs_itself(metric) and not metric.dist_sync_on_step:
+            if metric.dist_sync_fn is None:
+                patches.set(metric, "dist_sync_fn", partial(_gather_state, name))
+
+
+def _gather_state(name: str, state: Tensor, group: Any = None) -> list[Tensor]:
+    states = gather(f"computing the metric {name}", state.cpu())
+    return [theirs.to(state.device) for theirs in [theirs for theirs in states if theirs.numel()] or states]

@@ -1,0 +1,79 @@
+"""Where Lightning's DDP strategy and its connectors assume something that a sharded model cannot grant."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+
+from lightning_lockstep.adapters.lightning_compat.contract import Namespace
+from lightning_lockstep.adapters.lightning_compat.patches import Patches
+
+
+def strategy_registry(namespace: Namespace) -> Any:
+    return namespace.find("strategies:STRATEGY_REGISTRY" if namespace.is_fabric else "strategies:StrategyRegistry")
+
+
+def allow_fsdp_names_on_cpu(namespace: Namespace, patches: Patches) -> None:
+    """Both connectors refuse these names without a GPU, before they look at the registry."""
+    if namespace.is_fabric:
+        patches.set(namespace.find("connector:"), "_FSDP_ALIASES", ())
+        return
+    names = namespace.find("strategies:FSDPStrategy").get_registered_strategies()
+    stock = list(names)
+    names.clear()
+    patches.on_undo(lambda: names.extend(stock))
+
+
+def set_device_mesh(module: Any, mesh: Any) -> None:
+    module._device_mesh = mesh
+
+
+def layer_sync(strategy: Any) -> Any:
+    return strategy._layer_sync
+
+
+def call_as_forward(model: nn.Module, module: nn.Module, step: str, args: Any, kwargs: Any) -> Any:
+    """Run a step method where `forward` would run, between the hooks."""
+    patches = Patches()
+
+    def run_step(*args: Any, **kwargs: Any) -> Any:
+        patches.undo()
+        return getattr(module, step)(*args, **kwargs)
+
+    patches.set(module, "forward", run_step)
+    try:
+        return model(*args, **kwargs)
+    finally:
+        patches.undo()
+
+
+@contextlib.contextmanager
+def model_already_set_up(strategy: Any) -> Iterator[None]:
+    """Let DDP's `setup` build the optimizers, but neither convert, move, wrap nor broadcast the model."""
+    patches = Patches()
+    patches.set(strategy, "_layer_sync", None)
+    patches.set(strategy, "model_to_device", lambda: None)
+    patches.set(strategy, "configure_ddp", lambda: None)
+    patches.set(strategy.precision_plugin, "convert_module", lambda module: module)
+    module = strategy.lightning_module
+    names = [name for name, _ in (*module.named_parameters(), *module.named_buffers())]
+    patches.set(module, "_ddp_params_and_buffers_to_ignore", names)
+    try:
+        yield
+    finally:
+        patches.undo()
+
+
+@contextlib.contextmanager
+def model_stays_in_place(strategy: Any) -> Iterator[None]:
+    """Let DDP's `teardown` neither rebuild the norm layers nor move shards off their mesh's device."""
+    patches = Patches()
+    patches.set(strategy, "_layer_sync", None)
+    patches.set(strategy, "_optimizers", [])
+    if strategy.lightning_module is not None:
+        patches.set(strategy.lightning_module, "cpu", lambda: None)
+    try:
+        yield
+    finally:
+        patches.undo()

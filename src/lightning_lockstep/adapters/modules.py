@@ -1,0 +1,51 @@
+"""What the strategies do to a module that has been set up, whichever way that was."""
+
+import contextlib
+from collections.abc import Iterator
+
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from lightning_lockstep import torch_compat
+from lightning_lockstep.comm import existing_world
+from lightning_lockstep.compression import Compressor
+from lightning_lockstep.replication import ReplicatedModule
+from lightning_lockstep.sharding import ShardedModel, sharded_models
+
+Parallel = ReplicatedModule | ShardedModel
+
+
+def parallel_parts(module: nn.Module) -> list[Parallel]:
+    """The replicated and sharded models in `module`."""
+    return [*(inner for inner in module.modules() if isinstance(inner, ReplicatedModule)), *sharded_models(module)]
+
+
+def unwrap(module: nn.Module) -> nn.Module:
+    module = torch_compat.uncompiled(module)
+    return unwrap(module.module) if isinstance(module, DistributedDataParallel) else module
+
+
+def compressor_of(module: nn.Module) -> Compressor | None:
+    return next((part.averager.compressor for part in parallel_parts(module)), None)
+
+
+def prepare_for_saving(module: nn.Module) -> None:
+    if existing_world() is not None:
+        for part in parallel_parts(module):
+            part.sync_buffers()
+
+
+@contextlib.contextmanager
+def no_sync(module: nn.Module) -> Iterator[None]:
+    """Accumulate gradients on each rank. The first backward pass after the context averages them all."""
+    replicated = [inner for inner in module.modules() if isinstance(inner, DistributedDataParallel)]
+    parts: list[DistributedDataParallel | ShardedModel] = [*replicated, *sharded_models(module)]
+    if not parts:
+        raise TypeError(
+            f"no_sync needs a module that is wrapped in `DistributedDataParallel` or sharded, not a plain "
+            f"{type(module).__name__}. Pass what fabric.setup or lockstep.shard returned, or trainer.strategy.model."
+        )
+    with contextlib.ExitStack() as stack:
+        for part in parts:
+            stack.enter_context(part.no_sync())
+        yield

@@ -1,0 +1,52 @@
+"""The processes of a job: their threads, and how they end."""
+
+import atexit
+import os
+import subprocess
+import time
+
+import torch
+
+from lightning_lockstep.comm import existing_world
+
+_THREADS_AT_IMPORT = torch.get_num_threads()
+_EXIT_SECONDS = 7.0
+
+_children: dict[int, set[subprocess.Popen[bytes]]] = {}
+
+
+def keep_users_threads() -> None:
+    """Lightning's launchers override `torch.set_num_threads`, unless the environment names a number."""
+    if torch.get_num_threads() != _THREADS_AT_IMPORT:
+        os.environ.setdefault("OMP_NUM_THREADS", str(torch.get_num_threads()))
+
+
+def share_cores(local_ranks: int) -> None:
+    """For ranks that no launcher of Lightning's has seen to."""
+    if "OMP_NUM_THREADS" not in os.environ and torch.get_num_threads() == _THREADS_AT_IMPORT:
+        torch.set_num_threads(max(1, _THREADS_AT_IMPORT // local_ranks))
+
+
+def answer_for_children(launcher: object) -> None:
+    """Where rank 0 started the others, it must neither leave one behind after a failure nor exit with 0 over one."""
+    procs = getattr(launcher, "procs", ())
+    _children.setdefault(os.getpid(), set()).update(child for child in procs if isinstance(child, subprocess.Popen))
+
+
+@atexit.register  # early, so that it runs after the watch has said goodbye and background saves have ended
+def _reap() -> None:
+    children = _children.get(os.getpid())
+    if not children:
+        return
+    world = existing_world()
+    failed = world is not None and (world.health.failure is not None or world.health.saw_exception)
+    if world is not None:
+        world.health.fail("Rank 0 has exited.")  # releases ranks that wait for this one
+    deadline = time.monotonic() + _EXIT_SECONDS
+    while any(child.poll() is None for child in children) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    if failed:
+        for child in children:
+            child.kill()
+    elif any(child.poll() for child in children):
+        os._exit(1)

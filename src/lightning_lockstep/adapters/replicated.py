@@ -1,0 +1,102 @@
+"""The DDP strategy's arguments, and how it wraps a module."""
+
+import contextlib
+import inspect
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, Literal
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from lightning_lockstep.adapters.base import Strategy
+from lightning_lockstep.agreement import Safeguards, compare_models
+from lightning_lockstep.comm.world import DEFAULT_TIMEOUT
+from lightning_lockstep.compression import Compressor
+from lightning_lockstep.replication import ReplicatedModule, TorchHook
+from lightning_lockstep.sharding import sharded_modules
+from lightning_lockstep.sharding.options import refuse_unknown
+
+_WRAPPER_OPTIONS = inspect.signature(DistributedDataParallel).parameters.keys() - {"module", "device_ids"}
+
+
+class Replicated(Strategy):
+    def __init__(
+        self,
+        accelerator: Any = None,
+        parallel_devices: Any = None,
+        cluster_environment: Any = None,
+        checkpoint_io: Any = None,
+        precision_plugin: Any = None,
+        *,
+        precision: Any = None,
+        ddp_comm_state: Any = None,
+        ddp_comm_hook: Callable[..., Any] | None = None,
+        ddp_comm_wrapper: Callable[..., Any] | None = None,
+        model_averaging_period: int | None = None,
+        process_group_backend: str | None = None,
+        timeout: timedelta | None = DEFAULT_TIMEOUT,
+        start_method: Literal["popen", "spawn", "fork", "forkserver"] = "popen",
+        find_unused_parameters: bool | None = None,
+        compression: str | Compressor | None = None,
+        shared_memory: bool = True,
+        state_dict_type: Literal["full", "sharded"] = "full",
+        async_save: bool = False,
+        safeguards: Safeguards | None = None,
+        **wrapper_options: Any,
+    ) -> None:
+        """docs/options.md describes each argument. Those not named here go to `DistributedDataParallel`."""
+        refuse_unknown(wrapper_options.keys(), {*_WRAPPER_OPTIONS, *_own_arguments()})
+        self._torch_hook = TorchHook(ddp_comm_state, ddp_comm_hook, ddp_comm_wrapper, model_averaging_period)
+        if compression is not None and (ddp_comm_hook is not None or wrapper_options.get("mixed_precision")):
+            raise ValueError("compression cannot be combined with ddp_comm_hook or mixed_precision. Pass one of them.")
+        self._init_lockstep(
+            accelerator=accelerator,
+            parallel_devices=parallel_devices,
+            cluster_environment=cluster_environment,
+            checkpoint_io=checkpoint_io,
+            precision_plugin=precision_plugin,
+            precision=precision,
+            process_group_backend=process_group_backend,
+            timeout=timeout,
+            start_method=start_method,
+            compression=compression,
+            shared_memory=shared_memory,
+            state_dict_type=state_dict_type,
+            async_save=async_save,
+            safeguards=safeguards,
+        )
+        self._ddp_kwargs = dict(wrapper_options.items())
+        if find_unused_parameters is not None:
+            self._ddp_kwargs["find_unused_parameters"] = find_unused_parameters
+
+    def wrap_module(self, module: nn.Module) -> nn.Module:
+        self._check_module(module)
+        device = self.root_device
+        # As in Lightning: CUDA graphs need DDP to be built on a side stream.
+        side_stream = torch.cuda.Stream() if device.type == "cuda" else None
+        if side_stream is not None:
+            side_stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side_stream) if side_stream is not None else contextlib.nullcontext():
+            wrapper = ReplicatedModule(
+                module,
+                device_ids=None if device.type == "cpu" else [device.index],
+                averager=self._new_averager(),
+                torch_hook=self._torch_hook,
+                safeguards=self._safeguards,
+                **self._ddp_kwargs,
+            )
+        if side_stream is not None:
+            torch.cuda.current_stream().wait_stream(side_stream)
+        return wrapper
+
+    def _check_module(self, module: nn.Module) -> None:
+        if sharded_modules(module):
+            raise ValueError("This model is sharded. Use strategy='fsdp', or load its checkpoint into a new model.")
+        if self._safeguards.compare_models and "process_group" not in self._ddp_kwargs:
+            compare_models(module)
+
+
+def _own_arguments() -> set[str]:
+    return inspect.signature(Replicated.__init__).parameters.keys() - {"self", "wrapper_options"}

@@ -1,0 +1,20 @@
+"""The strategies for `lightning.Fabric`."""
+
+from lightning.fabric.strategies import DDPStrategy as _LightningDDPStrategy
+
+from lightning_lockstep.adapters.fabric import FabricDDP, FabricFSDP
+from lightning_lockstep.adapters.lightning_compat import NAMESPACES
+
+__all__ = ["DDPStrategy", "FSDPStrategy"]
+
+
+class DDPStrategy(FabricDDP, _LightningDDPStrategy):  # type: ignore[misc]
+    """Every rank holds the whole model."""
+
+    namespace = NAMESPACES["lightning.fabric"]
+
+
+class FSDPStrategy(FabricFSDP, _LightningDDPStrategy):  # type: ignore[misc]
+    """Every rank holds a share of the weights, gradients and optimizer state."""
+
+    namespace = NAMESPACES["lightning.fabric"]

@@ -1,0 +1,20 @@
+"""The strategies for `pytorch_lightning.Trainer`."""
+
+from pytorch_lightning.strategies import DDPStrategy as _LightningDDPStrategy
+
+from lightning_lockstep.adapters.lightning_compat import NAMESPACES
+from lightning_lockstep.adapters.trainer import TrainerDDP, TrainerFSDP
+
+__all__ = ["DDPStrategy", "FSDPStrategy"]
+
+
+class DDPStrategy(TrainerDDP, _LightningDDPStrategy):  # type: ignore[misc]
+    """Every rank holds the whole model."""
+
+    namespace = NAMESPACES["pytorch_lightning"]
+
+
+class FSDPStrategy(TrainerFSDP, _LightningDDPStrategy):  # type: ignore[misc]
+    """Every rank holds a share of the weights, gradients and optimizer state."""
+
+    namespace = NAMESPACES["pytorch_lightning"]

@@ -1,0 +1,81 @@
+"""The communication hook that averages DDP's buckets by our transports and compressors."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from lightning_lockstep.agreement import Safeguards, meet
+from lightning_lockstep.comm import current_world
+from lightning_lockstep.replication.gradients import Averager, average_sparse
+
+
+class Buckets:
+    """The hook's state. It must not refer to the wrapper: the reducer holds it where no collector can see."""
+
+    def __init__(
+        self,
+        parameters: Mapping[str, nn.Parameter],
+        process_group: dist.ProcessGroup,
+        averager: Averager,
+        safeguards: Safeguards,
+    ) -> None:
+        self._names = {id(parameter): name for name, parameter in parameters.items()}
+        self._process_group, self._averager, self._safeguards = process_group, averager, safeguards
+        self._unfinished: list[tuple[Callable[[], None], torch.futures.Future[Tensor], Tensor]] = []
+        self._has_met = False
+        self._stream: torch.Stream | None = None
+
+    def average(self, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+        future: torch.futures.Future[Tensor] = torch.futures.Future()
+        self._unfinished.append((self._start(bucket), future, bucket.buffer()))
+        if bucket.is_last():
+            self.finish()
+        return future
+
+    def finish(self) -> None:
+        unfinished, self._unfinished = self._unfinished, []
+        try:
+            for complete, future, buffer in unfinished:
+                complete()
+                future.set_result(buffer)
+        finally:
+            self._has_met = False
+
+    def _start(self, bucket: dist.GradBucket) -> Callable[[], None]:
+        """Begin to average the bucket where that can overlap the backward pass. Returns what completes it."""
+        buffer = bucket.buffer()
+        if buffer.is_sparse:
+            return partial(self._after_meeting, partial(average_sparse, buffer, self._process_group))
+        group = current_world().group(buffer.device, self._process_group)
+        views = {}
+        if self._averager.compressor is not None:
+            names = (self._names[id(parameter)] for parameter in bucket.parameters())
+            views = dict(zip(names, bucket.gradients(), strict=True))
+        self._averager.begin()
+        job = partial(self._averager.all_reduce, buffer, views, group)
+        if buffer.device.type != "cpu":
+            return self._on_side_stream(job, buffer.device)
+        if not group.overlaps:
+            # On one host the cores do the moving, so nothing overlaps. At the end, ranks wait for each other once.
+            return partial(self._after_meeting, job)
+        self._meet()
+        return group.start("all_reduce", job).wait
+
+    def _after_meeting(self, job: Callable[[], None]) -> None:
+        self._meet()
+        job()
+
+    def _meet(self) -> None:
+        if self._safeguards.match_calls and not self._has_met:
+            meet("averaging gradients")
+        self._has_met = True
+
+    def _on_side_stream(self, job: Callable[[], None], device: torch.device) -> Callable[[], None]:
+        stream = self._stream = self._stream or torch.Stream(device)
+        stream.wait_stream(torch.accelerator.current_stream(device))
+        with stream:
+            job()
+        return lambda: torch.accelerator.current_stream(device).wait_stream(stream)

@@ -1,0 +1,131 @@
+"""Whole parameters, for as long as some code needs them."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
+
+from lightning_lockstep.agreement import broadcast_tensors, meet
+from lightning_lockstep.comm import current_world
+from lightning_lockstep.sharding.tensor import gather_whole, own_part
+from lightning_lockstep.sharding.unit import unit_of
+from lightning_lockstep.torch_compat import local_tensor
+
+
+@dataclass
+class _Summoned:
+    original: nn.Parameter
+    places: list[tuple[nn.Module, str]] = field(default_factory=list)
+
+    def put(self, parameter: nn.Parameter) -> None:
+        for module, name in self.places:
+            setattr(module, name, parameter)
+
+    def current(self) -> Tensor:
+        tensor: Tensor = getattr(*self.places[0])
+        return tensor
+
+
+@contextlib.contextmanager
+def summon_full_params(
+    module: nn.Module, *, writeback: bool = True, rank0_only: bool = False, offload_to_cpu: bool = False
+) -> Iterator[None]:
+    """Give a sharded module plain, whole parameters in full precision. Every rank must enter.
+
+    Args:
+        writeback: Keep edits. Each rank keeps those to its own rows, and replicas follow the first.
+        rank0_only: Only rank 0 gets whole parameters; the others keep their shards.
+        offload_to_cpu: Put the whole parameters on CPU.
+    """
+    if rank0_only and writeback:
+        raise ValueError("rank0_only=True with writeback=True is not supported. Pass writeback=False.")
+    if not any(isinstance(p, DTensor) for p in module.parameters()) and not any(map(unit_of, module.modules())):
+        yield
+        return
+    keeps = not rank0_only or current_world().rank == 0
+    write = _write_own_rows if writeback else None
+    with _summon(module, list(module.modules()), write, keeps, torch.device("cpu") if offload_to_cpu else None):
+        yield
+
+
+def apply_to_whole(module: nn.Module, fn: Callable[[nn.Module], None]) -> nn.Module:
+    """`module.apply`, with one unit whole at a time. Rank 0's results count, as ranks may be seeded differently."""
+    with whole_own_parameters(module):
+        return type(module).apply(module, fn)
+
+
+def whole_own_parameters(module: nn.Module) -> contextlib.AbstractContextManager[None]:
+    """Summon the parameters that `module` holds outside its inner units."""
+    layers = list(_outside_inner_units(module))
+    if not any(isinstance(p, DTensor) for layer in layers for p in layer.parameters(recurse=False)):
+        return contextlib.nullcontext()
+    return _summon(module, layers, _write_rank_zeros)
+
+
+def _outside_inner_units(module: nn.Module) -> Iterator[nn.Module]:
+    yield module
+    for child in module.children():
+        if not isinstance(child, FSDPModule):
+            yield from _outside_inner_units(child)
+
+
+@contextlib.contextmanager
+def _summon(
+    module: nn.Module,
+    layers: list[nn.Module],
+    write: Callable[[Tensor, Tensor], None] | None,
+    keeps: bool = True,
+    device: torch.device | None = None,
+) -> Iterator[None]:
+    meet(f"summoning the parameters of {type(module).__name__}")
+    with contextlib.ExitStack() as stack:
+        for unit in filter(None, map(unit_of, layers)):
+            stack.enter_context(unit.suspended(changes_shards=write is not None))
+        summoned = _parameters_of(layers)
+        for entry in summoned:
+            stack.callback(entry.put, entry.original)
+            with torch.inference_mode(False):
+                original = entry.original
+                whole = gather_whole(original) if isinstance(original, DTensor) else original.detach().clone()
+                if keeps:
+                    entry.put(nn.Parameter(whole.to(device), original.requires_grad))
+        yield
+        if keeps and any(entry.current().grad is not None for entry in summoned):
+            raise RuntimeError("Gradients of summoned parameters would be lost. Call backward outside the context.")
+        if write is not None:
+            meet(f"writing back the parameters of {type(module).__name__}")
+            for entry in summoned:
+                edited = entry.current()
+                if edited.shape != entry.original.shape:
+                    name = f"{type(entry.places[0][0]).__name__}.{entry.places[0][1]}"
+                    raise RuntimeError(f"{name} cannot change its shape once it is sharded. Resize it before set-up.")
+                write(entry.original, edited.detach().to(entry.original.device))
+                entry.original.requires_grad_(edited.requires_grad)
+
+
+def _parameters_of(layers: Iterable[nn.Module]) -> list[_Summoned]:
+    found: dict[int, _Summoned] = {}
+    for layer in layers:
+        for name, parameter in layer.named_parameters(recurse=False, remove_duplicate=False):
+            found.setdefault(id(parameter), _Summoned(parameter)).places.append((layer, name))
+    return list(found.values())
+
+
+def _write_rank_zeros(original: Tensor, whole: Tensor) -> None:
+    broadcast_tensors([whole], current_world().group(whole.device))
+    local_tensor(original).data.copy_(own_part(original, whole) if isinstance(original, DTensor) else whole)
+
+
+def _write_own_rows(original: Tensor, whole: Tensor) -> None:
+    if not isinstance(original, DTensor):
+        _write_rank_zeros(original, whole)
+        return
+    shard = local_tensor(original).data
+    shard.copy_(own_part(original, whole))
+    if original.device_mesh.size() < current_world().size or original.device_mesh.ndim > 1:
+        whole = gather_whole(original)
+        _write_rank_zeros(original, whole)

@@ -1,0 +1,131 @@
+"""Who shards with whom, who holds the same shards, and on which device."""
+
+import os
+import socket
+import warnings
+import weakref
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from lightning_lockstep.agreement import gather
+from lightning_lockstep.comm import Group, current_world
+from lightning_lockstep.comm.backend import backend_for
+from lightning_lockstep.sharding.options import ShardingOptions
+
+_subgroups: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[Any, dist.ProcessGroup]] = weakref.WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class Mesh:
+    """FSDP2 is shown `shards` alone. The mean over `replicas` is ours to take, so that it can be compressed."""
+
+    device: torch.device
+    shards: DeviceMesh
+    replicas: dist.ProcessGroup | None
+    whole: DeviceMesh
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.whole.size() // self.shards.size(), self.shards.size()
+
+    def replica_group(self, device: torch.device | None = None) -> Group | None:
+        return current_world().group(device or self.device, self.replicas) if self.replicas else None
+
+
+def build_mesh(options: ShardingOptions, device: torch.device, ranks_per_node: int | None = None) -> Mesh:
+    """Every rank calls it. Groups that are made here get the world's timeout."""
+    given = options.device_mesh
+    if isinstance(given, DeviceMesh):
+        if given.device_type != device.type:
+            raise ValueError(f"device_mesh is on {given.device_type}, but the model is to run on {device}.")
+        layout = given.mesh.view(-1, given.shape[-1])
+        check_shape(tuple(layout.shape), dist.get_world_size())
+        shard_group, replica_group = given.get_group(given.ndim - 1), given.get_group(0)
+    else:
+        shape = mesh_shape(options, dist.get_world_size(), ranks_per_node or _ranks_per_node(options))
+        layout = torch.arange(dist.get_world_size(), device="cpu").view(shape)
+        shard_group = _my_group(layout)
+        replica_group = _my_group(layout.T) if len(layout) > 1 else shard_group
+    shards = DeviceMesh.from_group(shard_group, device.type, mesh_dim_names=("shard",))
+    if len(layout) == 1:
+        return Mesh(device, shards, None, shards)
+    groups, names = [replica_group, shard_group], ("replicate", "shard")
+    return Mesh(device, shards, replica_group, DeviceMesh.from_group(groups, device.type, layout, mesh_dim_names=names))
+
+
+def mesh_shape(options: ShardingOptions, world_size: int, ranks_per_node: int) -> tuple[int, int]:
+    """The numbers of replicas and of shards."""
+    if options.device_mesh is not None:
+        given = options.device_mesh
+        replicas, shards = (1, *(given.shape if isinstance(given, DeviceMesh) else given))[-2:]
+    else:
+        shards = ranks_per_node if options.is_hybrid else 1 if options.mode.name == "NO_SHARD" else world_size
+        replicas = world_size // shards
+    check_shape((replicas, shards), world_size)
+    return replicas, shards
+
+
+def check_shape(shape: tuple[int, ...], world_size: int) -> None:
+    if shape[0] * shape[1] != world_size:
+        fitting = [(world_size // shards, shards) for shards in range(1, world_size + 1) if world_size % shards == 0]
+        raise ValueError(
+            f"A device_mesh of {shape[0]} replicas by {shape[1]} shards needs {shape[0] * shape[1]} ranks, but there "
+            f"are {world_size}. Pass one of device_mesh={', '.join(map(str, fitting))}."
+        )
+
+
+def _ranks_per_node(options: ShardingOptions) -> int:
+    if not options.is_hybrid or options.device_mesh is not None:
+        return dist.get_world_size()
+    nodes = gather("counting the nodes", (socket.gethostname(), os.environ.get("GROUP_RANK")))
+    return nodes.count(nodes[0])
+
+
+def _my_group(rows: torch.Tensor) -> dist.ProcessGroup:
+    world = current_world()
+    if len(rows) == 1:
+        return world.process_group
+    made = _subgroups.setdefault(world.process_group, {})
+    key = (str(rows.tolist()), world.timeout)
+    if key not in made:
+        made[key], _ = dist.new_subgroups_by_enumeration(rows.tolist(), timeout=world.timeout)
+    return made[key]
+
+
+def choose_device(
+    device_id: int | str | torch.device | None, module_devices: Collection[torch.device], backend: str, rank: int
+) -> torch.device:
+    """Where a module will compute, given where its tensors are now."""
+    on_accelerator = sorted((d for d in module_devices if d.type not in ("cpu", "meta")), key=str)
+    if device_id is None:
+        device = on_accelerator[0] if on_accelerator else torch.device("cpu")
+    else:
+        device = torch.device("cuda", device_id) if isinstance(device_id, int) else torch.device(device_id)
+    if device.type == "cpu":
+        if backend_for(backend, device) in (None, "nccl"):
+            raise ValueError(
+                f"The module is on CPU, but the {backend} backend cannot carry CPU tensors. "
+                "Pass device_id to move it to this rank's GPU."
+            )
+        if device_id is None and torch.cuda.is_available():
+            warnings.warn("The module is on CPU and stays there. Pass device_id to train it on a GPU.", stacklevel=4)
+        device = torch.device("cpu")
+    elif device.index is None:
+        device = torch.device(device.type, torch.get_device_module(device).current_device())
+        warnings.warn(
+            f"device_id={device_id!r} has no index, so rank {rank} uses its current device, {device}. "
+            "Pass an index, or set the current device first.",
+            stacklevel=4,
+        )
+    for other in on_accelerator:
+        if other != device:
+            raise ValueError(
+                f"On rank {rank} the module is on {other}, but it is to run on {device}. "
+                "Leave the module on CPU, or make device_id and the module agree."
+            )
+    return device

@@ -1,0 +1,180 @@
+"""Optimizers and gradient clipping on shards."""
+
+import contextlib
+import functools
+import types
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, optim
+from torch.distributed.tensor import DTensor
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from lightning_lockstep import torch_compat
+from lightning_lockstep.agreement import meet
+from lightning_lockstep.comm import current_world
+from lightning_lockstep.sharding.model import ShardedModel
+from lightning_lockstep.sharding.succession import successor_of
+from lightning_lockstep.sharding.tensor import like, own_part
+from lightning_lockstep.torch_compat import local_tensor
+
+# These treat every value on its own, so they need not know that they see a shard. A subclass may not.
+_ELEMENTWISE = (
+    *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
+    *(optim.Adadelta, optim.Adagrad, optim.RMSprop, optim.Rprop),
+)
+_ADOPTED = "_lockstep_adopted"
+
+
+@functools.cache
+def watch_optimizers() -> None:
+    """Reach every optimizer of sharded parameters, whoever built it and whenever."""
+    register_optimizer_step_pre_hook(lambda optimizer, args, kwargs: adopt_optimizer(optimizer))
+    register_optimizer_step_post_hook(_after_step)
+
+
+def adopt_optimizer(optimizer: optim.Optimizer) -> None:
+    """Point an optimizer, and its state, at the sharded parameters. It leaves any other optimizer as it is."""
+    is_sharded = False
+    for group in optimizer.param_groups:
+        for index, old in enumerate(group["params"]):
+            new = group["params"][index] = successor_of(old)
+            is_sharded |= isinstance(new, DTensor)
+            if new is not old and old in optimizer.state:
+                optimizer.state[new] = {k: _state_for(new, k, v) for k, v in optimizer.state.pop(old).items()}
+    if not is_sharded or _ADOPTED in vars(optimizer):
+        return
+    if isinstance(optimizer, optim.LBFGS | optim.SparseAdam) or hasattr(optimizer, "consolidate_state_dict"):
+        raise ValueError(
+            f"{type(optimizer).__name__} cannot work on sharded parameters. Use another optimizer, or strategy='ddp'."
+        )
+    vars(optimizer)[_ADOPTED] = True
+    _wrap(optimizer, "zero_grad", _zero_grad)
+    if type(optimizer) in _ELEMENTWISE:
+        _wrap(optimizer, "step", _step_on_shards)
+
+
+def _state_for(parameter: Tensor, key: str, value: Any) -> Any:
+    if not isinstance(value, Tensor) or key == "step":
+        return value
+    if value.is_meta:
+        raise ValueError(f"The optimizer's {key!r} was built on the meta device. Build the optimizer after set-up.")
+    if isinstance(parameter, DTensor) and value.shape == parameter.shape:
+        return like(parameter, own_part(parameter, value).to(parameter.device, copy=True).contiguous())
+    return value.to(parameter.device)
+
+
+def _wrap(optimizer: optim.Optimizer, name: str, wrapper: Callable[..., Any]) -> None:
+    """A bound method with the original's attributes, which is what schedulers expect to find."""
+    original = getattr(optimizer, name)
+
+    @functools.wraps(getattr(original, "__func__", original))
+    def method(self: optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
+        return wrapper(self, original, *args, **kwargs)
+
+    setattr(optimizer, name, types.MethodType(method, optimizer))
+
+
+def _after_step(optimizer: optim.Optimizer, args: Any, kwargs: Any) -> None:
+    if _ADOPTED in vars(optimizer):
+        for model in ShardedModel.live:
+            model.free_gathered()
+
+
+def _zero_grad(optimizer: optim.Optimizer, zero_grad: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    holding = [unit for model in ShardedModel.live for unit in model.units if unit.holds_gradients]
+    if holding:
+        ids = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+        for unit in holding:
+            unit.drop_unreduced_gradients(ids)
+    with torch_compat.without_subclass_hooks():
+        zero_grad(*args, **kwargs)
+
+
+def _step_on_shards(
+    optimizer: optim.Optimizer, step: Callable[..., Any], closure: Callable[[], Any] | None = None
+) -> Any:
+    """DTensor's dispatch costs more than the update of a shard. The closure still sees the real parameters."""
+    with contextlib.ExitStack() as stack:
+
+        def then_swap() -> Any:
+            loss = closure() if closure is not None else None
+            stack.enter_context(_plain_shards(optimizer))
+            return loss
+
+        return step(then_swap)
+
+
+@contextlib.contextmanager
+def _plain_shards(optimizer: optim.Optimizer) -> Iterator[None]:
+    real_lists, real_state = [group["params"] for group in optimizer.param_groups], optimizer.state
+    shards: dict[Tensor, Tensor] = {}
+    state: defaultdict[Tensor, Any] = defaultdict(dict)
+    with torch_compat.without_subclass_hooks():
+        for parameter in (p for parameters in real_lists for p in parameters if p.grad is not None):
+            shard = shards[parameter] = local_tensor(parameter).detach()
+            shard.grad = local_tensor(parameter.grad)
+            state[shard] = {key: local_tensor(value) for key, value in real_state.get(parameter, {}).items()}
+    try:
+        optimizer.state = state
+        for group in optimizer.param_groups:
+            group["params"] = [shards[parameter] for parameter in group["params"] if parameter in shards]
+        yield
+    finally:
+        optimizer.state = real_state
+        for group, parameters in zip(optimizer.param_groups, real_lists, strict=True):
+            group["params"] = parameters
+        for parameter, shard in shards.items():
+            for key, value in state[shard].items():
+                if value is not local_tensor(real_state[parameter].get(key)):
+                    is_shard = isinstance(parameter, DTensor) and isinstance(value, Tensor) and value.ndim
+                    real_state[parameter][key] = like(parameter, value) if is_shard else value
+
+
+@torch.no_grad()
+def clip_grad_norm_(
+    parameters: Iterable[Tensor], max_norm: float, norm_type: float = 2.0, error_if_nonfinite: bool = False
+) -> Tensor:
+    """torch's function for any mixture of sharded and whole parameters, with one small collective a mesh."""
+    norm_type = float(norm_type)
+    by_mesh: defaultdict[Any, list[Tensor]] = defaultdict(list)
+    with torch_compat.without_subclass_hooks():
+        for gradient in (parameter.grad for parameter in parameters if parameter.grad is not None):
+            layout = (gradient.device_mesh, gradient.placements) if isinstance(gradient, DTensor) else (None, ())
+            by_mesh[(*layout, gradient.device)].append(local_tensor(gradient))
+    meet("clipping gradients")
+    if not by_mesh:
+        return torch.tensor(0.0)
+    norms = [_norm(shards, norm_type, *layout) for layout, shards in by_mesh.items()]
+    total: Tensor = torch.linalg.vector_norm(torch.stack([norm.to(norms[0].device) for norm in norms]), norm_type)
+    if error_if_nonfinite and not total.isfinite():
+        raise RuntimeError(
+            f"The total norm of order {norm_type} of the gradients is non-finite, so it cannot be clipped. "
+            "To scale the gradients by it anyway, pass error_if_nonfinite=False."
+        )
+    factor = (max_norm / (total + 1e-6)).clamp(max=1.0)
+    for (_, _, device), shards in by_mesh.items():
+        torch_compat.scale_(shards, factor.to(device))
+    return total
+
+
+def _norm(shards: list[Tensor], order: float, mesh: Any, placements: Any, device: torch.device) -> Tensor:
+    dtype = functools.reduce(torch.promote_types, (shard.dtype.to_real() for shard in shards), torch.float32)
+    filled = [shard for shard in shards if shard.numel()] or [torch.zeros(1, dtype=dtype, device=device)]
+    norm: Tensor = torch.linalg.vector_norm(torch.stack(list(torch_compat.norms(filled, order))).to(dtype), order)
+    for dim, placement in enumerate(placements):
+        if not placement.is_replicate():
+            group = current_world().group(device, mesh.get_group(dim))
+            everyones = norm.new_empty(group.size)
+            group.all_gather(everyones, norm)
+            norm = torch.linalg.vector_norm(everyones, order)
+    return norm
+
+
+@torch.no_grad()
+def clip_grad_value_(parameters: Iterable[Tensor], limit: float) -> None:
+    for parameter in parameters:
+        if parameter.grad is not None:
+            local_tensor(parameter.grad).clamp_(-limit, limit)

@@ -1,0 +1,114 @@
+"""A unit's all-gather and reduce-scatter, plugged into FSDP2 and carried by our groups."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from lightning_lockstep.comm import Group, Pending, current_world
+from lightning_lockstep.replication import Averager
+
+_JOBS_AHEAD = 2
+
+
+class _Collective:
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return torch.empty(*size, dtype=dtype, device=device)
+
+
+class AllGather(_Collective):
+    def __init__(self) -> None:
+        self._pending: Pending | None = None
+
+    def __call__(
+        self, output_tensor: Tensor, input_tensor: Tensor, group: dist.ProcessGroup, async_op: bool = False
+    ) -> None:
+        ours = current_world().group(output_tensor.device, group)
+        self._pending = ours.start("all_gather", partial(ours.all_gather, output_tensor, input_tensor))
+
+    def wait(self) -> None:
+        pending, self._pending = self._pending, None
+        if pending is not None:
+            pending.wait()
+
+
+class Reducer:
+    """Averages the gradients of a model's units: within the shard group, then across the replicas.
+
+    FSDP2 hands the reduced buffer out as `.grad` without reading it, unless it must cast, divide or accumulate. So over
+    a network the buffer can be filled while the backward pass goes on.
+    """
+
+    def __init__(self, averager: Averager, replica_group: Callable[[], Group | None]) -> None:
+        self.averager = averager
+        self._replica_group = replica_group
+        self._pending: list[Pending] = []
+        self._scatter: Pending | None = None
+        self._layout: list[tuple[str, torch.Size, int]] = []
+        self._in_background = False
+
+    def prepare(self, layout: list[tuple[str, torch.Size, int]], in_background: bool) -> None:
+        """`layout` gives the name, shard shape and padded size of each gradient in the coming reduction."""
+        self._layout, self._in_background, self._scatter = layout, in_background, None
+        # Each waiting job holds a unit's whole gradient.
+        self.wait(keep=_JOBS_AHEAD if in_background else 0)
+        self.averager.begin()
+
+    def wait(self, keep: int = 0) -> None:
+        while len(self._pending) > keep:
+            self._pending.pop(0).wait()
+
+    def reduce_scatter(self, output: Tensor, input: Tensor, process_group: dist.ProcessGroup, op: Any) -> None:
+        group = current_world().group(output.device, process_group)
+        # With a sum FSDP2 divides by itself, before and after, and so reads the result at once.
+        is_mean = op == dist.ReduceOp.AVG
+        self._in_background &= is_mean
+
+        def job() -> None:
+            if is_mean or op == dist.ReduceOp.SUM:
+                self.averager.reduce_scatter(output, input, group)
+                if not is_mean:
+                    output.mul_(group.size)
+            else:
+                dist.reduce_scatter_tensor(output, input, op, process_group)
+
+        self._scatter = self._start(group, "reduce_scatter", job)
+
+    def all_reduce(self, output: Tensor) -> None:
+        group, scatter, layout = self._replica_group(), self._scatter, self._layout
+        assert group is not None
+
+        def job() -> None:
+            if scatter is not None:
+                scatter.future.result()
+            parts = zip(layout, output.split([padded for _, _, padded in layout]), strict=True)
+            views = {name: part[: shape.numel()].view(shape) for (name, shape, _), part in parts}
+            self.averager.all_reduce(output, views, group)
+
+        # One compressor serves both groups, and is promised one call at a time.
+        compressor = self.averager.compressor
+        if compressor is not None and compressor.scatters and scatter is not None:
+            self._in_background = False
+        if scatter is not None and not (self._in_background and group.overlaps):
+            scatter.wait()
+        self._start(group, "all_reduce", job)
+
+    def _start(self, group: Group, kind: str, job: Callable[[], None]) -> Pending | None:
+        if not self._in_background:
+            job()
+            return None
+        self._pending.append(group.start(kind, job))
+        return self._pending[-1]
+
+
+class ReduceScatter(_Collective):
+    def __init__(self, reducer: Reducer) -> None:
+        self._reducer = reducer
+
+    def __call__(
+        self, output_tensor: Tensor, input_tensor: Tensor, group: dist.ProcessGroup, op: Any, async_op: bool = False
+    ) -> None:
+        self._reducer.reduce_scatter(output_tensor, input_tensor, group, op)

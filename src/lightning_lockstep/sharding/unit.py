@@ -1,0 +1,227 @@
+"""One module that FSDP2 gathers and reduces as a whole.
+
+Note [Shards outside]
+FSDP2 leaves gathered copies on a module for as long as it keeps them, so that `parameters()` yields temporaries, which
+an optimizer, `zero_grad` or `requires_grad_` would act on in vain. Here a module holds them only while it computes.
+"""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from itertools import compress
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
+
+from lightning_lockstep import torch_compat
+from lightning_lockstep.agreement.meeting import meet, request, used_anywhere
+from lightning_lockstep.comm import current_world
+from lightning_lockstep.sharding.tensor import ParameterService, ShardedTensor, mark_sharded
+from lightning_lockstep.sharding.traffic import AllGather, ReduceScatter
+from lightning_lockstep.torch_compat import local_tensor
+
+if TYPE_CHECKING:
+    from lightning_lockstep.sharding.model import ShardedModel
+
+_ATTRIBUTE = "_lockstep_unit"
+_FORWARD_PREFETCH = 2
+_ADVICE = (
+    "All ranks must run the same sharded units in training. If some ranks skip a module, pass an auto_wrap_policy that "
+    "picks a module around it instead; auto_wrap_policy=set() makes one unit of the whole model. To skip a batch, "
+    "return None after the forward pass."
+)
+
+
+def unit_of(module: nn.Module) -> "Unit | None":
+    return vars(module).get(_ATTRIBUTE)
+
+
+class Unit:
+    model: "ShardedModel"
+
+    def __init__(self, module: nn.Module) -> None:
+        assert isinstance(module, FSDPModule)
+        self.module: Any = module
+        self.fsdp = torch_compat.FsdpUnit(module)
+        self.label, self.number = "", -1
+        self.services: list[ParameterService] = []
+        self.successor: Unit | None = None
+        self.holds_gradients = False
+        self._depth = 0
+        self._shows_gathered = self._was_gathered = self._suspended = False
+        self._handled: BaseException | None = None
+        self._all_gather = AllGather()
+        vars(module)[_ATTRIBUTE] = self
+        vars(module)["__deepcopy__"] = self._deepcopy
+        module.register_forward_pre_hook(self._before_forward, prepend=True)
+        module.register_forward_hook(self._after_forward, always_call=True)
+        self.fsdp.after_backward(lambda: self.model.after_backward())
+        if self.fsdp.parameters:
+            self.fsdp.around(gather=self._gather, finish_gather=self._finish_gather, reduce=self._reduce)
+            self.module.set_custom_all_gather(self._all_gather)
+
+    def join(self, model: "ShardedModel", path: str, names: Mapping[int, str]) -> None:
+        """Become part of `model`, whose parameters have `names` by their id."""
+        self.model = model
+        self.label = f"{path or 'the root'} ({type(self.module).__name__.removeprefix('FSDP')})"
+        self.services = [ParameterService(mark_sharded(p), names[id(p)]) for p in self.fsdp.parameters]
+        if not self.services:
+            return
+        self.module.set_custom_reduce_scatter(ReduceScatter(model.reducer))
+        if model.mesh.replicas is not None and self._mesh.size() < current_world().size:
+            self.module.set_all_reduce_hook(model.reducer.all_reduce)
+
+    def serve(self) -> None:
+        shard = self.fsdp.gather_input()
+        group = current_world().group(shard.device, self._mesh.get_group(self._mesh.ndim - 1))
+        group.all_gather(shard.new_empty(group.size * len(shard)), shard)
+
+    def free_gathered(self) -> None:
+        """For when the shards have changed, or a pass is over without its backward."""
+        self._all_gather.wait()
+        self.fsdp.free_gathered()
+        self._shows_gathered = False
+
+    @property
+    def is_running(self) -> bool:
+        return self._depth > 0
+
+    @contextlib.contextmanager
+    def suspended(self, changes_shards: bool) -> Iterator[None]:
+        """Leave the module's parameters to the caller. A forward pass uses whatever it finds there."""
+        was_suspended, showed_gathered = self._suspended, self._shows_gathered
+        self._show_shards()
+        self._suspended = True
+        try:
+            yield
+        finally:
+            self._suspended = was_suspended
+            if changes_shards and not was_suspended:
+                self.free_gathered()
+            if showed_gathered:
+                self.module.unshard()
+
+    def drop_unreduced_gradients(self, parameter_ids: set[int] | None = None) -> None:
+        """`zero_grad` cannot see the gradients that FSDP2 holds back under no-sync."""
+        if self.holds_gradients:
+            for index, parameter in enumerate(self.fsdp.parameters):
+                if parameter_ids is None or id(parameter) in parameter_ids:
+                    self.fsdp.drop_gradient(index)
+            self.holds_gradients = any(self.fsdp.has_gradients())
+
+    @property
+    def _mesh(self) -> Any:
+        parameter = self.fsdp.parameters[0]
+        assert isinstance(parameter, DTensor)
+        return parameter.device_mesh
+
+    @torch.compiler.disable
+    def _before_forward(self, module: nn.Module, args: Any) -> None:
+        if torch_compat.in_backward():  # recomputation
+            return
+        if self._depth == 0:
+            self._was_gathered, self._handled = self.fsdp.is_gathered, sys.exc_info()[1]
+        self._depth += 1
+        self.model.before_forward(self)
+        ahead, unit = [], self.successor
+        while unit is not None and len(ahead) < _FORWARD_PREFETCH and torch.is_grad_enabled():
+            ahead.append(unit.module)
+            unit = unit.successor
+        if self.model.prefetches_forward:
+            self.module.set_modules_to_forward_prefetch(ahead)
+
+    @torch.compiler.disable
+    def _after_forward(self, module: nn.Module, args: Any, output: Any) -> None:
+        if torch_compat.in_backward() or self._depth == 0:
+            return
+        self._depth -= 1
+        if self._depth > 0 or self._suspended:
+            return
+        raised = sys.exc_info()[1] is not self._handled
+        if raised:
+            self.fsdp.forget_pass()
+        if raised or not (torch.is_grad_enabled() or self._was_gathered):
+            self.fsdp.free_gathered()
+        self._show_shards()
+
+    def _show_shards(self) -> None:
+        """See Note [Shards outside]."""
+        if self._shows_gathered and self.fsdp.is_gathered:
+            self.fsdp.show_shards()
+        self._shows_gathered = False
+
+    def _gather(self, gather: Callable[..., None], async_op: bool = False) -> None:
+        if self._suspended or not self.fsdp.needs_gather:
+            return
+        if self.model.safeguards.match_calls and self._mesh.size(self._mesh.ndim - 1) > 1:
+            if torch_compat.in_backward():
+                meet(f"gathering {self.label} for the backward pass", advice=_ADVICE)
+            elif torch.is_grad_enabled():
+                meet(f"gathering {self.label}", advice=_ADVICE)
+            else:
+                request(f"gathering {self.label}", self.number)
+        with _outside_inference_mode():
+            gather(async_op)
+
+    def _finish_gather(self, finish: Callable[[], None]) -> None:
+        if self._suspended:
+            return
+        self._all_gather.wait()
+        was_gathered = self.fsdp.is_gathered
+        with _outside_inference_mode():
+            finish()
+            if was_gathered:
+                self.fsdp.show_gathered()
+        self._shows_gathered = self.fsdp.is_gathered
+
+    def _reduce(self, reduce: Callable[[], None], *unused: Any) -> None:
+        if self._suspended:
+            return
+        ran = self.fsdp.was_ever_gathered
+        present = self.fsdp.has_gradients() if ran else [False] * len(self.services)
+        reduces = self.fsdp.sync_settings[0]
+        self.holds_gradients = not reduces and any(present)
+        if reduces and (any(present) or any(parameter.requires_grad for parameter in self.fsdp.parameters)):
+            self._prepare_reduction(present)
+        if self.fsdp.was_ever_gathered:
+            reduce()
+        if self.is_running:  # a backward pass from inside the forward pass
+            self.module.unshard()
+        else:
+            self._show_shards()
+
+    def _prepare_reduction(self, wanted: list[bool]) -> None:
+        """All ranks reduce the gradients that any of them has. One that none has stays None."""
+        if self.model.safeguards.match_calls:
+            wanted = used_anywhere(f"reducing the gradients of {self.label}", wanted, advice=_ADVICE)
+        if not any(wanted):
+            return
+        if not self.fsdp.was_ever_gathered:  # only another replica ran this unit
+            self.module.unshard()
+        self.fsdp.prepare_gradients(wanted)
+        entries = list(compress(zip(self.services, self.fsdp.padded_numels(), strict=True), wanted))
+        fsdp_reads_result = (
+            self.fsdp.touches_reduced_gradients
+            or self._mesh.ndim > 1
+            or ShardedTensor.ever_differentiated
+            or any(service.parameter.grad is not None for service, _ in entries)
+        )
+        layout = [(service.name, local_tensor(service.parameter).shape, padded) for service, padded in entries]
+        self.model.reducer.prepare(layout, in_background=not fsdp_reads_result)
+
+    def _deepcopy(self, memo: dict[int, Any]) -> nn.Module:
+        """The copy has shards of its own, but no units: it gathers on demand."""
+        return torch_compat.copy_without_fsdp(self.module, memo, Unit)
+
+
+@contextlib.contextmanager
+def _outside_inference_mode() -> Iterator[None]:
+    """FSDP2 keeps the tensors of its first gather for good, and training could not use inference tensors."""
+    if not torch.is_inference_mode_enabled():
+        yield
+        return
+    with torch.inference_mode(False), torch.no_grad():
+        yield
