@@ -35,14 +35,15 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--devices", type=int, default=2)
     parser.add_argument("--accelerator", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--steps", type=int, default=50)
+    parser.add_argument("--steps", type=int, default=50, help="at most one pass over the text")
     options = parser.parse_args()
 
     trainer = L.Trainer(
         strategy=FineTuningStrategy(),
         accelerator=options.accelerator,
         devices=options.devices,
-        max_steps=options.steps,
+        max_epochs=1,
+        limit_train_batches=options.steps,
         limit_val_batches=0,
         logger=False,
         enable_checkpointing=False,

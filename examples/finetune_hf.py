@@ -59,7 +59,8 @@ def main():
         strategy=lockstep.FSDPStrategy(),
         accelerator=options.accelerator,
         devices=options.devices,
-        max_steps=options.steps,
+        max_epochs=1,
+        limit_train_batches=options.steps,
         gradient_clip_val=1.0,
         num_sanity_val_steps=0,
         logger=False,
@@ -76,7 +77,7 @@ def main():
         trainer.save_checkpoint(options.save)
 
     if trainer.is_global_zero:
-        print(f"\nFirst loss: {first:.5f}\nAfter {options.steps} steps: {last:.5f}")
+        print(f"\nFirst loss: {first:.5f}\nAfter {trainer.global_step} steps: {last:.5f}")
         if options.compare:
             with torch.no_grad():
                 plain = float(
@@ -92,7 +93,7 @@ def parse():
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name on the hub, or a folder")
     parser.add_argument("--devices", type=int, default=2)
     parser.add_argument("--accelerator", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--steps", type=int, default=10)
+    parser.add_argument("--steps", type=int, default=10, help="at most one pass over the text")
     parser.add_argument("--save", metavar="FILE", help="write a checkpoint here")
     parser.add_argument("--no-compare", dest="compare", action="store_false", help="for a model too large for one rank")
     return parser.parse_args()

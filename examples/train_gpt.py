@@ -1,6 +1,7 @@
 """Train a small GPT on a text file, and let it write. About a minute on two CPU cores."""
 
 import argparse
+import math
 import os
 import sys
 
@@ -23,7 +24,7 @@ def main():
         accelerator=options.accelerator,
         devices=options.devices,
         max_steps=options.steps,
-        max_epochs=-1,
+        max_epochs=math.ceil(options.steps / math.ceil(len(corpus.train) / options.batch)),
         gradient_clip_val=1.0,
         check_val_every_n_epoch=None,
         val_check_interval=min(options.steps, 200),
