@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
-from tqdm import tqdm
+from tqdm import tqdm  # type: ignore[import-untyped,unused-ignore]
 
 from lightning_lockstep.checkpoint import loading, single_file
 from lightning_lockstep.checkpoint.export import write_safetensors

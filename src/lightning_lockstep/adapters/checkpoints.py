@@ -8,10 +8,10 @@ from typing import Any
 from warnings import warn
 
 import torch
-from lightning_lockstep.adapters.modules import compressor_of, prepare_for_saving, unwrap
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from lightning_lockstep.adapters.modules import compressor_of, prepare_for_saving, unwrap
 from lightning_lockstep.checkpoint import saving
 from lightning_lockstep.checkpoint.compression import compressor_state, load_compressor, residual_pieces
 from lightning_lockstep.checkpoint.format import FORMAT, check_format

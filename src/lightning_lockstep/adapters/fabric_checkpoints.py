@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from lightning_lockstep.adapters.modules import unwrap
 from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from lightning_lockstep.adapters.checkpoints import OURS, RESIDUALS, Checkpoints
+from lightning_lockstep.adapters.modules import unwrap
 from lightning_lockstep.checkpoint.loaders import ResumableLoader, is_stateful, warn_of_shared_state
 from lightning_lockstep.checkpoint.modules import load_module_state, module_state, parameter_names, whole_module_state
 from lightning_lockstep.checkpoint.optimizers import load_optimizer_state, with_names
@@ -17,7 +17,7 @@ from lightning_lockstep.checkpoint.saving import Path
 from lightning_lockstep.checkpoint.stored import in_memory
 
 if TYPE_CHECKING:
-    from lightning.fabric.strategies import DDPStrategy as _Base
+    from lightning.fabric.strategies.ddp import DDPStrategy as _Base
 else:
     _Base = object
 

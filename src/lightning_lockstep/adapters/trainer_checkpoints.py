@@ -8,13 +8,13 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 from warnings import warn
 
-from lightning_lockstep.adapters.modules import unwrap
 from torch import nn
 from torch.optim import Optimizer
 
 from lightning_lockstep.adapters.checkpoint_private import LINK_METHOD
 from lightning_lockstep.adapters.checkpoints import OURS, RESIDUALS, Checkpoints
 from lightning_lockstep.adapters.fit_position import FitPosition
+from lightning_lockstep.adapters.modules import unwrap
 from lightning_lockstep.checkpoint import saving
 from lightning_lockstep.checkpoint.modules import load_module_state, module_state, parameter_names
 from lightning_lockstep.checkpoint.optimizers import load_optimizer_state, with_names

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_lockstep.checkpoint.format import CheckpointError, Progress
-from lightning_lockstep.checkpoint.pieces import as_bytes
+from lightning_lockstep.checkpoint.pieces import as_bytes, memory_of
 from lightning_lockstep.checkpoint.stored import in_memory
 
 _DTYPES = {
@@ -48,5 +48,6 @@ def write_safetensors(stream: IO[bytes], tensors: Mapping[str, Tensor], progress
     encoded += b" " * (-len(encoded) % 8)
     stream.write(len(encoded).to_bytes(8, "little") + encoded)
     for name in names:
-        stream.write(as_bytes(in_memory(tensors[name]).detach()).numpy().data)
+        data = as_bytes(in_memory(tensors[name]).detach())
+        stream.write(memory_of(data))
         progress(tensors[name].nbytes, total)

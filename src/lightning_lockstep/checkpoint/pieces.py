@@ -1,5 +1,6 @@
 """Which part of a whole tensor a rank, or a file, holds."""
 
+import ctypes
 import math
 from collections.abc import Sequence
 from itertools import combinations
@@ -10,6 +11,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from lightning_lockstep.checkpoint.format import CheckpointError
+from lightning_lockstep.torch_compat import local_tensor
 
 
 class Box(NamedTuple):
@@ -67,8 +69,7 @@ def piece_of(tensor: Tensor) -> Piece:
             sizes[dim] = min(step, sizes[dim] - start)
         elif not isinstance(placement, Replicate):
             raise CheckpointError(f"Checkpoints hold Shard and Replicate placements, not {placement!r}: redistribute.")
-    with torch.no_grad():
-        local = tensor.to_local().detach()
+    local = local_tensor(tensor).detach()
     return Piece(local if local.numel() else local.new_empty(sizes), tensor.shape, offsets)
 
 
@@ -103,3 +104,8 @@ def as_bytes(tensor: Tensor) -> Tensor:
     """A flat view of a contiguous tensor, and otherwise a copy."""
     flat = tensor.resolve_conj().resolve_neg().contiguous().as_strided((tensor.numel(),), (1,))
     return flat.view(torch.uint8)
+
+
+def memory_of(data: Tensor) -> memoryview:
+    """Of a contiguous CPU tensor, which must stay alive. `.numpy()` would forbid resizing the tensor for good."""
+    return memoryview((ctypes.c_ubyte * data.nbytes).from_address(data.data_ptr())).cast("B")

@@ -31,10 +31,7 @@ class SaveOptions:
 
 def save(checkpoint: dict[str, Any], path: Path, bulk: Collection[str], team: Group, options: SaveOptions) -> None:
     """Every rank of `team` calls it, and rank 0's path counts. `bulk` names the keys that hold large tensors."""
-    wishes = team.gather_objects((os.fspath(path), writer.error is not None))
-    if not options.background or any(failed for _, failed in wishes):
-        writer.wait()
-    target = Location.of(wishes[0][0])
+    target = Location.of(team.gather_objects(os.fspath(path))[0])
     plan = make_plan(checkpoint, bulk, team, spread=options.sharded)
     job = _write_folder if options.sharded else _write_file
     if options.write is not None:
@@ -43,8 +40,11 @@ def save(checkpoint: dict[str, Any], path: Path, bulk: Collection[str], team: Gr
         background_team = writer.team(team)
         plan.skeleton = plan.skeleton if team.rank == 0 else None
         together(team, f"Taking a snapshot for {target.name}", partial(writer.snapshot, plan))
+        if any(team.gather_objects(writer.error is not None)):
+            writer.wait()
         writer.submit(partial(job, plan, target, background_team), target.path)
     else:
+        writer.wait()
         job(plan, target, team)
 
 

@@ -27,6 +27,7 @@ from lightning_lockstep.checkpoint.format import (
     damaged,
 )
 from lightning_lockstep.checkpoint.location import Location
+from lightning_lockstep.checkpoint.pieces import memory_of
 from lightning_lockstep.checkpoint.plan import Entry
 from lightning_lockstep.checkpoint.torch_private import describe_storage
 
@@ -60,7 +61,7 @@ def write_archive(out: HashingWriter, skeleton: Any, tensors: Tensors = (), seal
             info.extra = struct.pack("<2sH", b"FB", padding) + b"Z" * padding
             with archive.open(info, "w", force_zip64=large) as member:
                 for run in runs:
-                    data = memoryview(run.numpy() if isinstance(run, Tensor) else run)
+                    data = memory_of(run) if isinstance(run, Tensor) else run
                     for start in range(0, len(data), BLOCK_BYTES):
                         member.write(data[start : start + BLOCK_BYTES])
 
@@ -175,7 +176,7 @@ class _Pickler(pickle.Pickler):
             raise CheckpointError("A sharded tensor is inside an object. Put it into a dict, a list or a tuple.")
         if not isinstance(value, Entry):
             return NotImplemented
-        rebuild, (empty, _, _, _, *rest) = torch.empty(0, dtype=value.dtype).__reduce_ex__(2)  # type: ignore[misc]
+        rebuild, (empty, _, _, _, *rest) = torch.empty(0, dtype=value.dtype).__reduce_ex__(2)
         strides = torch.empty(value.shape, device="meta").stride()
         return rebuild, (_StorageOf(value, empty), 0, value.shape, strides, *rest)
 

@@ -1,0 +1,182 @@
+"""Whatever happens to a writer, the path holds the old checkpoint or the new one."""
+
+import contextlib
+import errno
+import itertools
+import os
+import random
+import resource
+import signal
+import sys
+import tempfile
+import threading
+from pathlib import Path
+
+import pytest
+
+from lightning_lockstep.checkpoint import load_checkpoint, saving, staging, wait_for_saves
+from lightning_lockstep.checkpoint.location import Location
+from tests.checkpoint.helpers import FORMS, assert_same, save, sharded, version
+from tests.support.ranks import launch, rank, run_ranks
+
+# Python reports each of these just before it happens. ctypes is how two folders are exchanged.
+DISK_EVENTS = {"open", "os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.symlink", "fcntl.flock", "ctypes.dlsym"}
+
+
+def killed_at(step, action):
+    """Whether a process that runs `action` was killed before its `step`-th change to the disk."""
+    child = os.fork()
+    if child == 0:
+        events = itertools.count()
+
+        def watch(event, arguments):
+            if event in DISK_EVENTS and next(events) == step:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        try:
+            signal.alarm(30)
+            sys.addaudithook(watch)
+            action()
+            os._exit(0)
+        finally:
+            os._exit(1)
+    code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    assert code in (0, -signal.SIGKILL)
+    return code != 0
+
+
+def whole_number(path, **options):
+    checkpoint = load_checkpoint(path)
+    assert_same(checkpoint, version(checkpoint["number"], **options))
+    return checkpoint["number"]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "can_exchange"),
+    [*itertools.product(FORMS, FORMS, [True]), ("sharded", "sharded", False)],
+)
+def test_a_kill_at_every_step_of_a_save(tmp_path, monkeypatch, old, new, can_exchange):
+    if not can_exchange:  # as on NFS
+        monkeypatch.setattr(staging, "_exchange", lambda one, other: False)
+    path, found, gaps = tmp_path / "last.ckpt", [], 0
+    for step in itertools.count():
+        save(version(1), path, old)
+        assert os.listdir(tmp_path) == ["last.ckpt"]
+        was_killed = killed_at(step, lambda: save(version(2), path, new))
+        gaps += not path.exists()
+        found.append(whole_number(path))
+        if not was_killed:
+            break
+    assert found == sorted(found) and found.count(1) > 4 and found.count(2) > 4
+    assert gaps == (0 if can_exchange else 1)
+
+
+def test_a_kill_at_every_step_of_relinking_and_removing(tmp_path):
+    def move_on():
+        saving.link(tmp_path / "last", tmp_path / "2")
+        saving.remove(tmp_path / "1")
+
+    save(version(2), tmp_path / "2", "sharded")
+    for step in itertools.count():
+        save(version(1), tmp_path / "1", "sharded")
+        saving.link(tmp_path / "last", tmp_path / "1")
+        was_killed = killed_at(step, move_on)
+        whole_number(tmp_path / "last")
+        assert not (tmp_path / "1").exists() or whole_number(tmp_path / "1") == 1
+        if not was_killed:
+            break
+    assert step > 10 and sorted(os.listdir(tmp_path)) == ["2", "last"] and os.readlink(tmp_path / "last") == "2"
+
+
+def _save_until_killed(path, form, background, victim, delay):
+    save(sharded(version(0, rows=20_000)), path, form)
+    assert rank() or os.listdir(path.parent) == [path.name]
+    if rank() == victim:
+        threading.Timer(delay, os.kill, (os.getpid(), signal.SIGKILL)).start()
+    for number in itertools.count(1):
+        save(sharded(version(number, rows=20_000)), path, form, background)
+
+
+@pytest.mark.parametrize("seed", [range(8), pytest.param(range(8, 108), marks=pytest.mark.slow)])
+def test_a_kill_of_any_rank_at_a_random_moment(tmp_path, seed):
+    for case in seed:
+        form, victim, background = FORMS[case % 2], case // 2 % 2, case // 4 % 2 == 1
+        delay = random.Random(case).uniform(0, 0.15)
+        outcomes = launch(2, _save_until_killed, tmp_path / "last.ckpt", form, background, victim, delay, limit=40)
+        assert outcomes[victim].exit_code == -signal.SIGKILL, outcomes[victim].error
+        assert "LockstepError" in outcomes[1 - victim].error
+        whole_number(tmp_path / "last.ckpt", rows=20_000)
+
+
+@contextlib.contextmanager
+def file_size_limit(size):
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+def _save_without_room(folder):
+    for (form, victim), background in itertools.product([("full", 0), ("sharded", 0), ("sharded", 1)], [False, True]):
+        save(sharded(version(1)), folder / "last", form, background)
+        wait_for_saves()
+        with file_size_limit(100_000 if rank() == victim else -1), pytest.raises(OSError, match="last") as caught:
+            save(sharded(version(2, rows=20_000)), folder / "last", form, background)
+            if background:
+                saving.after_saves(lambda: saving.remove(folder / "last"), background)
+                wait_for_saves()
+        assert caught.value.errno == errno.EFBIG
+        assert whole_number(folder / "last") == 1
+        assert rank() or os.listdir(folder) == ["last"]
+
+
+def test_a_full_disk_raises_on_every_rank_and_keeps_the_old_checkpoint(tmp_path):
+    run_ranks(2, _save_without_room, tmp_path)
+
+
+def _save_to_read_only_folder(folder):
+    for form in FORMS:
+        save(sharded(version(1)), folder / form, form)
+    os.chmod(folder, 0o555)
+    user = os.geteuid()
+    os.seteuid(user or 65534)  # root may write anywhere
+    for form in FORMS:
+        with pytest.raises(PermissionError, match=form):
+            save(sharded(version(2)), folder / form, form)
+        assert whole_number(folder / form) == 1
+    os.seteuid(user)
+
+
+def test_a_read_only_folder_raises_on_every_rank():
+    with tempfile.TemporaryDirectory() as folder:  # unlike pytest's, another user can reach it
+        run_ranks(2, _save_to_read_only_folder, Path(folder))
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_folder_of_other_things_is_not_replaced(tmp_path, form):
+    (tmp_path / "notes").mkdir()
+    (tmp_path / "notes" / "todo.txt").write_text("keep me")
+    with pytest.raises(IsADirectoryError, match="no checkpoint"):
+        save(version(1), tmp_path / "notes", form)
+    assert os.listdir(tmp_path) == ["notes"] and os.listdir(tmp_path / "notes") == ["todo.txt"]
+
+
+def test_the_staging_folder_of_a_living_writer_is_left_alone(tmp_path):
+    with staging.replacing(Location.of(tmp_path / "theirs")) as new, new.create() as stream:
+        save(version(1), tmp_path / "ours", "full")
+        stream.write(b"done")
+    assert (tmp_path / "theirs").read_bytes() == b"done"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("form", FORMS)
+def test_everything_is_synced_before_the_commit(tmp_path, monkeypatch, form):
+    events, fsync, replace = [], os.fsync, os.replace
+    monkeypatch.setattr(os, "fsync", lambda fd: (events.append(os.readlink(f"/proc/self/fd/{fd}")), fsync(fd)))
+    monkeypatch.setattr(os, "replace", lambda *paths: (events.append("commit"), replace(*paths)))
+    save(version(1), tmp_path / "a", form)
+    assert events[-2:] == ["commit", str(tmp_path)]
+    assert {os.path.basename(path) for path in events[:-2]} == {path.name for path in tmp_path.rglob("*")}

@@ -1,0 +1,214 @@
+"""A resumed run equals the uninterrupted one bit for bit, wherever the checkpoint was saved."""
+
+import random
+import warnings
+
+import lightning as L
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+from tests.support.ranks import rank, run_ranks, world_size
+from tests.support.training import Net, Task, dataset, make_fabric, make_trainer, weights
+
+BATCHES = 4
+
+
+class Augmented(Dataset):
+    def __init__(self):
+        self.data = dataset(BATCHES * 2 * world_size())
+
+    def __len__(self):
+        return len(self.data)
+
+    def __getitem__(self, index):
+        inputs, targets, _ = self.data[index]
+        return inputs + 0.1 * torch.randn(4), targets
+
+
+class Counting:
+    """A stateful loader without a length, whose state differs between ranks."""
+
+    def __init__(self):
+        self.epoch, self.used, self.seed = 0, 0, random.randrange(1000)
+
+    def __iter__(self):
+        if self.used == BATCHES:
+            self.epoch, self.used = self.epoch + 1, 0
+        while self.used < BATCHES:
+            generator = torch.Generator().manual_seed(self.seed + 1000 * (self.epoch * BATCHES + self.used))
+            self.used += 1
+            yield torch.randn(2, 4, generator=generator), torch.randn(2, 2, generator=generator)
+
+    def state_dict(self):
+        return dict(vars(self))
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+class SizedCounting(Counting):
+    def __len__(self):
+        return BATCHES
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return iter(Augmented())
+
+
+LOADERS = {
+    "shuffled": lambda: DataLoader(Augmented(), 2, shuffle=True),
+    "workers": lambda: DataLoader(Augmented(), 2, shuffle=True, num_workers=1),
+    "persistent": lambda: DataLoader(dataset(BATCHES * 4), 2, shuffle=True, num_workers=1, persistent_workers=True),
+    "own sampler": lambda: DataLoader(Augmented(), 4, shuffle=True),
+    "own generator": lambda: DataLoader(Augmented(), 4, shuffle=True, generator=torch.Generator().manual_seed(rank())),
+    "stateful": SizedCounting,
+    "unsized": Counting,
+}
+
+
+class Noisy(Task):
+    def __init__(self):
+        super().__init__(nn.Sequential(nn.Dropout(0.3), Net(blocks=1)))
+
+    def forward(self, x):
+        return self.net(x) * (1 + 0.1 * random.random() + 0.1 * np.random.rand()) if self.training else self.net(x)
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.Adam(self.parameters(), lr=0.01)
+        # It halves the rate at every step but its first, so a missed step shows.
+        scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=0, threshold=0.9)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "monitor": "loss"}}
+
+
+class SaveEverywhere(L.Callback):
+    def __init__(self, prefix):
+        self.prefix = prefix
+
+    def save(self, trainer, moment):
+        if not trainer.sanity_checking:
+            trainer.save_checkpoint(f"{self.prefix}/{moment} {trainer.global_step}")
+
+    def on_train_epoch_start(self, trainer, module):
+        self.save(trainer, "epoch start")
+
+    def on_train_batch_end(self, trainer, *arguments):
+        self.save(trainer, "batch")
+
+    def on_validation_end(self, trainer, module):
+        self.save(trainer, "validation")
+
+    def on_train_epoch_end(self, trainer, module):
+        self.save(trainer, "epoch end")
+
+
+def seed_all(seed):
+    for seeder in (random.seed, np.random.seed, torch.manual_seed):
+        seeder(seed + rank())
+
+
+def _fit(kind, data, seed, path=None, options=None, **arguments):
+    seed_all(seed)
+    task = Noisy()
+    arguments = {"max_epochs": 3, "val_check_interval": 2, **arguments}
+    trainer = make_trainer(kind, options, use_distributed_sampler=not data.startswith("own"), **arguments)
+    trainer.fit(task, LOADERS[data](), DataLoader(dataset(4), 2), ckpt_path=path)
+    return trainer, (weights(task), trainer.global_step, trainer.current_epoch, torch.get_rng_state())
+
+
+def assert_identical(found, expected, case):
+    torch.testing.assert_close(found, expected, atol=0, rtol=0, msg=lambda message: f"{case}: {message}")
+
+
+def _resume_from(kind, form, cases):
+    for data, moments in cases.items():
+        _, expected = _fit(kind, data, 0, options={"state_dict_type": form}, callbacks=SaveEverywhere(data))
+        if data == "shuffled":
+            assert_identical(_fit(kind, data, 0)[1], expected, "saving changed training")
+        for moment in moments:
+            assert_identical(_fit(kind, data, 50, f"{data}/{moment}")[1], expected, (data, moment))
+
+
+EVERY_MOMENT = ["batch 5", "batch 6", "batch 8", "validation 6", "validation 8", "epoch end 8", "epoch start 8"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "form", "cases"),
+    [
+        ("fsdp", "sharded", {"shuffled": EVERY_MOMENT, "stateful": ["batch 5", "epoch end 4"]}),
+        ("ddp", "full", {name: ["batch 1", "batch 5", "epoch end 4"] for name in LOADERS}),
+    ],
+)
+def test_trainer(kind, form, cases):
+    run_ranks(2, _resume_from, kind, form, cases, init=False)
+
+
+def _stop_and_go_on():
+    """`max_steps` ends the epoch early, with all its hooks. Each leg resumes from the one before."""
+    for data in ("shuffled", "stateful"):
+        _, expected = _fit("fsdp", data, 0, max_steps=11, val_check_interval=1.0)
+        trainer, _ = _fit("fsdp", data, 0, max_steps=5, val_check_interval=1.0)
+        trainer.save_checkpoint("after fit")
+        _fit("fsdp", data, 1, "after fit", max_steps=7, val_check_interval=1.0, callbacks=SaveEverywhere(data))
+        found = _fit("fsdp", data, 2, f"{data}/epoch end 7", max_steps=11, val_check_interval=1.0)[1]
+        assert_identical(found, expected, data)
+
+
+def test_a_run_that_max_steps_stopped_mid_epoch():
+    run_ranks(2, _stop_and_go_on, init=False)
+
+
+def _what_cannot_be_exact():
+    LOADERS["stream"] = lambda: DataLoader(Stream(), 4)
+    _fit("ddp", "stream", 0, callbacks=SaveEverywhere("stream"))
+    with pytest.warns(UserWarning, match="its first 1 batches will be replayed"):
+        _fit("ddp", "stream", 0, "stream/batch 5")
+    _fit("ddp", "shuffled", 0, callbacks=SaveEverywhere("accumulating"), accumulate_grad_batches=4)
+    with pytest.warns(UserWarning, match="gradients are not saved"):
+        _fit("ddp", "shuffled", 0, "accumulating/validation 1", accumulate_grad_batches=4)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*(replayed|not resumable|not saved)")
+        _fit("ddp", "shuffled", 0, "accumulating/batch 1")
+
+
+def test_what_cannot_be_exact_warns():
+    run_ranks(2, _what_cannot_be_exact, init=False)
+
+
+def _fabric_run(fabric, data, seed, path=None):
+    seed_all(seed)
+    task = Noisy()
+    model, optimizer = fabric.setup(task, torch.optim.Adam(task.parameters(), lr=0.01))
+    loader = LOADERS[data]()
+    if isinstance(loader, DataLoader):
+        loader = fabric.setup_dataloaders(loader, use_distributed_sampler=not data.startswith("own"))
+    state = {"model": model, "optimizer": optimizer, "loader": loader, "step": 0}
+    if path:
+        fabric.load(path, state)
+    while state["step"] < 3 * BATCHES:
+        for batch in loader:
+            optimizer.zero_grad()
+            fabric.backward((model(batch[0]) - batch[1]).square().mean())
+            optimizer.step()
+            state["step"] += 1
+            if not path and state["step"] in (1, 6, 8):
+                fabric.save(f"batch {state['step']}", state)
+        if not path:
+            fabric.save(f"epoch end {state['step']}", state)
+    return weights(task)
+
+
+def _fabric_resume(kind, form, loaders):
+    fabric = make_fabric(kind, {"state_dict_type": form})
+    for data in loaders:
+        expected = _fabric_run(fabric, data, 0)
+        for moment in ("batch 1", "batch 6", "batch 8", "epoch end 8"):
+            assert_identical(_fabric_run(fabric, data, 50, moment), expected, (data, moment))
+
+
+@pytest.mark.parametrize(("kind", "form", "loaders"), [("fsdp", "full", ["shuffled"]), ("ddp", "sharded", LOADERS)])
+def test_fabric(kind, form, loaders):
+    run_ranks(2, _fabric_resume, kind, form, loaders, init=False)

@@ -1,0 +1,296 @@
+"""Checkpoints among the Trainer's other parts."""
+
+import os
+import pickle
+import shutil
+import sys
+
+import lightning as L
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint, WeightAveraging
+from lightning.pytorch.plugins import TorchCheckpointIO
+from torch.optim.swa_utils import get_ema_avg_fn
+
+import lightning_lockstep as lockstep
+from lightning_lockstep.checkpoint import CheckpointError
+from tests.checkpoint.helpers import FORMS, assert_same
+from tests.checkpoint.models import Awkward
+from tests.checkpoint.test_background import hold_the_writer
+from tests.support.ranks import in_process, launch, rank, run_ranks
+from tests.support.training import QUIET, Task, loader, make_trainer, seeded, weights
+
+
+def fit(kind, task, options=None, path=None, samples=12, **arguments):
+    trainer = make_trainer(kind, options, **{"enable_checkpointing": "callbacks" in arguments, **arguments})
+    trainer.fit(task, loader(samples), loader(6), ckpt_path=path)
+    return trainer
+
+
+def assert_weights(found, expected):
+    torch.testing.assert_close(dict(found), dict(expected), atol=0, rtol=0)
+
+
+class Scored(Task):
+    def on_validation_epoch_end(self):
+        self.log("score", [3.0, 1.0, 4.0, 2.0, 5.0][self.current_epoch])
+        self.history = [*getattr(self, "history", []), weights(self)]
+
+
+def _keep_the_best(folder):
+    for background, save_last in [(False, True), (True, True), (True, "link")]:
+        place = folder / f"{background}-{save_last}"
+        options, task = {"state_dict_type": "sharded", "async_save": background}, seeded(Scored)
+
+        def callback(place=place, save_last=save_last):
+            return ModelCheckpoint(place, "best", monitor="score", save_top_k=2, save_last=save_last)
+
+        trainer = fit("fsdp", task, options, max_epochs=4, callbacks=callback(), num_sanity_val_steps=0)
+        assert sorted(os.listdir(place)) == ["best-v1.ckpt", "best.ckpt", "last.ckpt"]
+        assert (place / "last.ckpt").is_symlink() == (save_last == "link")
+        history = task.history
+        trainer.test(task, loader(6), ckpt_path="best", verbose=False)
+        assert_weights(weights(task), history[1])
+        resumed = Scored()
+        fit("ddp", resumed, options, "last", max_epochs=4, callbacks=callback(), num_sanity_val_steps=0)
+        assert_weights(weights(resumed), history[3])
+
+
+def test_top_k_best_and_last_work_with_folders(tmp_path):
+    run_ranks(2, _keep_the_best, tmp_path, init=False)
+
+
+def _watch_the_link(folder):
+    """Looks at the link before every change to the disk, from whichever thread makes it."""
+    seen = []
+
+    def watch(event, arguments):
+        if event in ("os.rename", "os.remove", "os.rmdir", "os.symlink") and (seen or last.is_symlink()):
+            seen.append((last / "manifest.json").exists())
+
+    sys.addaudithook(watch)
+    for background in (False, True):
+        last = folder / str(background) / "last.ckpt"
+        callback = ModelCheckpoint(last.parent, every_n_train_steps=1, save_last="link")
+        fit("fsdp", Task(), {"state_dict_type": "sharded", "async_save": background}, samples=24, callbacks=callback)
+        assert sorted(os.listdir(last.parent)) == ["epoch=0-step=4.ckpt", "last.ckpt"]
+        assert rank() or (len(seen) > 20 and all(seen))
+        assert "_link_checkpoint" not in vars(callback)
+        seen.clear()
+
+
+def test_the_last_link_never_dangles(tmp_path):
+    run_ranks(2, _watch_the_link, tmp_path, init=False)
+
+
+class Frozen(Task):
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.0)
+
+    def on_train_start(self):
+        self.gate = hold_the_writer()
+
+    def on_train_end(self):
+        assert os.listdir() == []
+        self.trainer.strategy.barrier()
+        self.gate.set()
+
+
+def _save_one_name_twice():
+    callback = ModelCheckpoint(".", "same", every_n_train_steps=1, save_top_k=-1)
+    fit("ddp", Frozen(), {"async_save": True}, callbacks=callback)
+    assert [lockstep.load_checkpoint(name)["global_step"] for name in ("same.ckpt", "same-v1.ckpt")] == [1, 2]
+
+
+def test_a_name_that_is_being_written_is_taken():
+    run_ranks(2, _save_one_name_twice, init=False)
+
+
+class TrainableOnly(Awkward):
+    def on_save_checkpoint(self, checkpoint):
+        trainable = {
+            name for name, parameter in self.named_parameters(remove_duplicate=False) if parameter.requires_grad
+        }
+        checkpoint["state_dict"] = {key: value for key, value in checkpoint["state_dict"].items() if key in trainable}
+
+
+class LosesOne(TrainableOnly):
+    def on_load_checkpoint(self, checkpoint):
+        del checkpoint["state_dict"]["net.head.bias"]
+
+
+class EditsOnLoad(Awkward):
+    def on_load_checkpoint(self, checkpoint):
+        state = checkpoint["state_dict"]
+        state["net.head.weight"].mul_(2)
+        state["net.head.bias"] = state["net.head.bias"] + 1
+
+
+class Compiled(Awkward):
+    def __init__(self):
+        super().__init__()
+        self.net.blocks[0] = torch.compile(self.net.blocks[0], backend="eager")
+        self.net = torch.compile(self.net, backend="eager")
+
+
+def _hooks_and_keys(kind, form):
+    options = {"state_dict_type": form}
+    task = seeded(TrainableOnly)
+    fit(kind, task, options).save_checkpoint("trainable")
+    assert "net.stem.base.weight" not in lockstep.load_checkpoint("trainable")["state_dict"]
+    resumed = seeded(TrainableOnly)
+    with pytest.warns(UserWarning, match="only the trainable parameters. 3 other tensors"):
+        fit(kind, resumed, options, "trainable")
+    assert_weights(weights(resumed), weights(task))
+
+    task = seeded(Awkward)
+    fit(kind, task, options).save_checkpoint("whole")
+    expected, edited = weights(task), EditsOnLoad()
+    fit(kind, edited, options, "whole")
+    changes = {"net.head.weight": expected["net.head.weight"] * 2, "net.head.bias": expected["net.head.bias"] + 1}
+    assert_weights(weights(edited), expected | changes)
+
+    with torch.compiler.set_stance("force_eager"):
+        fit(kind, Compiled(), options, "whole").save_checkpoint("compiled")
+        fit(kind, Compiled(), options, "compiled").save_checkpoint("again")
+    for path in ("compiled", "again"):
+        for key in ("state_dict", "optimizer_states"):
+            assert_same(lockstep.load_checkpoint(path)[key], lockstep.load_checkpoint("whole")[key])
+
+    with pytest.raises(RuntimeError, match=r"Missing key.*net\.head\.bias"):
+        fit(kind, LosesOne(), options, "trainable")
+
+
+@pytest.mark.parametrize(("kind", "form"), [("fsdp", "sharded"), ("ddp", "full")])
+def test_trainable_parameters_only_edits_on_load_and_compiled_modules(kind, form):
+    run_ranks(2, _hooks_and_keys, kind, form, init=False)
+
+
+def _average_weights():
+    def run(path, epochs, form):
+        task = seeded(Task)
+        callbacks = [WeightAveraging(avg_fn=get_ema_avg_fn(0.7)), ModelCheckpoint(".", form)]
+        fit(
+            "fsdp",
+            task,
+            {"state_dict_type": form},
+            path,
+            max_epochs=epochs,
+            callbacks=callbacks[: 2 if epochs == 1 else 1],
+            enable_checkpointing=epochs == 1,
+        )
+        return weights(task)
+
+    expected = run(None, 2, "full")
+    for form in FORMS:
+        run(None, 1, form)
+        assert_weights(run(f"{form}.ckpt", 2, form), expected)
+
+
+def test_weight_averaging_resumes():
+    run_ranks(2, _average_weights, init=False)
+
+
+class PickleIO(TorchCheckpointIO):
+    def save_checkpoint(self, checkpoint, path, storage_options=None):
+        with open(f"{path}.{storage_options}", "wb") as file:
+            pickle.dump(checkpoint, file)
+
+    def load_checkpoint(self, path, map_location=None, weights_only=None):
+        with open(f"{path}.pickle", "rb") as file:
+            return pickle.load(file)
+
+    def remove_checkpoint(self, path):
+        os.remove(f"{path}.pickle")
+
+
+def _use_a_plugin():
+    for background in (False, True):
+        task, resumed = seeded(Awkward), Awkward()
+        trainer = fit("fsdp", task, {"async_save": background}, plugins=PickleIO())
+        trainer.save_checkpoint("a", storage_options="pickle")
+        trainer = fit("fsdp", resumed, path="a", plugins=PickleIO())
+        assert_weights(weights(resumed), weights(task))
+        assert_weights(PickleIO().load_checkpoint("a")["state_dict"], weights(task))
+        trainer.strategy.barrier()
+        trainer.strategy.remove_checkpoint("a")
+        trainer.strategy.barrier()
+        assert os.listdir() == []
+    with pytest.raises(TypeError, match="storage_options"):
+        fit("ddp", Task()).save_checkpoint("a", storage_options="pickle")
+    with pytest.raises(ValueError, match="PickleIO stores single files"):
+        fit("fsdp", Task(), {"state_dict_type": "sharded"}, plugins=PickleIO())
+
+
+def test_a_checkpoint_io_plugin_is_honoured():
+    run_ranks(2, _use_a_plugin, init=False)
+
+
+def _load_damaged():
+    trainer = fit("fsdp", seeded(Task), {"state_dict_type": "sharded"})
+    trainer.save_checkpoint("a")
+    if rank() == 0:
+        shutil.copy("a/__0_0.distcp", "a/__1_0.distcp")
+    trainer.strategy.barrier()
+    task = Task()
+    before = {key: value.clone() for key, value in task.state_dict().items()}
+    with pytest.raises(CheckpointError, match=r"__1_0\.distcp is damaged"):
+        fit("fsdp", task, path="a")
+    assert_weights(task.state_dict(), before)
+
+
+def test_damage_is_refused_before_any_weight_changes():
+    run_ranks(2, _load_damaged, init=False)
+
+
+def _save_on_one_rank():
+    trainer = fit("ddp", Task())
+    with pytest.raises(lockstep.LockstepError, match="rank 0: save_checkpoint"):
+        trainer.save_checkpoint("a") if rank() == 0 else trainer.strategy.barrier()
+    assert os.listdir() == []
+
+
+def test_a_save_on_some_ranks_raises_on_all():
+    run_ranks(2, _save_on_one_rank, init=False)
+
+
+class Raises(Task):
+    ranks = ()
+
+    def on_train_batch_start(self, batch, batch_idx):
+        if batch_idx == 1 and rank() in self.ranks:
+            raise ZeroDivisionError("the user's own")
+
+
+def _raise_while_training(folder, kind, ranks):
+    task = Raises()
+    task.ranks = ranks
+    saves = ModelCheckpoint(folder, "crash", save_on_exception=True, save_last=True)
+    fit(kind, task, {"async_save": True}, callbacks=[saves, OnExceptionCheckpoint(folder)])
+
+
+@pytest.mark.parametrize(("kind", "ranks"), [("ddp", [0]), ("ddp", [1]), ("fsdp", [0, 1]), ("fsdp", [0])])
+def test_saving_after_an_exception(tmp_path, kind, ranks):
+    outcomes = launch(2, _raise_while_training, tmp_path, kind, ranks, init=False, limit=40)
+    for index, outcome in enumerate(outcomes):
+        assert ("ZeroDivisionError" if index in ranks else "LockstepError") in outcome.error.split("\n    raise ")[-1]
+    if (kind, ranks) == ("fsdp", [0]):
+        assert os.listdir(tmp_path) == [] and "was not saved: the model is sharded" in outcomes[0].output
+    else:
+        assert sorted(os.listdir(tmp_path)) == ["crash.ckpt", "last.ckpt", "on_exception.ckpt"]
+        assert [lockstep.load_checkpoint(path)["global_step"] for path in tmp_path.iterdir()] == [1] * 3
+
+
+def _save_in_the_parent():
+    for form in FORMS:
+        task, strategy = Task(), lockstep.FSDPStrategy(start_method="fork", state_dict_type=form, async_save=True)
+        arguments = {**QUIET, "enable_checkpointing": True, "callbacks": ModelCheckpoint(form, "ranks")}
+        trainer = L.Trainer(accelerator="cpu", devices=2, strategy=strategy, max_epochs=1, **arguments)
+        trainer.fit(task, loader(12))
+        trainer.save_checkpoint(f"{form}/parent")
+        for name in ("ranks.ckpt", "parent"):
+            assert_weights(lockstep.load_checkpoint(f"{form}/{name}")["state_dict"], task.state_dict())
+
+
+def test_the_parent_of_forked_ranks_saves():
+    in_process(_save_in_the_parent)
