@@ -12,7 +12,7 @@ import socket
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 import torch.distributed as dist
@@ -29,7 +29,8 @@ from torch.optim import Optimizer
 from lightning_lockstep.agreement import gather, meet
 from lightning_lockstep.comm.backend import backend_for
 
-Hook = Callable[[Any, dist.GradBucket], Future[Tensor]]
+Bucket: TypeAlias = dist.GradBucket  # type: ignore[attr-defined]
+Hook: TypeAlias = Callable[[Any, Bucket], Future[Tensor]]
 
 _ORDERLY_HOOKS = (
     default_hooks.allreduce_hook,
@@ -77,6 +78,13 @@ class TorchHook:
         elif type(period) is not int or period < 1:
             raise ValueError(f"`model_averaging_period` must be a positive integer, not {period!r}.")
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A spawned rank unpickles before it has a process group, which PowerSGDState's own method asks for."""
+        others = (self.hook, self.wrapper, self.model_averaging_period)
+        if type(self.state) is PowerSGDState and self.state.process_group is None:
+            return _with_powersgd_state, (_slots_of(self.state), *others)
+        return TorchHook, (self.state, *others)
+
     @property
     def lets_replicas_differ(self) -> bool:
         return isinstance(self.state, PostLocalSGDState)
@@ -97,7 +105,7 @@ class TorchHook:
         waits = not orderly and backend_for(str(dist.get_backend(ddp.process_group)), device) != "nccl"
 
         # DDP judges a hook by its name and annotations: it refuses bf16 without nccl, and annotations in quotes.
-        def run(state: Any, bucket: dist.GradBucket) -> Future[Tensor]:
+        def run(state: Any, bucket: Bucket) -> Future[Tensor]:
             future = hook(state, bucket)
             if not isinstance(future, torch.Future):
                 raise TypeError(f"The DDP hook {name} must return a Future of a tensor, not {type(future).__name__}.")
@@ -121,14 +129,32 @@ class TorchHook:
             _averagers[optimizer].average_parameters(iter(parameters))
 
 
+def _slots_of(state: PowerSGDState) -> dict[str, Any]:
+    return {slot: getattr(state, slot) for slot in PowerSGDState.__slots__}
+
+
+def _from_slots(slots: dict[str, Any]) -> PowerSGDState:
+    state = object.__new__(PowerSGDState)
+    for slot, value in slots.items():
+        setattr(state, slot, value)
+    return state
+
+
+def _with_powersgd_state(slots: dict[str, Any], *others: Any) -> TorchHook:
+    return TorchHook(_from_slots(slots), *others)
+
+
 def _state_for(module: Module, state: PowerSGDState) -> PowerSGDState:
     """torch keys PowerSGD's buffers by bucket number, so a second module needs a state of its own."""
     if any(theirs is state and other is not module for other, theirs in _powersgd_states.items()):
-        shared, state = state, object.__new__(type(state))
-        for slot in PowerSGDState.__slots__:
-            setattr(state, slot, getattr(shared, slot))
-        state.rng, state.iter = copy.deepcopy(shared.rng), 0
-        state.error_dict, state.p_memory_dict, state.q_memory_dict = {}, {}, {}
+        unused = {
+            "iter": 0,
+            "rng": copy.deepcopy(state.rng),
+            "error_dict": {},
+            "p_memory_dict": {},
+            "q_memory_dict": {},
+        }
+        state = _from_slots(_slots_of(state) | unused)
     _powersgd_states[module] = state
     return state
 
@@ -137,7 +163,7 @@ def _once_buckets_settle(hook: Hook, process_group: dist.ProcessGroup) -> Hook:
     """A state that has been used before, as in a second `fit`, does not match the first buckets of a new wrapper."""
     passes = 0
 
-    def settled(state: Any, bucket: dist.GradBucket) -> Future[Tensor]:
+    def settled(state: Any, bucket: Bucket) -> Future[Tensor]:
         nonlocal passes
         if passes >= _SETTLING_PASSES:
             return hook(state, bucket)

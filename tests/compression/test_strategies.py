@@ -1,0 +1,227 @@
+"""`compression=` through the Trainer and Fabric. PowerSGD is linear, so N ranks must give what one process gives."""
+
+import copy
+import threading
+from dataclasses import replace
+
+import lightning as L
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+import lightning_lockstep as lockstep
+from benchmarks.link import LinkUnavailable, two_hosts
+from lightning_lockstep.comm import current_world
+from tests.compression.training import FRONTS, Job, Model, distance, make_strategy, make_trainer, train, train_alone
+from tests.support.ranks import in_process, run_ranks
+
+POWERSGD = lockstep.PowerSGD(rank=2, warmup_steps=1)
+ROUNDING = 1e-5
+PLAIN = Job()
+EVENTFUL = Job(batches=16, accumulate=2, clip=0.5, scaled=True, spoilt=(4, 9), idle=(6, 7, 11), zero=(2, 3))
+
+
+def compressing(shards=1):
+    """PowerSGD on the whole batch's gradients, for each shard's rows apart."""
+    group, compressors = current_world().group(torch.device("cpu")), [copy.deepcopy(POWERSGD) for _ in range(shards)]
+
+    def compress(gradients):
+        for shard, compressor in enumerate(compressors):
+            compressor.begin_backward(None)
+            compressor.all_reduce({name: gradient.chunk(shards)[shard] for name, gradient in gradients.items()}, group)
+            compressor.end_backward(())
+
+    return compress
+
+
+def oracle(job, shards=1):
+    compressed, dense = run_ranks(1, lambda: (train_alone(job, compressing(shards)), train_alone(job)))[0]
+    assert distance(compressed, dense) > 100 * ROUNDING
+    return compressed
+
+
+def agreed(results):
+    for theirs in results[1:]:
+        torch.testing.assert_close(theirs, results[0], rtol=0, atol=0)
+    return results[0]
+
+
+@pytest.mark.parametrize(
+    ("size", "nodes", "mode", "options"),
+    [
+        (2, 1, "DDP", {"shared_memory": False, "bucket_cap_mb": 0.005}),
+        (3, 1, "DDP", {"find_unused_parameters": True, "gradient_as_bucket_view": False}),
+        (2, 1, "NO_SHARD", {}),
+        (4, 2, "HYBRID_SHARD", {}),
+    ],
+)
+def test_powersgd_gives_the_weights_of_one_process(size, nodes, mode, options):
+    """Through accumulation, clipping, infs, a changing loss scale, and zero and missing gradients."""
+    job = replace(EVENTFUL, nodes=nodes)
+
+    def main():
+        return [train(front, make_strategy(front, mode, compression=POWERSGD, **options), job) for front in FRONTS]
+
+    expected = oracle(job, shards=2 if mode == "HYBRID_SHARD" else 1)
+    for result in agreed(run_ranks(size, main, nodes=nodes)):
+        assert distance(result, expected) < ROUNDING
+
+
+@pytest.mark.parametrize(
+    ("size", "nodes", "modes"),
+    [(2, 1, ["DDP", "SHARD_GRAD_OP", "NO_SHARD"]), (3, 1, ["FULL_SHARD"]), (4, 2, ["HYBRID_SHARD"])],
+)
+def test_casts_halve_the_bytes_in_every_mode(size, nodes, modes):
+    job = replace(EVENTFUL, nodes=nodes)
+
+    def main():
+        results = []
+        for mode in modes:
+            for front, name in [("trainer", "fp16"), ("fabric", "fp16"), ("fabric", "bf16")]:
+                strategy = make_strategy(front, mode, compression=name)
+                results.append((name == "fp16", train(front, strategy, job)))
+                assert 1.96 < strategy.comm_stats.compression_ratio <= 2.01
+        return results
+
+    expected = in_process(train_alone, job)
+    for is_fp16, result in agreed(run_ranks(size, main, nodes=nodes)):
+        assert 1e-6 < distance(result, expected) < (1e-4 if is_fp16 else 1e-3)
+
+
+@pytest.mark.parametrize(("size", "nodes", "mode"), [(3, 1, "DDP"), (4, 2, "HYBRID_SHARD")])
+def test_a_resumed_run_continues_bit_for_bit(size, nodes, mode):
+    job = Job(nodes=nodes)
+
+    def main():
+        for front, layout in zip(FRONTS, ["full", "sharded"], strict=True):
+            options = {"bucket_cap_mb": 0.005} if mode == "DDP" else {}
+
+            def strategy(front=front, layout=layout, options=options):
+                return make_strategy(front, mode, compression=POWERSGD, state_dict_type=layout, **options)
+
+            train(front, strategy(), replace(job, batches=3), save=f"{front}.ckpt")
+            assert distance(train(front, strategy(), job, resume=f"{front}.ckpt"), train(front, strategy(), job)) == 0
+
+    run_ranks(size, main, nodes=nodes)
+
+
+def test_another_world_size_keeps_the_summed_error(tmp_path):
+    def main(job, **files):
+        return [
+            train(front, make_strategy(front, compression=POWERSGD), job, **{k: v / front for k, v in files.items()})
+            for front in FRONTS
+        ]
+
+    run_ranks(3, lambda: main(Job(batches=3), save=tmp_path))
+    expected = oracle(PLAIN)
+    for result in agreed(run_ranks(2, lambda: main(PLAIN, resume=tmp_path))):
+        assert distance(result, expected) < ROUNDING
+
+
+class TakingTurns(Model):
+    """Each optimizer gets a backward pass of its own, while the other's parameters are toggled off."""
+
+    def __init__(self):
+        torch.set_default_dtype(torch.float64)
+        super().__init__(PLAIN)
+        self.automatic_optimization = False
+
+    def configure_optimizers(self):
+        parts = ([*self.blocks.parameters()], [*self.extra.parameters(), *self.head.parameters()])
+        return [torch.optim.SGD(part, lr=0.1) for part in parts]
+
+    def training_step(self, _):
+        for optimizer in self.optimizers():
+            with self.toggled_optimizer(optimizer):
+                optimizer.zero_grad()
+                self.manual_backward(self(self.current_epoch))
+                optimizer.step()
+
+
+def test_several_optimizers():
+    def alone():
+        model, compress = TakingTurns(), compressing()
+        for index in range(PLAIN.batches):
+            for optimizer in model.configure_optimizers():
+                model.zero_grad()
+                model(index).backward(inputs=optimizer.param_groups[0]["params"])
+                compress({name: p.grad for name, p in model.named_parameters() if p.grad is not None})
+                optimizer.step()
+        return model.state_dict()
+
+    def main():
+        model = TakingTurns()
+        make_trainer(lockstep.DDPStrategy(compression=POWERSGD), PLAIN).fit(model, DataLoader(range(1)))
+        return model.state_dict()
+
+    assert distance(agreed(run_ranks(2, main)), run_ranks(1, alone)[0]) < 1e-11
+
+
+class Signs(lockstep.Compressor):
+    def all_reduce(self, gradients, group):
+        for gradient in gradients.values():
+            votes = gradient.sign().to(torch.int8)
+            group.all_reduce(votes, "sum")
+            gradient.copy_(votes).mul_(0.01 / group.size)
+
+
+def test_a_users_own_class_and_the_modes_that_are_refused():
+    def main():
+        start = Model(PLAIN).state_dict()
+        for front in FRONTS:
+            strategy = make_strategy(front, compression=Signs())
+            assert distance(train(front, strategy, Job(batches=1)), start) == pytest.approx(0.001, rel=1e-3)
+            assert strategy.comm_stats.compression_ratio == 4
+            for mode, compression in [("FULL_SHARD", "powersgd"), ("SHARD_GRAD_OP", Signs())]:
+                with pytest.raises(ValueError, match="HYBRID_SHARD"):
+                    train(front, make_strategy(front, mode, compression=compression), PLAIN)
+
+    run_ranks(2, main)
+
+
+def test_communication_overlaps_the_backward_pass():
+    """The first layer's backward waits for a bucket's reduction, which must therefore run meanwhile."""
+    reduced = threading.Event()
+
+    class Announcing(lockstep.PowerSGD):
+        def all_reduce(self, gradients, group):
+            super().all_reduce(gradients, group)
+            reduced.set()
+
+    def main():
+        strategy = lockstep.fabric.DDPStrategy(compression=Announcing(2, 0), shared_memory=False, bucket_cap_mb=0.005)
+        fabric, bare, in_time = L.Fabric(accelerator="cpu", strategy=strategy, devices=2), Model(PLAIN), []
+        fabric.launch()
+        model = fabric.setup(bare)
+        fabric.backward(model(0))  # DDP starts with one bucket
+        reduced.clear()
+        bare.blocks[0][0].weight.register_hook(lambda _: in_time.append(reduced.wait(20)))
+        fabric.backward(model(1))
+        return in_time
+
+    assert run_ranks(2, main) == [[True], [True]]
+
+
+def test_comm_stats_agree_with_the_interface():
+    def main(link):
+        measured = {}
+        for name in (None, "fp16", lockstep.PowerSGD(rank=16, warmup_steps=0)):
+            strategy = lockstep.fabric.DDPStrategy(compression=name)
+            fabric = L.Fabric(accelerator="cpu", strategy=strategy, devices=1, num_nodes=2)
+            fabric.launch()
+            model, host = fabric.setup(torch.nn.Linear(1024, 1024)), link.hosts[fabric.global_rank]
+            fabric.barrier()
+            strategy.comm_stats.reset()
+            before = host.bytes_sent()
+            for _ in range(3):
+                fabric.backward(model(torch.ones(1024)).sum())
+            fabric.barrier()
+            measured[name] = sent = host.bytes_sent() - before
+            assert sent == pytest.approx(strategy.comm_stats.bytes, rel=0.1)
+            assert measured[None] / sent == pytest.approx(strategy.comm_stats.compression_ratio, rel=0.1)
+
+    try:
+        with two_hosts() as link:
+            run_ranks(2, main, link, nodes=2, init=False, before=lambda rank: link.hosts[rank].enter())
+    except LinkUnavailable as reason:
+        pytest.skip(str(reason))
