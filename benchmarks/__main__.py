@@ -50,7 +50,7 @@ def main(arguments=None):
 
 def run(suite, accelerator):
     start = time.monotonic()
-    results = race(suite.contestants, suite.laps, accelerator=accelerator, fresh=suite.fresh)
+    results = race(suite.contestants, suite.laps, suite.warm_up, accelerator, suite.fresh)
     readings = [figure.read(results) for figure in suite.figures if set(figure.contestants) <= results.keys()]
     return report.Outcome(suite.title, results, readings, time.monotonic() - start)
 

@@ -21,12 +21,16 @@ OURS = ("ddp", "full-shard")
 
 @dataclass(frozen=True)
 class Suite:
-    """With `fresh`, ranks are not forked, and their peak memory counts."""
+    """With `fresh`, ranks are not forked, and their peak memory counts.
+
+    Where a lap takes many seconds, one `warm_up` turn does: the median sets aside a slow second step.
+    """
 
     title: str
     contestants: dict[str, Contestant]
     figures: list[Figure]
     laps: int
+    warm_up: int = 2
     fresh: bool = False
 
 
@@ -43,7 +47,7 @@ def _safeguards(ranks):
         | enter("full-shard", "full-shard-unguarded", tag="@narrow", ranks=ranks, work=NARROW),
         [extra_milliseconds(f"{method}@mlp", f"{method}-unguarded@mlp", 1.0) for method in OURS]
         + [extra_milliseconds("full-shard@narrow", "full-shard-unguarded@narrow")],
-        laps=max(9, 40 // ranks),
+        laps=40 // ranks,
     )
 
 
@@ -54,6 +58,7 @@ def _more_ranks(ranks):
         [step_ratio(f"{method}@{ranks}", f"floor@{ranks}") for method in OURS]
         + [growth(f"{method}@{ranks}", method) for method in OURS],
         laps=3,
+        warm_up=1,
     )
 
 
@@ -89,13 +94,14 @@ SUITES = {
             step_ratio("shard-grad-op", "zero-2"),
             step_ratio("full-shard", "zero-3"),
         ],
-        laps=15,
+        laps=11,
     ),
     "compute-heavy": Suite(
         "The reference model with 1,024 tokens a rank",
         enter("floor", *OURS, "lightning-ddp", "lightning-fsdp2", work=COMPUTE_HEAVY),
         [step_ratio("ddp", "lightning-ddp"), step_ratio("full-shard", "lightning-fsdp2")],
         laps=3,
+        warm_up=1,
     ),
     "mlp": Suite(
         "An MLP of 100k parameters that logs three synced metrics a step",
@@ -153,6 +159,7 @@ SUITES = {
             *(step_ratio(f"{method}@2x2", "floor@2x2") for method in OURS),
         ],
         laps=3,
+        warm_up=1,
     ),
     "scale-tenfold-ddp": _tenfold("ddp"),
     "scale-tenfold-fsdp": _tenfold("full-shard"),

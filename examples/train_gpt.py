@@ -51,7 +51,7 @@ def parse():
     parser.add_argument("--accelerator", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--data", metavar="FILE", help="default: Python's language reference")
     parser.add_argument("--encoding", help="of the file; UTF-8, UTF-16 and UTF-32 are recognised without it")
-    parser.add_argument("--steps", type=int, default=800)
+    parser.add_argument("--steps", type=int, default=500)
     parser.add_argument("--batch", type=int, default=24, help="sequences a step, on all devices together")
     parser.add_argument("--prompt", default="The ", help="how the sample begins")
     parser.add_argument("--sample", type=int, default=300, metavar="BYTES", help="how long it is")
