@@ -3,7 +3,7 @@
 from lightning_lockstep import fabric, registry
 from lightning_lockstep.adapters.modules import no_sync
 from lightning_lockstep.agreement import Safeguards, gather_predictions
-from lightning_lockstep.checkpoint import load_checkpoint
+from lightning_lockstep.checkpoint import CheckpointError, load_checkpoint
 from lightning_lockstep.comm import LockstepError
 from lightning_lockstep.compression import Compressor, PowerSGD
 from lightning_lockstep.pytorch import DDPStrategy, FSDPStrategy
@@ -11,6 +11,7 @@ from lightning_lockstep.registry import register, unregister
 from lightning_lockstep.sharding import load_pretrained, shard, sharded_modules, summon_full_params
 
 __all__ = [
+    "CheckpointError",
     "Compressor",
     "DDPStrategy",
     "FSDPStrategy",

@@ -1,5 +1,6 @@
 """Every private name of torch that we touch. tests/test_torch_compat.py holds a contract for each."""
 
+import contextlib
 import copy
 import functools
 from collections import OrderedDict
@@ -69,6 +70,13 @@ def persistent_buffers(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
 
 def write_count(tensor: Tensor) -> int:
     return tensor._version
+
+
+def hide_fsdp_from_generate(module: nn.Module) -> None:
+    """Hugging Face's `generate` sees this flag and keeps ranks in step by collectives of its own, outside meetings."""
+    for inner in module.modules():
+        if hasattr(type(inner), "generate"):
+            vars(inner).pop("_is_fsdp_managed_module", None)
 
 
 def uncompiled(module: nn.Module) -> nn.Module:
@@ -197,6 +205,18 @@ class FsdpUnit:
             self._group._training_state = TrainingState.IDLE
             self._group._post_forward_indices.clear()
             self._group.comm_ctx.post_forward_order.clear()
+
+    @contextlib.contextmanager
+    def ignoring_module_parameters(self) -> Iterator[None]:
+        """FSDP2 takes over whatever is on the modules at its first forward pass, and after `load_state_dict`."""
+        fresh = [param for param in self._params if "reset_sharded_param" not in vars(param)]
+        for param in fresh:
+            param.reset_sharded_param = lambda: None
+        try:
+            yield
+        finally:
+            for param in fresh:
+                del param.reset_sharded_param
 
     def adopt_module_parameters(self) -> None:
         """Take over the DTensors that are on the modules now."""

@@ -48,7 +48,7 @@ def run_ranks(size, function, *args, **options):
     return [outcome.value for outcome in outcomes]
 
 
-def launch(size, function, *args, limit=90, init=True, nodes=1, before=None):
+def launch(size, function, *args, limit=60, init=True, nodes=1, before=None):
     """Each rank's `Outcome`. Fails if a rank is still there after `limit` seconds.
 
     Ranks see the environment that torchrun would give them, and share a temporary working folder. With `init` they
@@ -84,7 +84,7 @@ def launch(size, function, *args, limit=90, init=True, nodes=1, before=None):
         ended = _wait_for(processes, limit)
         outcomes = [_outcome(folder, rank, process, ended) for rank, process in enumerate(processes)]
     hung = [rank for rank in range(size) if rank not in ended]
-    assert not hung, f"ranks {hung} still ran after {limit} s\n" + "\n".join(o.output[-4000:] for o in outcomes)
+    assert not hung, f"ranks {hung} still ran after {limit} s\n" + "\n".join(map(_where_it_hangs, outcomes))
     return outcomes
 
 
@@ -100,6 +100,10 @@ def rank():
 
 def world_size():
     return int(os.environ.get("WORLD_SIZE", 1))
+
+
+def _where_it_hangs(outcome):
+    return outcome.output.rpartition("Current thread")[2][:3000]
 
 
 def _environment(rank, size, nodes, port):

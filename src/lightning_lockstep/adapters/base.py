@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from lightning_lockstep.adapters import lightning_compat
+from lightning_lockstep.adapters.modules import averagers
 from lightning_lockstep.adapters.processes import answer_for_children, keep_users_threads, share_cores
 from lightning_lockstep.agreement import Safeguards, Watch, meet
 from lightning_lockstep.checkpoint import wait_for_saves
@@ -146,11 +147,14 @@ class Strategy(_Lightning):  # type: ignore[misc]
     def _precision_in_use(self) -> Any:
         return self.precision if self.namespace.is_fabric else self.precision_plugin
 
-    def _new_averager(self) -> Averager:
-        scaler, device = getattr(self._precision_in_use, "scaler", None), self.root_device
-        if scaler is None:
-            return Averager(make_compressor(self._compressor))
-        return Averager(make_compressor(self._compressor), lambda: scaler.scale(torch.ones((), device=device)))
+    def _averager_for(self, module: nn.Module) -> Averager:
+        """Each module has a compressor of its own, for as long as it trains under this strategy."""
+        if module not in averagers or averagers[module].template is not self._compressor:
+            averagers[module] = Averager(self._compressor)
+        averager, scaler, device = averagers[module], getattr(self._precision_in_use, "scaler", None), self.root_device
+        averager.loss_scale = lambda: scaler and scaler.scale(torch.ones((), device=device))
+        averager.begun = False
+        return averager
 
     @property
     def _is_connected(self) -> bool:

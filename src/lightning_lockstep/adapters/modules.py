@@ -1,6 +1,7 @@
 """What the strategies do to a module that has been set up, whichever way that was."""
 
 import contextlib
+import weakref
 from collections.abc import Iterator
 
 from torch import nn
@@ -9,10 +10,13 @@ from torch.nn.parallel import DistributedDataParallel
 from lightning_lockstep import torch_compat
 from lightning_lockstep.comm import existing_world
 from lightning_lockstep.compression import Compressor
-from lightning_lockstep.replication import ReplicatedModule
+from lightning_lockstep.replication import Averager, ReplicatedModule
 from lightning_lockstep.sharding import ShardedModel, sharded_models
 
 Parallel = ReplicatedModule | ShardedModel
+
+# By unwrapped module: error feedback outlives the wrapper of one `fit`, for a checkpoint or the next `fit`.
+averagers: weakref.WeakKeyDictionary[nn.Module, Averager] = weakref.WeakKeyDictionary()
 
 
 def parallel_parts(module: nn.Module) -> list[Parallel]:
@@ -26,7 +30,8 @@ def unwrap(module: nn.Module) -> nn.Module:
 
 
 def compressor_of(module: nn.Module) -> Compressor | None:
-    return next((part.averager.compressor for part in parallel_parts(module)), None)
+    averager = next((part.averager for part in parallel_parts(module)), None) or averagers.get(unwrap(module))
+    return averager and averager.compressor
 
 
 def prepare_for_saving(module: nn.Module) -> None:

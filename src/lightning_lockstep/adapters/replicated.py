@@ -82,7 +82,7 @@ class Replicated(Strategy):
             wrapper = ReplicatedModule(
                 module,
                 device_ids=None if device.type == "cpu" else [device.index],
-                averager=self._new_averager(),
+                averager=self._averager_for(module),
                 torch_hook=self._torch_hook,
                 safeguards=self._safeguards,
                 **self._ddp_kwargs,

@@ -113,7 +113,7 @@ class Sharded(Strategy):
         precision = Precision.resolve(self._options.mixed_precision, autocast_dtype)
         model = shard_with(module, self._options, self._mesh, precision, self._safeguards, self._splits_root(module))
         model.safeguards = self._safeguards
-        model.reducer.averager = self._new_averager()
+        model.reducer.averager = self._averager_for(module)
         return module
 
     def _splits_root(self, module: nn.Module) -> bool:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from lightning_lockstep.agreement.models import bundles, unbundle
 from lightning_lockstep.comm import Group
-from lightning_lockstep.compression import Compressor
+from lightning_lockstep.compression import Compressor, make_compressor
 
 
 class UsageTracker:
@@ -57,9 +57,9 @@ def trainable(parameters: Iterable[nn.Parameter]) -> Iterator[None]:
 class Averager:
     """Takes means over ranks, through the compressor if there is one, and counts what that saves."""
 
-    def __init__(self, compressor: Compressor | None, loss_scale: Callable[[], Tensor | None] = lambda: None) -> None:
-        self.compressor = compressor
-        self.loss_scale = loss_scale
+    def __init__(self, template: Compressor | None) -> None:
+        self.template, self.compressor = template, make_compressor(template)
+        self.loss_scale: Callable[[], Tensor | None] = lambda: None
         self.begun = False
 
     def begin(self) -> None:

@@ -101,7 +101,7 @@ def shard_with(
     for module in root.modules():
         if any(isinstance(parameter, DTensor) for parameter in module.parameters()):
             vars(module)["apply"] = functools.partial(apply_to_whole, module)
-            vars(module)["zero_grad"] = functools.partial(_zero_grad, module)
+    torch_compat.hide_fsdp_from_generate(root)
     watch_optimizers()
     return model
 
@@ -198,9 +198,3 @@ def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False)
-
-
-def _zero_grad(module: nn.Module, *args: Any, **kwargs: Any) -> None:
-    for unit in filter(None, map(unit_of, module.modules())):
-        unit.drop_unreduced_gradients()
-    type(module).zero_grad(module, *args, **kwargs)

@@ -11,8 +11,8 @@ from torch.distributed.tensor import DTensor
 
 from lightning_lockstep.agreement import broadcast_tensors, meet
 from lightning_lockstep.comm import current_world
-from lightning_lockstep.sharding.tensor import gather_whole, own_part
-from lightning_lockstep.sharding.unit import unit_of
+from lightning_lockstep.sharding.tensor import ParameterService, gather_whole, own_part
+from lightning_lockstep.sharding.unit import Unit, unit_of
 from lightning_lockstep.torch_compat import local_tensor
 
 
@@ -83,7 +83,7 @@ def _summon(
 ) -> Iterator[None]:
     meet(f"summoning the parameters of {type(module).__name__}")
     with contextlib.ExitStack() as stack:
-        for unit in filter(None, map(unit_of, layers)):
+        for unit in _units_of(layers):
             stack.enter_context(unit.suspended(changes_shards=write is not None))
         summoned = _parameters_of(layers)
         for entry in summoned:
@@ -105,6 +105,13 @@ def _summon(
                     raise RuntimeError(f"{name} cannot change its shape once it is sharded. Resize it before set-up.")
                 write(entry.original, edited.detach().to(entry.original.device))
                 entry.original.requires_grad_(edited.requires_grad)
+
+
+def _units_of(layers: list[nn.Module]) -> list[Unit]:
+    """The units among `layers`, and those around them."""
+    services = (ParameterService.by_parameter.get(id(p)) for layer in layers for p in layer.parameters(recurse=False))
+    units = [*map(unit_of, layers), *(service.unit for service in services if service is not None)]
+    return [unit for unit in dict.fromkeys(units) if unit is not None]
 
 
 def _parameters_of(layers: Iterable[nn.Module]) -> list[_Summoned]:

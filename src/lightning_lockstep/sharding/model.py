@@ -3,6 +3,7 @@
 import contextlib
 import weakref
 from collections.abc import Iterator
+from typing import ClassVar
 
 import torch
 from torch import nn
@@ -21,7 +22,7 @@ from lightning_lockstep.sharding.unit import Unit, unit_of
 
 
 class ShardedModel:
-    live: "weakref.WeakSet[ShardedModel]" = weakref.WeakSet()
+    live: ClassVar["weakref.WeakSet[ShardedModel]"] = weakref.WeakSet()
 
     def __init__(self, root: nn.Module, options: ShardingOptions, precision: Precision, mesh: Mesh) -> None:
         """`root` and its units have been through `fully_shard`, by us or by the user."""
@@ -78,7 +79,7 @@ class ShardedModel:
         self.averager.end()
 
     def unsynced_parameters(self) -> list[nn.Parameter]:
-        held_back = [p for unit in self.units if unit.holds_gradients for p in unit.fsdp.parameters]
+        held_back = [p for unit in self.units for p in unit.held_back()]
         return [*held_back, *self._whole.unsynced().values()]
 
     def sync_gradients(self) -> None:

@@ -51,9 +51,8 @@ def adopt_optimizer(optimizer: optim.Optimizer) -> None:
             f"{type(optimizer).__name__} cannot work on sharded parameters. Use another optimizer, or strategy='ddp'."
         )
     vars(optimizer)[_ADOPTED] = True
-    _wrap(optimizer, "zero_grad", _zero_grad)
     if type(optimizer) in _ELEMENTWISE:
-        _wrap(optimizer, "step", _step_on_shards)
+        _step_on_shards(optimizer)
 
 
 def _state_for(parameter: Tensor, key: str, value: Any) -> Any:
@@ -66,45 +65,29 @@ def _state_for(parameter: Tensor, key: str, value: Any) -> Any:
     return value.to(parameter.device)
 
 
-def _wrap(optimizer: optim.Optimizer, name: str, wrapper: Callable[..., Any]) -> None:
-    """A bound method with the original's attributes, which is what schedulers expect to find."""
-    original = getattr(optimizer, name)
-
-    @functools.wraps(getattr(original, "__func__", original))
-    def method(self: optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
-        return wrapper(self, original, *args, **kwargs)
-
-    setattr(optimizer, name, types.MethodType(method, optimizer))
-
-
 def _after_step(optimizer: optim.Optimizer, args: Any, kwargs: Any) -> None:
     if _ADOPTED in vars(optimizer):
         for model in ShardedModel.live:
             model.free_gathered()
 
 
-def _zero_grad(optimizer: optim.Optimizer, zero_grad: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-    holding = [unit for model in ShardedModel.live for unit in model.units if unit.holds_gradients]
-    if holding:
-        ids = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
-        for unit in holding:
-            unit.drop_unreduced_gradients(ids)
-    with torch_compat.without_subclass_hooks():
-        zero_grad(*args, **kwargs)
-
-
-def _step_on_shards(
-    optimizer: optim.Optimizer, step: Callable[..., Any], closure: Callable[[], Any] | None = None
-) -> Any:
+def _step_on_shards(optimizer: optim.Optimizer) -> None:
     """DTensor's dispatch costs more than the update of a shard. The closure still sees the real parameters."""
-    with contextlib.ExitStack() as stack:
+    original = optimizer.step
 
-        def then_swap() -> Any:
-            loss = closure() if closure is not None else None
-            stack.enter_context(_plain_shards(optimizer))
-            return loss
+    # A bound method with the original's attributes is what schedulers expect to find.
+    @functools.wraps(getattr(original, "__func__", original))
+    def step(self: optim.Optimizer, closure: Callable[[], Any] | None = None) -> Any:
+        with contextlib.ExitStack() as stack:
 
-        return step(then_swap)
+            def then_swap() -> Any:
+                loss = closure() if closure is not None else None
+                stack.enter_context(_plain_shards(self))
+                return loss
+
+            return original(then_swap)
+
+    vars(optimizer)["step"] = types.MethodType(step, optimizer)
 
 
 @contextlib.contextmanager

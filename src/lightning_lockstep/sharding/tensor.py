@@ -10,7 +10,7 @@ averaging gather nothing.
 import warnings
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -21,7 +21,7 @@ from lightning_lockstep.agreement.meeting import meet, request
 from lightning_lockstep.comm import current_world
 from lightning_lockstep.torch_compat import local_tensor
 
-_READS_VALUES = {"tolist", "numpy", "item", "__array__"}
+_READS_VALUES = {"tolist", "numpy", "item", "__array__", "__getitem__"}
 _READS_TYPE_ONLY = {"to", "type_as"}
 # DTensor would fill every shard from the same random stream on CPU, and cannot index in place.
 _NEEDS_WHOLE_TENSOR = {
@@ -29,6 +29,7 @@ _NEEDS_WHOLE_TENSOR = {
     *("geometric_", "fill_diagonal_", "__setitem__"),
 }
 _LEFT_TO_DTENSOR = ("__set__", "_foreach_", "_fused_", "_has_", "is_", "backward")
+_WHEN_CLEARED = "_lockstep_when_cleared"
 _AUGMENTED = {"__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__", "__ipow__"}
 _ADVICE = "A sharded parameter was used outside its module's forward pass, which every rank must then do alike."
 
@@ -36,10 +37,10 @@ _ADVICE = "A sharded parameter was used outside its module's forward pass, which
 class ParameterService:
     """Lets a rank ask for a parameter that the others do not need. Its unit keeps it alive."""
 
-    by_parameter: "weakref.WeakValueDictionary[int, ParameterService]" = weakref.WeakValueDictionary()
+    by_parameter: ClassVar["weakref.WeakValueDictionary[int, ParameterService]"] = weakref.WeakValueDictionary()
 
-    def __init__(self, parameter: Tensor, name: str) -> None:
-        self.parameter, self.name, self.number = parameter, name, -1
+    def __init__(self, parameter: Tensor, name: str, unit: Any) -> None:
+        self.parameter, self.name, self.unit, self.number = parameter, name, unit, -1
         self.by_parameter[id(parameter)] = self
 
     def serve(self) -> None:
@@ -50,7 +51,7 @@ class ShardedTensor(DTensor):
     """See Note [Gather on demand]."""
 
     __slots__ = ()
-    # Such gradients reach `.grad` at any time in a backward pass, so reductions may no longer fill it in the background.
+    # Such gradients reach `.grad` at any time in a backward pass, so reductions must not fill it in the background.
     ever_differentiated = False
 
     @classmethod
@@ -60,9 +61,10 @@ class ShardedTensor(DTensor):
         if any(getattr(kind, "copies_into_shards", False) for kind in types):
             return NotImplemented  # a tensor that is still in a checkpoint reads only the rows that it must
         with torch_compat.without_subclass_hooks():
-            if (name := getattr(func, "__name__", "")) == "__get__":
-                return mark_sharded(func(*args))
-            return _call(func, name, args, kwargs or {})
+            if (name := getattr(func, "__name__", "")) != "__get__":
+                return _call(func, name, args, kwargs or {})
+            value = func(*args)
+            return func(_on_demand(args[0])) if _is_differentiable(value) else mark_sharded(value)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         copied = self.detach().clone().requires_grad_(self.requires_grad)
@@ -85,7 +87,22 @@ def mark_sharded(value: Any) -> Any:
     return value
 
 
-def like(sharded: DTensor, local: Tensor) -> DTensor:
+def when_cleared(gradient: Tensor, callback: Callable[[], None] | None) -> None:
+    """Call back when this gradient of a sharded parameter is zeroed or taken off it."""
+    vars(gradient)[_WHEN_CLEARED] = callback
+
+
+def _note_clearing(func: Any, name: str, args: tuple[Any, ...]) -> None:
+    if name == "__set__" and func.__self__.__name__ == "grad":
+        cleared = [args[0].grad] if args[1] is None else []
+    else:
+        cleared = [args[0]] if name == "zero_" else args[0] if name == "_foreach_zero_" else []
+    for gradient in cleared:
+        if (callback := getattr(gradient, _WHEN_CLEARED, None)) is not None:
+            callback()
+
+
+def like(sharded: Any, local: Tensor) -> DTensor:
     """`local` as this rank's part of a tensor laid out like `sharded`."""
     return torch_compat.wrap_local(local, sharded.device_mesh, sharded.placements, sharded.shape, sharded.stride())
 
@@ -117,6 +134,7 @@ def gather_whole(tensor: DTensor, device: torch.device | None = None) -> Tensor:
 
 
 def _call(func: Callable[..., Any], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    _note_clearing(func, name, args)
     if func is torch_compat.UNSCALE_GRADIENTS:
         return _unscale(*args)
     if name == "__set__" and func.__self__.__name__ == "data":  # type: ignore[attr-defined]
@@ -127,9 +145,8 @@ def _call(func: Callable[..., Any], name: str, args: tuple[Any, ...], kwargs: di
         return _convert(func(*args, **kwargs), DTensor, mark_sharded)
     if name in _READS_TYPE_ONLY and not isinstance(args[0], DTensor):
         return func(args[0], *_convert(args[1:], DTensor, local_tensor), **kwargs)
-    target = args[0] if args else kwargs.get("tensor")
-    writes = name in _AUGMENTED or name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
-    target = kwargs.get("out", target if writes else None)
+    first = args[0] if args else kwargs.get("tensor")
+    target = kwargs.get("out", first if _writes(name) else None)
     if isinstance(target, DTensor):
         if name == "copy_" and not isinstance(args[1], DTensor) and isinstance(args[1], Tensor):
             local_tensor(target).data.copy_(own_part(target, args[1].expand(target.shape)))
@@ -137,9 +154,56 @@ def _call(func: Callable[..., Any], name: str, args: tuple[Any, ...], kwargs: di
         if name in _NEEDS_WHOLE_TENSOR:
             return _edit_whole(target, func, args, kwargs)
         args, kwargs = _convert((args, kwargs), Tensor, lambda tensor: _replicated(tensor, target))
-    elif name in _READS_VALUES or _mixes((args, kwargs)):
-        args, kwargs = _convert((args, kwargs), DTensor, _on_demand)
-    return _convert(func(*args, **kwargs), DTensor, lambda out: mark_sharded(out) if out.ndim else _on_demand(out))
+        return func(*args, **kwargs)
+    if name not in _READS_VALUES and not _mixes((args, kwargs)):
+        result = func(*args, **kwargs)
+        if not _is_differentiable(result):
+            return _convert(result, DTensor, _completed)
+    whole_args, whole_kwargs = _convert((args, kwargs), DTensor, _on_demand)
+    result = func(*whole_args, **whole_kwargs)
+    if name == "__getitem__" and isinstance(args[0], DTensor) and not result.requires_grad:
+        result = result.as_subclass(_Excerpt)
+        result.origin = args
+    return result
+
+
+def _completed(result: DTensor) -> Tensor:
+    """A sum or norm over shards is the whole tensor's, at once. A single number is an ordinary tensor."""
+    if result.ndim == 0:
+        return _on_demand(result)
+    if any(placement.is_partial() for placement in result.placements):
+        result = _replicated(_on_demand(result), result)
+    marked: Tensor = mark_sharded(result)
+    return marked
+
+
+def _is_differentiable(result: Any) -> bool:
+    if isinstance(result, list | tuple):
+        return any(map(_is_differentiable, result))
+    return isinstance(result, DTensor) and result.grad_fn is not None
+
+
+def _writes(name: str) -> bool:
+    return name in _AUGMENTED or name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
+
+
+class _Excerpt(Tensor):
+    """What indexing gives. It is a copy, so an edit such as `weight[0].zero_()` has to be written back."""
+
+    origin: tuple[Any, ...]
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        target = args[0] if args else (kwargs or {}).get("tensor")
+        with torch_compat.without_subclass_hooks():
+            plain_args, plain_kwargs = _convert((args, kwargs or {}), cls, lambda t: t.as_subclass(Tensor))
+        result = func(*plain_args, **plain_kwargs)
+        if isinstance(target, cls) and _writes(getattr(func, "__name__", "")):
+            sharded, index = target.origin
+            sharded[index] = result if result is not None else plain_args[0]
+        return result
 
 
 def _mixes(value: Any) -> bool:
@@ -160,7 +224,7 @@ def _convert(value: Any, kind: type[Tensor], function: Callable[[Any], Any]) -> 
     return value
 
 
-def _replicated(tensor: Tensor, beside: DTensor) -> Tensor:
+def _replicated(tensor: Tensor, beside: DTensor) -> Any:
     if isinstance(tensor, DTensor) or tensor.ndim == 0:
         return tensor
     mesh = beside.device_mesh
@@ -186,8 +250,7 @@ def _on_demand(tensor: DTensor) -> Tensor:
 class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: DTensor, call: str) -> Tensor:
-        ctx.mesh, ctx.call = tensor.device_mesh, call
-        ctx.placements = [placement if placement.is_shard() else Replicate() for placement in tensor.placements]
+        ctx.tensor, ctx.call = tensor, call
         return gather_whole(tensor).detach()
 
     @staticmethod
@@ -196,8 +259,7 @@ class _Gather(torch.autograd.Function):
         mean = gradient.clone(memory_format=torch.contiguous_format)
         meet(f"the backward pass of {ctx.call}", advice=_ADVICE)
         current_world().group(mean.device).all_reduce(mean, "mean")
-        whole = torch_compat.wrap_local(mean, ctx.mesh, [Replicate()] * ctx.mesh.ndim, mean.shape, mean.stride())
-        return whole.redistribute(ctx.mesh, ctx.placements), None
+        return like(ctx.tensor, own_part(ctx.tensor, mean).clone()), None
 
 
 @torch.no_grad()

@@ -3,23 +3,28 @@
 Note [Shards outside]
 FSDP2 leaves gathered copies on a module for as long as it keeps them, so that `parameters()` yields temporaries, which
 an optimizer, `zero_grad` or `requires_grad_` would act on in vain. Here a module holds them only while it computes.
+
+Note [Held-back gradients]
+Under no-sync FSDP2 keeps whole gradients out of sight and `.grad` stays None, so `zero_grad` would not drop them. We put
+zeros there in their stead, and drop the hidden gradient when those are cleared, by whatever means.
 """
 
 import contextlib
 import sys
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from itertools import compress
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from lightning_lockstep import torch_compat
 from lightning_lockstep.agreement.meeting import meet, request, used_anywhere
 from lightning_lockstep.comm import current_world
-from lightning_lockstep.sharding.tensor import ParameterService, ShardedTensor, mark_sharded
+from lightning_lockstep.sharding.tensor import ParameterService, ShardedTensor, like, mark_sharded, when_cleared
 from lightning_lockstep.sharding.traffic import AllGather, ReduceScatter
 from lightning_lockstep.torch_compat import local_tensor
 
@@ -49,7 +54,7 @@ class Unit:
         self.label, self.number = "", -1
         self.services: list[ParameterService] = []
         self.successor: Unit | None = None
-        self.holds_gradients = False
+        self._stand_ins: dict[int, Tensor | None] = {}
         self._depth = 0
         self._shows_gathered = self._was_gathered = self._suspended = False
         self._handled: BaseException | None = None
@@ -67,7 +72,7 @@ class Unit:
         """Become part of `model`, whose parameters have `names` by their id."""
         self.model = model
         self.label = f"{path or 'the root'} ({type(self.module).__name__.removeprefix('FSDP')})"
-        self.services = [ParameterService(mark_sharded(p), names[id(p)]) for p in self.fsdp.parameters]
+        self.services = [ParameterService(mark_sharded(p), names[id(p)], self) for p in self.fsdp.parameters]
         if not self.services:
             return
         self.module.set_custom_reduce_scatter(ReduceScatter(model.reducer))
@@ -96,7 +101,8 @@ class Unit:
         self._show_shards()
         self._suspended = True
         try:
-            yield
+            with self.fsdp.ignoring_module_parameters():
+                yield
         finally:
             self._suspended = was_suspended
             if changes_shards and not was_suspended:
@@ -104,13 +110,9 @@ class Unit:
             if showed_gathered:
                 self.module.unshard()
 
-    def drop_unreduced_gradients(self, parameter_ids: set[int] | None = None) -> None:
-        """`zero_grad` cannot see the gradients that FSDP2 holds back under no-sync."""
-        if self.holds_gradients:
-            for index, parameter in enumerate(self.fsdp.parameters):
-                if parameter_ids is None or id(parameter) in parameter_ids:
-                    self.fsdp.drop_gradient(index)
-            self.holds_gradients = any(self.fsdp.has_gradients())
+    def held_back(self) -> list[nn.Parameter]:
+        """The parameters whose gradients wait for the end of no-sync."""
+        return list(compress(self.fsdp.parameters, self.fsdp.has_gradients())) if self._stand_ins else []
 
     @property
     def _mesh(self) -> Any:
@@ -183,7 +185,10 @@ class Unit:
         ran = self.fsdp.was_ever_gathered
         present = self.fsdp.has_gradients() if ran else [False] * len(self.services)
         reduces = self.fsdp.sync_settings[0]
-        self.holds_gradients = not reduces and any(present)
+        if reduces:
+            self._remove_stand_ins()
+        else:
+            self._place_stand_ins(present)
         if reduces and (any(present) or any(parameter.requires_grad for parameter in self.fsdp.parameters)):
             self._prepare_reduction(present)
         if self.fsdp.was_ever_gathered:
@@ -192,6 +197,23 @@ class Unit:
             self.module.unshard()
         else:
             self._show_shards()
+
+    def _place_stand_ins(self, present: list[bool]) -> None:
+        """See Note [Held-back gradients]."""
+        for index, parameter in compress(enumerate(self.fsdp.parameters), present):
+            if parameter.grad is None:
+                parameter.grad = self._stand_ins[index] = like(parameter, torch.zeros_like(local_tensor(parameter)))
+            self._stand_ins.setdefault(index, None)
+            when_cleared(parameter.grad, partial(self.fsdp.drop_gradient, index))
+
+    def _remove_stand_ins(self) -> None:
+        stand_ins, self._stand_ins = self._stand_ins, {}
+        for index, stand_in in stand_ins.items():
+            parameter = self.fsdp.parameters[index]
+            if parameter.grad is not None:
+                when_cleared(parameter.grad, None)
+                if parameter.grad is stand_in and not ShardedTensor.ever_differentiated:
+                    parameter.grad = None
 
     def _prepare_reduction(self, wanted: list[bool]) -> None:
         """All ranks reduce the gradients that any of them has. One that none has stays None."""

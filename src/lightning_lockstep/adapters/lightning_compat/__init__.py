@@ -1,4 +1,4 @@
-"""Every private name of Lightning that we touch. `contract.py` lists them, and a strategy checks them when it is made."""
+"""Every private name of Lightning that we touch. `contract.py` lists them, and each strategy checks them."""
 
 from lightning_lockstep.adapters.lightning_compat.contract import NAMESPACES, Namespace, check_contract
 from lightning_lockstep.adapters.lightning_compat.logs import guard_metrics

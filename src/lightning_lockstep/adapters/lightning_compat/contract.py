@@ -15,7 +15,7 @@ TRAINER_NAMES = {
     "strategies.ddp:DDPStrategy": "_configure_launcher _ddp_kwargs _layer_sync _process_group_backend _setup_model "
     "_start_method _timeout",
     "core.module:LightningModule": "_device_mesh",
-    "trainer.trainer:Trainer": "_data_connector _logger_connector _results _signal_connector _val_check_time_interval",
+    "trainer.trainer:Trainer": "_data_connector _logger_connector _results _signal_connector",
     "trainer.connectors.data_connector:_DataConnector": "_resolve_sampler",
     "trainer.connectors.signal_connector:_SignalConnector": "_sigterm_notifier_fn _slurm_sigusr_handler_fn",
     "trainer.connectors.logger_connector.logger_connector:_LoggerConnector": "epoch_end_reached on_batch_end "
@@ -24,7 +24,8 @@ TRAINER_NAMES = {
     "trainer.connectors.logger_connector.result:_ResultMetric": "_forward_cache has_reset is_tensor meta",
     "trainer.call:": "_call_strategy_hook",
     "loops.fit_loop:_FitLoop": "_data_fetcher max_batches setup_data",
-    "loops.training_epoch_loop:_TrainingEpochLoop": "_broadcast_sigterm_tensor _results _should_check_val_fx advance",
+    "loops.training_epoch_loop:_TrainingEpochLoop": "_broadcast_sigterm_tensor _results _should_check_val_fx "
+    "_val_check_time_interval advance",
     "loops.optimization.automatic:_AutomaticOptimization": "_training_step output_result_cls",
     "loops.evaluation_loop:_EvaluationLoop": "_data_fetcher _evaluation_step _has_run _is_sequential _max_batches "
     "_results _seen_batches_per_dataloader on_run_start reset setup_data",

@@ -168,9 +168,9 @@ def _syncs_itself(metric: Metric) -> bool:
 def guard_metrics(module: nn.Module, patches: Patches) -> None:
     """torchmetrics gathers without a meeting, and hangs if a rank that saw no sample has a state of another dtype."""
     for name, metric in module.named_modules():
-        if isinstance(metric, Metric) and _syncs_itself(metric) and not metric.dist_sync_on_step:
-            if metric.dist_sync_fn is None:
-                patches.set(metric, "dist_sync_fn", partial(_gather_state, name))
+        has_own_way = not isinstance(metric, Metric) or metric.dist_sync_on_step or metric.dist_sync_fn is not None
+        if not has_own_way and _syncs_itself(metric):
+            patches.set(metric, "dist_sync_fn", partial(_gather_state, name))
 
 
 def _gather_state(name: str, state: Tensor, group: Any = None) -> list[Tensor]:

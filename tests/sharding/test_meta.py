@@ -1,0 +1,122 @@
+"""Models that start on the meta device."""
+
+import pytest
+import torch
+import transformers
+from torch import nn
+
+import lightning_lockstep as lockstep
+from tests.support.ranks import launch, rank, run_ranks
+from tests.support.training import (
+    Net,
+    Task,
+    assert_like_one_process,
+    is_reference,
+    loader,
+    make_fabric,
+    make_trainer,
+    seeded,
+    sgd,
+    weights,
+)
+
+LLAMA = transformers.LlamaConfig(
+    vocab_size=50,
+    hidden_size=16,
+    intermediate_size=24,
+    num_hidden_layers=2,
+    num_attention_heads=2,
+    tie_word_embeddings=True,
+)
+Llama = transformers.LlamaForCausalLM
+
+
+class Initialised(Net):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.BatchNorm1d(2)
+        self.apply(self._init_weights)
+
+    def _init_weights(self, module):
+        if isinstance(module, nn.Linear):
+            nn.init.trunc_normal_(module.weight, std=0.3)
+
+
+def test_initialising_gives_the_weights_that_building_would():
+    class Late(Task):
+        def configure_model(self):
+            with torch.device("cpu" if is_reference() else "meta"):
+                self.net = seeded(Initialised)
+
+    def work():
+        task = Late()
+        make_trainer("fsdp").fit(task, loader())
+        fabric = make_fabric("fsdp")
+        with fabric.init_module(empty_init=not is_reference()):
+            net = seeded(Initialised)
+        assert net.stem.weight.is_meta != is_reference()
+        model, optimizer = fabric.setup(net, sgd(net.parameters()))
+        fabric.backward(model(torch.ones(1, 4)).sum())
+        optimizer.step()
+        return weights(task), weights(net)
+
+    assert_like_one_process(3, work)
+
+
+def test_real_tensors_survive_and_param_init_fn_is_used():
+    def work():
+        with torch.device("meta"):
+            net = Net()
+        net.blocks[0].up.bias = nn.Parameter(torch.arange(13.0))
+        net.register_buffer("table", torch.arange(3), persistent=False)
+
+        def fill(module):
+            for parameter in module.parameters(recurse=False):
+                nn.init.constant_(parameter, 7)
+
+        state = weights(lockstep.shard(net, param_init_fn=fill))
+        assert state.pop("blocks.0.up.bias").tolist() == list(range(13))
+        assert net.table.tolist() == [0, 1, 2]
+        assert all(value.eq(7).all() for value in state.values())
+
+    run_ranks(2, work)
+
+
+def test_rank_zero_alone_may_hold_the_weights():
+    def work():
+        with torch.device("meta" if rank() else "cpu"):
+            net = seeded(Net)
+        return weights(net if is_reference() else lockstep.shard(net))
+
+    assert_like_one_process(2, work, atol=0, init=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bool])
+def test_what_cannot_be_recovered_is_named_on_every_rank(dtype):
+    def work():
+        with torch.device("meta"):
+            net = Net()
+            net.blocks[1].register_buffer("mask", torch.ones(3, dtype=dtype), persistent=False)
+        lockstep.shard(net)
+
+    assert all("Nothing gives values to blocks.1.mask," in outcome.error for outcome in launch(2, work))
+
+
+def test_pretrained_weights_stream_into_shards_and_rotary_tables_are_rebuilt(tmp_path):
+    def work():
+        plain, tokens = seeded(Llama, LLAMA), torch.arange(12).view(2, 6)
+        if rank() == 0:
+            plain.save_pretrained(tmp_path, max_shard_size="8KB")
+        torch.distributed.barrier()
+        with torch.device("meta"):
+            model = Llama(LLAMA)
+        lockstep.load_pretrained(model, tmp_path)
+        lockstep.shard(nn.Sequential(model))
+        assert model.lm_head.weight is model.model.embed_tokens.weight
+        torch.testing.assert_close(model(tokens).logits, Llama.from_pretrained(tmp_path)(tokens).logits)
+        with pytest.raises(ValueError, match="holds no tensor of this Net"):
+            lockstep.load_pretrained(Net(), tmp_path)
+        with pytest.raises(FileNotFoundError, match="snapshot_download"):
+            lockstep.load_pretrained(model, "some/name")
+
+    run_ranks(3, work)
