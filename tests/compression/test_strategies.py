@@ -105,6 +105,15 @@ def test_a_resumed_run_continues_bit_for_bit(size, nodes, mode):
     run_ranks(size, main, nodes=nodes)
 
 
+@pytest.fixture
+def double_precision():
+    """Over steps, power iteration amplifies rounding. In fp64 that leaves room for a far stricter comparison."""
+    torch.set_default_dtype(torch.float64)
+    yield
+    torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.usefixtures("double_precision")
 def test_another_world_size_keeps_the_summed_error(tmp_path):
     def main(job, **files):
         return [
@@ -115,14 +124,13 @@ def test_another_world_size_keeps_the_summed_error(tmp_path):
     run_ranks(3, lambda: main(Job(batches=3), save=tmp_path))
     expected = oracle(PLAIN)
     for result in agreed(run_ranks(2, lambda: main(PLAIN, resume=tmp_path))):
-        assert distance(result, expected) < ROUNDING
+        assert distance(result, expected) < 1e-11
 
 
 class TakingTurns(Model):
     """Each optimizer gets a backward pass of its own, while the other's parameters are toggled off."""
 
     def __init__(self):
-        torch.set_default_dtype(torch.float64)
         super().__init__(PLAIN)
         self.automatic_optimization = False
 
@@ -138,6 +146,7 @@ class TakingTurns(Model):
                 optimizer.step()
 
 
+@pytest.mark.usefixtures("double_precision")
 def test_several_optimizers():
     def alone():
         model, compress = TakingTurns(), compressing()
