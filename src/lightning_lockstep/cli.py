@@ -64,20 +64,21 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _verify(arguments: argparse.Namespace) -> None:
-    source, version = _verified(arguments)
-    if version is None:
-        print(f"{source.name}: no damage found. It is not a lockstep checkpoint, so its checksums cover less, if any.")
-    else:
-        print(f"{source.name}: whole, format {version}")
+    with _verified(arguments) as (source, version):
+        if version is None:
+            print(f"{source.name}: no damage found, but lockstep did not write it, and not all of it has a checksum")
+        else:
+            print(f"{source.name}: whole, format {version}")
 
 
 def _inspect(arguments: argparse.Namespace) -> None:
-    source, version = _verified(arguments)
-    checkpoint = _read(source, arguments)
-    files = [source / name for name in source.children()] if source.is_folder() else [source]
+    with _verified(arguments) as (source, version):
+        checkpoint = _read(source, arguments)
+        files = [source / name for name in source.children()] if source.is_folder() else [source]
+        size = _size(sum(file.size() for file in files))
     form = f"sharded folder of {len(files)} files" if source.is_folder() else "single file"
     origin = "not written by lockstep" if version is None else f"format {version}"
-    print(f"{source.name}: {form}, {_size(sum(file.size() for file in files))}, {origin}")
+    print(f"{source.name}: {form}, {size}, {origin}")
     width = max((len(str(key)) for key in checkpoint), default=0)
     for key, value in checkpoint.items():
         print(f"  {key!s:<{width}}  {_summary(key, value)}")
@@ -95,7 +96,8 @@ def _consolidate(arguments: argparse.Namespace) -> None:
         raise CheckpointError(f"{output.name} is a folder. Name a file, such as {(output / 'model.safetensors').name}.")
     if output.exists() and not arguments.force:
         raise CheckpointError(f"{output.name} exists. Choose another name, or pass --force.")
-    checkpoint = _read(_verified(arguments)[0], arguments)
+    with _verified(arguments) as (source, _):
+        checkpoint = _read(source, arguments)
     weights = _weights(checkpoint, arguments.key, arguments.strip_prefix) if weights_alone else None
     with _progress("writing") as progress, replacing(output) as new, new.create() as stream:
         if weights is None:
@@ -144,11 +146,16 @@ def _tensors_in(value: Any) -> dict[str, Tensor]:
     return {name: item for name, item in items if isinstance(name, str) and isinstance(item, Tensor)}
 
 
-def _verified(arguments: argparse.Namespace) -> tuple[Location, int | None]:
+@contextlib.contextmanager
+def _verified(arguments: argparse.Namespace) -> Iterator[tuple[Location, int | None]]:
     source = Location.of(arguments.checkpoint)
     loading.recover(source)
-    with _progress("verifying") as progress:
-        return source, loading.verify(loading.find(source), progress)
+    with contextlib.ExitStack() as stack:
+        with _progress("fetching") as progress:
+            source = stack.enter_context(loading.at_hand(source, progress))
+        with _progress("verifying") as progress:
+            version = loading.verify(source, progress)
+        yield source, version
 
 
 def _read(source: Location, arguments: argparse.Namespace) -> dict[str, Any]:

@@ -11,12 +11,25 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from torch import nn
 from torch.distributed.fsdp import fully_shard
+from torch.utils.data import DataLoader, DistributedSampler
 
 import lightning_lockstep as lockstep
 from tests.checkpoint.helpers import FORMS
 from tests.checkpoint.models import Awkward, TwoOptimizers, grouped_adamw
-from tests.support.ranks import in_process, run_ranks
-from tests.support.training import QUIET, Block, Net, Task, batches, loader, make_fabric, make_trainer, seeded, weights
+from tests.support.ranks import in_process, rank, run_ranks
+from tests.support.training import (
+    QUIET,
+    Block,
+    Net,
+    Task,
+    batches,
+    dataset,
+    loader,
+    make_fabric,
+    make_trainer,
+    seeded,
+    weights,
+)
 
 KINDS = ("ddp", "fsdp")
 OURS = [f"{kind}-{form}" for kind in KINDS for form in FORMS]
@@ -75,7 +88,8 @@ def _trainer_save(folder):
         arguments = {**QUIET, "enable_checkpointing": True, "callbacks": callback}
         trainer = L.Trainer(accelerator="cpu", devices=2, strategy=strategy, max_epochs=1, **arguments)
         torch.manual_seed(0)
-        trainer.fit(Grouped(), batches(SAMPLES))  # stock Lightning would shuffle a DataLoader
+        data = dataset(SAMPLES)
+        trainer.fit(Grouped(), DataLoader(data, 3, sampler=DistributedSampler(data, 2, rank(), shuffle=False)))
 
 
 def _model_for(name):

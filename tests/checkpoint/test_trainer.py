@@ -5,9 +5,11 @@ import pickle
 import shutil
 import sys
 
+import fsspec
 import lightning as L
 import pytest
 import torch
+from fsspec.implementations.local import LocalFileSystem
 from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint, WeightAveraging
 from lightning.pytorch.plugins import TorchCheckpointIO
 from torch.optim.swa_utils import get_ema_avg_fn
@@ -60,6 +62,31 @@ def test_top_k_best_and_last_work_with_folders(tmp_path):
     run_ranks(2, _keep_the_best, tmp_path, init=False)
 
 
+class Remote(LocalFileSystem):
+    """Stands in for a store that all ranks reach, and that we may use through fsspec only."""
+
+    protocol = "remote"
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return super()._strip_protocol(str(path).removeprefix("remote://"))
+
+
+def _use_urls(folder):
+    fsspec.register_implementation("remote", Remote)
+    for form in FORMS:
+        task, resumed = seeded(Task), Task()
+        callback = ModelCheckpoint(f"remote://{folder}/{form}", every_n_train_steps=1, save_last=True)
+        fit("fsdp", task, {"state_dict_type": form}, callbacks=callback)
+        assert sorted(os.listdir(folder / form)) == ["epoch=0-step=2.ckpt", "last.ckpt"]
+        fit("fsdp", resumed, path=callback.last_model_path)
+        assert_weights(weights(resumed), weights(task))
+
+
+def test_fsspec_urls(tmp_path):
+    run_ranks(2, _use_urls, tmp_path, init=False)
+
+
 def _watch_the_link(folder):
     """Looks at the link before every change to the disk, from whichever thread makes it."""
     seen = []
@@ -97,7 +124,7 @@ class Frozen(Task):
 
 
 def _save_one_name_twice():
-    callback = ModelCheckpoint(".", "same", every_n_train_steps=1, save_top_k=-1)
+    callback = ModelCheckpoint(".", "same", monitor="step", every_n_train_steps=1, save_top_k=2)
     fit("ddp", Frozen(), {"async_save": True}, callbacks=callback)
     assert [lockstep.load_checkpoint(name)["global_step"] for name in ("same.ckpt", "same-v1.ckpt")] == [1, 2]
 

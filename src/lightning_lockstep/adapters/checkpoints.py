@@ -1,6 +1,7 @@
 """What the Trainer's and Fabric's checkpoints have in common."""
 
 import logging
+import os
 import sys
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
@@ -64,7 +65,7 @@ class Checkpoints:
         if not self._saving_alone and existing_world() is not None:
             for module in modules.values():
                 prepare_for_saving(module)
-            compressors = {key: (c, unwrap(m)) for key, m in modules.items() if (c := compressor_of(m)) is not None}
+            compressors = {key: (c, unwrap(m)) for key, m in modules.items() if (c := compressor_of(m))}
         if rank_state is not None:
 
             def own_state() -> dict[str, Any]:
@@ -126,7 +127,9 @@ class Checkpoints:
         return False
 
     def _save_options(self, path: Path, storage_options: Any) -> saving.SaveOptions:
-        sharded, background = self._state_dict_type == "sharded", self._saves_in_background()
+        sharded = self._state_dict_type == "sharded"
+        # On SLURM, Lightning requeues the job as soon as this save returns.
+        background = self._saves_in_background() and not os.path.basename(path).startswith("hpc_ckpt_")
         if not self._has_custom_io():
             if storage_options is not None:
                 raise TypeError(

@@ -59,6 +59,7 @@ class FitPosition:
             "batches": done,
             "length": trainer.num_training_batches,
             "ended": bool(ended),
+            "in_step": in_step,
             "left": left,
             "random": self._random_state(),
             "loaders": self._loader_states(ended),
@@ -69,6 +70,7 @@ class FitPosition:
     def load_state_dicts(self, positions: list[dict[str, Any] | None]) -> None:
         """Takes every saving rank's. Lightning has restored its loops by now."""
         if positions[0] is None or self._has_started:  # the Tuner's callbacks restore in the middle of a run
+            self._pass = positions[0] and positions[0]["pass"]
             return
         same_size = len(positions) == self._trainer.world_size
         own = positions[self._trainer.global_rank if same_size else 0]
@@ -84,7 +86,7 @@ class FitPosition:
         self._set_epochs(epoch + 1, epoch + 1 if is_over else epoch)
 
     def on_train_start(self) -> None:
-        self._has_started = True
+        self._has_started, self._final_loader_states = True, None
         if (saved := self._resume) is None:
             return
         self._loop.last_reload = saved["last_reload"]
@@ -149,6 +151,12 @@ class FitPosition:
             warn_of_repeats(stateless[0], count)
         fetcher.fetched += count
         self._epoch_loop.batch_progress.current.increment_by(count)
+        if saved["in_step"]:
+            warn(
+                "The checkpoint was saved in the middle of a step. The step is done again, with other random numbers, "
+                "and a stateful loader has gone past its batch.",
+                stacklevel=2,
+            )
         if self._loop.is_accumulating():
             warn(
                 "The checkpoint was saved while gradients were being accumulated, and gradients are not saved. "

@@ -62,7 +62,7 @@ class TrainerCheckpoints(Checkpoints, _Base):
             # The writer has logged its error, which must not hide the one that ends the run.
             with contextlib.suppress(Exception) if is_failing else contextlib.nullcontext():
                 self._remove_what_waited()
-                self.wait_for_saves()
+                saving.finish_saving()
         finally:
             if self._hooks is not None:
                 self._hooks.close()
@@ -136,8 +136,7 @@ class TrainerCheckpoints(Checkpoints, _Base):
         return unwrap(self.lightning_module)
 
     def _wrapped_modules(self) -> dict[str, nn.Module]:
-        assert self.model is not None
-        return {"state_dict": self.model}
+        return {} if self.model is None else {"state_dict": self.model}
 
     def _replace(self, owner: object, name: str, method: Callable[..., Any]) -> None:
         """Until teardown, and for this one object."""

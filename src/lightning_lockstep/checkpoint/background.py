@@ -10,6 +10,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
 from lightning_lockstep.checkpoint.plan import Plan
+from lightning_lockstep.checkpoint.snapshot import Snapshot
 from lightning_lockstep.checkpoint.team import alone
 from lightning_lockstep.comm import Group, World, current_world
 
@@ -33,7 +34,7 @@ class Writer:
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="lockstep-checkpoint")
         self._jobs: list[_Job] = []
         self._teams: weakref.WeakKeyDictionary[World, Group] = weakref.WeakKeyDictionary()
-        self._snapshot: Callable[[], Plan | None] = lambda: None
+        self._snapshot = Snapshot()
         self.error: BaseException | None = None
 
     def team(self, foreground: Group) -> Group:
@@ -46,13 +47,11 @@ class Writer:
         return self._teams[world]
 
     def snapshot(self, plan: Plan) -> None:
-        """A rank holds one snapshot at most: it waits for the last, unless nothing has changed, as with `save_last`."""
-        earlier = self._snapshot()
-        if earlier is not None and not plan.supplies_same_as(earlier):
-            earlier = None
-            self._finish()
-        plan.snapshot(earlier)
-        self._snapshot = weakref.ref(plan)
+        self._snapshot.take(plan, self._finish)
+
+    def free_snapshot(self) -> None:
+        """Jobs that still read it keep it alive."""
+        self._snapshot = Snapshot()
 
     def submit(self, job: Callable[[], None], path: str | None = None) -> None:
         """`path` is what the job creates."""
@@ -63,7 +62,7 @@ class Writer:
                     job()
             except BaseException as error:
                 log.error(f"A checkpoint job in the background failed: {error}")
-                self.error = error.with_traceback(None)  # its frames hold the snapshot
+                self.error = error
 
         self._jobs = [*(job for job in self._jobs if not job.done.done()), _Job(path, self._thread.submit(run))]
 

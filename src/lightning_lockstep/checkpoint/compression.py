@@ -35,7 +35,7 @@ def residual_pieces(compressor: Compressor, module: nn.Module, team: Group) -> d
     pieces = {}
     for name, (replica, replicas) in _replicas({name: parameters[name][1] for name in dtypes}, team).items():
         shard = parameters[name][1]
-        local = residuals[name] if name in residuals else torch.zeros(shard.box.sizes, dtype=dtypes[name])
+        local = residuals[name] if name in residuals else torch.zeros(shard.box.sizes, dtype=dtypes[name], device="cpu")
         pieces[name] = Piece(local.unsqueeze(0), (replicas, *shard.shape), (replica, *shard.box.offsets))
     return pieces
 
@@ -58,7 +58,7 @@ def load_compressor(
         stack, shard = saved[name], shards[name]
         if tuple(stack.shape[1:]) != shard.shape:
             continue  # loading the weights has refused this parameter, or a hook has replaced it
-        own = torch.empty((1, *shard.box.sizes), dtype=stack.dtype)
+        own = torch.empty((1, *shard.box.sizes), dtype=stack.dtype, device="cpu")
         rows = [Box((index, *shard.box.offsets), tuple(own.shape)) for index in range(len(stack))]
         if len(rows) == replicas:
             read_box(stack, rows[replica], own)

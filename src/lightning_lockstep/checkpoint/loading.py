@@ -1,12 +1,16 @@
 """Opens a checkpoint of either form, ours or stock Lightning's."""
 
+import contextlib
+import dataclasses
 import errno
 import os
 import socket
+import tempfile
+from collections.abc import Iterator
 from typing import Any
 
 from lightning_lockstep.checkpoint import folder_reader, single_file
-from lightning_lockstep.checkpoint.format import Progress, no_progress
+from lightning_lockstep.checkpoint.format import BLOCK_BYTES, Progress, no_progress
 from lightning_lockstep.checkpoint.location import Location
 from lightning_lockstep.checkpoint.saving import Path, wait_for_saves
 from lightning_lockstep.checkpoint.staging import clear_leftovers
@@ -30,11 +34,13 @@ def open_checkpoint(path: Path, team: Group, weights_only: bool | None) -> Any:
     source = Location.of(path)
     doing = f"Loading {source.name}"
     together(team, doing, lambda: recover(source) if team.rank == 0 else None)
-    # Ranks that read the same bytes share the checking. Each host may have its own copy of a single file.
-    seen = agree(team, doing, lambda: (source.path, None if find(source).is_folder() else socket.gethostname()))
-    peers = [rank for rank, theirs in enumerate(seen) if theirs == seen[team.rank]]
-    together(team, doing, lambda: verify(source, no_progress, peers.index(team.rank), len(peers)))
-    return together(team, doing, lambda: read(source, weights_only))
+    with contextlib.ExitStack() as stack:
+        near = together(team, doing, lambda: stack.enter_context(at_hand(source)))
+        # Ranks that read the same bytes share the checking. Each host may have its own copy of a single file.
+        seen = agree(team, doing, lambda: (near.path, None if near.is_folder() else socket.gethostname()))
+        peers = [rank for rank, theirs in enumerate(seen) if theirs == seen[team.rank]]
+        together(team, doing, lambda: verify(near, no_progress, peers.index(team.rank), len(peers)))
+        return together(team, doing, lambda: read(near, weights_only))
 
 
 def recover(source: Location) -> None:
@@ -42,10 +48,20 @@ def recover(source: Location) -> None:
         clear_leftovers(source)
 
 
-def find(source: Location) -> Location:
+@contextlib.contextmanager
+def at_hand(source: Location, progress: Progress = no_progress) -> Iterator[Location]:
+    """A remote file is fetched first. What is mapped of the copy outlives it."""
     if not (source.is_file() or source.is_folder()):
         raise FileNotFoundError(errno.ENOENT, f"Checkpoint file not found: {source.name}")
-    return source
+    if source.is_local or source.is_folder():
+        yield source
+        return
+    with tempfile.NamedTemporaryFile() as copy, source.open() as stream:
+        while block := stream.read(BLOCK_BYTES):
+            copy.write(block)
+            progress(len(block), getattr(stream, "size", None) or 0)
+        copy.flush()
+        yield dataclasses.replace(Location.of(copy.name), name=source.name)
 
 
 def verify(source: Location, progress: Progress, share: int = 0, shares: int = 1) -> int | None:

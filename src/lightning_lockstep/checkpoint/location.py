@@ -25,6 +25,7 @@ class Location:
         if "://" not in name:
             return cls(LocalFileSystem(), os.path.abspath(os.path.expanduser(name)), name)
         fs, inner = url_to_fs(name)
+        fs.invalidate_cache()  # other ranks may have written since
         return cls(fs, inner.rstrip("/"), name)
 
     def __truediv__(self, child: str) -> "Location":

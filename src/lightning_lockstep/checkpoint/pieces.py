@@ -109,3 +109,9 @@ def as_bytes(tensor: Tensor) -> Tensor:
 def memory_of(data: Tensor) -> memoryview:
     """Of a contiguous CPU tensor, which must stay alive. `.numpy()` would forbid resizing the tensor for good."""
     return memoryview((ctypes.c_ubyte * data.nbytes).from_address(data.data_ptr())).cast("B")
+
+
+def as_words(tensor: Tensor) -> Tensor:
+    """The tensor's bits, as the widest integers that fit."""
+    data = as_bytes(tensor.detach())
+    return data if data.numel() % 8 or data.storage_offset() % 8 or not data.numel() else data.view(torch.int64)

@@ -1,8 +1,5 @@
 """Who writes what. Rank 0's checkpoint is the one that is saved; the other ranks add their parts of its tensors."""
 
-import contextlib
-import copy
-import mmap
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -12,13 +9,11 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from lightning_lockstep.checkpoint.format import CheckpointError
-from lightning_lockstep.checkpoint.pieces import Box, Piece, as_bytes, is_dense, piece_of, tile
+from lightning_lockstep.checkpoint.pieces import Box, Piece, as_bytes, as_words, is_dense, piece_of, tile
 from lightning_lockstep.checkpoint.stored import StoredTensor, identity, in_memory, release
 from lightning_lockstep.checkpoint.team import agree
 from lightning_lockstep.checkpoint.tree import Keys, dotted, leaves, map_leaves
 from lightning_lockstep.comm import Group
-
-_ALIGNMENT = 64
 
 
 @dataclass(eq=False)
@@ -52,7 +47,7 @@ class _Offer:
     tied_to: Keys
 
 
-@dataclass
+@dataclass(eq=False)
 class Plan:
     """`skeleton` is the checkpoint with an entry in place of each large tensor."""
 
@@ -63,13 +58,13 @@ class Plan:
         """The tensor's bytes in order, on rank 0 or `everywhere`. Every rank must run it to its end."""
         receives = everywhere or team.rank == 0
         in_order = all(box.is_one_run(entry.shape) for box, _ in entry.parts)
-        whole = torch.empty(entry.shape, dtype=entry.dtype) if receives and not in_order else None
+        whole = torch.empty(entry.shape, dtype=entry.dtype, device="cpu") if receives and not in_order else None
         for box, rank in entry.parts:
             travels = everywhere or rank != 0
             if rank == team.rank:
                 data = as_bytes(entry.read())
             else:
-                data = torch.empty(box.numel * entry.dtype.itemsize if travels else 0, dtype=torch.uint8)
+                data = torch.empty(box.numel * entry.dtype.itemsize if travels else 0, dtype=torch.uint8, device="cpu")
             if travels:
                 team.broadcast(data, rank)
             if whole is not None:
@@ -90,35 +85,9 @@ class Plan:
         def fill(keys: Keys, leaf: Any) -> Any:
             if not isinstance(leaf, Entry):
                 return leaf
-            return tensors[leaf] if leaf.parts else torch.empty(leaf.shape, dtype=leaf.dtype)
+            return tensors[leaf] if leaf.parts else torch.empty(leaf.shape, dtype=leaf.dtype, device="cpu")
 
         return map_leaves(fill, self.skeleton) if everywhere or team.rank == 0 else None
-
-    def snapshot(self, earlier: "Plan | None" = None) -> None:
-        """Copy what this rank supplies, so that training can go on. A copy of `earlier` is shared if it is current."""
-        tensors = {id(leaf): leaf for _, leaf in leaves(self.skeleton) if is_dense(leaf) and not leaf.is_leaf}
-        self.skeleton = copy.deepcopy(self.skeleton, {key: tensor.detach().clone() for key, tensor in tensors.items()})
-        if earlier is not None:
-            for entry, old in zip(self.entries, earlier.entries, strict=True):
-                entry.local = old.local
-            return
-        own = [(entry, entry.local) for entry in self.entries if entry.local is not None]
-        sizes = [-(-local.nbytes // _ALIGNMENT) * _ALIGNMENT for _, local in own]
-        memory, offset = _allocate(sum(sizes)), 0
-        for (entry, local), size in zip(own, sizes, strict=True):
-            room = torch.frombuffer(memory, dtype=torch.uint8, count=local.nbytes, offset=offset)
-            entry.local = room.view(local.dtype).view(local.shape).copy_(local)
-            offset += size
-
-    def supplies_same_as(self, other: "Plan") -> bool:
-        def same(one: Tensor | None, two: Tensor | None) -> bool:
-            if one is None or two is None:
-                return one is two
-            alike = one.shape == two.shape and one.dtype == two.dtype
-            return alike and torch.equal(_words(one.cpu()), _words(two))
-
-        pairs = zip(self.entries, other.entries, strict=False)
-        return len(self.entries) == len(other.entries) and all(same(one.local, two.local) for one, two in pairs)
 
 
 def make_plan(checkpoint: dict[str, Any], bulk: Collection[str], team: Group, spread: bool) -> Plan:
@@ -138,7 +107,7 @@ def make_plan(checkpoint: dict[str, Any], bulk: Collection[str], team: Group, sp
             elif keys[0] in bulk and is_dense(leaf):
                 # Nothing promises that plain tensors agree between ranks.
                 piece = piece_of(leaf)
-                fingerprint = int(_words(leaf).sum()) if spread and team.size > 1 else team.rank
+                fingerprint = int(as_words(leaf).sum()) if spread and team.size > 1 else team.rank
             else:
                 continue
             pieces[keys] = piece
@@ -178,17 +147,3 @@ def make_plan(checkpoint: dict[str, Any], bulk: Collection[str], team: Group, sp
 
 def _describes(offer: _Offer, wanted: _Offer) -> bool:
     return (offer.shape, offer.dtype, offer.fingerprint) == (wanted.shape, wanted.dtype, wanted.fingerprint)
-
-
-def _words(tensor: Tensor) -> Tensor:
-    """The tensor's bits, as the widest integers that fit."""
-    data = as_bytes(tensor.detach())
-    return data if data.numel() % 8 or data.storage_offset() % 8 or not data.numel() else data.view(torch.int64)
-
-
-def _allocate(size: int) -> mmap.mmap:
-    memory = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE)
-    # With small pages, most of a snapshot's time goes into page faults.
-    with contextlib.suppress(AttributeError, OSError):
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return memory

@@ -15,7 +15,7 @@ def random_state(device: torch.device, loaders: Iterable[object] = ()) -> dict[s
     """Of Python, NumPy and torch, and of the generators that `loaders` and their samplers were given."""
     version, words, gaussian = random.getstate()
     state = {
-        "python": (version, torch.tensor(words), gaussian),
+        "python": (version, torch.tensor(words, device="cpu"), gaussian),
         "numpy": map_leaves(_array_to_list, np.random.get_state(legacy=False)),
         "torch": torch.get_rng_state(),
         "loaders": [generator.get_state() for generator in _generators(loaders)],

@@ -67,6 +67,12 @@ def wait_for_saves() -> None:
     writer.wait()
 
 
+def finish_saving() -> None:
+    """Wait, and give back the snapshot's memory."""
+    writer.free_snapshot()
+    writer.wait()
+
+
 def is_being_saved(path: Path) -> bool:
     return writer.is_writing(Location.of(path).path)
 

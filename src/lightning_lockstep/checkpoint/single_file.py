@@ -1,13 +1,10 @@
 """The full form: what `torch.save` would write, made one tensor at a time, with a version and a checksum."""
 
-import contextlib
 import io
 import pickle
-import shutil
 import struct
-import tempfile
 import zipfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from mmap import MAP_PRIVATE
 from typing import IO, Any
@@ -71,7 +68,7 @@ def write_archive(out: HashingWriter, skeleton: Any, tensors: Tensors = (), seal
         for entry, runs in tensors:
             record(f"archive/data/{pickler.key(entry)}", entry.nbytes, runs)
         for storage in pickler.storages:
-            data = torch.empty(0, dtype=torch.uint8).set_(storage.cpu())
+            data = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage.cpu())
             record(f"archive/data/{pickler.key(storage)}", storage.nbytes(), [data])
         if sealed:
             record(_VERSION_RECORD, 0, [str(FORMAT).encode()])
@@ -109,23 +106,10 @@ def verify(file: Location, progress: Progress) -> int | None:
 
 
 def read(file: Location, weights_only: bool | None) -> Any:
-    """Its tensors are mapped, and take no memory until they are used."""
-    with _on_this_machine(file) as path:
-        with open(path, "rb") as stream:
-            can_map = stream.read(len(_ZIP_MAGIC)) == _ZIP_MAGIC
-        with torch.serialization.set_default_mmap_options(MAP_PRIVATE):
-            return torch.load(path, map_location="cpu", weights_only=weights_only, mmap=can_map)
-
-
-@contextlib.contextmanager
-def _on_this_machine(file: Location) -> Iterator[str]:
-    if file.is_local:
-        yield file.path
-        return
-    with tempfile.NamedTemporaryFile() as copy, file.open() as stream:
-        shutil.copyfileobj(stream, copy, BLOCK_BYTES)
-        copy.flush()
-        yield copy.name
+    """Of a local file. Its tensors are mapped, and take no memory until they are used."""
+    can_map = file.read(length=len(_ZIP_MAGIC)) == _ZIP_MAGIC
+    with torch.serialization.set_default_mmap_options(MAP_PRIVATE):
+        return torch.load(file.path, map_location="cpu", weights_only=weights_only, mmap=can_map)
 
 
 def check_records(archive: zipfile.ZipFile, progress: Callable[[int], None]) -> None:
@@ -176,7 +160,7 @@ class _Pickler(pickle.Pickler):
             raise CheckpointError("A sharded tensor is inside an object. Put it into a dict, a list or a tuple.")
         if not isinstance(value, Entry):
             return NotImplemented
-        rebuild, (empty, _, _, _, *rest) = torch.empty(0, dtype=value.dtype).__reduce_ex__(2)
+        rebuild, (empty, _, _, _, *rest) = torch.empty(0, dtype=value.dtype, device="cpu").__reduce_ex__(2)
         strides = torch.empty(value.shape, device="meta").stride()
         return rebuild, (_StorageOf(value, empty), 0, value.shape, strides, *rest)
 

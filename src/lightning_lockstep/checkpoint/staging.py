@@ -43,6 +43,7 @@ class Staging:
 
     def commit(self) -> None:
         new, target = staged(self.target, self.token), self.target
+        target.fs.invalidate_cache()
         is_folder = new.is_folder() and not new.is_link()
         if is_folder:
             _sync(new)

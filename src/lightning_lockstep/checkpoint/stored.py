@@ -36,7 +36,7 @@ class StoredTensor(Tensor):
 
     @staticmethod
     def __new__(cls: type["StoredTensor"], shape: Sequence[int], dtype: torch.dtype, chunks: Sequence[Chunk]) -> Any:
-        stored = torch.empty((), dtype=dtype).expand(tuple(shape)).as_subclass(cls)
+        stored = torch.empty((), dtype=dtype, device="cpu").expand(tuple(shape)).as_subclass(cls)
         stored._chunks, stored._kept = chunks, None
         return stored
 
@@ -98,7 +98,7 @@ def in_memory(tree: Any) -> Any:
         if not is_on_disk(leaf):
             return leaf
         if (same := identity(leaf)) not in copies:
-            copy = read_box(leaf, Box.whole(leaf.shape), torch.empty(leaf.shape, dtype=leaf.dtype))
+            copy = read_box(leaf, Box.whole(leaf.shape), torch.empty(leaf.shape, dtype=leaf.dtype, device="cpu"))
             if not isinstance(leaf, StoredTensor):
                 copy = type(leaf)(copy) if isinstance(leaf, torch.nn.Parameter) else copy
                 copy.requires_grad_(leaf.requires_grad)

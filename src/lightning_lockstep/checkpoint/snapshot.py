@@ -1,0 +1,63 @@
+"""A copy of what this rank supplies to a checkpoint, so that training can go on while it is written."""
+
+import contextlib
+import copy
+import mmap
+import weakref
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from lightning_lockstep.checkpoint.pieces import as_words, is_dense
+from lightning_lockstep.checkpoint.plan import Plan
+from lightning_lockstep.checkpoint.tree import leaves
+
+_ALIGNMENT = 64
+
+
+class Snapshot:
+    """One block of memory, kept from save to save: getting fresh pages takes longer than filling them."""
+
+    def __init__(self) -> None:
+        self._memory: mmap.mmap | None = None
+        self._readers: weakref.WeakSet[Plan] = weakref.WeakSet()
+
+    def take(self, plan: Plan, wait_for_readers: Callable[[], None]) -> None:
+        """Turn the plan's tensors into copies. If nothing has changed, as with `save_last`, the last ones serve."""
+        in_graphs = [leaf for _, leaf in leaves(plan.skeleton) if is_dense(leaf) and not leaf.is_leaf]
+        plan.skeleton = copy.deepcopy(plan.skeleton, {id(tensor): tensor.detach().clone() for tensor in in_graphs})
+        earlier = next(iter(self._readers), None)
+        if earlier is not None and _supply_the_same(plan, earlier):
+            for entry, old in zip(plan.entries, earlier.entries, strict=True):
+                entry.local = old.local
+        else:
+            if earlier is not None:
+                wait_for_readers()
+            self._readers.clear()
+            self._copy(plan)
+        self._readers.add(plan)
+
+    def _copy(self, plan: Plan) -> None:
+        own = [(entry, entry.local) for entry in plan.entries if entry.local is not None]
+        sizes = [-(-local.nbytes // _ALIGNMENT) * _ALIGNMENT for _, local in own]
+        if self._memory is None or len(self._memory) < sum(sizes):
+            self._memory = mmap.mmap(-1, max(sum(sizes), 1), flags=mmap.MAP_PRIVATE)
+            with contextlib.suppress(AttributeError, OSError):
+                self._memory.madvise(mmap.MADV_HUGEPAGE)
+        offset = 0
+        for (entry, local), size in zip(own, sizes, strict=True):
+            room = torch.frombuffer(self._memory, dtype=torch.uint8, count=local.nbytes, offset=offset)
+            entry.local = room.view(local.dtype).view(local.shape).copy_(local)
+            offset += size
+
+
+def _supply_the_same(plan: Plan, other: Plan) -> bool:
+    def same(one: Tensor | None, two: Tensor | None) -> bool:
+        if one is None or two is None:
+            return one is two
+        alike = one.shape == two.shape and one.dtype == two.dtype
+        return alike and torch.equal(as_words(one.cpu()), as_words(two))
+
+    pairs = zip(plan.entries, other.entries, strict=False)
+    return len(plan.entries) == len(other.entries) and all(same(one.local, two.local) for one, two in pairs)

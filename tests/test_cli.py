@@ -1,0 +1,125 @@
+"""The `lockstep` command."""
+
+import argparse
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from tqdm import tqdm
+
+import lightning_lockstep as lockstep
+from lightning_lockstep import cli
+from tests.checkpoint.helpers import FORMS, assert_same, save, version
+from tests.support.ranks import run_ranks
+from tests.support.training import Task, make_fabric
+
+FIXTURES = Path(__file__).parent / "checkpoint" / "format_1"
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    shutil.copytree(FIXTURES, tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+
+    def run(command, code=0):
+        assert cli.main(command.split()) == code
+        captured = capsys.readouterr()
+        return captured.err if code else captured.out
+
+    return run
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_inspect_and_verify(run, form):
+    assert run(f"verify {form}.ckpt") == f"{form}.ckpt: whole, format 1\n"
+    lines = [" ".join(line.split()) for line in run(f"inspect {form}.ckpt --tensors").splitlines()]
+    assert lines[0].endswith("format 1") and ("folder" in lines[0]) == (form == "sharded")
+    assert {"global_step 3", "state_dict 2 tensors, 9 elements, 36 B", "state_dict.layer.weight float32 [3, 2]"} < set(
+        lines
+    )
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_consolidate(run, form):
+    expected = lockstep.load_checkpoint(f"{form}.ckpt")
+    run(f"consolidate {form}.ckpt out/one.ckpt")
+    assert_same(torch.load("out/one.ckpt"), expected)
+    assert "format 1" in run("verify out/one.ckpt")
+    run(f"consolidate {form}.ckpt out/one.safetensors --strip-prefix layer")
+    weights = {name.removeprefix("layer."): tensor for name, tensor in expected["state_dict"].items()}
+    torch.testing.assert_close(load_file("out/one.safetensors"), weights, atol=0, rtol=0)
+    assert sorted(os.listdir("out")) == ["one.ckpt", "one.safetensors"]
+
+
+def test_safetensors_of_every_kind(run):
+    dtypes = [torch.bool, torch.bfloat16, torch.float64, torch.uint8, torch.float16, torch.int64, torch.float32]
+    weights = {str(dtype): torch.arange(15).view(3, 5).T.to(dtype) for dtype in dtypes}
+    weights |= {"scalar": torch.tensor(2.0), "empty": torch.empty(0, 2)}
+    torch.save(weights, "raw.pt")
+    run("consolidate raw.pt raw.safetensors")
+    torch.testing.assert_close(load_file("raw.safetensors"), weights, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("verify nowhere", "Checkpoint file not found: nowhere"),
+        ("inspect .", "is a folder but no checkpoint"),
+        ("inspect sharded.ckpt/manifest.json", "is not a checkpoint"),
+        ("consolidate sharded.ckpt full.ckpt", "pass --force"),
+        ("consolidate sharded.ckpt sharded.ckpt", "is a folder. Name a file"),
+        ("consolidate full.ckpt a.ckpt --strip-prefix layer", "ends in .safetensors"),
+        ("consolidate full.ckpt a.safetensors --strip-prefix model", "They begin with: layer"),
+        ("consolidate full.ckpt a.safetensors --key model", "There are: state_dict"),
+        ("consolidate full.ckpt full.ckpt/a.ckpt", "Not a directory"),
+    ],
+)
+def test_errors_are_one_plain_line(run, command, message):
+    error = run(command, code=1)
+    assert error.startswith("lockstep: error: ") and message in error and error.count("\n") == 1
+    assert sorted(os.listdir()) == ["full.ckpt", "sharded.ckpt"]
+
+
+def test_objects_need_trust(run):
+    save({**version(1), "hyper_parameters": argparse.Namespace(width=3)}, "a", "sharded")
+    assert "whole" in run("verify a")
+    assert "holds a argparse.Namespace" in run("inspect a", code=1)
+    assert "Namespace(width=3)" in run("inspect a --trust")
+
+
+def test_long_work_shows_progress(run, monkeypatch, capsys):
+    monkeypatch.setattr(cli, "tqdm", lambda **options: tqdm(**options | {"delay": 0}))
+    cli.main(["consolidate", "sharded.ckpt", "a.ckpt"])
+    progress = capsys.readouterr().err
+    assert "verifying: 100%" in progress and "writing: 100%" in progress
+
+
+def test_the_module_runs_and_its_exit_code_tells_of_damage(run):
+    os.truncate("sharded.ckpt/__1_0.distcp", 10)
+    command = [sys.executable, "-m", "lightning_lockstep", "verify", "sharded.ckpt"]
+    ended = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert ended.returncode == 1 and "sharded.ckpt/__1_0.distcp is damaged" in ended.stderr
+    assert "Traceback" not in ended.stderr
+
+
+def test_hugging_face_loads_the_export(run):
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    config = GPT2Config(vocab_size=11, n_positions=4, n_embd=8, n_layer=2, n_head=2)
+    original, path = GPT2LMHeadModel(config).eval(), Path("gpt").absolute()
+
+    def save_sharded():
+        fabric = make_fabric("fsdp", {"state_dict_type": "sharded"})
+        fabric.save(path, {"model": fabric.setup(Task(original))})
+
+    run_ranks(2, save_sharded, init=False)
+    config.save_pretrained("hub")
+    run("consolidate gpt hub/model.safetensors --strip-prefix net.")
+    loaded, report = GPT2LMHeadModel.from_pretrained("hub", output_loading_info=True)
+    assert not any(report.values()) and loaded.lm_head.weight is loaded.transformer.wte.weight
+    torch.testing.assert_close(loaded.state_dict(), original.state_dict(), atol=0, rtol=0)
