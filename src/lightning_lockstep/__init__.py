@@ -6,9 +6,9 @@ from lightning_lockstep.agreement import Safeguards, gather_predictions
 from lightning_lockstep.checkpoint import CheckpointError, load_checkpoint
 from lightning_lockstep.comm import LockstepError
 from lightning_lockstep.compression import Compressor, PowerSGD
-from lightning_lockstep.pytorch import DDPStrategy, FSDPStrategy
+from lightning_lockstep.pytorch import DDPStrategy, FSDPStrategy, TimeReport
 from lightning_lockstep.registry import register, unregister
-from lightning_lockstep.sharding import load_pretrained, shard, sharded_modules, summon_full_params
+from lightning_lockstep.sharding import estimate, load_pretrained, shard, sharded_modules, summon_full_params
 
 __all__ = [
     "CheckpointError",
@@ -18,6 +18,8 @@ __all__ = [
     "LockstepError",
     "PowerSGD",
     "Safeguards",
+    "TimeReport",
+    "estimate",
     "fabric",
     "gather_predictions",
     "load_checkpoint",

@@ -1,11 +1,13 @@
 """The strategies for `pytorch_lightning.Trainer`."""
 
+from pytorch_lightning import Callback
 from pytorch_lightning.strategies import DDPStrategy as _LightningDDPStrategy
 
 from lightning_lockstep.adapters.lightning_compat import NAMESPACES
+from lightning_lockstep.adapters.report import Reporting
 from lightning_lockstep.adapters.trainer import TrainerDDP, TrainerFSDP
 
-__all__ = ["DDPStrategy", "FSDPStrategy"]
+__all__ = ["DDPStrategy", "FSDPStrategy", "TimeReport"]
 
 
 class DDPStrategy(TrainerDDP, _LightningDDPStrategy):  # type: ignore[misc]
@@ -18,3 +20,7 @@ class FSDPStrategy(TrainerFSDP, _LightningDDPStrategy):  # type: ignore[misc]
     """Every rank holds a share of the weights, gradients and optimizer state."""
 
     namespace = NAMESPACES["pytorch_lightning"]
+
+
+class TimeReport(Reporting, Callback):
+    """Logs where each step's time goes, and prints a table at the end of `fit`."""

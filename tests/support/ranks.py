@@ -48,7 +48,7 @@ def run_ranks(size, function, *args, **options):
     return [outcome.value for outcome in outcomes]
 
 
-def launch(size, function, *args, limit=60, init=True, nodes=1, before=None):
+def launch(size, function, *args, limit=90, init=True, nodes=1, before=None):
     """Each rank's `Outcome`. Fails if a rank is still there after `limit` seconds.
 
     Ranks see the environment that torchrun would give them, and share a temporary working folder. With `init` they

@@ -15,9 +15,7 @@ from lightning_lockstep.comm.world import DEFAULT_TIMEOUT
 from lightning_lockstep.compression import Compressor
 from lightning_lockstep.sharding import Mesh, ShardingOptions, build_mesh, shard_with
 from lightning_lockstep.sharding.mesh import choose_device, mesh_shape
-from lightning_lockstep.sharding.precision import Precision
-
-_AUTOCAST_DTYPES = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
+from lightning_lockstep.sharding.precision import AUTOCAST_DTYPES, Precision
 
 
 class Sharded(Strategy):
@@ -109,7 +107,7 @@ class Sharded(Strategy):
     def wrap_module(self, module: nn.Module) -> nn.Module:
         assert self._mesh is not None
         together("choosing a device", lambda: self._check_device(module))
-        autocast_dtype = _AUTOCAST_DTYPES.get(self._precision_in_use.precision)
+        autocast_dtype = AUTOCAST_DTYPES.get(self._precision_in_use.precision)
         precision = Precision.resolve(self._options.mixed_precision, autocast_dtype)
         model = shard_with(module, self._options, self._mesh, precision, self._safeguards, self._splits_root(module))
         model.safeguards = self._safeguards

@@ -62,7 +62,7 @@ def repeated_blocks(root: nn.Module) -> list[nn.Module]:
     def search(parent: nn.Module) -> Iterator[nn.Module]:
         for child in parent.children():
             inner = list(search(child))
-            worthwhile = numel(child) >= (1 if any(child.children()) else _LARGE_LAYER)
+            worthwhile = numel(child) >= (1 if list(child.children()) else _LARGE_LAYER)
             repeats = _is_sequence(parent) and listed[type(child)] > 1 and has_forward(child) and worthwhile
             # A stage that only strings blocks together is no block itself.
             yield from [child] if repeats and not (inner and _is_sequence(child)) else inner

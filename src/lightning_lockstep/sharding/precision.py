@@ -8,6 +8,7 @@ from torch.distributed.fsdp import MixedPrecision, MixedPrecisionPolicy
 
 from lightning_lockstep import torch_compat
 
+AUTOCAST_DTYPES: dict[str | None, torch.dtype] = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 # Under autocast a norm may be handed 32-bit inputs, which 16-bit weights cannot take on every device.
 _NORMS = (torch_compat.BatchNorm, torch_compat.InstanceNorm, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 

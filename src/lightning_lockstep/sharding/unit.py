@@ -5,8 +5,8 @@ FSDP2 leaves gathered copies on a module for as long as it keeps them, so that `
 an optimizer, `zero_grad` or `requires_grad_` would act on in vain. Here a module holds them only while it computes.
 
 Note [Held-back gradients]
-Under no-sync FSDP2 keeps whole gradients out of sight and `.grad` stays None, so `zero_grad` would not drop them. We put
-zeros there in their stead, and drop the hidden gradient when those are cleared, by whatever means.
+Under no-sync FSDP2 keeps whole gradients out of sight and `.grad` stays None, so `zero_grad` would not drop them. We
+put zeros there in their stead, and drop the hidden gradient when those are cleared, by whatever means.
 """
 
 import contextlib

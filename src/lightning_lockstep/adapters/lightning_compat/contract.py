@@ -1,5 +1,6 @@
 """Lightning's namespaces, and the private names that we rely on in them."""
 
+import dis
 import functools
 import importlib
 import inspect
@@ -10,7 +11,7 @@ from packaging.version import Version
 
 TESTED_VERSION = Version("2.6.6")
 
-# By module and class. A name is an attribute of the class, or one that its methods set on `self`.
+# By module and class. A name is an attribute of the class, or one that its code sets.
 TRAINER_NAMES = {
     "strategies.ddp:DDPStrategy": "_configure_launcher _ddp_kwargs _layer_sync _process_group_backend _setup_model "
     "_start_method _timeout",
@@ -24,8 +25,8 @@ TRAINER_NAMES = {
     "trainer.connectors.logger_connector.result:_ResultMetric": "_forward_cache has_reset is_tensor meta",
     "trainer.call:": "_call_strategy_hook",
     "loops.fit_loop:_FitLoop": "_data_fetcher max_batches setup_data",
-    "loops.training_epoch_loop:_TrainingEpochLoop": "_broadcast_sigterm_tensor _results _should_check_val_fx "
-    "_val_check_time_interval advance",
+    "trainer.setup:_init_debugging_flags": "_val_check_time_interval",
+    "loops.training_epoch_loop:_TrainingEpochLoop": "_broadcast_sigterm_tensor _results _should_check_val_fx advance",
     "loops.optimization.automatic:_AutomaticOptimization": "_training_step output_result_cls",
     "loops.evaluation_loop:_EvaluationLoop": "_data_fetcher _evaluation_step _has_run _is_sequential _max_batches "
     "_results _seen_batches_per_dataloader on_run_start reset setup_data",
@@ -81,8 +82,10 @@ def missing_names(namespace: Namespace) -> list[str]:
 
 
 def _sets(owner: Any, name: str) -> bool:
-    methods = (method for cls in getattr(owner, "__mro__", ()) for method in vars(cls).values())
-    return any(inspect.isfunction(method) and name in inspect.unwrap(method).__code__.co_names for method in methods)
+    members = [owner, *(member for cls in getattr(owner, "__mro__", ()) for member in vars(cls).values())]
+    functions = (inspect.unwrap(member) for member in members if inspect.isfunction(member))
+    steps = (step for function in functions for step in dis.get_instructions(function))
+    return any(step.opname == "STORE_ATTR" and step.argval == name for step in steps)
 
 
 @functools.cache
