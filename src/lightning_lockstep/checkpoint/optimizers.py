@@ -59,7 +59,7 @@ def load_optimizer_state(optimizer: Optimizer, saved: Mapping[str, Any], names: 
         for group in optimizer.param_groups
     ]
     optimizer.state.clear()  # before the new state is built, to hold one copy only
-    new_state = {numbers[p]: _place(state[sources[p]], p) for p in parameters if sources[p] in state}
+    new_state = _place({numbers[p]: state[sources[p]] for p in parameters if sources[p] in state}, parameters)
     of_no_parameter = {key: state[key] for key in state.keys() - set(_numbers(saved)) if not isinstance(key, int)}
     rest = in_memory({key: value for key, value in saved.items() if key not in (_NAMES, "state", "param_groups")})
     return optimizer.load_state_dict(
@@ -141,12 +141,17 @@ def _settings(saved: Mapping[str, Any], group: dict[str, Any], sources: Mapping[
     return {key: value for key, value in (origins[0] if origins else group).items() if key != "param_names"}
 
 
-def _place(state: Any, parameter: Tensor) -> Any:
+def _place(states: dict[int, Any], parameters: Sequence[Tensor]) -> dict[int, Any]:
+    """Lay each parameter's state out like the parameter."""
+    copies: list[tuple[Tensor, Tensor]] = []
+
     def place(keys: Keys, value: Any) -> Any:
+        parameter = parameters[keys[0]]
         if not (is_dense(value) or isinstance(value, StoredTensor)):
             return value
         if value.ndim and value.shape == parameter.shape:
-            return copy_into(torch.empty_like(parameter, dtype=value.dtype), value)
+            copies.append((torch.empty_like(parameter, dtype=value.dtype), value))
+            return copies[-1][0]
         value = in_memory(value)
         if value.ndim and isinstance(parameter, DTensor):
             mesh = parameter.device_mesh
@@ -154,7 +159,11 @@ def _place(state: Any, parameter: Tensor) -> Any:
         return value
 
     with torch.no_grad():
-        return map_leaves(place, state)
+        placed: dict[int, Any] = map_leaves(place, states)
+        # Reading in between the allocations would leave the heap full of holes.
+        for target, source in copies:
+            copy_into(target, source)
+    return placed
 
 
 def _some(names: Sequence[str]) -> str:
