@@ -8,9 +8,10 @@ import random
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState, powerSGD_hook
 
 from lightning_lockstep.comm import open_world
-from lightning_lockstep.compression import PowerSGD, ledger
+from lightning_lockstep.compression import PowerSGD, ledger, powersgd
 from tests.support.ranks import run_ranks
 
 CPU = torch.device("cpu")
@@ -233,6 +234,25 @@ def test_powersgd(size, shared_memory, as_on_gpu):
         an_abandoned_backward_leaves_no_trace(group)
 
     run_ranks(size, main)
+
+
+def test_from_the_same_directions_it_gives_what_torchs_hook_gives():
+    def main():
+        powersgd._NUDGE = 0.0
+        group, compressor, theirs = open_world().group(CPU), fresh(rank=4), PowerSGDState(None, 4, 2)
+        ddp = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(50, 64, bias=False, dtype=torch.float64))
+        ddp.register_comm_hook(theirs, powerSGD_hook)
+        for step in range(20):
+            gradient = gradients(step, group.rank, {"w": (64, 50)})["w"].double()
+            ddp.zero_grad()
+            ddp(torch.eye(50, dtype=torch.float64)).backward(gradient.T)
+            if step == 2:
+                compressor.load_state_dict({"steps": 0, "directions": {"w": theirs.q_memory_dict[0].view(50, 4).T}})
+                compressor.residuals["w"] = theirs.error_dict[0].view(64, 50) / group.size
+            elif step > 2:
+                assert_near(backward(compressor, {"w": gradient}, group)["w"], ddp.module.weight.grad, 1e-8)
+
+    run_ranks(2, main)
 
 
 def test_an_inf_in_one_shard_leaves_the_others_clean():
