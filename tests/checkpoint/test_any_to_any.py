@@ -1,7 +1,5 @@
 """A checkpoint from any strategy, form and world size resumes under any other, and ends where one process does."""
 
-import itertools
-
 import lightning as L
 import pytest
 import torch
@@ -113,10 +111,18 @@ def saved(tmp_path_factory):
     return folder, in_process(_trainer_reference)
 
 
-@pytest.mark.parametrize("size", [1, 3])
-def test_trainer(saved, size):
+# Each checkpoint meets both strategies and both sizes; the slow cases complete the matrix.
+HALVES = [(1, 0), (3, 1), pytest.param(1, 1, marks=pytest.mark.slow), pytest.param(3, 0, marks=pytest.mark.slow)]
+
+
+def half_of(names, half):
+    return [(name, KINDS[(index + half) % 2]) for index, name in enumerate(names)]
+
+
+@pytest.mark.parametrize(("size", "half"), HALVES)
+def test_trainer(saved, size, half):
     folder, expected = saved
-    cases = list(itertools.product([*OURS, "two", *STOCK], KINDS))
+    cases = half_of([*OURS, "two", *STOCK], half)
     results = run_ranks(size, _trainer_resume, folder, cases, init=False)
     assert_all_close(results, lambda case: expected[_model_for(case[0])])
 
@@ -204,11 +210,11 @@ def _fabric_save(folder):
         fabric.save(folder / name, state)
 
 
-def _fabric_resume(folder):
+def _fabric_resume(folder, cases):
     results = {}
     for kind in KINDS:
         fabric = make_fabric(kind, {"auto_wrap_policy": {Block}} if kind == "fsdp" else {})
-        for name in [*OURS, "fsdp-sharded-start", *STOCK]:
+        for name in [name for name, its_kind in cases if its_kind == kind]:
             torch.manual_seed(99)
             state = _fabric_state(fabric, reverse=True, plain=name in STOCK)
             assert fabric.load(folder / name, state, weights_only=True) == {}
@@ -216,8 +222,17 @@ def _fabric_resume(folder):
     return results
 
 
-def test_fabric(tmp_path):
-    expected = in_process(_fabric_reference)
-    run_ranks(2, _fabric_save, tmp_path, init=False)
-    for size in (1, 3):
-        assert_all_close(run_ranks(size, _fabric_resume, tmp_path, init=False), lambda case: expected[case[0] in STOCK])
+@pytest.fixture(scope="module")
+def saved_by_fabric(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("fabric")
+    run_ranks(2, _fabric_save, folder, init=False)
+    return folder, in_process(_fabric_reference)
+
+
+@pytest.mark.parametrize(("size", "half"), HALVES)
+def test_fabric(saved_by_fabric, size, half):
+    folder, expected = saved_by_fabric
+    cases = half_of([*OURS, "fsdp-sharded-start", *STOCK], half)
+    assert_all_close(
+        run_ranks(size, _fabric_resume, folder, cases, init=False), lambda case: expected[case[0] in STOCK]
+    )

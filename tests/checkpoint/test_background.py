@@ -63,6 +63,7 @@ def test_an_error_surfaces_at_the_next_save_on_every_rank(tmp_path):
     assert_same(load_checkpoint(tmp_path / "b"), version(2))
 
 
+@pytest.mark.slow
 def test_an_error_that_nobody_waited_for_fails_the_exit(tmp_path):
     (tmp_path / "file").touch()
     script = f"from tests.checkpoint.helpers import *; save(version(1), r'{tmp_path}/file/a', 'full', background=True)"

@@ -37,7 +37,10 @@ def _trainer_resumes(kind, form, mesh):
     assert_same(run("a.ckpt")[1], expected)
 
 
-@pytest.mark.parametrize(("size", "kind", "form", "mesh"), [(2, "ddp", "full", None), (4, "fsdp", "sharded", (2, 2))])
+@pytest.mark.parametrize(
+    ("size", "kind", "form", "mesh"),
+    [(2, "ddp", "full", None), pytest.param(4, "fsdp", "sharded", (2, 2), marks=pytest.mark.slow)],
+)
 def test_the_trainer_resumes_bit_for_bit(size, kind, form, mesh):
     run_ranks(size, _trainer_resumes, kind, form, mesh, init=False)
 

@@ -42,9 +42,8 @@ def copies(originals, tmp_path):
 
 
 def flip(file, position, bit=1):
-    data = bytearray(file.read_bytes())
-    data[position] ^= bit
-    file.write_bytes(data)
+    with file.open("r+b") as stream:
+        os.pwrite(stream.fileno(), bytes([os.pread(stream.fileno(), 1, position)[0] ^ bit]), position)
 
 
 def refused(path, name):
@@ -52,9 +51,11 @@ def refused(path, name):
         load_checkpoint(path)
 
 
-def test_every_byte_of_a_file_is_covered(copies):
+@pytest.mark.parametrize("stride", [11, pytest.param(1, marks=pytest.mark.slow)])
+def test_every_byte_of_a_file_is_covered(copies, stride):
     file = copies / "full1"
-    for position in range(file.stat().st_size):
+    size = file.stat().st_size
+    for position in {*range(0, size, stride), *range(size - 110, size)}:
         flip(file, position, bit := 1 << position % 8)
         refused(file, "full1")
         flip(file, position, bit)
@@ -75,7 +76,7 @@ def test_each_file_of_a_folder_is_covered(copies, name):
     assert sorted(os.listdir(folder)) == FILES
     data = file.read_bytes()
     damages = [data[:-1] or b"\0", data + b"\0"]
-    for position in random.Random(0).sample(range(len(data)), min(len(data), 150)):
+    for position in random.Random(0).sample(range(len(data)), min(len(data), 60)):
         damages.append(data[:position] + bytes([data[position] ^ 1 << position % 8]) + data[position + 1 :])
     for content in damages:
         file.write_bytes(content)

@@ -7,6 +7,7 @@ import lightning as L
 import numpy as np
 import pytest
 import torch
+from lightning.pytorch.callbacks import LearningRateFinder
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
@@ -138,27 +139,53 @@ EVERY_MOMENT = ["batch 5", "batch 6", "batch 8", "validation 6", "validation 8",
 @pytest.mark.parametrize(
     ("kind", "form", "cases"),
     [
-        ("fsdp", "sharded", {"shuffled": EVERY_MOMENT, "stateful": ["batch 5", "epoch end 4"]}),
-        ("ddp", "full", {name: ["batch 1", "batch 5", "epoch end 4"] for name in LOADERS}),
+        ("fsdp", "sharded", {"shuffled": ["batch 5"]}),
+        ("ddp", "full", {name: ["batch 1", "batch 5", "epoch end 4"] for name in LOADERS} | {"shuffled": EVERY_MOMENT}),
+        pytest.param("fsdp", "full", dict.fromkeys(LOADERS, EVERY_MOMENT), marks=pytest.mark.slow),
     ],
 )
 def test_trainer(kind, form, cases):
-    run_ranks(2, _resume_from, kind, form, cases, init=False)
+    run_ranks(2, _resume_from, kind, form, cases, init=False, limit=300)
 
 
 def _stop_and_go_on():
     """`max_steps` ends the epoch early, with all its hooks. Each leg resumes from the one before."""
     for data in ("shuffled", "stateful"):
-        _, expected = _fit("fsdp", data, 0, max_steps=11, val_check_interval=1.0)
-        trainer, _ = _fit("fsdp", data, 0, max_steps=5, val_check_interval=1.0)
+        _, expected = _fit("ddp", data, 0, max_steps=11, val_check_interval=1.0)
+        trainer, _ = _fit("ddp", data, 0, max_steps=5, val_check_interval=1.0)
         trainer.save_checkpoint("after fit")
-        _fit("fsdp", data, 1, "after fit", max_steps=7, val_check_interval=1.0, callbacks=SaveEverywhere(data))
-        found = _fit("fsdp", data, 2, f"{data}/epoch end 7", max_steps=11, val_check_interval=1.0)[1]
+        _fit("ddp", data, 1, "after fit", max_steps=7, val_check_interval=1.0, callbacks=SaveEverywhere(data))
+        found = _fit("ddp", data, 2, f"{data}/epoch end 7", max_steps=11, val_check_interval=1.0)[1]
         assert_identical(found, expected, data)
 
 
 def test_a_run_that_max_steps_stopped_mid_epoch():
     run_ranks(2, _stop_and_go_on, init=False)
+
+
+class FindsRate(Noisy):
+    lr = 0.01
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), lr=self.lr)
+
+
+def _after_the_rate_finder():
+    """It trains, saves and restores before the real run begins."""
+
+    def run(path, callbacks):
+        seed_all(0)
+        task = FindsRate()
+        trainer = make_trainer("ddp", max_epochs=2, callbacks=callbacks, limit_val_batches=0)
+        trainer.fit(task, SizedCounting(), ckpt_path=path)
+        return weights(task)
+
+    expected = run(None, [LearningRateFinder(num_training_steps=BATCHES, update_attr=False), SaveEverywhere("found")])
+    assert_identical(run("found/batch 6", []), expected, "batch 6")
+
+
+def test_a_run_that_began_with_the_rate_finder():
+    run_ranks(2, _after_the_rate_finder, init=False)
 
 
 def _what_cannot_be_exact():

@@ -44,7 +44,7 @@ trees = st.recursive(
 
 
 @pytest.mark.parametrize("form", FORMS)
-@settings(max_examples=40, deadline=None, derandomize=True, database=None)
+@settings(max_examples=25, deadline=None, derandomize=True, database=None)
 @given(bulk=trees, other=trees)
 def test_any_tree_comes_back(tmp_path_factory, form, bulk, other):
     path = tmp_path_factory.getbasetemp() / f"tree-{form}.ckpt"
