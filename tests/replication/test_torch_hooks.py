@@ -167,6 +167,7 @@ def test_post_local_sgd_averages_every_optimizer_and_refuses_distributed_ones():
         ddp = DistributedDataParallel(torch.nn.Linear(2, 2))
         hook.register(ddp)
         assert dist.get_process_group_ranks(hook.state.subgroup) == [dist.get_rank()]
+        dist.barrier()  # rank 0 holds the store, through which rank 1 may still be connecting its subgroup
 
     run_ranks(2, main, nodes=2)
 

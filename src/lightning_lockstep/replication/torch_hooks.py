@@ -29,7 +29,7 @@ from torch.optim import Optimizer
 from lightning_lockstep.agreement import gather, meet
 from lightning_lockstep.comm.backend import backend_for
 
-Bucket: TypeAlias = dist.GradBucket  # type: ignore[attr-defined]
+Bucket: TypeAlias = dist.GradBucket  # type: ignore[attr-defined, name-defined, unused-ignore]
 Hook: TypeAlias = Callable[[Any, Bucket], Future[Tensor]]
 
 _ORDERLY_HOOKS = (
