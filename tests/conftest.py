@@ -1,4 +1,5 @@
 import gc
+import os
 
 import pytest
 import torch
@@ -9,9 +10,12 @@ import torch.distributed.checkpoint
 import torch.distributed.fsdp
 
 import lightning_lockstep  # noqa: F401
+from benchmarks.link import LinkUnavailable, two_hosts
 
 # A thread pool does not survive a fork.
 torch.set_num_threads(1)
+# Nor does a CUDA context, which any other way of looking for a GPU would make.
+os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
 
 
 def pytest_collection_finish():
@@ -22,3 +26,12 @@ def pytest_collection_finish():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.device_count():
         pytest.skip("needs a GPU")
+
+
+@pytest.fixture
+def link():
+    try:
+        with two_hosts() as link:
+            yield link
+    except LinkUnavailable as reason:
+        pytest.skip(str(reason))

@@ -14,7 +14,6 @@ import torch
 from benchmarks import __main__ as command
 from benchmarks import figures
 from benchmarks.contestants import METHODS, why_unavailable
-from benchmarks.link import LinkUnavailable, two_hosts
 from benchmarks.race import Contestant, Result, Turn, race
 from benchmarks.suites import SUITES, Suite, enter
 from benchmarks.works import MLP, REFERENCE, TENFOLD, gpt
@@ -23,15 +22,6 @@ from tests.support.ranks import run_ranks
 TINY = gpt(blocks=2, width=64)
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
-
-
-@pytest.fixture
-def link():
-    try:
-        with two_hosts() as link:
-            yield link
-    except LinkUnavailable as reason:
-        pytest.skip(str(reason))
 
 
 def result(*seconds, ranks=2, status="finished", **measured):

@@ -16,7 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 from torch.distributed.fsdp.wrap import _Policy
-from torch.distributed.tensor import DTensor, Placement
+from torch.distributed.tensor import DTensor, Placement, Shard
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
 TORCH_VERSION = Version(Version(torch.__version__).base_version)
@@ -40,9 +40,20 @@ def without_subclass_hooks() -> AbstractContextManager[Any]:
     return context
 
 
+def named_in_profiler(name: str) -> AbstractContextManager[Any]:
+    """`record_function` costs as much as a meeting, even while nothing records."""
+    return torch.profiler.record_function(name) if torch.autograd._profiler_enabled() else contextlib.nullcontext()
+
+
 def local_tensor(tensor: Tensor) -> Tensor:
     """This rank's part of a DTensor, at a fraction of the cost of `to_local`; any other tensor as it is."""
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+
+
+def wrap_like(sharded: DTensor, local: Tensor) -> DTensor:
+    if local.dtype == sharded._local_tensor.dtype:
+        return DTensor(local, sharded._spec, requires_grad=False)
+    return wrap_local(local, sharded.device_mesh, sharded.placements, sharded.shape, sharded.stride())
 
 
 def wrap_local(
@@ -129,7 +140,18 @@ class FsdpUnit:
 
     @property
     def needs_gather(self) -> bool:
-        return not self._group.is_unsharded and self._group._all_gather_result is None
+        group = self._group
+        waived = not group.unshard_in_backward and group._training_state == TrainingState.PRE_BACKWARD
+        return not (group.is_unsharded or waived) and group._all_gather_result is None
+
+    @functools.cached_property
+    def is_ordinary(self) -> bool:
+        """Ordinary tensors, cut by rows over one group, with nothing special asked of FSDP2."""
+        group = self._group
+        return not group._use_post_forward_mesh and all(
+            type(param._sharded_param_data) is Tensor and param.sharded_param.placements == (Shard(0),)
+            for param in self._params
+        )
 
     @property
     def was_ever_gathered(self) -> bool:
@@ -150,10 +172,6 @@ class FsdpUnit:
         policy = self._group.mp_policy
         casts = (policy.reduce_dtype or policy.param_dtype) not in (None, self._group._orig_dtype)
         return casts or any(param.sharded_param._post_accumulate_grad_hooks for param in self._params)
-
-    @property
-    def offloads(self) -> bool:
-        return bool(self._params[0].offload_to_cpu)
 
     def around(self, *, gather: Any, finish_gather: Any, reduce: Any) -> None:
         """Route three steps through functions that take the original step as their first argument."""
@@ -223,12 +241,38 @@ class FsdpUnit:
         for param in self._params:
             param.reset_sharded_param()
 
-    def gather_input(self) -> Tensor:
-        """What this rank contributes to the unit's all-gather."""
-        shards = [param._sharded_param_data.to(param.device, param.param_dtype) for param in self._params]
-        if len({shard.dtype for shard in shards}) > 1:
-            shards = [shard.view(torch.uint8) for shard in shards]
-        return torch.cat(shards)
+    def gather_inputs(self) -> list[Tensor]:
+        """What this rank contributes to the unit's all-gather: flat, padded and cast."""
+        return [param._sharded_param_data.to(param.device, param.param_dtype) for param in self._params]
+
+    def gather_with(self, all_gather: Callable[[list[Tensor], list[Tensor]], None], ranks: int) -> None:
+        """Gather straight into the weights, without FSDP2's buffer in between."""
+        shards, outputs = self.gather_inputs(), []
+        for param, shard in zip(self._params, shards, strict=True):
+            param.init_all_gather_outputs([shard.numel()], [shard.dtype], ranks, param.device)
+            param.alloc_all_gather_outputs()
+            outputs.append(param.all_gather_outputs[0])
+        all_gather(outputs, shards)
+        for param in self._params:
+            param.init_unsharded_param()
+        self._group._to_unsharded()
+
+    @property
+    def reduces_plainly(self) -> bool:
+        """Whether a reduction is a mean in the parameters' own dtype, on which no hook waits."""
+        plain = self._group.gradient_divide_factor is None and not self.touches_reduced_gradients
+        return plain and not getattr(self._group, "reduce_scatter_unused_params", False)
+
+    def take_gradients(self) -> list[Tensor]:
+        """The whole gradients that are there, flat. FSDP2 then finds nothing to reduce."""
+        gradients = []
+        for param in self._params:
+            param.accumulate_unsharded_grad_if_needed()
+            held = param.unsharded_accumulated_grad
+            if (gradient := param._unsharded_param.grad if held is None else held) is not None:
+                gradients.append(gradient.detach().reshape(-1))
+            param.unsharded_accumulated_grad = param._unsharded_param.grad = None
+        return gradients
 
     def padded_numels(self) -> list[int]:
         return [param.padded_sharded_param_size.numel() for param in self._params]

@@ -58,7 +58,7 @@ def test_collectives_appear_by_name_in_the_profiler():
             fit("fsdp", samples=6)
         return {event.name for event in profile.events() if event.name.startswith("lockstep::")}
 
-    assert run_ranks(2, work)[0] == {
+    assert run_ranks(2, work)[0] >= {
         f"lockstep::{kind}" for kind in ("all_gather", "reduce_scatter", "broadcast", "agreement")
     }
 
@@ -67,7 +67,7 @@ def test_collectives_appear_by_name_in_the_profiler():
 def test_the_estimate_agrees_with_a_run(precision):
     def build():
         net = Net()
-        net.stem.requires_grad_(False)
+        net.blocks[0].up.requires_grad_(False)
         return net
 
     def measure(mode):

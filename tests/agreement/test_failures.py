@@ -11,20 +11,10 @@ import torch
 from torch import nn
 
 import lightning_lockstep as lockstep
-from benchmarks.link import LinkUnavailable, two_hosts
 from tests.support.ranks import launch, rank, run_ranks
 from tests.support.training import Net, Task, batches, fit, make_fabric, make_trainer
 
 both = pytest.mark.parametrize("kind", ["ddp", "fsdp"])
-
-
-@pytest.fixture
-def link():
-    try:
-        with two_hosts() as link:
-            yield link
-    except LinkUnavailable as reason:
-        pytest.skip(str(reason))
 
 
 def acting(action, on_rank=1):

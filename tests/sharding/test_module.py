@@ -16,12 +16,10 @@ from torch.distributed.fsdp import MixedPrecision, MixedPrecisionPolicy, fully_s
 from torch.distributed.tensor import DTensor
 
 import lightning_lockstep as lockstep
-from lightning_lockstep.comm import current_world
+from lightning_lockstep.comm import current_world, open_world
 from lightning_lockstep.sharding.mesh import choose_device
 from tests.support.ranks import launch, rank, run_ranks, world_size
 from tests.support.training import Block, Net, assert_like_one_process, batches, is_reference, seeded, sgd, weights
-
-KINDS = ("all_gather", "reduce_scatter", "all_reduce")
 
 
 def like_one_process(size, work):
@@ -222,15 +220,22 @@ def test_inputs_may_be_nested_with_or_without_gradients(size):
 
 
 @pytest.mark.parametrize(("policy", "units"), [(set(), 1), ({Block}, 4), ({Block, nn.LayerNorm}, 7)])
-def test_traffic_is_exactly_what_is_needed(policy, units):
+@pytest.mark.parametrize("shared_memory", [True, False])
+def test_traffic_is_exactly_what_is_needed(policy, units, shared_memory):
+    calls = (
+        ("all_gather_each", "reduce_scatter_each", "all_reduce")
+        if shared_memory
+        else ("all_gather", "reduce_scatter", "all_reduce")
+    )
+
     def work():
-        transport = current_world().group(torch.device("cpu")).transport
+        transport = open_world(shared_memory=shared_memory).group(torch.device("cpu")).transport
         counts = {}
         for mode in ("FULL_SHARD", "SHARD_GRAD_OP"):
             model = lockstep.shard(Net(blocks=3), auto_wrap_policy=policy, sharding_strategy=mode)
             counts[mode] = []
             for syncs in (True, True, False, False, True):
-                spies = {name: mock.Mock(wraps=getattr(transport, name)) for name in KINDS}
+                spies = {name: mock.Mock(wraps=getattr(transport, name)) for name in calls}
                 with (
                     mock.patch.multiple(transport, **spies),
                     contextlib.nullcontext() if syncs else lockstep.no_sync(model),

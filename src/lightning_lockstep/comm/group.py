@@ -10,7 +10,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from lightning_lockstep import torch_compat
 from lightning_lockstep.comm.health import Health, LinkError, LockstepError
+from lightning_lockstep.comm.shared_memory import SharedMemory
 from lightning_lockstep.comm.stats import CommStats
 from lightning_lockstep.comm.transport import CpuTransport, Reduction, Transport
 
@@ -55,6 +57,10 @@ class Group:
     def transport_is_ours(self) -> bool:
         return isinstance(self.transport, CpuTransport)
 
+    @property
+    def shares_memory(self) -> bool:
+        return isinstance(self.transport, SharedMemory)
+
     def all_reduce(self, tensor: Tensor, op: Reduction = "sum") -> None:
         """Reduce in place, by "sum", "mean" (floats only), "max" or "min"."""
         if self.transport and tensor.numel():
@@ -79,6 +85,18 @@ class Group:
             self._run("reduce_scatter", sent, self.transport.reduce_scatter, _flat(output), _flat(input), op)
         else:
             _flat(output).copy_(_flat(input))
+
+    def all_gather_each(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
+        """One all-gather of many flat tensors, each into its own output. Only where the group `shares_memory`."""
+        assert isinstance(self.transport, SharedMemory)
+        sent = sum(tensor.nbytes for tensor in inputs) * (self.size - 1)
+        self._run("all_gather", sent, self.transport.all_gather_each, outputs, inputs)
+
+    def reduce_scatter_each(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], op: Reduction) -> None:
+        """One reduce-scatter of many flat tensors. Each counts as padded to `size` times its output's length."""
+        assert isinstance(self.transport, SharedMemory)
+        sent = sum(output.nbytes for output in outputs) * (self.size - 1)
+        self._run("reduce_scatter", sent, self.transport.reduce_scatter_each, outputs, inputs, op)
 
     def broadcast(self, tensor: Tensor, source: int = 0) -> None:
         if self.transport and tensor.numel():
@@ -141,7 +159,7 @@ class Group:
         counter.calls += 1
         counter.bytes += sent
         self.bytes_sent += sent
-        with torch.profiler.record_function(f"lockstep::{kind}"):
+        with torch_compat.named_in_profiler(f"lockstep::{kind}"):
             return self._wait(kind, collective, *args)
 
     def _wait(self, kind: str, blocking: Callable[..., T], *args: Any) -> T:

@@ -92,6 +92,7 @@ def reduce_parts(output: Tensor, parts: Sequence[Tensor], op: Reduction) -> None
     for part in parts[2:]:
         fold(total, part, out=total)
     if op == "mean":
-        total.div_(len(parts))
+        # Multiplying is faster, and for a power of two gives the same bits.
+        total.mul_(1 / len(parts)) if len(parts).bit_count() == 1 else total.div_(len(parts))
     if total is not output:
         output.copy_(total)

@@ -62,6 +62,10 @@ class Averager:
         self.loss_scale: Callable[[], Tensor | None] = lambda: None
         self.begun = False
 
+    @property
+    def compresses_scatters(self) -> bool:
+        return self.compressor is not None and self.compressor.scatters
+
     def begin(self) -> None:
         """Call before each reduction. Only a backward pass's first call does anything."""
         if self.compressor is not None and not self.begun:

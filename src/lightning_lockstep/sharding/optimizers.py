@@ -92,28 +92,39 @@ def _step_on_shards(optimizer: optim.Optimizer) -> None:
 
 @contextlib.contextmanager
 def _plain_shards(optimizer: optim.Optimizer) -> Iterator[None]:
-    real_lists, real_state = [group["params"] for group in optimizer.param_groups], optimizer.state
-    shards: dict[Tensor, Tensor] = {}
-    state: defaultdict[Tensor, Any] = defaultdict(dict)
+    """Show the optimizer this rank's part of each parameter that has a gradient, and of its state."""
+    groups, real_state = optimizer.param_groups, optimizer.state
+    real_lists, shard_lists = [group["params"] for group in groups], []
+    shard_state: defaultdict[Tensor, Any] = defaultdict(dict)
+    swapped = []
     with torch_compat.without_subclass_hooks():
-        for parameter in (p for parameters in real_lists for p in parameters if p.grad is not None):
-            shard = shards[parameter] = local_tensor(parameter).detach()
-            shard.grad = local_tensor(parameter.grad)
-            state[shard] = {key: local_tensor(value) for key, value in real_state.get(parameter, {}).items()}
+        for parameters in real_lists:
+            shards = []
+            for parameter in parameters:
+                if (gradient := parameter.grad) is not None:
+                    shards.append(shard := local_tensor(parameter).detach())
+                    shard.grad = local_tensor(gradient)
+                    real = real_state[parameter]
+                    shown = {key: local_tensor(value) for key, value in real.items()}
+                    shard_state[shard] = state = shown.copy()
+                    swapped.append((parameter, real, shown, state))
+            shard_lists.append(shards)
     try:
-        optimizer.state = state
-        for group in optimizer.param_groups:
-            group["params"] = [shards[parameter] for parameter in group["params"] if parameter in shards]
+        optimizer.state = shard_state
+        for group, shards in zip(groups, shard_lists, strict=True):
+            group["params"] = shards
         yield
     finally:
         optimizer.state = real_state
-        for group, parameters in zip(optimizer.param_groups, real_lists, strict=True):
+        for group, parameters in zip(groups, real_lists, strict=True):
             group["params"] = parameters
-        for parameter, shard in shards.items():
-            for key, value in state[shard].items():
-                if value is not local_tensor(real_state[parameter].get(key)):
+        for parameter, real, shown, state in swapped:
+            for key, value in state.items():
+                if key not in shown or value is not shown[key]:
                     is_shard = isinstance(parameter, DTensor) and isinstance(value, Tensor) and value.ndim
-                    real_state[parameter][key] = like(parameter, value) if is_shard else value
+                    real[key] = like(parameter, value) if is_shard else value
+            if not real:  # plain SGD keeps no state
+                del real_state[parameter]
 
 
 @torch.no_grad()

@@ -28,7 +28,7 @@ _NEEDS_WHOLE_TENSOR = {
     *("normal_", "uniform_", "kaiming_uniform_", "bernoulli_", "random_", "exponential_", "log_normal_", "cauchy_"),
     *("geometric_", "fill_diagonal_", "__setitem__"),
 }
-_LEFT_TO_DTENSOR = ("__set__", "_foreach_", "_fused_", "_has_", "is_", "backward")
+_LEFT_TO_DTENSOR = ("__set__", "_foreach_", "_fused_", "_has_", "is_", "backward", "__hash__")
 _WHEN_CLEARED = "_lockstep_when_cleared"
 _AUGMENTED = {"__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__", "__ipow__"}
 _ADVICE = "A sharded parameter was used outside its module's forward pass, which every rank must then do alike."
@@ -58,12 +58,14 @@ class ShardedTensor(DTensor):
     def __torch_function__(  # type: ignore[override]
         cls, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if any(getattr(kind, "copies_into_shards", False) for kind in types):
+        if len(types) > 1 and any(getattr(kind, "copies_into_shards", False) for kind in types):
             return NotImplemented  # a tensor that is still in a checkpoint reads only the rows that it must
         with torch_compat.without_subclass_hooks():
             if (name := getattr(func, "__name__", "")) != "__get__":
                 return _call(func, name, args, kwargs or {})
             value = func(*args)
+            if not isinstance(value, DTensor):
+                return value
             return func(_on_demand(args[0])) if _is_differentiable(value) else mark_sharded(value)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
@@ -104,7 +106,7 @@ def _note_clearing(func: Any, name: str, args: tuple[Any, ...]) -> None:
 
 def like(sharded: Any, local: Tensor) -> DTensor:
     """`local` as this rank's part of a tensor laid out like `sharded`."""
-    return torch_compat.wrap_local(local, sharded.device_mesh, sharded.placements, sharded.shape, sharded.stride())
+    return torch_compat.wrap_like(sharded, local)
 
 
 def own_part(sharded: DTensor, whole: Tensor) -> Tensor:

@@ -10,6 +10,8 @@ from torch import Tensor
 
 from lightning_lockstep.comm import Group, Pending, current_world
 from lightning_lockstep.replication import Averager
+from lightning_lockstep.sharding.tensor import like
+from lightning_lockstep.torch_compat import local_tensor
 
 _JOBS_AHEAD = 2
 
@@ -77,6 +79,23 @@ class Reducer:
 
         self._scatter = self._start(group, "reduce_scatter", job)
 
+    def reduce_directly(
+        self, parameters: Sequence[Tensor], gradients: Sequence[Tensor], group: Group, has_replicas: bool
+    ) -> None:
+        """Do FSDP2's whole reduction, from the gradients where they lie."""
+        sizes = [padded for _, _, padded in self._layout]
+        output = local_tensor(parameters[0]).new_empty(sum(sizes))
+        parts = output.split(sizes)
+        group.reduce_scatter_each(parts, gradients, "mean")
+        if has_replicas:
+            self.all_reduce(output)
+        for parameter, (_, shape, _), part in zip(parameters, self._layout, parts, strict=True):
+            shard = part[: shape.numel()].view(shape)
+            if parameter.grad is None:
+                parameter.grad = like(parameter, shard)
+            else:
+                local_tensor(parameter.grad).add_(shard)
+
     def all_reduce(self, output: Tensor) -> None:
         group, scatter, layout = self._replica_group(), self._scatter, self._layout
         assert group is not None
@@ -89,8 +108,7 @@ class Reducer:
             self.averager.all_reduce(output, views, group)
 
         # One compressor serves both groups, and is promised one call at a time.
-        compressor = self.averager.compressor
-        if compressor is not None and compressor.scatters and scatter is not None:
+        if self.averager.compresses_scatters and scatter is not None:
             self._in_background = False
         if scatter is not None and not (self._in_background and group.overlaps):
             scatter.wait()

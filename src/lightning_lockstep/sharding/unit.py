@@ -7,6 +7,10 @@ an optimizer, `zero_grad` or `requires_grad_` would act on in vain. Here a modul
 Note [Held-back gradients]
 Under no-sync FSDP2 keeps whole gradients out of sight and `.grad` stays None, so `zero_grad` would not drop them. We
 put zeros there in their stead, and drop the hidden gradient when those are cleared, by whatever means.
+
+Note [No buffers on one host]
+FSDP2 packs a unit into one buffer for each collective, and fetches ahead. Through shared memory that only costs copies
+and memory, so there we move each parameter and gradient between its own place and the segment, when it is needed.
 """
 
 import contextlib
@@ -23,7 +27,7 @@ from torch.distributed.tensor import DTensor
 
 from lightning_lockstep import torch_compat
 from lightning_lockstep.agreement.meeting import meet, request, used_anywhere
-from lightning_lockstep.comm import current_world
+from lightning_lockstep.comm import Group, current_world
 from lightning_lockstep.sharding.tensor import ParameterService, ShardedTensor, like, mark_sharded, when_cleared
 from lightning_lockstep.sharding.traffic import AllGather, ReduceScatter
 from lightning_lockstep.torch_compat import local_tensor
@@ -56,7 +60,7 @@ class Unit:
         self.successor: Unit | None = None
         self._stand_ins: dict[int, Tensor | None] = {}
         self._depth = 0
-        self._shows_gathered = self._was_gathered = self._suspended = False
+        self._shows_gathered = self._was_gathered = self._suspended = self._gather_is_due = False
         self._handled: BaseException | None = None
         self._all_gather = AllGather()
         vars(module)[_ATTRIBUTE] = self
@@ -67,6 +71,7 @@ class Unit:
         if self.fsdp.parameters:
             self.fsdp.around(gather=self._gather, finish_gather=self._finish_gather, reduce=self._reduce)
             self.module.set_custom_all_gather(self._all_gather)
+            self._process_group = self._mesh.get_group(self._mesh.ndim - 1)
 
     def join(self, model: "ShardedModel", path: str, names: Mapping[int, str]) -> None:
         """Become part of `model`, whose parameters have `names` by their id."""
@@ -76,13 +81,18 @@ class Unit:
         if not self.services:
             return
         self.module.set_custom_reduce_scatter(ReduceScatter(model.reducer))
-        if model.mesh.replicas is not None and self._mesh.size() < current_world().size:
+        self._has_replicas = model.mesh.replicas is not None and self._mesh.size() < current_world().size
+        if self._has_replicas:
             self.module.set_all_reduce_hook(model.reducer.all_reduce)
 
     def serve(self) -> None:
-        shard = self.fsdp.gather_input()
-        group = current_world().group(shard.device, self._mesh.get_group(self._mesh.ndim - 1))
-        group.all_gather(shard.new_empty(group.size * len(shard)), shard)
+        shards, group = self.fsdp.gather_inputs(), self._group
+        if self._is_direct:
+            group.all_gather_each([shard.new_empty(group.size * len(shard)) for shard in shards], shards)
+            return
+        is_mixed = len({shard.dtype for shard in shards}) > 1
+        packed = torch.cat([shard.view(torch.uint8) if is_mixed else shard for shard in shards])
+        group.all_gather(packed.new_empty(group.size * len(packed)), packed)
 
     def free_gathered(self) -> None:
         """For when the shards have changed, or a pass is over without its backward."""
@@ -119,6 +129,15 @@ class Unit:
         parameter = self.fsdp.parameters[0]
         assert isinstance(parameter, DTensor)
         return parameter.device_mesh
+
+    @property
+    def _group(self) -> Group:
+        return current_world().group(self.model.mesh.device, self._process_group)
+
+    @property
+    def _is_direct(self) -> bool:
+        """See Note [No buffers on one host]."""
+        return self._group.shares_memory and self.fsdp.is_ordinary
 
     @torch.compiler.disable
     def _before_forward(self, module: nn.Module, args: Any) -> None:
@@ -158,22 +177,32 @@ class Unit:
     def _gather(self, gather: Callable[..., None], async_op: bool = False) -> None:
         if self._suspended or not self.fsdp.needs_gather:
             return
-        if self.model.safeguards.match_calls and self._mesh.size(self._mesh.ndim - 1) > 1:
+        self._gather_is_due = self._is_direct
+        if not self._gather_is_due:
+            self._meet_for_gather()
+            with _outside_inference_mode():
+                gather(async_op)
+
+    def _meet_for_gather(self) -> None:
+        if self.model.safeguards.match_calls and self._process_group.size() > 1:
             if torch_compat.in_backward():
                 meet(f"gathering {self.label} for the backward pass", advice=_ADVICE)
             elif torch.is_grad_enabled():
                 meet(f"gathering {self.label}", advice=_ADVICE)
             else:
                 request(f"gathering {self.label}", self.number)
-        with _outside_inference_mode():
-            gather(async_op)
 
     def _finish_gather(self, finish: Callable[[], None]) -> None:
         if self._suspended:
             return
         self._all_gather.wait()
         was_gathered = self.fsdp.is_gathered
-        with _outside_inference_mode():
+        is_due, self._gather_is_due = self._gather_is_due and self.fsdp.needs_gather, False
+        if is_due:
+            self._meet_for_gather()
+        with _outside_inference_mode(), torch_compat.without_subclass_hooks():
+            if is_due:
+                self.fsdp.gather_with(self._group.all_gather_each, self._group.size)
             finish()
             if was_gathered:
                 self.fsdp.show_gathered()
@@ -190,7 +219,8 @@ class Unit:
         else:
             self._place_stand_ins(present)
         if reduces and (any(present) or any(parameter.requires_grad for parameter in self.fsdp.parameters)):
-            self._prepare_reduction(present)
+            with torch_compat.without_subclass_hooks():
+                self._prepare_reduction(present)
         if self.fsdp.was_ever_gathered:
             reduce()
         if self.is_running:  # a backward pass from inside the forward pass
@@ -232,7 +262,11 @@ class Unit:
             or any(service.parameter.grad is not None for service, _ in entries)
         )
         layout = [(service.name, local_tensor(service.parameter).shape, padded) for service, padded in entries]
-        self.model.reducer.prepare(layout, in_background=not fsdp_reads_result)
+        reducer = self.model.reducer
+        reducer.prepare(layout, in_background=not fsdp_reads_result)
+        if self._is_direct and self.fsdp.reduces_plainly and not reducer.averager.compresses_scatters:
+            parameters = [service.parameter for service, _ in entries]
+            reducer.reduce_directly(parameters, self.fsdp.take_gradients(), self._group, self._has_replicas)
 
     def _deepcopy(self, memo: dict[int, Any]) -> nn.Module:
         """The copy has shards of its own, but no units: it gathers on demand."""
