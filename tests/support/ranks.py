@@ -63,6 +63,8 @@ def launch(size, function, *args, limit=90, init=True, nodes=1, before=None):
 
         def main(rank):
             os.setpgid(0, 0)
+            # Autograd's threads would race to rebuild the thread pool that the fork has lost.
+            torch.set_num_threads(torch.get_num_threads())
             _redirect_output(folder / f"{rank}.log")
             os.chdir(folder / "work")
             os.environ.update(_environment(rank, size, nodes, port))

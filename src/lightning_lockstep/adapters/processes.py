@@ -23,8 +23,11 @@ def keep_users_threads() -> None:
 
 def share_cores(local_ranks: int) -> None:
     """For ranks that no launcher of Lightning's has seen to."""
-    if "OMP_NUM_THREADS" not in os.environ and torch.get_num_threads() == _THREADS_AT_IMPORT:
-        torch.set_num_threads(max(1, _THREADS_AT_IMPORT // local_ranks))
+    threads = torch.get_num_threads()
+    if "OMP_NUM_THREADS" not in os.environ and threads == _THREADS_AT_IMPORT:
+        threads = max(1, threads // local_ranks)
+    # Even unchanged: after a fork, autograd's threads would race to rebuild the pool.
+    torch.set_num_threads(threads)
 
 
 def answer_for_children(launcher: object) -> None:

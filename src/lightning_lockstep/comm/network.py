@@ -27,6 +27,12 @@ class Network(CpuTransport):
         self._gloo, self._peers, self._names = gloo, peers, names
         self._others = [rank for rank in range(self.size) if rank != self.rank]
 
+    def all_reduce(self, tensor: Tensor, op: Reduction) -> None:
+        if self.size == 2:  # the same bytes, in one round trip instead of two
+            self.collect(tensor, [tensor, tensor], op)
+        else:
+            super().all_reduce(tensor, op)
+
     def share(self, pieces: Sequence[Tensor]) -> None:
         self._swap(dict.fromkeys(self._others, pieces[self.rank]), {rank: pieces[rank] for rank in self._others})
 

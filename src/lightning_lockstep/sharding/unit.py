@@ -248,7 +248,12 @@ class Unit:
     def _prepare_reduction(self, wanted: list[bool]) -> None:
         """All ranks reduce the gradients that any of them has. One that none has stays None."""
         if self.model.safeguards.match_calls:
-            wanted = used_anywhere(f"reducing the gradients of {self.label}", wanted, advice=_ADVICE)
+            could = [
+                has or parameter.requires_grad for has, parameter in zip(wanted, self.fsdp.parameters, strict=True)
+            ]
+            call = f"reducing the {sum(could)} gradients of {self.label}"
+            answers = iter(used_anywhere(call, list(compress(wanted, could)), advice=_ADVICE))
+            wanted = [is_candidate and next(answers) for is_candidate in could]
         if not any(wanted):
             return
         if not self.fsdp.was_ever_gathered:  # only another replica ran this unit
