@@ -9,7 +9,7 @@ import torch
 
 import lightning_lockstep as lockstep
 from tests.support.ranks import run_ranks
-from tests.support.training import Block, Net, Task, loader
+from tests.support.training import Block, Net, Task, loader, make_fabric
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -26,6 +26,12 @@ def test_code_runs(page):
         names = {"L": L, "torch": torch, "lockstep": lockstep, "Net": Net, "Block": Block, "__name__": "page"}
         for block in blocks(page):
             names |= {"model": Task(), "train_loader": loader(12)}
+            if "fabric.load(" in block:
+                fabric = make_fabric("fsdp")
+                model, optimizer = fabric.setup(task := Task(), task.configure_optimizers())
+                state = {"model": model, "optimizer": optimizer, "loader": fabric.setup_dataloaders(loader())}
+                fabric.save("last.ckpt", state | {"step": 0})
+                names |= state | {"fabric": fabric}
             exec(compile(block, page.name, "exec"), names)
 
     run_ranks(2, work)

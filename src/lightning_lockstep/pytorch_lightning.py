@@ -1,7 +1,7 @@
 """The strategies for `pytorch_lightning.Trainer`."""
 
 from pytorch_lightning import Callback
-from pytorch_lightning.strategies import DDPStrategy as _LightningDDPStrategy
+from pytorch_lightning.strategies.ddp import DDPStrategy as _LightningDDPStrategy
 
 from lightning_lockstep.adapters.lightning_compat import NAMESPACES
 from lightning_lockstep.adapters.report import Reporting
@@ -10,13 +10,13 @@ from lightning_lockstep.adapters.trainer import TrainerDDP, TrainerFSDP
 __all__ = ["DDPStrategy", "FSDPStrategy", "TimeReport"]
 
 
-class DDPStrategy(TrainerDDP, _LightningDDPStrategy):  # type: ignore[misc]
+class DDPStrategy(TrainerDDP, _LightningDDPStrategy):
     """Every rank holds the whole model."""
 
     namespace = NAMESPACES["pytorch_lightning"]
 
 
-class FSDPStrategy(TrainerFSDP, _LightningDDPStrategy):  # type: ignore[misc]
+class FSDPStrategy(TrainerFSDP, _LightningDDPStrategy):
     """Every rank holds a share of the weights, gradients and optimizer state."""
 
     namespace = NAMESPACES["pytorch_lightning"]

@@ -6,10 +6,9 @@ import functools
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
-from packaging.version import Version
 from torch import Tensor, nn
 from torch.distributed._composable.contract import REGISTRY_KEY, STATE_KEY
 from torch.distributed.device_mesh import DeviceMesh
@@ -19,11 +18,17 @@ from torch.distributed.fsdp.wrap import _Policy
 from torch.distributed.tensor import DTensor, Placement, Shard
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
-TORCH_VERSION = Version(Version(torch.__version__).base_version)
-
 BatchNorm = nn.modules.batchnorm._BatchNorm
 InstanceNorm = nn.modules.instancenorm._InstanceNorm
 UNSCALE_GRADIENTS = torch._amp_foreach_non_finite_check_and_unscale_
+
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def never_compiled(function: F) -> F:
+    """`torch.compiler.disable`, with types."""
+    return cast(F, torch.compiler.disable(function))
 
 
 def in_backward() -> bool:
@@ -42,7 +47,8 @@ def without_subclass_hooks() -> AbstractContextManager[Any]:
 
 def named_in_profiler(name: str) -> AbstractContextManager[Any]:
     """`record_function` costs as much as a meeting, even while nothing records."""
-    return torch.profiler.record_function(name) if torch.autograd._profiler_enabled() else contextlib.nullcontext()
+    is_recording = torch._C._autograd._profiler_enabled()
+    return torch.profiler.record_function(name) if is_recording else contextlib.nullcontext()
 
 
 def local_tensor(tensor: Tensor) -> Tensor:
@@ -315,7 +321,7 @@ class FsdpUnit:
 def copy_without_fsdp(module: nn.Module, memo: dict[int, Any], ours: type) -> nn.Module:
     """Deep-copy a sharded unit as its original class, without FSDP2's state and without anything of type `ours`."""
     original_class = next(cls for cls in type(module).__mro__ if not issubclass(cls, FSDPModule))
-    copied: nn.Module = object.__new__(original_class)
+    copied: Any = object.__new__(original_class)
     memo[id(module)] = copied
     foreign = (ours, type(FsdpUnit(module)._state))
 
@@ -329,4 +335,4 @@ def copy_without_fsdp(module: nn.Module, memo: dict[int, Any], ours: type) -> nn
     for name in ("_forward_pre_hooks", "_forward_hooks"):
         state[name] = OrderedDict((key, hook) for key, hook in state[name].items() if not is_foreign(hook))
     copied.__setstate__(copy.deepcopy(state, memo))
-    return copied
+    return cast(nn.Module, copied)

@@ -122,9 +122,9 @@ trainer:
       timeout: "0:05:00"
       sharding_strategy: hybrid_shard
       device_mesh: [1, 1]
-      auto_wrap_policy: [Block]
+      auto_wrap_policy: tests.support.training.is_block
       activation_checkpointing_policy: [tests.support.training.Block]
-      mixed_precision: {class_path: torch.distributed.fsdp.MixedPrecisionPolicy, init_args: {param_dtype: bfloat16}}
+      mixed_precision: {param_dtype: bfloat16}
       compression: fp16
       safeguards: {warn_after: 7}
 """,

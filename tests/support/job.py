@@ -35,7 +35,7 @@ def train(strategy, devices=2, nodes=1, action=None):
     task.action = action
     trainer = L.Trainer(strategy=strategy, accelerator="cpu", devices=devices, num_nodes=nodes, max_epochs=1, **QUIET)
     trainer.fit(task, loader(devices * nodes))
-    return task, trainer.global_rank
+    return task, trainer
 
 
 def train_with_fabric(fabric):
@@ -57,8 +57,8 @@ def main(front_end, strategy, nodes, result, action=None):
         fabric = L.Fabric()
         state, rank, used = train_with_fabric(fabric), fabric.global_rank, fabric.strategy
     else:
-        task, rank = train(strategy, 2 // int(nodes), int(nodes), action)
-        state, used = weights(task), task.trainer.strategy
+        task, trainer = train(strategy, 2 // int(nodes), int(nodes), action)
+        state, rank, used = weights(task), trainer.global_rank, trainer.strategy
     if rank == 0:
         torch.save({"weights": state, "threads": torch.get_num_threads(), "strategy": repr(used)}, result)
     elif action == "fail late":

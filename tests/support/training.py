@@ -24,6 +24,10 @@ class Block(nn.Module):
         return x + self.down(self.up(self.norm(x)).tanh())
 
 
+def is_block(module):
+    return isinstance(module, Block)
+
+
 class Net(nn.Module):
     def __init__(self, blocks=2):
         super().__init__()

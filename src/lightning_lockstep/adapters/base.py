@@ -20,6 +20,8 @@ from lightning_lockstep.comm import (
     existing_world,
     open_world,
 )
+from lightning_lockstep.comm.rendezvous import fresh_store, store_outlives_ranks
+from lightning_lockstep.comm.world import DEFAULT_TIMEOUT
 from lightning_lockstep.compression import Compressor, make_compressor
 from lightning_lockstep.replication import Averager
 
@@ -109,7 +111,13 @@ class Strategy(_Lightning):  # type: ignore[misc]
             )
         self._leave_last_world()
         share_cores(self.num_processes)
-        super().setup_environment()
+        patches = lightning_compat.Patches()
+        if store_outlives_ranks():
+            patches.wrap(dist, "init_process_group", _init_with_fresh_store)
+        try:
+            super().setup_environment()
+        finally:
+            patches.undo()
         world = open_world(self._timeout, self._shared_memory, self.comm_stats)
         if self._safeguards.watch_ranks:
             if world.size > 1:
@@ -218,6 +226,11 @@ class Strategy(_Lightning):  # type: ignore[misc]
             return decision
         votes = meet("agreeing on a decision", bool(decision))
         return bool(min(votes) if all else max(votes))
+
+
+def _init_with_fresh_store(init: Any, *args: Any, **kwargs: Any) -> None:
+    store = fresh_store(kwargs["rank"], kwargs["world_size"], kwargs["timeout"] or DEFAULT_TIMEOUT)
+    init(*args, store=store, **kwargs)
 
 
 def _describe(tensor: Tensor) -> str:

@@ -42,12 +42,12 @@ class _FSDPSyncControl:
 class _Fabric(Strategy):
     _sync_control: type
 
-    def _init_lockstep(self, **arguments: Any) -> None:  # type: ignore[override]
+    def _init_lockstep(self, **arguments: Any) -> None:
         super()._init_lockstep(**arguments)
         self._backward_sync_control = self._sync_control()
         self._parts: list[weakref.ref[Parallel]] = []
 
-    def setup_module(self, module: nn.Module) -> nn.Module:
+    def setup_module(self, module: nn.Module) -> Any:
         wrapped = self.wrap_module(module)
         self._parts += map(weakref.ref, parallel_parts(wrapped))
         return wrapped
@@ -55,7 +55,7 @@ class _Fabric(Strategy):
     def all_reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         return self._all_reduce(tensor, group, reduce_op, super().all_reduce)
 
-    def optimizer_step(self, optimizer: Optimizer, **kwargs: Any) -> Any:
+    def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
         self._sync_gradients(optimizer)
         return super().optimizer_step(optimizer, **kwargs)
 
@@ -78,7 +78,7 @@ class _Fabric(Strategy):
 class FabricDDP(Replicated, _Fabric, FabricCheckpoints):
     _sync_control = _DDPSyncControl
 
-    def optimizer_step(self, optimizer: Optimizer, **kwargs: Any) -> Any:
+    def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
         output = super().optimizer_step(optimizer, **kwargs)
         self._torch_hook.after_optimizer_step(optimizer)
         return output
@@ -101,7 +101,7 @@ class FabricFSDP(Sharded, _Fabric, FabricCheckpoints):
         adopt_optimizer(optimizer)
         return optimizer
 
-    def optimizer_step(self, optimizer: Optimizer, **kwargs: Any) -> Any:
+    def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
         # A rank that is still evaluating gets this rank's shards before they change.
         self._meet("an optimizer step")
         adopt_optimizer(optimizer)

@@ -31,7 +31,7 @@ def unwrap(module: nn.Module) -> nn.Module:
 
 def compressor_of(module: nn.Module) -> Compressor | None:
     averager = next((part.averager for part in parallel_parts(module)), None) or averagers.get(unwrap(module))
-    return averager and averager.compressor
+    return averager.compressor if averager else None
 
 
 def prepare_for_saving(module: nn.Module) -> None:

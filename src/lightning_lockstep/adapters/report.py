@@ -27,7 +27,7 @@ class RankReport:
 
     @property
     def own_seconds(self) -> float:
-        return self.seconds["compute"] + self.seconds["data"]
+        return float(self.seconds["compute"] + self.seconds["data"])
 
 
 class Reporting:

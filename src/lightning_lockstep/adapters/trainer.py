@@ -39,6 +39,8 @@ _CANNOT_BE_SHARDED = {
 
 
 class _Trainer(Strategy):
+    model: Any
+    lightning_module: Any
     _patches: Patches | None = None
     _parts: tuple[Parallel, ...] = ()
     _run_failed = _samples_alone = False
@@ -117,7 +119,7 @@ class _Trainer(Strategy):
 
 
 class TrainerDDP(Replicated, _Trainer, TrainerCheckpoints):
-    def _setup_model(self, model: nn.Module) -> nn.Module:
+    def _setup_model(self, model: nn.Module) -> Any:
         return self.wrap_module(model)
 
     def setup(self, trainer: Any) -> None:
@@ -219,7 +221,7 @@ class TrainerFSDP(Sharded, _Trainer, TrainerCheckpoints):
     def _clip(self, clip: Callable[..., Any], stock: Any, optimizer: Optimizer, limit: float) -> None:
         clip(self.precision_plugin.main_params(optimizer), limit)
 
-    def tensor_init_context(self, empty_init: bool | None = None) -> AbstractContextManager[None]:
+    def tensor_init_context(self, empty_init: bool | None = None) -> Any:
         return self._init_context(empty_init, self.precision_plugin.tensor_init_context())
 
     @contextlib.contextmanager

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_lockstep import torch_compat
 from lightning_lockstep.agreement import meet
 from lightning_lockstep.comm import Group, current_world
 
@@ -24,7 +25,7 @@ class SyncBatchNorm(nn.SyncBatchNorm):
         output: Tensor = self._normalise(input)
         return output
 
-    @torch.compiler.disable
+    @torch_compat.never_compiled
     def _normalise(self, input: Tensor) -> Tensor:
         values = input.to(torch.promote_types(input.dtype, torch.float32))
         meet(f"SyncBatchNorm of {self.num_features} channels")

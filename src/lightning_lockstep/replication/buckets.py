@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from lightning_lockstep.agreement import Safeguards, meet
 from lightning_lockstep.comm import current_world
 from lightning_lockstep.replication.gradients import Averager, average_sparse
+from lightning_lockstep.replication.torch_hooks import Bucket
 
 
 class Buckets:
@@ -28,7 +29,7 @@ class Buckets:
         self._has_met = False
         self._stream: torch.Stream | None = None
 
-    def average(self, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    def average(self, bucket: Bucket) -> torch.futures.Future[Tensor]:
         future: torch.futures.Future[Tensor] = torch.futures.Future()
         self._unfinished.append((self._start(bucket), future, bucket.buffer()))
         if bucket.is_last():
@@ -44,7 +45,7 @@ class Buckets:
         finally:
             self._has_met = False
 
-    def _start(self, bucket: dist.GradBucket) -> Callable[[], None]:
+    def _start(self, bucket: Bucket) -> Callable[[], None]:
         """Begin to average the bucket where that can overlap the backward pass. Returns what completes it."""
         buffer = bucket.buffer()
         if buffer.is_sparse:

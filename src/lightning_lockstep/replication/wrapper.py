@@ -92,7 +92,7 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
     def _group(self) -> Group:
         return current_world().group(self.device, self.process_group)
 
-    @torch.compiler.disable
+    @torch_compat.never_compiled
     def _before_forward(self) -> None:
         self._end_is_queued = False  # an exception may have cut the last backward pass short
         if self._buffers_may_differ:
@@ -100,7 +100,7 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
         if torch.is_grad_enabled():
             self._before_rebuilding_buckets()
 
-    @torch.compiler.disable
+    @torch_compat.never_compiled
     def _after_forward(self, output: Any) -> None:
         if torch.is_grad_enabled():
             self._armed |= self.require_backward_grad_sync

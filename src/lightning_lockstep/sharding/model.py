@@ -33,8 +33,9 @@ class ShardedModel:
         self.reducer = Reducer(Averager(None), mesh.replica_group)
         self.units: list[Unit] = []
         names = {id(parameter): name for name, parameter in root.named_parameters()}
+        sharded = set(sharded_modules(root))
         for path, module in root.named_modules():
-            if isinstance(module, FSDPModule):
+            if module in sharded:
                 self.units.append(unit_of(module) or Unit(module))
                 self.units[-1].join(self, path, names)
         self._number_services()

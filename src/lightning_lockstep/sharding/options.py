@@ -19,7 +19,7 @@ from torch.distributed.fsdp import (
     ShardingStrategy,
 )
 
-from lightning_lockstep.sharding.policies import Policy, check_policy
+from lightning_lockstep.sharding.policies import Policy, checked_policy
 
 _KEEPS_GATHERED = (ShardingStrategy.SHARD_GRAD_OP, ShardingStrategy.NO_SHARD, ShardingStrategy["_HYBRID_SHARD_ZERO2"])
 
@@ -47,8 +47,10 @@ class ShardingOptions:
     limit_all_gathers: bool = True
 
     def __post_init__(self) -> None:
-        check_policy("auto_wrap_policy", self.auto_wrap_policy)
-        check_policy("activation_checkpointing_policy", self.activation_checkpointing_policy)
+        for name in ("auto_wrap_policy", "activation_checkpointing_policy"):
+            object.__setattr__(self, name, checked_policy(name, getattr(self, name)))
+        if isinstance(self.mixed_precision, Mapping):
+            object.__setattr__(self, "mixed_precision", _mixed_precision_from(self.mixed_precision))
         for name in ("ignored_modules", "ignored_states"):
             if (value := getattr(self, name)) is not None and not isinstance(value, str):
                 object.__setattr__(self, name, tuple(value))  # it may be a generator
@@ -144,6 +146,18 @@ class ShardingOptions:
                 "keep_low_precision_grads=True is not supported: FSDP2 keeps gradients in their parameter's dtype. "
                 "Leave it out, or train with precision='bf16-true'."
             )
+
+
+def _mixed_precision_from(settings: Mapping[str, Any]) -> MixedPrecision:
+    """For configuration files, which can name a dtype but not hold one."""
+    refuse_unknown(settings, [field.name for field in fields(MixedPrecision) if not field.name.startswith("_")])
+    arguments = dict(settings)
+    for name, value in settings.items():
+        if name.endswith("_dtype") and isinstance(value, str):
+            arguments[name] = getattr(torch, value.removeprefix("torch."), None)
+            if not isinstance(arguments[name], torch.dtype):
+                raise ValueError(f"mixed_precision has {name}={value!r}. Name a dtype of torch, such as 'bfloat16'.")
+    return MixedPrecision(**arguments)
 
 
 def refuse_unknown(given: Iterable[str], known: Collection[str]) -> None:

@@ -69,7 +69,7 @@ def plan_units(root: nn.Module, options: ShardingOptions, precision: Precision, 
 
 def _merge_tied(root: nn.Module, units: set[nn.Module], keep: set[nn.Module]) -> list[nn.Module]:
     """Take units out of `units` until no parameter is in two."""
-    merged = []
+    merged: list[nn.Module] = []
     while True:
         homes: defaultdict[nn.Parameter, set[nn.Module]] = defaultdict(set)
         for unit, _, parameter in _parameters_by_unit(root, root, units):

@@ -1,6 +1,7 @@
 """Which modules a wrap policy picks, and which we pick when there is none."""
 
 import inspect
+import pkgutil
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, TypeAlias
@@ -16,7 +17,10 @@ Policy: TypeAlias = Collection[type[nn.Module] | str] | Callable[..., bool] | Mo
 _LARGE_LAYER = 2**18
 
 
-def check_policy(option: str, policy: Any) -> None:
+def checked_policy(option: str, policy: Any) -> Any:
+    """A dotted name, as a configuration file gives it, stands for the policy that it imports."""
+    if isinstance(policy, str) and "." in policy:
+        policy = pkgutil.resolve_name(policy)
     if isinstance(policy, set | frozenset | list | tuple):
         valid = all(isinstance(entry, str) or _is_module_class(entry) for entry in policy)
     else:
@@ -28,6 +32,7 @@ def check_policy(option: str, policy: Any) -> None:
             f"{option}={policy!r} must be a set of module classes or their names, such as {{Block}}, "
             "a callable, or one of torch's policies."
         )
+    return policy
 
 
 def apply_policy(option: str, policy: Policy, root: nn.Module) -> list[nn.Module]:

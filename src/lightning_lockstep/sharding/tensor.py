@@ -39,7 +39,7 @@ class ParameterService:
 
     by_parameter: ClassVar["weakref.WeakValueDictionary[int, ParameterService]"] = weakref.WeakValueDictionary()
 
-    def __init__(self, parameter: Tensor, name: str, unit: Any) -> None:
+    def __init__(self, parameter: DTensor, name: str, unit: Any) -> None:
         self.parameter, self.name, self.unit, self.number = parameter, name, unit, -1
         self.by_parameter[id(parameter)] = self
 
@@ -55,7 +55,7 @@ class ShardedTensor(DTensor):
     ever_differentiated = False
 
     @classmethod
-    def __torch_function__(  # type: ignore[override]
+    def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         if len(types) > 1 and any(getattr(kind, "copies_into_shards", False) for kind in types):
@@ -125,7 +125,7 @@ def gather_whole(tensor: DTensor, device: torch.device | None = None) -> Tensor:
     with torch_compat.without_subclass_hooks(), torch.no_grad():
         mesh, (*outer, inner) = tensor.device_mesh, tensor.placements
         if inner != Shard(0) or not all(placement.is_replicate() for placement in outer):
-            return local_tensor(tensor.detach().redistribute(mesh, [Replicate()] * mesh.ndim)).clone()
+            return local_tensor(tensor.redistribute(mesh, [Replicate()] * mesh.ndim)).clone()
         shard = local_tensor(tensor).to(device)
         group = current_world().group(shard.device, mesh.get_group(mesh.ndim - 1))
         rows = -(-len(tensor) // group.size)

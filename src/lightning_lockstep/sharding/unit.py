@@ -22,7 +22,6 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from lightning_lockstep import torch_compat
@@ -52,7 +51,6 @@ class Unit:
     model: "ShardedModel"
 
     def __init__(self, module: nn.Module) -> None:
-        assert isinstance(module, FSDPModule)
         self.module: Any = module
         self.fsdp = torch_compat.FsdpUnit(module)
         self.label, self.number = "", -1
@@ -139,7 +137,7 @@ class Unit:
         """See Note [No buffers on one host]."""
         return self._group.shares_memory and self.fsdp.is_ordinary
 
-    @torch.compiler.disable
+    @torch_compat.never_compiled
     def _before_forward(self, module: nn.Module, args: Any) -> None:
         if torch_compat.in_backward():  # recomputation
             return
@@ -147,14 +145,15 @@ class Unit:
             self._was_gathered, self._handled = self.fsdp.is_gathered, sys.exc_info()[1]
         self._depth += 1
         self.model.before_forward(self)
-        ahead, unit = [], self.successor
+        ahead: list[nn.Module] = []
+        unit = self.successor
         while unit is not None and len(ahead) < _FORWARD_PREFETCH and torch.is_grad_enabled():
             ahead.append(unit.module)
             unit = unit.successor
         if self.model.prefetches_forward:
             self.module.set_modules_to_forward_prefetch(ahead)
 
-    @torch.compiler.disable
+    @torch_compat.never_compiled
     def _after_forward(self, module: nn.Module, args: Any, output: Any) -> None:
         if torch_compat.in_backward() or self._depth == 0:
             return

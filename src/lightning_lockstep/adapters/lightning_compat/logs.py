@@ -7,7 +7,7 @@ the values on their device, all in one collective.
 
 import math
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 from torchmetrics import Metric
 
+from lightning_lockstep import torch_compat
 from lightning_lockstep.adapters.lightning_compat.patches import Patches
 from lightning_lockstep.agreement import gather, meet
 from lightning_lockstep.comm import LockstepError, current_world
@@ -71,7 +72,7 @@ class Logs:
         self._sync_epoch_values({key for key, item in items if key in self._entries and item.meta.on_epoch}, "an epoch")
         end_epoch()
 
-    @torch.compiler.disable
+    @torch_compat.never_compiled
     def _log(self, results: Any, log: Callable[..., None], hook: str, name: str, value: Any, **options: Any) -> None:
         is_metric = isinstance(value, Metric)
         by_lightning = options["rank_zero_only"] or options["sync_dist_group"] is not None
@@ -136,7 +137,7 @@ class Logs:
             value = torch.full((), _NEUTRAL[entry.reduction], device=module.device)
         type(results).log(results, entry.hook, entry.name, value, sync_dist_fn=None, batch_size=0, **options)
 
-    def _combine(self, keys: list[str], mine: dict[str, tuple[Tensor, Tensor | None]]) -> dict[str, Tensor]:
+    def _combine(self, keys: list[str], mine: Mapping[str, tuple[Tensor, Tensor | None]]) -> dict[str, Tensor]:
         """`mine` holds each key's value and its weight, where None counts as one. A missing key has no weight."""
         if not keys:
             return {}

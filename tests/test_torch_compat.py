@@ -1,0 +1,99 @@
+"""A contract for each private name of torch that we use, so that an upgrade breaks here and says where."""
+
+import ast
+import inspect
+import re
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecision, MixedPrecisionPolicy, fully_shard, wrap
+
+from lightning_lockstep import torch_compat
+from tests.support.ranks import in_process, run_ranks
+
+SOURCE = inspect.getsource(torch_compat)
+OWNERS = {"param": "param", "self._params[0]": "param", "params[0]": "param", "self._params[index]": "param"}
+OWNERS |= {"self._group": "group", "group": "group", "self._state": "state", "self._state._state_ctx": "context"}
+FSDP_NAMES = sorted(
+    {
+        (OWNERS[ast.unparse(node.value)], node.attr)
+        for node in ast.walk(ast.parse(SOURCE))
+        if isinstance(node, ast.Attribute) and ast.unparse(node.value) in OWNERS
+    }
+    | {("group", name) for name in re.findall(r'\("(\w+)", (?:gather|finish_gather|reduce)\)', SOURCE)}
+)
+
+
+@pytest.fixture(scope="module")
+def fsdp_has():
+    def work():
+        layer = nn.Linear(2, 2)
+        fully_shard(layer, mesh=init_device_mesh("cpu", (2,)), mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+        layer(torch.ones(1, 2)).sum().backward()
+        state = layer._get_fsdp_state()
+        group = state._fsdp_param_group
+        objects = {"state": state, "context": state._state_ctx, "group": group, "param": group.fsdp_params[0]}
+        return {owner: set(dir(value)) for owner, value in objects.items()}
+
+    return run_ranks(2, work)[0]
+
+
+@pytest.mark.parametrize(("owner", "name"), FSDP_NAMES)
+def test_fsdp2_has(fsdp_has, owner, name):
+    assert name in fsdp_has[owner]
+
+
+@pytest.mark.parametrize(
+    "name", ["_passing_sync_batchnorm_handle", "_build_params_for_reducer", "will_sync_module_buffers"]
+)
+def test_ddp_has(name):
+    assert hasattr(nn.parallel.DistributedDataParallel, name)
+
+
+@pytest.mark.parametrize("name", ["_rebuild_buckets", "prepare_for_backward"])
+def test_the_reducer_has(name):
+    assert hasattr(torch.distributed.Reducer, name)
+
+
+def test_callbacks_run_in_order_when_a_backward_pass_ends():
+    def work():
+        events, x = [], torch.ones(1, requires_grad=True)
+
+        def hook(gradient):
+            events.append(torch_compat.in_backward())
+            torch_compat.after_backward(lambda: events.append(x.grad.item()))
+            torch_compat.after_backward(lambda: events.append("last"))
+
+        y = 2 * x
+        y.register_hook(hook)
+        y.backward()
+        return [*events, torch_compat.in_backward()]
+
+    assert in_process(work) == [True, 2, "last", False]
+
+
+def test_list_operations():
+    tensors, found_inf = [torch.tensor([3.0, 4.0]), torch.tensor([torch.inf])], torch.zeros(1)
+    assert torch_compat.norms(tensors, 2)[0] == 5
+    torch_compat.scale_(tensors, torch.tensor(2.0))
+    torch_compat.UNSCALE_GRADIENTS(tensors, found_inf, torch.tensor(0.25))
+    assert (tensors[0].tolist(), found_inf.item()) == ([1.5, 2], 1)
+
+
+def test_buffers_and_write_counts():
+    layer = nn.BatchNorm1d(2)
+    layer.register_buffer("cache", torch.ones(1), persistent=False)
+    assert [name for name, _ in torch_compat.persistent_buffers(layer)] == list(layer.state_dict())[2:]
+    assert isinstance(layer, torch_compat.BatchNorm)
+    assert isinstance(nn.InstanceNorm1d(2), torch_compat.InstanceNorm)
+    before = torch_compat.write_count(layer.cache)
+    assert torch_compat.write_count(layer.cache.zero_()) > before
+
+
+def test_policies_and_compiled_modules():
+    layer = nn.Linear(1, 1)
+    assert torch_compat.run_wrap_policy(wrap.ModuleWrapPolicy({nn.Linear}), nn.Sequential(layer)) == {layer: {}}
+    assert torch_compat.full_precision_classes(MixedPrecision()) == (torch_compat.BatchNorm,)
+    assert torch_compat.uncompiled(torch.compile(layer, backend="eager")) is layer
