@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
-from lightning_lockstep.adapters.checkpoint_private import BEFORE_FIRST_ITERATOR, LINK_METHOD
+from lightning_lockstep.adapters.lightning_compat.resuming import BEFORE_FIRST_ITERATOR, LINK_METHOD
 from lightning_lockstep.checkpoint import torch_private
 from tests.support.training import QUIET
 

@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any
 from warnings import warn
 
-from lightning_lockstep.adapters.checkpoint_private import BEFORE_FIRST_ITERATOR, FitLoop
+from lightning_lockstep.adapters.lightning_compat.resuming import BEFORE_FIRST_ITERATOR, FitLoop
 from lightning_lockstep.checkpoint.format import CheckpointError
 from lightning_lockstep.checkpoint.loaders import can_replay, is_stateful, skip, warn_of_repeats, warn_of_shared_state
 from lightning_lockstep.checkpoint.randomness import keeping_random_state, random_state, set_random_state

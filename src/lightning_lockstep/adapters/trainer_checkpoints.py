@@ -11,9 +11,9 @@ from warnings import warn
 from torch import nn
 from torch.optim import Optimizer
 
-from lightning_lockstep.adapters.checkpoint_private import LINK_METHOD
 from lightning_lockstep.adapters.checkpoints import OURS, RESIDUALS, Checkpoints
 from lightning_lockstep.adapters.fit_position import FitPosition
+from lightning_lockstep.adapters.lightning_compat.resuming import LINK_METHOD
 from lightning_lockstep.adapters.modules import unwrap
 from lightning_lockstep.checkpoint import saving
 from lightning_lockstep.checkpoint.modules import load_module_state, module_state, parameter_names
