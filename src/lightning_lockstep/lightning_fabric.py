@@ -8,13 +8,13 @@ from lightning_lockstep.adapters.lightning_compat import NAMESPACES
 __all__ = ["DDPStrategy", "FSDPStrategy"]
 
 
-class DDPStrategy(FabricDDP, _LightningDDPStrategy):
+class DDPStrategy(FabricDDP, _LightningDDPStrategy):  # type: ignore[misc]
     """Every rank holds the whole model."""
 
     namespace = NAMESPACES["lightning_fabric"]
 
 
-class FSDPStrategy(FabricFSDP, _LightningDDPStrategy):
+class FSDPStrategy(FabricFSDP, _LightningDDPStrategy):  # type: ignore[misc]
     """Every rank holds a share of the weights, gradients and optimizer state."""
 
     namespace = NAMESPACES["lightning_fabric"]

@@ -10,13 +10,13 @@ from lightning_lockstep.adapters.trainer import TrainerDDP, TrainerFSDP
 __all__ = ["DDPStrategy", "FSDPStrategy", "TimeReport"]
 
 
-class DDPStrategy(TrainerDDP, _LightningDDPStrategy):
+class DDPStrategy(TrainerDDP, _LightningDDPStrategy):  # type: ignore[misc]
     """Every rank holds the whole model."""
 
     namespace = NAMESPACES["pytorch_lightning"]
 
 
-class FSDPStrategy(TrainerFSDP, _LightningDDPStrategy):
+class FSDPStrategy(TrainerFSDP, _LightningDDPStrategy):  # type: ignore[misc]
     """Every rank holds a share of the weights, gradients and optimizer state."""
 
     namespace = NAMESPACES["pytorch_lightning"]

@@ -85,6 +85,26 @@ def persistent_buffers(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
             yield name, buffer
 
 
+def ignored_by_ddp(module: nn.Module) -> set[str]:
+    return set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
+
+
+def share_gradient_hooks(source: Tensor, target: Tensor, after_accumulation: bool = False) -> None:
+    """Let the hooks that were registered on `source` run for `target`."""
+    if source._backward_hooks and target._backward_hooks is not source._backward_hooks:
+        target._backward_hooks = source._backward_hooks
+    if after_accumulation and source._post_accumulate_grad_hooks:
+        target._post_accumulate_grad_hooks = source._post_accumulate_grad_hooks
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._is_view()
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks)
+
+
 def write_count(tensor: Tensor) -> int:
     return tensor._version
 
@@ -197,6 +217,29 @@ class FsdpUnit:
     def finish_backward(self) -> None:
         """Reduce whatever gradients the units of this root hold, as the end of a backward pass does."""
         self._state._root_post_backward_final_callback()
+
+    def gather_before_backward_of(self, tensors: list[Tensor]) -> None:
+        """As FSDP2 does for the tensors that it finds in a unit's output."""
+        for tensor in tensors:
+            tensor.register_hook(self._state._pre_backward)
+
+    def keep_gathered_after_forward(self) -> None:
+        self._group.post_forward_mesh_info = None
+
+    @property
+    def awaits_backward(self) -> bool:
+        return bool(self._group._training_state == TrainingState.PRE_BACKWARD)
+
+    @property
+    def gathered_parameters(self) -> list[nn.Parameter]:
+        return [param._unsharded_param for param in self._params]
+
+    def replaced_parameter(self) -> int | None:
+        """The index of a parameter whose place on its module holds something else."""
+        for index, param in enumerate(self._params):
+            if param._module_info.module._parameters.get(param._module_info.param_name) is not param.sharded_param:
+                return index
+        return None
 
     def start_as_root(self) -> None:
         """FSDP2 would take the first unit to run for the root."""
@@ -335,4 +378,9 @@ def copy_without_fsdp(module: nn.Module, memo: dict[int, Any], ours: type) -> nn
     for name in ("_forward_pre_hooks", "_forward_hooks"):
         state[name] = OrderedDict((key, hook) for key, hook in state[name].items() if not is_foreign(hook))
     copied.__setstate__(copy.deepcopy(state, memo))
+    for layer in copied.modules():
+        for hooks in (layer._state_dict_pre_hooks, layer._load_state_dict_pre_hooks, layer._load_state_dict_post_hooks):
+            for key, hook in list(hooks.items()):
+                if getattr(hook, "hook", hook).__module__.startswith("torch.distributed.fsdp"):
+                    del hooks[key]
     return cast(nn.Module, copied)

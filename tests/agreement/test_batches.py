@@ -10,10 +10,10 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.utilities.exceptions import SIGTERMException
-from torch.utils.data import DataLoader
+from torch.utils.data import BatchSampler, DataLoader, RandomSampler
 
 import lightning_lockstep as lockstep
-from tests.support.ranks import in_process, launch, rank, run_ranks
+from tests.support.ranks import in_process, launch, rank, run_ranks, world_size
 from tests.support.training import (
     Task,
     assert_like_one_process,
@@ -136,6 +136,14 @@ def test_a_stop_a_signal_or_the_clock_of_one_rank_holds_for_all(kind):
     assert run_ranks(2, work) == [(3, 3, True)] * 2
 
 
+def test_one_rank_can_stop_at_the_end_of_an_epoch():
+    class Stopping(Task):
+        def on_train_epoch_end(self):
+            self.trainer.should_stop = rank() == 1
+
+    assert_like_one_process(2, lambda: fit("ddp", Stopping, max_epochs=1 + 2 * (world_size() > 1)))
+
+
 def test_slurms_requeue_signal_saves_between_batches(tmp_path):
     (tmp_path / "scontrol").write_text('#!/bin/sh\necho "$@" > requeued\n')
     (tmp_path / "scontrol").chmod(0o755)
@@ -157,21 +165,30 @@ def test_slurms_requeue_signal_saves_between_batches(tmp_path):
 
 
 def test_a_loader_is_shuffled_only_if_it_says_so():
+    class Batching(BatchSampler):
+        pass
+
     class Recording(Task):
         def on_train_batch_start(self, batch, batch_idx):
             self.seen += batch[2].tolist()
 
     def work():
         in_order = []
-        for shuffle, keep_order in ((False, True), (True, True), (False, False)):
+        batched = DataLoader(dataset(), batch_sampler=Batching(RandomSampler(dataset()), 9, False))
+        for data, keep_order in (
+            (loader(), True),
+            (DataLoader(dataset(), 9, True), True),
+            (batched, True),
+            (loader(), False),
+        ):
             task = Recording()
             task.seen = []
             options = {"safeguards": lockstep.Safeguards(keep_order=keep_order)}
-            make_trainer("ddp", options).fit(task, DataLoader(dataset(), 9, shuffle))
+            make_trainer("ddp", options).fit(task, data)
             in_order.append(task.seen == sorted(task.seen))
         return in_order
 
-    assert run_ranks(2, work) == [[True, False, False]] * 2
+    assert run_ranks(2, work) == [[True, False, False, False]] * 2
 
 
 @both

@@ -122,6 +122,42 @@ def test_keys_are_matched_by_name_whatever_their_order_and_whoever_logs_them():
             assert value == expected[name.split("/")[1].split("_")[0]], name
 
 
+def test_metrics_that_keep_a_list_entry_for_each_update():
+    class Retrieving(Task):
+        def __init__(self):
+            super().__init__()
+            self.rank_of_hit = torchmetrics.retrieval.RetrievalMRR()
+
+        def validation_step(self, batch, batch_idx):
+            self.rank_of_hit.update(self(batch[0])[:, 0], batch[2] % 4 == 0, batch[2] // 4)
+            self.log("mrr", self.rank_of_hit)
+
+    assert_like_one_process(2, lambda: make_trainer("ddp").validate(seeded(Retrieving), DataLoader(dataset(9), 2)))
+
+
+@pytest.mark.parametrize("automatic", [True, False])
+def test_callbacks_see_combined_values_at_the_end_of_a_batch(automatic):
+    class Logging(Task):
+        def training_step(self, batch, batch_idx):
+            if automatic:
+                return self.loss(batch)
+            return self.manual_backward(self.loss(batch))
+
+        def on_after_backward(self):
+            self.log("rank", float(rank()), sync_dist=True)
+
+        def on_train_batch_end(self, *args):
+            self.seen = self.trainer.callback_metrics["rank"].item()
+
+    def work():
+        task = Logging()
+        task.automatic_optimization = automatic
+        make_trainer("ddp").fit(task, loader(6))
+        return task.seen
+
+    assert run_ranks(2, work) == [0.5, 0.5]
+
+
 def test_one_key_with_two_reductions_is_an_error():
     class Logging(Task):
         def on_train_batch_end(self, *args):

@@ -33,16 +33,17 @@ def test_a_dead_peer_is_named(shared_memory):
     assert "LockstepError: Rank 1 " in launch(2, work, limit=20)[0].error
 
 
-def test_a_forked_worker_does_not_hide_the_death_of_its_rank():
+@both_transports
+def test_a_forked_worker_does_not_hide_the_death_of_its_rank(shared_memory):
     def work():
-        world = open_world()
+        world = open_world(shared_memory=shared_memory)
         if rank() == 1:
             if os.fork() == 0:
                 time.sleep(60)
             os._exit(1)
         world.control.all_reduce(torch.ones(1))
 
-    assert "Rank 1 exited" in launch(2, work, limit=20)[0].error
+    assert "LockstepError: Rank 1 " in launch(2, work, limit=20)[0].error
 
 
 @both_transports

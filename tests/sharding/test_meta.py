@@ -1,5 +1,6 @@
 """Models that start on the meta device."""
 
+import peft
 import pytest
 import torch
 import transformers
@@ -100,6 +101,24 @@ def test_what_cannot_be_recovered_is_named_on_every_rank(dtype):
         lockstep.shard(net)
 
     assert all("Nothing gives values to blocks.1.mask," in outcome.error for outcome in launch(2, work))
+
+
+def test_lora_on_a_meta_model_starts_as_the_pretrained_one_and_renamed_weights_are_an_error(tmp_path):
+    def work():
+        plain, tokens = seeded(Llama, LLAMA), torch.arange(12).view(2, 6)
+        plain.save_pretrained(tmp_path)
+        with torch.device("meta"):
+            model = Llama(LLAMA)
+        lockstep.load_pretrained(model, tmp_path)
+        adapted = lockstep.shard(peft.get_peft_model(model, peft.LoraConfig(r=2)))
+        torch.testing.assert_close(adapted(tokens).logits, plain(tokens).logits)
+        plain.model.last = plain.model.norm
+        del plain.model.norm
+        with pytest.raises(ValueError, match=r"lacks model\.last\.weight .* has model\.norm\.weight.*strict=False"):
+            lockstep.load_pretrained(plain, tmp_path)
+        lockstep.load_pretrained(plain, tmp_path, strict=False)
+
+    run_ranks(1, work)
 
 
 def test_pretrained_weights_stream_into_shards_and_rotary_tables_are_rebuilt(tmp_path):

@@ -61,9 +61,11 @@ class _Fabric(Strategy):
 
     def _sync_gradients(self, optimizer: Optimizer) -> None:
         """Never step on gradients that only this rank has."""
+        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         for part in filter(None, (reference() for reference in self._parts)):
+            part.refuse_newcomers(parameters)
             unsynced = {id(parameter) for parameter in part.unsynced_parameters()}
-            if unsynced and any(id(p) in unsynced for group in optimizer.param_groups for p in group["params"]):
+            if unsynced and any(id(parameter) in unsynced for parameter in parameters):
                 part.sync_gradients()
 
     def _parameters_to_clip(self, optimizer: Optimizer) -> list[Tensor]:

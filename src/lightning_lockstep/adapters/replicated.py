@@ -85,11 +85,14 @@ class Replicated(Strategy):
                 averager=self._averager_for(module),
                 torch_hook=self._torch_hook,
                 safeguards=self._safeguards,
-                **self._ddp_kwargs,
+                **(self._wrapper_defaults(module) | self._ddp_kwargs),
             )
         if side_stream is not None:
             torch.cuda.current_stream().wait_stream(side_stream)
         return wrapper
+
+    def _wrapper_defaults(self, module: nn.Module) -> dict[str, Any]:
+        return {}
 
     def _check_module(self, module: nn.Module) -> None:
         if sharded_modules(module):

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
-from torch.optim import Optimizer
+from torch.optim import LBFGS, Optimizer
 
 from lightning_lockstep import torch_compat
 from lightning_lockstep.adapters import lightning_compat
@@ -29,7 +29,7 @@ from lightning_lockstep.sharding import (
     clip_grad_value_,
     sharded_modules,
 )
-from lightning_lockstep.sharding.tensor import gather_whole
+from lightning_lockstep.sharding.layout import gather_whole
 
 _CANNOT_BE_SHARDED = {
     "StochasticWeightAveraging": "Use the WeightAveraging callback, which averages shards.",
@@ -80,6 +80,8 @@ class _Trainer(Strategy):
         def closure_then_sync() -> Any:
             loss = closure()
             self._sync_gradients(optimizer)
+            if isinstance(optimizer, LBFGS) and isinstance(loss, Tensor):  # it chooses its steps by the loss
+                return self.reduce(loss.detach().clone())
             return loss
 
         return super().optimizer_step(optimizer, closure_then_sync, model, **kwargs)
@@ -87,6 +89,7 @@ class _Trainer(Strategy):
     def _sync_gradients(self, optimizer: Optimizer) -> None:
         """Never step on gradients that only this rank has."""
         for part in self._parts:
+            part.refuse_newcomers(parameter for group in optimizer.param_groups for parameter in group["params"])
             if part.unsynced_parameters():
                 part.sync_gradients()
 
@@ -126,6 +129,10 @@ class TrainerDDP(Replicated, _Trainer, TrainerCheckpoints):
         if trainer.state.fn != "fit":
             self._check_module(self.model)
         super().setup(trainer)
+
+    def _wrapper_defaults(self, module: nn.Module) -> dict[str, Any]:
+        # A loop of the user's own may keep one backward pass's gradients while it runs another.
+        return {"gradient_as_bucket_view": module.automatic_optimization}
 
     def _prepare_model_for_loading(self) -> None:
         """A whole model takes a checkpoint as it is."""

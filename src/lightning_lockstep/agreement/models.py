@@ -18,8 +18,9 @@ _BUNDLE_BYTES = 2**22
 
 def compare_models(module: nn.Module) -> None:
     """Raise on every rank, naming the first difference, unless all ranks have the same parameters and buffers."""
-    entries = [_describe("parameter", name, tensor) for name, tensor in module.named_parameters()]
-    entries += [_describe("buffer", name, tensor) for name, tensor in module.named_buffers()]
+    own = torch_compat.ignored_by_ddp(module)
+    entries = [_describe("parameter", name, tensor) for name, tensor in module.named_parameters() if name not in own]
+    entries += [_describe("buffer", name, tensor) for name, tensor in module.named_buffers() if name not in own]
     checksums = meet("setting up a model", zlib.crc32("\n".join(entries).encode()))
     other = next((rank for rank, checksum in enumerate(checksums) if checksum != checksums[0]), None)
     if other is None:
@@ -42,11 +43,14 @@ def _describe(kind: str, name: str, tensor: Tensor) -> str:
 
 
 def sync_buffers(module: nn.Module, ignored: Collection[str] = (), group: dist.ProcessGroup | None = None) -> None:
-    """Give every rank rank 0's persistent buffers. The others are caches, which may differ even in size."""
-    buffers = [buffer for name, buffer in torch_compat.persistent_buffers(module) if name not in ignored]
+    """Give every rank rank 0's buffers. Non-persistent ones may be caches that differ in size, and then stay."""
+    buffers = [buffer for name, buffer in module.named_buffers() if name not in ignored]
     if not buffers:
         return
-    meet(f"syncing {sum(buffer.numel() for buffer in buffers)} buffer values")
+    persistent = [buffer for name, buffer in torch_compat.persistent_buffers(module) if name not in ignored]
+    shapes = zlib.crc32(repr([tuple(buffer.shape) for buffer in buffers]).encode())
+    if len(set(meet(f"syncing {sum(buffer.numel() for buffer in persistent)} buffer values", shapes))) > 1:
+        buffers = persistent
     for device in dict.fromkeys(buffer.device for buffer in buffers):
         on_device = [buffer for buffer in buffers if buffer.device == device]
         broadcast_tensors(on_device, current_world().group(device, group))

@@ -18,7 +18,6 @@ import struct
 import sys
 import tempfile
 import time
-import weakref
 from collections.abc import Callable, Mapping, Sequence
 
 from lightning_lockstep.comm.health import LinkError, name_ranks
@@ -28,18 +27,6 @@ _SET_UP_SECONDS = 30.0
 _SPIN_SECONDS = 0.001
 _ABSTRACT_ADDRESSES = sys.platform == "linux"
 _RANK = struct.Struct("!i")
-
-_open_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
-
-
-def _close_in_child() -> None:
-    # A data loader's worker would keep a dead rank's sockets open, and hide its death.
-    for inherited in _open_sockets:
-        inherited.close()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_close_in_child)
 
 
 class HostLink:
@@ -55,7 +42,6 @@ class HostLink:
         self._spin_seconds = _SPIN_SECONDS if self.size <= _usable_cores() else 0.0
         for peer in sockets.values():
             peer.setblocking(False)
-            _open_sockets.add(peer)
 
     def exchange(self, note: bytes) -> list[bytes]:
         """Every rank's note. It is also the barrier of Note [Memory order]."""

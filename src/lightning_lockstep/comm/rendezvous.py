@@ -8,8 +8,10 @@ import os
 import secrets
 import time
 from datetime import timedelta
+from typing import Any
 
 import torch.distributed as dist
+from torch.distributed.rendezvous import rendezvous
 
 from lightning_lockstep.comm.health import LockstepError, name_ranks
 
@@ -20,9 +22,9 @@ def store_outlives_ranks() -> bool:
     return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
 
 
-def fresh_store(rank: int, world_size: int, timeout: timedelta) -> dist.Store:
+def fresh_store(rank: int, world_size: int, timeout: timedelta) -> Any:
     """The agent's store, under a prefix that rank 0 has handed to each living rank."""
-    store, _, _ = next(dist.rendezvous("env://", rank, world_size, timeout=timeout))
+    store, _, _ = next(rendezvous("env://", rank, world_size, timeout=timeout))
     token = secrets.token_hex(8)
     if rank != 0:
         store.set(f"lockstep/asking/{rank}", token)

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from lightning_lockstep.comm.backend import backend_for
+from lightning_lockstep.comm.forks import not_inherited
 from lightning_lockstep.comm.group import Group
 from lightning_lockstep.comm.health import Health, LinkError
 from lightning_lockstep.comm.host_link import link_hosts
@@ -79,7 +80,8 @@ class World:
         self._gloo_count[name] = self._gloo_count.get(name, 0) + 1
         key = hashlib.sha256(f"{name}/{self._gloo_count[name]}".encode()).hexdigest()[:24]
         store = dist.PrefixStore(f"lockstep/{key}", self.process_group.get_group_store())  # type: ignore[attr-defined]
-        return key, dist.ProcessGroupGloo(store, ranks.index(self.rank), len(ranks), self.timeout)
+        with not_inherited():
+            return key, dist.ProcessGroupGloo(store, ranks.index(self.rank), len(ranks), self.timeout)
 
     def close(self) -> None:
         self.health.fail("The ranks have been set up anew.")
@@ -96,7 +98,8 @@ class World:
         def gather(value: int) -> list[int]:
             return [int.from_bytes(note, "little") for note in network.exchange(value.to_bytes(4, "little"))]
 
-        hosts, link = link_hosts(key, network.rank, ranks, gather, self.timeout.total_seconds())
+        with not_inherited():
+            hosts, link = link_hosts(key, network.rank, ranks, gather, self.timeout.total_seconds())
         per_host = hosts.count(0)
         regular = len(hosts) % per_host == 0 and hosts == [rank - rank % per_host for rank in range(len(hosts))]
         if link is None or not regular:

@@ -53,8 +53,10 @@ class Buckets:
         group = current_world().group(buffer.device, self._process_group)
         views = {}
         if self._averager.compressor is not None:
-            names = (self._names[id(parameter)] for parameter in bucket.parameters())
-            views = dict(zip(names, bucket.gradients(), strict=True))
+            for parameter, view in zip(bucket.parameters(), bucket.gradients(), strict=True):
+                # A bucket holds a channels_last gradient in memory order.
+                strides = torch.empty_like(parameter, device="meta").stride()
+                views[self._names[id(parameter)]] = view.as_strided(parameter.shape, strides)
         self._averager.begin()
         job = partial(self._averager.all_reduce, buffer, views, group)
         if buffer.device.type != "cpu":

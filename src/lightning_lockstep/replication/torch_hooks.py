@@ -106,6 +106,8 @@ class TorchHook:
 
         # DDP judges a hook by its name and annotations: it refuses bf16 without nccl, and annotations in quotes.
         def run(state: Any, bucket: Bucket) -> Future[Tensor]:
+            if waits and bucket.index() == 0:  # or a rank that is elsewhere would leave this one waiting
+                meet("averaging gradients")
             future = hook(state, bucket)
             if not isinstance(future, torch.Future):
                 raise TypeError(f"The DDP hook {name} must return a Future of a tensor, not {type(future).__name__}.")

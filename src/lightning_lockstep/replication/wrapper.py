@@ -6,8 +6,8 @@ over it and cannot see into reentrant checkpoints. Instead, when the backward pa
 the gradients that did not come, and afterwards undo that for the parameters that no rank used.
 """
 
-import dataclasses
-from collections.abc import Iterator, Mapping
+import weakref
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -19,7 +19,10 @@ from lightning_lockstep.comm import Group, LockstepError, current_world, name_ra
 from lightning_lockstep.replication.batchnorm import enable_cpu_sync_batchnorm
 from lightning_lockstep.replication.buckets import Buckets
 from lightning_lockstep.replication.gradients import Averager, UsageTracker, trainable
+from lightning_lockstep.replication.outputs import graph_tensors
 from lightning_lockstep.replication.torch_hooks import TorchHook
+
+_ATTACHED = ("_usage", "_bucketed", "_sparse", "_buckets")
 
 
 class ReplicatedModule(torch_compat.DistributedDataParallel):
@@ -36,13 +39,29 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
         **options: Any,
     ) -> None:
         enable_cpu_sync_batchnorm(module)
-        options.setdefault("gradient_as_bucket_view", True)
-        super().__init__(module, find_unused_parameters=bool(find_unused_parameters), **options)
-        self.averager, self._safeguards = averager, safeguards
-        self._refuses_unused = find_unused_parameters is False and not self.static_graph
-        self._torch_finds_unused = self.find_unused_parameters or self.static_graph
+        with trainable(_one_if_all_frozen(module)):
+            super().__init__(module, find_unused_parameters=bool(find_unused_parameters), **options)
+            self.averager, self._safeguards, self._torch_hook = averager, safeguards, torch_hook
+            self._refuses_unused = find_unused_parameters is False and not self.static_graph
+            self._torch_finds_unused = self.find_unused_parameters or self.static_graph
+            self._attach()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy starts afresh, as torch's does."""
+        state = {name: value for name, value in super().__getstate__().items() if name not in _ATTACHED}
+        return state | {"averager": self.averager.template, "_comm_hooks": []}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        with trainable(_one_if_all_frozen(state["_modules"]["module"])):
+            super().__setstate__(state | {"averager": Averager(state["averager"])})
+            self._attach()
+
+    def _attach(self) -> None:
+        module, averager, safeguards, torch_hook = self.module, self.averager, self._safeguards, self._torch_hook
         named = {name: p for name, p in module.named_parameters() if name not in self.parameters_to_ignore}
-        self._usage = UsageTracker(named)
+        # A backward pass that bypasses the wrapper, through a submodule say, begins with its first gradient.
+        on_backward = weakref.WeakMethod(self._on_backward)
+        self._usage = UsageTracker(module, named, lambda: (method := on_backward()) and method())
         in_reducer = {id(parameter) for parameter in self.reduced_parameters()}
         self._bucketed = {name: p for name, p in named.items() if id(p) in in_reducer}
         self._sparse = {id(layer.weight) for layer in module.modules() if getattr(layer, "sparse", None) is True}
@@ -74,10 +93,15 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
         """Take part in the coming backward pass, even if `loss` depends on none of this rank's parameters."""
         if loss.requires_grad:
             self._pass_is_announced = True
+            # Lightning has armed the reducer, also under manual optimization.
+            self._armed |= self.require_backward_grad_sync and self._torch_finds_unused
             loss.register_hook(self._on_backward)
 
     def unsynced_parameters(self) -> list[nn.Parameter]:
         return list(self._usage.unsynced().values()) if self._usage.since_sync else []
+
+    def refuse_newcomers(self, parameters: Iterable[Tensor]) -> None:
+        self._usage.refuse_newcomers(parameters)
 
     def sync_gradients(self) -> None:
         """Average what no backward pass has: the last batch of an accumulation was skipped, or bypassed the wrapper."""
@@ -104,9 +128,8 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
     def _after_forward(self, output: Any) -> None:
         if torch.is_grad_enabled():
             self._armed |= self.require_backward_grad_sync
-            for tensor in _tensors_in(output):
-                if tensor.grad_fn is not None:
-                    tensor.register_hook(self._on_backward)
+            for tensor in graph_tensors(output):
+                tensor.register_hook(self._on_backward)
 
     def _before_rebuilding_buckets(self) -> None:
         """After the first pass the reducer agrees on a new bucket order, by a collective of its own."""
@@ -115,7 +138,7 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
             if self._safeguards.match_calls:
                 meet("the second training step")
 
-    def _on_backward(self, gradient: Tensor) -> None:
+    def _on_backward(self, gradient: Tensor | None = None) -> None:
         if self._end_is_queued:
             return
         self._end_is_queued = True
@@ -125,10 +148,15 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
             if self.require_backward_grad_sync and not self._torch_finds_unused:
                 self._before_rebuilding_buckets()
                 self.arm_reducer()
-            self._armed = self.require_backward_grad_sync
+                self._armed = True
 
     def _after_backward(self) -> None:
-        self._end_is_queued = False
+        try:
+            self._finish_pass()
+        finally:
+            self._end_is_queued = False
+
+    def _finish_pass(self) -> None:
         announced, self._pass_is_announced = self._pass_is_announced, False
         if not self._armed or not (announced or self._usage.this_pass):  # torch.autograd.grad accumulates nothing
             self._usage.this_pass.clear()
@@ -189,11 +217,9 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
         group.stats.all_reduce.bytes += group.all_reduce_bytes(sum(p.nbytes for p in self._bucketed.values()))
 
 
-def _tensors_in(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, Mapping | list | tuple):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _tensors_in(item)
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        yield from _tensors_in([getattr(value, field.name) for field in dataclasses.fields(value)])
+def _one_if_all_frozen(module: nn.Module) -> list[nn.Parameter]:
+    """torch refuses a frozen module, such as a teacher. So it is shown one trainable parameter."""
+    floats = [parameter for parameter in module.parameters() if parameter.is_floating_point()]
+    if not floats or any(parameter.requires_grad for parameter in module.parameters()):
+        return []
+    return [min(floats, key=Tensor.numel)]

@@ -1,5 +1,6 @@
 """Shards a module: plan, agree, take rank 0's values, `fully_shard`, and fill what was on the meta device."""
 
+import contextlib
 import functools
 import logging
 from collections.abc import Callable
@@ -137,7 +138,7 @@ def _shard_units(
         if options.backward_prefetch is None:
             unit.set_modules_to_backward_prefetch([unit])  # an empty list would mean the default
         for parameter in parameters:
-            # Let the whole weights go now. Whoever still reads the old parameter must not find plausible values.
+            # Let the whole weights go now, although an optimizer may hold the old parameter.
             parameter.data = parameter.data.new_full((), torch.nan if parameter.is_floating_point() else 0).expand(
                 parameter.shape
             )
@@ -191,10 +192,24 @@ def _picks(root: nn.Module, options: ShardingOptions, name: str) -> list[nn.Modu
 
 def _recompute_in_backward(module: nn.Module) -> None:
     """In place, where a wrapper would change the parameters' names."""
-    vars(module)["forward"] = functools.update_wrapper(functools.partial(_checkpointed, module.forward), module.forward)
+    vars(module)["forward"] = functools.update_wrapper(
+        functools.partial(_checkpointed, module, module.forward), module.forward
+    )
 
 
-def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _checkpointed(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
-    return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False)
+    return checkpoint(functools.partial(_run_once_for_buffers, module, forward, **kwargs), *args, use_reentrant=False)
+
+
+def _run_once_for_buffers(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """The recomputation must not count a batch into the running statistics again."""
+    if torch.compiler.is_compiling() or not torch_compat.in_backward():
+        return forward(*args, **kwargs)
+    with contextlib.ExitStack() as stack:
+        for layer in module.modules():
+            for name, buffer in layer.named_buffers(recurse=False) if isinstance(layer, torch_compat.BatchNorm) else ():
+                stack.callback(setattr, layer, name, buffer)
+                setattr(layer, name, buffer.clone())
+        return forward(*args, **kwargs)

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from lightning_lockstep.agreement import broadcast_tensors, meet
 from lightning_lockstep.comm import current_world
-from lightning_lockstep.sharding.tensor import ParameterService, gather_whole, own_part
-from lightning_lockstep.sharding.unit import Unit, unit_of
+from lightning_lockstep.sharding.layout import gather_whole, own_part
+from lightning_lockstep.sharding.tensor import ParameterService
+from lightning_lockstep.sharding.unit import Unit, outside_inner_units, unit_of
 from lightning_lockstep.torch_compat import local_tensor
 
 
@@ -60,17 +60,10 @@ def apply_to_whole(module: nn.Module, fn: Callable[[nn.Module], None]) -> nn.Mod
 
 def whole_own_parameters(module: nn.Module) -> contextlib.AbstractContextManager[None]:
     """Summon the parameters that `module` holds outside its inner units."""
-    layers = list(_outside_inner_units(module))
+    layers = list(outside_inner_units(module))
     if not any(isinstance(p, DTensor) for layer in layers for p in layer.parameters(recurse=False)):
         return contextlib.nullcontext()
     return _summon(module, layers, _write_rank_zeros)
-
-
-def _outside_inner_units(module: nn.Module) -> Iterator[nn.Module]:
-    yield module
-    for child in module.children():
-        if not isinstance(child, FSDPModule):
-            yield from _outside_inner_units(child)
 
 
 @contextlib.contextmanager

@@ -6,7 +6,9 @@ noted), so that whatever neither a file nor an initialiser has filled is an erro
 """
 
 import inspect
+import logging
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +21,8 @@ from lightning_lockstep.sharding.full_params import whole_own_parameters
 from lightning_lockstep.sharding.pretrained import find_stored, read_stored
 from lightning_lockstep.sharding.succession import named_tensors, note_successor
 from lightning_lockstep.torch_compat import local_tensor
+
+log = logging.getLogger(__name__)
 
 
 def allocate(
@@ -78,6 +82,13 @@ def _run_initialisers(root: nn.Module, missing: set[int], param_init_fn: Callabl
     visit(root, _reset, [])
     if any(hasattr(type(module), "_init_weights") for module in wanting):
         visit(root, _init_weights, [])
+    elif current_world().rank == 0 and not hasattr(type(root), "reset_parameters"):
+        log.warning(
+            "Weights on the meta device get their layers' default values. Initialisation that is written in __init__ "
+            "does not reach them: put it into reset_parameters() or _init_weights(module)."
+        )
+    if any(hasattr(type(module), "reset_lora_parameters") for module in wanting):
+        visit(root, _reset_adapters, [])
 
 
 def _reset(module: nn.Module, path: list[nn.Module]) -> None:
@@ -95,6 +106,18 @@ def _init_weights(module: nn.Module, path: list[nn.Module]) -> None:
         method(module)
     elif method is not None and owner is module:
         method()
+
+
+def _reset_adapters(module: Any, path: list[Any]) -> None:
+    """PEFT's LoRA must start as no change at all, which its layers' own defaults would not be."""
+    if not hasattr(type(module), "reset_lora_parameters"):
+        return
+    configs = next((outer.peft_config for outer in path if hasattr(outer, "peft_config")), {})
+    for adapter in (*module.lora_A, *module.lora_embedding_A):
+        method = getattr(configs.get(adapter), "init_lora_weights", True)
+        if method not in (True, False, "gaussian"):
+            raise ValueError(f"init_lora_weights={method!r} needs the real weights. Build this model on CPU.")
+        module.reset_lora_parameters(adapter, method)
 
 
 def _is_unwritten(tensor: Tensor, allocated: Tensor, write_count: int) -> bool:

@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import ClassVar
 
 import torch
@@ -39,9 +39,10 @@ class ShardedModel:
                 self.units.append(unit_of(module) or Unit(module))
                 self.units[-1].join(self, path, names)
         self._number_services()
-        self._whole = UsageTracker({n: p for n, p in root.named_parameters() if not isinstance(p, DTensor)})
+        self._whole = UsageTracker(root, {n: p for n, p in root.named_parameters() if not isinstance(p, DTensor)})
         self._last_entered: Unit | None = None
         self._syncs = True
+        self.builds_graph = False
         self._buffers_may_differ = False
         shard_group = current_world().group(mesh.device, mesh.shards.get_group())
         self.prefetches_forward = shard_group.overlaps if options.forward_prefetch is None else options.forward_prefetch
@@ -66,7 +67,8 @@ class ShardedModel:
     def after_backward(self) -> None:
         self._last_entered, self._buffers_may_differ = None, True
         self.reducer.wait()
-        if not self._syncs:
+        builds_graph, self.builds_graph = self.builds_graph, False
+        if builds_graph or not self._syncs:
             return
         trainable = {
             name: p for name, p in self._whole.parameters.items() if p.requires_grad or name in self._whole.since_sync
@@ -82,6 +84,9 @@ class ShardedModel:
     def unsynced_parameters(self) -> list[nn.Parameter]:
         held_back = [p for unit in self.units for p in unit.held_back()]
         return [*held_back, *self._whole.unsynced().values()]
+
+    def refuse_newcomers(self, parameters: Iterable[torch.Tensor]) -> None:
+        self._whole.refuse_newcomers(parameters)
 
     def sync_gradients(self) -> None:
         """Reduce what no backward pass has, as when the last batch of an accumulation was skipped."""
@@ -101,7 +106,7 @@ class ShardedModel:
 
     def forget_pass(self) -> None:
         """The last forward pass will get no backward pass."""
-        self._last_entered = None
+        self._last_entered, self.builds_graph = None, False
         for unit in self.units:
             unit.fsdp.forget_pass()
         self.free_gathered()

@@ -15,9 +15,9 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from lightning_lockstep import torch_compat
 from lightning_lockstep.agreement import meet
 from lightning_lockstep.comm import current_world
+from lightning_lockstep.sharding.layout import like, own_part
 from lightning_lockstep.sharding.model import ShardedModel
 from lightning_lockstep.sharding.succession import successor_of
-from lightning_lockstep.sharding.tensor import like, own_part
 from lightning_lockstep.torch_compat import local_tensor
 
 # These treat every value on its own, so they need not know that they see a shard. A subclass may not.

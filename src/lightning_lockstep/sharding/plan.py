@@ -55,16 +55,24 @@ def plan_units(root: nn.Module, options: ShardingOptions, precision: Precision, 
     sharded: dict[nn.Module, list[nn.Parameter]] = {}
     for unit in dict.fromkeys(_children_first(root)):
         if unit in units and unit not in existing:
-            # FSDP2 cannot shard a scalar, and gathers all of a unit in one precision.
+            # FSDP2 gathers all of a unit in one precision.
             parameters = [
                 parameter
                 for parameter, layer in owned[unit].items()
-                if parameter.ndim and parameter not in ignored and (layer is unit or not precision.spares(layer))
+                if _can_shard(layer, parameter)
+                and parameter not in ignored
+                and (layer is unit or not precision.spares(layer))
             ]
             if parameters or unit is root:
                 sharded[unit] = _of_one_trainable_dtype(parameters)
     whole = set(root.parameters()) - in_existing - {p for parameters in sharded.values() for p in parameters}
     return Plan(sharded, whole, merged)
+
+
+def _can_shard(layer: nn.Module, parameter: nn.Parameter) -> bool:
+    """Not a scalar, nor a table with sparse gradients or with rows that each rank renormalises for itself."""
+    is_special = isinstance(layer, nn.Embedding | nn.EmbeddingBag) and (layer.sparse or layer.max_norm is not None)
+    return parameter.ndim > 0 and not is_special
 
 
 def _merge_tied(root: nn.Module, units: set[nn.Module], keep: set[nn.Module]) -> list[nn.Module]:

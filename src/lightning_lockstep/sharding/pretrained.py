@@ -10,8 +10,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from lightning_lockstep.sharding.layout import own_part
 from lightning_lockstep.sharding.succession import named_tensors
-from lightning_lockstep.sharding.tensor import own_part
 from lightning_lockstep.torch_compat import local_tensor
 
 log = logging.getLogger(__name__)
@@ -21,11 +21,12 @@ _ATTRIBUTE = "_lockstep_pretrained"
 Stored = dict[str, tuple[Path, str]]
 
 
-def load_pretrained(module: nn.Module, source: str | os.PathLike[str]) -> None:
+def load_pretrained(module: nn.Module, source: str | os.PathLike[str], *, strict: bool = True) -> None:
     """Fill `module` from a safetensors file, or from a Hugging Face model folder.
 
     A module on the meta device only notes the source, and is filled when it is sharded. Call this before PEFT or
-    anything else renames the module's tensors.
+    anything else renames the module's tensors. With `strict`, it is an error that parameters are missing from a file
+    that has tensors to spare, which suggests other names for the same weights.
     """
     tensors = named_tensors(module)
     keys = _keys_in(source)
@@ -46,6 +47,13 @@ def load_pretrained(module: nn.Module, source: str | os.PathLike[str]) -> None:
         )
     found = {id(tensors[name]) for name in stored}
     absent = [name for name, parameter in module.named_parameters() if id(parameter) not in found]
+    spare = sorted(keys.keys() - {key for _, key in stored.values()})
+    if strict and absent and spare:
+        raise ValueError(
+            f"{source} lacks {absent[0]} ({len(absent)} parameters in all), and has {spare[0]}, which the module lacks. "
+            "If those are new, as a task's head is, pass strict=False. If transformers renames them as it loads, build "
+            "the model with from_pretrained on rank 0, and on the meta device on the other ranks."
+        )
     if absent and not (dist.is_initialized() and dist.get_rank()):
         log.warning(f"Not in {source}, and so left to their initialisers: {', '.join(absent)}.")
     read_stored(module, {name: place for name, place in stored.items() if not tensors[name].is_meta})

@@ -1,6 +1,11 @@
 """Sharding and allocating replace a model's parameters. This leads from an old one to the one in its place."""
 
+from typing import Any
+
 from torch import Tensor, nn
+
+from lightning_lockstep import torch_compat
+from lightning_lockstep.sharding.excerpt import convert
 
 _ATTRIBUTE = "_lockstep_successor"
 
@@ -15,6 +20,18 @@ def note_successor(old: Tensor, new: Tensor) -> None:
     for name, value in vars(old).items():
         vars(new).setdefault(name, value)
     vars(old)[_ATTRIBUTE] = new
+    if type(old) is nn.Parameter:
+        torch_compat.share_gradient_hooks(old, new, after_accumulation=True)
+        old.__class__ = _Replaced
+
+
+class _Replaced(nn.Parameter):
+    """Code that kept a reference to it gets the successor."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = convert((args, kwargs or {}), cls, successor_of)
+        return func(*args, **kwargs)
 
 
 def successor_of(tensor: Tensor) -> Tensor:

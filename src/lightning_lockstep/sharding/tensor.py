@@ -10,15 +10,17 @@ averaging gather nothing.
 import warnings
 import weakref
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import DTensor, Replicate
 
 from lightning_lockstep import torch_compat
 from lightning_lockstep.agreement.meeting import meet, request
 from lightning_lockstep.comm import current_world
+from lightning_lockstep.sharding.excerpt import Excerpt, convert, is_in_place
+from lightning_lockstep.sharding.layout import gather_whole, like, own_part
 from lightning_lockstep.torch_compat import local_tensor
 
 _READS_VALUES = {"tolist", "numpy", "item", "__array__", "__getitem__"}
@@ -30,7 +32,7 @@ _NEEDS_WHOLE_TENSOR = {
 }
 _LEFT_TO_DTENSOR = ("__set__", "_foreach_", "_fused_", "_has_", "is_", "backward", "__hash__")
 _WHEN_CLEARED = "_lockstep_when_cleared"
-_AUGMENTED = {"__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__", "__ipow__"}
+_RANDOM_LIKE = {"rand_like", "randn_like", "randint_like"}
 _ADVICE = "A sharded parameter was used outside its module's forward pass, which every rank must then do alike."
 
 
@@ -41,6 +43,7 @@ class ParameterService:
 
     def __init__(self, parameter: DTensor, name: str, unit: Any) -> None:
         self.parameter, self.name, self.unit, self.number = parameter, name, unit, -1
+        self.copy: Tensor | None = None
         self.by_parameter[id(parameter)] = self
 
     def serve(self) -> None:
@@ -53,6 +56,8 @@ class ShardedTensor(DTensor):
     __slots__ = ()
     # Such gradients reach `.grad` at any time in a backward pass, so reductions must not fill it in the background.
     ever_differentiated = False
+    # Counts edits, after which copies that were kept gathered may be stale.
+    writes = 0
 
     @classmethod
     def __torch_function__(
@@ -104,69 +109,79 @@ def _note_clearing(func: Any, name: str, args: tuple[Any, ...]) -> None:
             callback()
 
 
-def like(sharded: Any, local: Tensor) -> DTensor:
-    """`local` as this rank's part of a tensor laid out like `sharded`."""
-    return torch_compat.wrap_like(sharded, local)
+def _with_gathered_inputs(arguments: dict[str, Any]) -> dict[str, Any]:
+    """For autograd's `inputs=`: it is a parameter's gathered copy that is in the graph."""
+    if arguments.get("inputs") is None:
+        return arguments
+    inputs = [arguments["inputs"]] if isinstance(arguments["inputs"], Tensor) else list(arguments["inputs"])
+    copies = [copy for copy in map(_copy_of, inputs) if not isinstance(copy, DTensor) and copy.requires_grad]
+    return arguments | {"inputs": [*inputs, *copies]}
 
 
-def own_part(sharded: DTensor, whole: Tensor) -> Tensor:
-    """The part of `whole` that this rank holds of a tensor laid out like `sharded`."""
-    for dim, placement in enumerate(sharded.placements):
-        if isinstance(placement, Shard):
-            length = whole.shape[placement.dim]
-            rows = -(-length // sharded.device_mesh.size(dim))
-            start = min(rows * sharded.device_mesh.get_local_rank(dim), length)
-            whole = whole.narrow(placement.dim, start, min(rows, length - start))
-    return whole
+def _copy_of(tensor: Tensor) -> Tensor:
+    service = ParameterService.by_parameter.get(id(tensor))
+    return tensor if service is None or service.copy is None else service.copy
 
 
-def gather_whole(tensor: DTensor, device: torch.device | None = None) -> Tensor:
-    """A new plain tensor with all of `tensor`'s values. The caller has made sure that every rank is here."""
-    with torch_compat.without_subclass_hooks(), torch.no_grad():
-        mesh, (*outer, inner) = tensor.device_mesh, tensor.placements
-        if inner != Shard(0) or not all(placement.is_replicate() for placement in outer):
-            return local_tensor(tensor.redistribute(mesh, [Replicate()] * mesh.ndim)).clone()
-        shard = local_tensor(tensor).to(device)
-        group = current_world().group(shard.device, mesh.get_group(mesh.ndim - 1))
-        rows = -(-len(tensor) // group.size)
-        padded = shard.new_empty((group.size, rows, *tensor.shape[1:]))
-        padded[group.rank, : len(shard)] = shard
-        group.all_gather(padded, padded[group.rank])
-        return padded.flatten(0, 1)[: len(tensor)]
+def _assign(attribute: str, target: DTensor, value: Tensor) -> None:
+    """DTensor would take a whole gradient for a shard, and `.data` would leave the shard that FSDP2 gathers as it is."""
+    if (value.shape, value.dtype) != (target.shape, target.dtype):
+        raise RuntimeError("A sharded parameter cannot change its shape or dtype. Convert the model before set-up.")
+    if attribute == "data":
+        _call(Tensor.copy_, "copy_", (target.detach(), value.detach()), {})
+    elif isinstance(value, DTensor) and value.placements == target.placements:
+        target.grad = value
+    else:
+        whole = _on_demand(value) if isinstance(value, DTensor) else value
+        target.grad = like(target, own_part(target, whole.detach()).to(target.device, copy=True).contiguous())
 
 
 def _call(func: Callable[..., Any], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     _note_clearing(func, name, args)
     if func is torch_compat.UNSCALE_GRADIENTS:
         return _unscale(*args)
-    if name == "__set__" and func.__self__.__name__ == "data":  # type: ignore[attr-defined]
-        # Setting `.data` would leave the shard that FSDP2 gathers untouched.
-        _call(Tensor.copy_, "copy_", (args[0].detach(), args[1].detach()), {})
-        return None
+    if (
+        name == "__set__"
+        and (attribute := cast(Any, func).__self__.__name__) in ("data", "grad")
+        and args[1] is not None
+    ):
+        return _assign(attribute, *args) if isinstance(args[0], DTensor) else func(args[0], _on_demand(args[1]))
+    if func is torch.autograd.grad:
+        return func(args[0], convert(args[1], DTensor, _copy_of), *args[2:], **kwargs)
+    if func is torch.autograd.backward:
+        return func(*args, **_with_gathered_inputs(kwargs))
+    if name.startswith("new_") and isinstance(args[0], DTensor):
+        return func(local_tensor(args[0]), *args[1:], **kwargs)
+    if name in _RANDOM_LIKE:  # or equally seeded ranks would draw the same values for their different rows
+        whole = func(local_tensor(args[0]).new_empty(args[0].shape), *args[1:], **kwargs)
+        return mark_sharded(like(args[0], own_part(args[0], whole).clone()))
+    ShardedTensor.writes += is_in_place(name) and name != "requires_grad_"
     if name.startswith(_LEFT_TO_DTENSOR):
-        return _convert(func(*args, **kwargs), DTensor, mark_sharded)
+        return convert(func(*args, **kwargs), DTensor, mark_sharded)
     if name in _READS_TYPE_ONLY and not isinstance(args[0], DTensor):
-        return func(args[0], *_convert(args[1:], DTensor, local_tensor), **kwargs)
+        return func(args[0], *convert(args[1:], DTensor, local_tensor), **kwargs)
     first = args[0] if args else kwargs.get("tensor")
-    target = kwargs.get("out", first if _writes(name) else None)
+    target = kwargs.get("out", first if is_in_place(name) else None)
     if isinstance(target, DTensor):
         if name == "copy_" and not isinstance(args[1], DTensor) and isinstance(args[1], Tensor):
             local_tensor(target).data.copy_(own_part(target, args[1].expand(target.shape)))
             return target
         if name in _NEEDS_WHOLE_TENSOR:
             return _edit_whole(target, func, args, kwargs)
-        args, kwargs = _convert((args, kwargs), Tensor, lambda tensor: _replicated(tensor, target))
+        args, kwargs = convert((args, kwargs), Tensor, lambda tensor: _replicated(tensor, target))
         return func(*args, **kwargs)
     if name not in _READS_VALUES and not _mixes((args, kwargs)):
-        result = func(*args, **kwargs)
-        if not _is_differentiable(result):
-            return _convert(result, DTensor, _completed)
-    whole_args, whole_kwargs = _convert((args, kwargs), DTensor, _on_demand)
+        # What DTensor cannot do, such as flatten uneven shards, is done on the whole tensor.
+        try:
+            result = func(*args, **kwargs)
+        except RuntimeError:
+            pass
+        else:
+            if not _is_differentiable(result):
+                return convert(result, DTensor, _completed)
+    whole_args, whole_kwargs = convert((args, kwargs), DTensor, _on_demand)
     result = func(*whole_args, **whole_kwargs)
-    if name == "__getitem__" and isinstance(args[0], DTensor) and not result.requires_grad:
-        result = result.as_subclass(_Excerpt)
-        result.origin = args
-    return result
+    return Excerpt.of(result, first, whole_args[0]) if args and isinstance(first, DTensor) else result
 
 
 def _completed(result: DTensor) -> Tensor:
@@ -185,45 +200,12 @@ def _is_differentiable(result: Any) -> bool:
     return isinstance(result, DTensor) and result.grad_fn is not None
 
 
-def _writes(name: str) -> bool:
-    return name in _AUGMENTED or name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
-
-
-class _Excerpt(Tensor):
-    """What indexing gives. It is a copy, so an edit such as `weight[0].zero_()` has to be written back."""
-
-    origin: tuple[Any, ...]
-
-    @classmethod
-    def __torch_function__(
-        cls, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        target = args[0] if args else (kwargs or {}).get("tensor")
-        with torch_compat.without_subclass_hooks():
-            plain_args, plain_kwargs = _convert((args, kwargs or {}), cls, lambda t: t.as_subclass(Tensor))
-        result = func(*plain_args, **plain_kwargs)
-        if isinstance(target, cls) and _writes(getattr(func, "__name__", "")):
-            sharded, index = target.origin
-            sharded[index] = result if result is not None else plain_args[0]
-        return result
-
-
 def _mixes(value: Any) -> bool:
     if isinstance(value, Tensor):
         return not isinstance(value, DTensor) and (value.ndim > 0 or value.requires_grad)
     if isinstance(value, list | tuple | dict):
         return any(map(_mixes, value.values() if isinstance(value, dict) else value))
     return False
-
-
-def _convert(value: Any, kind: type[Tensor], function: Callable[[Any], Any]) -> Any:
-    if isinstance(value, kind):
-        return function(value)
-    if type(value) in (list, tuple):
-        return type(value)(_convert(item, kind, function) for item in value)
-    if type(value) is dict:
-        return {key: _convert(item, kind, function) for key, item in value.items()}
-    return value
 
 
 def _replicated(tensor: Tensor, beside: DTensor) -> Any:
@@ -261,14 +243,14 @@ class _Gather(torch.autograd.Function):
         mean = gradient.clone(memory_format=torch.contiguous_format)
         meet(f"the backward pass of {ctx.call}", advice=_ADVICE)
         current_world().group(mean.device).all_reduce(mean, "mean")
-        return like(ctx.tensor, own_part(ctx.tensor, mean).clone()), None
+        return like(ctx.tensor, own_part(ctx.tensor, mean).to(ctx.tensor.device, copy=True)), None
 
 
 @torch.no_grad()
 def _edit_whole(target: DTensor, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> DTensor:
     meet(f"{func.__name__} on a sharded tensor of shape {tuple(target.shape)}", advice=_ADVICE)
     whole = gather_whole(target)
-    args, kwargs = _convert((args, kwargs), DTensor, lambda tensor: whole if tensor is target else gather_whole(tensor))
+    args, kwargs = convert((args, kwargs), DTensor, lambda tensor: whole if tensor is target else gather_whole(tensor))
     func(*args, **kwargs)
     current_world().group(whole.device).broadcast(whole)
     local_tensor(target).copy_(own_part(target, whole))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lightning_lockstep.comm import Group, Pending, current_world
 from lightning_lockstep.replication import Averager
-from lightning_lockstep.sharding.tensor import like
+from lightning_lockstep.sharding.layout import like
 from lightning_lockstep.torch_compat import local_tensor
 
 _JOBS_AHEAD = 2

@@ -8,6 +8,11 @@ Note [Held-back gradients]
 Under no-sync FSDP2 keeps whole gradients out of sight and `.grad` stays None, so `zero_grad` would not drop them. We
 put zeros there in their stead, and drop the hidden gradient when those are cleared, by whatever means.
 
+Note [Other ways back in]
+FSDP2 gathers for a backward pass when that reaches the unit's output, and any other way in would read freed memory. So we
+also watch tensors that were left on the unit's modules or inside plain objects, copy an output that is a view (an edit
+in place would drop its hook), and keep a unit gathered whose layers have hooks, which may have kept anything.
+
 Note [No buffers on one host]
 FSDP2 packs a unit into one buffer for each collective, and fetches ahead. Through shared memory that only costs copies
 and memory, so there we move each parameter and gradient between its own place and the segment, when it is needed.
@@ -22,12 +27,16 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from lightning_lockstep import torch_compat
 from lightning_lockstep.agreement.meeting import meet, request, used_anywhere
 from lightning_lockstep.comm import Group, current_world
-from lightning_lockstep.sharding.tensor import ParameterService, ShardedTensor, like, mark_sharded, when_cleared
+from lightning_lockstep.replication.outputs import graph_tensors
+from lightning_lockstep.sharding.gathered import Copies
+from lightning_lockstep.sharding.layout import like
+from lightning_lockstep.sharding.tensor import ParameterService, ShardedTensor, mark_sharded, when_cleared
 from lightning_lockstep.sharding.traffic import AllGather, ReduceScatter
 from lightning_lockstep.torch_compat import local_tensor
 
@@ -47,6 +56,13 @@ def unit_of(module: nn.Module) -> "Unit | None":
     return vars(module).get(_ATTRIBUTE)
 
 
+def outside_inner_units(module: nn.Module) -> Iterator[nn.Module]:
+    yield module
+    for child in module.children():
+        if not isinstance(child, FSDPModule):
+            yield from outside_inner_units(child)
+
+
 class Unit:
     model: "ShardedModel"
 
@@ -61,9 +77,13 @@ class Unit:
         self._shows_gathered = self._was_gathered = self._suspended = self._gather_is_due = False
         self._handled: BaseException | None = None
         self._all_gather = AllGather()
+        self._copies = Copies()
+        self._writes_at_gather = 0
+        self._layers: list[nn.Module] = []
         vars(module)[_ATTRIBUTE] = self
         vars(module)["__deepcopy__"] = self._deepcopy
         module.register_forward_pre_hook(self._before_forward, prepend=True)
+        module.register_forward_hook(self._before_resharding, prepend=True)
         module.register_forward_hook(self._after_forward, always_call=True)
         self.fsdp.after_backward(lambda: self.model.after_backward())
         if self.fsdp.parameters:
@@ -74,6 +94,7 @@ class Unit:
     def join(self, model: "ShardedModel", path: str, names: Mapping[int, str]) -> None:
         """Become part of `model`, whose parameters have `names` by their id."""
         self.model = model
+        self._layers = list(outside_inner_units(self.module))
         self.label = f"{path or 'the root'} ({type(self.module).__name__.removeprefix('FSDP')})"
         self.services = [ParameterService(mark_sharded(p), names[id(p)], self) for p in self.fsdp.parameters]
         if not self.services:
@@ -120,7 +141,11 @@ class Unit:
 
     def held_back(self) -> list[nn.Parameter]:
         """The parameters whose gradients wait for the end of no-sync."""
-        return list(compress(self.fsdp.parameters, self.fsdp.has_gradients())) if self._stand_ins else []
+        return (
+            list(compress(self.fsdp.parameters, self.fsdp.has_gradients()))
+            if self.services and self.fsdp.was_ever_gathered
+            else []
+        )
 
     @property
     def _mesh(self) -> Any:
@@ -134,7 +159,12 @@ class Unit:
 
     @property
     def _is_direct(self) -> bool:
-        """See Note [No buffers on one host]."""
+        """See Note [Other ways back in]
+        FSDP2 gathers for a backward pass when that reaches the unit's output, and any other way in would read freed memory. So we
+        also watch tensors that were left on the unit's modules or inside plain objects, copy an output that is a view (an edit
+        in place would drop its hook), and keep a unit gathered whose layers have hooks, which may have kept anything.
+
+        Note [No buffers on one host]."""
         return self._group.shares_memory and self.fsdp.is_ordinary
 
     @torch_compat.never_compiled
@@ -142,6 +172,8 @@ class Unit:
         if torch_compat.in_backward():  # recomputation
             return
         if self._depth == 0:
+            if not self._suspended and not self._shows_gathered:
+                self._check_shards()
             self._was_gathered, self._handled = self.fsdp.is_gathered, sys.exc_info()[1]
         self._depth += 1
         self.model.before_forward(self)
@@ -152,6 +184,31 @@ class Unit:
             unit = unit.successor
         if self.model.prefetches_forward:
             self.module.set_modules_to_forward_prefetch(ahead)
+
+    def _check_shards(self) -> None:
+        if (index := self.fsdp.replaced_parameter()) is not None:
+            raise RuntimeError(
+                f"{self.services[index].name} was replaced after the model was sharded, which gathering would undo. "
+                "Copy new values into it, with copy_ or load_state_dict, or replace it before set-up."
+            )
+        if self.fsdp.is_gathered and self._writes_at_gather != ShardedTensor.writes:
+            self.free_gathered()
+
+    @torch_compat.never_compiled
+    def _before_resharding(self, module: nn.Module, args: Any, output: Any) -> Any:
+        if torch_compat.in_backward() or not self._shows_gathered:
+            return None
+        self._copies.carry_over()
+        if not torch.is_grad_enabled():
+            return None
+        # See Note [Other ways back in].
+        if any(map(torch_compat.has_forward_hooks, self._layers[1:])):
+            self.fsdp.keep_gathered_after_forward()
+        if isinstance(output, Tensor) and torch_compat.is_view(output) and self.fsdp.reshards_after_forward:
+            output = output.clone()
+        kept = [value for layer in self._layers for value in vars(layer).values() if isinstance(value, Tensor)]
+        self.fsdp.gather_before_backward_of(list(graph_tensors([kept, () if isinstance(output, Tensor) else output])))
+        return output
 
     @torch_compat.never_compiled
     def _after_forward(self, module: nn.Module, args: Any, output: Any) -> None:
@@ -205,13 +262,25 @@ class Unit:
             finish()
             if was_gathered:
                 self.fsdp.show_gathered()
-        self._shows_gathered = self.fsdp.is_gathered
+            self._shows_gathered = self.fsdp.is_gathered
+            if self._shows_gathered and not (was_gathered and self._depth > 1):
+                self._copies.note(self.services, self.fsdp.gathered_parameters)
+        if not was_gathered:
+            self._writes_at_gather = ShardedTensor.writes
+        if torch.is_grad_enabled() and self.fsdp.awaits_backward and torch_compat.in_backward():
+            self.model.builds_graph = True
 
     def _reduce(self, reduce: Callable[[], None], *unused: Any) -> None:
         if self._suspended:
             return
         ran = self.fsdp.was_ever_gathered
         present = self.fsdp.has_gradients() if ran else [False] * len(self.services)
+        if self.model.builds_graph:  # the graph that this pass builds reads the weights in a later one
+            self.fsdp.keep_gathered_after_forward()
+            self._place_stand_ins(present)
+            if not self.is_running:
+                self._show_shards()
+            return
         reduces = self.fsdp.sync_settings[0]
         if reduces:
             self._remove_stand_ins()

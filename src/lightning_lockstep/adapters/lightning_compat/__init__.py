@@ -1,8 +1,8 @@
 """Every private name of Lightning that we touch. `contract.py` lists them, and each strategy checks them."""
 
 from lightning_lockstep.adapters.lightning_compat.contract import NAMESPACES, Namespace, check_contract
-from lightning_lockstep.adapters.lightning_compat.logs import guard_metrics
 from lightning_lockstep.adapters.lightning_compat.loops import guard_loops
+from lightning_lockstep.adapters.lightning_compat.metrics import guard_metrics
 from lightning_lockstep.adapters.lightning_compat.patches import Patches
 from lightning_lockstep.adapters.lightning_compat.setup import (
     allow_fsdp_names_on_cpu,

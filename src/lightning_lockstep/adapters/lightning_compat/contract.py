@@ -24,10 +24,11 @@ TRAINER_NAMES = {
     "trainer.connectors.logger_connector.result:_ResultCollection": "dataloader_idx log",
     "trainer.connectors.logger_connector.result:_ResultMetric": "_forward_cache has_reset is_tensor meta",
     "trainer.call:": "_call_strategy_hook",
-    "loops.fit_loop:_FitLoop": "_data_fetcher max_batches setup_data",
+    "loops.fit_loop:_FitLoop": "_data_fetcher max_batches on_advance_end setup_data",
     "trainer.setup:_init_debugging_flags": "_val_check_time_interval",
     "loops.training_epoch_loop:_TrainingEpochLoop": "_broadcast_sigterm_tensor _results _should_check_val_fx advance",
-    "loops.optimization.automatic:_AutomaticOptimization": "_training_step output_result_cls",
+    "loops.optimization.automatic:_AutomaticOptimization": "_training_step output_result_cls run",
+    "loops.optimization.manual:_ManualOptimization": "run",
     "loops.evaluation_loop:_EvaluationLoop": "_data_fetcher _evaluation_step _has_run _is_sequential _max_batches "
     "_results _seen_batches_per_dataloader on_run_start reset setup_data",
     "loops.prediction_loop:_PredictionLoop": "max_batches on_run_end setup_data",

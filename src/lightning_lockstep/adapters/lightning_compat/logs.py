@@ -7,18 +7,19 @@ the values on their device, all in one collective.
 
 import math
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_lockstep import torch_compat
+from lightning_lockstep.adapters.lightning_compat.metrics import syncs_itself
 from lightning_lockstep.adapters.lightning_compat.patches import Patches
-from lightning_lockstep.agreement import gather, meet
+from lightning_lockstep.agreement import meet
 from lightning_lockstep.comm import LockstepError, current_world
 
 _NEUTRAL = {"mean": 0.0, "sum": 0.0, "max": -math.inf, "min": math.inf}
@@ -49,14 +50,16 @@ class Logs:
         patches.wrap(connector, "epoch_end_reached", self._end_epoch)
         patches.wrap(connector, "on_epoch_end", self._end_epoch)
 
-    @property
-    def has_step_values(self) -> bool:
-        return bool(self._step_keys)
+    def step_checksum(self) -> int:
+        """Of the keys whose values of this step are still local. It is 0 if there are none."""
+        return self._checksum(sorted(self._step_keys))
 
-    def sync_step_values(self) -> None:
+    def sync_step_values(self, checksums: Sequence[int]) -> None:
+        if not any(checksums):
+            return
         results, mine, self._step_keys = self._trainer._results, self._step_keys, set()
         values = {key: (results[key]._forward_cache, None) for key in mine}
-        for key, value in self._combine(self._agree_on_keys(mine, "a step"), values).items():
+        for key, value in self._combine(self._agree_on_keys(mine, checksums), values).items():
             results[key]._forward_cache = value
             if not results[key].meta.on_epoch:
                 results[key].value = value
@@ -76,7 +79,7 @@ class Logs:
     def _log(self, results: Any, log: Callable[..., None], hook: str, name: str, value: Any, **options: Any) -> None:
         is_metric = isinstance(value, Metric)
         by_lightning = options["rank_zero_only"] or options["sync_dist_group"] is not None
-        if by_lightning or not (_syncs_itself(value) if is_metric else options["sync_dist"]):
+        if by_lightning or not (syncs_itself(value) if is_metric else options["sync_dist"]):
             log(hook, name, value, **options)
             return
         log(hook, name, value, **(options | {"sync_dist_fn": None}))
@@ -98,7 +101,8 @@ class Logs:
 
     def _sync_epoch_values(self, mine: set[str], place: str, detail: str = "") -> None:
         results = self._trainer._results
-        keys = self._agree_on_keys(mine, place, detail)
+        checksums = meet(f"self.log(sync_dist=True) in {place}", self._checksum(sorted(mine)), detail=detail)
+        keys = self._agree_on_keys(mine, checksums)
         plain = [key for key in keys if not self._entries[key].is_metric]
         values = {key: (results[key].value, getattr(results[key], "cumulated_batch_size", None)) for key in plain}
         for key, value in self._combine(plain, values).items():
@@ -107,11 +111,12 @@ class Logs:
             if self._entries[key].is_metric:
                 results[key].compute()  # a collective of the metric's own, so all ranks take them in one order
 
-    def _agree_on_keys(self, mine: set[str], place: str, detail: str = "") -> list[str]:
+    def _checksum(self, keys: list[str]) -> int:
+        return zlib.crc32("\n".join(f"{key} {self._entries[key].reduction}" for key in keys).encode())
+
+    def _agree_on_keys(self, mine: set[str], checksums: Sequence[int]) -> list[str]:
         """All ranks' keys, sorted. This rank gets an empty result for those that it did not log."""
         keys = sorted(mine)
-        summary = "\n".join(f"{key} {self._entries[key].reduction}" for key in keys)
-        checksums = meet(f"self.log(sync_dist=True) in {place}", zlib.crc32(summary.encode()), detail=detail)
         if len(set(checksums)) == 1:
             if mine is self._unmatched_keys:
                 mine.clear()
@@ -160,20 +165,3 @@ class Logs:
             key: combined[self._entries[key].reduction][index].to(cells[2 * index].dtype)
             for index, key in enumerate(keys)
         }
-
-
-def _syncs_itself(metric: Metric) -> bool:
-    return bool(metric.sync_on_compute) and metric.process_group is None
-
-
-def guard_metrics(module: nn.Module, patches: Patches) -> None:
-    """torchmetrics gathers without a meeting, and hangs if a rank that saw no sample has a state of another dtype."""
-    for name, metric in module.named_modules():
-        has_own_way = not isinstance(metric, Metric) or metric.dist_sync_on_step or metric.dist_sync_fn is not None
-        if not has_own_way and _syncs_itself(metric):
-            patches.set(metric, "dist_sync_fn", partial(_gather_state, name))
-
-
-def _gather_state(name: str, state: Tensor, group: Any = None) -> list[Tensor]:
-    states = gather(f"computing the metric {name}", state.cpu())
-    return [theirs.to(state.device) for theirs in [theirs for theirs in states if theirs.numel()] or states]

@@ -21,11 +21,16 @@ log = logging.getLogger(__name__)
 class _News(enum.IntFlag):
     LAST_BATCH = enum.auto()
     NO_BATCH = enum.auto()
-    SKIP = enum.auto()
     STOP = enum.auto()
     TERMINATE = enum.auto()
     REQUEUE = enum.auto()
-    LOGS = enum.auto()
+
+
+_NEWS_RANGE = 2 ** len(_News)
+_UNEVEN_EVALUATION = (
+    "Ranks can have unequal numbers of evaluation batches, so a step or batch hook must make no collective call. "
+    "Safeguards(exact_evaluation=False) pads the data set instead."
+)
 
 
 def guard_loops(trainer: Any, safeguards: Safeguards, patches: Patches, sync_buffers: Callable[[], None]) -> None:
@@ -44,8 +49,13 @@ def guard_loops(trainer: Any, safeguards: Safeguards, patches: Patches, sync_buf
         patches.set(epoch_loop, "_broadcast_sigterm_tensor", lambda: None)
         patches.set(trainer._signal_connector, "_sigterm_notifier_fn", steps.note_sigterm)
         patches.set(trainer._signal_connector, "_slurm_sigusr_handler_fn", steps.note_requeue)
-    if safeguards.skip_together or logs:
-        patches.wrap(epoch_loop.automatic_optimization, "_training_step", steps.training_step)
+        patches.wrap(epoch_loop.val_loop, "run", functools.partial(steps.then_share, "the end of validation"))
+        patches.wrap(trainer.fit_loop, "on_advance_end", functools.partial(steps.then_share, "the end of an epoch"))
+    if safeguards.skip_together:
+        patches.set(epoch_loop.automatic_optimization, "_training_step", steps.training_step)
+    if logs:  # before ModelCheckpoint reads them
+        for loop in (epoch_loop.automatic_optimization, epoch_loop.manual_optimization):
+            patches.wrap(loop, "run", functools.partial(steps.then_share, "the end of a training step"))
     if safeguards.even_batches or logs:
         patches.wrap(trainer._logger_connector, "on_batch_end", steps.end_batch)
 
@@ -97,32 +107,31 @@ class _Steps:
             return decision
         return any(meet("checking the time for validation", decision))
 
-    def training_step(self, training_step: Callable[[Any], Any], kwargs: Any) -> Any:
+    def training_step(self, kwargs: Any) -> Any:
+        """Lightning's own refuses a None when there are several ranks."""
         trainer = self._trainer
-        if not self._safeguards.skip_together:
-            result = training_step(kwargs)
-            self._share("the end of training_step", _News(0))
-            return result
-        # Lightning's own method refuses a None when there are several ranks.
         output = self._call_strategy_hook(trainer, "training_step", *kwargs.values())
         trainer.strategy.post_training_step()
-        if self._share("the end of training_step", _News.SKIP if output is None else _News(0)) & _News.SKIP:
+        if any(meet("the end of training_step", output is None)):
             output = None
             trainer.strategy._skip_backward()
         loop = trainer.fit_loop.epoch_loop.automatic_optimization
         return loop.output_result_cls.from_training_step_output(output, trainer.accumulate_grad_batches)
 
+    def then_share(self, call: str, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        result = method(*args, **kwargs)
+        self._share(call)
+        return result
+
     def end_batch(self, end_batch: Callable[[], None]) -> None:
         trainer = self._trainer
-        if not trainer.training and not self._safeguards.exact_evaluation and not self._logs:
-            end_batch()
-            return
-        stops = trainer.should_stop and self._safeguards.even_batches
-        news = self._share("the end of a batch", self._signals | (_News.STOP if stops else 0))
+        if trainer.training:
+            news = self._share("the end of a batch")
+        else:
+            news = self._share("the end of an evaluation batch", advice=_UNEVEN_EVALUATION)
         if self._logs:
             self._logs.in_batch = False
         end_batch()
-        trainer.should_stop |= bool(news & _News.STOP)
         if news & _News.TERMINATE:
             trainer._signal_connector.received_sigterm = True
         if news & _News.REQUEUE and trainer.training:
@@ -130,13 +139,15 @@ class _Steps:
             connector = trainer._signal_connector
             type(connector)._slurm_sigusr_handler_fn(connector, signal.SIGUSR1, None)
 
-    def _share(self, call: str, mine: _News) -> _News:
-        """One meeting carries the loop's news, and says whether there are logged values to combine."""
-        if self._logs and self._logs.has_step_values:
-            mine |= _News.LOGS
-        news = _union(meet(call, mine))
-        if self._logs and news & _News.LOGS:
-            self._logs.sync_step_values()
+    def _share(self, call: str, **keywords: str) -> _News:
+        """One meeting carries the loop's news, and which logged values are to be combined."""
+        mine = self._signals | (_News.STOP if self._trainer.should_stop and self._safeguards.even_batches else 0)
+        checksum = self._logs.step_checksum() if self._logs else 0
+        notes = [divmod(note, _NEWS_RANGE) for note in meet(call, checksum * _NEWS_RANGE + mine, **keywords)]
+        if self._logs:
+            self._logs.sync_step_values([checksum for checksum, _ in notes])
+        news = _union([theirs for _, theirs in notes])
+        self._trainer.should_stop |= bool(news & _News.STOP)
         return news
 
     def note_sigterm(self, number: int, frame: Any) -> None:

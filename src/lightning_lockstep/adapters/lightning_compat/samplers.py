@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from torch.utils.data import DistributedSampler, RandomSampler
+from torch.utils.data import DistributedSampler, SequentialSampler
 
 from lightning_lockstep.adapters.lightning_compat.patches import Patches
 from lightning_lockstep.agreement import Safeguards
@@ -19,7 +19,8 @@ def _resolve(
 ) -> Any:
     if mode in (None, "train"):
         # Lightning shuffles every training set, whatever its loader says.
-        shuffle &= isinstance(dataloader.sampler, RandomSampler) or not safeguards.keep_order
+        source = getattr(dataloader.batch_sampler, "sampler", dataloader.sampler)
+        shuffle &= not (safeguards.keep_order and isinstance(source, SequentialSampler))
         return resolve(dataloader, shuffle=shuffle, mode=mode)
     if not (safeguards.exact_evaluation or (mode == "predict" and safeguards.match_calls)):
         return resolve(dataloader, shuffle=shuffle, mode=mode)

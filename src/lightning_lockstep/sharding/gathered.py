@@ -1,0 +1,66 @@
+"""The whole copies of a unit's parameters, which user code sees while the unit runs.
+
+Note [Edits to copies]
+A step may edit weights in place, as a momentum encoder does, or freeze them. FSDP2 would throw that away with the copy.
+We notice it by the copy's write count, or by a use of `.data`, which the count misses, and carry it over to the shard.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_lockstep import torch_compat
+from lightning_lockstep.sharding.layout import own_part
+from lightning_lockstep.sharding.tensor import ParameterService
+from lightning_lockstep.torch_compat import local_tensor
+
+_DATA: Any = Tensor.data
+
+
+class _Copy(nn.Parameter):
+    data_was_used = False
+
+    @property
+    def data(self) -> Any:
+        self.data_was_used = True
+        return _DATA.__get__(self)
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        self.data.copy_(value)  # FSDP2 gathers into this very storage
+
+
+class Copies:
+    def __init__(self) -> None:
+        self._noted: list[tuple[ParameterService, Any, int, bool]] = []
+
+    def note(self, services: Sequence[ParameterService], copies: Sequence[Tensor]) -> None:
+        """The copies are on the modules now. They also get the gradient hooks that were put on the shards."""
+        self._noted = []
+        for service, copy in zip(services, copies, strict=True):
+            if type(copy) is nn.Parameter:
+                copy.__class__ = _Copy
+            service.copy = copy
+            torch_compat.share_gradient_hooks(service.parameter, copy)
+            self._noted.append((service, copy, torch_compat.write_count(copy), copy.requires_grad))
+
+    def carry_over(self) -> None:
+        """See Note [Edits to copies]."""
+        for service, copy, write_count, required_grad in self._noted:
+            if copy.requires_grad != required_grad:
+                service.parameter.requires_grad_(copy.requires_grad)
+            if vars(copy).pop("data_was_used", False) or torch_compat.write_count(copy) != write_count:
+                _write_back(service, copy.detach())
+
+
+def _write_back(service: ParameterService, copy: Tensor) -> None:
+    shard, rows = local_tensor(service.parameter).data, own_part(service.parameter, copy)
+    if rows.dtype == shard.dtype:
+        shard.copy_(rows)
+    elif not torch.equal(rows, shard.to(rows)):
+        raise RuntimeError(
+            f"{service.name} was edited during a step, where it is a {rows.dtype} copy of the real weight. Edit it in a "
+            "hook such as on_train_batch_end, or pass mixed_precision='autocast' to gather in full precision."
+        )
