@@ -13,7 +13,7 @@ from torch.distributed.fsdp import MixedPrecision, MixedPrecisionPolicy, fully_s
 from lightning_lockstep import torch_compat
 from tests.support.ranks import in_process, run_ranks
 
-SOURCE = inspect.getsource(torch_compat)
+SOURCE = inspect.getsource(torch_compat.fsdp)
 OWNERS = {"param": "param", "self._params[0]": "param", "params[0]": "param", "self._params[index]": "param"}
 OWNERS |= {"self._group": "group", "group": "group", "self._state": "state", "self._state._state_ctx": "context"}
 FSDP_NAMES = sorted(

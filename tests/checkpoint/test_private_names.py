@@ -9,21 +9,20 @@ import torch
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
+from lightning_lockstep import torch_compat
 from lightning_lockstep.adapters.lightning_compat.resuming import BEFORE_FIRST_ITERATOR, LINK_METHOD
-from lightning_lockstep.checkpoint import torch_private
 from tests.support.training import QUIET
 
 
 def test_storage_info():
-    info = torch_private.StorageInfo("file", 1, 2)
+    info = torch_compat.StorageInfo("file", 1, 2)
     assert (info.relative_path, info.offset, info.length, info.transform_descriptors) == ("file", 1, 2, None)
 
 
 def test_wrapped_module_names():
     wrappers = torch.compile(nn.ReLU(), backend="eager"), checkpoint_wrapper(nn.ReLU())
     assert (
-        tuple(name for wrapper in wrappers for name, _ in wrapper.named_children())
-        == torch_private.WRAPPED_MODULE_NAMES
+        tuple(name for wrapper in wrappers for name, _ in wrapper.named_children()) == torch_compat.WRAPPED_MODULE_NAMES
     )
 
 
@@ -32,13 +31,13 @@ def test_wrapped_module_names():
 )
 def test_describe_storage(dtype, kind, size):
     tensor = torch.zeros(3, dtype=dtype)
-    found_kind, found_size, storage = torch_private.describe_storage(tensor.__reduce_ex__(2)[1][0])
+    found_kind, found_size, storage = torch_compat.describe_storage(tensor.__reduce_ex__(2)[1][0])
     assert (found_kind, found_size, storage.data_ptr()) == (kind, size, tensor.data_ptr())
 
 
 def test_module_versions():
     target = nn.Module().state_dict()
-    torch_private.copy_module_versions(nn.BatchNorm1d(1).state_dict(), target, lambda name: f"new{name}")
+    torch_compat.copy_module_versions(nn.BatchNorm1d(1).state_dict(), target, lambda name: f"new{name}")
     assert target._metadata == {"new": {"version": 2}}
 
 

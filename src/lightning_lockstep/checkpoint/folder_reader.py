@@ -18,8 +18,8 @@ from lightning_lockstep.checkpoint.location import Location
 from lightning_lockstep.checkpoint.manifest import MANIFEST, check_inside, read_manifest
 from lightning_lockstep.checkpoint.pieces import Box, tile
 from lightning_lockstep.checkpoint.stored import StoredTensor
-from lightning_lockstep.checkpoint.torch_private import StorageInfo
 from lightning_lockstep.checkpoint.tree import Keys, map_leaves
+from lightning_lockstep.torch_compat import StorageInfo
 
 Span = tuple[str, int, int]
 

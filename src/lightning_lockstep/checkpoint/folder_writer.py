@@ -20,8 +20,8 @@ from lightning_lockstep.checkpoint.location import Location
 from lightning_lockstep.checkpoint.optimizers import keyed_by_name
 from lightning_lockstep.checkpoint.pieces import as_bytes
 from lightning_lockstep.checkpoint.plan import Entry, Plan
-from lightning_lockstep.checkpoint.torch_private import StorageInfo
 from lightning_lockstep.checkpoint.tree import Keys, dotted, leaves, map_leaves
+from lightning_lockstep.torch_compat import StorageInfo
 
 METADATA, META, LAYOUT = ".metadata", "meta.pt", "layout.pt"
 TENSOR_MARK = "lockstep tensor: "

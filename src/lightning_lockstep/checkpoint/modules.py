@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 from lightning_lockstep.checkpoint.plan import make_plan
 from lightning_lockstep.checkpoint.stored import StreamingCopies
 from lightning_lockstep.checkpoint.team import assemble
-from lightning_lockstep.checkpoint.torch_private import WRAPPED_MODULE_NAMES, copy_module_versions
+from lightning_lockstep.torch_compat import WRAPPED_MODULE_NAMES, copy_module_versions
 
 
 def plain_name(name: str) -> str:

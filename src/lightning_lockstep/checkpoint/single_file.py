@@ -26,7 +26,7 @@ from lightning_lockstep.checkpoint.format import (
 from lightning_lockstep.checkpoint.location import Location
 from lightning_lockstep.checkpoint.pieces import memory_of
 from lightning_lockstep.checkpoint.plan import Entry
-from lightning_lockstep.checkpoint.torch_private import describe_storage
+from lightning_lockstep.torch_compat import describe_storage
 
 _VERSION_RECORD = "archive/.lockstep_format"
 _SEAL_PREFIX = b"lockstep sha256 "

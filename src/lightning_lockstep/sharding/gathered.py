@@ -61,6 +61,6 @@ def _write_back(service: ParameterService, copy: Tensor) -> None:
         shard.copy_(rows)
     elif not torch.equal(rows, shard.to(rows)):
         raise RuntimeError(
-            f"{service.name} was edited during a step, where it is a {rows.dtype} copy of the real weight. Edit it in a "
-            "hook such as on_train_batch_end, or pass mixed_precision='autocast' to gather in full precision."
+            f"{service.name} was edited during a step, where it is a {rows.dtype} copy of the real weight. Edit it in "
+            "a hook such as on_train_batch_end, or pass mixed_precision='autocast' to gather in full precision."
         )

@@ -50,9 +50,9 @@ def load_pretrained(module: nn.Module, source: str | os.PathLike[str], *, strict
     spare = sorted(keys.keys() - {key for _, key in stored.values()})
     if strict and absent and spare:
         raise ValueError(
-            f"{source} lacks {absent[0]} ({len(absent)} parameters in all), and has {spare[0]}, which the module lacks. "
-            "If those are new, as a task's head is, pass strict=False. If transformers renames them as it loads, build "
-            "the model with from_pretrained on rank 0, and on the meta device on the other ranks."
+            f"{source} lacks {absent[0]} ({len(absent)} parameters in all), and has {spare[0]}, which the module "
+            "lacks. If those are new, as a task's head is, pass strict=False. If transformers renames them as it "
+            "loads, build the model with from_pretrained on rank 0, and on the meta device on the other ranks."
         )
     if absent and not (dist.is_initialized() and dist.get_rank()):
         log.warning(f"Not in {source}, and so left to their initialisers: {', '.join(absent)}.")

@@ -124,7 +124,7 @@ def _copy_of(tensor: Tensor) -> Tensor:
 
 
 def _assign(attribute: str, target: DTensor, value: Tensor) -> None:
-    """DTensor would take a whole gradient for a shard, and `.data` would leave the shard that FSDP2 gathers as it is."""
+    """DTensor would take a whole gradient for a shard, and `.data` would not change the shard that FSDP2 gathers."""
     if (value.shape, value.dtype) != (target.shape, target.dtype):
         raise RuntimeError("A sharded parameter cannot change its shape or dtype. Convert the model before set-up.")
     if attribute == "data":

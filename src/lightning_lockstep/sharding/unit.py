@@ -9,9 +9,9 @@ Under no-sync FSDP2 keeps whole gradients out of sight and `.grad` stays None, s
 put zeros there in their stead, and drop the hidden gradient when those are cleared, by whatever means.
 
 Note [Other ways back in]
-FSDP2 gathers for a backward pass when that reaches the unit's output, and any other way in would read freed memory. So we
-also watch tensors that were left on the unit's modules or inside plain objects, copy an output that is a view (an edit
-in place would drop its hook), and keep a unit gathered whose layers have hooks, which may have kept anything.
+FSDP2 gathers for a backward pass when that reaches the unit's output, and any other way in would read freed memory. So
+we also watch tensors that were left on the unit's modules or inside plain objects, copy an output that is a view (an
+edit in place would drop its hook), and keep a unit gathered whose layers have hooks, which may have kept anything.
 
 Note [No buffers on one host]
 FSDP2 packs a unit into one buffer for each collective, and fetches ahead. Through shared memory that only costs copies
@@ -159,12 +159,7 @@ class Unit:
 
     @property
     def _is_direct(self) -> bool:
-        """See Note [Other ways back in]
-        FSDP2 gathers for a backward pass when that reaches the unit's output, and any other way in would read freed memory. So we
-        also watch tensors that were left on the unit's modules or inside plain objects, copy an output that is a view (an edit
-        in place would drop its hook), and keep a unit gathered whose layers have hooks, which may have kept anything.
-
-        Note [No buffers on one host]."""
+        """See Note [No buffers on one host]."""
         return self._group.shares_memory and self.fsdp.is_ordinary
 
     @torch_compat.never_compiled

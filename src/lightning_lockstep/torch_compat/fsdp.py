@@ -1,149 +1,18 @@
-"""Every private name of torch that we touch. tests/test_torch_compat.py holds a contract for each."""
+"""The private state of FSDP2."""
 
 import contextlib
 import copy
 import functools
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.distributed._composable.contract import REGISTRY_KEY, STATE_KEY
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
-from torch.distributed.fsdp.wrap import _Policy
-from torch.distributed.tensor import DTensor, Placement, Shard
-from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
-
-BatchNorm = nn.modules.batchnorm._BatchNorm
-InstanceNorm = nn.modules.instancenorm._InstanceNorm
-UNSCALE_GRADIENTS = torch._amp_foreach_non_finite_check_and_unscale_
-
-
-F = TypeVar("F", bound=Callable[..., Any])
-
-
-def never_compiled(function: F) -> F:
-    """`torch.compiler.disable`, with types."""
-    return cast(F, torch.compiler.disable(function))
-
-
-def in_backward() -> bool:
-    return bool(torch._C._current_graph_task_id() != -1)
-
-
-def after_backward(callback: Callable[[], None]) -> None:
-    """Run `callback` when the current backward pass ends, in the order of these calls."""
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
-
-
-def without_subclass_hooks() -> AbstractContextManager[Any]:
-    context: AbstractContextManager[Any] = torch._C.DisableTorchFunctionSubclass()
-    return context
-
-
-def named_in_profiler(name: str) -> AbstractContextManager[Any]:
-    """`record_function` costs as much as a meeting, even while nothing records."""
-    is_recording = torch._C._autograd._profiler_enabled()
-    return torch.profiler.record_function(name) if is_recording else contextlib.nullcontext()
-
-
-def local_tensor(tensor: Tensor) -> Tensor:
-    """This rank's part of a DTensor, at a fraction of the cost of `to_local`; any other tensor as it is."""
-    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
-
-
-def wrap_like(sharded: DTensor, local: Tensor) -> DTensor:
-    if local.dtype == sharded._local_tensor.dtype:
-        return DTensor(local, sharded._spec, requires_grad=False)
-    return wrap_local(local, sharded.device_mesh, sharded.placements, sharded.shape, sharded.stride())
-
-
-def wrap_local(
-    local: Tensor, mesh: DeviceMesh, placements: Sequence[Placement], shape: torch.Size, stride: tuple[int, ...]
-) -> DTensor:
-    """`DTensor.from_local`, except that an offloaded shard stays where it is."""
-    spec = DTensorSpec(mesh, tuple(placements), tensor_meta=TensorMeta(shape, stride, local.dtype))
-    return DTensor(local, spec, requires_grad=False)
-
-
-def norms(tensors: Sequence[Tensor], order: float) -> Sequence[Tensor]:
-    return torch._foreach_norm(list(tensors), order)
-
-
-def scale_(tensors: Sequence[Tensor], factor: Tensor) -> None:
-    torch._foreach_mul_(list(tensors), factor)
-
-
-def persistent_buffers(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    for name, buffer in module.named_buffers():
-        owner, _, attribute = name.rpartition(".")
-        if attribute not in module.get_submodule(owner)._non_persistent_buffers_set:
-            yield name, buffer
-
-
-def ignored_by_ddp(module: nn.Module) -> set[str]:
-    return set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
-
-
-def share_gradient_hooks(source: Tensor, target: Tensor, after_accumulation: bool = False) -> None:
-    """Let the hooks that were registered on `source` run for `target`."""
-    if source._backward_hooks and target._backward_hooks is not source._backward_hooks:
-        target._backward_hooks = source._backward_hooks
-    if after_accumulation and source._post_accumulate_grad_hooks:
-        target._post_accumulate_grad_hooks = source._post_accumulate_grad_hooks
-
-
-def is_view(tensor: Tensor) -> bool:
-    return tensor._is_view()
-
-
-def has_forward_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_hooks)
-
-
-def write_count(tensor: Tensor) -> int:
-    return tensor._version
-
-
-def hide_fsdp_from_generate(module: nn.Module) -> None:
-    """Hugging Face's `generate` sees this flag and keeps ranks in step by collectives of its own, outside meetings."""
-    for inner in module.modules():
-        if hasattr(type(inner), "generate"):
-            vars(inner).pop("_is_fsdp_managed_module", None)
-
-
-def uncompiled(module: nn.Module) -> nn.Module:
-    return module._orig_mod if isinstance(module, torch._dynamo.OptimizedModule) else module
-
-
-def run_wrap_policy(policy: object, root: nn.Module) -> dict[nn.Module, dict[str, Any]] | None:
-    """The modules that one of torch's policy objects picks, each with its overrides. None for anything else."""
-    return policy._run_policy(root, set(), {}) if isinstance(policy, _Policy) else None
-
-
-def full_precision_classes(mixed_precision: Any) -> tuple[type[nn.Module], ...]:
-    """The classes that FSDP1's `MixedPrecision` leaves alone."""
-    return tuple(mixed_precision._module_classes_to_ignore)
-
-
-class DistributedDataParallel(nn.parallel.DistributedDataParallel):
-    """torch's wrapper, opened where we must reach into it."""
-
-    def _passing_sync_batchnorm_handle(self, module: nn.Module) -> None:
-        """All that torch does here is to refuse SyncBatchNorm on CPU."""
-
-    def arm_reducer(self) -> None:
-        """Make the next backward pass reduce, as a forward pass does."""
-        self.reducer._rebuild_buckets()
-        self.reducer.prepare_for_backward([])
-
-    def reduced_parameters(self) -> list[nn.Parameter]:
-        parameters: list[nn.Parameter] = self._build_params_for_reducer()[0]
-        return parameters
+from torch.distributed.tensor import Shard
 
 
 class FsdpUnit:
