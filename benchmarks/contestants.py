@@ -68,8 +68,8 @@ def _powersgd(seat, train, **options):
     train(seat, compression=lockstep.PowerSGD(rank=4, warmup_steps=0), **options)
 
 
-def _lightning_ddp(seat):
-    _fit(seat, strategy=DDPStrategy())
+def _lightning_ddp(seat, **options):
+    _fit(seat, strategy=DDPStrategy(**options))
 
 
 def _lightning_fsdp2(seat, reshard=True):
@@ -142,6 +142,7 @@ METHODS = {
     "shard-grad-op": partial(_fsdp, sharding_strategy="SHARD_GRAD_OP"),
     "hybrid-powersgd": partial(_powersgd, train=_fsdp, sharding_strategy="HYBRID_SHARD"),
     "lightning-ddp": _lightning_ddp,
+    "lightning-ddp-views": partial(_lightning_ddp, gradient_as_bucket_view=True),  # which is our default
     "lightning-fsdp2": _lightning_fsdp2,
     "lightning-fsdp2-no-reshard": partial(_lightning_fsdp2, reshard=False),
     "fsdp1": _fsdp1,

@@ -5,6 +5,9 @@ import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
+
+import lightning_lockstep as lockstep
 from benchmarks.link import GIGABIT
 
 
@@ -30,7 +33,7 @@ class Figure:
 
 @dataclass
 class Reading:
-    """`value` is the median over the laps, and `interval` its 90% confidence interval."""
+    """`value` is the median over the laps, and `interval` its 90% bootstrap interval: of 3 laps, their range."""
 
     label: str
     value: float | None
@@ -85,6 +88,15 @@ def memory_over_share(name, limit=None):
         return [turn.peak_memory / (result.state_bytes / result.ranks) for turn in result.turns[-1:]]
 
     return Figure(f"{name}, peak memory / its share of the state", (name,), formula, limit)
+
+
+def memory_over_estimate(name, work):
+    def formula(result):
+        with torch.device("meta"):
+            peak = lockstep.estimate(work.model(), result.ranks)["FULL_SHARD"].peak
+        return [turn.peak_memory / peak for turn in result.turns[-1:]]
+
+    return Figure(f"{name}, peak memory / lockstep.estimate's peak", (name,), formula)
 
 
 def outlives(name, peer):

@@ -8,6 +8,7 @@ from benchmarks.figures import (
     counting_error,
     extra_milliseconds,
     growth,
+    memory_over_estimate,
     memory_over_share,
     outlives,
     step_over_link_time,
@@ -82,12 +83,13 @@ SUITES = {
     "reference": Suite(
         "The reference work: 8 blocks of width 512, 128 tokens a rank, 2 ranks on one host",
         enter("floor", "ddp", "full-shard", "shard-grad-op", "lightning-ddp", "lightning-fsdp2")
-        | enter("lightning-fsdp2-no-reshard", *_OPTIONAL_PEERS, laps=5),
+        | enter("lightning-ddp-views", "lightning-fsdp2-no-reshard", *_OPTIONAL_PEERS, laps=5),
         [
             step_ratio("ddp", "floor", 1.08),
             step_ratio("full-shard", "floor", 1.15),
             step_ratio("shard-grad-op", "floor", 1.05),
             step_ratio("ddp", "lightning-ddp", 0.95),
+            step_ratio("ddp", "lightning-ddp-views"),
             step_ratio("full-shard", "lightning-fsdp2", 0.60),
             step_ratio("shard-grad-op", "lightning-fsdp2-no-reshard", 0.72),
             step_ratio("full-shard", "fsdp1"),
@@ -139,6 +141,7 @@ SUITES = {
         [
             memory_over_share("full-shard", 1.35),
             memory_over_share("lightning-fsdp2"),
+            memory_over_estimate("full-shard", WIDE),
             outlives("full-shard", "lightning-ddp"),
         ],
         laps=1,

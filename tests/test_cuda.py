@@ -3,6 +3,7 @@
 import pytest
 import torch
 from lightning.pytorch.plugins.environments import TorchElasticEnvironment
+from torchmetrics import MeanSquaredError
 
 import lightning_lockstep as lockstep
 from tests.support.ranks import in_process, rank, run_ranks, world_size
@@ -36,6 +37,7 @@ def on_gpus(layout, **options):
         ("ddp", {"compression": "fp16"}, 1e-3),
         ("fsdp", {}, 1e-5),
         ("fsdp", {"sharding_strategy": "NO_SHARD", "compression": "fp16"}, 1e-3),
+        ("fsdp", {"sharding_strategy": "NO_SHARD"}, 1e-5),
         ("fsdp", {"cpu_offload": True}, 1e-5),
     ],
 )
@@ -51,12 +53,30 @@ def test_uneven_evaluation_mixed_precision_and_checkpoints(layout, kind):
     def work():
         task, trainer = seeded(Task), make_trainer(kind, precision="16-mixed", **on_gpus(layout))
         before = trainer.validate(task, loader(7))[0]["loss"]
+        assert task.device == layout[1][rank()] or kind == "ddp"  # DDP ends on CPU, as Lightning's does
         trainer.fit(task, loader())
         trainer.save_checkpoint("model.ckpt")
         torch.testing.assert_close(dict(lockstep.load_checkpoint("model.ckpt")["state_dict"]), weights(task))
         assert trainer.validate(task, loader(7), ckpt_path="model.ckpt")[0]["loss"] < before
 
     run_ranks(len(layout[1]), work, init=False)
+
+
+def test_metrics_follow_a_sharded_model(layout):
+    class Measured(Task):
+        def __init__(self):
+            super().__init__()
+            self.error = MeanSquaredError()
+
+        def validation_step(self, batch, batch_idx):
+            self.error.update(self(batch[0]), batch[1])
+            self.log("error", self.error)
+
+    def work(**placement):
+        return make_trainer("fsdp", **placement).validate(seeded(Measured), loader(7))[0]["error"]
+
+    results = run_ranks(len(layout[1]), lambda: work(**on_gpus(layout)), init=False)
+    assert results == pytest.approx([in_process(work)] * len(results), abs=1e-5)
 
 
 def test_device_id_moves_a_cpu_module_and_its_inputs(layout):

@@ -16,6 +16,7 @@ from tests.support.ranks import in_process, run_ranks
 SOURCE = inspect.getsource(torch_compat.fsdp)
 OWNERS = {"param": "param", "self._params[0]": "param", "params[0]": "param", "self._params[index]": "param"}
 OWNERS |= {"self._group": "group", "group": "group", "self._state": "state", "self._state._state_ctx": "context"}
+OWNERS |= {"self._group.comm_ctx": "streams", "param._module_info": "place"}
 FSDP_NAMES = sorted(
     {
         (OWNERS[ast.unparse(node.value)], node.attr)
@@ -35,6 +36,7 @@ def fsdp_has():
         state = layer._get_fsdp_state()
         group = state._fsdp_param_group
         objects = {"state": state, "context": state._state_ctx, "group": group, "param": group.fsdp_params[0]}
+        objects |= {"streams": group.comm_ctx, "place": group.fsdp_params[0]._module_info}
         return {owner: set(dir(value)) for owner, value in objects.items()}
 
     return run_ranks(2, work)[0]
@@ -90,6 +92,19 @@ def test_buffers_and_write_counts():
     assert isinstance(nn.InstanceNorm1d(2), torch_compat.InstanceNorm)
     before = torch_compat.write_count(layer.cache)
     assert torch_compat.write_count(layer.cache.zero_()) > before
+
+
+def test_hooks_and_views():
+    source, target = torch.ones(2, requires_grad=True), torch.ones(2, requires_grad=True)
+    source.register_hook(torch.neg)
+    source.register_post_accumulate_grad_hook(lambda tensor: setattr(tensor, "grad", 2 * tensor.grad))
+    torch_compat.share_gradient_hooks(source, target, after_accumulation=True)
+    assert in_process(lambda: (target[0].backward(), target.grad)[1]).tolist() == [-2, 0]
+    assert (torch_compat.is_view(source[0]), torch_compat.is_view(source + 1)) == (True, False)
+    layer = nn.ReLU()
+    assert not torch_compat.has_forward_hooks(layer)
+    layer.register_forward_hook(print)
+    assert torch_compat.has_forward_hooks(layer)
 
 
 def test_policies_and_compiled_modules():

@@ -112,7 +112,8 @@ trainer:
       timeout: "0:05:00"
       compression: {class_path: lightning_lockstep.PowerSGD, init_args: {rank: 3}}
       safeguards: {warn_after: 7}
-    dict_kwargs: {bucket_cap_mb: 2}
+      bucket_cap_mb: 2
+    dict_kwargs: {init_sync: true}
 """,
     "fsdp": """
 trainer:
@@ -146,7 +147,7 @@ def test_options_come_from_yaml_and_the_command_line_and_survive_print_config(ki
         assert (strategy._timeout.seconds, strategy._safeguards.warn_after, strategy._async_save) == (300, 7, True)
         cli.trainer.fit(cli.model)
         if kind == "ddp":
-            assert (strategy._compressor.rank, strategy._ddp_kwargs) == (3, {"bucket_cap_mb": 2})
+            assert (strategy._compressor.rank, strategy._ddp_kwargs) == (3, {"bucket_cap_mb": 2, "init_sync": True})
         else:
             assert len(lockstep.sharded_modules(cli.model)) == 3
             assert cli.model(torch.ones(1, 4)).dtype == torch.bfloat16

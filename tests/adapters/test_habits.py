@@ -187,8 +187,12 @@ def test_what_cannot_be_kept_in_step_is_refused(kind):
                 fit(kind, Replacing)
             with pytest.raises(RuntimeError, match="was edited during a step"):
                 fit(kind, EditsInTheStep, precision="bf16-mixed")
+            net = lockstep.shard(Net())
             with pytest.raises(RuntimeError, match="cannot change its shape or dtype"):
-                lockstep.shard(Net()).double()
+                net.head.bias.data = torch.zeros(2).double()
+            net(torch.ones(1, 4)).sum().backward()
+            with pytest.raises(RuntimeError, match=r"stem\.weight was replaced or converted"):
+                net.double()(torch.ones(1, 4).double())
 
     run_ranks(2, work)
 

@@ -162,6 +162,12 @@ def test_a_wrong_argument_is_refused_with_the_fix(strategy, options, message):
         strategy(**options)
 
 
+def test_fsdp1s_precision_plugin_is_refused():
+    plugin = L.pytorch.plugins.FSDPPrecision("bf16-mixed")
+    for outcome in launch(2, lambda: fit("fsdp", plugins=[plugin]), init=False):
+        assert "Pass precision='bf16-mixed' in its place" in outcome.error
+
+
 @pytest.mark.parametrize("name", ["DDPStrategy", "FSDPStrategy"])
 def test_every_argument_of_lightnings_is_ours_too(name):
     for theirs, ours in ((L.pytorch.strategies, lockstep), (L.fabric.strategies, lockstep.fabric)):

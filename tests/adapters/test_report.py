@@ -34,7 +34,7 @@ def test_the_report_names_the_slow_rank_and_logs_its_figures():
     assert first.error is second.error is None, first.error
     assert "Slowest: rank 1" in first.output
     assert "Rank 1 holds the others up" in first.output
-    assert len(first.value) == 3
+    assert [row["step"] for row in first.value] == ["1", "2", "3"]  # Lightning counts from 0, and the first is left out
     assert {"lockstep/compute_seconds", "lockstep/all_reduce_seconds", "lockstep/bytes_sent"} <= first.value[0].keys()
 
 
@@ -52,10 +52,11 @@ def test_advice_comes_only_where_the_numbers_support_it(seconds, could_compress,
     assert [line[: len(expected)] for line in lines] == [expected][: bool(expected)]
 
 
-def test_collectives_appear_by_name_in_the_profiler():
+@pytest.mark.parametrize("shared_memory", [True, False])
+def test_collectives_appear_by_name_in_the_profiler(shared_memory):
     def work():
         with torch.profiler.profile() as profile:
-            fit("fsdp", samples=6)
+            fit("fsdp", options={"shared_memory": shared_memory}, samples=6)
         return {event.name for event in profile.events() if event.name.startswith("lockstep::")}
 
     assert run_ranks(2, work)[0] >= {

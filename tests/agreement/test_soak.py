@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 import pytest
+from torch.utils.data import DataLoader
 
 from tests.support.ranks import launch, rank
 from tests.support.training import Net, Task, dataset, make_trainer, weights
@@ -37,15 +38,18 @@ class Untidy(Task):
         return (dataset(6)[:] for _ in range(self.dice.randrange(200, 260)))
 
     def val_dataloader(self):
-        return [dataset(6)[:]] * self.dice.randrange(1, 4)
+        return DataLoader(dataset(6 * self.dice.randrange(1, 4)), 6)
 
 
 @pytest.mark.skipif(not Path("/proc/self").exists(), reason="reads /proc")
-@pytest.mark.parametrize("kind", ["ddp", pytest.param("fsdp", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
 def test_soak(kind):
     def work():
         task = Untidy()
-        trainer = make_trainer(kind, max_epochs=-1, max_steps=STEPS, reload_dataloaders_every_n_epochs=1)
+        trainer = make_trainer(
+            kind, max_epochs=-1, max_steps=STEPS, use_distributed_sampler=False, reload_dataloaders_every_n_epochs=1
+        )
         trainer.fit(task)
         return trainer.global_step, task.usage, weights(task)["net.head.bias"].tolist()
 

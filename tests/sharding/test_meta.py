@@ -5,6 +5,7 @@ import pytest
 import torch
 import transformers
 from torch import nn
+from torchmetrics import MaxMetric
 
 import lightning_lockstep as lockstep
 from tests.support.ranks import launch, rank, run_ranks
@@ -139,3 +140,17 @@ def test_pretrained_weights_stream_into_shards_and_rotary_tables_are_rebuilt(tmp
             lockstep.load_pretrained(model, "some/name")
 
     run_ranks(3, work)
+
+
+def test_a_model_from_the_meta_device_knows_its_device_and_a_metric_from_there_is_refused():
+    def work():
+        trainer = make_trainer("fsdp")
+        with trainer.init_module(empty_init=True):
+            task, measured = Task(), Task()
+            measured.best = MaxMetric()
+        trainer.validate(task, loader(6))
+        assert task.device.type == "cpu"
+        with pytest.raises(ValueError, match="The metric best was built on the meta device"):
+            trainer.validate(measured, loader(6))
+
+    run_ranks(2, work)

@@ -136,10 +136,10 @@ class Strategy(_Lightning):  # type: ignore[misc]
             world.close()
 
     def _announce(self, exception: BaseException) -> None:
-        if (world := existing_world()) is not None:
-            world.health.saw_exception = True
         if _watch is not None:
             _watch.announce(exception)
+        elif (world := existing_world()) is not None:
+            world.note_exception()
 
     def _stop_watch(self) -> None:
         global _watch

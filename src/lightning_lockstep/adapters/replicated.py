@@ -39,6 +39,10 @@ class Replicated(Strategy):
         timeout: timedelta | None = DEFAULT_TIMEOUT,
         start_method: Literal["popen", "spawn", "fork", "forkserver"] = "popen",
         find_unused_parameters: bool | None = None,
+        static_graph: bool | None = None,
+        gradient_as_bucket_view: bool | None = None,
+        broadcast_buffers: bool | None = None,
+        bucket_cap_mb: float | None = None,
         compression: str | Compressor | None = None,
         shared_memory: bool = True,
         state_dict_type: Literal["full", "sharded"] = "full",
@@ -67,9 +71,15 @@ class Replicated(Strategy):
             async_save=async_save,
             safeguards=safeguards,
         )
-        self._ddp_kwargs = dict(wrapper_options.items())
-        if find_unused_parameters is not None:
-            self._ddp_kwargs["find_unused_parameters"] = find_unused_parameters
+        # The common ones are spelt out for LightningCLI, which takes only named arguments under `init_args`.
+        common: dict[str, Any] = {
+            "find_unused_parameters": find_unused_parameters,
+            "static_graph": static_graph,
+            "gradient_as_bucket_view": gradient_as_bucket_view,
+            "broadcast_buffers": broadcast_buffers,
+            "bucket_cap_mb": bucket_cap_mb,
+        }
+        self._ddp_kwargs = wrapper_options | {name: value for name, value in common.items() if value is not None}
 
     def wrap_module(self, module: nn.Module) -> nn.Module:
         self._check_module(module)

@@ -55,21 +55,23 @@ class Reporting:
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         self._step = RankReport(1, Counter(), Counter(), 0)
+        self._global_step = trainer.global_step
         self._book(trainer, "data")
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         self._book(trainer, "compute")
         self._total.steps += 1
+        stepped = trainer.global_step != self._global_step
         if self._total.steps == 0:
             return
         self._total.seconds.update(self._step.seconds)
         self._total.sent.update(self._step.sent)
-        if trainer.log_every_n_steps and self._total.steps % trainer.log_every_n_steps == 0:
+        if stepped and trainer.log_every_n_steps and trainer.global_step % trainer.log_every_n_steps == 0:
             metrics = {f"lockstep/{name}_seconds": seconds for name, seconds in self._step.seconds.items()}
             metrics["lockstep/bytes_sent"] = self._step.sent.total()
             metrics["lockstep/peak_memory_bytes"] = _peak_memory(trainer.strategy.root_device)
             for logger in trainer.loggers:
-                logger.log_metrics(metrics, step=trainer.global_step)
+                logger.log_metrics(metrics, step=trainer.global_step - 1)  # as Lightning numbers it
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         strategy = trainer.strategy

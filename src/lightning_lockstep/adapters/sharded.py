@@ -97,6 +97,10 @@ class Sharded(Strategy):
             self._check_compression(self._options.mode.name)
 
     def setup_environment(self) -> None:
+        if any(cls.__name__ == "FSDPPrecision" for cls in type(self._precision_in_use).__mro__):
+            raise ValueError(
+                f"FSDPPrecision serves FSDP1 only. Pass precision={self._precision_in_use.precision!r} in its place."
+            )
         world_size = self.num_nodes * self.num_processes
         replicas, _ = mesh_shape(self._options, world_size, self.num_processes)
         if replicas == 1 and world_size > 1:

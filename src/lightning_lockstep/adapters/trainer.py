@@ -194,6 +194,7 @@ class TrainerFSDP(Sharded, _Trainer, TrainerCheckpoints):
             self._convert_batchnorm(module)
             self.precision_plugin.convert_module(module)
         self.model = self.wrap_module(module)
+        lightning_compat.set_device(self.namespace, module, self.root_device)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", message=".*WeightAveraging doesn't support sharding")
             for late_setup in self._late_setups:

@@ -64,8 +64,9 @@ class Watch:
 
     def announce(self, error: BaseException) -> None:
         """Tell the others what this rank raised."""
-        self._world.health.noticed = self._world.health.saw_exception = True
+        self._world.health.noticed = True
         self._spread(f"Rank {self._world.rank} raised {type(error).__name__}: {error}")
+        self._world.note_exception()
 
     def stop(self) -> None:
         if self._stopped.is_set():

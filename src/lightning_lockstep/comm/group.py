@@ -140,7 +140,8 @@ class Group:
                 job()
 
         def wait() -> None:
-            self._wait(kind, future.result)
+            with torch_compat.named_in_profiler(f"lockstep::{kind}"):  # it does not see the worker's thread
+                self._wait(kind, future.result)
 
         future = self._worker.submit(work)
         self._last_job = Pending(future, wait)

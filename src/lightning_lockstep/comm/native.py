@@ -1,11 +1,17 @@
 """torch's own collectives: for tensors on a GPU, and for any backend but gloo."""
 
+import contextlib
+import threading
+from collections.abc import Iterable
+
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from lightning_lockstep.comm.transport import Reduction, Transport
 
 _OPS = {"sum": dist.ReduceOp.SUM, "mean": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
+_DRAIN_SECONDS = 3.0
 # torch 2.13 renamed both.
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 _reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
@@ -35,3 +41,18 @@ class Native(Transport):
         if op == "mean":
             tensor.div_(self._group.size())
         return _OPS[op]
+
+
+def abort_if_stuck(nccl_groups: Iterable[dist.ProcessGroup]) -> None:
+    """After an exception, a collective that the others never join would hold up the teardown until the timeout."""
+    drain = threading.Thread(target=_drain, args=(torch.cuda.current_device(),), daemon=True)
+    drain.start()
+    drain.join(_DRAIN_SECONDS)
+    if drain.is_alive():
+        for group in nccl_groups:
+            group.abort()
+
+
+def _drain(device: int) -> None:
+    with contextlib.suppress(RuntimeError):  # the exception at hand may be the device's own
+        torch.cuda.synchronize(device)

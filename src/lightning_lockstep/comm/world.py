@@ -15,7 +15,7 @@ from lightning_lockstep.comm.forks import not_inherited
 from lightning_lockstep.comm.group import Group
 from lightning_lockstep.comm.health import Health, LinkError
 from lightning_lockstep.comm.host_link import link_hosts
-from lightning_lockstep.comm.native import Native
+from lightning_lockstep.comm.native import Native, abort_if_stuck
 from lightning_lockstep.comm.network import Gloo, Network, abort_gloo
 from lightning_lockstep.comm.shared_memory import SharedMemory
 from lightning_lockstep.comm.stats import CommStats
@@ -42,6 +42,7 @@ class World:
         self._shared_memory = shared_memory
         self._groups: dict[tuple[str, str], Group] = {}
         self._own_groups: list[Group] = []
+        self._nccl_groups = [self.process_group] if "nccl" in dist.get_backend() else []
         self._gloo_count: dict[str, int] = {}
         # Fresh names keep us clear of what an earlier world, or a restarted job, left in the store.
         tokens = [""] * self.size
@@ -59,6 +60,8 @@ class World:
             if device.type == "cpu" and backend in ("gloo", "nccl", None):
                 self._groups[key] = self.new_cpu_group("tensors", ranks)
             else:
+                if backend == "nccl" and process_group not in self._nccl_groups:
+                    self._nccl_groups.append(process_group)
                 transport = Native(process_group, backend) if len(ranks) > 1 else None
                 self._groups[key] = Group(ranks, process_group.rank(), transport, self.health, self.stats)
         return self._groups[key]
@@ -82,6 +85,11 @@ class World:
         store = dist.PrefixStore(f"lockstep/{key}", self.process_group.get_group_store())  # type: ignore[attr-defined]
         with not_inherited():
             return key, dist.ProcessGroupGloo(store, ranks.index(self.rank), len(ranks), self.timeout)
+
+    def note_exception(self) -> None:
+        self.health.saw_exception = True
+        if self._nccl_groups and self.size > 1:
+            abort_if_stuck(self._nccl_groups)
 
     def close(self) -> None:
         self.health.fail("The ranks have been set up anew.")

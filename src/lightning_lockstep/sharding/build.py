@@ -13,6 +13,7 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
+from torchmetrics import Metric
 
 from lightning_lockstep import torch_compat
 from lightning_lockstep.agreement import Safeguards, broadcast_tensors, compare_models, gather, together
@@ -42,12 +43,15 @@ def shard(module: M, **options: Any) -> M:
     It takes the sharding options of `FSDPStrategy`, and `device_id`.
     """
     checked = ShardingOptions.from_arguments(options)
-    world = current_world()
     devices = {tensor.device for tensor in named_tensors(module).values()}
-    backend = str(dist.get_backend())
-    device = together("choosing a device", lambda: choose_device(checked.device_id, devices, backend, world.rank))
-    if device.type != "cpu":
-        torch.accelerator.set_device_index(device)
+
+    def take_device() -> torch.device:
+        device = choose_device(checked.device_id, devices, str(dist.get_backend()), dist.get_rank())
+        if device.type != "cpu":  # before the ranks first talk, which nccl does on the current device
+            torch.accelerator.set_device_index(device)
+        return device
+
+    device = together("choosing a device", take_device)
     shard_with(module, checked, build_mesh(checked, device), Precision.resolve(checked.mixed_precision, None))
     return module
 
@@ -67,6 +71,7 @@ def shard_with(
         _refuse_other_layout(unit.model, options, mesh, precision)
         return unit.model
     _refuse_unshardable(root)
+    together("placing metrics", lambda: _place_metrics(root, mesh.device))
     plan = plan_units(root, options, precision, split_root)
     if options.activation_checkpointing_policy is not None:
         for module in apply_policy("activation_checkpointing_policy", options.activation_checkpointing_policy, root):
@@ -142,6 +147,18 @@ def _shard_units(
             parameter.data = parameter.data.new_full((), torch.nan if parameter.is_floating_point() else 0).expand(
                 parameter.shape
             )
+
+
+def _place_metrics(root: nn.Module, device: torch.device) -> None:
+    """Their states are neither parameters nor buffers."""
+    for name, metric in root.named_modules():
+        if isinstance(metric, Metric) and metric.device != device:
+            if metric.device.type == "meta":
+                raise ValueError(
+                    f"The metric {name} was built on the meta device, which loses its initial state. Build it inside "
+                    "`with torch.device('cpu'):`."
+                )
+            metric.to(device)
 
 
 def _match_rank_zero(root: nn.Module, real_there: set[str], meta_there: set[str]) -> None:

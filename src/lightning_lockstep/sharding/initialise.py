@@ -112,7 +112,7 @@ def _reset_adapters(module: Any, path: list[Any]) -> None:
     """PEFT's LoRA must start as no change at all, which its layers' own defaults would not be."""
     if not hasattr(type(module), "reset_lora_parameters"):
         return
-    configs = next((outer.peft_config for outer in path if hasattr(outer, "peft_config")), {})
+    configs: Any = next((outer.peft_config for outer in path if hasattr(outer, "peft_config")), {})
     for adapter in (*module.lora_A, *module.lora_embedding_A):
         method = getattr(configs.get(adapter), "init_lora_weights", True)
         if method not in (True, False, "gaussian"):

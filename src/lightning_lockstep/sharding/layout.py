@@ -31,9 +31,9 @@ def gather_whole(tensor: DTensor) -> Tensor:
     """A new plain tensor with all of `tensor`'s values. The caller has made sure that every rank is here."""
     with torch_compat.without_subclass_hooks(), torch.no_grad():
         mesh, (*outer, inner) = tensor.device_mesh, tensor.placements
-        if inner != Shard(0) or not all(placement.is_replicate() for placement in outer):
-            return local_tensor(tensor.redistribute(mesh, [Replicate()] * mesh.ndim)).clone()
         shard = local_tensor(tensor).to(mesh.device_type)  # it may be offloaded
+        if inner != Shard(0) or not all(placement.is_replicate() for placement in outer):
+            return local_tensor(like(tensor, shard).redistribute(mesh, [Replicate()] * mesh.ndim)).clone()
         group = current_world().group(shard.device, mesh.get_group(mesh.ndim - 1))
         rows = -(-len(tensor) // group.size)
         padded = shard.new_empty((group.size, rows, *tensor.shape[1:]))

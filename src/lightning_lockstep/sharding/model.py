@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import ClassVar
 
 import torch
@@ -17,6 +17,7 @@ from lightning_lockstep.replication import Averager, UsageTracker
 from lightning_lockstep.sharding.mesh import Mesh
 from lightning_lockstep.sharding.options import ShardingOptions
 from lightning_lockstep.sharding.precision import Precision
+from lightning_lockstep.sharding.tensor import ShardedTensor
 from lightning_lockstep.sharding.traffic import Reducer
 from lightning_lockstep.sharding.unit import Unit, unit_of
 
@@ -42,7 +43,8 @@ class ShardedModel:
         self._whole = UsageTracker(root, {n: p for n, p in root.named_parameters() if not isinstance(p, DTensor)})
         self._last_entered: Unit | None = None
         self._syncs = True
-        self.builds_graph = False
+        self.builds_graph = self.is_ending_backward = False
+        self._writes_ordered = ShardedTensor.writes
         self._buffers_may_differ = False
         shard_group = current_world().group(mesh.device, mesh.shards.get_group())
         self.prefetches_forward = shard_group.overlaps if options.forward_prefetch is None else options.forward_prefetch
@@ -64,7 +66,17 @@ class ShardedModel:
         if unit is self.units[0] and self._buffers_may_differ and not self.root.training:
             self.sync_buffers()
 
-    def after_backward(self) -> None:
+    def order_gather_after_edits(self, unit: Unit) -> None:
+        if self._writes_ordered != ShardedTensor.writes:
+            self._writes_ordered = ShardedTensor.writes
+            unit.fsdp.gather_after_current_stream()
+
+    def end_backward(self, reduce_the_rest: Callable[[], None]) -> None:
+        self.is_ending_backward = True
+        try:
+            reduce_the_rest()
+        finally:
+            self.is_ending_backward = False
         self._last_entered, self._buffers_may_differ = None, True
         self.reducer.wait()
         builds_graph, self.builds_graph = self.builds_graph, False

@@ -51,6 +51,10 @@ def adopt_optimizer(optimizer: optim.Optimizer) -> None:
             f"{type(optimizer).__name__} cannot work on sharded parameters. Use another optimizer, or strategy='ddp'."
         )
     vars(optimizer)[_ADOPTED] = True
+    for parameter, state in optimizer.state.items():  # Lightning moves the state of offloaded shards to the GPU
+        for key, value in state.items():
+            if isinstance(value, DTensor) and value.device != parameter.device:
+                state[key] = like(value, local_tensor(value).to(parameter.device))
     if type(optimizer) in _ELEMENTWISE:
         _step_on_shards(optimizer)
 

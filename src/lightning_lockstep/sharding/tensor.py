@@ -243,6 +243,8 @@ class _Gather(torch.autograd.Function):
         mean = gradient.clone(memory_format=torch.contiguous_format)
         meet(f"the backward pass of {ctx.call}", advice=_ADVICE)
         current_world().group(mean.device).all_reduce(mean, "mean")
+        if (service := ParameterService.by_parameter.get(id(ctx.tensor))) is not None:
+            service.unit.fsdp.wait_for_reduction()  # the result is added to the same gradient
         return like(ctx.tensor, own_part(ctx.tensor, mean).to(ctx.tensor.device, copy=True)), None
 
 
@@ -260,6 +262,8 @@ def _edit_whole(target: DTensor, func: Callable[..., Any], args: tuple[Any, ...]
 def _unscale(gradients: list[Tensor], found_inf: Tensor, inverse_scale: Tensor) -> None:
     """The loss scaler's one operation. An overflow in any shard must skip the step on every rank."""
     shards = [shard for shard in map(local_tensor, gradients) if shard.numel()]
+    if found_inf.is_cpu and any(isinstance(g, DTensor) and g.device_mesh.device_type != "cpu" for g in gradients):
+        torch.accelerator.synchronize()  # for offloaded shards, the scaler copies its factor without waiting
     if shards:
         torch_compat.UNSCALE_GRADIENTS(shards, found_inf, inverse_scale)
     meet("unscaling gradients")

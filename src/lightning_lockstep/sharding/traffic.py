@@ -99,6 +99,8 @@ class Reducer:
     def all_reduce(self, output: Tensor) -> None:
         group, scatter, layout = self._replica_group(), self._scatter, self._layout
         assert group is not None
+        if output.device.type != "cpu":  # FSDP2 made it on another stream, and may let go of it while this one works
+            output.record_stream(torch.accelerator.current_stream(output.device))
 
         def job() -> None:
             if scatter is not None:

@@ -4,14 +4,14 @@ Note [Shards outside]
 FSDP2 leaves gathered copies on a module for as long as it keeps them, so that `parameters()` yields temporaries, which
 an optimizer, `zero_grad` or `requires_grad_` would act on in vain. Here a module holds them only while it computes.
 
-Note [Held-back gradients]
-Under no-sync FSDP2 keeps whole gradients out of sight and `.grad` stays None, so `zero_grad` would not drop them. We
-put zeros there in their stead, and drop the hidden gradient when those are cleared, by whatever means.
-
 Note [Other ways back in]
 FSDP2 gathers for a backward pass when that reaches the unit's output, and any other way in would read freed memory. So
 we also watch tensors that were left on the unit's modules or inside plain objects, copy an output that is a view (an
 edit in place would drop its hook), and keep a unit gathered whose layers have hooks, which may have kept anything.
+
+Note [Second-order passes]
+A backward pass with `create_graph` builds a graph that reads the weights, and that FSDP2 has no hooks in. A unit that
+has seen one stays gathered until its shards change, and reduces only when a backward pass ends.
 
 Note [No buffers on one host]
 FSDP2 packs a unit into one buffer for each collective, and fetches ahead. Through shared memory that only costs copies
@@ -21,9 +21,8 @@ and memory, so there we move each parameter and gradient between its own place a
 import contextlib
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
 from itertools import compress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -35,8 +34,8 @@ from lightning_lockstep.agreement.meeting import meet, request, used_anywhere
 from lightning_lockstep.comm import Group, current_world
 from lightning_lockstep.replication.outputs import graph_tensors
 from lightning_lockstep.sharding.gathered import Copies
-from lightning_lockstep.sharding.layout import like
-from lightning_lockstep.sharding.tensor import ParameterService, ShardedTensor, mark_sharded, when_cleared
+from lightning_lockstep.sharding.stand_ins import StandIns
+from lightning_lockstep.sharding.tensor import ParameterService, ShardedTensor, mark_sharded
 from lightning_lockstep.sharding.traffic import AllGather, ReduceScatter
 from lightning_lockstep.torch_compat import local_tensor
 
@@ -67,12 +66,13 @@ class Unit:
     model: "ShardedModel"
 
     def __init__(self, module: nn.Module) -> None:
-        self.module: Any = module
+        self.module = cast(Any, module)
         self.fsdp = torch_compat.FsdpUnit(module)
         self.label, self.number = "", -1
         self.services: list[ParameterService] = []
         self.successor: Unit | None = None
-        self._stand_ins: dict[int, Tensor | None] = {}
+        self._stand_ins = StandIns(self.fsdp)
+        self._is_second_order = False
         self._depth = 0
         self._shows_gathered = self._was_gathered = self._suspended = self._gather_is_due = False
         self._handled: BaseException | None = None
@@ -85,7 +85,7 @@ class Unit:
         module.register_forward_pre_hook(self._before_forward, prepend=True)
         module.register_forward_hook(self._before_resharding, prepend=True)
         module.register_forward_hook(self._after_forward, always_call=True)
-        self.fsdp.after_backward(lambda: self.model.after_backward())
+        self.fsdp.around_end_of_backward(lambda finish: self.model.end_backward(finish))
         if self.fsdp.parameters:
             self.fsdp.around(gather=self._gather, finish_gather=self._finish_gather, reduce=self._reduce)
             self.module.set_custom_all_gather(self._all_gather)
@@ -183,10 +183,10 @@ class Unit:
     def _check_shards(self) -> None:
         if (index := self.fsdp.replaced_parameter()) is not None:
             raise RuntimeError(
-                f"{self.services[index].name} was replaced after the model was sharded, which gathering would undo. "
-                "Copy new values into it, with copy_ or load_state_dict, or replace it before set-up."
+                f"{self.services[index].name} was replaced or converted after the model was sharded, which gathering "
+                "would undo. Copy new values into it, with copy_ or load_state_dict, or change it before set-up."
             )
-        if self.fsdp.is_gathered and self._writes_at_gather != ShardedTensor.writes:
+        if self.services and not self.fsdp.needs_gather and self._writes_at_gather != ShardedTensor.writes:
             self.free_gathered()
 
     @torch_compat.never_compiled
@@ -228,9 +228,10 @@ class Unit:
     def _gather(self, gather: Callable[..., None], async_op: bool = False) -> None:
         if self._suspended or not self.fsdp.needs_gather:
             return
-        self._gather_is_due = self._is_direct
+        self._gather_is_due, self._writes_at_gather = self._is_direct, ShardedTensor.writes
         if not self._gather_is_due:
             self._meet_for_gather()
+            self.model.order_gather_after_edits(self)
             with _outside_inference_mode():
                 gather(async_op)
 
@@ -255,32 +256,36 @@ class Unit:
             if is_due:
                 self.fsdp.gather_with(self._group.all_gather_each, self._group.size)
             finish()
-            if was_gathered:
+            if was_gathered and not self._shows_gathered:
                 self.fsdp.show_gathered()
             self._shows_gathered = self.fsdp.is_gathered
             if self._shows_gathered and not (was_gathered and self._depth > 1):
                 self._copies.note(self.services, self.fsdp.gathered_parameters)
-        if not was_gathered:
+        if is_due:
             self._writes_at_gather = ShardedTensor.writes
         if torch.is_grad_enabled() and self.fsdp.awaits_backward and torch_compat.in_backward():
-            self.model.builds_graph = True
+            self.model.builds_graph = self._is_second_order = True
 
     def _reduce(self, reduce: Callable[[], None], *unused: Any) -> None:
         if self._suspended:
             return
+        if self._is_second_order:  # see Note [Second-order passes]
+            self.fsdp.keep_gathered_after_forward()
+            self.module.set_reshard_after_backward(False, recurse=False)
+            if not self.model.is_ending_backward:
+                return
         ran = self.fsdp.was_ever_gathered
         present = self.fsdp.has_gradients() if ran else [False] * len(self.services)
-        if self.model.builds_graph:  # the graph that this pass builds reads the weights in a later one
-            self.fsdp.keep_gathered_after_forward()
-            self._place_stand_ins(present)
+        if self.model.builds_graph:
+            self._stand_ins.place(present)
             if not self.is_running:
                 self._show_shards()
             return
         reduces = self.fsdp.sync_settings[0]
         if reduces:
-            self._remove_stand_ins()
+            self._stand_ins.remove()
         else:
-            self._place_stand_ins(present)
+            self._stand_ins.place(present)
         if reduces and (any(present) or any(parameter.requires_grad for parameter in self.fsdp.parameters)):
             with torch_compat.without_subclass_hooks():
                 self._prepare_reduction(present)
@@ -290,23 +295,6 @@ class Unit:
             self.module.unshard()
         else:
             self._show_shards()
-
-    def _place_stand_ins(self, present: list[bool]) -> None:
-        """See Note [Held-back gradients]."""
-        for index, parameter in compress(enumerate(self.fsdp.parameters), present):
-            if parameter.grad is None:
-                parameter.grad = self._stand_ins[index] = like(parameter, torch.zeros_like(local_tensor(parameter)))
-            self._stand_ins.setdefault(index, None)
-            when_cleared(parameter.grad, partial(self.fsdp.drop_gradient, index))
-
-    def _remove_stand_ins(self) -> None:
-        stand_ins, self._stand_ins = self._stand_ins, {}
-        for index, stand_in in stand_ins.items():
-            parameter = self.fsdp.parameters[index]
-            if parameter.grad is not None:
-                when_cleared(parameter.grad, None)
-                if parameter.grad is stand_in and not ShardedTensor.ever_differentiated:
-                    parameter.grad = None
 
     def _prepare_reduction(self, wanted: list[bool]) -> None:
         """All ranks reduce the gradients that any of them has. One that none has stays None."""

@@ -73,15 +73,19 @@ class FsdpUnit:
         for name, wrapper in (("unshard", gather), ("wait_for_unshard", finish_gather), ("post_backward", reduce)):
             setattr(self._group, name, functools.partial(wrapper, getattr(self._group, name)))
 
-    def after_backward(self, callback: Callable[[], None]) -> None:
-        """Call back when a backward pass that began at this unit has reduced the gradients of all units."""
+    def around_end_of_backward(self, wrapper: Callable[[Callable[[], None]], None]) -> None:
+        """The same for the step that ends a backward pass which began at this unit, and reduces what is left."""
         finish = self._state._root_post_backward_final_callback
+        self._state._root_post_backward_final_callback = functools.partial(wrapper, finish)
 
-        def finish_and_call_back() -> None:
-            finish()
-            callback()
+    def gather_after_current_stream(self) -> None:
+        """FSDP2 makes its gathers wait for the computing stream only at the start of a forward pass."""
+        if hasattr(self._group.comm_ctx, "all_gather_copy_in_stream"):
+            self._group.comm_ctx.all_gather_copy_in_stream.wait_stream(self._group.device_handle.current_stream())
 
-        self._state._root_post_backward_final_callback = finish_and_call_back
+    def wait_for_reduction(self) -> None:
+        """Make the current stream wait for the one that fills this unit's gradients."""
+        self._group._wait_for_post_backward()
 
     def finish_backward(self) -> None:
         """Reduce whatever gradients the units of this root hold, as the end of a backward pass does."""
@@ -104,8 +108,10 @@ class FsdpUnit:
         return [param._unsharded_param for param in self._params]
 
     def replaced_parameter(self) -> int | None:
-        """The index of a parameter whose place on its module holds something else."""
+        """The index of a parameter whose place on its module holds something else, or that has run in another dtype."""
         for index, param in enumerate(self._params):
+            if param.all_gather_outputs and param._sharded_param_data.dtype != param.orig_dtype:
+                return index
             if param._module_info.module._parameters.get(param._module_info.param_name) is not param.sharded_param:
                 return index
         return None

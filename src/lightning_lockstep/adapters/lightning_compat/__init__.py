@@ -10,6 +10,7 @@ from lightning_lockstep.adapters.lightning_compat.setup import (
     layer_sync,
     model_already_set_up,
     model_stays_in_place,
+    set_device,
     set_device_mesh,
     strategy_registry,
 )
@@ -26,6 +27,7 @@ __all__ = [
     "layer_sync",
     "model_already_set_up",
     "model_stays_in_place",
+    "set_device",
     "set_device_mesh",
     "strategy_registry",
 ]

@@ -15,7 +15,7 @@ TESTED_VERSION = Version("2.6.6")
 TRAINER_NAMES = {
     "strategies.ddp:DDPStrategy": "_configure_launcher _ddp_kwargs _layer_sync _process_group_backend _setup_model "
     "_start_method _timeout",
-    "core.module:LightningModule": "_device_mesh",
+    "core.module:LightningModule": "_device _device_mesh",
     "trainer.trainer:Trainer": "_data_connector _logger_connector _results _signal_connector",
     "trainer.connectors.data_connector:_DataConnector": "_resolve_sampler",
     "trainer.connectors.signal_connector:_SignalConnector": "_sigterm_notifier_fn _slurm_sigusr_handler_fn",

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import nn
 
 from lightning_lockstep.adapters.lightning_compat.contract import Namespace
@@ -27,6 +28,13 @@ def allow_fsdp_names_on_cpu(namespace: Namespace, patches: Patches) -> None:
 
 def set_device_mesh(module: Any, mesh: Any) -> None:
     module._device_mesh = mesh
+
+
+def set_device(namespace: Namespace, module: nn.Module, device: torch.device) -> None:
+    """What `self.device` answers. Lightning sets it as it moves a model, which sharding does in its place."""
+    for inner in module.modules():
+        if isinstance(inner, namespace.find("core:LightningModule")):
+            vars(inner)["_device"] = device
 
 
 def layer_sync(strategy: Any) -> Any:
