@@ -18,7 +18,7 @@ from lightning_lockstep.checkpoint.format import CheckpointError, Progress
 from lightning_lockstep.checkpoint.location import Location
 from lightning_lockstep.checkpoint.modules import plain_name
 from lightning_lockstep.checkpoint.plan import Entry, make_plan
-from lightning_lockstep.checkpoint.staging import replacing
+from lightning_lockstep.checkpoint.staging import recover, replacing
 from lightning_lockstep.checkpoint.stored import identity
 from lightning_lockstep.checkpoint.team import alone
 from lightning_lockstep.checkpoint.tree import dotted, leaves
@@ -149,7 +149,7 @@ def _tensors_in(value: Any) -> dict[str, Tensor]:
 @contextlib.contextmanager
 def _verified(arguments: argparse.Namespace) -> Iterator[tuple[Location, int | None]]:
     source = Location.of(arguments.checkpoint)
-    loading.recover(source)
+    recover(source)
     with contextlib.ExitStack() as stack:
         with _progress("fetching") as progress:
             source = stack.enter_context(loading.at_hand(source, progress))

@@ -14,8 +14,10 @@ from pathlib import Path
 
 import pytest
 
-from lightning_lockstep.checkpoint import load_checkpoint, saving, staging, wait_for_saves
+from lightning_lockstep.checkpoint import CheckpointError, load_checkpoint, saving, staging, wait_for_saves
+from lightning_lockstep.checkpoint.loading import open_checkpoint
 from lightning_lockstep.checkpoint.location import Location
+from lightning_lockstep.checkpoint.team import assemble
 from tests.checkpoint.helpers import FORMS, assert_same, save, sharded, version
 from tests.support.ranks import launch, rank, run_ranks
 
@@ -156,12 +158,43 @@ def test_a_read_only_folder_raises_on_every_rank():
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_a_folder_of_other_things_is_not_replaced(tmp_path, form):
+@pytest.mark.parametrize("names", [["todo.txt"], [".metadata", "manifest.json", "todo.txt"]])
+def test_a_folder_of_other_things_is_not_replaced(tmp_path, form, names):
     (tmp_path / "notes").mkdir()
-    (tmp_path / "notes" / "todo.txt").write_text("keep me")
+    for name in names:
+        (tmp_path / "notes" / name).write_text("keep me")
     with pytest.raises(IsADirectoryError, match="no checkpoint"):
         save(version(1), tmp_path / "notes", form)
-    assert os.listdir(tmp_path) == ["notes"] and os.listdir(tmp_path / "notes") == ["todo.txt"]
+    assert os.listdir(tmp_path) == ["notes"] and sorted(os.listdir(tmp_path / "notes")) == names
+
+
+def test_only_staging_folders_count_as_leftovers(tmp_path):
+    (tmp_path / ".lockstep-notes").mkdir()
+    save(version(1), tmp_path / "a", "full")
+    assert (tmp_path / ".lockstep-notes").exists()
+
+
+def test_a_reader_that_comes_too_early_leaves_a_save_without_locks_alone(tmp_path):
+    url = f"memory://{tmp_path}/a"
+    with staging.replacing(Location.of(url)) as new:
+        with new.create() as stream:
+            stream.write(b"done")
+        with pytest.raises(FileNotFoundError):
+            load_checkpoint(url)
+    assert Location.of(url).read() == b"done"
+
+
+def _load_own_copies(folder, form):
+    os.chdir(folder / str(rank()))
+    with pytest.raises(CheckpointError, match=f"{form} is not the same checkpoint on rank 1 as on rank 0"):
+        open_checkpoint(form, assemble("load_checkpoint"), None)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_hosts_with_different_checkpoints_at_one_path_are_refused(tmp_path, form):
+    for host in range(2):
+        save(version(host), tmp_path / str(host) / form, form)
+    run_ranks(2, _load_own_copies, tmp_path, form)
 
 
 def test_the_staging_folder_of_a_living_writer_is_left_alone(tmp_path):

@@ -7,9 +7,9 @@ import lightning as L
 import numpy as np
 import pytest
 import torch
-from lightning.pytorch.callbacks import LearningRateFinder
+from lightning.pytorch.callbacks import GradientAccumulationScheduler, LearningRateFinder, LearningRateMonitor
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler, WeightedRandomSampler
 
 from tests.support.ranks import rank, run_ranks, world_size
 from tests.support.training import Net, Task, dataset, make_fabric, make_trainer, weights
@@ -203,6 +203,137 @@ def _what_cannot_be_exact():
 
 def test_what_cannot_be_exact_warns():
     run_ranks(2, _what_cannot_be_exact, init=False)
+
+
+class Permutes(Sampler):
+    def __init__(self, size):
+        self.size, self.numpy, self.python = size, np.random.default_rng(3), random.Random(3)
+
+    def __len__(self):
+        return self.size
+
+    def __iter__(self):
+        return iter(self.python.sample(self.numpy.permutation(self.size).tolist(), self.size))
+
+
+def _samplers_that_lightning_wraps():
+    size = len(Augmented())
+    samplers = {
+        "weighted": lambda: WeightedRandomSampler([1] * size, size, generator=torch.Generator().manual_seed(3)),
+        "permuting": lambda: Permutes(size),
+    }
+    for name, sampler in samplers.items():
+        LOADERS[name] = lambda sampler=sampler: DataLoader(Augmented(), 2, sampler=sampler())
+    _resume_from("ddp", "full", {name: ["batch 5", "epoch end 4"] for name in samplers})
+
+
+def test_samplers_with_generators_of_their_own():
+    run_ranks(1, _samplers_that_lightning_wraps, init=False)
+
+
+def _one_rank_fit(task, path=None, data="shuffled", validation=None, **arguments):
+    trainer = make_trainer("ddp", **{"max_epochs": 2, "num_sanity_val_steps": 0, **arguments})
+    trainer.fit(task, LOADERS[data](), validation or DataLoader(dataset(4), 2), ckpt_path=path)
+    return weights(task)
+
+
+def _persistent_validation_workers():
+    def run(*arguments, **options):
+        seed_all(0)
+        validation = DataLoader(dataset(4), 2, num_workers=1, persistent_workers=True)
+        return _one_rank_fit(Noisy(), *arguments, validation=validation, val_check_interval=2, **options)
+
+    expected = run(callbacks=SaveEverywhere("."))
+    for moment in ("batch 1", "epoch end 4"):
+        assert_identical(run(moment), expected, moment)
+
+
+def test_validation_workers_that_draw_their_seed_only_once():
+    run_ranks(1, _persistent_validation_workers, init=False)
+
+
+class Anneals(Noisy):
+    def on_train_epoch_start(self):
+        self.net[0].p = 0.3 / (1 + self.current_epoch)
+
+
+class WatchesTrainingLoss(Noisy):
+    def training_step(self, batch, batch_idx):
+        self.log("train", loss := self.loss(batch), on_step=False, on_epoch=True)
+        return loss
+
+    def configure_optimizers(self):
+        setup = super().configure_optimizers()
+        setup["lr_scheduler"]["monitor"] = "train"
+        return setup
+
+
+class SavesInValidation(SaveEverywhere):
+    def on_validation_batch_start(self, trainer, *arguments):
+        self.save(trainer, "in validation")
+
+
+def warnings_of(function, *arguments, **options):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        function(*arguments, **options)
+    return " ".join(str(warning.message) for warning in caught if "lightning_lockstep" in warning.filename)
+
+
+def _more_that_cannot_be_exact():
+    def resume(task, path, **arguments):
+        return warnings_of(_one_rank_fit, task, path, **arguments)
+
+    _one_rank_fit(Noisy(), callbacks=SavesInValidation("."), val_check_interval=2)
+    assert "Anneals.on_train_epoch_start" in resume(Anneals(), "batch 5")
+    schedule = GradientAccumulationScheduler({1: 2})
+    assert "GradientAccumulationScheduler.on_train_epoch_start" in resume(Noisy(), "batch 6", callbacks=schedule)
+    assert "SaveEverywhere.on_train_epoch_end" in resume(Noisy(), "batch 4", callbacks=SaveEverywhere("other"))
+    assert "persistent workers" in resume(Noisy(), "epoch end 4", data="own persistent")
+    assert "4 batches an epoch, and this run has 3" in resume(Noisy(), "batch 5", limit_train_batches=3)
+    assert "in the middle of a validation" in resume(Noisy(), "in validation 2", val_check_interval=2)
+    observers = {"callbacks": LearningRateMonitor(), "logger": True, "enable_progress_bar": True}
+    assert resume(Anneals(), "epoch end 4") == resume(Noisy(), "batch 5", **observers) == ""
+
+    _one_rank_fit(WatchesTrainingLoss(), callbacks=SaveEverywhere("."))
+    for moment in ("batch 2", "batch 4", "validation 4"):
+        assert "'train' is monitored" in resume(WatchesTrainingLoss(), moment)
+    assert resume(WatchesTrainingLoss(), "epoch end 4") == ""
+
+    checkpoint = torch.load("epoch end 4")
+    del checkpoint["lockstep"]
+    torch.save(checkpoint, "stock")
+    assert "no random state" in resume(Noisy(), "stock")
+
+
+def test_hooks_workers_and_metrics_that_a_resume_cannot_bring_back_warn(monkeypatch):
+    persistent = {"num_workers": 1, "persistent_workers": True}
+    monkeypatch.setitem(LOADERS, "own persistent", lambda: DataLoader(Augmented(), 2, **persistent))
+    run_ranks(1, _more_that_cannot_be_exact, init=False)
+
+
+def _at_another_size(folder, is_resuming):
+    """Returns the state of each front end's loader generator."""
+    loaders = [LOADERS["own generator"]() for _ in range(2)]
+    trainer = make_trainer("ddp", callbacks=SaveEverywhere(folder / str(world_size())), use_distributed_sampler=False)
+    path = folder / "1" / "batch 1" if is_resuming else None
+    said = [warnings_of(trainer.fit, Noisy(), loaders[0], DataLoader(dataset(4), 2), ckpt_path=path)]
+    fabric = make_fabric("ddp")
+    state = {"loader": fabric.setup_dataloaders(loaders[1], use_distributed_sampler=False)}
+    if is_resuming:
+        said.append(warnings_of(fabric.load, folder / "fabric", state))
+        assert all("random state of 1 rank, and there are 2" in text for text in said)
+        list(state["loader"])
+    else:
+        next(iter(state["loader"]))
+        fabric.save(folder / "fabric", state)
+    return [loader.generator.get_state() for loader in loaders]
+
+
+def test_at_another_world_size_ranks_keep_their_own_shuffling_and_are_warned(tmp_path):
+    run_ranks(1, _at_another_size, tmp_path, False, init=False)
+    for one, other in zip(*run_ranks(2, _at_another_size, tmp_path, True, init=False), strict=True):
+        assert not torch.equal(one, other)
 
 
 def _fabric_run(fabric, data, seed, path=None):

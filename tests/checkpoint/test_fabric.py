@@ -83,6 +83,19 @@ def _refuse_other_optimizers(fabric):
             fabric.load("b", {"model": model, "optimizer": torch.optim.AdamW(some)})
 
 
+def _swap_scheduled_groups(fabric):
+    model = fabric.setup(Net(blocks=1))
+    first, *rest = model.parameters()
+
+    def state(order):
+        optimizer = torch.optim.SGD([{"params": [first], "lr": 1.0}, {"params": rest, "lr": 0.1}][::order])
+        return {"model": model, "optimizer": optimizer, "scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 1)}
+
+    fabric.save("scheduled", state(1))
+    with pytest.warns(UserWarning, match="scheduler keeps its values by position"):
+        fabric.load("scheduled", state(-1))
+
+
 def _one_optimizer_for_two_models(fabric):
     def build(order):
         models = {key: fabric.setup(Net(blocks=1)) for key in order}
@@ -120,6 +133,7 @@ def _all_cases(kind, form):
         _state_dicts,
         _save_and_load,
         _refuse_other_optimizers,
+        _swap_scheduled_groups,
         _one_optimizer_for_two_models,
         _other_optimizers,
     ):

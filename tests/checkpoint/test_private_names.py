@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 from lightning_lockstep import torch_compat
-from lightning_lockstep.adapters.lightning_compat.resuming import BEFORE_FIRST_ITERATOR, LINK_METHOD
+from lightning_lockstep.adapters.lightning_compat.resuming import BEFORE_FIRST_ITERATOR, LINK_METHOD, FitLoop
 from tests.support.training import QUIET
 
 
@@ -59,6 +59,10 @@ def test_lightnings_names(lightning):
     assert fit.epoch_loop._skip_next_val is False and callable(fit.epoch_loop._should_accumulate)
     assert trainer._logger_connector._callback_metrics is trainer.callback_metrics
     assert lightning.utilities.CombinedLoader([range(1)])._iterator is None
+    assert fit.epoch_loop.val_loop._combined_loader is None and lightning.LightningModule()._current_fx_name is None
+    assert torch.utils.data.DataLoader([])._iterator is None
+    fit.epoch_loop._results.log("training_step", "loss", torch.ones(()), on_step=True, on_epoch=True, batch_size=1)
+    assert FitLoop(trainer).unfinished_metrics() == ["loss_epoch"]
     fit._restart_stage, fit._resuming_from_checkpoint = "restarted_mid_epoch", True
     assert fit.restarted_mid_epoch and fit.is_resuming
     fit.on_iteration_done()

@@ -4,6 +4,7 @@ import os
 import pickle
 import shutil
 import sys
+import time
 
 import fsspec
 import lightning as L
@@ -15,7 +16,8 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 from torch.optim.swa_utils import get_ema_avg_fn
 
 import lightning_lockstep as lockstep
-from lightning_lockstep.checkpoint import CheckpointError
+from lightning_lockstep.checkpoint import CheckpointError, saving, single_file
+from lightning_lockstep.comm import current_world
 from tests.checkpoint.helpers import FORMS, assert_same
 from tests.checkpoint.models import Awkward
 from tests.checkpoint.test_background import hold_the_writer
@@ -306,6 +308,67 @@ def test_saving_after_an_exception(tmp_path, kind, ranks):
     else:
         assert sorted(os.listdir(tmp_path)) == ["crash.ckpt", "last.ckpt", "on_exception.ckpt"]
         assert [lockstep.load_checkpoint(path)["global_step"] for path in tmp_path.iterdir()] == [1] * 3
+
+
+def delay(owner, name, seconds):
+    function = getattr(owner, name)
+    setattr(owner, name, lambda *arguments: (time.sleep(seconds), function(*arguments))[1])
+
+
+def _save_slowly_after_an_exception(seconds):
+    delay(single_file, "write", seconds)
+    task = Raises()
+    task.ranks = [1]
+    with pytest.raises((ZeroDivisionError, lockstep.LockstepError)):
+        fit("ddp", task, callbacks=OnExceptionCheckpoint("."))
+    assert lockstep.load_checkpoint("on_exception.ckpt")["global_step"] == 1
+
+
+@pytest.mark.parametrize("seconds", [0.3, pytest.param(8, marks=pytest.mark.slow)])
+def test_no_rank_leaves_while_rank_0_saves_alone(seconds):
+    """A launcher kills all ranks once one has exited."""
+    run_ranks(2, _save_slowly_after_an_exception, seconds, init=False)
+
+
+class FailsWhileSaving(Task):
+    def on_train_batch_end(self, *arguments):
+        gate = hold_the_writer()
+        self.trainer.save_checkpoint("a")
+        self.trainer.strategy.barrier()
+        time.sleep(0.05)  # lets the other rank out of the barrier
+        current_world().health.fail("As the watch does, soon after an exception.")
+        gate.set()
+        raise ZeroDivisionError
+
+
+def _fail_while_saving():
+    with pytest.raises(ZeroDivisionError):
+        fit("fsdp", FailsWhileSaving(), {"async_save": True})
+    assert lockstep.load_checkpoint("a")["global_step"] == 1
+
+
+def test_a_background_save_outlives_an_exception():
+    run_ranks(2, _fail_while_saving, init=False)
+
+
+def _end_a_run_with_jobs_left():
+    delay(saving, "link", 0.3)
+    fit("ddp", Task(), {"async_save": True}, callbacks=ModelCheckpoint(".", save_last="link"))
+    assert os.path.exists("last.ckpt")
+    try:
+        raise KeyError("as in a loop that retries")
+    except KeyError:
+        with pytest.raises(NotADirectoryError):
+            fit("ddp", Task(), {"async_save": True}, callbacks=SavesAtTheEnd())
+
+
+class SavesAtTheEnd(ModelCheckpoint):
+    def on_train_end(self, trainer, module):
+        trainer.save_checkpoint("last.ckpt/inside a file")
+
+
+def test_the_end_of_a_run_waits_for_rank_0s_jobs_and_raises_their_errors():
+    run_ranks(2, _end_a_run_with_jobs_left, init=False)
 
 
 def _save_in_the_parent():

@@ -1,5 +1,6 @@
 """What the Trainer's and Fabric's checkpoints have in common."""
 
+import contextlib
 import logging
 import os
 import sys
@@ -19,9 +20,9 @@ from lightning_lockstep.checkpoint.format import FORMAT, check_format
 from lightning_lockstep.checkpoint.loading import open_checkpoint
 from lightning_lockstep.checkpoint.location import Location
 from lightning_lockstep.checkpoint.saving import Path
-from lightning_lockstep.checkpoint.team import agree, alone, assemble, together
+from lightning_lockstep.checkpoint.team import agree, alone, assemble, on_rank_0_alone, together
 from lightning_lockstep.checkpoint.tree import leaves, map_leaves
-from lightning_lockstep.comm import Group, LockstepError, existing_world
+from lightning_lockstep.comm import Group, LockstepError, current_world, existing_world
 
 log = logging.getLogger(__name__)
 
@@ -57,9 +58,27 @@ class Checkpoints:
         rank_state: Callable[[], dict[str, Any]] | None,
     ) -> None:
         """`rank_state` gives what this rank needs to resume. It is None if training cannot resume from this anyway."""
-        team = self._assemble_to_save(checkpoint, path)
-        if team is None:
-            return
+        save = partial(self._save_as_team, checkpoint, path, storage_options, bulk, modules, rank_state)
+        if (team := self._assemble_to_save()) is not None:
+            save(team)
+        elif any(isinstance(leaf, DTensor) for _, leaf in leaves(checkpoint)):
+            if self.is_global_zero:
+                log.error(f"{path} was not saved: the model is sharded, and not all ranks are there with their shards.")
+        else:
+            with contextlib.suppress(Exception):  # the writer has logged it, and it must not prevent this save
+                saving.wait_for_saves()
+            on_rank_0_alone(current_world(), partial(save, alone()))
+
+    def _save_as_team(
+        self,
+        checkpoint: dict[str, Any],
+        path: Path,
+        storage_options: Any,
+        bulk: Collection[str],
+        modules: Mapping[str, nn.Module],
+        rank_state: Callable[[], dict[str, Any]] | None,
+        team: Group,
+    ) -> None:
         options = self._save_options(path, storage_options)
         compressors = {}
         if not self._saving_alone and existing_world() is not None:
@@ -103,27 +122,21 @@ class Checkpoints:
             elif residuals:
                 warn(f"This run does not use {saved['kind']}, so the checkpoint's residuals are dropped.", stacklevel=2)
 
-    def _assemble_to_save(self, checkpoint: dict[str, Any], path: Path) -> Group | None:
-        """None if this rank has no part in the save."""
+    def _assemble_to_save(self) -> Group | None:
+        """None if the job is ending, and the ranks cannot be brought together any more."""
         if not self._saving_alone:
             is_handling_exception = sys.exc_info()[1] is not None
             try:
                 return assemble("save_checkpoint")
             except LockstepError as error:
-                if not (is_handling_exception and self._may_save_alone()):
+                if not (is_handling_exception and self._is_interrupted()):
                     raise
-                # The job is ending, and the ranks cannot be brought together any more.
                 self._saving_alone = True
-                if (world := existing_world()) is not None:
-                    world.health.fail(str(error))
-        if not self.is_global_zero:
-            return None
-        if any(isinstance(leaf, DTensor) for _, leaf in leaves(checkpoint)):
-            log.error(f"{path} was not saved: the model is sharded, and not all ranks are there to save their shards.")
-            return None
-        return alone()
+                # Its error tells the watch that this rank knows, so that a slow save is not taken for a hang.
+                current_world().health.error(str(error))
+        return None
 
-    def _may_save_alone(self) -> bool:
+    def _is_interrupted(self) -> bool:
         return False
 
     def _save_options(self, path: Path, storage_options: Any) -> saving.SaveOptions:

@@ -9,7 +9,13 @@ from torch.utils.data import DataLoader
 
 from lightning_lockstep.adapters.checkpoints import OURS, RESIDUALS, Checkpoints
 from lightning_lockstep.adapters.modules import unwrap
-from lightning_lockstep.checkpoint.loaders import ResumableLoader, is_stateful, warn_of_shared_state
+from lightning_lockstep.checkpoint.loaders import (
+    ResumableLoader,
+    is_stateful,
+    warn_of_new_random_numbers,
+    warn_of_shared_state,
+    without_random_state,
+)
 from lightning_lockstep.checkpoint.modules import load_module_state, module_state, parameter_names, whole_module_state
 from lightning_lockstep.checkpoint.optimizers import load_optimizer_state, with_names
 from lightning_lockstep.checkpoint.randomness import random_state, set_random_state
@@ -98,7 +104,9 @@ class FabricCheckpoints(Checkpoints, _Base):
             value = in_memory(checkpoint.pop(key))
             if key in loaders and own is not None:
                 value = own["loaders"].get(key, value)
-            elif key in loaders and ranks and not isinstance(found[key], ResumableLoader):
+            elif isinstance(found[key], ResumableLoader):
+                value = without_random_state(value)
+            elif key in loaders and ranks:
                 warn_of_shared_state(len(ranks), self.world_size)
             if is_stateful(found[key]):
                 found[key].load_state_dict(value)
@@ -107,8 +115,11 @@ class FabricCheckpoints(Checkpoints, _Base):
         # Loading weights alone begins something new. With an optimizer or a loader, it resumes.
         if ranks and optimizers:
             self._restore_compressors(checkpoint, modules)
-        if own is not None and (optimizers or loaders) and self._resumes_exactly():
-            set_random_state(own["random"], self.root_device)
+        if (optimizers or loaders) and self._resumes_exactly():
+            if own is None:
+                warn_of_new_random_numbers(len(ranks), self.world_size)
+            else:
+                set_random_state(own["random"], self.root_device)
 
 
 def _only(kind: type, state: Mapping[str, Any]) -> dict[str, Any]:

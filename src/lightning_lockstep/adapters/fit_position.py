@@ -5,7 +5,9 @@ from its beginning. We record the place instead, do what was left, and hand Ligh
 stopped. See also Note [Replay].
 """
 
+import contextlib
 import copy
+import re
 from collections import deque
 from collections.abc import Callable
 from functools import partial
@@ -14,7 +16,16 @@ from warnings import warn
 
 from lightning_lockstep.adapters.lightning_compat.resuming import BEFORE_FIRST_ITERATOR, FitLoop
 from lightning_lockstep.checkpoint.format import CheckpointError
-from lightning_lockstep.checkpoint.loaders import can_replay, is_stateful, skip, warn_of_repeats, warn_of_shared_state
+from lightning_lockstep.checkpoint.loaders import (
+    can_replay,
+    is_stateful,
+    skip,
+    warn_of_new_random_numbers,
+    warn_of_other_length,
+    warn_of_persistent_workers,
+    warn_of_repeats,
+    warn_of_shared_state,
+)
 from lightning_lockstep.checkpoint.randomness import keeping_random_state, random_state, set_random_state
 
 # What was left to do when the checkpoint was saved: the named step, and all after it.
@@ -23,6 +34,12 @@ _BATCH_COUNTERS = "batch counters"
 _EPOCH_HOOKS = "epoch hooks"
 _EPOCH_SCHEDULERS = "epoch schedulers"
 _NOTHING = "nothing"
+
+# The modules whose epoch hooks do nothing, or nothing to training.
+_BYSTANDERS = re.compile(
+    r"lightning_lockstep\.|(lightning\.pytorch|pytorch_lightning)\."
+    r"(core\.hooks|callbacks\.(callback|progress|lr_monitor|model_checkpoint|timer))"
+)
 
 
 class FitPosition:
@@ -50,7 +67,7 @@ class FitPosition:
         if epochs.processed > epoch:
             ended |= not (trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step)
             left = _EPOCH_SCHEDULERS if epochs.completed == epoch else _NOTHING
-        elif batches.current.completed < done or (trainer.validating and trainer.interrupted):
+        elif batches.current.completed < done or self._loop.is_inside_validation():
             left = _VALIDATION
         else:
             left = _BATCH_COUNTERS if trainer.validating else _EPOCH_HOOKS
@@ -60,10 +77,13 @@ class FitPosition:
             "length": trainer.num_training_batches,
             "ended": bool(ended),
             "in_step": in_step,
+            "in_validation": left == _VALIDATION and trainer.validating,
             "left": left,
             "random": self._random_state(),
             "loaders": self._loader_states(ended),
             "metrics": dict(self._loop.metrics),
+            "unfinished_metrics": self._loop.unfinished_metrics() if epochs.processed <= epoch or not ended else [],
+            "validation_workers": self._loop.has_validation_workers(),
             "last_reload": self._loop.last_reload,
         }
 
@@ -71,12 +91,16 @@ class FitPosition:
         """Takes every saving rank's. Lightning has restored its loops by now."""
         if positions[0] is None or self._has_started:  # the Tuner's callbacks restore in the middle of a run
             self._pass = positions[0] and positions[0]["pass"]
+            if self._trainer.global_step and not self._has_started:
+                warn_of_new_random_numbers(0, self._trainer.world_size)
             return
         same_size = len(positions) == self._trainer.world_size
         own = positions[self._trainer.global_rank if same_size else 0]
         assert own is not None
-        if own["loaders"] and not same_size:
-            warn_of_shared_state(len(positions), self._trainer.world_size)
+        if not same_size:
+            warn_of_new_random_numbers(len(positions), self._trainer.world_size)
+            if own["loaders"]:
+                warn_of_shared_state(len(positions), self._trainer.world_size)
         # The ranks must do the same things, even if one of them had more data.
         place = {key: positions[0][key] for key in ("batches", "ended", "left")}
         self._resume = {**own, **place, "random": own["random"] if same_size else None}
@@ -91,6 +115,9 @@ class FitPosition:
             return
         self._loop.last_reload = saved["last_reload"]
         self._loop.metrics.update({key: value.to(self._device) for key, value in saved["metrics"].items()})
+        self._warn_of_what_is_lost(saved)
+        if saved.get("validation_workers"):
+            self._loop.start_validation_workers()  # persistent workers draw a seed only when they start
         if not saved["ended"]:
             self._loop.enter_mid_epoch()
             return
@@ -134,8 +161,11 @@ class FitPosition:
 
     def _return_to_batch(self, saved: dict[str, Any], fetcher: Any) -> None:
         loaders, count, length = self._loaders, saved["batches"], self._trainer.num_training_batches
-        if float("inf") not in (length, saved["length"]):
-            count = count * length // saved["length"]  # at another world size, the same share of the epoch
+        if float("inf") not in (length, saved["length"]) and length != saved["length"]:
+            count = count * length // saved["length"]
+            warn_of_other_length(saved["length"], length, count)
+        if saved["random"] is None:  # with rank 0's generators, all ranks would shuffle alike
+            saved["pass"] = saved["pass"] | dict.fromkeys(("at_iterator", "at_first_batch"), self._random_state())
         stateless = [loader for loader in loaders if not is_stateful(loader)]
         replays = len(stateless) == len(loaders) and all(map(can_replay, loaders)) and not self._loop.step_fetches()
         with keeping_random_state(self._device):
@@ -151,18 +181,42 @@ class FitPosition:
             warn_of_repeats(stateless[0], count)
         fetcher.fetched += count
         self._epoch_loop.batch_progress.current.increment_by(count)
-        if saved["in_step"]:
-            warn(
-                "The checkpoint was saved in the middle of a step. The step is done again, with other random numbers, "
-                "and a stateful loader has gone past its batch.",
-                stacklevel=2,
-            )
         if self._loop.is_accumulating():
             warn(
                 "The checkpoint was saved while gradients were being accumulated, and gradients are not saved. "
                 "The next optimizer step lacks the batches before it.",
                 stacklevel=2,
             )
+
+    def _warn_of_what_is_lost(self, saved: dict[str, Any]) -> None:
+        trainer, losses = self._trainer, []
+        if saved["in_step"]:
+            losses.append(
+                "in the middle of a step. The step is done again, with other random numbers, and a stateful loader "
+                "has gone past its batch."
+            )
+        if saved.get("in_validation"):
+            losses.append("in the middle of a validation. It is done again, with other random numbers.")
+        if not saved["ended"] and (hooks := _hooks_in_use(trainer, "on_train_epoch_start")):
+            losses.append(
+                f"in the middle of an epoch, so {hooks} will not be called again for that epoch. If that sets "
+                "something that no checkpoint holds, set it in on_train_start too, or save at the end of epochs."
+            )
+        if saved["ended"] and saved["left"] == _VALIDATION and (hooks := _hooks_in_use(trainer, "on_train_epoch_end")):
+            losses.append(
+                f"after the last batch of epoch {saved['pass']['epoch']}, and {hooks} is not called for that epoch. "
+                "If it affects training, save at the end of epochs."
+            )
+        monitors = {getattr(each, "monitor", None) for each in (*trainer.lr_scheduler_configs, *trainer.callbacks)}
+        for name in (name for name in saved.get("unfinished_metrics", ()) if name in monitors):
+            losses.append(
+                f"before its epoch was summed up, and {name!r} is monitored. For that epoch, it lacks the batches "
+                "before the save. Monitor a validation metric, or save at the end of epochs."
+            )
+        for loss in losses:
+            warn(f"The checkpoint was saved {loss}", stacklevel=2)
+        if saved["ended"] or not saved["pass"]["is_first"]:
+            warn_of_persistent_workers(self._loaders)
 
     def _arrive(self, saved: dict[str, Any]) -> None:
         """Be at the moment of the save, and finish its batch."""
@@ -177,20 +231,17 @@ class FitPosition:
 
     def _finish_epoch(self, saved: dict[str, Any]) -> None:
         trainer, epoch = self._trainer, saved["pass"]["epoch"]
-        if saved["left"] in (_BATCH_COUNTERS, _EPOCH_HOOKS):
-            trainer.fit_loop.on_advance_end()
-            return
-        # As in stock Lightning, `on_train_epoch_end` is not called: it would find no batches to sum up.
-        if saved["left"] == _VALIDATION and _has_epoch_end_hook(trainer.lightning_module):
-            warn(
-                f"The checkpoint was saved after the last batch of epoch {epoch}, and on_train_epoch_end is not called "
-                "for that epoch. If it affects training, save at the end of epochs.",
-                stacklevel=2,
-            )
-        self._set_epochs(epoch + 1, epoch + 1)
-        monitors = [config.monitor for config in trainer.lr_scheduler_configs if config.reduce_on_plateau]
-        if saved["left"] != _NOTHING and all(monitor in trainer.callback_metrics for monitor in monitors):
-            self._epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
+        with contextlib.ExitStack() as stack:
+            for config in trainer.lr_scheduler_configs:  # its metric may have gone with the epoch's batches
+                stack.callback(setattr, config, "strict", config.strict)
+                config.strict = False
+            if saved["left"] in (_BATCH_COUNTERS, _EPOCH_HOOKS):
+                trainer.fit_loop.on_advance_end()
+                return
+            # As in stock Lightning, `on_train_epoch_end` is not called: it would find no batches to sum up.
+            self._set_epochs(epoch + 1, epoch + 1)
+            if saved["left"] != _NOTHING:
+                self._epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
 
     def _set_epochs(self, begun: int, finished: int) -> None:
         progress = self._trainer.fit_loop.epoch_progress
@@ -229,5 +280,10 @@ class FitPosition:
         return self._trainer.strategy.root_device
 
 
-def _has_epoch_end_hook(module: Any) -> bool:
-    return not module.on_train_epoch_end.__module__.endswith(".core.hooks")
+def _hooks_in_use(trainer: Any, hook: str) -> str:
+    """Those of the module and the callbacks that may affect training, for a message."""
+    homes = [
+        (owner, getattr(getattr(owner, hook), "__module__", ""))
+        for owner in (trainer.lightning_module, *trainer.callbacks)
+    ]
+    return " and ".join(f"{type(owner).__name__}.{hook}" for owner, home in homes if not _BYSTANDERS.match(str(home)))

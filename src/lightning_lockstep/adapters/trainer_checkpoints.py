@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import sys
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -57,12 +56,14 @@ class TrainerCheckpoints(Checkpoints, _Base):
                     self._removals_after_link = []
 
     def teardown(self) -> None:
-        is_failing = sys.exc_info()[1] is not None
+        is_failing = self._is_interrupted()
         try:
             # The writer has logged its error, which must not hide the one that ends the run.
             with contextlib.suppress(Exception) if is_failing else contextlib.nullcontext():
                 self._remove_what_waited()
                 saving.finish_saving()
+            if self._async_save and not is_failing:
+                self.barrier("the end of the background saves")  # rank 0 links and prunes after the others are done
         finally:
             if self._hooks is not None:
                 self._hooks.close()
@@ -125,10 +126,11 @@ class TrainerCheckpoints(Checkpoints, _Base):
             load_optimizer_state(optimizer, state, names)
         if OURS in checkpoint:
             self._restore_compressors(checkpoint, self._wrapped_modules())
-            if self._position is not None:
-                self._position.load_state_dicts([rank.get("position") for rank in checkpoint[OURS]["ranks"]])
+        if self._position is not None:
+            ranks = checkpoint[OURS]["ranks"] if OURS in checkpoint else [{}]
+            self._position.load_state_dicts([rank.get("position") for rank in ranks])
 
-    def _may_save_alone(self) -> bool:
+    def _is_interrupted(self) -> bool:
         return self.lightning_module is not None and self.lightning_module.trainer.interrupted
 
     def _plain_module(self) -> nn.Module:

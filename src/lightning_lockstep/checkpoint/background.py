@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from lightning_lockstep.checkpoint.plan import Plan
 from lightning_lockstep.checkpoint.snapshot import Snapshot
-from lightning_lockstep.checkpoint.team import alone
+from lightning_lockstep.checkpoint.team import alone, apart
 from lightning_lockstep.comm import Group, World, current_world
 
 log = logging.getLogger(__name__)
@@ -43,7 +43,7 @@ class Writer:
             return alone()
         world = current_world()
         if world not in self._teams:
-            self._teams[world] = world.new_cpu_group("checkpoint")
+            self._teams[world] = apart(world)
         return self._teams[world]
 
     def snapshot(self, plan: Plan) -> None:

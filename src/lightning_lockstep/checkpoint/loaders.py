@@ -7,7 +7,7 @@ record those, begin the same pass again, and drop the batches that were used. Th
 """
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 from warnings import warn
 
@@ -58,6 +58,38 @@ def warn_of_shared_state(saved_size: int, size: int) -> None:
     )
 
 
+def warn_of_new_random_numbers(saved_size: int, size: int) -> None:
+    held = f"the random state of {saved_size} rank{'s' * (saved_size > 1)}, and there are {size} now"
+    warn(
+        f"The checkpoint holds {held if saved_size else 'no random state'}. Training goes on with new random numbers, "
+        "so it will not equal an uninterrupted run bit for bit.",
+        stacklevel=2,
+    )
+
+
+def warn_of_persistent_workers(loaders: Iterable[object]) -> None:
+    """For a resume after a loader's first pass."""
+    if any(getattr(loader, "persistent_workers", False) and not is_stateful(loader) for loader in loaders):
+        warn(
+            "The random state of persistent workers is not saved. If the dataset draws random numbers, they will not "
+            "be those of an uninterrupted run. With persistent_workers=False they are.",
+            stacklevel=2,
+        )
+
+
+def warn_of_other_length(saved_length: int, length: int, count: int) -> None:
+    warn(
+        f"The checkpoint's run had {saved_length} batches an epoch, and this run has {length}. It goes on at the same "
+        f"share of the epoch, after {count} batches, so some samples may be replayed or left out.",
+        stacklevel=2,
+    )
+
+
+def without_random_state(state: dict[str, Any]) -> dict[str, Any]:
+    """A `ResumableLoader`'s state for ranks other than its own, which must not all shuffle alike."""
+    return {**state, "random": None, "current": state["current"] and {**state["current"], "random": None}}
+
+
 class ResumableLoader:
     """Gives an ordinary loader a `state_dict`. See Note [Replay]."""
 
@@ -103,15 +135,19 @@ class ResumableLoader:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._passes, self._current = state["passes"], state["current"] and dict(state["current"])
         self._restored = self._resume = True
-        if self._current and state["length"] and (length := self._length()):
+        if self._current and state["length"] and (length := self._length()) and length != state["length"]:
             self._current["batches"] = self._current["batches"] * length // state["length"]
+            warn_of_other_length(state["length"], length, self._current["batches"])
         with keeping_random_state(self._random_device):
             if getattr(self._loader, "persistent_workers", False) and self._passes > bool(self._current):
                 iter(self._loader)  # only the first pass draws a seed for the workers
-            set_random_state(state["random"], self._random_device, [self._loader])
+                warn_of_persistent_workers([self._loader])
+            if state["random"] is not None:
+                set_random_state(state["random"], self._random_device, [self._loader])
 
     def _replay(self) -> Iterator[Any]:
         assert self._current is not None
+        self._current["random"] = self._current["random"] or self._random_state()
         with keeping_random_state(self._random_device):
             set_random_state(self._current["random"], self._random_device, [self._loader])
             batches: Iterator[Any] = iter(self._loader)

@@ -10,13 +10,16 @@ from collections.abc import Iterator
 from typing import Any
 
 from lightning_lockstep.checkpoint import folder_reader, single_file
-from lightning_lockstep.checkpoint.format import BLOCK_BYTES, Progress, no_progress
+from lightning_lockstep.checkpoint.format import BLOCK_BYTES, CheckpointError, Progress, no_progress
 from lightning_lockstep.checkpoint.location import Location
+from lightning_lockstep.checkpoint.manifest import MANIFEST
 from lightning_lockstep.checkpoint.saving import Path, wait_for_saves
-from lightning_lockstep.checkpoint.staging import clear_leftovers
+from lightning_lockstep.checkpoint.staging import recover
 from lightning_lockstep.checkpoint.stored import in_memory
 from lightning_lockstep.checkpoint.team import agree, alone, together
-from lightning_lockstep.comm import Group
+from lightning_lockstep.comm import Group, name_ranks
+
+_FINGERPRINT_BYTES = 1024
 
 
 def load_checkpoint(path: str | os.PathLike[str], *, weights_only: bool | None = None) -> dict[str, Any]:
@@ -36,6 +39,7 @@ def open_checkpoint(path: Path, team: Group, weights_only: bool | None) -> Any:
     together(team, doing, lambda: recover(source) if team.rank == 0 else None)
     with contextlib.ExitStack() as stack:
         near = together(team, doing, lambda: stack.enter_context(at_hand(source)))
+        _refuse_mixtures(near, team)
         # Ranks that read the same bytes share the checking. Each host may have its own copy of a single file.
         seen = agree(team, doing, lambda: (near.path, None if near.is_folder() else socket.gethostname()))
         peers = [rank for rank, theirs in enumerate(seen) if theirs == seen[team.rank]]
@@ -43,9 +47,20 @@ def open_checkpoint(path: Path, team: Group, weights_only: bool | None) -> Any:
         return together(team, doing, lambda: read(near, weights_only))
 
 
-def recover(source: Location) -> None:
-    if not source.exists():
-        clear_leftovers(source)
+def _refuse_mixtures(source: Location, team: Group) -> None:
+    """Where hosts have their own disks, one may hold an older checkpoint, and the ranks would load parts of each."""
+
+    def fingerprint() -> tuple[str, bytes]:
+        # Our checksums are at the end of a file or a manifest, and torch's at the end of its archives.
+        file = source / MANIFEST if source.is_folder() else source
+        return source.name, file.read(max(file.size() - _FINGERPRINT_BYTES, 0)) if file.is_file() else b""
+
+    (name, expected), *others = agree(team, f"Loading {source.name}", fingerprint)
+    if ranks := [rank for rank, (theirs, found) in enumerate(others, 1) if theirs == name and found != expected]:
+        raise CheckpointError(
+            f"{name} is not the same checkpoint on {name_ranks(ranks)} as on rank 0. Nothing was loaded. "
+            "Copy rank 0's to every host, or use a file system that all of them share."
+        )
 
 
 @contextlib.contextmanager

@@ -58,6 +58,13 @@ def load_optimizer_state(optimizer: Optimizer, saved: Mapping[str, Any], names: 
         {**in_memory(_settings(saved, group, sources)), "params": [numbers[p] for p in group["params"]]}
         for group in optimizer.param_groups
     ]
+    rates, saved_rates = ([group.get("initial_lr") for group in each] for each in (new_groups, saved["param_groups"]))
+    if any(rates) and rates != saved_rates:
+        warn(
+            "The optimizer's groups are not in the checkpoint's order, and a scheduler keeps its values by position: "
+            "it may give a group another's learning rate. Put the groups in the order that they had.",
+            stacklevel=2,
+        )
     optimizer.state.clear()  # before the new state is built, to hold one copy only
     new_state = _place({numbers[p]: state[sources[p]] for p in parameters if sources[p] in state}, parameters)
     of_no_parameter = {key: state[key] for key in state.keys() - set(_numbers(saved)) if not isinstance(key, int)}

@@ -4,21 +4,24 @@ import contextlib
 import random
 from collections.abc import Iterable, Iterator
 from typing import Any
+from warnings import warn
 
 import numpy as np
 import torch
+from torch.utils.data import Dataset, Sampler
 
 from lightning_lockstep.checkpoint.tree import map_leaves
 
+_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+
 
 def random_state(device: torch.device, loaders: Iterable[object] = ()) -> dict[str, Any]:
-    """Of Python, NumPy and torch, and of the generators that `loaders` and their samplers were given."""
-    version, words, gaussian = random.getstate()
+    """Of Python, NumPy and torch, and of the generators that `loaders`, their samplers and datasets hold."""
     state = {
-        "python": (version, torch.tensor(words, device="cpu"), gaussian),
-        "numpy": map_leaves(_array_to_list, np.random.get_state(legacy=False)),
+        "python": _state_of(random),
+        "numpy": _state_of(np.random),
         "torch": torch.get_rng_state(),
-        "loaders": [generator.get_state() for generator in _generators(loaders)],
+        "loaders": [_state_of(generator) for generator in _generators(loaders)],
     }
     if device.type != "cpu":
         state[device.type] = torch.get_device_module(device).get_rng_state(device)
@@ -26,12 +29,19 @@ def random_state(device: torch.device, loaders: Iterable[object] = ()) -> dict[s
 
 
 def set_random_state(state: dict[str, Any], device: torch.device, loaders: Iterable[object] = ()) -> None:
-    version, words, gaussian = state["python"]
-    random.setstate((version, tuple(words.tolist()), gaussian))
-    np.random.set_state(state["numpy"])
+    _set_state(random, state["python"])
+    _set_state(np.random, state["numpy"])
     torch.set_rng_state(state["torch"])
-    for generator, saved in zip(_generators(loaders), state["loaders"], strict=False):
-        generator.set_state(saved)
+    generators = _generators(loaders)
+    if [type(_state_of(generator)) for generator in generators] == list(map(type, state["loaders"])):
+        for generator, saved in zip(generators, state["loaders"], strict=True):
+            _set_state(generator, saved)
+    elif loaders:
+        warn(
+            "The loaders have other random generators than when the checkpoint was saved, so these are not restored, "
+            "and samples may come in another order.",
+            stacklevel=2,
+        )
     if device.type in state:
         torch.get_device_module(device).set_rng_state(state[device.type], device)
 
@@ -45,15 +55,42 @@ def keeping_random_state(device: torch.device) -> Iterator[None]:
         set_random_state(state, device)
 
 
+def _state_of(generator: Any) -> Any:
+    if isinstance(generator, torch.Generator):
+        return generator.get_state()
+    if hasattr(generator, "getstate"):
+        version, words, gaussian = generator.getstate()
+        return version, torch.tensor(words, device="cpu"), gaussian
+    is_modern = isinstance(generator, np.random.Generator)
+    return map_leaves(_array_to_list, generator.bit_generator.state if is_modern else generator.get_state(legacy=False))
+
+
+def _set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif hasattr(generator, "setstate"):
+        version, words, gaussian = state
+        generator.setstate((version, tuple(words.tolist()), gaussian))
+    else:
+        generator.set_state(state)
+
+
 def _array_to_list(keys: object, value: Any) -> Any:
     return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
 
 
-def _generators(loaders: Iterable[object]) -> list[torch.Generator]:
-    found = []
-    for loader in loaders:
-        sampler, batch_sampler = getattr(loader, "sampler", None), getattr(loader, "batch_sampler", None)
-        for owner in (loader, sampler, batch_sampler, getattr(batch_sampler, "sampler", None)):
-            if isinstance(generator := getattr(owner, "generator", None), torch.Generator):
-                found.append(generator)
+def _generators(loaders: Iterable[object]) -> list[Any]:
+    """Also those of nested samplers and datasets: Lightning hides a user's sampler in a dataset of its own sampler."""
+    # A stateful loader sees to the generators that it made itself, and may need them as `load_state_dict` left them.
+    owners = [(loader, hasattr(loader, "state_dict")) for loader in loaders]
+    found, seen = [], set()
+    for owner, is_stateful in owners:
+        for name, value in getattr(owner, "__dict__", {}).items():
+            if id(value) in seen:
+                continue
+            if isinstance(value, _GENERATORS) and not isinstance(value, random.SystemRandom):
+                found += [value] if name == "generator" or not is_stateful else []
+            elif isinstance(value, Sampler | Dataset) or name.endswith(("sampler", "dataset")):
+                owners.append((value, is_stateful))
+            seen.add(id(value))
     return found

@@ -11,6 +11,7 @@ import ctypes
 import errno
 import fcntl
 import os
+import re
 import secrets
 import shutil
 import sys
@@ -20,7 +21,7 @@ from typing import IO
 from lightning_lockstep.checkpoint.location import Location
 
 _PREFIX = ".lockstep-"
-_CHECKPOINT_MARKS = {"manifest.json", ".metadata"}
+_INDEX_FILES = {"manifest.json", ".metadata", "meta.pt", "layout.pt"}
 
 
 class Staging:
@@ -83,8 +84,9 @@ def prepare(staging: Staging) -> str:
     target = staging.target
     clear_leftovers(target)
     if target.is_folder() and not target.is_link():
-        children = target.children()
-        if children and not _CHECKPOINT_MARKS.intersection(children):
+        # Other folders have a manifest.json too. Only shards tell a checkpoint.
+        others = set(target.children()) - _INDEX_FILES
+        if others and not any(name.endswith(".distcp") for name in others):
             raise IsADirectoryError(
                 errno.EISDIR,
                 f"{target.name} is a folder but no checkpoint, and would be lost. Choose a path inside it.",
@@ -107,11 +109,25 @@ def remove(target: Location) -> None:
 
 def clear_leftovers(target: Location) -> None:
     """Undo and delete what killed writers left beside `target`. See Note [Staging]."""
-    for name in target.parent.children() if target.parent.is_folder() else ():
-        if name.startswith(_PREFIX):
-            with contextlib.suppress(OSError):
-                if _is_abandoned(target.parent / name, target):
-                    _clear(target.parent / name)
+    for folder in _staging_folders(target):
+        with contextlib.suppress(OSError):
+            if _is_abandoned(folder, target):
+                _clear(folder)
+
+
+def recover(target: Location) -> None:
+    """Put back what a killed writer had moved aside. A reader deletes nothing: without locks, the writer may live."""
+    for folder in () if target.exists() else _staging_folders(target):
+        old = folder / "old" / target.basename
+        with contextlib.suppress(OSError):
+            if old.exists() and _is_abandoned(folder, target):
+                return _move(old, target)
+    return None
+
+
+def _staging_folders(target: Location) -> list[Location]:
+    names = target.parent.children() if target.parent.is_folder() else []
+    return [target.parent / name for name in names if re.fullmatch(re.escape(_PREFIX) + "[0-9a-f]{16}", name)]
 
 
 def _is_abandoned(folder: Location, target: Location) -> bool:

@@ -43,7 +43,7 @@ class StoredTensor(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _NEEDS_NO_DATA:
-            return super().__torch_function__(func, (cls,), args, kwargs)  # type: ignore[no-untyped-call]
+            return super().__torch_function__(func, (cls,), args, kwargs)
         if _is_plain_copy(func, args):
             return copy_into(*args)
         args, kwargs = map_leaves(lambda _, leaf: leaf._keep() if isinstance(leaf, cls) else leaf, (args, kwargs or {}))

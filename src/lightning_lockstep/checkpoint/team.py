@@ -1,5 +1,7 @@
 """The ranks that save or load together: all of them, or one process alone."""
 
+import contextlib
+import time
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -7,10 +9,14 @@ import torch.distributed as dist
 
 from lightning_lockstep.agreement import meet
 from lightning_lockstep.checkpoint.format import CheckpointError
-from lightning_lockstep.comm import CommStats, Group, LockstepError, current_world, name_ranks
+from lightning_lockstep.comm import CommStats, Group, LockstepError, World, current_world, name_ranks
 from lightning_lockstep.comm.health import Health
+from lightning_lockstep.comm.network import Network
 
 T = TypeVar("T")
+
+_ARRIVAL_SECONDS = 10.0
+_POLL_SECONDS = 0.05
 
 
 def alone() -> Group:
@@ -23,6 +29,36 @@ def assemble(call: str) -> Group:
         return alone()
     meet(call)
     return current_world().control
+
+
+def apart(world: World) -> Group:
+    """All ranks, on connections that outlive a failure of the world: an exception must not cost a save under way."""
+    ranks = range(world.size)
+    _, gloo = world.new_gloo("checkpoint", ranks)
+    return Group(ranks, world.rank, Network(gloo, ranks, ranks), Health(), world.stats)
+
+
+def on_rank_0_alone(world: World, action: Callable[[], None]) -> None:
+    """For a world that has failed. The other ranks wait, since a launcher kills all ranks once one has exited."""
+    store = world.process_group.get_group_store()  # type: ignore[attr-defined]
+
+    def count(name: object, step: int = 0) -> int:
+        with contextlib.suppress(RuntimeError):  # the store has gone, and rank 0 with it
+            return int(store.add(f"lockstep/alone/{name}", step))
+        return 0
+
+    turn, start = count(world.rank, 1), time.monotonic()
+    if world.rank == 0:
+        try:
+            return action()
+        finally:
+            count("done", 1)
+    while turn and (waited := time.monotonic() - start) < world.timeout.total_seconds():
+        done, begun = count("done"), count(0)
+        if done >= begun and (begun >= turn or waited > _ARRIVAL_SECONDS):
+            break
+        time.sleep(_POLL_SECONDS)
+    return None
 
 
 def agree(team: Group, doing: str, action: Callable[[], T]) -> list[T]:

@@ -4,6 +4,8 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+from torch.utils.data import DataLoader
+
 LINK_METHOD = "_link_checkpoint"
 """ModelCheckpoint's method `(trainer, filepath, linkpath)` behind `save_last="link"`."""
 
@@ -50,6 +52,30 @@ class FitLoop:
     def step_fetches(self) -> bool:
         """Whether `training_step` takes a `dataloader_iter`, and so any number of batches."""
         return not hasattr(self._fit._data_fetcher, "prefetch_batches")
+
+    def is_inside_validation(self) -> bool:
+        """Its last hook, where ModelCheckpoint saves, counts as outside."""
+        hook = self._trainer.lightning_module._current_fx_name
+        return bool(self._trainer.validating and (self._trainer.interrupted or hook != "on_validation_end"))
+
+    def unfinished_metrics(self) -> list[str]:
+        """The names of what `self.log` is summing up over this training epoch."""
+        metas = [item.meta for _, item in self._epoch._results.valid_items() if item.meta.on_epoch]
+        return [meta.forked_name(on_step=False) for meta in metas]
+
+    def has_validation_workers(self) -> bool:
+        return any(loader._iterator is not None for loader in self._persistent_validation_loaders())
+
+    def start_validation_workers(self) -> None:
+        self._trainer.validating = True
+        self._epoch.val_loop.setup_data()
+        self._trainer.training = True
+        for loader in self._persistent_validation_loaders():
+            iter(loader)
+
+    def _persistent_validation_loaders(self) -> list[Any]:
+        loaders = getattr(self._epoch.val_loop._combined_loader, "flattened", ())
+        return [loader for loader in loaders if isinstance(loader, DataLoader) and loader.persistent_workers]
 
     def restart_loaders(self) -> None:
         iter(self._fit._data_fetcher)
