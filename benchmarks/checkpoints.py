@@ -22,6 +22,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader
 
 import lightning_lockstep as lockstep
+from lightning_lockstep.checkpoint.saving import finish_saving
 from tests.support.ranks import run_ranks
 
 RANKS = 2
@@ -30,7 +31,7 @@ CONTESTANTS = {
     "lightning-fsdp-sharded": lambda: ModelParallelStrategy(RANKS, 1, save_distributed_checkpoint=True),
     "lightning-ddp-full": DDPStrategy,
     **{
-        f"lockstep-{kind}-{form}": lambda strategy=strategy, form=form: strategy(state_dict_type=form)
+        f"lockstep-{kind}-{form}": lambda strategy=strategy, form=form: strategy(state_dict_type=form, async_save=True)
         for kind, strategy in (("fsdp", lockstep.FSDPStrategy), ("ddp", lockstep.DDPStrategy))
         for form in ("full", "sharded")
     },
@@ -73,7 +74,7 @@ def measured(results, name, strategy):
     start = time.perf_counter()
     yield
     seconds = time.perf_counter() - start
-    if name == "async":
+    if name in ("async", "fresh"):
         strategy.wait_for_saves()
     peak = resident("VmHWM")
     held = max(before, settle()) if name == "load" else before  # a load is meant to leave state behind
@@ -88,11 +89,17 @@ class Measure(L.Callback):
         strategy = trainer.strategy
         is_ours = hasattr(strategy, "wait_for_saves")
         module.zero_grad()
+        if is_ours:
+            strategy.wait_for_saves()  # and for the snapshot's memory, which a real run gets while it trains
         for _ in range(self.laps):
             for mode in ("save", "async") if is_ours else ("save",):
                 strategy._async_save = mode == "async"  # one pair of processes, so that the two take turns
                 with measured(self.results, mode, strategy):
                     trainer.save_checkpoint(self.path)
+        if is_ours:  # only a snapshot that is not there yet shows as a rise
+            finish_saving()
+            with measured(self.results, "fresh", strategy):
+                trainer.save_checkpoint(self.path)
         for optimizer in trainer.optimizers:
             optimizer.state.clear()  # as in a new run
         with measured(self.results, "load", strategy):
@@ -143,10 +150,10 @@ def main(argv=None):
         with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
             path = Path(folder).resolve() / "last.ckpt"
             ranks = run_ranks(RANKS, measure, name, path, arguments, init=False, limit=900)
-        save, load, background = (cells(ranks, mode) for mode in ("save", "load", "async"))
+        save, load, background, fresh = (cells(ranks, mode) for mode in ("save", "load", "async", "fresh"))
         row = [name, f"{save[0]:.2f} s", f"{save[1]:.2f}", f"{load[0]:.2f} s", f"{load[1]:.2f}"]
         if background:
-            seconds, memory, first = background
+            (seconds, _, first), memory = background, fresh[1]
             row += [f"{seconds:.2f} s", f"{seconds / save[0]:.2f}", f"{first / save[0]:.2f}", f"{memory:.2f}"]
         row += [""] * (9 - len(row))
         print(f"| {' | '.join(row)} |", flush=True)

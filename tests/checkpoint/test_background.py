@@ -6,12 +6,15 @@ import sys
 import threading
 
 import pytest
+import torch
 
 from lightning_lockstep.checkpoint import load_checkpoint, saving, wait_for_saves
+from lightning_lockstep.checkpoint.background import writer
 from lightning_lockstep.checkpoint.pieces import piece_of
 from lightning_lockstep.comm import current_world
 from tests.checkpoint.helpers import FORMS, assert_same, save, sharded, version
 from tests.support.ranks import run_ranks
+from tests.support.training import make_fabric
 
 
 def hold_the_writer():
@@ -45,6 +48,24 @@ def _save_and_go_on(folder):
 def test_the_checkpoint_is_as_of_the_call_and_pruning_loading_and_exit_wait(tmp_path):
     run_ranks(2, _save_and_go_on, tmp_path)
     assert_same(load_checkpoint(tmp_path / "at exit"), version(3))
+
+
+def _step_and_save(kind, form):
+    fabric = make_fabric(kind, {"async_save": True, "state_dict_type": form})
+    net = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(4)))
+    model, optimizer = fabric.setup(net, torch.optim.Adam(net.parameters()))
+    fabric.backward(model(torch.ones(1, 64)).sum())
+    optimizer.step()
+    wait_for_saves()
+    reserved = writer._snapshot._memory
+    fabric.save("a", {"model": model, "optimizer": optimizer})
+    assert writer._snapshot._memory is reserved
+    return len(reserved) // sum(parameter.nbytes for parameter in load_checkpoint("a")["model"].values())
+
+
+@pytest.mark.parametrize(("kind", "form", "sizes"), [("fsdp", "sharded", [1, 1]), ("ddp", "full", [3, 0])])
+def test_the_snapshots_memory_is_there_before_the_first_save(kind, form, sizes):
+    assert run_ranks(2, _step_and_save, kind, form, init=False) == sizes
 
 
 def _fail_and_save_again(folder):

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import sys
+import weakref
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Any
@@ -12,6 +13,7 @@ from warnings import warn
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
 
 from lightning_lockstep.adapters.modules import compressor_of, prepare_for_saving, unwrap
 from lightning_lockstep.checkpoint import saving
@@ -28,10 +30,14 @@ log = logging.getLogger(__name__)
 
 OURS, RESIDUALS = "lockstep", "lockstep_residuals"
 
+# The optimizers that have stepped under `async_save`, and whether they had state by then.
+_stepped: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()
+
 
 class Checkpoints:
     checkpoint_io: Any
     is_global_zero: Any
+    world_size: Any
     _state_dict_type: str
     _async_save: bool
     _saving_alone = False
@@ -44,6 +50,20 @@ class Checkpoints:
         remove = self.checkpoint_io.remove_checkpoint if self._has_custom_io() else saving.remove
         if self.is_global_zero:
             saving.after_saves(partial(remove, filepath), self._saves_in_background())
+
+    def optimizer_step(self, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        output = super().optimizer_step(optimizer, *args, **kwargs)  # type: ignore[misc]
+        # Now the state's size is known. Fresh memory would make the first save block several times as long.
+        if self._async_save and _stepped.get(optimizer) != (has_state := bool(optimizer.state)):
+            _stepped[optimizer] = has_state
+            state = [self._parameters_to_save(), *((each.param_groups, each.state) for each in _stepped)]
+            is_spread = self._state_dict_type == "sharded"
+            saving.reserve_snapshot(state, 1 / self.world_size if is_spread else self.is_global_zero)
+        return output
+
+    def _parameters_to_save(self) -> list[nn.Parameter]:
+        """As far as they are known before a save."""
+        return []
 
     def _resumes_exactly(self) -> bool:
         return True

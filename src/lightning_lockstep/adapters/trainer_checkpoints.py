@@ -133,6 +133,9 @@ class TrainerCheckpoints(Checkpoints, _Base):
     def _is_interrupted(self) -> bool:
         return self.lightning_module is not None and self.lightning_module.trainer.interrupted
 
+    def _parameters_to_save(self) -> list[nn.Parameter]:
+        return list(self._plain_module().parameters())
+
     def _plain_module(self) -> nn.Module:
         assert self.lightning_module is not None
         return unwrap(self.lightning_module)

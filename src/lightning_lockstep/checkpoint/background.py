@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 
 from lightning_lockstep.checkpoint.plan import Plan
 from lightning_lockstep.checkpoint.snapshot import Snapshot
@@ -48,6 +49,9 @@ class Writer:
 
     def snapshot(self, plan: Plan) -> None:
         self._snapshot.take(plan, self._finish)
+
+    def reserve(self, size: int) -> None:
+        self.submit(partial(self._snapshot.reserve, size))
 
     def free_snapshot(self) -> None:
         """Jobs that still read it keep it alive."""

@@ -8,12 +8,17 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from torch.distributed.tensor import DTensor
+
 from lightning_lockstep.checkpoint import folder_writer, single_file, staging
 from lightning_lockstep.checkpoint.background import writer
 from lightning_lockstep.checkpoint.location import Location
+from lightning_lockstep.checkpoint.pieces import is_dense
 from lightning_lockstep.checkpoint.plan import Plan, make_plan
 from lightning_lockstep.checkpoint.team import agree, together
+from lightning_lockstep.checkpoint.tree import leaves
 from lightning_lockstep.comm import Group
+from lightning_lockstep.torch_compat import local_tensor
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +51,13 @@ def save(checkpoint: dict[str, Any], path: Path, bulk: Collection[str], team: Gr
     else:
         writer.wait()
         job(plan, target, team)
+
+
+def reserve_snapshot(state: Any, plain_share: float) -> None:
+    """Get memory in the background for this rank's shards of `state`, and its share of the plain tensors."""
+    tensors = {id(leaf): leaf for _, leaf in leaves(state)}.values()
+    shards = sum(local_tensor(tensor).nbytes for tensor in tensors if isinstance(tensor, DTensor))
+    writer.reserve(shards + int(plain_share * sum(tensor.nbytes for tensor in tensors if is_dense(tensor))))
 
 
 def after_saves(job: Callable[[], None], background: bool, creates: Path | None = None) -> None:

@@ -2,7 +2,9 @@
 
 import contextlib
 import copy
+import ctypes
 import mmap
+import threading
 import weakref
 from collections.abc import Callable
 
@@ -22,6 +24,15 @@ class Snapshot:
     def __init__(self) -> None:
         self._memory: mmap.mmap | None = None
         self._readers: weakref.WeakSet[Plan] = weakref.WeakSet()
+        self._lock = threading.Lock()
+        self._is_used = False
+
+    def reserve(self, size: int) -> None:
+        """Get the pages ahead of the first snapshot, in another thread. If memory is short, the snapshot says so."""
+        with self._lock, contextlib.suppress(OSError):
+            if not self._is_used:
+                pages = torch.frombuffer(self._make_room(size), dtype=torch.uint8)
+                ctypes.memset(pages.data_ptr(), 0, size)
 
     def take(self, plan: Plan, wait_for_readers: Callable[[], None]) -> None:
         """Turn the plan's tensors into copies. If nothing has changed, as with `save_last`, the last ones serve."""
@@ -35,21 +46,27 @@ class Snapshot:
             if earlier is not None:
                 wait_for_readers()
             self._readers.clear()
-            self._copy(plan)
+            with self._lock:
+                self._is_used = True
+                self._copy(plan)
         self._readers.add(plan)
 
     def _copy(self, plan: Plan) -> None:
         own = [(entry, entry.local) for entry in plan.entries if entry.local is not None]
         sizes = [-(-local.nbytes // _ALIGNMENT) * _ALIGNMENT for _, local in own]
-        if self._memory is None or len(self._memory) < sum(sizes):
-            self._memory = mmap.mmap(-1, max(sum(sizes), 1), flags=mmap.MAP_PRIVATE)
-            with contextlib.suppress(AttributeError, OSError):
-                self._memory.madvise(mmap.MADV_HUGEPAGE)
-        offset = 0
+        memory, offset = self._make_room(sum(sizes)), 0
         for (entry, local), size in zip(own, sizes, strict=True):
-            room = torch.frombuffer(self._memory, dtype=torch.uint8, count=local.nbytes, offset=offset)
+            room = torch.frombuffer(memory, dtype=torch.uint8, count=local.nbytes, offset=offset)
             entry.local = room.view(local.dtype).view(local.shape).copy_(local)
             offset += size
+
+    def _make_room(self, size: int) -> mmap.mmap:
+        if self._memory is None or len(self._memory) < size:
+            # Pages that are never touched cost nothing, and spare us a new block if a little more is needed.
+            self._memory = mmap.mmap(-1, size + size // 4 + mmap.PAGESIZE, flags=mmap.MAP_PRIVATE)
+            with contextlib.suppress(AttributeError, OSError):
+                self._memory.madvise(mmap.MADV_HUGEPAGE)
+        return self._memory
 
 
 def _supply_the_same(plan: Plan, other: Plan) -> bool:
