@@ -1,5 +1,6 @@
 """torch's DDP hooks through the Trainer and Fabric, on CPU."""
 
+import gc
 import pickle
 
 import lightning as L
@@ -136,6 +137,26 @@ def test_a_powersgd_state_serves_a_second_fit_and_a_second_module():
     run_ranks(2, main)
 
 
+def test_a_powersgd_state_brings_nothing_from_a_deleted_model():
+    def main():
+        state = powersgd()["ddp_comm_state"]
+        for width in (20, 30):
+            ddp = DistributedDataParallel(torch.nn.Linear(width, width))
+            TorchHook(state, powerSGD_hook).register(ddp)
+            for _ in range(4):
+                ddp(torch.ones(width)).sum().backward()
+            del ddp
+            gc.collect()
+        assert state.iter == 4
+        assert type(pickle.loads(pickle.dumps(state)).error_dict) is dict
+
+        ddp = DistributedDataParallel(torch.nn.Linear(2, 2, dtype=torch.cfloat))
+        with pytest.raises(ValueError, match="complex"):
+            TorchHook(state, powerSGD_hook).register(ddp)
+
+    run_ranks(1, main)
+
+
 def test_post_local_sgd():
     dense = in_process(train_alone, Job())
 
@@ -172,6 +193,23 @@ def test_post_local_sgd_averages_every_optimizer_and_refuses_distributed_ones():
     run_ranks(2, main, nodes=2)
 
 
+def test_post_local_sgd_averages_in_place_whatever_moved_in_the_period():
+    def main():
+        hook = TorchHook(PostLocalSGDState(None, None, 1), post_localSGD_hook, model_averaging_period=2)
+        layers = torch.nn.ModuleList(torch.nn.Conv2d(3, 4, 2) for _ in range(3)).to(memory_format=torch.channels_last)
+        torch.nn.init.constant_(layers[2].weight, dist.get_rank())
+        optimizer = torch.optim.SGD(layers.parameters())
+        for layer in layers[:2]:
+            optimizer.zero_grad()
+            layer(torch.full((3, 2, 2), float(dist.get_rank()))).sum().backward()
+            optimizer.step()
+            hook.after_optimizer_step(optimizer)
+        assert [spread(layer.state_dict()) for layer in layers] == [0, 0, 1]
+        assert layers[1].weight.is_contiguous(memory_format=torch.channels_last)
+
+    run_ranks(2, main)
+
+
 def test_a_hook_that_returns_no_future_is_named():
     def main():
         ddp = DistributedDataParallel(torch.nn.Linear(2, 2))
@@ -190,6 +228,9 @@ def test_a_hook_that_returns_no_future_is_named():
         ({"ddp_comm_state": object()}, "`ddp_comm_state` does nothing without a hook"),
         ({"ddp_comm_hook": default_hooks.fp16_compress_hook, "compression": "fp16"}, "compression"),
         ({"ddp_comm_hook": "fp16"}, "must be a function"),
+        ({"ddp_comm_hook": powerSGD_hook}, "needs a PowerSGDState"),
+        ({"ddp_comm_hook": post_localSGD_hook}, "needs a PostLocalSGDState"),
+        (powersgd(ddp_comm_hook=default_hooks.fp16_compress_hook), "needs a process group or None"),
         ({"model_averaging_period": 4}, "belongs to post-localSGD"),
         (post_local(period=None), "period is not provided"),
         (post_local(period=0), "positive integer"),
@@ -201,8 +242,8 @@ def test_arguments_that_would_be_ignored(front, options, message):
 
 
 def test_it_unpickles_before_there_is_a_process_group():
-    for state in (None, PowerSGDState(None, matrix_approximation_rank=7)):
-        hook = TorchHook(state, powerSGD_hook, default_hooks.fp16_compress_wrapper)
+    for state, function in [(None, quoted), (PowerSGDState(None, matrix_approximation_rank=7), powerSGD_hook)]:
+        hook = TorchHook(state, function, default_hooks.fp16_compress_wrapper)
         restored = pickle.loads(pickle.dumps(hook))
         assert (type(restored.state), restored.hook, restored.wrapper) == (type(state), hook.hook, hook.wrapper)
     assert (restored.state.matrix_approximation_rank, restored.state.process_group) == (7, None)

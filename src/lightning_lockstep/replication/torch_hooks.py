@@ -11,7 +11,7 @@ import os
 import socket
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import torch
@@ -19,31 +19,53 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook import PostLocalSGDState, post_localSGD_hook
-from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState
-from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
+from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import (
+    PowerSGDState,
+    batched_powerSGD_hook,
+    powerSGD_hook,
+)
 from torch.futures import Future
 from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from lightning_lockstep.agreement import gather, meet
+from lightning_lockstep.agreement.models import bundles, unbundle
+from lightning_lockstep.comm import current_world
 from lightning_lockstep.comm.backend import backend_for
 
 Bucket: TypeAlias = dist.GradBucket  # type: ignore[attr-defined, name-defined, unused-ignore]
 Hook: TypeAlias = Callable[[Any, Bucket], Future[Tensor]]
 
-_ORDERLY_HOOKS = (
-    default_hooks.allreduce_hook,
-    default_hooks.fp16_compress_hook,
-    default_hooks.bf16_compress_hook,
-    post_localSGD_hook,
+_PLAIN_HOOKS = (default_hooks.allreduce_hook, default_hooks.fp16_compress_hook, default_hooks.bf16_compress_hook)
+_STATES = (
+    (_PLAIN_HOOKS, (dist.ProcessGroup, type(None)), "a process group or None"),
+    ((powerSGD_hook, batched_powerSGD_hook), (PowerSGDState,), "a PowerSGDState"),
+    ((post_localSGD_hook,), (PostLocalSGDState,), "a PostLocalSGDState"),
 )
+_ORDERLY_HOOKS = (*_PLAIN_HOOKS, post_localSGD_hook)
 _ORDERLY_WRAPPERS = (None, default_hooks.fp16_compress_wrapper, default_hooks.bf16_compress_wrapper)
 # DDP has settled on its buckets after this many backward passes.
 _SETTLING_PASSES = 2
 
+
+@dataclass
+class _LocalSteps:
+    """An optimizer's steps, and the ids of the parameters that they have moved since the last averaging."""
+
+    count: int = 0
+    moved: set[int] = field(default_factory=set)
+
+
+class _Claimed(dict[int, Tensor]):
+    """The error buffers of a PowerSGDState that a module has used. The mark outlives the module, but is not saved."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
 # Kept outside TorchHook, which must pickle.
-_averagers: weakref.WeakKeyDictionary[Optimizer, PeriodicModelAverager] = weakref.WeakKeyDictionary()
+_local_steps: weakref.WeakKeyDictionary[Optimizer, _LocalSteps] = weakref.WeakKeyDictionary()
 _powersgd_states: weakref.WeakKeyDictionary[Module, PowerSGDState] = weakref.WeakKeyDictionary()
 
 
@@ -63,6 +85,9 @@ class TorchHook:
         for name, value in (("ddp_comm_wrapper", self.wrapper), ("ddp_comm_state", self.state)):
             if value is not None and self.hook is None:
                 raise ValueError(f"`{name}` does nothing without a hook. Pass `ddp_comm_hook` too, or leave it out.")
+        for hooks, kinds, wanted in _STATES:
+            if self.hook is not None and self.hook in hooks and not isinstance(self.state, kinds):
+                raise TypeError(f"{self.hook.__name__} needs {wanted} as `ddp_comm_state`, not {self.state!r}.")
         period = self.model_averaging_period
         if period is None:
             if self.lets_replicas_differ:
@@ -95,6 +120,8 @@ class TorchHook:
         hook: Hook = self.wrapper(self.hook) if self.wrapper else self.hook
         name = getattr(hook, "__qualname__", type(hook).__qualname__)
         state, device = self.state, torch.device(ddp.device_type)
+        if self.hook is powerSGD_hook and any(p.is_complex() and p.requires_grad for p in ddp.parameters()):
+            raise ValueError("torch's PowerSGD averages only half of a complex gradient. Use compression='powersgd'.")
         if isinstance(state, PowerSGDState):
             state = _state_for(ddp.module, state)
             if state.iter:
@@ -120,15 +147,28 @@ class TorchHook:
 
     def after_optimizer_step(self, optimizer: Optimizer) -> None:
         """Post-local SGD's averaging. Each optimizer counts its own steps, or the period could always miss one."""
-        if not isinstance(self.state, PostLocalSGDState):
+        if not isinstance(self.state, PostLocalSGDState) or self.model_averaging_period is None:
             return
-        if optimizer not in _averagers:
+        if optimizer not in _local_steps:
             _refuse_distributed(optimizer)
-            _averagers[optimizer] = PeriodicModelAverager(self.model_averaging_period, self.state.start_localSGD_iter)
-        meet("averaging the replicas after an optimizer step")
-        parameters = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
-        if parameters:
-            _averagers[optimizer].average_parameters(iter(parameters))
+            _local_steps[optimizer] = _LocalSteps()
+        steps = _local_steps[optimizer]
+        parameters = [p for group in optimizer.param_groups for p in group["params"]]
+        steps.moved.update(id(p) for p in parameters if p.grad is not None)
+        since_start = steps.count - self.state.start_localSGD_iter
+        steps.count += 1
+        if since_start >= 0 and since_start % self.model_averaging_period == 0:
+            _average_weights([p.data for p in parameters if id(p) in steps.moved], self.state.process_group)
+            steps.moved.clear()
+
+
+def _average_weights(weights: list[Tensor], process_group: dist.ProcessGroup | None) -> None:
+    """In place. torch's averager makes them contiguous, and so breaks a fused optimizer's channels_last state."""
+    meet(f"averaging {len(weights)} of the replicas' weights after an optimizer step")
+    for bundle in bundles(weights):
+        flat = torch.cat([weight.reshape(-1) for weight in bundle])
+        current_world().group(flat.device, process_group).all_reduce(flat, "mean")
+        unbundle(flat, bundle)
 
 
 def _slots_of(state: PowerSGDState) -> dict[str, Any]:
@@ -148,7 +188,7 @@ def _with_powersgd_state(slots: dict[str, Any], *others: Any) -> TorchHook:
 
 def _state_for(module: Module, state: PowerSGDState) -> PowerSGDState:
     """torch keys PowerSGD's buffers by bucket number, so a second module needs a state of its own."""
-    if any(theirs is state and other is not module for other, theirs in _powersgd_states.items()):
+    if isinstance(state.error_dict, _Claimed) and _powersgd_states.get(module) is not state:
         unused = {
             "iter": 0,
             "rng": copy.deepcopy(state.rng),
@@ -157,7 +197,7 @@ def _state_for(module: Module, state: PowerSGDState) -> PowerSGDState:
             "q_memory_dict": {},
         }
         state = _from_slots(_slots_of(state) | unused)
-    _powersgd_states[module] = state
+    state.error_dict, _powersgd_states[module] = _Claimed(state.error_dict), state
     return state
 
 
