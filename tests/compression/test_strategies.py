@@ -11,9 +11,21 @@ from torch.utils.data import DataLoader
 
 import lightning_lockstep as lockstep
 from benchmarks.link import LinkUnavailable, two_hosts
-from lightning_lockstep.comm import current_world
-from tests.compression.training import FRONTS, Job, Model, distance, make_strategy, make_trainer, train, train_alone
-from tests.support.ranks import in_process, run_ranks
+from lightning_lockstep.adapters.modules import compressor_of
+from lightning_lockstep.comm import CommStats, Group, current_world
+from lightning_lockstep.replication import Averager
+from tests.compression.training import (
+    FRONTS,
+    Job,
+    Model,
+    SpoilLastRow,
+    distance,
+    make_strategy,
+    make_trainer,
+    train,
+    train_alone,
+)
+from tests.support.ranks import in_process, rank, run_ranks, world_size
 
 POWERSGD = lockstep.PowerSGD(rank=2, warmup_steps=1)
 ROUNDING = 1e-5
@@ -166,6 +178,75 @@ def test_several_optimizers():
     assert distance(agreed(run_ranks(2, main)), run_ranks(1, alone)[0]) < 1e-11
 
 
+def launched(strategy):
+    fabric = L.Fabric(accelerator="cpu", strategy=strategy, devices=world_size())
+    fabric.launch()
+    return fabric
+
+
+def gradients(module):
+    return {name: parameter.grad for name, parameter in module.named_parameters()}
+
+
+def test_complex_and_channels_last_gradients():
+    def main():
+        results = []
+        for compression in (None, "fp16", POWERSGD):
+            fabric = launched(make_strategy("fabric", compression=compression))
+            torch.manual_seed(rank())
+            real, complex_ = torch.nn.Conv2d(8, 9, 2), torch.nn.Conv2d(9, 3, 1, dtype=torch.cfloat)
+            real.register_forward_hook(lambda module, inputs, output: output.cfloat())
+            model = fabric.setup(torch.nn.Sequential(real.to(memory_format=torch.channels_last), complex_))
+            inputs = torch.randn(1, 8, 2, 2)  # one sample a rank, so that two directions hold the whole gradient
+            for _ in range(2):
+                model.zero_grad()
+                fabric.backward(model(inputs).abs().sum())
+            results.append(gradients(model))
+        return results
+
+    dense, *compressed = agreed(run_ranks(2, main))
+    for result in compressed:
+        assert distance(result, dense) < 2e-3
+
+
+def test_the_first_pass_of_a_static_graph_ends_like_any_other():
+    def main():
+        results = []
+        for static_graph in (False, True):
+            fabric = launched(make_strategy("fabric", compression=lockstep.PowerSGD(2, 0), static_graph=static_graph))
+            model = fabric.setup(Model(Job(spoilt=(0,))))
+            for index in range(3):
+                model.zero_grad()
+                fabric.backward(model(index))
+            results.append((gradients(model), compressor_of(model).state_dict()))
+        torch.testing.assert_close(*results, rtol=0, atol=0)
+
+    run_ranks(2, main)
+
+
+def test_an_inf_in_a_parameter_kept_whole_leaves_the_state_clean():
+    def main():
+        bare = Model(PLAIN)
+        options = {"device_mesh": (2, 2), "ignored_modules": [bare.extra], "compression": lockstep.PowerSGD(2, 0)}
+        fabric = launched(make_strategy("fabric", "HYBRID_SHARD", **options))
+        model, optimizer = fabric.setup(bare, bare.configure_optimizers())
+        fabric.backward(model(0))
+        residuals = compressor_of(model).residuals
+        before = copy.deepcopy(residuals)
+        assert {"extra.weight", "blocks.0.0.weight"} <= before.keys()
+        fabric.save("a.ckpt", {"model": model, "optimizer": optimizer})
+        for layer in (bare.extra, bare.blocks[0][0]):  # and one in a single shard leaves the whole ones' state clean
+            model.zero_grad()
+            with layer.register_forward_hook(lambda layer, inputs, output: output + SpoilLastRow.apply(layer.weight)):
+                fabric.backward(model(1))
+            assert distance(residuals, before) == 0
+        fabric.backward(model(2))
+        fabric.load("a.ckpt", {"model": model, "optimizer": optimizer})
+        assert distance(residuals, before) == 0
+
+    run_ranks(4, main)
+
+
 class Signs(lockstep.Compressor):
     def all_reduce(self, gradients, group):
         for gradient in gradients.values():
@@ -186,6 +267,26 @@ def test_a_users_own_class_and_the_modes_that_are_refused():
                     train(front, make_strategy(front, mode, compression=compression), PLAIN)
 
     run_ranks(2, main)
+
+
+def test_a_users_class_cannot_lose_its_work_in_silence():
+    class Assigning(lockstep.Compressor):
+        def all_reduce(self, gradients, group):
+            gradients["weight"] = torch.zeros(2)
+
+    class Returning(lockstep.Compressor):
+        def all_reduce(self, gradients, group):
+            return gradients
+
+    for compressor, message in [(Assigning(), "item assignment"), (Returning(), "Returning.all_reduce must write")]:
+        flat, group = torch.ones(2), Group([0, 1], 0, None, None, CommStats())
+        with pytest.raises(TypeError, match=message):
+            Averager(compressor).all_reduce(flat, {"weight": flat}, group)
+
+    compressor = Signs()
+    compressor.residuals["weight"] = flat
+    assert compressor.residuals.keys() == {"weight"}
+    compressor.residuals = {}
 
 
 def test_communication_overlaps_the_backward_pass():

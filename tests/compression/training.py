@@ -56,7 +56,7 @@ class Model(L.LightningModule):
             if index not in self.job.idle:
                 hidden = hidden + self.extra(hidden)
             if index in self.job.spoilt and rank() == world_size() - 1:
-                hidden = hidden + _SpoilLastRow.apply(self.extra.weight)
+                hidden = hidden + SpoilLastRow.apply(self.extra.weight)
             return (self.head(hidden) - inputs[:, :2]).square().mean() * (index not in self.job.zero)
 
     def training_step(self, index):
@@ -67,7 +67,7 @@ class Model(L.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.1, momentum=0.5)
 
 
-class _SpoilLastRow(torch.autograd.Function):
+class SpoilLastRow(torch.autograd.Function):
     @staticmethod
     def forward(context, weight):
         return weight.new_zeros(())

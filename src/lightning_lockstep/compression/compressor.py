@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor
@@ -21,7 +22,8 @@ class Compressor(ABC):
         """Replace each gradient, in place, by its mean over `group`, with the same bits on every rank.
 
         `gradients` are some of the module's, of one dtype, by parameter name. Which ones come together may change from
-        step to step. Under HYBRID_SHARD they are this rank's rows, and may be empty.
+        step to step. Under HYBRID_SHARD they are this rank's rows, and may be empty. Parameters that FSDP keeps whole
+        come whole, with all ranks as `group`.
         """
 
     def reduce_scatter(self, output: Tensor, input: Tensor, group: Group) -> None:
@@ -41,7 +43,7 @@ class Compressor(ABC):
     def end_backward(self, unused: Collection[str]) -> None:  # noqa: B027
         """All its gradients are reduced. No rank had one for the names in `unused`: their results are dropped."""
 
-    @property
+    @cached_property
     def residuals(self) -> dict[str, Tensor]:
         """The live error feedback by parameter name, shaped like this rank's gradients. Checkpoints read and fill it.
 

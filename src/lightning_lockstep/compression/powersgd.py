@@ -65,6 +65,7 @@ class PowerSGD(Compressor):
         self.factor_dtype, self.seed = factor_dtype, seed
         self._steps = 0
         self._residuals, self._directions = Ledger(), Ledger()
+        self.residuals = self._residuals.committed
         self._noise: dict[str, Tensor] = {}
         self._loss_scale: Tensor | None = None
         # For each gradient of this backward pass, values that are finite only if its result is.
@@ -72,11 +73,12 @@ class PowerSGD(Compressor):
         self._sees_all_ranks = True
 
     def __repr__(self) -> str:
-        options = ", ".join(f"{name}={value!r}" for name, value in vars(self).items() if not name.startswith("_"))
+        names = ("rank", "warmup_steps", "min_compression", "factor_dtype", "seed")
+        options = ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
         return f"{type(self).__name__}({options})"
 
     def begin_backward(self, loss_scale: Tensor | None) -> None:
-        self._loss_scale = loss_scale
+        self._loss_scale, self._sees_all_ranks = loss_scale, True
         # A backward pass that raised has left these behind.
         self._witnesses.clear()
         self._residuals.discard()
@@ -100,7 +102,7 @@ class PowerSGD(Compressor):
             self._reduce(matrices, [as_real(gradient) for gradient in whole.values()], scale, group)
         if self._steps >= self.warmup_steps or self.residuals:
             self._witnesses += [(name, as_real(gradient).flatten().clone()) for name, gradient in whole.items()]
-            self._sees_all_ranks = group.size == current_world().size
+            self._sees_all_ranks &= group.size == current_world().size
 
     @torch.no_grad()
     def end_backward(self, unused: Collection[str]) -> None:
@@ -117,10 +119,6 @@ class PowerSGD(Compressor):
         self._residuals.commit(valid, unused)
         self._directions.commit(valid, unused)
         self._witnesses.clear()
-
-    @property
-    def residuals(self) -> dict[str, Tensor]:
-        return self._residuals.committed
 
     def state_dict(self) -> dict[str, Any]:
         return {"steps": self._steps, "directions": {name: q.clone() for name, q in self._directions.committed.items()}}

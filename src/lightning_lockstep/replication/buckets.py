@@ -1,6 +1,6 @@
 """The communication hook that averages DDP's buckets by our transports and compressors."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import torch
@@ -26,17 +26,26 @@ class Buckets:
         self._names = {id(parameter): name for name, parameter in parameters.items()}
         self._process_group, self._averager, self._safeguards = process_group, averager, safeguards
         self._unfinished: list[tuple[Callable[[], None], torch.futures.Future[Tensor], Tensor]] = []
-        self._has_met = False
+        self._has_met = self._has_begun = self._is_late = False
         self._stream: torch.Stream | None = None
 
     def average(self, bucket: Bucket) -> torch.futures.Future[Tensor]:
+        self._has_begun = True
         future: torch.futures.Future[Tensor] = torch.futures.Future()
         self._unfinished.append((self._start(bucket), future, bucket.buffer()))
         if bucket.is_last():
-            self.finish()
+            self._complete()
+            if self._is_late:
+                self._is_late = False
+                self._averager.end()
         return future
 
     def finish(self) -> None:
+        """The backward pass is ending. With a static graph, the first one's buckets come only after that."""
+        self._is_late = not self._has_begun
+        self._complete()
+
+    def _complete(self) -> None:
         unfinished, self._unfinished = self._unfinished, []
         try:
             for complete, future, buffer in unfinished:
@@ -51,12 +60,7 @@ class Buckets:
         if buffer.is_sparse:
             return partial(self._after_meeting, partial(average_sparse, buffer, self._process_group))
         group = current_world().group(buffer.device, self._process_group)
-        views = {}
-        if self._averager.compressor is not None:
-            for parameter, view in zip(bucket.parameters(), bucket.gradients(), strict=True):
-                # A bucket holds a channels_last gradient in memory order.
-                strides = torch.empty_like(parameter, device="meta").stride()
-                views[self._names[id(parameter)]] = view.as_strided(parameter.shape, strides)
+        views = {} if self._averager.compressor is None else self._gradients(buffer, bucket.parameters())
         self._averager.begin()
         job = partial(self._averager.all_reduce, buffer, views, group)
         if buffer.device.type != "cpu":
@@ -66,6 +70,14 @@ class Buckets:
             return partial(self._after_meeting, job)
         self._meet()
         return group.start("all_reduce", job).wait
+
+    def _gradients(self, buffer: Tensor, parameters: Sequence[Tensor]) -> dict[str, Tensor]:
+        """The bucket's own `gradients()` garble channels_last ones, and cover only half of a complex bucket."""
+        parts = buffer.view(parameters[0].dtype).split([parameter.numel() for parameter in parameters])
+        return {
+            self._names[id(p)]: part.as_strided(p.shape, torch.empty_like(p, device="meta").stride())
+            for p, part in zip(parameters, parts, strict=True)
+        }
 
     def _after_meeting(self, job: Callable[[], None]) -> None:
         self._meet()

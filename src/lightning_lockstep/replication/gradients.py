@@ -4,6 +4,7 @@ import contextlib
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import partial
+from types import MappingProxyType
 
 import torch
 import torch.distributed as dist
@@ -100,18 +101,21 @@ class Averager:
             group.all_reduce(flat, "mean")
             return
         with _counting(group, group.all_reduce_bytes(flat.nbytes)):
-            self.compressor.all_reduce(views, group)
+            _in_place(self.compressor.all_reduce, MappingProxyType(views), group)
 
     def reduce_scatter(self, output: Tensor, input: Tensor, group: Group) -> None:
         if self.compressor is None or not self.compressor.scatters:
             group.reduce_scatter(output, input, "mean")
             return
         with _counting(group, output.nbytes * (group.size - 1)):
-            self.compressor.reduce_scatter(output, input, group)
+            _in_place(self.compressor.reduce_scatter, output, input, group)
 
     @torch.no_grad()
     def average(self, parameters: Mapping[str, nn.Parameter], group: Group, compress: bool = True) -> None:
-        """Average gradients outside any bucket or unit. A rank that lacks one counts it as zero."""
+        """Average gradients outside any bucket or unit. A rank that lacks one counts it as zero.
+
+        The compressor gets them whatever `compress` says: an inf among them voids its work on the others too.
+        """
         names = {}
         gradients = []
         for name, parameter in parameters.items():
@@ -124,17 +128,20 @@ class Averager:
                 names[id(parameter.grad)] = name
         for bundle in bundles(gradients):
             flat = torch.cat([gradient.reshape(-1) for gradient in bundle])
-            if compress:
-                parts = zip(bundle, flat.split([gradient.numel() for gradient in bundle]), strict=True)
-                self.begin()
-                self.all_reduce(flat, {names[id(grad)]: part.view(grad.shape) for grad, part in parts}, group)
-            else:
-                group.all_reduce(flat, "mean")
+            parts = zip(bundle, flat.split([gradient.numel() for gradient in bundle]), strict=True)
+            self.begin()
+            self.all_reduce(flat, {names[id(grad)]: part.view(grad.shape) for grad, part in parts}, group)
             unbundle(flat, bundle)
 
 
 def average_sparse(gradient: Tensor, process_group: dist.ProcessGroup | None) -> None:
     dist.all_reduce(gradient.div_(dist.get_world_size(process_group)), group=process_group)
+
+
+def _in_place(method: Callable[..., object], *arguments: object) -> None:
+    """A mean that is handed back instead would leave each rank training on its own gradient."""
+    if method(*arguments) is not None:
+        raise TypeError(f"{method.__qualname__} must write its result in place, as `copy_` does, and return None.")
 
 
 @contextlib.contextmanager
