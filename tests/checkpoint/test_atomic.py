@@ -91,7 +91,8 @@ def test_a_kill_at_every_step_of_relinking_and_removing(tmp_path):
 
 
 def _save_until_killed(path, form, background, victim, delay):
-    save(sharded(version(0, rows=20_000)), path, form)
+    save(sharded(version(0, rows=20_000)), path, form, background)
+    wait_for_saves()  # the ranks are connected by now: no watch is there to end a rendezvous with a dead one
     assert rank() or os.listdir(path.parent) == [path.name]
     if rank() == victim:
         threading.Timer(delay, os.kill, (os.getpid(), signal.SIGKILL)).start()

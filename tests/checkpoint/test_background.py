@@ -13,7 +13,7 @@ from lightning_lockstep.checkpoint.background import writer
 from lightning_lockstep.checkpoint.pieces import piece_of
 from lightning_lockstep.comm import current_world
 from tests.checkpoint.helpers import FORMS, assert_same, save, sharded, version
-from tests.support.ranks import run_ranks
+from tests.support.ranks import launch, run_ranks
 from tests.support.training import make_fabric
 
 
@@ -82,6 +82,12 @@ def test_an_error_surfaces_at_the_next_save_on_every_rank(tmp_path):
     (tmp_path / "file").touch()
     run_ranks(2, _fail_and_save_again, tmp_path)
     assert_same(load_checkpoint(tmp_path / "b"), version(2))
+
+
+def test_an_error_that_nobody_waited_for_fails_forked_ranks(tmp_path):
+    (tmp_path / "file").touch()
+    for outcome in launch(2, save, version(1), tmp_path / "file" / "a", "full", True):
+        assert (outcome.error, outcome.exit_code) == (None, 1) and "The last checkpoint was not saved" in outcome.output
 
 
 @pytest.mark.slow

@@ -1,7 +1,7 @@
 """The one thread in which a process writes checkpoints. Jobs run in order, and none runs after one has failed."""
 
-import atexit
 import logging
+import multiprocessing.util
 import os
 import sys
 import weakref
@@ -28,7 +28,6 @@ class Writer:
     def __init__(self) -> None:
         self.reset()
         os.register_at_fork(after_in_child=self.reset)
-        atexit.register(self._fail_exit)
 
     def reset(self) -> None:
         # Python waits for an executor's thread before it exits.
@@ -37,6 +36,7 @@ class Writer:
         self._teams: weakref.WeakKeyDictionary[World, Group] = weakref.WeakKeyDictionary()
         self._snapshot = Snapshot()
         self.error: BaseException | None = None
+        self._finalizer: object = None
 
     def team(self, foreground: Group) -> Group:
         """The same ranks, on connections that the training thread does not use."""
@@ -68,6 +68,8 @@ class Writer:
                 log.error(f"A checkpoint job in the background failed: {error}")
                 self.error = error
 
+        # Unlike atexit, this runs in ranks that multiprocessing started too. They forget their parent's finalizers.
+        self._finalizer = self._finalizer or multiprocessing.util.Finalize(None, self._fail_exit, exitpriority=-1)
         self._jobs = [*(job for job in self._jobs if not job.done.done()), _Job(path, self._thread.submit(run))]
 
     def is_writing(self, path: str) -> bool:
@@ -85,6 +87,7 @@ class Writer:
             job.done.result()
 
     def _fail_exit(self) -> None:
+        self._finish()
         if self.error is not None:
             print(f"The last checkpoint was not saved: {self.error}", file=sys.stderr, flush=True)
             sys.stdout.flush()

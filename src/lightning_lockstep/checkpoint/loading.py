@@ -40,11 +40,18 @@ def open_checkpoint(path: Path, team: Group, weights_only: bool | None) -> Any:
     with contextlib.ExitStack() as stack:
         near = together(team, doing, lambda: stack.enter_context(at_hand(source)))
         _refuse_mixtures(near, team)
-        # Ranks that read the same bytes share the checking. Each host may have its own copy of a single file.
-        seen = agree(team, doing, lambda: (near.path, None if near.is_folder() else socket.gethostname()))
+        # Ranks that read the same bytes share the checking.
+        seen = agree(team, doing, lambda: (near.path, _which_copy(near)))
         peers = [rank for rank, theirs in enumerate(seen) if theirs == seen[team.rank]]
         together(team, doing, lambda: verify(near, no_progress, peers.index(team.rank), len(peers)))
         return together(team, doing, lambda: read(near, weights_only))
+
+
+def _which_copy(source: Location) -> object:
+    """Each host may have its own. A folder that hosts share has one inode, which spares each reading all of it."""
+    if not source.is_folder():
+        return socket.gethostname()
+    return os.stat(source.path).st_ino if source.is_local else None
 
 
 def _refuse_mixtures(source: Location, team: Group) -> None:

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from lightning_lockstep.agreement import meet
 from lightning_lockstep.checkpoint.format import CheckpointError
 from lightning_lockstep.comm import CommStats, Group, LockstepError, World, current_world, name_ranks
-from lightning_lockstep.comm.health import Health
+from lightning_lockstep.comm.health import Health, LinkError
 from lightning_lockstep.comm.network import Network
 
 T = TypeVar("T")
@@ -33,14 +33,18 @@ def assemble(call: str) -> Group:
 
 def apart(world: World) -> Group:
     """All ranks, on connections that outlive a failure of the world: an exception must not cost a save under way."""
-    ranks = range(world.size)
-    _, gloo = world.new_gloo("checkpoint", ranks)
-    return Group(ranks, world.rank, Network(gloo, ranks, ranks), Health(), world.stats)
+    ranks, health = range(world.size), Health()
+    health.call = "a background save"
+    try:
+        _, gloo = world.new_gloo("checkpoint", ranks)
+    except RuntimeError as error:
+        raise world.health.link_error(LinkError(f"The ranks could not connect to save: {error}")) from None
+    return Group(ranks, world.rank, Network(gloo, ranks, ranks), health, world.stats)
 
 
 def on_rank_0_alone(world: World, action: Callable[[], None]) -> None:
     """For a world that has failed. The other ranks wait, since a launcher kills all ranks once one has exited."""
-    store = world.process_group.get_group_store()  # type: ignore[attr-defined]
+    store = world.process_group.get_group_store()
 
     def count(name: object, step: int = 0) -> int:
         with contextlib.suppress(RuntimeError):  # the store has gone, and rank 0 with it
