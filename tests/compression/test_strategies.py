@@ -7,6 +7,8 @@ from dataclasses import replace
 import lightning as L
 import pytest
 import torch
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader
 
 import lightning_lockstep as lockstep
@@ -245,6 +247,33 @@ def test_an_inf_in_a_parameter_kept_whole_leaves_the_state_clean():
         assert distance(residuals, before) == 0
 
     run_ranks(4, main)
+
+
+def test_an_idle_parameter_gets_its_residual_once():
+    def main():
+        options = {"find_unused_parameters": True, "gradient_as_bucket_view": True}
+        fabric = launched(make_strategy("fabric", compression=lockstep.PowerSGD(1, 0), **options))
+        bare = Model(Job(idle=(2,)))
+        model, owed = fabric.setup(bare), []
+        for index in range(3):
+            model.zero_grad(set_to_none=False)
+            fabric.backward(model(index))
+            owed.append(fabric.all_reduce(compressor_of(model).residuals["extra.weight"].clone(), reduce_op="sum"))
+        torch.testing.assert_close(bare.extra.weight.grad + owed[2], owed[1], rtol=0, atol=1e-7)
+
+    run_ranks(2, main)
+
+
+def test_replicas_out_of_the_compressors_reach_are_refused():
+    def main():
+        fabric = launched(make_strategy("fabric", "HYBRID_SHARD", device_mesh=(2, 1), compression=POWERSGD))
+        mesh = init_device_mesh("cpu", (2, 1), mesh_dim_names=("replicas", "shards"))
+        with pytest.raises(ValueError, match="2-D mesh"):
+            fabric.setup(fully_shard(Model(PLAIN), mesh=mesh))
+        fabric.backward(fabric.setup(fully_shard(Model(PLAIN), mesh=mesh["shards"]))(0))
+        assert fabric.strategy.comm_stats.compressed_gradient_bytes
+
+    run_ranks(2, main)
 
 
 class Signs(lockstep.Compressor):

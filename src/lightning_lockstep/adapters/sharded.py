@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 
 from lightning_lockstep.adapters.base import Strategy
 from lightning_lockstep.agreement import Safeguards, together
@@ -114,6 +115,13 @@ class Sharded(Strategy):
         autocast_dtype = AUTOCAST_DTYPES.get(self._precision_in_use.precision)
         precision = Precision.resolve(self._options.mixed_precision, autocast_dtype)
         model = shard_with(module, self._options, self._mesh, precision, self._safeguards, self._splits_root(module))
+        if self._compressor is not None and any(
+            isinstance(p, DTensor) and p.device_mesh.ndim > 1 for p in module.parameters()
+        ):
+            raise ValueError(
+                "compression cannot reach the replicas of a module that fully_shard has put on a 2-D mesh. Give "
+                "fully_shard the mesh's last dimension only, or leave the sharding to this strategy."
+            )
         model.safeguards = self._safeguards
         model.reducer.averager = self._averager_for(module)
         return module

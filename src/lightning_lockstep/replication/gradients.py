@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from lightning_lockstep.agreement.models import bundles, unbundle
 from lightning_lockstep.comm import Group
 from lightning_lockstep.compression import Compressor, make_compressor
+from lightning_lockstep.compression.casts import Cast
 
 
 class UsageTracker:
@@ -84,6 +85,11 @@ class Averager:
     def compresses_scatters(self) -> bool:
         return self.compressor is not None and self.compressor.scatters
 
+    @property
+    def needs_turns(self) -> bool:
+        """Whether a scatter must wait for an all-reduce in the background. A cast has no state to share."""
+        return self.compresses_scatters and not isinstance(self.compressor, Cast)
+
     def begin(self) -> None:
         """Call before each reduction. Only a backward pass's first call does anything."""
         if self.compressor is not None and not self.begun:
@@ -111,11 +117,8 @@ class Averager:
             _in_place(self.compressor.reduce_scatter, output, input, group)
 
     @torch.no_grad()
-    def average(self, parameters: Mapping[str, nn.Parameter], group: Group, compress: bool = True) -> None:
-        """Average gradients outside any bucket or unit. A rank that lacks one counts it as zero.
-
-        The compressor gets them whatever `compress` says: an inf among them voids its work on the others too.
-        """
+    def average(self, parameters: Mapping[str, nn.Parameter], group: Group) -> None:
+        """Average gradients outside any bucket or unit. A rank that lacks one counts it as zero."""
         names = {}
         gradients = []
         for name, parameter in parameters.items():

@@ -110,7 +110,7 @@ class Reducer:
             self.averager.all_reduce(output, views, group)
 
         # One compressor serves both groups, and is promised one call at a time.
-        if self.averager.compresses_scatters and scatter is not None:
+        if self.averager.needs_turns and scatter is not None:
             self._in_background = False
         if scatter is not None and not (self._in_background and group.overlaps):
             scatter.wait()
