@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import lightning_lockstep as lockstep
-from tests.support.ranks import rank, run_ranks
+from tests.support.ranks import launch, rank, run_ranks
 from tests.support.training import (
     Block,
     Net,
@@ -222,6 +222,33 @@ def test_in_fabric(kind):
         return weights(net), weights(copied)
 
     assert_like_one_process(2, work)
+
+
+@pytest.mark.parametrize(("kind", "shared_memory"), [("ddp", True), ("fsdp", True), ("fsdp", False)])
+def test_training_goes_on_after_a_backward_pass_ran_out_of_memory(kind, shared_memory):
+    def fail(gradient):
+        raise MemoryError
+
+    def work(syncs):
+        fabric, net = make_fabric(kind, {"shared_memory": shared_memory}), seeded(Net)
+        model, optimizer = fabric.setup(net, sgd(net.parameters()))
+        for index, (x, y, _) in enumerate(batches()):
+            optimizer.zero_grad()
+            if index % 2:
+                with fabric.no_backward_sync(model, enabled=not syncs):
+                    fabric.backward((model(x) - y).square().mean())
+                optimizer.step()
+                continue
+            hook = net.blocks[0].up.register_forward_hook(lambda _, args, output: output.register_hook(fail) and None)
+            with hook, fabric.no_backward_sync(model, enabled=not syncs), pytest.raises(MemoryError):
+                fabric.backward(model(x).sum())
+        return weights(net)
+
+    assert_like_one_process(2, work, False)
+    if kind == "fsdp":
+        assert_like_one_process(2, work, True)
+    else:
+        assert all("run backward under no_sync" in outcome.error for outcome in launch(2, work, True))
 
 
 def test_lbfgs_and_parameters_of_each_ranks_own_under_ddp():

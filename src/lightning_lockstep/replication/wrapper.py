@@ -118,7 +118,12 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
 
     @torch_compat.never_compiled
     def _before_forward(self) -> None:
-        self._end_is_queued = False  # an exception may have cut the last backward pass short
+        if self._end_is_queued and self._armed and not torch_compat.in_backward():
+            raise RuntimeError(
+                "The last backward pass raised an exception, and DDP cannot take back the gradients that it had begun "
+                "to send. To go on after such errors, run backward under no_sync: the optimizer step averages then."
+            )
+        self._end_is_queued = False
         if self._buffers_may_differ:
             self.sync_buffers()
         if torch.is_grad_enabled():
@@ -176,7 +181,10 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
         for name in earlier.keys() - used.keys():
             self._bucketed[name].grad = earlier[name]
         self.averager.average({name: p for name, p in used.items() if name not in self._bucketed}, self._group())
-        self.averager.end(self._bucketed.keys() - used.keys())
+        dropped = self._bucketed.keys() - used.keys()
+        if self._torch_finds_unused and self.gradient_as_bucket_view:  # a view gets the result, used or not
+            dropped = {name for name in dropped if self._bucketed[name].grad is None}
+        self.averager.end(dropped)
         self._usage.clear()
 
     def _feed_zeros(

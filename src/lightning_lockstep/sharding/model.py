@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
-from lightning_lockstep.agreement import Safeguards, sync_buffers, used_anywhere
+from lightning_lockstep.agreement import Safeguards, meet, sync_buffers, used_anywhere
 from lightning_lockstep.agreement.meeting import offer
 from lightning_lockstep.comm import current_world
 from lightning_lockstep.replication import Averager, UsageTracker
@@ -89,7 +89,7 @@ class ShardedModel:
             used_here = self._whole.unsynced()
             flags = used_anywhere("averaging the parameters kept whole", [name in used_here for name in trainable])
             used = {name: trainable[name] for name, is_used in zip(trainable, flags, strict=True) if is_used}
-            self.averager.average(used, current_world().group(self.mesh.device), compress=False)
+            self.averager.average(used, current_world().group(self.mesh.device))
             self._whole.clear()
         self.averager.end()
 
@@ -122,6 +122,14 @@ class ShardedModel:
         for unit in self.units:
             unit.fsdp.forget_pass()
         self.free_gathered()
+
+    def abandon_backward(self) -> None:
+        meet("going on after a backward pass that raised")
+        self.reducer.wait()
+        self.averager.begun = False
+        self.forget_pass()
+        for unit in self.units:
+            unit.drop_unseen_gradients()
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:

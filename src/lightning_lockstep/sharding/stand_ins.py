@@ -29,6 +29,12 @@ class StandIns:
             self._zeros.setdefault(index, None)
             when_cleared(parameter.grad, partial(self._fsdp.drop_gradient, index))
 
+    def drop_others(self) -> None:
+        """Drop the hidden gradients that nothing stands in for, which no `zero_grad` could have reached."""
+        for index in range(len(self._fsdp.parameters)):
+            if index not in self._zeros:
+                self._fsdp.drop_gradient(index)
+
     def remove(self) -> None:
         placed, self._zeros = self._zeros, {}
         for index, zeros in placed.items():

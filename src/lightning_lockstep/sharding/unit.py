@@ -139,6 +139,10 @@ class Unit:
             if showed_gathered:
                 self.module.unshard()
 
+    def drop_unseen_gradients(self) -> None:
+        if self.services and self.fsdp.was_ever_gathered:
+            self._stand_ins.drop_others()
+
     def held_back(self) -> list[nn.Parameter]:
         """The parameters whose gradients wait for the end of no-sync."""
         return (
@@ -167,6 +171,8 @@ class Unit:
         if torch_compat.in_backward():  # recomputation
             return
         if self._depth == 0:
+            if self.fsdp.backward_is_unfinished:  # it raised, and the user's loop went on
+                self.model.abandon_backward()
             if not self._suspended and not self._shows_gathered:
                 self._check_shards()
             self._was_gathered, self._handled = self.fsdp.is_gathered, sys.exc_info()[1]

@@ -104,6 +104,10 @@ class FsdpUnit:
         return bool(self._group._training_state == TrainingState.PRE_BACKWARD)
 
     @property
+    def backward_is_unfinished(self) -> bool:
+        return bool(self._state._state_ctx.post_backward_final_callback_queued)
+
+    @property
     def gathered_parameters(self) -> list[nn.Parameter]:
         return [param._unsharded_param for param in self._params]
 
