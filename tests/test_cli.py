@@ -73,6 +73,7 @@ def test_safetensors_of_every_kind(run):
         ("inspect sharded.ckpt/manifest.json", "is not a checkpoint"),
         ("consolidate sharded.ckpt full.ckpt", "pass --force"),
         ("consolidate sharded.ckpt sharded.ckpt", "is a folder. Name a file"),
+        ("consolidate sharded.ckpt new/", "such as new/model.safetensors"),
         ("consolidate full.ckpt a.ckpt --strip-prefix layer", "ends in .safetensors"),
         ("consolidate full.ckpt a.safetensors --strip-prefix model", "They begin with: layer"),
         ("consolidate full.ckpt a.safetensors --key model", "There are: state_dict"),
@@ -83,6 +84,10 @@ def test_errors_are_one_plain_line(run, command, message):
     error = run(command, code=1)
     assert error.startswith("lockstep: error: ") and message in error and error.count("\n") == 1
     assert sorted(os.listdir()) == ["full.ckpt", "sharded.ckpt"]
+
+
+def test_another_zip_file_is_no_checkpoint(run):
+    assert "other.zip is not a checkpoint" in run(f"verify {shutil.make_archive('other', 'zip', FIXTURES)}", code=1)
 
 
 def test_objects_need_trust(run):

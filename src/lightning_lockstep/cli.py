@@ -89,10 +89,10 @@ def _inspect(arguments: argparse.Namespace) -> None:
 
 def _consolidate(arguments: argparse.Namespace) -> None:
     output = Location.of(arguments.output)
-    weights_alone = output.path.endswith(".safetensors")
+    weights_alone = output.path.lower().endswith(".safetensors")
     if not weights_alone and (arguments.strip_prefix or arguments.key):
         raise CheckpointError("--strip-prefix and --key need an output that ends in .safetensors.")
-    if output.is_folder():
+    if output.is_folder() or arguments.output.endswith("/"):
         raise CheckpointError(f"{output.name} is a folder. Name a file, such as {(output / 'model.safetensors').name}.")
     if output.exists() and not arguments.force:
         raise CheckpointError(f"{output.name} exists. Choose another name, or pass --force.")
@@ -202,4 +202,6 @@ def _explain(error: Exception, arguments: argparse.Namespace) -> str:
         )
     if isinstance(error, OSError) and error.strerror:
         return error.strerror + (f": {error.filename}" if error.filename else "")
-    return str(error) if isinstance(error, CheckpointError) else f"{type(error).__name__}: {error}"
+    if isinstance(error, CheckpointError):
+        return str(error)
+    return f"Could not handle {arguments.checkpoint}. {type(error).__name__}: {error}"

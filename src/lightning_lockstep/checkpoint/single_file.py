@@ -94,6 +94,8 @@ def verify(file: Location, progress: Progress) -> int | None:
             raise CheckpointError(f"{file.name} is not a checkpoint, or is damaged: it does not begin like one.")
         try:
             with zipfile.ZipFile(stream) as archive:
+                if not any(name.endswith("/data.pkl") for name in archive.namelist()):
+                    raise CheckpointError(f"{file.name} is not a checkpoint, or is damaged: it has no data.pkl.")
                 if _VERSION_RECORD not in archive.namelist():
                     check_records(archive, lambda done: progress(done, size))
                     return None
