@@ -126,6 +126,8 @@ def _environment(rank, size, nodes, port):
 
 
 def _leave_cluster(rank):
+    # It stands for a user's fresh process. A CUDA build marks it, if pytest's looked for a GPU and found no driver.
+    torch.cuda._is_in_bad_fork = lambda: False
     for name in _environment(0, 1, 1, 0).keys() - {"GLOO_SOCKET_IFNAME", "OMP_NUM_THREADS"}:
         del os.environ[name]
 

@@ -155,14 +155,14 @@ class FsdpUnit:
     @contextlib.contextmanager
     def ignoring_module_parameters(self) -> Iterator[None]:
         """FSDP2 takes over whatever is on the modules at its first forward pass, and after `load_state_dict`."""
-        fresh = [param for param in self._params if "reset_sharded_param" not in vars(param)]
-        for param in fresh:
-            param.reset_sharded_param = lambda: None
-        try:
+        # Since torch 2.14 a forward pass also looks at the gathered weights, even where there never were any.
+        stand_ins = {"reset_sharded_param": lambda: None, "_unsharded_param": torch.empty(0)}
+        with contextlib.ExitStack() as stack:
+            for param in self._params:
+                for name in stand_ins.keys() - vars(param).keys():
+                    setattr(param, name, stand_ins[name])
+                    stack.callback(delattr, param, name)
             yield
-        finally:
-            for param in fresh:
-                del param.reset_sharded_param
 
     def adopt_module_parameters(self) -> None:
         """Take over the DTensors that are on the modules now."""
