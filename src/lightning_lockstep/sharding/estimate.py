@@ -94,7 +94,4 @@ def _sharded(
         kept += shards * gathered * stays
         # In a unit's backward pass: its weights, the next unit's as they arrive, its gradients and their packed copy.
         busiest = max(busiest, shards * (gathered * (1 if stays else 2) + 2 * reduced))
-    # What is kept gathered is let go as the gradients arrive, so only the larger of the two counts.
-    gradients = sum(p.nbytes for ps in plan.units.values() for p in ps if p.requires_grad) // shards
-    root_kept = kept if options.reshards_after_forward else max(0, kept - gradients)
-    return Needs(state, state + root_kept + busiest, sent)
+    return Needs(state, state + kept + busiest, sent)

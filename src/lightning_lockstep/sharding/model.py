@@ -20,6 +20,7 @@ from lightning_lockstep.sharding.precision import Precision
 from lightning_lockstep.sharding.tensor import ShardedTensor
 from lightning_lockstep.sharding.traffic import Reducer
 from lightning_lockstep.sharding.unit import Unit, unit_of
+from lightning_lockstep.torch_compat import SpareMemory
 
 
 class ShardedModel:
@@ -32,6 +33,7 @@ class ShardedModel:
         self.root, self.options, self.precision, self.mesh = root, options, precision, mesh
         self.safeguards = Safeguards()
         self.reducer = Reducer(Averager(None), mesh.replica_group)
+        self.spare_memory = SpareMemory()
         self.units: list[Unit] = []
         names = {id(parameter): name for name, parameter in root.named_parameters()}
         sharded = set(sharded_modules(root))

@@ -11,7 +11,7 @@ from torch import Tensor
 from lightning_lockstep.comm import Group, Pending, current_world
 from lightning_lockstep.replication import Averager
 from lightning_lockstep.sharding.layout import like
-from lightning_lockstep.torch_compat import local_tensor
+from lightning_lockstep.torch_compat import has_other_users, local_tensor
 
 _JOBS_AHEAD = 2
 
@@ -51,6 +51,7 @@ class Reducer:
         self._scatter: Pending | None = None
         self._layout: list[tuple[str, torch.Size, int]] = []
         self._in_background = False
+        self._outputs: dict[int, Tensor] = {}
 
     def prepare(self, layout: list[tuple[str, torch.Size, int]], in_background: bool) -> None:
         """`layout` gives the name, shard shape and padded size of each gradient in the coming reduction."""
@@ -84,7 +85,7 @@ class Reducer:
     ) -> None:
         """Do FSDP2's whole reduction, from the gradients where they lie."""
         sizes = [padded for _, _, padded in self._layout]
-        output = local_tensor(parameters[0]).new_empty(sum(sizes))
+        output = self._output_for(parameters[0], sum(sizes))
         parts = output.split(sizes)
         group.reduce_scatter_each(parts, gradients, "mean")
         if has_replicas:
@@ -95,6 +96,15 @@ class Reducer:
                 parameter.grad = like(parameter, shard)
             else:
                 local_tensor(parameter.grad).add_(shard)
+
+    def _output_for(self, first: Tensor, size: int) -> Tensor:
+        """The unit's last one, if its gradients are gone. A new one each step would fragment the heap."""
+        if first.grad is not None:
+            return local_tensor(first).new_empty(size)
+        output = self._outputs.get(id(first))
+        if output is None or len(output) != size or has_other_users(output):
+            output = self._outputs[id(first)] = local_tensor(first).new_empty(size)
+        return output
 
     def all_reduce(self, output: Tensor) -> None:
         group, scatter, layout = self._replica_group(), self._scatter, self._layout

@@ -260,7 +260,7 @@ class Unit:
             self._meet_for_gather()
         with _outside_inference_mode(), torch_compat.without_subclass_hooks():
             if is_due:
-                self.fsdp.gather_with(self._group.all_gather_each, self._group.size)
+                self.fsdp.gather_with(self._group.all_gather_each, self._group.size, self.model.spare_memory)
             finish()
             if was_gathered and not self._shows_gathered:
                 self.fsdp.show_gathered()

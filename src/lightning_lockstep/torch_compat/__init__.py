@@ -8,6 +8,7 @@ from lightning_lockstep.torch_compat.core import (
     after_backward,
     full_precision_classes,
     has_forward_hooks,
+    has_other_users,
     hide_fsdp_from_generate,
     ignored_by_ddp,
     in_backward,
@@ -26,7 +27,7 @@ from lightning_lockstep.torch_compat.core import (
     wrap_local,
     write_count,
 )
-from lightning_lockstep.torch_compat.fsdp import FsdpUnit, copy_without_fsdp
+from lightning_lockstep.torch_compat.fsdp import FsdpUnit, SpareMemory, copy_without_fsdp
 from lightning_lockstep.torch_compat.storage import (
     WRAPPED_MODULE_NAMES,
     StorageInfo,
@@ -41,6 +42,7 @@ __all__ = [
     "DistributedDataParallel",
     "FsdpUnit",
     "InstanceNorm",
+    "SpareMemory",
     "StorageInfo",
     "after_backward",
     "copy_module_versions",
@@ -48,6 +50,7 @@ __all__ = [
     "describe_storage",
     "full_precision_classes",
     "has_forward_hooks",
+    "has_other_users",
     "hide_fsdp_from_generate",
     "ignored_by_ddp",
     "in_backward",

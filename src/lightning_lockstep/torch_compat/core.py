@@ -91,6 +91,11 @@ def share_gradient_hooks(source: Tensor, target: Tensor, after_accumulation: boo
         target._post_accumulate_grad_hooks = source._post_accumulate_grad_hooks
 
 
+def has_other_users(tensor: Tensor) -> bool:
+    """Whether any other tensor shares its memory. The tensor and its Python storage object count two."""
+    return bool(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2)
+
+
 def is_view(tensor: Tensor) -> bool:
     return tensor._is_view()
 

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import functools
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, cast
 
@@ -13,6 +13,29 @@ from torch.distributed._composable.contract import REGISTRY_KEY, STATE_KEY
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 from torch.distributed.tensor import Shard
+
+
+class SpareMemory:
+    """The gathered weights that were freed last, for the next unit to gather into. New ones fragment the CPU's heap."""
+
+    def __init__(self) -> None:
+        self._storages: list[Any] = []
+
+    def take_from(self, tensors: Sequence[Tensor]) -> None:
+        if hasattr(torch.UntypedStorage, "_swap_data_ptr_"):  # not in torch 2.11
+            self._storages = [torch.UntypedStorage(0) for _ in tensors]
+            for spare, tensor in zip(self._storages, tensors, strict=True):
+                spare._swap_data_ptr_(tensor.untyped_storage())
+
+    def give_to(self, tensors: Sequence[Tensor]) -> None:
+        by_size = defaultdict(list)
+        while self._storages:
+            spare = self._storages.pop()
+            by_size[spare.nbytes()].append(spare)
+        for tensor in tensors:
+            if by_size[tensor.nbytes]:
+                tensor.untyped_storage().resize_(0)
+                by_size[tensor.nbytes].pop()._swap_data_ptr_(tensor.untyped_storage())
 
 
 class FsdpUnit:
@@ -173,17 +196,27 @@ class FsdpUnit:
         """What this rank contributes to the unit's all-gather: flat, padded and cast."""
         return [param._sharded_param_data.to(param.device, param.param_dtype) for param in self._params]
 
-    def gather_with(self, all_gather: Callable[[list[Tensor], list[Tensor]], None], ranks: int) -> None:
+    def gather_with(
+        self, all_gather: Callable[[list[Tensor], list[Tensor]], None], ranks: int, spare: SpareMemory
+    ) -> None:
         """Gather straight into the weights, without FSDP2's buffer in between."""
         shards, outputs = self.gather_inputs(), []
         for param, shard in zip(self._params, shards, strict=True):
             param.init_all_gather_outputs([shard.numel()], [shard.dtype], ranks, param.device)
-            param.alloc_all_gather_outputs()
             outputs.append(param.all_gather_outputs[0])
+        spare.give_to(outputs)
+        for param in self._params:
+            param.alloc_all_gather_outputs()
         all_gather(outputs, shards)
         for param in self._params:
             param.init_unsharded_param()
         self._group._to_unsharded()
+        self._group._to_sharded = functools.partial(self._free_into, spare, outputs)
+
+    def _free_into(self, spare: SpareMemory, gathered: list[Tensor]) -> None:
+        del self._group._to_sharded  # back to FSDP2's own
+        spare.take_from(gathered)
+        self._group._to_sharded()
 
     @property
     def reduces_plainly(self) -> bool:
