@@ -96,26 +96,26 @@ SUITES = {
             step_ratio("shard-grad-op", "zero-2"),
             step_ratio("full-shard", "zero-3"),
         ],
-        laps=11,
+        laps=25,
     ),
     "compute-heavy": Suite(
         "The reference model with 1,024 tokens a rank",
         enter("floor", *OURS, "lightning-ddp", "lightning-fsdp2", work=COMPUTE_HEAVY),
         [step_ratio("ddp", "lightning-ddp"), step_ratio("full-shard", "lightning-fsdp2")],
-        laps=3,
+        laps=5,
         warm_up=1,
     ),
     "mlp": Suite(
         "An MLP of 100k parameters that logs three synced metrics a step",
         enter("floor", "ddp", "lightning-ddp", work=MLP),
         [step_ratio("ddp", "lightning-ddp", 0.60)],
-        laps=30,
+        laps=60,
     ),
     "link": Suite(
         "The reference work on two hosts of one rank, 1 Gbit/s apart",
         enter("floor")
         | enter("ddp-powersgd", hosts=2)
-        | enter(*OURS, "ddp-fp16", "hybrid-powersgd", "lightning-ddp", "lightning-fsdp2", hosts=2, laps=3),
+        | enter(*OURS, "ddp-fp16", "hybrid-powersgd", "lightning-ddp", "lightning-fsdp2", hosts=2, laps=5),
         [
             bytes_ratio("ddp-fp16", "lightning-ddp", 0.51),
             bytes_ratio("ddp-powersgd", "lightning-ddp", 0.02),
@@ -126,13 +126,13 @@ SUITES = {
             step_over_link_time("lightning-fsdp2"),
             *(counting_error(name, 0.05) for name in (*OURS, *_COMPRESSED)),
         ],
-        laps=9,
+        laps=13,
     ),
     "safeguards-reference": Suite(
         "Default safeguards against none, on the reference work",
         enter(*OURS, *_UNGUARDED),
         [step_ratio(method, f"{method}-unguarded", 1.02) for method in OURS],
-        laps=15,
+        laps=31,
     ),
     **{f"safeguards-{ranks}": _safeguards(ranks) for ranks in (2, 4, 8)},
     "memory": Suite(

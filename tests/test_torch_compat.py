@@ -107,6 +107,22 @@ def test_hooks_and_views():
     assert torch_compat.has_forward_hooks(layer)
 
 
+def test_who_uses_a_tensors_memory():
+    tensor = torch.ones(4)
+    view = tensor[:2].detach()
+    assert torch_compat.has_other_users(tensor)
+    del view
+    assert not torch_compat.has_other_users(tensor)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="needs a newer torch")
+def test_spare_memory_passes_to_a_tensor_of_its_size():
+    spare, old, other, new = torch_compat.SpareMemory(), torch.full([4], 7.0), torch.zeros(3), torch.zeros(4)
+    spare.take_from([old])
+    spare.give_to([other, new])
+    assert (old.untyped_storage().nbytes(), other.tolist(), new.tolist()) == (0, [0] * 3, [7] * 4)
+
+
 def test_policies_and_compiled_modules():
     layer = nn.Linear(1, 1)
     assert torch_compat.run_wrap_policy(wrap.ModuleWrapPolicy({nn.Linear}), nn.Sequential(layer)) == {layer: {}}

@@ -41,6 +41,7 @@ class World:
         self.health = Health()
         self._shared_memory = shared_memory
         self._groups: dict[tuple[str, str], Group] = {}
+        self._second_lanes: dict[Group, Group] = {}
         self._own_groups: list[Group] = []
         self._nccl_groups = [self.process_group] if "nccl" in dist.get_backend() else []
         self._gloo_count: dict[str, int] = {}
@@ -65,6 +66,12 @@ class World:
                 transport = Native(process_group, backend) if len(ranks) > 1 else None
                 self._groups[key] = Group(ranks, process_group.rank(), transport, self.health, self.stats)
         return self._groups[key]
+
+    def second_lane(self, group: Group) -> Group:
+        """A twin of a group that spans a network, to keep the link busy while the first adds up or waits."""
+        if group.overlaps and group not in self._second_lanes:
+            self._second_lanes[group] = self.new_cpu_group("second lane", group.ranks)
+        return self._second_lanes.get(group, group)
 
     def new_cpu_group(self, purpose: str, ranks: Sequence[int] | None = None) -> Group:
         """A group with connections of its own, such as a background thread needs. Only its members call this."""

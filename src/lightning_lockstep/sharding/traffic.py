@@ -16,6 +16,11 @@ from lightning_lockstep.torch_compat import has_other_users, local_tensor
 _JOBS_AHEAD = 2
 
 
+def gather_group(device: torch.device, process_group: dist.ProcessGroup) -> Group:
+    world = current_world()
+    return world.second_lane(world.group(device, process_group))
+
+
 class _Collective:
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
         return torch.empty(*size, dtype=dtype, device=device)
@@ -28,7 +33,7 @@ class AllGather(_Collective):
     def __call__(
         self, output_tensor: Tensor, input_tensor: Tensor, group: dist.ProcessGroup, async_op: bool = False
     ) -> None:
-        ours = current_world().group(output_tensor.device, group)
+        ours = gather_group(output_tensor.device, group)
         self._pending = ours.start("all_gather", partial(ours.all_gather, output_tensor, input_tensor))
 
     def wait(self) -> None:

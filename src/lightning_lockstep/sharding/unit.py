@@ -36,7 +36,7 @@ from lightning_lockstep.replication.outputs import graph_tensors
 from lightning_lockstep.sharding.gathered import Copies
 from lightning_lockstep.sharding.stand_ins import StandIns
 from lightning_lockstep.sharding.tensor import ParameterService, ShardedTensor, mark_sharded
-from lightning_lockstep.sharding.traffic import AllGather, ReduceScatter
+from lightning_lockstep.sharding.traffic import AllGather, ReduceScatter, gather_group
 from lightning_lockstep.torch_compat import local_tensor
 
 if TYPE_CHECKING:
@@ -105,7 +105,7 @@ class Unit:
             self.module.set_all_reduce_hook(model.reducer.all_reduce)
 
     def serve(self) -> None:
-        shards, group = self.fsdp.gather_inputs(), self._group
+        shards, group = self.fsdp.gather_inputs(), gather_group(self.model.mesh.device, self._process_group)
         if self._is_direct:
             group.all_gather_each([shard.new_empty(group.size * len(shard)) for shard in shards], shards)
             return
