@@ -229,13 +229,14 @@ def test_traffic_is_exactly_what_is_needed(policy, units, shared_memory):
     )
 
     def work():
-        transport = open_world(shared_memory=shared_memory).group(torch.device("cpu")).transport
+        transport = type(open_world(shared_memory=shared_memory).group(torch.device("cpu")).transport)
         counts = {}
         for mode in ("FULL_SHARD", "SHARD_GRAD_OP"):
             model = lockstep.shard(Net(blocks=3), auto_wrap_policy=policy, sharding_strategy=mode)
             counts[mode] = []
             for syncs in (True, True, False, False, True):
-                spies = {name: mock.Mock(wraps=getattr(transport, name)) for name in calls}
+                real = {name: getattr(transport, name) for name in calls}
+                spies = {name: mock.create_autospec(method, side_effect=method) for name, method in real.items()}
                 with (
                     mock.patch.multiple(transport, **spies),
                     contextlib.nullcontext() if syncs else lockstep.no_sync(model),
