@@ -48,7 +48,7 @@ def _safeguards(ranks):
         | enter("full-shard", "full-shard-unguarded", tag="@narrow", ranks=ranks, work=NARROW),
         [extra_milliseconds(f"{method}@mlp", f"{method}-unguarded@mlp", 1.0) for method in OURS]
         + [extra_milliseconds("full-shard@narrow", "full-shard-unguarded@narrow")],
-        laps=40 // ranks,
+        laps=160 // ranks,
     )
 
 
@@ -58,7 +58,7 @@ def _more_ranks(ranks):
         enter(*OURS) | enter("floor", *OURS, tag=f"@{ranks}", ranks=ranks),
         [step_ratio(f"{method}@{ranks}", f"floor@{ranks}") for method in OURS]
         + [growth(f"{method}@{ranks}", method) for method in OURS],
-        laps=3,
+        laps=7,
         warm_up=1,
     )
 
@@ -83,7 +83,7 @@ SUITES = {
     "reference": Suite(
         "The reference work: 8 blocks of width 512, 128 tokens a rank, 2 ranks on one host",
         enter("floor", "ddp", "full-shard", "shard-grad-op", "lightning-ddp", "lightning-fsdp2")
-        | enter("lightning-ddp-views", "lightning-fsdp2-no-reshard", *_OPTIONAL_PEERS, laps=5),
+        | enter("lightning-ddp-views", "lightning-fsdp2-no-reshard", *_OPTIONAL_PEERS, laps=9),
         [
             step_ratio("ddp", "floor", 1.08),
             step_ratio("full-shard", "floor", 1.15),
@@ -102,7 +102,7 @@ SUITES = {
         "The reference model with 1,024 tokens a rank",
         enter("floor", *OURS, "lightning-ddp", "lightning-fsdp2", work=COMPUTE_HEAVY),
         [step_ratio("ddp", "lightning-ddp"), step_ratio("full-shard", "lightning-fsdp2")],
-        laps=5,
+        laps=15,
         warm_up=1,
     ),
     "mlp": Suite(
@@ -115,7 +115,7 @@ SUITES = {
         "The reference work on two hosts of one rank, 1 Gbit/s apart",
         enter("floor")
         | enter("ddp-powersgd", hosts=2)
-        | enter(*OURS, "ddp-fp16", "hybrid-powersgd", "lightning-ddp", "lightning-fsdp2", hosts=2, laps=5),
+        | enter(*OURS, "ddp-fp16", "hybrid-powersgd", "lightning-ddp", "lightning-fsdp2", hosts=2, laps=9),
         [
             bytes_ratio("ddp-fp16", "lightning-ddp", 0.51),
             bytes_ratio("ddp-powersgd", "lightning-ddp", 0.02),
@@ -126,7 +126,7 @@ SUITES = {
             step_over_link_time("lightning-fsdp2"),
             *(counting_error(name, 0.05) for name in (*OURS, *_COMPRESSED)),
         ],
-        laps=13,
+        laps=21,
     ),
     "safeguards-reference": Suite(
         "Default safeguards against none, on the reference work",
@@ -161,7 +161,7 @@ SUITES = {
             *(growth(f"{method}@2x2", method) for method in OURS),
             *(step_ratio(f"{method}@2x2", "floor@2x2") for method in OURS),
         ],
-        laps=3,
+        laps=7,
         warm_up=1,
     ),
     "scale-tenfold-ddp": _tenfold("ddp"),
