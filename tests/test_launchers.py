@@ -107,9 +107,11 @@ def test_torchrun_on_two_hosts(start, check, link):
 
 
 @slow
-def test_fabric_run(start, check):
+@pytest.mark.parametrize(("action", "threads"), [("", None), ("own threads", 3)])
+def test_fabric_run(start, check, action, threads):
     options = ["--strategy=fsdp", "--accelerator=cpu", "--devices=2", f"--main-port={free_port()}"]
-    check(start(Path(sys.executable).with_name("fabric"), "run", *options, JOB, "fabric", "", 1, "result"))
+    command = [Path(sys.executable).with_name("fabric"), "run", *options, JOB, "fabric", "", 1, "result", action]
+    check(start(*command), threads=threads)
 
 
 @slow

@@ -24,10 +24,17 @@ def keep_users_threads() -> None:
 def share_cores(local_ranks: int) -> None:
     """For ranks that no launcher of Lightning's has seen to."""
     threads = torch.get_num_threads()
-    if "OMP_NUM_THREADS" not in os.environ and threads == _THREADS_AT_IMPORT:
+    if not _environment_chooses_threads() and threads == _THREADS_AT_IMPORT:
         threads = max(1, threads // local_ranks)
     # Even unchanged: after a fork, autograd's threads would race to rebuild the pool.
     torch.set_num_threads(threads)
+
+
+def _environment_chooses_threads() -> bool:
+    """`fabric run` fills in `OMP_NUM_THREADS` with all the cores, for every rank. That is nobody's choice."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    filled_in = str(cores) if os.environ.get("LT_CLI_USED") == "1" else None
+    return os.environ.get("OMP_NUM_THREADS") not in (None, filled_in)
 
 
 def answer_for_children(launcher: object) -> None:
