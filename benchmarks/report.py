@@ -1,6 +1,5 @@
 """A suite's outcome as text and as a plot."""
 
-import os
 import platform
 import re
 import statistics
@@ -12,6 +11,7 @@ import torch
 
 from benchmarks.figures import Reading, step_ratio
 from benchmarks.race import Result
+from lightning_lockstep.comm import usable_cores
 
 PEERS = ("lightning", "fsdp1", "zero")
 
@@ -34,10 +34,9 @@ class Outcome:
 def machine(accelerator):
     cpuinfo = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     gpus = f", {torch.cuda.device_count()} x {torch.cuda.get_device_name()}" if accelerator == "cuda" else ""
     return (
-        f"{cores} cores of {model[1] if model else platform.machine()}{gpus}, {platform.system()}, "
+        f"{usable_cores()} cores of {model[1] if model else platform.machine()}{gpus}, {platform.system()}, "
         f"Python {platform.python_version()}, torch {torch.__version__}, Lightning {L.__version__}"
     )
 

@@ -7,7 +7,7 @@ import time
 
 import torch
 
-from lightning_lockstep.comm import existing_world
+from lightning_lockstep.comm import existing_world, usable_cores
 
 _THREADS_AT_IMPORT = torch.get_num_threads()
 _EXIT_SECONDS = 7.0
@@ -32,8 +32,7 @@ def share_cores(local_ranks: int) -> None:
 
 def _environment_chooses_threads() -> bool:
     """`fabric run` fills in `OMP_NUM_THREADS` with all the cores, for every rank. That is nobody's choice."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    filled_in = str(cores) if os.environ.get("LT_CLI_USED") == "1" else None
+    filled_in = str(usable_cores()) if os.environ.get("LT_CLI_USED") == "1" else None
     return os.environ.get("OMP_NUM_THREADS") not in (None, filled_in)
 
 

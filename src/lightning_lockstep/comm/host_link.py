@@ -39,7 +39,7 @@ class HostLink:
         self.rank = next(rank for rank in range(self.size) if rank not in sockets)
         self.segment = segment
         self._names, self._sockets, self._timeout = names, sockets, timeout
-        self._spin_seconds = _SPIN_SECONDS if self.size <= _usable_cores() else 0.0
+        self._spin_seconds = _SPIN_SECONDS if self.size <= usable_cores() else 0.0
         for peer in sockets.values():
             peer.setblocking(False)
 
@@ -202,5 +202,5 @@ def _anonymous_file() -> int:
         return os.dup(file.fileno())
 
 
-def _usable_cores() -> int:
+def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
