@@ -37,6 +37,7 @@ _stepped: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary
 class Checkpoints:
     checkpoint_io: Any
     is_global_zero: Any
+    root_device: Any
     world_size: Any
     _state_dict_type: str
     _async_save: bool
@@ -118,7 +119,8 @@ class Checkpoints:
 
     def _load(self, path: Path, weights_only: bool | None) -> Any:
         """Its tensors may still be on disk."""
-        torch.cuda.empty_cache()
+        if self.root_device.type != "cpu":
+            torch.accelerator.empty_cache()
         team = assemble("load_checkpoint")
         saving.wait_for_saves()
         if self._has_custom_io() and not any(team.gather_objects(_is_our_folder(path))):

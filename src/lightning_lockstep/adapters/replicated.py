@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any, Literal
 
@@ -84,12 +84,8 @@ class Replicated(Strategy):
     def wrap_module(self, module: nn.Module) -> nn.Module:
         self._check_module(module)
         device = self.root_device
-        # As in Lightning: CUDA graphs need DDP to be built on a side stream.
-        side_stream = torch.cuda.Stream() if device.type == "cuda" else None
-        if side_stream is not None:
-            side_stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(side_stream) if side_stream is not None else contextlib.nullcontext():
-            wrapper = ReplicatedModule(
+        with _on_side_stream(device):
+            return ReplicatedModule(
                 module,
                 device_ids=None if device.type == "cpu" else [device.index],
                 averager=self._averager_for(module),
@@ -97,9 +93,6 @@ class Replicated(Strategy):
                 safeguards=self._safeguards,
                 **(self._wrapper_defaults(module) | self._ddp_kwargs),
             )
-        if side_stream is not None:
-            torch.cuda.current_stream().wait_stream(side_stream)
-        return wrapper
 
     def _wrapper_defaults(self, module: nn.Module) -> dict[str, Any]:
         return {}
@@ -109,6 +102,19 @@ class Replicated(Strategy):
             raise ValueError("This model is sharded. Use strategy='fsdp', or load its checkpoint into a new model.")
         if self._safeguards.compare_models and "process_group" not in self._ddp_kwargs:
             compare_models(module)
+
+
+@contextlib.contextmanager
+def _on_side_stream(device: torch.device) -> Iterator[None]:
+    """As in Lightning: CUDA graphs need DDP to be built on a side stream."""
+    if device.type == "cpu":
+        yield
+        return
+    main, side = torch.accelerator.current_stream(device), torch.Stream(device)
+    side.wait_stream(main)
+    with side:
+        yield
+    main.wait_stream(side)
 
 
 def _own_arguments() -> set[str]:

@@ -11,6 +11,7 @@ import hashlib
 import os
 import struct
 import sys
+import threading
 import traceback
 import weakref
 from collections import defaultdict
@@ -131,9 +132,9 @@ def _mismatch(call: str, advice: str) -> LockstepError:
 
 
 def call_site() -> str:
-    """The innermost line on the stack that is the user's own."""
-    frames = list(traceback.walk_stack(sys._getframe()))
-    for frame, line in frames:
-        if frame.f_globals.get("__name__", "").partition(".")[0] not in _PLUMBING:
-            return f"{os.path.abspath(frame.f_code.co_filename)}:{line}"
-    return "the backward pass"  # on a GPU it runs in a thread of its own
+    """The innermost line that is the user's own. On a device, a backward pass runs beside the thread that began it."""
+    for innermost in (sys._getframe(), sys._current_frames().get(threading.main_thread().ident or 0)):
+        for frame, line in traceback.walk_stack(innermost):
+            if frame.f_globals.get("__name__", "").partition(".")[0] not in _PLUMBING:
+                return f"{os.path.abspath(frame.f_code.co_filename)}:{line}"
+    return "an unknown line"

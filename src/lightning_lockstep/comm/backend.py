@@ -29,6 +29,12 @@ def check_backend(backend: str, device: torch.device) -> None:
     )
 
 
+def carries(backend: str, device: torch.device) -> bool:
+    """Whether tensors of `device` can be handed to a process group on `backend`."""
+    name = backend_for(backend, device)
+    return name is not None and device.type in dist.Backend.backend_capability.get(name, [device.type])
+
+
 def backend_for(backend: str, device: torch.device) -> str | None:
     """The part of a name such as "cpu:gloo,cuda:nccl" that serves `device`."""
     backend = backend.lower()

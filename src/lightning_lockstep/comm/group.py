@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from lightning_lockstep import torch_compat
-from lightning_lockstep.comm.health import Health, LinkError, LockstepError
+from lightning_lockstep.comm.health import Health, LinkError, LockstepError, in_foreground
 from lightning_lockstep.comm.shared_memory import SharedMemory
 from lightning_lockstep.comm.stats import CommStats
 from lightning_lockstep.comm.transport import CpuTransport, Reduction, Transport
@@ -165,8 +165,7 @@ class Group:
 
     def _wait(self, kind: str, blocking: Callable[..., T], *args: Any) -> T:
         health, start = self._health, time.monotonic()
-        in_foreground = not threading.current_thread().name.startswith("lockstep-")
-        if in_foreground:
+        if holds_training_up := in_foreground():
             health.waiting_since = start
         try:
             return blocking(*args)
@@ -179,7 +178,7 @@ class Group:
             health.error(f"Rank {self.ranks[self.rank]} was interrupted in {health.call} by {error!r}.")
             raise
         finally:
-            if in_foreground:
+            if holds_training_up:
                 health.waiting_since = None
                 getattr(self.stats, kind).seconds += time.monotonic() - start
 

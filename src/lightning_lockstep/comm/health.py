@@ -42,7 +42,7 @@ class Health:
     def error(self, message: str) -> LockstepError:
         """Fail, and return the error for the caller to raise."""
         self.fail(message)
-        if threading.current_thread() is threading.main_thread():
+        if in_foreground():
             self.noticed = True
         return LockstepError(self.failure)
 
@@ -52,6 +52,11 @@ class Health:
     def check(self) -> None:
         if self.failure is not None:
             raise self.error(self.failure)
+
+
+def in_foreground() -> bool:
+    """Whether training waits for this thread, and gets its exceptions. On a device, autograd has threads of its own."""
+    return not threading.current_thread().name.startswith("lockstep-")
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

@@ -2,12 +2,12 @@
 
 import contextlib
 import threading
-from collections.abc import Iterable
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lightning_lockstep import torch_compat
 from lightning_lockstep.comm.transport import Reduction, Transport
 
 _OPS = {"sum": dist.ReduceOp.SUM, "mean": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
@@ -43,16 +43,15 @@ class Native(Transport):
         return _OPS[op]
 
 
-def abort_if_stuck(nccl_groups: Iterable[dist.ProcessGroup]) -> None:
+def abort_if_stuck(device: torch.device) -> None:
     """After an exception, a collective that the others never join would hold up the teardown until the timeout."""
-    drain = threading.Thread(target=_drain, args=(torch.cuda.current_device(),), daemon=True)
+    drain = threading.Thread(target=_drain, args=(device,), name="lockstep-drain", daemon=True)
     drain.start()
     drain.join(_DRAIN_SECONDS)
-    if drain.is_alive():
-        for group in nccl_groups:
-            group.abort()
+    if drain.is_alive() and dist.is_initialized():
+        torch_compat.abort_process_groups()
 
 
-def _drain(device: int) -> None:
+def _drain(device: torch.device) -> None:
     with contextlib.suppress(RuntimeError):  # the exception at hand may be the device's own
-        torch.cuda.synchronize(device)
+        torch.accelerator.synchronize(device)

@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import secrets
+import weakref
 from collections.abc import Sequence
 from datetime import timedelta
 from functools import partial
@@ -10,7 +11,7 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
-from lightning_lockstep.comm.backend import backend_for
+from lightning_lockstep.comm.backend import backend_for, carries
 from lightning_lockstep.comm.forks import not_inherited
 from lightning_lockstep.comm.group import Group
 from lightning_lockstep.comm.health import Health, LinkError
@@ -39,11 +40,13 @@ class World:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.timeout, self.stats = timeout, stats
         self.health = Health()
+        # What will, or may, make collective calls in a backward pass. See Note [Late buckets].
+        self.backward_traffic: weakref.WeakSet[object] = weakref.WeakSet()
         self._shared_memory = shared_memory
         self._groups: dict[tuple[str, str], Group] = {}
         self._second_lanes: dict[Group, Group] = {}
         self._own_groups: list[Group] = []
-        self._nccl_groups = [self.process_group] if "nccl" in dist.get_backend() else []
+        self._accelerator: torch.device | None = None
         self._gloo_count: dict[str, int] = {}
         # Fresh names keep us clear of what an earlier world, or a restarted job, left in the store.
         tokens = [""] * self.size
@@ -57,12 +60,13 @@ class World:
         key = (device.type, process_group.group_name)
         if key not in self._groups:
             ranks = dist.get_process_group_ranks(process_group)
-            backend = backend_for(str(dist.get_backend(process_group)), device)
-            if device.type == "cpu" and backend in ("gloo", "nccl", None):
+            backends = str(dist.get_backend(process_group))
+            backend = backend_for(backends, device)
+            if device.type == "cpu" and (backend == "gloo" or not carries(backends, device)):
                 self._groups[key] = self.new_cpu_group("tensors", ranks)
             else:
-                if backend == "nccl" and process_group not in self._nccl_groups:
-                    self._nccl_groups.append(process_group)
+                if device.type != "cpu":
+                    self._accelerator = device
                 transport = Native(process_group, backend) if len(ranks) > 1 else None
                 self._groups[key] = Group(ranks, process_group.rank(), transport, self.health, self.stats)
         return self._groups[key]
@@ -95,8 +99,8 @@ class World:
 
     def note_exception(self) -> None:
         self.health.saw_exception = True
-        if self._nccl_groups and self.size > 1:
-            abort_if_stuck(self._nccl_groups)
+        if self._accelerator is not None and self.size > 1:
+            abort_if_stuck(self._accelerator)
 
     def close(self) -> None:
         self.health.fail("The ranks have been set up anew.")

@@ -106,14 +106,14 @@ class Averager:
         if self.compressor is None or group.size == 1:
             group.all_reduce(flat, "mean")
             return
-        with _counting(group, group.all_reduce_bytes(flat.nbytes)):
+        with _compressing(flat.device, group, group.all_reduce_bytes(flat.nbytes)):
             _in_place(self.compressor.all_reduce, MappingProxyType(views), group)
 
     def reduce_scatter(self, output: Tensor, input: Tensor, group: Group) -> None:
         if self.compressor is None or not self.compressor.scatters:
             group.reduce_scatter(output, input, "mean")
             return
-        with _counting(group, output.nbytes * (group.size - 1)):
+        with _compressing(input.device, group, output.nbytes * (group.size - 1)):
             _in_place(self.compressor.reduce_scatter, output, input, group)
 
     @torch.no_grad()
@@ -148,9 +148,10 @@ def _in_place(method: Callable[..., object], *arguments: object) -> None:
 
 
 @contextlib.contextmanager
-def _counting(group: Group, dense_bytes: int) -> Iterator[None]:
+def _compressing(device: torch.device, group: Group, dense_bytes: int) -> Iterator[None]:
     before = group.bytes_sent
-    with torch.no_grad(), torch.autocast("cpu", enabled=False):
+    # A manual backward pass runs inside the step's autocast.
+    with torch.no_grad(), torch.autocast(device.type, enabled=False):
         yield
     group.stats.dense_gradient_bytes += dense_bytes
     group.stats.compressed_gradient_bytes += group.bytes_sent - before

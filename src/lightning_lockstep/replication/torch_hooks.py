@@ -126,7 +126,7 @@ class TorchHook:
             state = _state_for(ddp.module, state)
             if state.iter:
                 hook = _once_buckets_settle(hook, ddp.process_group)
-        if isinstance(state, PostLocalSGDState) and device.type == "cpu":
+        if isinstance(state, PostLocalSGDState):
             _ensure_subgroup(state)
         orderly = self.hook in _ORDERLY_HOOKS and self.wrapper in _ORDERLY_WRAPPERS
         waits = not orderly and backend_for(str(dist.get_backend(ddp.process_group)), device) != "nccl"
@@ -216,7 +216,7 @@ def _once_buckets_settle(hook: Hook, process_group: dist.ProcessGroup) -> Hook:
 
 
 def _ensure_subgroup(state: PostLocalSGDState) -> None:
-    """The default subgroup is the node. torch finds it by counting GPUs, and raises without any."""
+    """The default subgroup is the node. torch finds it by counting CUDA's devices, and raises without any."""
     if state.subgroup is None and state.post_local_gradient_allreduce:
         node = (socket.gethostname(), os.environ.get("GROUP_RANK", os.environ.get("NODE_RANK", "0")))
         members: dict[tuple[str, str], list[int]] = {}

@@ -14,7 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from lightning_lockstep.agreement import gather
 from lightning_lockstep.comm import Group, current_world
-from lightning_lockstep.comm.backend import backend_for
+from lightning_lockstep.comm.backend import carries
 from lightning_lockstep.sharding.options import ShardingOptions
 
 _subgroups: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[Any, dist.ProcessGroup]] = weakref.WeakKeyDictionary()
@@ -104,15 +104,19 @@ def choose_device(
     on_accelerator = sorted((d for d in module_devices if d.type not in ("cpu", "meta")), key=str)
     if device_id is None:
         device = on_accelerator[0] if on_accelerator else torch.device("cpu")
+    elif not isinstance(device_id, int):
+        device = torch.device(device_id)
+    elif (accelerator := torch.accelerator.current_accelerator(check_available=True)) is not None:
+        device = torch.device(accelerator.type, device_id)
     else:
-        device = torch.device("cuda", device_id) if isinstance(device_id, int) else torch.device(device_id)
+        raise ValueError(f"device_id={device_id} is a GPU's index, and rank {rank} sees no GPU. Leave it out for CPU.")
     if device.type == "cpu":
-        if backend_for(backend, device) in (None, "nccl"):
+        if not carries(backend, device):
             raise ValueError(
                 f"The module is on CPU, but the {backend} backend cannot carry CPU tensors. "
                 "Pass device_id to move it to this rank's GPU."
             )
-        if device_id is None and torch.cuda.is_available():
+        if device_id is None and torch.accelerator.is_available():
             warnings.warn("The module is on CPU and stays there. Pass device_id to train it on a GPU.", stacklevel=4)
         device = torch.device("cpu")
     elif device.index is None:

@@ -45,6 +45,16 @@ def named_in_profiler(name: str) -> AbstractContextManager[Any]:
     return torch.profiler.record_function(name) if is_recording else contextlib.nullcontext()
 
 
+def in_autograd_function() -> bool:
+    """Whether this is the `forward` of an autograd Function, such as a reentrant checkpoint, and not plain no-grad."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def abort_process_groups() -> None:
+    """All at once, as nccl's communicators can deadlock when they are aborted one by one. No default group is left."""
+    torch.distributed.distributed_c10d._abort_process_group()
+
+
 def local_tensor(tensor: Tensor) -> Tensor:
     """This rank's part of a DTensor, at a fraction of the cost of `to_local`; any other tensor as it is."""
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
@@ -134,6 +144,10 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
 
     def _passing_sync_batchnorm_handle(self, module: nn.Module) -> None:
         """All that torch does here is to refuse SyncBatchNorm on CPU."""
+
+    @property
+    def has_comm_hook(self) -> bool:
+        return bool(self._comm_hooks)
 
     def arm_reducer(self) -> None:
         """Make the next backward pass reduce, as a forward pass does."""

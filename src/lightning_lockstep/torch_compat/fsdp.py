@@ -91,10 +91,14 @@ class FsdpUnit:
         casts = (policy.reduce_dtype or policy.param_dtype) not in (None, self._group._orig_dtype)
         return casts or any(param.sharded_param._post_accumulate_grad_hooks for param in self._params)
 
-    def around(self, *, gather: Any, finish_gather: Any, reduce: Any) -> None:
-        """Route three steps through functions that take the original step as their first argument."""
-        for name, wrapper in (("unshard", gather), ("wait_for_unshard", finish_gather), ("post_backward", reduce)):
-            setattr(self._group, name, functools.partial(wrapper, getattr(self._group, name)))
+    def around(self, *, gather: Any, finish_gather: Any, leave: Any, note_order: Any, reduce: Any) -> None:
+        """Route these steps through functions that take the original step as their first argument."""
+        group = self._group
+        group.unshard = functools.partial(gather, group.unshard)
+        group.wait_for_unshard = functools.partial(finish_gather, group.wait_for_unshard)
+        group.post_forward = functools.partial(leave, group.post_forward)
+        group._record_post_forward = functools.partial(note_order, group._record_post_forward)
+        group.post_backward = functools.partial(reduce, group.post_backward)
 
     def around_end_of_backward(self, wrapper: Callable[[Callable[[], None]], None]) -> None:
         """The same for the step that ends a backward pass which began at this unit, and reduces what is left."""
@@ -105,6 +109,12 @@ class FsdpUnit:
         """FSDP2 makes its gathers wait for the computing stream only at the start of a forward pass."""
         if hasattr(self._group.comm_ctx, "all_gather_copy_in_stream"):
             self._group.comm_ctx.all_gather_copy_in_stream.wait_stream(self._group.device_handle.current_stream())
+
+    def wait_for_gather(self) -> None:
+        """Make the current stream wait for a gather that has been begun, and not yet used."""
+        fetched = self._group._all_gather_result
+        if fetched is not None and fetched.all_gather_event is not None:
+            self._group.device_handle.current_stream().wait_event(fetched.all_gather_event)
 
     def wait_for_reduction(self) -> None:
         """Make the current stream wait for the one that fills this unit's gradients."""
@@ -160,9 +170,11 @@ class FsdpUnit:
         """Drop the gathered weights, and any that were fetched ahead."""
         if self._group is None:
             return
+        self.wait_for_gather()
         fetched, self._group._all_gather_result = self._group._all_gather_result, None
-        if fetched is not None and fetched.all_gather_event is not None:
-            self._group.device_handle.current_stream().wait_event(fetched.all_gather_event)
+        if fetched is not None:
+            # The buffer's memory goes back to the stream that made it, while another may still be filling it.
+            self._group._wait_all_gather_streams_on_event(fetched.all_gather_event)
         self._group._to_sharded()
 
     def forget_pass(self) -> None:
