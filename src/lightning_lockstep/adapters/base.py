@@ -23,7 +23,7 @@ from lightning_lockstep.comm import (
 from lightning_lockstep.comm.rendezvous import fresh_store, store_outlives_ranks
 from lightning_lockstep.comm.world import DEFAULT_TIMEOUT
 from lightning_lockstep.compression import Compressor, make_compressor
-from lightning_lockstep.replication import Averager
+from lightning_lockstep.replication import Averager, communicates_in_backward
 
 if TYPE_CHECKING:
     # The attributes come from Lightning's DDPStrategy, the Trainer's or Fabric's.
@@ -189,11 +189,13 @@ class Strategy(_Lightning):  # type: ignore[misc]
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
         if not self._is_connected:
             return tensor
-        if group not in (None, dist.group.WORLD):
-            return super().all_gather(tensor, group, sync_grads)  # type: ignore[no-any-return]
-        self._meet(f"all_gather of {_describe(tensor)}", advice=_SHAPE_ADVICE)
-        if sync_grads:
-            return super().all_gather(tensor, group, sync_grads)  # type: ignore[no-any-return]
+        if among_all := group in (None, dist.group.WORLD):
+            self._meet(f"all_gather of {_describe(tensor)}", advice=_SHAPE_ADVICE)
+        if sync_grads or not among_all:
+            stacked: Tensor = super().all_gather(tensor, group, sync_grads)
+            if stacked.grad_fn is not None and (gather := stacked.grad_fn.next_functions[0][0]) is not None:
+                communicates_in_backward(gather)
+            return stacked
         ranks = current_world().group(tensor.device)
         gathered = tensor.new_empty((ranks.size, *tensor.shape))
         ranks.all_gather(gathered, tensor.contiguous())

@@ -7,22 +7,24 @@ the gradients that did not come, and afterwards undo that for the parameters tha
 """
 
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 from lightning_lockstep import torch_compat
 from lightning_lockstep.agreement import Safeguards, meet, sync_buffers, used_anywhere
 from lightning_lockstep.comm import Group, LockstepError, current_world, name_ranks
 from lightning_lockstep.replication.batchnorm import enable_cpu_sync_batchnorm
+from lightning_lockstep.replication.bucket_gate import BucketGate
 from lightning_lockstep.replication.buckets import Buckets
 from lightning_lockstep.replication.gradients import Averager, UsageTracker, trainable
 from lightning_lockstep.replication.outputs import graph_tensors
 from lightning_lockstep.replication.torch_hooks import TorchHook
 
-_ATTACHED = ("_usage", "_bucketed", "_sparse", "_buckets")
+_ATTACHED = ("_usage", "_bucketed", "_sparse", "_buckets", "_gate")
 
 
 class ReplicatedModule(torch_compat.DistributedDataParallel):
@@ -39,6 +41,7 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
         **options: Any,
     ) -> None:
         enable_cpu_sync_batchnorm(module)
+        self._gate = BucketGate()  # before torch's mixed precision registers its hook
         with trainable(_one_if_all_frozen(module)):
             super().__init__(module, find_unused_parameters=bool(find_unused_parameters), **options)
             self.averager, self._safeguards, self._torch_hook = averager, safeguards, torch_hook
@@ -53,7 +56,7 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         with trainable(_one_if_all_frozen(state["_modules"]["module"])):
-            super().__setstate__(state | {"averager": Averager(state["averager"])})
+            super().__setstate__(state | {"averager": Averager(state["averager"]), "_gate": BucketGate()})
             self._attach()
 
     def _attach(self) -> None:
@@ -68,11 +71,15 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
         self._armed = self._end_is_queued = self._pass_is_announced = self._buffers_may_differ = False
         self._synced_passes = 0
         self._buckets = None
+        self._norms = [layer for layer in module.modules() if isinstance(layer, nn.SyncBatchNorm)]
         if torch_hook.hook is not None:
             torch_hook.register(self)
         elif self.mixed_precision is None and (self._group().transport_is_ours or averager.compressor is not None):
             self._buckets = Buckets(named, self.process_group, averager, safeguards)
             self.register_comm_hook(self._buckets, Buckets.average)
+
+    def register_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
+        super().register_comm_hook(state, self._gate.around(hook))
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         self._before_forward()
@@ -133,6 +140,7 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
     def _after_forward(self, output: Any) -> None:
         if torch.is_grad_enabled():
             self._armed |= self.require_backward_grad_sync
+            current_world().backward_traffic.update(self._norms[:1])  # before another wrapper's pass can begin
             for tensor in graph_tensors(output):
                 tensor.register_hook(self._on_backward)
 
@@ -154,11 +162,25 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
                 self._before_rebuilding_buckets()
                 self.arm_reducer()
                 self._armed = True
+        if self._armed:
+            self._queue_behind_other_traffic()
+
+    def _queue_behind_other_traffic(self) -> None:
+        """See Note [Late buckets]. A wrapper that joins this backward pass later queues behind this one."""
+        traffic = current_world().backward_traffic
+        traffic.update(self._norms[:1])
+        if not (self._refuses_unused or self.static_graph):  # or all ranks use the same parameters
+            self._gate.close_for(traffic)
+            if self._gate.is_closed and not self.has_comm_hook:
+                self.register_comm_hook(self.process_group, allreduce_hook)
+        traffic.add(self._gate)
 
     def _after_backward(self) -> None:
         try:
+            self._gate.open()
             self._finish_pass()
         finally:
+            current_world().backward_traffic.discard(self._gate)
             self._end_is_queued = False
 
     def _finish_pass(self) -> None:
