@@ -13,7 +13,6 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
-from torchmetrics import Metric
 
 from lightning_lockstep import torch_compat
 from lightning_lockstep.agreement import Safeguards, broadcast_tensors, compare_models, gather, together
@@ -25,6 +24,7 @@ from lightning_lockstep.sharding.mesh import Mesh, build_mesh, choose_device
 from lightning_lockstep.sharding.model import ShardedModel, sharded_modules
 from lightning_lockstep.sharding.optimizers import watch_optimizers
 from lightning_lockstep.sharding.options import ShardingOptions
+from lightning_lockstep.sharding.placement import move_in_place, place_again, place_metrics
 from lightning_lockstep.sharding.plan import Plan, plan_units
 from lightning_lockstep.sharding.policies import apply_policy, outermost_callables
 from lightning_lockstep.sharding.precision import Precision
@@ -69,9 +69,10 @@ def shard_with(
         compare_models(root)
     if (unit := unit_of(root)) is not None:
         _refuse_other_layout(unit.model, options, mesh, precision)
+        together("placing a sharded model", lambda: place_again(root, mesh.device))
         return unit.model
     _refuse_unshardable(root)
-    together("placing metrics", lambda: _place_metrics(root, mesh.device))
+    together("placing metrics", lambda: place_metrics(root, mesh.device))
     plan = plan_units(root, options, precision, split_root)
     if options.activation_checkpointing_policy is not None:
         for module in apply_policy("activation_checkpointing_policy", options.activation_checkpointing_policy, root):
@@ -119,11 +120,9 @@ def _shard_units(
     group = current_world().group(mesh.device)
 
     def place(tensors: list[Any]) -> None:
-        real = [tensor for tensor in tensors if not tensor.is_meta]
-        for tensor in real:
-            tensor.data = tensor.data.to(mesh.device)
+        move_in_place(tensors, mesh.device)
         if options.sync_module_states:
-            broadcast_tensors(real, group)
+            broadcast_tensors([tensor for tensor in tensors if not tensor.is_meta], group)
 
     place([*root.buffers(), *(parameter for parameter in root.parameters() if parameter in plan.whole)])
     outermost = {root, *(outermost_callables(root) if split_root else ())}
@@ -147,18 +146,6 @@ def _shard_units(
             parameter.data = parameter.data.new_full((), torch.nan if parameter.is_floating_point() else 0).expand(
                 parameter.shape
             )
-
-
-def _place_metrics(root: nn.Module, device: torch.device) -> None:
-    """Their states are neither parameters nor buffers."""
-    for name, metric in root.named_modules():
-        if isinstance(metric, Metric) and metric.device != device:
-            if metric.device.type == "meta":
-                raise ValueError(
-                    f"The metric {name} was built on the meta device, which loses its initial state. Build it inside "
-                    "`with torch.device('cpu'):`."
-                )
-            metric.to(device)
 
 
 def _match_rank_zero(root: nn.Module, real_there: set[str], meta_there: set[str]) -> None:

@@ -11,7 +11,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from lightning_lockstep.agreement import Safeguards, meet, sync_buffers, used_anywhere
-from lightning_lockstep.agreement.meeting import offer
+from lightning_lockstep.agreement.meeting import offer, request
 from lightning_lockstep.comm import current_world
 from lightning_lockstep.replication import Averager, UsageTracker
 from lightning_lockstep.sharding.mesh import Mesh
@@ -41,6 +41,7 @@ class ShardedModel:
             if module in sharded:
                 self.units.append(unit_of(module) or Unit(module))
                 self.units[-1].join(self, path, names)
+        self.number = -1
         self._number_services()
         self._whole = UsageTracker(root, {n: p for n, p in root.named_parameters() if not isinstance(p, DTensor)})
         self._last_entered: Unit | None = None
@@ -64,9 +65,16 @@ class ShardedModel:
     def before_forward(self, unit: Unit) -> None:
         self.units[0].fsdp.start_as_root()
         if torch.is_grad_enabled():
+            if self._last_entered is None:
+                current_world().backward_traffic.add(self)
             self._learn_order(unit)
         if unit is self.units[0] and self._buffers_may_differ and not self.root.training:
+            if self.safeguards.match_calls and next(self.root.buffers(), None) is not None:
+                request("syncing buffers", self.number)  # this rank may be evaluating alone
             self.sync_buffers()
+
+    def serve(self) -> None:
+        self.sync_buffers()
 
     def order_gather_after_edits(self, unit: Unit) -> None:
         if self._writes_ordered != ShardedTensor.writes:
@@ -158,8 +166,8 @@ class ShardedModel:
             self._last_entered = unit
 
     def _number_services(self) -> None:
-        """Units come first, in the order in which they most likely run."""
-        offer([*self.units, *(service for unit in self.units for service in unit.services)])
+        """In the order in which they are most likely needed."""
+        offer([self, *self.units, *(service for unit in self.units for service in unit.services)])
 
 
 def _set_sync(unit: Unit, reduce: bool, all_reduce: bool, reshard: bool) -> None:

@@ -31,7 +31,7 @@ _ADOPTED = "_lockstep_adopted"
 @functools.cache
 def watch_optimizers() -> None:
     """Reach every optimizer of sharded parameters, whoever built it and whenever."""
-    register_optimizer_step_pre_hook(lambda optimizer, args, kwargs: adopt_optimizer(optimizer))
+    register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_post_hook(_after_step)
 
 
@@ -67,6 +67,18 @@ def _state_for(parameter: Tensor, key: str, value: Any) -> Any:
     if isinstance(parameter, DTensor) and value.shape == parameter.shape:
         return like(parameter, own_part(parameter, value).to(parameter.device, copy=True).contiguous())
     return value.to(parameter.device)
+
+
+def _before_step(optimizer: optim.Optimizer, args: Any, kwargs: Any) -> None:
+    adopt_optimizer(optimizer)
+    # torch's fused steps copy their scalars to the parameters' device without waiting, and a CPU reads them too early.
+    fused = [group for group in optimizer.param_groups if group.get("fused")] if _ADOPTED in vars(optimizer) else []
+    if offloaded := [group for group in fused if any(parameter.is_cpu for parameter in group["params"])]:
+        for name in vars(optimizer).keys() & {"grad_scale", "found_inf"}:  # the loss scaler's, for this one step
+            if isinstance(scalar := getattr(optimizer, name), Tensor):
+                setattr(optimizer, name, scalar.cpu())
+        if any(isinstance(group["lr"], Tensor) and not group["lr"].is_cpu for group in offloaded):
+            raise ValueError("With cpu_offload the optimizer steps on the CPU. Pass lr as a number or a CPU tensor.")
 
 
 def _after_step(optimizer: optim.Optimizer, args: Any, kwargs: Any) -> None:

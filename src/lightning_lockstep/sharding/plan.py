@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
+from torchmetrics import Metric
 
 from lightning_lockstep import torch_compat
 from lightning_lockstep.sharding.options import ShardingOptions
@@ -51,7 +52,7 @@ def plan_units(root: nn.Module, options: ShardingOptions, precision: Precision, 
     for unit, layer, parameter in _parameters_by_unit(root, root, units):
         owned[unit][parameter] = layer
     in_existing = {p for module in existing for p in torch_compat.FsdpUnit(module).parameters}
-    ignored = options.ignored_parameters(root)
+    ignored = options.ignored_parameters(root) | _of_metrics_alone(root)
     sharded: dict[nn.Module, list[nn.Parameter]] = {}
     for unit in dict.fromkeys(_children_first(root)):
         if unit in units and unit not in existing:
@@ -73,6 +74,18 @@ def _can_shard(layer: nn.Module, parameter: nn.Parameter) -> bool:
     """Not a scalar, nor a table with sparse gradients or with rows that each rank renormalises for itself."""
     is_special = isinstance(layer, nn.Embedding | nn.EmbeddingBag) and (layer.sparse or layer.max_norm is not None)
     return parameter.ndim > 0 and not is_special
+
+
+def _of_metrics_alone(root: nn.Module) -> set[nn.Parameter]:
+    """Such as a perceptual metric's network. Lightning moves a logged metric to the CPU, where shards cannot go."""
+
+    def outside_metrics(module: nn.Module) -> Iterator[nn.Parameter]:
+        if not isinstance(module, Metric):
+            yield from module.parameters(recurse=False)
+            for child in module.children():
+                yield from outside_metrics(child)
+
+    return set(root.parameters()) - set(outside_metrics(root))
 
 
 def _merge_tied(root: nn.Module, units: set[nn.Module], keep: set[nn.Module]) -> list[nn.Module]:

@@ -21,6 +21,7 @@ from lightning_lockstep.agreement.meeting import meet, request
 from lightning_lockstep.comm import current_world
 from lightning_lockstep.sharding.excerpt import Excerpt, convert, is_in_place
 from lightning_lockstep.sharding.layout import gather_whole, like, own_part
+from lightning_lockstep.sharding.lists import call_by_kind
 from lightning_lockstep.torch_compat import local_tensor
 
 _READS_VALUES = {"tolist", "numpy", "item", "__array__", "__getitem__"}
@@ -30,7 +31,7 @@ _NEEDS_WHOLE_TENSOR = {
     *("normal_", "uniform_", "kaiming_uniform_", "bernoulli_", "random_", "exponential_", "log_normal_", "cauchy_"),
     *("geometric_", "fill_diagonal_", "__setitem__"),
 }
-_LEFT_TO_DTENSOR = ("__set__", "_foreach_", "_fused_", "_has_", "is_", "backward", "__hash__")
+_LEFT_TO_DTENSOR = ("__set__", "_has_", "is_", "backward", "__hash__")
 _WHEN_CLEARED = "_lockstep_when_cleared"
 _RANDOM_LIKE = {"rand_like", "randn_like", "randint_like"}
 _ADVICE = "A sharded parameter was used outside its module's forward pass, which every rank must then do alike."
@@ -58,6 +59,14 @@ class ShardedTensor(DTensor):
     ever_differentiated = False
     # Counts edits, after which copies that were kept gathered may be stale.
     writes = 0
+    # The units whose shards a stream may still be reading, for a gather that was begun ahead.
+    being_gathered: ClassVar["weakref.WeakSet[torch_compat.FsdpUnit]"] = weakref.WeakSet()
+
+    @staticmethod
+    def before_write() -> None:
+        ShardedTensor.writes += 1
+        while ShardedTensor.being_gathered:
+            ShardedTensor.being_gathered.pop().wait_for_gather()
 
     @classmethod
     def __torch_function__(
@@ -155,7 +164,12 @@ def _call(func: Callable[..., Any], name: str, args: tuple[Any, ...], kwargs: di
     if name in _RANDOM_LIKE:  # or equally seeded ranks would draw the same values for their different rows
         whole = func(local_tensor(args[0]).new_empty(args[0].shape), *args[1:], **kwargs)
         return mark_sharded(like(args[0], own_part(args[0], whole).clone()))
-    ShardedTensor.writes += is_in_place(name) and name != "requires_grad_"
+    if (is_in_place(name) and name != "requires_grad_") or isinstance(kwargs.get("out"), DTensor):
+        ShardedTensor.before_write()
+    if name == "_foreach_copy_":  # DTensor lacks it
+        return [_call(Tensor.copy_, "copy_", pair, {}) for pair in zip(*args[:2], strict=True)]
+    if name.startswith(("_foreach_", "_fused_")):
+        return convert(call_by_kind(func, args, kwargs, _on_demand), DTensor, mark_sharded)
     if name.startswith(_LEFT_TO_DTENSOR):
         return convert(func(*args, **kwargs), DTensor, mark_sharded)
     if name in _READS_TYPE_ONLY and not isinstance(args[0], DTensor):

@@ -87,7 +87,13 @@ class Unit:
         module.register_forward_hook(self._after_forward, always_call=True)
         self.fsdp.around_end_of_backward(lambda finish: self.model.end_backward(finish))
         if self.fsdp.parameters:
-            self.fsdp.around(gather=self._gather, finish_gather=self._finish_gather, reduce=self._reduce)
+            self.fsdp.around(
+                gather=self._gather,
+                finish_gather=self._finish_gather,
+                leave=self._leave,
+                note_order=_note_order,
+                reduce=self._reduce,
+            )
             self.module.set_custom_all_gather(self._all_gather)
             self._process_group = self._mesh.get_group(self._mesh.ndim - 1)
 
@@ -128,6 +134,8 @@ class Unit:
         """Leave the module's parameters to the caller. A forward pass uses whatever it finds there."""
         was_suspended, showed_gathered = self._suspended, self._shows_gathered
         self._show_shards()
+        if changes_shards:
+            ShardedTensor.before_write()
         self._suspended = True
         try:
             with self.fsdp.ignoring_module_parameters():
@@ -135,6 +143,7 @@ class Unit:
         finally:
             self._suspended = was_suspended
             if changes_shards and not was_suspended:
+                ShardedTensor.writes += 1  # a gather in between has not waited for the last of them
                 self.free_gathered()
             if showed_gathered:
                 self.module.unshard()
@@ -240,6 +249,8 @@ class Unit:
             self.model.order_gather_after_edits(self)
             with _outside_inference_mode():
                 gather(async_op)
+            if self.model.mesh.device.type != "cpu":
+                ShardedTensor.being_gathered.add(self.fsdp)
 
     def _meet_for_gather(self) -> None:
         if self.model.safeguards.match_calls and self._process_group.size() > 1:
@@ -271,6 +282,10 @@ class Unit:
             self._writes_at_gather = ShardedTensor.writes
         if torch.is_grad_enabled() and self.fsdp.awaits_backward and torch_compat.in_backward():
             self.model.builds_graph = self._is_second_order = True
+
+    def _leave(self, reshard: Callable[..., Any], module: nn.Module, args: Any, output: Any) -> Any:
+        """A unit can call itself, as a step calls `self(x)`. FSDP2 would end its forward pass with the inner call."""
+        return output if self._depth > 1 else reshard(module, args, output)
 
     def _reduce(self, reduce: Callable[[], None], *unused: Any) -> None:
         if self._suspended:
@@ -333,6 +348,12 @@ class Unit:
     def _deepcopy(self, memo: dict[int, Any]) -> nn.Module:
         """The copy has shards of its own, but no units: it gathers on demand."""
         return torch_compat.copy_without_fsdp(self.module, memo, Unit)
+
+
+def _note_order(note: Callable[[], None]) -> None:
+    """A backward pass fetches ahead in this order, so a pass that one rank may make alone must stay out of it."""
+    if torch.is_grad_enabled() or torch_compat.in_autograd_function():
+        note()
 
 
 @contextlib.contextmanager
