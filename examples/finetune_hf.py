@@ -92,7 +92,7 @@ def parse():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name on the hub, or a folder")
     parser.add_argument("--devices", type=int, default=2)
-    parser.add_argument("--accelerator", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--accelerator", default="cpu", help="any of Lightning's, such as cuda")
     parser.add_argument("--steps", type=int, default=10, help="at most one pass over the text")
     parser.add_argument("--save", metavar="FILE", help="write a checkpoint here")
     parser.add_argument("--no-compare", dest="compare", action="store_false", help="for a model too large for one rank")

@@ -76,8 +76,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--strategy", choices=["ddp", "fsdp"], default="fsdp")
     parser.add_argument("--devices", type=int, default=2)
-    parser.add_argument("--accelerator", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--accelerator", default="cpu", help="any of Lightning's, such as cuda")
     parser.add_argument("--epochs", type=int, default=8)
+    parser.add_argument("--precision", default="32-true", help="with 64-true, any number of devices gives one result")
     options = parser.parse_args()
     lockstep.register()
 
@@ -91,6 +92,7 @@ def main():
         strategy=options.strategy,
         accelerator=options.accelerator,
         devices=options.devices,
+        precision=options.precision,
         sync_batchnorm=True,
         max_epochs=options.epochs,
         logger=False,

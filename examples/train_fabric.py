@@ -15,7 +15,7 @@ ACCUMULATE = 2
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--devices", type=int, default=2)
-    parser.add_argument("--accelerator", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--accelerator", default="cpu", help="any of Lightning's, such as cuda")
     parser.add_argument("--steps", type=int, default=100, help="at most one pass over the text")
     options = parser.parse_args()
 

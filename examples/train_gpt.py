@@ -48,7 +48,7 @@ def parse():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--strategy", choices=["ddp", "fsdp"], default="fsdp")
     parser.add_argument("--devices", type=int, default=2, metavar="N")
-    parser.add_argument("--accelerator", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--accelerator", default="cpu", help="any of Lightning's, such as cuda")
     parser.add_argument("--data", metavar="FILE", help="default: Python's language reference")
     parser.add_argument("--encoding", help="of the file; UTF-8, UTF-16 and UTF-32 are recognised without it")
     parser.add_argument("--steps", type=int, default=500)

@@ -12,6 +12,8 @@ import torch.distributed.fsdp
 import lightning_lockstep  # noqa: F401
 from benchmarks.link import LinkUnavailable, two_hosts
 
+pytest_plugins = ["tests.support.matrix"]
+
 # A thread pool does not survive a fork.
 torch.set_num_threads(1)
 # Nor does a CUDA context, which any other way of looking for a GPU would make.
@@ -21,11 +23,6 @@ os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
 def pytest_collection_finish():
     # The collector would otherwise touch, and so copy, every page that a rank inherits.
     gc.freeze()
-
-
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("cuda") and not torch.cuda.device_count():
-        pytest.skip("needs a GPU")
 
 
 @pytest.fixture

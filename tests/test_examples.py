@@ -1,3 +1,4 @@
+import functools
 import math
 import os
 import re
@@ -8,9 +9,13 @@ from pathlib import Path
 
 import pytest
 import torch
+from lightning.pytorch.strategies import StrategyRegistry
 
+import lightning_lockstep as lockstep
 from examples.gpt import GPT, Corpus, LanguageModel, read_text
-from tests.support.ranks import launch
+from tests.support import platforms
+from tests.support.platforms import on
+from tests.support.ranks import device, launch
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 TEXT = "Crème brûlée costs 5 €.\n\nA naïve “quote”.\n"
@@ -21,7 +26,10 @@ def run_example(script, *arguments, ranks=2, limit=90):
 
     def main():
         sys.path.insert(0, str(EXAMPLES))
-        sys.argv = [script, "--devices", str(ranks), *map(str, arguments)]
+        sys.argv = [script, "--devices", str(ranks), "--accelerator", device().type, *map(str, arguments)]
+        lockstep.register()
+        for name in ("ddp", "fsdp"):
+            StrategyRegistry[name]["init_params"] = platforms.current().strategy_options()
         runpy.run_path(str(EXAMPLES / script), run_name="__main__")
         return os.listdir()
 
@@ -114,6 +122,24 @@ def test_train_gpt_as_a_user_runs_it_gives_one_devices_loss(tmp_path):
     assert sample.split() == sharded.stdout.partition("nats a byte")[2].split()
 
 
+@functools.cache
+def loss_of_one_cpu(steps):
+    with platforms.using("cpu"):
+        output = run_example("train_gpt.py", "--strategy", "ddp", "--steps", steps, "--sample", 1, ranks=1, limit=600)
+    return number_after("Validation loss", output)
+
+
+@on("native", "sim", "cuda")
+@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+@pytest.mark.parametrize(("steps", "tolerance"), [(10, 2e-4), pytest.param(500, 2e-2, marks=pytest.mark.slow)])
+def test_train_gpt_reaches_the_loss_of_one_cpu(kind, steps, tolerance):
+    """Over the whole run Adam magnifies rounding, as it does between two CPUs."""
+    output = run_example("train_gpt.py", "--strategy", kind, "--steps", steps, "--sample", 5, limit=600)
+    assert number_after("Validation loss", output) == pytest.approx(loss_of_one_cpu(steps), abs=tolerance)
+    assert loss_of_one_cpu(steps) < math.log(256) - 1
+
+
+@platforms.everywhere
 def test_train_fabric_learns():
     output = run_example("train_fabric.py", "--steps", 5)
     assert number_after("step 5: loss", output) < number_after("step 1: loss", output) - 1
@@ -127,9 +153,12 @@ def test_custom_strategy_has_its_methods_called():
     assert number_after("sent", output) > 2 * trained / 1e6
 
 
-def test_train_digits_learns():
+def test_train_digits_learns_and_gives_one_devices_accuracy():
+    """In fp32, rounding alone moves the accuracy after two epochs between 0.78 and 0.86. Guessing gives 0.1."""
     pytest.importorskip("sklearn.datasets")
-    assert number_after("Accuracy", run_example("train_digits.py", "--epochs", 2)) > 0.8
+    arguments = ["train_digits.py", "--epochs", 2, "--precision", "64-true"]
+    alone, together = (number_after("Accuracy", run_example(*arguments, ranks=ranks)) for ranks in (1, 2))
+    assert together == alone > 0.5
 
 
 def check_fine_tuning(model, limit):

@@ -2,7 +2,6 @@
 
 import ast
 import inspect
-import re
 
 import pytest
 import torch
@@ -23,7 +22,6 @@ FSDP_NAMES = sorted(
         for node in ast.walk(ast.parse(SOURCE))
         if isinstance(node, ast.Attribute) and ast.unparse(node.value) in OWNERS
     }
-    | {("group", name) for name in re.findall(r'\("(\w+)", (?:gather|finish_gather|reduce)\)', SOURCE)}
 )
 
 
@@ -74,6 +72,23 @@ def test_callbacks_run_in_order_when_a_backward_pass_ends():
         return [*events, torch_compat.in_backward()]
 
     assert in_process(work) == [True, 2, "last", False]
+
+
+def test_an_autograd_function_is_told_from_no_grad():
+    class Looking(torch.autograd.Function):
+        @staticmethod
+        def forward(context):
+            return torch_compat.in_autograd_function()
+
+    assert Looking.apply()
+    for mode in (torch.enable_grad, torch.no_grad, torch.inference_mode):
+        with mode():
+            assert not torch_compat.in_autograd_function()
+
+
+def test_nccls_groups_are_aborted_as_one():
+    source = inspect.getsource(torch.distributed.distributed_c10d._abort_process_group)
+    assert source.index("_group_start()") < source.index(".abort()") < source.index("_group_end()")
 
 
 def test_list_operations():

@@ -14,6 +14,7 @@ from lightning.pytorch.utilities.model_summary import ModelSummary
 from torch.utils.data import DataLoader
 
 import lightning_lockstep as lockstep
+from tests.support.platforms import everywhere
 from tests.support.ranks import in_process, launch, run_ranks
 from tests.support.training import (
     Task,
@@ -53,6 +54,7 @@ class Tuned(Task):
         return optimizer
 
 
+@everywhere
 @both
 def test_callbacks_and_loggers(kind):
     def work():
@@ -88,6 +90,7 @@ def test_profilers(kind):
     assert outcomes[0].output.count("FIT Profiler Report") == 3
 
 
+@everywhere
 @both
 def test_the_tuner_finds_one_learning_rate_and_restores_the_weights(kind):
     def work():

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import lightning_lockstep as lockstep
+from tests.support.platforms import everywhere, on_cpu_and_native, on_every_transport
 from tests.support.ranks import launch, rank, run_ranks
 from tests.support.training import (
     Block,
@@ -18,8 +19,10 @@ from tests.support.training import (
     fit,
     is_reference,
     make_fabric,
+    ones,
     seeded,
     sgd,
+    shard,
     weights,
 )
 
@@ -65,7 +68,7 @@ class MasksGradients(Task):
 
     def on_before_optimizer_step(self, optimizer):
         weight = self.net.blocks[1].up.weight
-        weight.grad = weight.grad * torch.ones(weight.shape).triu()
+        weight.grad = weight.grad * ones(weight.shape).triu()
         self.net.blocks[0].up.weight.grad.view(-1)[::3] = 0
 
 
@@ -136,21 +139,21 @@ HABITS = {
 }
 
 
+@on_every_transport
 @pytest.mark.parametrize("habit", HABITS)
 def test_under_fsdp(habit):
     build, options, arguments = HABITS[habit]
 
-    def work():
-        return [fit("fsdp", build, options | {"shared_memory": shared}, **arguments) for shared in (True, False)]
-
-    assert_like_one_process(2, work)
+    assert_like_one_process(2, lambda: fit("fsdp", build, options, **arguments))
 
 
+@everywhere
 def test_recomputation_counts_a_batch_once():
     options = {"activation_checkpointing_policy": {Block}}
     assert_like_one_process(2, lambda: fit("fsdp", Normed, options, sync_batchnorm=not is_reference()))
 
 
+@on_cpu_and_native
 def test_whole_tensor_operations_on_uneven_shards():
     def work():
         net = seeded(Net)
@@ -168,11 +171,12 @@ def test_whole_tensor_operations_on_uneven_shards():
     assert_like_one_process(3, work, init=True)
 
 
+@everywhere
 @pytest.mark.parametrize("kind", ["ddp", "fsdp"])
 def test_what_cannot_be_kept_in_step_is_refused(kind):
     class Growing(Task):
         def on_train_start(self):
-            self.extra = nn.Linear(2, 2)
+            self.extra = nn.Linear(2, 2, device=self.device)
             self.trainer.optimizers[0].add_param_group({"params": self.extra.parameters()})
 
     class Replacing(Task):
@@ -187,7 +191,7 @@ def test_what_cannot_be_kept_in_step_is_refused(kind):
                 fit(kind, Replacing)
             with pytest.raises(RuntimeError, match="was edited during a step"):
                 fit(kind, EditsInTheStep, precision="bf16-mixed")
-            net = lockstep.shard(Net())
+            net = shard(Net())
             with pytest.raises(RuntimeError, match="cannot change its shape or dtype"):
                 net.head.bias.data = torch.zeros(2).double()
             net(torch.ones(1, 4)).sum().backward()
@@ -197,6 +201,7 @@ def test_what_cannot_be_kept_in_step_is_refused(kind):
     run_ranks(2, work)
 
 
+@everywhere
 @pytest.mark.parametrize("kind", ["ddp", "fsdp"])
 def test_in_fabric(kind):
     """A frozen teacher, a distribution as output, calls to parts, torch's own clipping, and kept gradients."""
@@ -224,13 +229,14 @@ def test_in_fabric(kind):
     assert_like_one_process(2, work)
 
 
-@pytest.mark.parametrize(("kind", "shared_memory"), [("ddp", True), ("fsdp", True), ("fsdp", False)])
-def test_training_goes_on_after_a_backward_pass_ran_out_of_memory(kind, shared_memory):
+@on_every_transport
+@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+def test_training_goes_on_after_a_backward_pass_ran_out_of_memory(kind):
     def fail(gradient):
         raise MemoryError
 
     def work(syncs):
-        fabric, net = make_fabric(kind, {"shared_memory": shared_memory}), seeded(Net)
+        fabric, net = make_fabric(kind), seeded(Net)
         model, optimizer = fabric.setup(net, sgd(net.parameters()))
         for index, (x, y, _) in enumerate(batches()):
             optimizer.zero_grad()
@@ -251,6 +257,7 @@ def test_training_goes_on_after_a_backward_pass_ran_out_of_memory(kind, shared_m
         assert all("run backward under no_sync" in outcome.error for outcome in launch(2, work, True))
 
 
+@everywhere
 def test_lbfgs_and_parameters_of_each_ranks_own_under_ddp():
     class Searching(Task):
         def __init__(self):

@@ -13,6 +13,7 @@ from lightning.pytorch.utilities import grad_norm
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from tests.support.platforms import everywhere, on_cpu_and_native, on_every_transport
 from tests.support.ranks import launch, rank, run_ranks, world_size
 from tests.support.training import (
     WIDTH,
@@ -63,12 +64,16 @@ class Language(Task):
         was_training = self.training
         self.eval()
         tokens = self.net.generate(
-            input_ids=torch.tensor([[length]]), max_new_tokens=length, do_sample=False, pad_token_id=0
+            input_ids=torch.tensor([[length]], device=self.device),
+            max_new_tokens=length,
+            do_sample=False,
+            pad_token_id=0,
         )
         self.train(was_training)
-        return tokens
+        return tokens.cpu()
 
 
+@everywhere
 @both
 def test_tied_embeddings_and_lora(kind):
     def work():
@@ -77,6 +82,7 @@ def test_tied_embeddings_and_lora(kind):
     assert_like_one_process(2, work)
 
 
+@everywhere
 @both
 def test_lora_with_a_frozen_bf16_base(kind):
     def work():
@@ -88,6 +94,7 @@ def test_lora_with_a_frozen_bf16_base(kind):
     assert_like_one_process(2, work, atol=1e-3)
 
 
+@everywhere
 @pytest.mark.parametrize(("lora", "mode"), [(False, "FULL_SHARD"), (True, "SHARD_GRAD_OP")])
 def test_generate_with_other_lengths_on_other_ranks(lora, mode):
     class Sampling(Language):
@@ -123,7 +130,7 @@ class Awkward(Net):
         self.position = nn.Parameter(torch.randn(1, 5, WIDTH) / 10)
         self.blocks[1].gain = nn.Parameter(torch.ones(WIDTH, dtype=torch.float64))
         self.conv = nn.Conv2d(2, 2, 2).to(memory_format=torch.channels_last)
-        self.rnn = nn.GRU(WIDTH, WIDTH)
+        self.rnn = nn.RNN(WIDTH, WIDTH)
 
     def encode(self, x):
         x = x + self.conv(x.view(-1, 2, 2, 1).expand(-1, -1, -1, 2)).flatten(1).repeat(1, 2)
@@ -142,11 +149,12 @@ class AwkwardTask(Task):
         return (output - batch[1]).square().mean() + penalty / 100
 
 
+@on_every_transport
 @both
 def test_awkward_parameters_and_custom_methods(kind):
     def work():
         return (
-            fit(kind, AwkwardTask, {"shared_memory": False}, gradient_clip_val=0.5, accumulate_grad_batches=2),
+            fit(kind, AwkwardTask, gradient_clip_val=0.5, accumulate_grad_batches=2),
             fabric_fit(kind, AwkwardTask, clip={"max_norm": 0.5}),
         )
 
@@ -182,6 +190,7 @@ class GAN(L.LightningModule):
         return sgd([*self.generator.parameters(), self.offset]), sgd(self.critic.parameters())
 
 
+@on_every_transport
 @both
 def test_a_gan_with_toggled_optimizers(kind):
     def work():
@@ -197,7 +206,7 @@ def test_a_gan_with_toggled_optimizers(kind):
             generator.zero_grad()
             fabric.backward(-critic(fake).mean())
             for_generator.step()
-        return fit(kind, GAN), fit(kind, GAN, {"shared_memory": False}), weights(gan)
+        return fit(kind, GAN), weights(gan)
 
     assert_like_one_process(3, work)
 
@@ -214,11 +223,13 @@ class Thawing(Task):
             module.requires_grad_(batch_idx >= 2)
 
 
+@everywhere
 @both
 def test_layers_unfrozen_mid_run_train_in_step(kind):
     assert_like_one_process(2, fit, kind, Thawing)
 
 
+@everywhere
 def test_a_unit_unfrozen_under_mixed_precision_trains():
     def work():
         before = seeded(Thawing).net.blocks[0].up.weight.detach()
@@ -254,13 +265,12 @@ class BranchingTask(Task):
         return (self(batch[0], batch[2]) - batch[1]).square().mean()
 
 
+@on_every_transport
 @both
-@pytest.mark.parametrize("shared_memory", [True, False])
-def test_unused_parameters_need_no_flag_and_do_not_decay(kind, shared_memory):
+def test_unused_parameters_need_no_flag_and_do_not_decay(kind):
     def work():
-        options = {"shared_memory": shared_memory}
-        results = both_front_ends(kind, BranchingTask, options)
-        results["accumulated"] = fit(kind, BranchingTask, options, accumulate_grad_batches=3)
+        results = both_front_ends(kind, BranchingTask)
+        results["accumulated"] = fit(kind, BranchingTask, accumulate_grad_batches=3)
         torch.manual_seed(0)
         assert torch.equal(results["trainer"]["net.spare.weight"], Branching().spare.weight)
         return results
@@ -268,6 +278,7 @@ def test_unused_parameters_need_no_flag_and_do_not_decay(kind, shared_memory):
     assert_like_one_process(2, work)
 
 
+@everywhere
 def test_find_unused_parameters_keeps_its_meanings():
     class Spare(Task):
         def __init__(self):
@@ -279,6 +290,7 @@ def test_find_unused_parameters_keeps_its_meanings():
         assert "got no gradient on ranks 0, 1: spare.weight, spare.bias" in outcome.error
 
 
+@on_cpu_and_native
 def test_sparse_gradients_and_a_gradient_penalty_under_ddp():
     class Sparse(Task):
         def __init__(self):
@@ -297,6 +309,7 @@ def test_sparse_gradients_and_a_gradient_penalty_under_ddp():
     assert_like_one_process(2, both_front_ends, "ddp", Sparse)
 
 
+@everywhere
 @both
 def test_weight_averaging_metrics_and_gradient_norms(kind):
     class Watched(Task):
@@ -337,6 +350,7 @@ def test_a_callback_that_cannot_work_sharded_is_refused():
         assert "Use the WeightAveraging callback" in outcome.error
 
 
+@everywhere
 @both
 def test_compiled_models_train_and_save_clean_keys(kind):
     def work():
@@ -355,6 +369,7 @@ def test_compiled_models_train_and_save_clean_keys(kind):
     assert_like_one_process(2, work)
 
 
+@everywhere
 @pytest.mark.parametrize("optimizer", ["Adafactor", "RMSprop", "NAdam"])
 def test_optimizers_that_look_at_whole_matrices_or_not(optimizer):
     class Other(Task):
@@ -400,6 +415,7 @@ def test_a_regnet_ends_the_same_under_fsdp_as_under_ddp(precision):
     run_ranks(2, work)
 
 
+@everywhere
 @both
 def test_synced_batchnorm_gives_one_process_statistics_with_unequal_batches(kind):
     def work():
@@ -408,7 +424,7 @@ def test_synced_batchnorm_gives_one_process_statistics_with_unequal_batches(kind
             task = nn.SyncBatchNorm.convert_sync_batchnorm(task)
         model, optimizer = fabric.setup(task, sgd(task.parameters()))
         mine = [slice(0, 1), slice(1, 6), slice(6, 6)][rank()] if world_size() > 1 else slice(None)
-        for x, y, _ in torch.utils.data.DataLoader(loader().dataset, 6):
+        for x, y, _ in fabric.to_device(list(torch.utils.data.DataLoader(loader().dataset, 6))):
             optimizer.zero_grad()
             fabric.backward((model(x[mine]) - y[mine]).square().sum() / 24 * world_size())
             optimizer.step()

@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import lightning_lockstep as lockstep
+from tests.support.platforms import everywhere
 from tests.support.ranks import run_ranks
 from tests.support.training import (
     Net,
@@ -29,6 +30,7 @@ def reductions(strategy):
     return strategy.comm_stats.all_reduce.bytes + strategy.comm_stats.reduce_scatter.bytes
 
 
+@everywhere
 @both
 def test_no_sync_sends_nothing_nests_and_survives_an_exception(kind):
     def work():
@@ -58,6 +60,7 @@ def test_no_sync_sends_nothing_nests_and_survives_an_exception(kind):
     run_ranks(2, work)
 
 
+@everywhere
 @pytest.mark.parametrize(
     ("kind", "options", "expected"),
     [("ddp", {}, [0, 0, 1] * 2), ("fsdp", {}, [0, 0, 1] * 2), ("fsdp", {"keep_gradients_sharded": True}, [1] * 6)],
@@ -79,6 +82,7 @@ def test_the_trainer_sends_with_the_last_batch_of_an_accumulation(kind, options,
     assert run_ranks(2, work) == [expected] * 2
 
 
+@everywhere
 @both
 def test_held_back_gradients_are_dropped_by_zero_grad_and_averaged_by_a_step(kind):
     def work():

@@ -10,6 +10,7 @@ from lightning.pytorch.loggers import CSVLogger
 
 import lightning_lockstep as lockstep
 from lightning_lockstep.adapters.report import RankReport, advice
+from tests.support.platforms import everywhere
 from tests.support.ranks import launch, rank, run_ranks
 from tests.support.training import Net, Task, fit, loader, make_fabric, make_trainer
 
@@ -64,6 +65,7 @@ def test_collectives_appear_by_name_in_the_profiler(shared_memory):
     }
 
 
+@everywhere
 @pytest.mark.parametrize("precision", [None, "bf16-mixed"])
 def test_the_estimate_agrees_with_a_run(precision):
     def build():

@@ -7,7 +7,8 @@ from lightning.pytorch.plugins import MixedPrecision
 from torch.distributed.fsdp import ShardingStrategy
 
 import lightning_lockstep as lockstep
-from tests.support.ranks import rank, run_ranks, world_size
+from tests.support.platforms import everywhere, on_every_transport
+from tests.support.ranks import device, rank, run_ranks, world_size
 from tests.support.training import (
     Net,
     Task,
@@ -33,6 +34,7 @@ class AdamTask(Task):
         return torch.optim.AdamW(groups, lr=0.01)
 
 
+@everywhere
 @both
 @pytest.mark.parametrize("size", [1, 2, 3])
 def test_weights_match_one_process_with_clipping_and_accumulation(kind, size):
@@ -49,31 +51,34 @@ def test_weights_match_one_process_with_clipping_and_accumulation(kind, size):
     assert_like_one_process(size, work)
 
 
-@pytest.mark.parametrize("shared_memory", [True, False])
-def test_every_sharding_mode_matches_one_process(shared_memory):
+@on_every_transport
+def test_every_sharding_mode_matches_one_process(platform):
     layouts = [
         {"sharding_strategy": "full_shard", "keep_gradients_sharded": True},
         {"sharding_strategy": ShardingStrategy.SHARD_GRAD_OP},
         {"sharding_strategy": "No_Shard"},
         {"sharding_strategy": "HYBRID_SHARD", "device_mesh": (3, 1), "cpu_offload": True},
-        {"backward_prefetch": None, "forward_prefetch": shared_memory, "activation_checkpointing_policy": {"Block"}},
+        {
+            "backward_prefetch": None,
+            "forward_prefetch": platform.name != "network",
+            "activation_checkpointing_policy": {"Block"},
+        },
     ]
 
     def work():
-        options = [layout | {"shared_memory": shared_memory} for layout in layouts]
         return [
-            fit("ddp", options={"shared_memory": shared_memory, "bucket_cap_mb": 1e-4}, accumulate_grad_batches=2),
-            *(fit("fsdp", options=each, accumulate_grad_batches=2, gradient_clip_val=0.5) for each in options),
-            *(fabric_fit("fsdp", options=each, accumulate=2) for each in options),
+            fit("ddp", options={"bucket_cap_mb": 1e-4}, accumulate_grad_batches=2),
+            *(fit("fsdp", options=each, accumulate_grad_batches=2, gradient_clip_val=0.5) for each in layouts),
+            *(fabric_fit("fsdp", options=each, accumulate=2) for each in layouts),
         ]
 
     assert_like_one_process(3, work)
 
 
-@pytest.mark.parametrize("shared_memory", [True, False])
-def test_hybrid_shards_within_each_node(shared_memory):
+@on_every_transport
+def test_hybrid_shards_within_each_node():
     def work():
-        options = {"sharding_strategy": "HYBRID_SHARD", "shared_memory": shared_memory}
+        options = {"sharding_strategy": "HYBRID_SHARD"}
         nodes = {"num_nodes": 2, "devices": 3} if world_size() > 1 else {}
         task = seeded(Task)
         make_trainer("fsdp", options, gradient_clip_val=0.5, **nodes).fit(task, loader())
@@ -84,6 +89,7 @@ def test_hybrid_shards_within_each_node(shared_memory):
     assert_like_one_process(6, work, nodes=2)
 
 
+@everywhere
 @pytest.mark.parametrize("size", [1, 2, 3])
 def test_each_rank_holds_its_share_of_weights_and_moments(size):
     def share(task, optimizer):
@@ -105,6 +111,7 @@ def test_each_rank_holds_its_share_of_weights_and_moments(size):
         assert all(0.7 / size < share < 1.2 / size for share in shares)
 
 
+@everywhere
 @both
 def test_stages_run_in_any_order_and_repeatedly(kind):
     def work():
@@ -138,6 +145,7 @@ def test_evaluation_under_inference_mode_does_not_spoil_training():
     assert_like_one_process(2, work)
 
 
+@everywhere
 @both
 @pytest.mark.parametrize(("precision", "atol"), [("64-true", 1e-12), ("bf16-mixed", 0.02), ("bf16-true", 0.04)])
 def test_precision_means_what_it_means_on_one_device(kind, precision, atol):
@@ -154,6 +162,7 @@ def test_precision_means_what_it_means_on_one_device(kind, precision, atol):
     assert_like_one_process(2, work, atol=atol)
 
 
+@everywhere
 def test_mixed_precision_gathers_in_16_bits_unless_told_to_compute_as_ddp_does():
     def work():
         def run(kind, **options):
@@ -171,6 +180,7 @@ def test_mixed_precision_gathers_in_16_bits_unless_told_to_compute_as_ddp_does()
     run_ranks(2, work)
 
 
+@everywhere
 @both
 def test_an_overflow_on_one_rank_skips_the_step_on_all(kind):
     class Overflowing(Task):
@@ -182,14 +192,15 @@ def test_an_overflow_on_one_rank_skips_the_step_on_all(kind):
     def work():
         results = []
         for run, plugin in ((fit, MixedPrecision), (fabric_fit, FabricMixedPrecision)):
-            scaler = torch.amp.GradScaler("cpu", init_scale=64)
-            results.append(run(kind, Overflowing, plugins=plugin("16-mixed", "cpu", scaler)))
+            scaler = torch.amp.GradScaler(device().type, init_scale=64)
+            results.append(run(kind, Overflowing, plugins=plugin("16-mixed", device().type, scaler)))
             assert scaler.get_scale() == 32
         return results
 
     assert_like_one_process(2, work, atol=2e-3)
 
 
+@everywhere
 def test_ranks_start_from_rank_zeros_buffers():
     def work():
         def build():

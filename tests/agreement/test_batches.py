@@ -13,7 +13,9 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler
 
 import lightning_lockstep as lockstep
-from tests.support.ranks import in_process, launch, rank, run_ranks, world_size
+from tests.support.oracles import oracle
+from tests.support.platforms import everywhere, on_cpu_and_native
+from tests.support.ranks import launch, rank, run_ranks, world_size
 from tests.support.training import (
     Task,
     assert_like_one_process,
@@ -42,6 +44,7 @@ class Batches(Stream):
         return len(self.items)
 
 
+@everywhere
 @both
 @pytest.mark.parametrize("source", [Batches, Stream])
 def test_all_ranks_stop_with_the_shortest_and_one_warns(kind, source):
@@ -61,7 +64,7 @@ def test_all_ranks_stop_with_the_shortest_and_one_warns(kind, source):
         assert sorted(os.listdir()) == ["step=2.ckpt", "step=4.ckpt", "step=6.ckpt"]
         return weights(task), trainer.callback_metrics["loss"]
 
-    expected = in_process(work)
+    expected = oracle(work)
     outcomes = launch(3, work)
     for outcome in outcomes:
         assert outcome.error is None, outcome.error
@@ -69,6 +72,7 @@ def test_all_ranks_stop_with_the_shortest_and_one_warns(kind, source):
     assert "".join(outcome.output for outcome in outcomes).count("Rank 1 ran out of training data after 5 batches") == 1
 
 
+@everywhere
 @both
 def test_if_any_rank_skips_all_do(kind):
     class Skipping(Task):
@@ -91,6 +95,7 @@ class SkippingEarly(Task):
         return None if 13 in batch[2] else self.loss(batch)
 
 
+@everywhere
 def test_a_skip_before_the_forward_pass_works_under_ddp_and_is_explained_under_fsdp():
     assert_like_one_process(2, fit, "ddp", SkippingEarly)
     for outcome in launch(2, fit, "fsdp", SkippingEarly):
@@ -98,6 +103,7 @@ def test_a_skip_before_the_forward_pass_works_under_ddp_and_is_explained_under_f
         assert "return None after the forward pass" in outcome.error
 
 
+@everywhere
 def test_a_skipped_unit_is_named_with_the_policy_that_fixes_it():
     class Dropping(Task):
         def loss(self, batch):
@@ -112,6 +118,7 @@ def test_a_skipped_unit_is_named_with_the_policy_that_fixes_it():
     assert_like_one_process(2, fit, "fsdp", Dropping, {"auto_wrap_policy": set()})
 
 
+@everywhere
 @both
 def test_a_stop_a_signal_or_the_clock_of_one_rank_holds_for_all(kind):
     class Acting(L.Callback):
@@ -191,6 +198,7 @@ def test_a_loader_is_shuffled_only_if_it_says_so():
     assert run_ranks(2, work) == [[True, False, False, False]] * 2
 
 
+@on_cpu_and_native
 @both
 def test_training_without_safeguards_gives_the_same_weights(kind):
     def work():

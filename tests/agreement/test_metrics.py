@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import lightning_lockstep as lockstep
+from tests.support.platforms import everywhere
 from tests.support.ranks import launch, rank, run_ranks
 from tests.support.training import (
     Task,
@@ -46,6 +47,7 @@ class Scored(Task):
         self.ranking.reset()
 
 
+@everywhere
 @both
 def test_each_sample_counts_once_even_with_fewer_samples_than_ranks(kind):
     def work():
@@ -60,6 +62,7 @@ def test_each_sample_counts_once_even_with_fewer_samples_than_ranks(kind):
     assert_like_one_process(3, work)
 
 
+@everywhere
 @both
 def test_predictions_come_back_once_and_in_order(kind):
     class Predicting(Task):
@@ -76,6 +79,7 @@ def test_predictions_come_back_once_and_in_order(kind):
     assert [sample["about"][1] for sample in results[2][0]] == list(range(13))
 
 
+@everywhere
 def test_uneven_evaluation_in_fabric():
     def work():
         fabric = make_fabric("fsdp")
@@ -88,6 +92,7 @@ def test_uneven_evaluation_in_fabric():
     assert_like_one_process(3, work)
 
 
+@everywhere
 def test_keys_are_matched_by_name_whatever_their_order_and_whoever_logs_them():
     class Logging(Task):
         def log_in_own_order(self, place, **options):
@@ -122,6 +127,7 @@ def test_keys_are_matched_by_name_whatever_their_order_and_whoever_logs_them():
             assert value == expected[name.split("/")[1].split("_")[0]], name
 
 
+@everywhere
 def test_metrics_that_keep_a_list_entry_for_each_update():
     class Retrieving(Task):
         def __init__(self):
@@ -166,6 +172,7 @@ def test_one_key_with_two_reductions_is_an_error():
     assert all("'loss' with different reduce_fx" in outcome.error for outcome in launch(2, fit, "ddp", Logging))
 
 
+@everywhere
 @both
 def test_evaluation_and_checkpoints_use_the_same_buffers(kind):
     class Normed(Task):
@@ -182,13 +189,13 @@ def test_evaluation_and_checkpoints_use_the_same_buffers(kind):
         task, trainer = seeded(Normed), make_trainer(kind)
         trainer.fit(task, loader(), loader())
         trainer.save_checkpoint("trainer.ckpt")
-        torch.testing.assert_close(trainer.callback_metrics["loss"], loss_of("trainer.ckpt", "state_dict"))
+        torch.testing.assert_close(trainer.callback_metrics["loss"].cpu(), loss_of("trainer.ckpt", "state_dict"))
         fabric = make_fabric(kind)
         model = fabric.setup(seeded(Normed))
         fabric.backward(model(batches()[0][0]).sum())
         with torch.no_grad():
             x, y, _ = dataset()[:]
-            loss = (model.eval()(x) - y).square().mean()
+            loss = (model.eval()(x).cpu() - y).square().mean()
         fabric.save("fabric.ckpt", {"model": model})
         torch.testing.assert_close(loss, loss_of("fabric.ckpt", "model"))
         return weights(task)

@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 import lightning_lockstep as lockstep
 from tests.checkpoint.helpers import FORMS
 from tests.checkpoint.models import Awkward, TwoOptimizers, grouped_adamw
+from tests.support.platforms import everywhere
 from tests.support.ranks import in_process, rank, run_ranks
 from tests.support.training import (
     QUIET,
@@ -119,6 +120,7 @@ def half_of(names, half):
     return [(name, KINDS[(index + half) % 2]) for index, name in enumerate(names)]
 
 
+@everywhere
 @pytest.mark.parametrize(("size", "half"), HALVES)
 def test_trainer(saved, size, half):
     folder, expected = saved
@@ -229,6 +231,7 @@ def saved_by_fabric(tmp_path_factory):
     return folder, in_process(_fabric_reference)
 
 
+@everywhere
 @pytest.mark.parametrize(("size", "half"), HALVES)
 def test_fabric(saved_by_fabric, size, half):
     folder, expected = saved_by_fabric

@@ -9,6 +9,7 @@ from lightning_lockstep.adapters.modules import compressor_of
 from lightning_lockstep.checkpoint.pieces import piece_of
 from tests.checkpoint.helpers import assert_same
 from tests.checkpoint.test_fabric import step
+from tests.support.platforms import everywhere
 from tests.support.ranks import run_ranks
 from tests.support.training import Task, loader, make_fabric, make_trainer, seeded, sgd, weights
 
@@ -37,6 +38,7 @@ def _trainer_resumes(kind, form, mesh):
     assert_same(run("a.ckpt")[1], expected)
 
 
+@everywhere
 @pytest.mark.parametrize(
     ("size", "kind", "form", "mesh"),
     [(2, "ddp", "full", None), pytest.param(4, "fsdp", "sharded", (2, 2), marks=pytest.mark.slow)],

@@ -11,6 +11,7 @@ from lightning.pytorch.callbacks import GradientAccumulationScheduler, LearningR
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler, WeightedRandomSampler
 
+from tests.support.platforms import everywhere
 from tests.support.ranks import rank, run_ranks, world_size
 from tests.support.training import Net, Task, dataset, make_fabric, make_trainer, weights
 
@@ -139,13 +140,18 @@ EVERY_MOMENT = ["batch 5", "batch 6", "batch 8", "validation 6", "validation 8",
 @pytest.mark.parametrize(
     ("kind", "form", "cases"),
     [
-        ("fsdp", "sharded", {"shuffled": ["batch 5"]}),
         ("ddp", "full", {name: ["batch 1", "batch 5", "epoch end 4"] for name in LOADERS} | {"shuffled": EVERY_MOMENT}),
         pytest.param("fsdp", "full", dict.fromkeys(LOADERS, EVERY_MOMENT), marks=pytest.mark.slow),
     ],
 )
 def test_trainer(kind, form, cases):
     run_ranks(2, _resume_from, kind, form, cases, init=False, limit=300)
+
+
+@everywhere
+@pytest.mark.parametrize(("kind", "form"), [("fsdp", "sharded"), ("ddp", "full")])
+def test_dropout_and_shuffling_go_on_where_they_were(kind, form):
+    run_ranks(2, _resume_from, kind, form, {"shuffled": ["batch 5"]}, init=False)
 
 
 def _stop_and_go_on():
@@ -347,7 +353,7 @@ def _fabric_run(fabric, data, seed, path=None):
     if path:
         fabric.load(path, state)
     while state["step"] < 3 * BATCHES:
-        for batch in loader:
+        for batch in map(fabric.to_device, loader):
             optimizer.zero_grad()
             fabric.backward((model(batch[0]) - batch[1]).square().mean())
             optimizer.step()
@@ -367,6 +373,7 @@ def _fabric_resume(kind, form, loaders):
             assert_identical(_fabric_run(fabric, data, 50, moment), expected, (data, moment))
 
 
+@everywhere
 @pytest.mark.parametrize(("kind", "form", "loaders"), [("fsdp", "full", ["shuffled"]), ("ddp", "sharded", LOADERS)])
 def test_fabric(kind, form, loaders):
     run_ranks(2, _fabric_resume, kind, form, loaders, init=False)

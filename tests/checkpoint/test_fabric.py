@@ -10,6 +10,7 @@ import lightning_lockstep as lockstep
 from lightning_lockstep.checkpoint import CheckpointError
 from tests.checkpoint.helpers import assert_same
 from tests.checkpoint.models import Awkward, grouped_adamw
+from tests.support.platforms import on_cpu_and_native
 from tests.support.ranks import run_ranks
 from tests.support.training import Net, batches, make_fabric, weights
 
@@ -140,6 +141,7 @@ def _all_cases(kind, form):
         case(fabric)
 
 
+@on_cpu_and_native
 @pytest.mark.parametrize(("kind", "form"), [("fsdp", "sharded"), ("fsdp", "full"), ("ddp", "full")])
 def test_fabric(kind, form):
     run_ranks(2, _all_cases, kind, form, init=False)

@@ -21,6 +21,7 @@ from lightning_lockstep.comm import current_world
 from tests.checkpoint.helpers import FORMS, assert_same
 from tests.checkpoint.models import Awkward
 from tests.checkpoint.test_background import hold_the_writer
+from tests.support.platforms import everywhere, on_cpu_and_native
 from tests.support.ranks import in_process, launch, rank, run_ranks
 from tests.support.training import QUIET, Task, loader, make_trainer, seeded, weights
 
@@ -60,6 +61,7 @@ def _keep_the_best(folder):
         assert_weights(weights(resumed), history[3])
 
 
+@everywhere
 def test_top_k_best_and_last_work_with_folders(tmp_path):
     run_ranks(2, _keep_the_best, tmp_path, init=False)
 
@@ -190,6 +192,7 @@ def _hooks_and_keys(kind, form):
         fit(kind, LosesOne(), options, "trainable")
 
 
+@everywhere
 @pytest.mark.parametrize(("kind", "form"), [("fsdp", "sharded"), ("ddp", "full")])
 def test_trainable_parameters_only_edits_on_load_and_compiled_modules(kind, form):
     run_ranks(2, _hooks_and_keys, kind, form, init=False)
@@ -216,6 +219,7 @@ def _average_weights():
         assert_weights(run(f"{form}.ckpt", 2, form), expected)
 
 
+@everywhere
 def test_weight_averaging_resumes():
     run_ranks(2, _average_weights, init=False)
 
@@ -251,6 +255,7 @@ def _use_a_plugin():
         fit("fsdp", Task(), {"state_dict_type": "sharded"}, plugins=PickleIO())
 
 
+@everywhere
 def test_a_checkpoint_io_plugin_is_honoured():
     run_ranks(2, _use_a_plugin, init=False)
 
@@ -298,6 +303,7 @@ def _raise_while_training(folder, kind, ranks):
     fit(kind, task, {"async_save": True}, callbacks=[saves, OnExceptionCheckpoint(folder)])
 
 
+@everywhere
 @pytest.mark.parametrize(("kind", "ranks"), [("ddp", [0]), ("ddp", [1]), ("fsdp", [0, 1]), ("fsdp", [0])])
 def test_saving_after_an_exception(tmp_path, kind, ranks):
     outcomes = launch(2, _raise_while_training, tmp_path, kind, ranks, init=False, limit=40)
@@ -324,6 +330,7 @@ def _save_slowly_after_an_exception(seconds):
     assert lockstep.load_checkpoint("on_exception.ckpt")["global_step"] == 1
 
 
+@on_cpu_and_native
 @pytest.mark.parametrize("seconds", [0.3, pytest.param(8, marks=pytest.mark.slow)])
 def test_no_rank_leaves_while_rank_0_saves_alone(seconds):
     """A launcher kills all ranks once one has exited."""
@@ -347,6 +354,7 @@ def _fail_while_saving():
     assert lockstep.load_checkpoint("a")["global_step"] == 1
 
 
+@everywhere
 def test_a_background_save_outlives_an_exception():
     run_ranks(2, _fail_while_saving, init=False)
 

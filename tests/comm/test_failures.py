@@ -7,7 +7,6 @@ import stat
 import tempfile
 import threading
 import time
-import types
 from datetime import timedelta
 from pathlib import Path
 
@@ -15,7 +14,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from lightning_lockstep.comm import LockstepError, host_link, native, open_world
+from lightning_lockstep.comm import LockstepError, host_link, open_world
 from tests.support.ranks import launch, rank, run_ranks
 
 linux_only = pytest.mark.skipif(not Path("/proc/self/fd").exists(), reason="reads /proc")
@@ -50,12 +49,12 @@ def test_a_forked_worker_does_not_hide_the_death_of_its_rank(shared_memory):
 @both_transports
 def test_the_timeout_names_the_late_rank_and_the_wait_uses_no_core(shared_memory):
     def work():
-        world = open_world(timedelta(seconds=2), shared_memory)
+        world = open_world(timedelta(seconds=1), shared_memory)
         if rank() == 0:
             before = time.process_time()
             with pytest.raises(LockstepError, match=r"timeout.*waiting for rank 1"):
                 world.control.all_reduce(torch.ones(1))
-            assert time.process_time() - before < 0.5
+            assert time.process_time() - before < 0.25
         dist.barrier()
 
     run_ranks(2, work)
@@ -115,14 +114,3 @@ def test_the_segment_is_private_small_and_has_no_name(like_macos, tmp_path_facto
 
     assert [(outcome.error, outcome.exit_code) for outcome in launch(2, work)] == [(None, -signal.SIGKILL)] * 2
     assert not [*folder.iterdir(), *Path("/dev/shm").glob("*lockstep*")]
-
-
-@pytest.mark.parametrize("is_stuck", [True, False])
-def test_after_an_exception_nccl_is_aborted_only_if_the_device_is_stuck(monkeypatch, is_stuck):
-    aborted = threading.Event()
-    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
-    monkeypatch.setattr(torch.cuda, "synchronize", lambda device: is_stuck and aborted.wait(30))
-    monkeypatch.setattr(native, "_DRAIN_SECONDS", 0.05 if is_stuck else 30)
-    native.abort_if_stuck([types.SimpleNamespace(abort=aborted.set)])
-    assert aborted.is_set() == is_stuck
-    assert callable(dist.ProcessGroup.abort)

@@ -27,7 +27,9 @@ from tests.compression.training import (
     train,
     train_alone,
 )
-from tests.support.ranks import in_process, rank, run_ranks, world_size
+from tests.support.oracles import oracle as one_process
+from tests.support.platforms import everywhere
+from tests.support.ranks import device, rank, run_ranks, world_size
 
 POWERSGD = lockstep.PowerSGD(rank=2, warmup_steps=1)
 ROUNDING = 1e-5
@@ -37,6 +39,8 @@ EVENTFUL = Job(batches=16, accumulate=2, clip=0.5, scaled=True, spoilt=(4, 9), i
 
 def compressing(shards=1):
     """PowerSGD on the whole batch's gradients, for each shard's rows apart."""
+    if not torch.distributed.is_initialized():
+        torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
     group, compressors = current_world().group(torch.device("cpu")), [copy.deepcopy(POWERSGD) for _ in range(shards)]
 
     def compress(gradients):
@@ -49,7 +53,7 @@ def compressing(shards=1):
 
 
 def oracle(job, shards=1):
-    compressed, dense = run_ranks(1, lambda: (train_alone(job, compressing(shards)), train_alone(job)))[0]
+    compressed, dense = one_process(lambda: (train_alone(job, compressing(shards)), train_alone(job)))
     assert distance(compressed, dense) > 100 * ROUNDING
     return compressed
 
@@ -60,6 +64,7 @@ def agreed(results):
     return results[0]
 
 
+@everywhere
 @pytest.mark.parametrize(
     ("size", "nodes", "mode", "options"),
     [
@@ -81,6 +86,7 @@ def test_powersgd_gives_the_weights_of_one_process(size, nodes, mode, options):
         assert distance(result, expected) < ROUNDING
 
 
+@everywhere
 @pytest.mark.parametrize(
     ("size", "nodes", "modes"),
     [(2, 1, ["DDP", "SHARD_GRAD_OP", "NO_SHARD"]), (3, 1, ["FULL_SHARD"]), (4, 2, ["HYBRID_SHARD"])],
@@ -97,7 +103,7 @@ def test_casts_halve_the_bytes_in_every_mode(size, nodes, modes):
                 assert 1.96 < strategy.comm_stats.compression_ratio <= 2.01
         return results
 
-    expected = in_process(train_alone, job)
+    expected = one_process(train_alone, job)
     for is_fp16, result in agreed(run_ranks(size, main, nodes=nodes)):
         assert 1e-6 < distance(result, expected) < (1e-4 if is_fp16 else 1e-3)
 
@@ -127,6 +133,7 @@ def double_precision():
     torch.set_default_dtype(torch.float32)
 
 
+@everywhere
 @pytest.mark.usefixtures("double_precision")
 def test_another_world_size_keeps_the_summed_error(tmp_path):
     def main(job, **files):
@@ -160,6 +167,7 @@ class TakingTurns(Model):
                 optimizer.step()
 
 
+@everywhere
 @pytest.mark.usefixtures("double_precision")
 def test_several_optimizers():
     def alone():
@@ -174,14 +182,14 @@ def test_several_optimizers():
 
     def main():
         model = TakingTurns()
-        make_trainer(lockstep.DDPStrategy(compression=POWERSGD), PLAIN).fit(model, DataLoader(range(1)))
+        make_trainer(make_strategy("trainer", compression=POWERSGD), PLAIN).fit(model, DataLoader(range(1)))
         return model.state_dict()
 
-    assert distance(agreed(run_ranks(2, main)), run_ranks(1, alone)[0]) < 1e-11
+    assert distance(agreed(run_ranks(2, main)), one_process(alone)) < 1e-11
 
 
 def launched(strategy):
-    fabric = L.Fabric(accelerator="cpu", strategy=strategy, devices=world_size())
+    fabric = L.Fabric(accelerator=device().type, strategy=strategy, devices=world_size())
     fabric.launch()
     return fabric
 
@@ -190,6 +198,7 @@ def gradients(module):
     return {name: parameter.grad for name, parameter in module.named_parameters()}
 
 
+@everywhere
 def test_complex_and_channels_last_gradients():
     def main():
         results = []
@@ -211,6 +220,7 @@ def test_complex_and_channels_last_gradients():
         assert distance(result, dense) < 2e-3
 
 
+@everywhere
 def test_the_first_pass_of_a_static_graph_ends_like_any_other():
     def main():
         results = []
@@ -226,6 +236,7 @@ def test_the_first_pass_of_a_static_graph_ends_like_any_other():
     run_ranks(2, main)
 
 
+@everywhere
 def test_an_inf_in_a_parameter_kept_whole_leaves_the_state_clean():
     def main():
         bare = Model(PLAIN)
@@ -249,6 +260,7 @@ def test_an_inf_in_a_parameter_kept_whole_leaves_the_state_clean():
     run_ranks(4, main)
 
 
+@everywhere
 def test_an_idle_parameter_gets_its_residual_once():
     def main():
         options = {"find_unused_parameters": True, "gradient_as_bucket_view": True}

@@ -12,7 +12,8 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.utils.data import DataLoader
 
 import lightning_lockstep as lockstep
-from tests.support.ranks import rank, world_size
+from tests.support import platforms
+from tests.support.ranks import device, rank, world_size
 
 WIDTH, GLOBAL_BATCH = 48, 24
 FRONTS = ("trainer", "fabric")
@@ -50,8 +51,8 @@ class Model(L.LightningModule):
     def forward(self, index):
         """The loss of this rank's share of a batch. It ignores autocast, so that a scaler changes no bit."""
         generator = torch.Generator().manual_seed(index)
-        inputs = torch.randn(GLOBAL_BATCH, WIDTH, generator=generator).chunk(world_size())[rank()]
-        with torch.autocast("cpu", enabled=False):
+        inputs = torch.randn(GLOBAL_BATCH, WIDTH, generator=generator).chunk(world_size())[rank()].to(device())
+        with torch.autocast(device().type, enabled=False):
             hidden = self.blocks(inputs)
             if index not in self.job.idle:
                 hidden = hidden + self.extra(hidden)
@@ -74,18 +75,19 @@ class SpoilLastRow(torch.autograd.Function):
 
     @staticmethod
     def backward(context, _):
-        gradient = torch.zeros(WIDTH, WIDTH)
+        gradient = torch.zeros(WIDTH, WIDTH, device=device())
         gradient[-1, -1] = math.inf
         return gradient
 
 
 def weights(module):
     with lockstep.summon_full_params(module, writeback=False):
-        return {name: parameter.detach().clone() for name, parameter in module.named_parameters()}
+        return {name: parameter.detach().cpu().clone() for name, parameter in module.named_parameters()}
 
 
 def make_strategy(front, mode="DDP", **options):
     home = lockstep if front == "trainer" else lockstep.fabric
+    options = platforms.current().strategy_options() | options
     if mode == "DDP":
         return home.DDPStrategy(**options)
     full_precision = MixedPrecisionPolicy()  # even under a scaler
@@ -95,7 +97,7 @@ def make_strategy(front, mode="DDP", **options):
 
 
 def placement(job):
-    return {"accelerator": "cpu", "devices": world_size() // job.nodes, "num_nodes": job.nodes}
+    return {"accelerator": device().type, "devices": world_size() // job.nodes, "num_nodes": job.nodes}
 
 
 def make_trainer(strategy, job, **options):
@@ -106,7 +108,7 @@ def make_trainer(strategy, job, **options):
         accumulate_grad_batches=job.accumulate,
         gradient_clip_val=job.clip,
         sync_batchnorm=job.norm,
-        plugins=MixedPrecision("16-mixed", "cpu", _scaler()) if job.scaled else None,
+        plugins=MixedPrecision("16-mixed", device().type, _scaler()) if job.scaled else None,
         use_distributed_sampler=False,
         enable_model_summary=False,
         **placement(job) | quiet | options,
@@ -119,7 +121,7 @@ def train(front, strategy, job, save=None, resume=None):
 
 
 def _scaler():
-    return torch.amp.GradScaler("cpu", init_scale=1024.0, growth_interval=2)
+    return torch.amp.GradScaler(device().type, init_scale=1024.0, growth_interval=2)
 
 
 def _with_trainer(strategy, job, save, resume):
@@ -131,7 +133,7 @@ def _with_trainer(strategy, job, save, resume):
 
 
 def _with_fabric(strategy, job, save, resume):
-    plugins = FabricMixedPrecision("16-mixed", "cpu", _scaler()) if job.scaled else None
+    plugins = FabricMixedPrecision("16-mixed", device().type, _scaler()) if job.scaled else None
     fabric, bare = L.Fabric(strategy=strategy, plugins=plugins, **placement(job)), Model(job)
     fabric.launch()
     if job.norm:

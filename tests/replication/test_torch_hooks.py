@@ -17,7 +17,9 @@ from torch.utils.data import DataLoader
 import lightning_lockstep as lockstep
 from lightning_lockstep.replication import TorchHook
 from tests.compression.training import FRONTS, Job, Model, distance, make_strategy, make_trainer, train, train_alone
-from tests.support.ranks import in_process, run_ranks
+from tests.support.oracles import oracle
+from tests.support.platforms import everywhere, on_cpu_and_native
+from tests.support.ranks import run_ranks
 
 SMALL_BUCKETS = {"bucket_cap_mb": 0.005}
 
@@ -47,9 +49,10 @@ def quoted(calls: "list", bucket: "dist.GradBucket") -> "torch.futures.Future[to
     return default_hooks.allreduce_hook(None, bucket)
 
 
+@everywhere
 def test_casts_and_a_users_own_function():
     job = Job(idle=(3,))
-    dense = in_process(train_alone, job)
+    dense = oracle(train_alone, job)
 
     def main():
         for front in FRONTS:
@@ -98,6 +101,7 @@ def test_the_logging_name_under_fast_dev_run():
     run_ranks(2, main)
 
 
+@on_cpu_and_native
 def test_wrapped_powersgd_trains_long_with_many_buckets():
     job = Job(batches=60, norm=True)
 
@@ -157,8 +161,9 @@ def test_a_powersgd_state_brings_nothing_from_a_deleted_model():
     run_ranks(1, main)
 
 
+@everywhere
 def test_post_local_sgd():
-    dense = in_process(train_alone, Job())
+    dense = oracle(train_alone, Job())
 
     def main():
         for front in FRONTS:

@@ -8,7 +8,8 @@ from torch import nn
 from torchmetrics import MaxMetric
 
 import lightning_lockstep as lockstep
-from tests.support.ranks import launch, rank, run_ranks
+from tests.support.platforms import everywhere, on_cpu_and_native
+from tests.support.ranks import device, launch, rank, run_ranks
 from tests.support.training import (
     Net,
     Task,
@@ -19,6 +20,7 @@ from tests.support.training import (
     make_trainer,
     seeded,
     sgd,
+    shard,
     weights,
 )
 
@@ -44,6 +46,7 @@ class Initialised(Net):
             nn.init.trunc_normal_(module.weight, std=0.3)
 
 
+@on_cpu_and_native
 def test_initialising_gives_the_weights_that_building_would():
     class Late(Task):
         def configure_model(self):
@@ -65,6 +68,7 @@ def test_initialising_gives_the_weights_that_building_would():
     assert_like_one_process(3, work)
 
 
+@everywhere
 def test_real_tensors_survive_and_param_init_fn_is_used():
     def work():
         with torch.device("meta"):
@@ -76,7 +80,7 @@ def test_real_tensors_survive_and_param_init_fn_is_used():
             for parameter in module.parameters(recurse=False):
                 nn.init.constant_(parameter, 7)
 
-        state = weights(lockstep.shard(net, param_init_fn=fill))
+        state = weights(shard(net, param_init_fn=fill))
         assert state.pop("blocks.0.up.bias").tolist() == list(range(13))
         assert net.table.tolist() == [0, 1, 2]
         assert all(value.eq(7).all() for value in state.values())
@@ -84,22 +88,24 @@ def test_real_tensors_survive_and_param_init_fn_is_used():
     run_ranks(2, work)
 
 
+@everywhere
 def test_rank_zero_alone_may_hold_the_weights():
     def work():
         with torch.device("meta" if rank() else "cpu"):
             net = seeded(Net)
-        return weights(net if is_reference() else lockstep.shard(net))
+        return weights(shard(net))
 
     assert_like_one_process(2, work, atol=0, init=True)
 
 
+@everywhere
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bool])
 def test_what_cannot_be_recovered_is_named_on_every_rank(dtype):
     def work():
         with torch.device("meta"):
             net = Net()
             net.blocks[1].register_buffer("mask", torch.ones(3, dtype=dtype), persistent=False)
-        lockstep.shard(net)
+        shard(net)
 
     assert all("Nothing gives values to blocks.1.mask," in outcome.error for outcome in launch(2, work))
 
@@ -111,7 +117,7 @@ def test_lora_on_a_meta_model_starts_as_the_pretrained_one_and_renamed_weights_a
         with torch.device("meta"):
             model = Llama(LLAMA)
         lockstep.load_pretrained(model, tmp_path)
-        adapted = lockstep.shard(peft.get_peft_model(model, peft.LoraConfig(r=2)))
+        adapted = shard(peft.get_peft_model(model, peft.LoraConfig(r=2)))
         torch.testing.assert_close(adapted(tokens).logits, plain(tokens).logits)
         plain.model.last = plain.model.norm
         del plain.model.norm
@@ -131,7 +137,7 @@ def test_pretrained_weights_stream_into_shards_and_rotary_tables_are_rebuilt(tmp
         with torch.device("meta"):
             model = Llama(LLAMA)
         lockstep.load_pretrained(model, tmp_path)
-        lockstep.shard(nn.Sequential(model))
+        shard(nn.Sequential(model))
         assert model.lm_head.weight is model.model.embed_tokens.weight
         torch.testing.assert_close(model(tokens).logits, Llama.from_pretrained(tmp_path)(tokens).logits)
         with pytest.raises(ValueError, match="holds no tensor of this Net"):
@@ -142,6 +148,7 @@ def test_pretrained_weights_stream_into_shards_and_rotary_tables_are_rebuilt(tmp
     run_ranks(3, work)
 
 
+@everywhere
 def test_a_model_from_the_meta_device_knows_its_device_and_a_metric_from_there_is_refused():
     def work():
         trainer = make_trainer("fsdp")
@@ -149,7 +156,7 @@ def test_a_model_from_the_meta_device_knows_its_device_and_a_metric_from_there_i
             task, measured = Task(), Task()
             measured.best = MaxMetric()
         trainer.validate(task, loader(6))
-        assert task.device.type == "cpu"
+        assert task.device == device()
         with pytest.raises(ValueError, match="The metric best was built on the meta device"):
             trainer.validate(measured, loader(6))
 

@@ -18,16 +18,24 @@ from torch.distributed.tensor import DTensor
 import lightning_lockstep as lockstep
 from lightning_lockstep.comm import current_world, open_world
 from lightning_lockstep.sharding.mesh import choose_device
+from tests.support.platforms import everywhere, on_cpu_and_native
 from tests.support.ranks import launch, rank, run_ranks, world_size
-from tests.support.training import Block, Net, assert_like_one_process, batches, is_reference, seeded, sgd, weights
+from tests.support.training import (
+    Block,
+    Net,
+    assert_like_one_process,
+    batches,
+    is_reference,
+    ones,
+    seeded,
+    sgd,
+    shard,
+    weights,
+)
 
 
 def like_one_process(size, work):
     return assert_like_one_process(size, work, init=True)
-
-
-def shard(module, **options):
-    return module if is_reference() else lockstep.shard(module, **options)
 
 
 def train(model, optimizer=None):
@@ -52,9 +60,7 @@ def test_summon_full_params_in_every_combination(size):
             torch.manual_seed(0)
             plain = Net()
             policy = MixedPrecisionPolicy(torch.bfloat16) if mixed else None
-            model = lockstep.shard(
-                copy.deepcopy(plain), mixed_precision=policy, ignored_modules=None if mixed else "stem"
-            )
+            model = shard(copy.deepcopy(plain), mixed_precision=policy, ignored_modules=None if mixed else "stem")
             model(torch.ones(1, 4))  # leaves the root gathered
             shards = list(model.parameters())
             summon = lockstep.summon_full_params(
@@ -82,6 +88,7 @@ def test_summon_full_params_in_every_combination(size):
     run_ranks(size, work)
 
 
+@everywhere
 def test_summon_allows_a_forward_pass_and_restores_after_an_exception():
     def work():
         model = shard(seeded(Net))
@@ -105,7 +112,7 @@ def test_names_are_the_unsharded_models():
     def work():
         plain = Net()
         plain.blocks[0].register_buffer("table", torch.ones(2))
-        model = lockstep.shard(copy.deepcopy(plain), activation_checkpointing_policy={Block})
+        model = shard(copy.deepcopy(plain), activation_checkpointing_policy={Block})
         for method, prefix, recurse in itertools.product(
             ["named_parameters", "named_buffers"], ["", "p"], [True, False]
         ):
@@ -117,6 +124,7 @@ def test_names_are_the_unsharded_models():
     run_ranks(2, work)
 
 
+@on_cpu_and_native
 @pytest.mark.parametrize("inner_only", [False, True])
 def test_apply_and_edits_change_weights_as_they_would_unsharded(inner_only):
     def initialise(module):
@@ -161,7 +169,7 @@ def test_policies_pick_units_and_the_plan_is_logged():
             (functools.partial(wrap.size_based_auto_wrap_policy, min_num_params=200), blocks),
             ({Block, nn.LayerNorm}, ["", "blocks.0", "blocks.0.norm", "blocks.1", "blocks.1.norm"]),
         ]:
-            model = lockstep.shard(Net(), auto_wrap_policy=policy)
+            model = shard(Net(), auto_wrap_policy=policy)
             assert (unit_names(model), unit_names(model, root_only=True)) == (expected, [""])
             assert unit_names(model.blocks, root_only=True) == ["0", "1"][: len(expected) - 1]
 
@@ -171,6 +179,7 @@ def test_policies_pick_units_and_the_plan_is_logged():
     assert "FULL_SHARD" not in second.output
 
 
+@everywhere
 def test_tied_weights_share_a_unit_and_an_earlier_optimizer_still_trains():
     def work():
         model = seeded(Net, blocks=3)
@@ -192,8 +201,8 @@ def test_modules_sharded_by_hand_are_respected():
             mesh = init_device_mesh("cpu", (2, 1), mesh_dim_names=("replicas", "shards"))
             fully_shard(model.blocks[0], mesh=mesh)
             fully_shard(model.blocks[1], mesh=init_device_mesh("cpu", (2,)), reshard_after_forward=False)
-            lockstep.shard(model.blocks[2], auto_wrap_policy={nn.LayerNorm})
-            lockstep.shard(model)
+            shard(model.blocks[2], auto_wrap_policy={nn.LayerNorm})
+            shard(model)
             assert unit_names(model) == ["", "blocks.0", "blocks.1", "blocks.2", "blocks.2.norm"]
             assert model.blocks[0].up.weight.device_mesh is mesh
         return train(model)
@@ -201,6 +210,7 @@ def test_modules_sharded_by_hand_are_respected():
     like_one_process(2, work)
 
 
+@everywhere
 @pytest.mark.parametrize("size", [1, 2])
 def test_inputs_may_be_nested_with_or_without_gradients(size):
     class Nested(Net):
@@ -232,7 +242,7 @@ def test_traffic_is_exactly_what_is_needed(policy, units, shared_memory):
         transport = type(open_world(shared_memory=shared_memory).group(torch.device("cpu")).transport)
         counts = {}
         for mode in ("FULL_SHARD", "SHARD_GRAD_OP"):
-            model = lockstep.shard(Net(blocks=3), auto_wrap_policy=policy, sharding_strategy=mode)
+            model = shard(Net(blocks=3), auto_wrap_policy=policy, sharding_strategy=mode)
             counts[mode] = []
             for syncs in (True, True, False, False, True):
                 real = {name: getattr(transport, name) for name in calls}
@@ -263,7 +273,7 @@ def test_both_of_torchs_mixed_precision_objects_set_the_types():
             model = Net()
             model.blocks[0].norm = nn.BatchNorm1d(8)
             model.register_buffer("table", torch.ones(2))
-            lockstep.shard(model, mixed_precision=given)
+            shard(model, mixed_precision=given)
             with mock.patch.object(transport, "reduce_scatter", wraps=transport.reduce_scatter) as reduce:
                 output = model(torch.randn(3, 4))
                 output.sum().backward()
@@ -275,6 +285,7 @@ def test_both_of_torchs_mixed_precision_objects_set_the_types():
     run_ranks(2, work)
 
 
+@everywhere
 def test_activation_checkpointing_recomputes_and_ignored_modules_still_train():
     def work():
         model, calls = seeded(Net), Counter()
@@ -295,18 +306,19 @@ def test_without_sync_module_states_each_rank_keeps_its_rows():
     def work():
         model = nn.Linear(1, world_size(), bias=False)
         nn.init.constant_(model.weight, rank())
-        return weights(lockstep.shard(model, sync_module_states=False))["weight"].flatten().tolist()
+        return weights(shard(model, sync_module_states=False))["weight"].flatten().tolist()
 
     assert run_ranks(2, work) == [[0, 1]] * 2
 
 
+@everywhere
 def test_a_copy_has_weights_of_its_own_and_runs():
     def work():
         model = shard(seeded(Net))
         copied = copy.deepcopy(model)
         trained = train(model)
         with torch.no_grad():
-            return trained, weights(copied), copied(torch.ones(1, 4))
+            return trained, weights(copied), copied(ones(1, 4))
 
     like_one_process(2, work)
 
@@ -315,13 +327,17 @@ def test_choosing_a_device(monkeypatch):
     """No tensor is touched, so this runs without a GPU."""
     cpu, first, second = torch.device("cpu"), torch.device("cuda:0"), torch.device("cuda:1")
     assert choose_device(None, {cpu}, "gloo", 0) == cpu
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda check_available: None)
+    with pytest.raises(ValueError, match="rank 0 sees no GPU"):
+        choose_device(1, {cpu}, "gloo", 0)
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda check_available: torch.device("cuda"))
     assert choose_device(1, {cpu}, "nccl", 0) == choose_device(second, {second}, "nccl", 0) == second
     assert choose_device(None, {second}, "nccl", 0) == second
     with pytest.raises(ValueError, match="On rank 3 the module is on cuda:0, but it is to run on cuda:1"):
         choose_device(1, {first}, "nccl", 3)
     with pytest.raises(ValueError, match="Pass device_id"):
         choose_device(None, {cpu}, "nccl", 0)
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 1)
     with pytest.warns(UserWarning, match="has no index"):
         assert choose_device("cuda", {cpu}, "nccl", 0) == second

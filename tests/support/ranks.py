@@ -17,6 +17,9 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from lightning_utilities import apply_to_collection
+
+from tests.support import platforms
 
 
 @dataclass
@@ -52,10 +55,11 @@ def launch(size, function, *args, limit=90, init=True, nodes=1, before=None):
     """Each rank's `Outcome`. Fails if a rank is still there after `limit` seconds.
 
     Ranks see the environment that torchrun would give them, and share a temporary working folder. With `init` they
-    start in a gloo process group; without it, Lightning makes one. `before(rank)` runs first, and may move the rank
-    into a network namespace.
+    start in a process group; without it, Lightning makes one. `before(rank)` runs first, and may move the rank into a
+    network namespace. Tensors come back on the CPU.
     """
-    port = free_port()
+    listener = socket.create_server(("127.0.0.1", 0))
+    port = listener.getsockname()[1]
     context = multiprocessing.get_context("fork")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -71,9 +75,18 @@ def launch(size, function, *args, limit=90, init=True, nodes=1, before=None):
             try:
                 if before:
                     before(rank)
+                if rank == 0 and not before:
+                    _host_store_on(listener)
+                else:
+                    listener.close()
+                platform = platforms.current()
+                platform.enter()
                 if init:
-                    dist.init_process_group("gloo", timeout=timedelta(seconds=limit))
-                result = (function(*args), None)
+                    if platform.device_type != "cpu":
+                        torch.accelerator.set_device_index(device())
+                    dist.init_process_group(platform.backend, timeout=timedelta(seconds=limit))
+                result = (_on_cpu(function(*args)), None)
+                platform.leave()
             except BaseException:
                 (folder / f"{rank}.result").write_bytes(pickle.dumps((None, traceback.format_exc())))
                 sys.excepthook(*sys.exc_info())
@@ -81,8 +94,11 @@ def launch(size, function, *args, limit=90, init=True, nodes=1, before=None):
             (folder / f"{rank}.result").write_bytes(pickle.dumps(result))
 
         processes = [context.Process(target=main, args=(rank,)) for rank in range(size)]
-        for process in processes:
-            process.start()
+        with listener:
+            if before:  # rank 0 will listen for itself, perhaps on another network
+                listener.close()
+            for process in processes:
+                process.start()
         ended = _wait_for(processes, limit)
         outcomes = [_outcome(folder, rank, process, ended) for rank, process in enumerate(processes)]
     hung = [rank for rank in range(size) if rank not in ended]
@@ -102,6 +118,25 @@ def rank():
 
 def world_size():
     return int(os.environ.get("WORLD_SIZE", 1))
+
+
+def device():
+    return platforms.current().device(rank())
+
+
+def _on_cpu(value):
+    if platforms.current().device_type == "cpu":
+        return value
+    return apply_to_collection(value, torch.Tensor, lambda tensor: tensor.detach().cpu())
+
+
+def _host_store_on(listener):
+    """A rank that finds nobody listening yet would sleep for longer than most tests take."""
+
+    def store(*args, **kwargs):
+        return dist.TCPStore(*args, **kwargs, master_listen_fd=os.dup(listener.fileno()))
+
+    sys.modules["torch.distributed.rendezvous"].TCPStore = store
 
 
 def _where_it_hangs(outcome):
@@ -126,6 +161,7 @@ def _environment(rank, size, nodes, port):
 
 
 def _leave_cluster(rank):
+    platforms.select("cpu")
     # It stands for a user's fresh process. A CUDA build marks it, if pytest's looked for a GPU and found no driver.
     torch.cuda._is_in_bad_fork = lambda: False
     for name in _environment(0, 1, 1, 0).keys() - {"GLOO_SOCKET_IFNAME", "OMP_NUM_THREADS"}:

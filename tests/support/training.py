@@ -8,7 +8,9 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import lightning_lockstep as lockstep
-from tests.support.ranks import in_process, rank, run_ranks, world_size
+from tests.support import platforms
+from tests.support.oracles import oracle
+from tests.support.ranks import device, rank, run_ranks, world_size
 
 GLOBAL_BATCH = 6
 WIDTH = 8
@@ -86,11 +88,15 @@ def loader(samples=36):
 
 def batches(samples=36):
     """This rank's share of each global batch, for loops without Lightning."""
-    return [[field[rank() :: world_size()] for field in batch] for batch in DataLoader(dataset(samples), GLOBAL_BATCH)]
+    whole = DataLoader(dataset(samples), GLOBAL_BATCH)
+    return [[field[rank() :: world_size()].to(device()) for field in batch] for batch in whole]
+
+
+def ones(*shape):
+    return torch.ones(*shape, device=device())
 
 
 def is_reference():
-
     return "RANK" not in os.environ
 
 
@@ -98,19 +104,35 @@ def strategy_for(kind, front_end=lockstep, **options):
     """The reference process trains without us."""
     if is_reference():
         return "auto"
-    return {"ddp": front_end.DDPStrategy, "fsdp": front_end.FSDPStrategy}[kind](**options)
+    return {"ddp": front_end.DDPStrategy, "fsdp": front_end.FSDPStrategy}[kind](
+        **platforms.current().strategy_options() | options
+    )
+
+
+def placement(front_end, **arguments):
+    """The arguments of a Trainer or a Fabric that put it on the platform, and then those given."""
+    kind = platforms.current().device_type
+    arguments = {"accelerator": kind, "devices": world_size(), **arguments}
+    if (kind, arguments.get("precision")) in [("sim", "bf16-mixed"), ("sim", "16-mixed"), ("cpu", "16-mixed")]:
+        # Given the name alone, Lightning would autocast for "cuda", or turn to bf16.
+        arguments["plugins"] = front_end.plugins.MixedPrecision(arguments.pop("precision"), kind)
+    return arguments
 
 
 def make_trainer(kind, options=None, **arguments):
-    arguments = {"accelerator": "cpu", "devices": world_size(), "max_epochs": 1, **QUIET, **arguments}
+    arguments = placement(L.pytorch, **{"max_epochs": 1, **QUIET, **arguments})
     return L.Trainer(strategy=strategy_for(kind, **options or {}), **arguments)
 
 
 def make_fabric(kind, options=None, **arguments):
-    arguments = {"accelerator": "cpu", "devices": world_size(), **arguments}
-    fabric = L.Fabric(strategy=strategy_for(kind, lockstep.fabric, **options or {}), **arguments)
+    fabric = L.Fabric(strategy=strategy_for(kind, lockstep.fabric, **options or {}), **placement(L.fabric, **arguments))
     fabric.launch()
     return fabric
+
+
+def shard(module, **options):
+    """Without Lightning. The reference process keeps its module whole."""
+    return module if is_reference() else lockstep.shard(module, **{"device_id": device(), **options})
 
 
 def seeded(build, *args, **kwargs):
@@ -149,7 +171,7 @@ def fabric_fit(kind, build=Task, options=None, accumulate=1, clip=None, **argume
 
 def assert_like_one_process(size, function, *args, atol=1e-5, **options):
     """Returns the ranks' results."""
-    expected = in_process(function, *args)
+    expected = oracle(function, *args)
     results = run_ranks(size, function, *args, **{"init": False, **options})
     for result in results:
         torch.testing.assert_close(result, expected, atol=atol, rtol=0)

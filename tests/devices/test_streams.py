@@ -1,0 +1,134 @@
+"""The order of streams and the host's waits, which only the simulator can see. Every rank ends with a hazard check."""
+
+import inspect
+import textwrap
+
+import lightning as L
+import pytest
+import torch
+
+import lightning_lockstep as lockstep
+from lightning_lockstep.adapters import replicated
+from lightning_lockstep.replication.buckets import Buckets
+from lightning_lockstep.sharding.traffic import Reducer
+from lightning_lockstep.torch_compat import FsdpUnit
+from tests.support import simulator
+from tests.support.platforms import on, on_devices
+from tests.support.ranks import launch, run_ranks
+from tests.support.training import QUIET, Task, assert_like_one_process, fit, loader, make_fabric, make_trainer, sgd
+
+
+class UsesWeightsOutside(Task):
+    """Before and after their units have run."""
+
+    def forward(self, x):
+        x = x * self.net.blocks[0].up.weight[:4, 0].cos()
+        return self.net(x) + self.net.blocks[1].down.weight[:2].sum(1)
+
+
+class EditsAhead(Task):
+    """Edits a shard in the step, before its unit runs."""
+
+    def forward(self, x):
+        with torch.no_grad():
+            self.net.blocks[1].up.weight.mul_(0.9)
+        return self.net(x)
+
+
+class SummonsAhead(Task):
+    def forward(self, x):
+        with lockstep.summon_full_params(self.net.blocks[1]):
+            self.net.blocks[1].up.weight.data.mul_(0.9)
+        return self.net(x)
+
+
+CASTS = {"compression": "fp16", "bucket_cap_mb": 1e-4}
+REPLICAS = {"sharding_strategy": "NO_SHARD", "keep_gradients_sharded": True}
+PREFETCH = {"forward_prefetch": True}
+MUTANTS = {
+    "before a bucket": (Buckets._on_side_stream, "stream.wait_stream(torch", "(torch", "ddp", Task, CASTS),
+    "after a bucket": (Buckets._on_side_stream, ".wait_stream(stream)", "", "ddp", Task, CASTS),
+    "after wrapping": (replicated._on_side_stream, "main.wait_stream", "", "ddp", Task, {}),
+    "record_stream": (Reducer.all_reduce, "output.record_stream", "", "fsdp", Task, REPLICAS),
+    "reduction": (FsdpUnit.wait_for_reduction, "._wait_for_post_backward()", "", "fsdp", UsesWeightsOutside, {}),
+    "gather after an edit": (FsdpUnit.gather_after_current_stream, ".wait_stream", ", ", "fsdp", EditsAhead, {}),
+    "edit after a gather": (FsdpUnit.wait_for_gather, ".wait_event", ", ", "fsdp", EditsAhead, PREFETCH),
+}
+
+
+@on_devices
+def test_weights_that_are_used_or_edited_outside_their_unit():
+    def work():
+        return [
+            fit("fsdp", build, options, 18)
+            for build in (UsesWeightsOutside, EditsAhead, SummonsAhead)
+            for options in ({}, PREFETCH)
+        ]
+
+    assert_like_one_process(2, work)
+
+
+@on("sim")
+@pytest.mark.parametrize("mutant", MUTANTS)
+def test_the_simulator_finds_a_wait_that_is_taken_out_of_the_product(mutant):
+    function, old, new, kind, build, options = MUTANTS[mutant]
+    function = inspect.unwrap(function)
+    source = textwrap.dedent(inspect.getsource(function))
+    assert source.count(old) == 1
+
+    def work():
+        exec(source.replace(old, new), function.__globals__, made := {})
+        function.__code__ = inspect.unwrap(made[function.__name__]).__code__
+        fit(kind, build, options, 24, accumulate_grad_batches=2)
+
+    errors = [outcome.error for outcome in launch(2, work, init=False) if outcome.error]
+    assert errors and all("Streams lack an order" in error for error in errors), errors
+
+
+class Logging(Task):
+    def training_step(self, batch, batch_idx):
+        self.log("loss", loss := self.loss(batch), sync_dist=True, on_epoch=True)
+        return loss
+
+    def on_train_batch_start(self, batch, batch_idx):
+        if batch_idx in (3, 5):
+            self.waits = simulator.take_host_waits()
+
+
+def waits_of_two_steps(trainer):
+    trainer.fit(task := Logging(), loader())
+    return task.waits
+
+
+@on("sim")
+@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+def test_a_steady_step_never_makes_the_host_wait_for_the_device(kind):
+    def in_fabric():
+        fabric, task = make_fabric(kind), Task()
+        model, optimizer = fabric.setup(task, sgd(task.parameters()))
+        for index, batch in enumerate(list(fabric.setup_dataloaders(loader(24)))):
+            if index == 2:
+                simulator.take_host_waits()
+            fabric.backward(model.training_step(batch, index))
+            fabric.clip_gradients(model, optimizer, max_norm=0.5, error_if_nonfinite=False)
+            optimizer.step()
+        return simulator.take_host_waits()
+
+    def work():
+        powersgd = {"compression": lockstep.PowerSGD(1, 1)} | ({} if kind == "ddp" else REPLICAS)
+        cases = [({}, {}), ({"compression": "fp16"}, {"precision": "bf16-mixed"}), (powersgd, {})]
+        trainers = (make_trainer(kind, options, gradient_clip_val=0.5, **arguments) for options, arguments in cases)
+        return [*map(waits_of_two_steps, trainers), in_fabric()]
+
+    assert run_ranks(2, work, init=False) == [[{}] * 4] * 2
+
+
+@on("sim")
+def test_lightnings_own_step_does_wait():
+    def work():
+        torch.cuda.Stream, torch.cuda.stream = torch.sim.Stream, torch.sim.stream  # it takes CUDA for granted
+        waits = waits_of_two_steps(L.Trainer(accelerator="sim", devices=2, strategy="ddp", max_epochs=1, **QUIET))
+        simulator.hazards().clear()  # it never waits for the stream on which it builds DDP
+        return waits.total()
+
+    assert min(run_ranks(2, work, init=False)) >= 4

@@ -1,0 +1,173 @@
+// Devices, streams, events and random generators, as torch asks for them.
+#pragma once
+
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/detail/PrivateUse1HooksInterface.h>
+
+#include "memory.h"
+
+namespace {
+struct Guard final : c10::impl::DeviceGuardImplInterface {
+  c10::DeviceType type() const override { return SIM; }
+
+  DeviceIndex deviceCount() const noexcept override { return DEVICES; }
+
+  Device getDevice() const override { return Device(SIM, current_device); }
+
+  void setDevice(Device device) const override { uncheckedSetDevice(device); }
+
+  void uncheckedSetDevice(Device device) const noexcept override { current_device = index_of(device); }
+
+  Device exchangeDevice(Device device) const override {
+    return Device(SIM, std::exchange(current_device, index_of(device)));
+  }
+
+  Stream getStream(Device device) const override { return stream_of(device, current_streams[index_of(device)]); }
+
+  Stream getDefaultStream(Device device) const override { return stream_of(device, 0); }
+
+  Stream getNewStream(Device device, int) const override {
+    Lock lock(machine.mutex);
+    return stream_of(device, ++machine.streams);
+  }
+
+  Stream getStreamFromGlobalPool(Device device, bool) const override {
+    Lock lock(machine.mutex);
+    return stream_of(device, 1 + machine.pool++ % 32);
+  }
+
+  Stream exchangeStream(Stream s) const override {
+    return stream_of(s.device(), std::exchange(current_streams[s.device_index()], s.id()));
+  }
+
+  void record(void** event, const Stream& stream, DeviceIndex, c10::EventFlag) const override {
+    if (!*event) *event = new Clock;
+    *static_cast<Clock*>(*event) = clock_of(key(stream));
+  }
+
+  void block(void* event, const Stream& stream) const override {
+    Lock lock(machine.mutex);
+    if (event) join(machine.clocks[key(stream)], *static_cast<Clock*>(event));
+  }
+
+  void destroyEvent(void* event, DeviceIndex) const noexcept override { delete static_cast<Clock*>(event); }
+
+  bool queryEvent(void* event) const override {
+    if (event) host_waits(*static_cast<Clock*>(event), nullptr);
+    return true;
+  }
+
+  bool queryStream(const Stream& stream) const override {
+    host_waits(clock_of(key(stream)), nullptr);
+    return true;
+  }
+
+  void synchronizeEvent(void* event) const override {
+    if (event) host_waits(*static_cast<Clock*>(event), "Event.synchronize");
+  }
+
+  void synchronizeStream(const Stream& stream) const override {
+    host_waits(clock_of(key(stream)), "Stream.synchronize");
+  }
+
+  void synchronizeDevice(DeviceIndex device) const override {
+    Clock all;
+    {
+      Lock lock(machine.mutex);
+      for (auto& [stream, clock] : machine.clocks)
+        if (stream % DEVICES == index_of(Device(SIM, device))) join(all, clock);
+    }
+    host_waits(all, "synchronize");
+  }
+
+  void recordDataPtrOnStream(const c10::DataPtr& pointer, const Stream& stream) const override {
+    memory.recordStream(pointer, stream);
+  }
+
+  double elapsedTime(void*, void*, DeviceIndex) const override { return 0; }
+};
+
+// A seed and an offset, as CUDA's: DTensor reads and edits those 16 bytes.
+struct Generator final : c10::GeneratorImpl {
+  uint64_t state[2] = {c10::default_rng_seed_val, 0};
+
+  explicit Generator(DeviceIndex device)
+      : GeneratorImpl(Device(SIM, device), c10::DispatchKeySet(c10::DispatchKey::PrivateUse1)) {}
+
+  void set_current_seed(uint64_t seed) override { state[0] = seed, state[1] = 0; }
+
+  void set_offset(uint64_t offset) override { state[1] = offset; }
+
+  uint64_t get_offset() const override { return state[1]; }
+
+  uint64_t current_seed() const override { return state[0]; }
+
+  uint64_t seed() override {
+    set_current_seed(c10::detail::getNonDeterministicRandom());
+    return state[0];
+  }
+
+  void set_state(const c10::TensorImpl& from) override {
+    at::detail::check_rng_state(from);
+    TORCH_CHECK(from.numel() == sizeof state, "RNG state is wrong size");
+    std::memcpy(state, from.data(), sizeof state);
+  }
+
+  c10::intrusive_ptr<c10::TensorImpl> get_state() const override {
+    auto bytes = Tensor::wrap_tensor_impl(at::detail::getDefaultCPUGenerator().get_state().getIntrusivePtr())
+                     .narrow(0, 0, sizeof state)
+                     .clone();
+    std::memcpy(bytes.data_ptr(), state, sizeof state);
+    return bytes.getIntrusivePtr();
+  }
+
+  Generator* clone_impl() const override {
+    auto* copy = new Generator(device().index());
+    std::memcpy(copy->state, state, sizeof state);
+    return copy;
+  }
+};
+
+struct Hooks final : at::PrivateUse1HooksInterface {
+  std::vector<at::Generator> generators;
+
+  Hooks() {
+    for (int device = 0; device < DEVICES; device++) generators.push_back(getNewGenerator(device));
+  }
+
+  bool isBuilt() const override { return true; }
+
+  bool isAvailable() const override { return true; }
+
+  bool hasPrimaryContext(DeviceIndex) const override { return true; }
+
+  DeviceIndex deviceCount() const override { return DEVICES; }
+
+  DeviceIndex getCurrentDevice() const override { return current_device; }
+
+  void setCurrentDevice(DeviceIndex device) const override { current_device = device; }
+
+  DeviceIndex exchangeDevice(DeviceIndex device) const override {
+    return std::exchange(current_device, index_of(Device(SIM, device)));
+  }
+
+  DeviceIndex maybeExchangeDevice(DeviceIndex device) const override { return exchangeDevice(device); }
+
+  const at::Generator& getDefaultGenerator(DeviceIndex device) const override {
+    return generators[index_of(Device(SIM, device))];
+  }
+
+  at::Generator getNewGenerator(DeviceIndex device) const override {
+    return at::make_generator<Generator>(index_of(Device(SIM, device)));
+  }
+
+  bool isPinnedPtr(const void* data) const override { return is_pinned(data); }
+
+  c10::Allocator* getPinnedMemoryAllocator() const override { return &pinned_memory; }
+
+  void resizePrivateUse1Bytes(const Storage& storage, size_t size) const override {
+    find_site();
+    reallocate(storage, size, storage.data(), std::min(size, storage.nbytes()));
+  }
+};
+}  // namespace
