@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import lightning_lockstep as lockstep
-from tests.support.ranks import run_ranks
+from tests.support.ranks import rank, run_ranks
 from tests.support.training import QUIET, weights
 
 FOLDER = Path(__file__).parent / "format_1"
@@ -50,3 +50,20 @@ def test_it_opens(name):
 def test_it_resumes():
     for resumed in run_ranks(2, lambda: [train(FOLDER / name) for name in NAMES], init=False)[0]:
         torch.testing.assert_close(resumed, torch.tensor(FINAL), atol=1e-5, rtol=0)
+
+
+def test_objects_of_ours_that_a_release_pickled_still_work():
+    """A metric in the hyperparameters took our way of syncing it along, and `torch.save` took a whole wrapper."""
+
+    def work():
+        wrapper = torch.load(FOLDER / "pickled_wrapper.pt", weights_only=False)
+        wrapper(torch.arange(8.0).view(4, 2) * (1 + rank()))[0].sum().backward()
+        return load_arguments()["metric"].compute().item(), wrapper.module[0].weight.grad.tolist()
+
+    def load_arguments():
+        return torch.load(FOLDER / "pickled_metric.ckpt", weights_only=False)["hyper_parameters"]
+
+    assert load_arguments()["safeguards"] == lockstep.Safeguards(warn_after=7)
+    assert load_arguments()["metric"].compute() == 2
+    first, second = run_ranks(2, work)
+    assert first == second and first[0] == 4
