@@ -11,7 +11,7 @@ import torch
 
 from benchmarks.figures import Reading, step_ratio
 from benchmarks.race import Result
-from lightning_lockstep.comm import usable_cores
+from lightning_lockstep.comm.transport import usable_cores
 
 PEERS = ("lightning", "fsdp1", "zero")
 

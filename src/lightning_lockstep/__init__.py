@@ -2,13 +2,18 @@
 
 from lightning_lockstep import fabric, registry
 from lightning_lockstep.adapters.modules import no_sync
-from lightning_lockstep.agreement import Safeguards, gather_predictions
+from lightning_lockstep.adapters.predictions import gather_predictions
 from lightning_lockstep.checkpoint import CheckpointError, load_checkpoint
 from lightning_lockstep.comm import LockstepError
 from lightning_lockstep.compression import Compressor, PowerSGD
+from lightning_lockstep.control import Safeguards
 from lightning_lockstep.pytorch import DDPStrategy, FSDPStrategy, TimeReport
 from lightning_lockstep.registry import register, unregister
-from lightning_lockstep.sharding import estimate, load_pretrained, shard, sharded_modules, summon_full_params
+from lightning_lockstep.sharding.estimate import estimate
+from lightning_lockstep.sharding.full_params import summon_full_params
+from lightning_lockstep.sharding.model import sharded_modules
+from lightning_lockstep.sharding.setup.build import shard
+from lightning_lockstep.sharding.setup.pretrained import load_pretrained
 
 __all__ = [
     "CheckpointError",

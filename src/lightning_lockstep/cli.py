@@ -17,10 +17,10 @@ from lightning_lockstep.checkpoint.export import write_safetensors
 from lightning_lockstep.checkpoint.format import CheckpointError, Progress
 from lightning_lockstep.checkpoint.location import Location
 from lightning_lockstep.checkpoint.modules import plain_name
+from lightning_lockstep.checkpoint.participants import alone
 from lightning_lockstep.checkpoint.plan import Entry, make_plan
 from lightning_lockstep.checkpoint.staging import recover, replacing
 from lightning_lockstep.checkpoint.stored import identity
-from lightning_lockstep.checkpoint.team import alone
 from lightning_lockstep.checkpoint.tree import dotted, leaves
 
 
@@ -108,13 +108,13 @@ def _consolidate(arguments: argparse.Namespace) -> None:
 
 
 def _write_checkpoint(stream: Any, checkpoint: dict[str, Any], progress: Progress) -> None:
-    team = alone()
-    plan = make_plan(checkpoint, checkpoint.keys(), team, spread=False)
+    group = alone()
+    plan = make_plan(checkpoint, checkpoint.keys(), group, spread=False)
     total = sum(entry.nbytes for entry in plan.entries)
 
     def tensors() -> Iterator[tuple[Entry, Iterator[Tensor]]]:
         for entry in plan.entries:
-            yield entry, plan.stream(entry, team)
+            yield entry, plan.stream(entry, group)
             progress(entry.nbytes, total)
 
     single_file.write(stream, plan.skeleton, tensors())

@@ -3,7 +3,7 @@
 from lightning_fabric.strategies.ddp import DDPStrategy as _LightningDDPStrategy
 
 from lightning_lockstep.adapters.fabric import FabricDDP, FabricFSDP
-from lightning_lockstep.adapters.lightning_compat import NAMESPACES
+from lightning_lockstep.adapters.lightning_compat.contract import NAMESPACES
 
 __all__ = ["DDPStrategy", "FSDPStrategy"]
 

@@ -3,7 +3,7 @@
 from lightning.pytorch import Callback
 from lightning.pytorch.strategies.ddp import DDPStrategy as _LightningDDPStrategy
 
-from lightning_lockstep.adapters.lightning_compat import NAMESPACES
+from lightning_lockstep.adapters.lightning_compat.contract import NAMESPACES
 from lightning_lockstep.adapters.report import Reporting
 from lightning_lockstep.adapters.trainer import TrainerDDP, TrainerFSDP
 

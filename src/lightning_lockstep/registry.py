@@ -1,10 +1,10 @@
 """Which strategies Lightning's names stand for."""
 
-import functools
 from typing import Any
 
 from lightning_lockstep import fabric, lightning_fabric, pytorch, pytorch_lightning
-from lightning_lockstep.adapters.lightning_compat import Patches, allow_fsdp_names_on_cpu, strategy_registry
+from lightning_lockstep.adapters.lightning_compat.patches import Patches
+from lightning_lockstep.adapters.lightning_compat.setup import allow_fsdp_names_on_cpu, strategy_registry
 
 _BINDINGS: tuple[Any, ...] = (pytorch, fabric, pytorch_lightning, lightning_fabric)
 
@@ -27,7 +27,7 @@ def register() -> None:
     for binding in _BINDINGS:
         namespace = binding.DDPStrategy.namespace
         registry = strategy_registry(namespace)
-        _takeover.on_undo(functools.partial(_restore, registry, _take_names(registry, binding)))
+        _takeover.callback(_restore, registry, _take_names(registry, binding))
         allow_fsdp_names_on_cpu(namespace, _takeover)
 
 
@@ -35,7 +35,7 @@ def unregister() -> None:
     """Give the names back to Lightning."""
     global _takeover
     if _takeover is not None:
-        _takeover.undo()
+        _takeover.close()
     _takeover = None
 
 

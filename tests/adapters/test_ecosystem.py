@@ -147,10 +147,17 @@ def test_options_come_from_yaml_and_the_command_line_and_survive_print_config(ki
         Path("printed.yaml").write_text(printed.getvalue())
         cli = LightningCLI(Tuned, run=False, args=["--config=printed.yaml", "--trainer.fast_dev_run=true"])
         strategy = cli.trainer.strategy
-        assert (strategy._timeout.seconds, strategy._safeguards.warn_after, strategy._async_save) == (300, 7, True)
+        assert (
+            strategy._timeout.seconds,
+            strategy._run.settings.safeguards.warn_after,
+            strategy._run.settings.async_save,
+        ) == (300, 7, True)
         cli.trainer.fit(cli.model)
         if kind == "ddp":
-            assert (strategy._compressor.rank, strategy._ddp_kwargs) == (3, {"bucket_cap_mb": 2, "init_sync": True})
+            assert (strategy._run.settings.compression.rank, strategy._ddp_kwargs) == (
+                3,
+                {"bucket_cap_mb": 2, "init_sync": True},
+            )
         else:
             assert len(lockstep.sharded_modules(cli.model)) == 3
             assert cli.model(torch.ones(1, 4)).dtype == torch.bfloat16

@@ -18,7 +18,8 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import lightning_lockstep as lockstep
-from lightning_lockstep.adapters.lightning_compat import NAMESPACES, contract
+from lightning_lockstep.adapters.lightning_compat import contract
+from lightning_lockstep.adapters.lightning_compat.contract import NAMESPACES
 from tests.support.ranks import launch, run_ranks
 from tests.support.training import QUIET, Net, Task, fit, loader, make_fabric, make_trainer
 

@@ -6,14 +6,14 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
 from lightning_lockstep.checkpoint import saving
-from lightning_lockstep.checkpoint.team import assemble
+from lightning_lockstep.checkpoint.participants import all_ranks
 
 FORMS = ("full", "sharded")
 
 
 def save(checkpoint, path, form, background=False):
     options = saving.SaveOptions(sharded=form == "sharded", background=background)
-    saving.save(checkpoint, path, ["state_dict"], assemble("save_checkpoint"), options)
+    saving.save(checkpoint, path, ["state_dict"], all_ranks("save_checkpoint"), options)
 
 
 def version(number, rows=7):

@@ -17,7 +17,7 @@ import pytest
 from lightning_lockstep.checkpoint import CheckpointError, load_checkpoint, saving, staging, wait_for_saves
 from lightning_lockstep.checkpoint.loading import open_checkpoint
 from lightning_lockstep.checkpoint.location import Location
-from lightning_lockstep.checkpoint.team import assemble
+from lightning_lockstep.checkpoint.participants import all_ranks
 from tests.checkpoint.helpers import FORMS, assert_same, save, sharded, version
 from tests.support.ranks import launch, rank, run_ranks
 
@@ -188,7 +188,7 @@ def test_a_reader_that_comes_too_early_leaves_a_save_without_locks_alone(tmp_pat
 def _load_own_copies(folder, form):
     os.chdir(folder / str(rank()))
     with pytest.raises(CheckpointError, match=f"{form} is not the same checkpoint on rank 1 as on rank 0"):
-        open_checkpoint(form, assemble("load_checkpoint"), None)
+        open_checkpoint(form, all_ranks("load_checkpoint"), None)
 
 
 @pytest.mark.parametrize("form", FORMS)

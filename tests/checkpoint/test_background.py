@@ -11,7 +11,7 @@ import torch
 from lightning_lockstep.checkpoint import load_checkpoint, saving, wait_for_saves
 from lightning_lockstep.checkpoint.background import writer
 from lightning_lockstep.checkpoint.pieces import piece_of
-from lightning_lockstep.comm import current_world
+from lightning_lockstep.context import ParallelContext
 from tests.checkpoint.helpers import FORMS, assert_same, save, sharded, version
 from tests.support.ranks import launch, run_ranks
 from tests.support.training import make_fabric
@@ -29,13 +29,13 @@ def _save_and_go_on(folder):
         checkpoint, gate = {**sharded(version(1)), "list": [1]}, hold_the_writer()
         save(checkpoint, folder / form / "best", form, background=True)
         save(checkpoint, folder / form / "last", form, background=True)  # the same weights, so it need not wait
-        if current_world().rank == 0:
+        if ParallelContext.current().world.rank == 0:
             saving.after_saves(lambda form=form: saving.remove(folder / form / "old"), background=True)
         checkpoint["list"].append(2)
         for tensor in checkpoint["state_dict"].values():
             piece_of(tensor).local.zero_()
         assert os.listdir(folder / form) == ["old"] and saving.is_being_saved(folder / form / "last")
-        current_world().control.gather_objects(None)
+        ParallelContext.current().world.channel.gather_objects(None)
         gate.set()
         save(checkpoint, folder / form / "zeros", form, background=True)
         for name in ("best", "last"):

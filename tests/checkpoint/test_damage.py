@@ -12,7 +12,7 @@ import torch.distributed.checkpoint as dcp
 
 from lightning_lockstep.checkpoint import CheckpointError, load_checkpoint, manifest, single_file
 from lightning_lockstep.checkpoint.loading import open_checkpoint
-from lightning_lockstep.checkpoint.team import assemble
+from lightning_lockstep.checkpoint.participants import all_ranks
 from tests.checkpoint.helpers import FORMS, assert_same, save, sharded, version
 from tests.support.ranks import rank, run_ranks
 
@@ -91,11 +91,11 @@ def test_each_file_of_a_folder_is_covered(copies, name):
 def _load_damaged(folder):
     for path, name in [("full1", "full1"), ("sharded1", "__1_0.distcp"), ("sharded2", "__0_0.distcp")]:
         with pytest.raises(CheckpointError, match=f"{name} is damaged"):
-            open_checkpoint(folder / path, assemble("load"), None)
+            open_checkpoint(folder / path, all_ranks("load"), None)
     with pytest.raises(FileNotFoundError, match="nowhere"):
-        open_checkpoint(folder / ("nowhere" if rank() == 2 else "full2"), assemble("load"), None)
+        open_checkpoint(folder / ("nowhere" if rank() == 2 else "full2"), all_ranks("load"), None)
     with pytest.raises(CheckpointError, match="full1 is damaged"):
-        open_checkpoint(folder / ("full1" if rank() == 1 else "full2"), assemble("load"), None)
+        open_checkpoint(folder / ("full1" if rank() == 1 else "full2"), all_ranks("load"), None)
 
 
 def test_every_rank_refuses(copies):

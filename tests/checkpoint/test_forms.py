@@ -18,9 +18,9 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from lightning_lockstep.checkpoint import CheckpointError, load_checkpoint, saving
 from lightning_lockstep.checkpoint.loading import open_checkpoint
 from lightning_lockstep.checkpoint.location import Location
+from lightning_lockstep.checkpoint.participants import all_ranks, alone
 from lightning_lockstep.checkpoint.pieces import piece_of
 from lightning_lockstep.checkpoint.stored import copy_into
-from lightning_lockstep.checkpoint.team import alone, assemble
 from tests.checkpoint.helpers import FORMS, assert_same, save, sharded, version
 from tests.support.ranks import rank, run_ranks
 
@@ -88,7 +88,7 @@ def _save_every_layout(folder):
             spread[f"{shape} {number}"] = distribute_tensor(tensor, mesh, placements, src_data_rank=None)
     for form in FORMS:
         save({"state_dict": spread, "extra": [spread["(3, 5) 0"]]}, folder / form, form)
-        stored = list(open_checkpoint(folder / form, assemble("load"), True)["state_dict"].values())
+        stored = list(open_checkpoint(folder / form, all_ranks("load"), True)["state_dict"].values())
         for source, expected in zip(stored, whole.values(), strict=True):
             for mesh, placements in layouts:
                 target = distribute_tensor(torch.zeros_like(expected), mesh, placements, src_data_rank=None)

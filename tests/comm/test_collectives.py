@@ -6,9 +6,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from lightning_lockstep.comm import CommStats, Group, host_link, open_world
+from lightning_lockstep.comm import CommStats, Group
+from lightning_lockstep.comm.cpu import host_link
 from lightning_lockstep.comm.native import Native
-from tests.support.ranks import rank, run_ranks, world_size
+from tests.support.ranks import open_world, rank, run_ranks, world_size
 
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 TORCH_OPS = {"sum": dist.ReduceOp.SUM, "mean": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
@@ -22,6 +23,8 @@ LAYOUTS = [
     ("TwoLevel", 4),
     ("TwoLevel", 6),
     ("Native", 3),
+    ("Channel", 2),
+    ("Channel", 5),
 ]
 
 
@@ -32,8 +35,14 @@ def open_group(transport):
         host_link._address = lambda key, peer: address(f"{key}{rank() // 2}", peer)
     world = open_world(shared_memory=transport != "Network")
     if transport == "Native":
-        return Group(range(world.size), world.rank, Native(dist.group.WORLD, "gloo"), world.health, CommStats())
-    group = world.group(torch.device("cpu"))
+        return Group(
+            range(world.size),
+            world.rank,
+            Native(dist.group.WORLD, torch.device("cpu"), "gloo"),
+            world.health,
+            CommStats(),
+        )
+    group = world.channel if transport == "Channel" else world.group(torch.device("cpu"))
     assert type(group.transport).__name__ == transport
     return group
 

@@ -14,9 +14,11 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from lightning_lockstep.comm import LockstepError, host_link, open_world
-from tests.support.ranks import launch, rank, run_ranks
+from lightning_lockstep.comm import LockstepError
+from lightning_lockstep.comm.cpu import host_link
+from tests.support.ranks import launch, open_world, rank, run_ranks
 
+CPU = torch.device("cpu")
 linux_only = pytest.mark.skipif(not Path("/proc/self/fd").exists(), reason="reads /proc")
 both_transports = pytest.mark.parametrize("shared_memory", [True, False])
 
@@ -28,7 +30,7 @@ def test_a_dead_peer_is_named(shared_memory):
         dist.barrier()
         if rank() == 1:
             os.kill(os.getpid(), signal.SIGKILL)
-        world.control.all_reduce(torch.ones(10_000))
+        world.group(CPU).all_reduce(torch.ones(10_000))
 
     assert "LockstepError: Rank 1 " in launch(2, work, limit=20)[0].error
 
@@ -41,7 +43,7 @@ def test_a_forked_worker_does_not_hide_the_death_of_its_rank(shared_memory):
             if os.fork() == 0:
                 time.sleep(60)
             os._exit(1)
-        world.control.all_reduce(torch.ones(1))
+        world.group(CPU).all_reduce(torch.ones(1))
 
     assert "LockstepError: Rank 1 " in launch(2, work, limit=20)[0].error
 
@@ -53,7 +55,7 @@ def test_the_timeout_names_the_late_rank_and_the_wait_uses_no_core(shared_memory
         if rank() == 0:
             before = time.process_time()
             with pytest.raises(LockstepError, match=r"timeout.*waiting for rank 1"):
-                world.control.all_reduce(torch.ones(1))
+                world.group(CPU).all_reduce(torch.ones(1))
             assert time.process_time() - before < 0.25
         dist.barrier()
 
@@ -67,7 +69,7 @@ def test_a_failure_wakes_a_thread_that_waits(shared_memory):
         if rank() == 0:
             threading.Timer(0.2, world.health.fail, ["The reason."]).start()
             with pytest.raises(LockstepError, match="The reason"):
-                world.control.all_reduce(torch.ones(1))
+                world.group(CPU).all_reduce(torch.ones(1))
         dist.barrier()
 
     run_ranks(2, work, limit=20)
@@ -104,7 +106,7 @@ def test_the_segment_is_private_small_and_has_no_name(like_macos, tmp_path_facto
             host_link._ABSTRACT_ADDRESSES = False
             del os.memfd_create
         world = open_world()
-        assert type(world.control.transport).__name__ == "SharedMemory"
+        assert type(world.group(CPU).transport).__name__ == "SharedMemory"
         files = [path.stat() for path in Path("/proc/self/fd").iterdir() if path.exists()]
         (segment,) = [file for file in files if file.st_size == host_link.SEGMENT_BYTES]
         assert (stat.S_IMODE(segment.st_mode), segment.st_nlink) == (0o600, 0)

@@ -6,9 +6,8 @@ import random
 import pytest
 import torch
 
-from lightning_lockstep.comm import open_world
 from lightning_lockstep.compression import make_compressor
-from tests.support.ranks import run_ranks
+from tests.support.ranks import open_world, run_ranks
 
 # A rounding on the way out and one on the way back, each of half the last place.
 PRECISION = {"fp16": 2 * 2.0**-11, "bf16": 2 * 2.0**-8}

@@ -10,9 +10,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState, powerSGD_hook
 
-from lightning_lockstep.comm import open_world
 from lightning_lockstep.compression import PowerSGD, ledger, powersgd
-from tests.support.ranks import run_ranks
+from tests.support.ranks import open_world, run_ranks
 
 CPU = torch.device("cpu")
 MATRICES = {"a": (37, 21), "twin": (37, 21), "conv": (32, 3, 3, 3), "wide": (19, 130)}

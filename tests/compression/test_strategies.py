@@ -14,8 +14,9 @@ from torch.utils.data import DataLoader
 import lightning_lockstep as lockstep
 from benchmarks.link import LinkUnavailable, two_hosts
 from lightning_lockstep.adapters.modules import compressor_of
-from lightning_lockstep.comm import CommStats, Group, current_world
-from lightning_lockstep.replication import Averager
+from lightning_lockstep.comm import CommStats, Group
+from lightning_lockstep.context import ParallelContext
+from lightning_lockstep.replication.gradients import Averager
 from tests.compression.training import (
     FRONTS,
     Job,
@@ -41,7 +42,10 @@ def compressing(shards=1):
     """PowerSGD on the whole batch's gradients, for each shard's rows apart."""
     if not torch.distributed.is_initialized():
         torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
-    group, compressors = current_world().group(torch.device("cpu")), [copy.deepcopy(POWERSGD) for _ in range(shards)]
+    group, compressors = (
+        ParallelContext.current().world.group(torch.device("cpu")),
+        [copy.deepcopy(POWERSGD) for _ in range(shards)],
+    )
 
     def compress(gradients):
         for shard, compressor in enumerate(compressors):

@@ -10,8 +10,8 @@ from torch import nn
 from torchmetrics import MeanSquaredError
 
 import lightning_lockstep as lockstep
-from lightning_lockstep.agreement import watch
 from lightning_lockstep.comm import native
+from lightning_lockstep.control import watchdog
 from tests.support import platforms
 from tests.support.platforms import on, on_devices
 from tests.support.ranks import device, launch, rank, run_ranks, world_size
@@ -169,8 +169,8 @@ def test_a_compressor_computes_outside_autocast():
 @on_devices
 def test_a_rank_that_hears_of_a_failure_in_its_backward_pass_is_left_to_clean_up(monkeypatch):
     """The error comes up in autograd's thread."""
-    monkeypatch.setattr(watch, "_GRACE_SECONDS", 0.1)
-    monkeypatch.setattr(watch, "_KILL_SECONDS", 0.5)
+    monkeypatch.setattr(watchdog, "_GRACE_SECONDS", 0.1)
+    monkeypatch.setattr(watchdog, "_KILL_SECONDS", 0.5)
 
     def work():
         fabric = make_fabric("fsdp")

@@ -71,7 +71,7 @@ def test_beside_sync_batchnorm():
 
 @on_every_transport
 def test_beside_a_differentiable_all_gather():
-    assert_like_one_process(2, fit, "ddp", Centred, SMALL, 24)
+    assert_like_one_process(2, fit, "ddp", Centred, {"bucket_cap_mb": 1e-6}, 24)
 
 
 @on_every_transport

@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 import lightning_lockstep as lockstep
-from lightning_lockstep.replication import TorchHook
+from lightning_lockstep.replication.torch_hooks import TorchHook
 from tests.compression.training import FRONTS, Job, Model, distance, make_strategy, make_trainer, train, train_alone
 from tests.support.oracles import oracle
 from tests.support.platforms import everywhere, on_cpu_and_native

@@ -16,10 +16,10 @@ from torch.distributed.fsdp import MixedPrecision, MixedPrecisionPolicy, fully_s
 from torch.distributed.tensor import DTensor
 
 import lightning_lockstep as lockstep
-from lightning_lockstep.comm import current_world, open_world
-from lightning_lockstep.sharding.mesh import choose_device
+from lightning_lockstep.context import ParallelContext
+from lightning_lockstep.sharding.setup.mesh import choose_device
 from tests.support.platforms import everywhere, on_cpu_and_native
-from tests.support.ranks import launch, rank, run_ranks, world_size
+from tests.support.ranks import launch, open_world, rank, run_ranks, world_size
 from tests.support.training import (
     Block,
     Net,
@@ -265,7 +265,7 @@ def test_traffic_is_exactly_what_is_needed(policy, units, shared_memory):
 
 def test_both_of_torchs_mixed_precision_objects_set_the_types():
     def work():
-        transport = current_world().group(torch.device("cpu")).transport
+        transport = ParallelContext.current().world.group(torch.device("cpu")).transport
         for given, buffer_dtype in [
             (MixedPrecision(torch.bfloat16, torch.float16, torch.bfloat16), torch.bfloat16),
             (MixedPrecisionPolicy(torch.bfloat16, torch.float16), torch.float32),

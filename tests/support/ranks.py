@@ -19,6 +19,8 @@ import torch
 import torch.distributed as dist
 from lightning_utilities import apply_to_collection
 
+from lightning_lockstep import Safeguards
+from lightning_lockstep.context import ParallelContext
 from tests.support import platforms
 
 
@@ -122,6 +124,13 @@ def world_size():
 
 def device():
     return platforms.current().device(rank())
+
+
+def open_world(timeout=None, shared_memory=True):
+    """Connect the ranks anew, as a run does, for CPU tensors."""
+    context = ParallelContext.start(torch.device("cpu"), Safeguards(), timeout, shared_memory)
+    context.group()
+    return context.world
 
 
 def _on_cpu(value):

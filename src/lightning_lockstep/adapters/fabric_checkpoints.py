@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 from torch.optim import Optimizer
-from torch.utils.data import DataLoader
 
 from lightning_lockstep.adapters.checkpoints import OURS, RESIDUALS, Checkpoints
 from lightning_lockstep.adapters.modules import unwrap
@@ -16,38 +15,23 @@ from lightning_lockstep.checkpoint.loaders import (
     warn_of_shared_state,
     without_random_state,
 )
-from lightning_lockstep.checkpoint.modules import load_module_state, module_state, parameter_names, whole_module_state
+from lightning_lockstep.checkpoint.modules import module_state, parameter_names
 from lightning_lockstep.checkpoint.optimizers import load_optimizer_state, with_names
 from lightning_lockstep.checkpoint.randomness import random_state, set_random_state
 from lightning_lockstep.checkpoint.saving import Path
 from lightning_lockstep.checkpoint.stored import in_memory
 
 if TYPE_CHECKING:
-    from lightning.fabric.strategies.ddp import DDPStrategy as _Base
-else:
-    _Base = object
+    from lightning.fabric.strategies.ddp import DDPStrategy  # noqa: F401
 
 
-class FabricCheckpoints(Checkpoints, _Base):
-    def process_dataloader(self, dataloader: DataLoader[Any]) -> Any:
-        loader = super().process_dataloader(dataloader)
-        return (
-            loader if is_stateful(loader) or not self._resumes_exactly() else ResumableLoader(loader, self.root_device)
-        )
-
-    def get_module_state_dict(self, module: nn.Module) -> dict[str, Any]:
-        """Whole tensors under the original keys. For a sharded module, every rank must call it."""
-        return whole_module_state(unwrap(module))
-
-    def load_module_state_dict(self, module: nn.Module, state_dict: dict[str, Any], strict: bool = True) -> None:
-        load_module_state(unwrap(module), state_dict, strict)
-
-    def save_checkpoint(
+class FabricCheckpoints(Checkpoints["DDPStrategy"]):
+    def save(
         self,
         path: Path,
         state: dict[str, Any],
-        storage_options: Any = None,
-        filter: dict[str, Callable[[str, Any], bool]] | None = None,
+        storage_options: Any,
+        filter: dict[str, Callable[[str, Any], bool]] | None,
     ) -> None:
         modules, optimizers, loaders = _only(nn.Module, state), _only(Optimizer, state), _loaders(state)
         checkpoint = {}
@@ -55,7 +39,7 @@ class FabricCheckpoints(Checkpoints, _Base):
             if key in modules:
                 value = module_state(unwrap(value))
             elif key in optimizers:
-                value = with_names(self.get_optimizer_state(value), value, _names(value, modules))
+                value = with_names(self._strategy.get_optimizer_state(value), value, _names(value, modules))
             elif is_stateful(value):
                 value = value.state_dict()
             if filter and key in filter and isinstance(value, dict):
@@ -63,17 +47,18 @@ class FabricCheckpoints(Checkpoints, _Base):
             checkpoint[key] = value
 
         def rank_state() -> dict[str, Any]:
-            return {"random": random_state(self.root_device), "loaders": {key: checkpoint[key] for key in loaders}}
+            return {
+                "random": random_state(self._strategy.root_device),
+                "loaders": {key: checkpoint[key] for key in loaders},
+            }
 
         resumable = rank_state if optimizers or loaders else None
         self._save(checkpoint, path, storage_options, {*modules, *optimizers}, modules, resumable)
 
-    def load_checkpoint(
-        self, path: Path, state: Any = None, strict: bool = True, weights_only: bool | None = None
-    ) -> dict[str, Any]:
+    def load(self, path: Path, state: Any, strict: bool, weights_only: bool | None) -> dict[str, Any]:
         checkpoint = self._load(path, weights_only)
         if isinstance(state, nn.Module):
-            self.load_module_state_dict(state, checkpoint, strict)
+            self._strategy.load_module_state_dict(state, checkpoint, strict)
             return {}
         if isinstance(state, Optimizer):
             load_optimizer_state(state, checkpoint, None)
@@ -95,9 +80,9 @@ class FabricCheckpoints(Checkpoints, _Base):
         found = {key: value for key, value in state.items() if key in checkpoint}
         modules, optimizers, loaders = _only(nn.Module, found), _only(Optimizer, found), _loaders(found)
         ranks = checkpoint.get(OURS, {}).get("ranks", [])
-        own = in_memory(ranks[self.global_rank]) if len(ranks) == self.world_size else None
+        own = in_memory(ranks[self._strategy.global_rank]) if len(ranks) == self._strategy.world_size else None
         for key, module in modules.items():
-            self.load_module_state_dict(module, checkpoint.pop(key), strict)
+            self._strategy.load_module_state_dict(module, checkpoint.pop(key), strict)
         for key, optimizer in optimizers.items():
             load_optimizer_state(optimizer, checkpoint.pop(key), _names(optimizer, _only(nn.Module, state)))
         for key in [key for key in found if key in checkpoint]:
@@ -107,7 +92,7 @@ class FabricCheckpoints(Checkpoints, _Base):
             elif isinstance(found[key], ResumableLoader):
                 value = without_random_state(value)
             elif key in loaders and ranks:
-                warn_of_shared_state(len(ranks), self.world_size)
+                warn_of_shared_state(len(ranks), self._strategy.world_size)
             if is_stateful(found[key]):
                 found[key].load_state_dict(value)
             else:
@@ -115,11 +100,11 @@ class FabricCheckpoints(Checkpoints, _Base):
         # Loading weights alone begins something new. With an optimizer or a loader, it resumes.
         if ranks and optimizers:
             self._restore_compressors(checkpoint, modules)
-        if (optimizers or loaders) and self._resumes_exactly():
+        if (optimizers or loaders) and self._settings.safeguards.exact_resume:
             if own is None:
-                warn_of_new_random_numbers(len(ranks), self.world_size)
+                warn_of_new_random_numbers(len(ranks), self._strategy.world_size)
             else:
-                set_random_state(own["random"], self.root_device)
+                set_random_state(own["random"], self._strategy.root_device)
 
 
 def _only(kind: type, state: Mapping[str, Any]) -> dict[str, Any]:

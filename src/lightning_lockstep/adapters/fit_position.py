@@ -7,14 +7,14 @@ stopped. See also Note [Replay].
 
 import contextlib
 import copy
-import re
 from collections import deque
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 from warnings import warn
 
+from lightning_lockstep.adapters.lightning_compat.patches import Patches
 from lightning_lockstep.adapters.lightning_compat.resuming import BEFORE_FIRST_ITERATOR, FitLoop
+from lightning_lockstep.adapters.lightning_compat.steps import hooks_in_use
 from lightning_lockstep.checkpoint.format import CheckpointError
 from lightning_lockstep.checkpoint.loaders import (
     can_replay,
@@ -35,15 +35,9 @@ _EPOCH_HOOKS = "epoch hooks"
 _EPOCH_SCHEDULERS = "epoch schedulers"
 _NOTHING = "nothing"
 
-# The modules whose epoch hooks do nothing, or nothing to training.
-_BYSTANDERS = re.compile(
-    r"lightning_lockstep\.|(lightning\.pytorch|pytorch_lightning)\."
-    r"(core\.hooks|callbacks\.(callback|progress|lr_monitor|model_checkpoint|timer))"
-)
-
 
 class FitPosition:
-    def __init__(self, trainer: Any, replace: Callable[[object, str, Callable[..., Any]], None]) -> None:
+    def __init__(self, trainer: Any, patches: Patches) -> None:
         self._trainer, self._loop = trainer, FitLoop(trainer)
         self._epoch_loop = trainer.fit_loop.epoch_loop
         self._pass: dict[str, Any] | None = None
@@ -52,9 +46,8 @@ class FitPosition:
         self._earlier_loader_states: deque[list[Any]] = deque(maxlen=2)
         self._final_loader_states: list[Any] | None = None
         self._has_started = False
-        load_loader_states, begin_pass = getattr(trainer.fit_loop, BEFORE_FIRST_ITERATOR), self._epoch_loop.on_run_start
-        replace(trainer.fit_loop, BEFORE_FIRST_ITERATOR, partial(self._on_new_loaders, load_loader_states))
-        replace(self._epoch_loop, "on_run_start", partial(self._on_pass_start, begin_pass))
+        patches.wrap(trainer.fit_loop, BEFORE_FIRST_ITERATOR, self._on_new_loaders)
+        patches.wrap(self._epoch_loop, "on_run_start", self._on_pass_start)
 
     def state_dict(self) -> dict[str, Any] | None:
         """None before the first batch of the first epoch, where Lightning needs no help."""
@@ -197,12 +190,12 @@ class FitPosition:
             )
         if saved.get("in_validation"):
             losses.append("in the middle of a validation. It is done again, with other random numbers.")
-        if not saved["ended"] and (hooks := _hooks_in_use(trainer, "on_train_epoch_start")):
+        if not saved["ended"] and (hooks := _hooks(trainer, "on_train_epoch_start")):
             losses.append(
                 f"in the middle of an epoch, so {hooks} will not be called again for that epoch. If that sets "
                 "something that no checkpoint holds, set it in on_train_start too, or save at the end of epochs."
             )
-        if saved["ended"] and saved["left"] == _VALIDATION and (hooks := _hooks_in_use(trainer, "on_train_epoch_end")):
+        if saved["ended"] and saved["left"] == _VALIDATION and (hooks := _hooks(trainer, "on_train_epoch_end")):
             losses.append(
                 f"after the last batch of epoch {saved['pass']['epoch']}, and {hooks} is not called for that epoch. "
                 "If it affects training, save at the end of epochs."
@@ -280,10 +273,5 @@ class FitPosition:
         return self._trainer.strategy.root_device
 
 
-def _hooks_in_use(trainer: Any, hook: str) -> str:
-    """Those of the module and the callbacks that may affect training, for a message."""
-    homes = [
-        (owner, getattr(getattr(owner, hook), "__module__", ""))
-        for owner in (trainer.lightning_module, *trainer.callbacks)
-    ]
-    return " and ".join(f"{type(owner).__name__}.{hook}" for owner, home in homes if not _BYSTANDERS.match(str(home)))
+def _hooks(trainer: Any, name: str) -> str:
+    return " and ".join(hooks_in_use(trainer, name))

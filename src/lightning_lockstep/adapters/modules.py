@@ -2,16 +2,17 @@
 
 import contextlib
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 
 from lightning_lockstep import torch_compat
-from lightning_lockstep.comm import existing_world
 from lightning_lockstep.compression import Compressor
-from lightning_lockstep.replication import Averager, ReplicatedModule
-from lightning_lockstep.sharding import ShardedModel, sharded_models
+from lightning_lockstep.replication.gradients import Averager
+from lightning_lockstep.replication.wrapper import ReplicatedModule
+from lightning_lockstep.sharding.model import ShardedModel, sharded_models
 
 Parallel = ReplicatedModule | ShardedModel
 
@@ -34,10 +35,14 @@ def compressor_of(module: nn.Module) -> Compressor | None:
     return averager.compressor if averager else None
 
 
-def prepare_for_saving(module: nn.Module) -> None:
-    if existing_world() is not None:
-        for part in parallel_parts(module):
-            part.sync_buffers()
+def sync_left_over_gradients(parts: Iterable[Parallel], optimizer: Optimizer, only_its_own: bool = False) -> None:
+    """Never step on gradients that only this rank has."""
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    for part in parts:
+        part.usage.refuse_newcomers(parameters)
+        unsynced = set(map(id, part.unsynced_parameters()))
+        if unsynced and not (only_its_own and unsynced.isdisjoint(map(id, parameters))):
+            part.sync_gradients()
 
 
 @contextlib.contextmanager

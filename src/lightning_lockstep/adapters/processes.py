@@ -7,7 +7,8 @@ import time
 
 import torch
 
-from lightning_lockstep.comm import existing_world, usable_cores
+from lightning_lockstep.comm.transport import usable_cores
+from lightning_lockstep.context import ParallelContext
 
 _THREADS_AT_IMPORT = torch.get_num_threads()
 _EXIT_SECONDS = 7.0
@@ -42,12 +43,12 @@ def answer_for_children(launcher: object) -> None:
     _children.setdefault(os.getpid(), set()).update(child for child in procs if isinstance(child, subprocess.Popen))
 
 
-@atexit.register  # early, so that it runs after the watch has said goodbye and background saves have ended
+@atexit.register  # early, so that it runs after the watchdog has said goodbye and background saves have ended
 def _reap() -> None:
     children = _children.get(os.getpid())
     if not children:
         return
-    world = existing_world()
+    world = context.world if (context := ParallelContext.existing()) else None
     failed = world is not None and (world.health.failure is not None or world.health.saw_exception)
     if world is not None:
         world.health.fail("Rank 0 has exited.")  # releases ranks that wait for this one

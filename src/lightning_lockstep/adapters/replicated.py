@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Literal
 
@@ -10,98 +11,76 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from lightning_lockstep.adapters.base import Strategy
-from lightning_lockstep.agreement import Safeguards, compare_models
+from lightning_lockstep.adapters.run import Run, take_common_arguments
 from lightning_lockstep.comm.world import DEFAULT_TIMEOUT
 from lightning_lockstep.compression import Compressor
-from lightning_lockstep.replication import ReplicatedModule, TorchHook
-from lightning_lockstep.sharding import sharded_modules
-from lightning_lockstep.sharding.options import refuse_unknown
+from lightning_lockstep.context import ParallelContext
+from lightning_lockstep.control import Safeguards
+from lightning_lockstep.replication.state import compare_models
+from lightning_lockstep.replication.torch_hooks import TorchHook
+from lightning_lockstep.replication.wrapper import ReplicatedModule
+from lightning_lockstep.sharding.model import sharded_modules
+from lightning_lockstep.sharding.setup.options import refuse_unknown
 
 _WRAPPER_OPTIONS = inspect.signature(DistributedDataParallel).parameters.keys() - {"module", "device_ids"}
 
 
-class Replicated(Strategy):
-    def __init__(
-        self,
-        accelerator: Any = None,
-        parallel_devices: Any = None,
-        cluster_environment: Any = None,
-        checkpoint_io: Any = None,
-        precision_plugin: Any = None,
-        *,
-        precision: Any = None,
-        ddp_comm_state: Any = None,
-        ddp_comm_hook: Callable[..., Any] | None = None,
-        ddp_comm_wrapper: Callable[..., Any] | None = None,
-        model_averaging_period: int | None = None,
-        process_group_backend: str | None = None,
-        timeout: timedelta | None = DEFAULT_TIMEOUT,
-        start_method: Literal["popen", "spawn", "fork", "forkserver"] = "popen",
-        find_unused_parameters: bool | None = None,
-        static_graph: bool | None = None,
-        gradient_as_bucket_view: bool | None = None,
-        broadcast_buffers: bool | None = None,
-        bucket_cap_mb: float | None = None,
-        compression: str | Compressor | None = None,
-        shared_memory: bool = True,
-        state_dict_type: Literal["full", "sharded"] = "full",
-        async_save: bool = False,
-        safeguards: Safeguards | None = None,
-        **wrapper_options: Any,
-    ) -> None:
-        """docs/options.md describes each argument. Those not named here go to `DistributedDataParallel`."""
-        refuse_unknown(wrapper_options.keys(), {*_WRAPPER_OPTIONS, *_own_arguments()})
-        self._torch_hook = TorchHook(ddp_comm_state, ddp_comm_hook, ddp_comm_wrapper, model_averaging_period)
-        if compression is not None and (ddp_comm_hook is not None or wrapper_options.get("mixed_precision")):
-            raise ValueError("compression cannot be combined with ddp_comm_hook or mixed_precision. Pass one of them.")
-        self._init_lockstep(
-            accelerator=accelerator,
-            parallel_devices=parallel_devices,
-            cluster_environment=cluster_environment,
-            checkpoint_io=checkpoint_io,
-            precision_plugin=precision_plugin,
-            precision=precision,
-            process_group_backend=process_group_backend,
-            timeout=timeout,
-            start_method=start_method,
-            compression=compression,
-            shared_memory=shared_memory,
-            state_dict_type=state_dict_type,
-            async_save=async_save,
-            safeguards=safeguards,
-        )
-        # The common ones are spelt out for LightningCLI, which takes only named arguments under `init_args`.
-        common: dict[str, Any] = {
-            "find_unused_parameters": find_unused_parameters,
-            "static_graph": static_graph,
-            "gradient_as_bucket_view": gradient_as_bucket_view,
-            "broadcast_buffers": broadcast_buffers,
-            "bucket_cap_mb": bucket_cap_mb,
-        }
-        self._ddp_kwargs = wrapper_options | {name: value for name, value in common.items() if value is not None}
+def init_ddp(
+    self: Any,
+    accelerator: Any = None,
+    parallel_devices: Any = None,
+    cluster_environment: Any = None,
+    checkpoint_io: Any = None,
+    precision_plugin: Any = None,
+    *,
+    precision: Any = None,
+    ddp_comm_state: Any = None,
+    ddp_comm_hook: Callable[..., Any] | None = None,
+    ddp_comm_wrapper: Callable[..., Any] | None = None,
+    model_averaging_period: int | None = None,
+    process_group_backend: str | None = None,
+    timeout: timedelta | None = DEFAULT_TIMEOUT,
+    start_method: Literal["popen", "spawn", "fork", "forkserver"] = "popen",
+    find_unused_parameters: bool | None = None,
+    static_graph: bool | None = None,
+    gradient_as_bucket_view: bool | None = None,
+    broadcast_buffers: bool | None = None,
+    bucket_cap_mb: float | None = None,
+    compression: str | Compressor | None = None,
+    shared_memory: bool = True,
+    state_dict_type: Literal["full", "sharded"] = "full",
+    async_save: bool = False,
+    safeguards: Safeguards | None = None,
+    **wrapper_options: Any,
+) -> None:
+    """docs/options.md describes each argument. Those not named here go to `DistributedDataParallel`."""
+    arguments = {name: value for name, value in locals().items() if name not in ("self", "wrapper_options")}
+    refuse_unknown(wrapper_options.keys(), {*_WRAPPER_OPTIONS, *arguments})
+    hook = ("ddp_comm_state", "ddp_comm_hook", "ddp_comm_wrapper", "model_averaging_period")
+    self._replication = Replication(TorchHook(*map(arguments.pop, hook)))
+    if compression is not None and (ddp_comm_hook is not None or wrapper_options.get("mixed_precision")):
+        raise ValueError("compression cannot be combined with ddp_comm_hook or mixed_precision. Pass one of them.")
+    self._assemble(*take_common_arguments(arguments, self.namespace))
+    # The rest are torch's. They are spelt out for LightningCLI, which takes only named arguments under `init_args`.
+    self._ddp_kwargs = wrapper_options | {name: value for name, value in arguments.items() if value is not None}
 
-    def wrap_module(self, module: nn.Module) -> nn.Module:
-        self._check_module(module)
-        device = self.root_device
-        with _on_side_stream(device):
-            return ReplicatedModule(
-                module,
-                device_ids=None if device.type == "cpu" else [device.index],
-                averager=self._averager_for(module),
-                torch_hook=self._torch_hook,
-                safeguards=self._safeguards,
-                **(self._wrapper_defaults(module) | self._ddp_kwargs),
-            )
 
-    def _wrapper_defaults(self, module: nn.Module) -> dict[str, Any]:
-        return {}
+@dataclass
+class Replication:
+    torch_hook: TorchHook
 
-    def _check_module(self, module: nn.Module) -> None:
+    def wrap(self, module: nn.Module, run: Run, precision: Any, options: dict[str, Any]) -> nn.Module:
+        context, averager = run.context, run.averager_for(module, precision)
+        self.check(module, context, options)
+        options = {"device_ids": None if context.device.type == "cpu" else [context.device.index], **options}
+        with _on_side_stream(context.device):
+            return ReplicatedModule(module, averager=averager, torch_hook=self.torch_hook, context=context, **options)
+
+    def check(self, module: nn.Module, context: ParallelContext, options: dict[str, Any]) -> None:
         if sharded_modules(module):
             raise ValueError("This model is sharded. Use strategy='fsdp', or load its checkpoint into a new model.")
-        if self._safeguards.compare_models and "process_group" not in self._ddp_kwargs:
-            compare_models(module)
+        if context.safeguards.compare_models and "process_group" not in options:
+            compare_models(module, context)
 
 
 @contextlib.contextmanager
@@ -115,7 +94,3 @@ def _on_side_stream(device: torch.device) -> Iterator[None]:
     with side:
         yield
     main.wait_stream(side)
-
-
-def _own_arguments() -> set[str]:
-    return inspect.signature(Replicated.__init__).parameters.keys() - {"self", "wrapper_options"}

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from lightning_lockstep.agreement import gather
-from lightning_lockstep.comm import CommStats, current_world
+from lightning_lockstep.comm import CommStats
+from lightning_lockstep.context import ParallelContext
 
 _MOVING = ("all_reduce", "all_gather", "reduce_scatter", "broadcast")
 _WORTH_ADVICE = 0.2
@@ -76,10 +76,11 @@ class Reporting:
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         strategy = trainer.strategy
         self._total.peak_memory = _peak_memory(strategy.root_device)
-        self.ranks = gather("TimeReport", self._total)
+        context = ParallelContext.current()
+        self.ranks = context.control.sync("TimeReport", self._total)
         if trainer.is_global_zero and self._total.steps > 0:
             on_cpu = strategy.root_device.type == "cpu"
-            could_compress = current_world().control.overlaps and strategy.comm_stats.compression_ratio == 1
+            could_compress = not context.group().shares_memory and strategy.comm_stats.compression_ratio == 1
             lines = [*table(self.ranks), *advice(self.ranks, could_compress)]
             if not on_cpu:
                 lines.append("These are the host's times. The device's waits show in torch.profiler.")

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from lightning_lockstep.adapters.checkpoints import OURS, RESIDUALS, Checkpoints
 from lightning_lockstep.adapters.fit_position import FitPosition
+from lightning_lockstep.adapters.lightning_compat.patches import Patches
 from lightning_lockstep.adapters.lightning_compat.resuming import LINK_METHOD
 from lightning_lockstep.adapters.modules import unwrap
 from lightning_lockstep.checkpoint import saving
@@ -22,37 +23,30 @@ from lightning_lockstep.checkpoint.stored import in_memory
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
-    from lightning.pytorch.strategies import DDPStrategy as _Base
-else:
-    _Base = object
+    from lightning.pytorch.strategies import DDPStrategy  # noqa: F401
 
 # WeightAveraging keeps the trained weights under "current_model_state".
 _BULK = ("state_dict", "optimizer_states", "current_model_state", RESIDUALS)
 
 
-class TrainerCheckpoints(Checkpoints, _Base):
-    _position: FitPosition | None = None
-    _hooks: contextlib.ExitStack | None = None
+class TrainerCheckpoints(Checkpoints["DDPStrategy"]):
+    position: FitPosition | None = None
+    _patches: Patches | None = None
     _removals_after_link: list[Path] | None = None
 
-    if TYPE_CHECKING:
-
-        def _prepare_model_for_loading(self) -> None: ...
-
     def setup(self, trainer: "Trainer") -> None:
-        super().setup(trainer)
         self._save_options("", None)  # a plugin that cannot be used is refused before training
         if trainer.state.fn != "fit":
             return
-        self._hooks = contextlib.ExitStack()
-        self._position = FitPosition(trainer, self._replace) if self._resumes_exactly() else None
+        patches = self._patches = Patches()
+        self.position = FitPosition(trainer, patches) if self._settings.safeguards.exact_resume else None
         callbacks: list[Any] = trainer.checkpoint_callbacks
         for callback in callbacks:
             if hasattr(callback, LINK_METHOD) and not self._has_custom_io():
-                if self._async_save:
-                    self._replace(callback, "file_exists", partial(_exists_or_will, callback.file_exists))
+                if self._settings.async_save:
+                    patches.wrap(callback, "file_exists", _exists_or_will)
                 if callback.save_last == "link":
-                    self._replace(callback, LINK_METHOD, self._link)
+                    patches.set(callback, LINK_METHOD, self._link)
                     self._removals_after_link = []
 
     def teardown(self) -> None:
@@ -62,106 +56,76 @@ class TrainerCheckpoints(Checkpoints, _Base):
             with contextlib.suppress(Exception) if is_failing else contextlib.nullcontext():
                 self._remove_what_waited()
                 saving.finish_saving()
-            if self._async_save and not is_failing:
-                self.barrier("the end of the background saves")  # rank 0 links and prunes after the others are done
+            if self._settings.async_save and not is_failing:  # rank 0 links and prunes after the others are done
+                self._strategy.barrier("the end of the background saves")
         finally:
-            if self._hooks is not None:
-                self._hooks.close()
-            self._hooks = self._removals_after_link = None
-            self._saving_alone = False
-            super().teardown()
+            if self._patches is not None:
+                self._patches.close()
+            self._patches = self._removals_after_link = self._stepped = None
 
-    def on_train_start(self) -> None:
-        super().on_train_start()
-        if self._position is not None:
-            self._position.on_train_start()
-
-    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
-        super().on_train_batch_start(batch, batch_idx)
-        if self._position is not None:
-            self._position.on_train_batch_start()
-
-    def on_train_end(self) -> None:
-        super().on_train_end()
-        if self._position is not None:
-            self._position.on_train_end()
-
-    def lightning_module_state_dict(self) -> dict[str, Any]:
+    def module_state(self) -> dict[str, Any]:
         """Sharded tensors stay sharded: they are gathered one at a time, while the file is written."""
         return module_state(self._plain_module())
 
-    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        return with_names(super().optimizer_state(optimizer), optimizer, parameter_names(self._plain_module()))
+    def name_parameters(self, state: dict[str, Any], optimizer: Optimizer) -> dict[str, Any]:
+        return with_names(state, optimizer, parameter_names(self._plain_module()))
 
-    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Path, storage_options: Any = None) -> None:
+    def save(self, checkpoint: dict[str, Any], path: Path, storage_options: Any) -> None:
         def rank_state() -> dict[str, Any]:
-            return {"position": None if self._position is None else self._position.state_dict()}
+            return {"position": None if self.position is None else self.position.state_dict()}
 
         self._remove_what_waited()
         resumable = rank_state if "optimizer_states" in checkpoint else None
-        self._save(checkpoint, filepath, storage_options, _BULK, self._wrapped_modules(), resumable)
+        self._save(checkpoint, path, storage_options, _BULK, self._wrapped_modules(), resumable)
 
-    def remove_checkpoint(self, filepath: Path) -> None:
+    def remove(self, path: Path) -> None:
         if self._removals_after_link is None:
-            super().remove_checkpoint(filepath)
+            super().remove(path)
         else:
             # ModelCheckpoint deletes the old checkpoint first, and only then turns the link away from it.
-            self._removals_after_link.append(filepath)
+            self._removals_after_link.append(path)
 
-    def load_checkpoint(self, checkpoint_path: Path, weights_only: bool | None = None) -> dict[str, Any]:
-        checkpoint: dict[str, Any] = self._load(checkpoint_path, weights_only)
+    def load(self, path: Path, weights_only: bool | None) -> dict[str, Any]:
+        checkpoint: dict[str, Any] = self._load(path, weights_only)
         # What hooks and callbacks keep must not depend on the file.
         checkpoint.update(in_memory({key: value for key, value in checkpoint.items() if key not in _BULK}))
         return checkpoint
 
-    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
-        self._prepare_model_for_loading()
+    def restore_module(self, checkpoint: Mapping[str, Any], strict: bool) -> None:
         load_module_state(self._plain_module(), checkpoint["state_dict"], strict)
 
-    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        states, names = checkpoint["optimizer_states"], parameter_names(self._plain_module())
-        if len(states) != len(self.optimizers):
-            warn(f"The checkpoint has {len(states)} optimizers, and this run {len(self.optimizers)}.", stacklevel=2)
-        for optimizer, state in zip(self.optimizers, states, strict=False):
-            load_optimizer_state(optimizer, state, names)
+    def restore_training(self, checkpoint: Mapping[str, Any]) -> None:
+        states, optimizers = checkpoint["optimizer_states"], self._strategy.optimizers
+        if len(states) != len(optimizers):
+            warn(f"The checkpoint has {len(states)} optimizers, and this run {len(optimizers)}.", stacklevel=2)
+        for optimizer, state in zip(optimizers, states, strict=False):
+            load_optimizer_state(optimizer, state, parameter_names(self._plain_module()))
         if OURS in checkpoint:
             self._restore_compressors(checkpoint, self._wrapped_modules())
-        if self._position is not None:
+        if self.position is not None:
             ranks = checkpoint[OURS]["ranks"] if OURS in checkpoint else [{}]
-            self._position.load_state_dicts([rank.get("position") for rank in ranks])
+            self.position.load_state_dicts([rank.get("position") for rank in ranks])
 
     def _is_interrupted(self) -> bool:
-        return self.lightning_module is not None and self.lightning_module.trainer.interrupted
-
-    def _parameters_to_save(self) -> list[nn.Parameter]:
-        return list(self._plain_module().parameters())
+        return (module := self._strategy.lightning_module) is not None and module.trainer.interrupted
 
     def _plain_module(self) -> nn.Module:
-        assert self.lightning_module is not None
-        return unwrap(self.lightning_module)
+        assert self._strategy.lightning_module is not None
+        return unwrap(self._strategy.lightning_module)
 
     def _wrapped_modules(self) -> dict[str, nn.Module]:
-        return {} if self.model is None else {"state_dict": self.model}
-
-    def _replace(self, owner: object, name: str, method: Callable[..., Any]) -> None:
-        """Until teardown, and for this one object."""
-        assert self._hooks is not None
-        if name in vars(owner):
-            self._hooks.callback(setattr, owner, name, vars(owner)[name])
-        else:
-            self._hooks.callback(vars(owner).pop, name, None)
-        setattr(owner, name, method)
+        return {} if self._strategy.model is None else {"state_dict": self._strategy.model}
 
     def _link(self, trainer: "Trainer", filepath: str, linkpath: str) -> None:
         """Lightning deletes the old link first, and would point the new one at a save that is still under way."""
-        if self.is_global_zero and os.path.abspath(filepath) != os.path.abspath(linkpath):
+        if trainer.is_global_zero and os.path.abspath(filepath) != os.path.abspath(linkpath):
             saving.after_saves(partial(saving.link, linkpath, filepath), self._saves_in_background(), linkpath)
         self._remove_what_waited()
-        self.barrier()
+        self._strategy.barrier()
 
     def _remove_what_waited(self) -> None:
         while self._removals_after_link:
-            super().remove_checkpoint(self._removals_after_link.pop())
+            super().remove(self._removals_after_link.pop())
 
 
 def _exists_or_will(file_exists: Callable[[Path, "Trainer"], bool], filepath: Path, trainer: "Trainer") -> bool:

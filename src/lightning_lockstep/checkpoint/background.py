@@ -10,10 +10,12 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 
+from lightning_lockstep.checkpoint.participants import alone
 from lightning_lockstep.checkpoint.plan import Plan
 from lightning_lockstep.checkpoint.snapshot import Snapshot
-from lightning_lockstep.checkpoint.team import alone, apart
-from lightning_lockstep.comm import Group, World, current_world
+from lightning_lockstep.comm import Group, World
+from lightning_lockstep.comm.health import Health
+from lightning_lockstep.context import ParallelContext
 
 log = logging.getLogger(__name__)
 
@@ -33,19 +35,19 @@ class Writer:
         # Python waits for an executor's thread before it exits.
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="lockstep-checkpoint")
         self._jobs: list[_Job] = []
-        self._teams: weakref.WeakKeyDictionary[World, Group] = weakref.WeakKeyDictionary()
+        self._groups: weakref.WeakKeyDictionary[World, Group] = weakref.WeakKeyDictionary()
         self._snapshot = Snapshot()
         self.error: BaseException | None = None
         self._finalizer: object = None
 
-    def team(self, foreground: Group) -> Group:
-        """The same ranks, on connections that the training thread does not use."""
+    def group(self, foreground: Group) -> Group:
+        """The same ranks, on connections of their own. They outlive a failure, which must not cost a save under way."""
         if foreground.size == 1:
             return alone()
-        world = current_world()
-        if world not in self._teams:
-            self._teams[world] = apart(world)
-        return self._teams[world]
+        world = ParallelContext.current().world
+        if world not in self._groups:
+            self._groups[world] = world.new_channel("checkpoint", range(world.size), Health("a background save"))
+        return self._groups[world]
 
     def snapshot(self, plan: Plan) -> None:
         self._snapshot.take(plan, self._finish)

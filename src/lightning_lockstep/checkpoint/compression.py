@@ -13,15 +13,15 @@ from torch import Tensor, nn
 
 from lightning_lockstep.checkpoint.format import CheckpointError
 from lightning_lockstep.checkpoint.modules import plain_name
+from lightning_lockstep.checkpoint.participants import agree
 from lightning_lockstep.checkpoint.pieces import Box, Piece, piece_of
 from lightning_lockstep.checkpoint.stored import read_box
-from lightning_lockstep.checkpoint.team import agree
 from lightning_lockstep.comm import Group
 from lightning_lockstep.compression import Compressor
 
 
-def residual_pieces(compressor: Compressor, module: nn.Module, team: Group) -> dict[str, Piece]:
-    """Every rank of `team` calls it."""
+def residual_pieces(compressor: Compressor, module: nn.Module, group: Group) -> dict[str, Piece]:
+    """Every rank of `group` calls it."""
     parameters = _parameters(module)
     residuals = {plain_name(name): residual for name, residual in compressor.residuals.items()}
 
@@ -31,9 +31,9 @@ def residual_pieces(compressor: Compressor, module: nn.Module, team: Group) -> d
                 raise CheckpointError(f"The compressor's residual {name!r} is not shaped like this rank's gradient.")
         return {name: residual.dtype for name, residual in residuals.items()}
 
-    dtypes = {name: dtype for theirs in agree(team, "Saving residuals", describe) for name, dtype in theirs.items()}
+    dtypes = {name: dtype for theirs in agree(group, "Saving residuals", describe) for name, dtype in theirs.items()}
     pieces = {}
-    for name, (replica, replicas) in _replicas({name: parameters[name][1] for name in dtypes}, team).items():
+    for name, (replica, replicas) in _replicas({name: parameters[name][1] for name in dtypes}, group).items():
         shard = parameters[name][1]
         local = residuals[name] if name in residuals else torch.zeros(shard.box.sizes, dtype=dtypes[name], device="cpu")
         pieces[name] = Piece(local.unsqueeze(0), (replicas, *shard.shape), (replica, *shard.box.offsets))
@@ -45,16 +45,16 @@ def load_compressor(
     module: nn.Module,
     saved: Mapping[str, Tensor],
     states: list[dict[str, Any]],
-    team: Group,
+    group: Group,
 ) -> None:
-    """Every rank of `team` calls it. `states` holds each saving rank's `compressor_state`."""
+    """Every rank of `group` calls it. `states` holds each saving rank's `compressor_state`."""
     parameters = _parameters(module)
     shards = {name: parameters[name][1] for name in saved if name in parameters}
-    same_layout = len(states) == team.size and states[team.rank]["layout"] == _layout(module)
-    same_layout = all(team.gather_objects(same_layout))
-    compressor.load_state_dict(states[team.rank if same_layout else 0]["state"])
+    same_layout = len(states) == group.size and states[group.rank]["layout"] == _layout(module)
+    same_layout = all(group.gather_objects(same_layout))
+    compressor.load_state_dict(states[group.rank if same_layout else 0]["state"])
     compressor.residuals.clear()
-    for name, (replica, replicas) in _replicas(shards, team).items():
+    for name, (replica, replicas) in _replicas(shards, group).items():
         stack, shard = saved[name], shards[name]
         if tuple(stack.shape[1:]) != shard.shape:
             continue  # loading the weights has refused this parameter, or a hook has replaced it
@@ -82,12 +82,12 @@ def _layout(module: nn.Module) -> int:
     return zlib.crc32(repr([(name, piece.box) for name, (_, piece) in _parameters(module).items()]).encode())
 
 
-def _replicas(shards: Mapping[str, Piece], team: Group) -> dict[str, tuple[int, int]]:
+def _replicas(shards: Mapping[str, Piece], group: Group) -> dict[str, tuple[int, int]]:
     """For each shard, this rank's place among the ranks that hold the same rows, and how many hold any row."""
-    everyone = team.gather_objects({name: shard.box for name, shard in shards.items()})
+    everyone = group.gather_objects({name: shard.box for name, shard in shards.items()})
     places = {}
     for name, shard in shards.items():
         boxes = [theirs[name] for theirs in everyone]
         replicas = boxes.count(boxes[0])
-        places[name] = (boxes[: team.rank].count(shard.box) % replicas, replicas)
+        places[name] = (boxes[: group.rank].count(shard.box) % replicas, replicas)
     return places

@@ -13,10 +13,10 @@ from lightning_lockstep.checkpoint import folder_reader, single_file
 from lightning_lockstep.checkpoint.format import BLOCK_BYTES, CheckpointError, Progress, no_progress
 from lightning_lockstep.checkpoint.location import Location
 from lightning_lockstep.checkpoint.manifest import MANIFEST
+from lightning_lockstep.checkpoint.participants import agree, alone, together
 from lightning_lockstep.checkpoint.saving import Path, wait_for_saves
 from lightning_lockstep.checkpoint.staging import recover
 from lightning_lockstep.checkpoint.stored import in_memory
-from lightning_lockstep.checkpoint.team import agree, alone, together
 from lightning_lockstep.comm import Group, name_ranks
 
 _FINGERPRINT_BYTES = 1024
@@ -31,20 +31,20 @@ def load_checkpoint(path: str | os.PathLike[str], *, weights_only: bool | None =
     return checkpoint
 
 
-def open_checkpoint(path: Path, team: Group, weights_only: bool | None) -> Any:
-    """Every rank of `team` calls it, and all raise if any finds damage. Tensors stay on disk until they are used."""
+def open_checkpoint(path: Path, group: Group, weights_only: bool | None) -> Any:
+    """Every rank of `group` calls it, and all raise if any finds damage. Tensors stay on disk until they are used."""
     wait_for_saves()
     source = Location.of(path)
     doing = f"Loading {source.name}"
-    together(team, doing, lambda: recover(source) if team.rank == 0 else None)
+    together(group, doing, lambda: recover(source) if group.rank == 0 else None)
     with contextlib.ExitStack() as stack:
-        near = together(team, doing, lambda: stack.enter_context(at_hand(source)))
-        _refuse_mixtures(near, team)
+        near = together(group, doing, lambda: stack.enter_context(at_hand(source)))
+        _refuse_mixtures(near, group)
         # Ranks that read the same bytes share the checking.
-        seen = agree(team, doing, lambda: (near.path, _which_copy(near)))
-        peers = [rank for rank, theirs in enumerate(seen) if theirs == seen[team.rank]]
-        together(team, doing, lambda: verify(near, no_progress, peers.index(team.rank), len(peers)))
-        return together(team, doing, lambda: read(near, weights_only))
+        seen = agree(group, doing, lambda: (near.path, _which_copy(near)))
+        peers = [rank for rank, theirs in enumerate(seen) if theirs == seen[group.rank]]
+        together(group, doing, lambda: verify(near, no_progress, peers.index(group.rank), len(peers)))
+        return together(group, doing, lambda: read(near, weights_only))
 
 
 def _which_copy(source: Location) -> object:
@@ -54,7 +54,7 @@ def _which_copy(source: Location) -> object:
     return os.stat(source.path).st_ino if source.is_local else None
 
 
-def _refuse_mixtures(source: Location, team: Group) -> None:
+def _refuse_mixtures(source: Location, group: Group) -> None:
     """Where hosts have their own disks, one may hold an older checkpoint, and the ranks would load parts of each."""
 
     def fingerprint() -> tuple[str, bytes]:
@@ -62,7 +62,7 @@ def _refuse_mixtures(source: Location, team: Group) -> None:
         file = source / MANIFEST if source.is_folder() else source
         return source.name, file.read(max(file.size() - _FINGERPRINT_BYTES, 0)) if file.is_file() else b""
 
-    (name, expected), *others = agree(team, f"Loading {source.name}", fingerprint)
+    (name, expected), *others = agree(group, f"Loading {source.name}", fingerprint)
     if ranks := [rank for rank, (theirs, found) in enumerate(others, 1) if theirs == name and found != expected]:
         raise CheckpointError(
             f"{name} is not the same checkpoint on {name_ranks(ranks)} as on rank 0. Nothing was loaded. "

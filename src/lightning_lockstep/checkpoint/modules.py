@@ -8,9 +8,9 @@ from warnings import warn
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from lightning_lockstep.checkpoint.participants import all_ranks
 from lightning_lockstep.checkpoint.plan import make_plan
 from lightning_lockstep.checkpoint.stored import StreamingCopies
-from lightning_lockstep.checkpoint.team import assemble
 from lightning_lockstep.torch_compat import WRAPPED_MODULE_NAMES, copy_module_versions
 
 
@@ -32,8 +32,8 @@ def whole_module_state(module: nn.Module) -> dict[str, Any]:
     """Plain tensors on every rank. If any is sharded, every rank must call it, and gets those on the CPU."""
     state = module_state(module)
     if any(isinstance(value, DTensor) for value in state.values()):
-        team = assemble("get_module_state_dict")
-        state = make_plan(state, (), team, spread=False).gather(team, everywhere=True)
+        group = all_ranks("get_module_state_dict")
+        state = make_plan(state, (), group, spread=False).gather(group, everywhere=True)
     return state
 
 

@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from lightning_lockstep.checkpoint.format import CheckpointError
+from lightning_lockstep.checkpoint.participants import agree
 from lightning_lockstep.checkpoint.pieces import Box, Piece, as_bytes, as_words, is_dense, piece_of, tile
 from lightning_lockstep.checkpoint.stored import StoredTensor, identity, in_memory, release
-from lightning_lockstep.checkpoint.team import agree
 from lightning_lockstep.checkpoint.tree import Keys, dotted, leaves, map_leaves
 from lightning_lockstep.comm import Group
 
@@ -54,19 +54,19 @@ class Plan:
     entries: list[Entry]
     skeleton: Any
 
-    def stream(self, entry: Entry, team: Group, everywhere: bool = False) -> Iterator[Tensor]:
+    def stream(self, entry: Entry, group: Group, everywhere: bool = False) -> Iterator[Tensor]:
         """The tensor's bytes in order, on rank 0 or `everywhere`. Every rank must run it to its end."""
-        receives = everywhere or team.rank == 0
+        receives = everywhere or group.rank == 0
         in_order = all(box.is_one_run(entry.shape) for box, _ in entry.parts)
         whole = torch.empty(entry.shape, dtype=entry.dtype, device="cpu") if receives and not in_order else None
         for box, rank in entry.parts:
             travels = everywhere or rank != 0
-            if rank == team.rank:
+            if rank == group.rank:
                 data = as_bytes(entry.read())
             else:
                 data = torch.empty(box.numel * entry.dtype.itemsize if travels else 0, dtype=torch.uint8, device="cpu")
             if travels:
-                team.broadcast(data, rank)
+                group.broadcast(data, rank)
             if whole is not None:
                 box.view(whole).copy_(data.view(entry.dtype).view(box.sizes))
             elif receives:
@@ -75,11 +75,11 @@ class Plan:
         if whole is not None:
             yield as_bytes(whole)
 
-    def gather(self, team: Group, everywhere: bool = False) -> Any:
+    def gather(self, group: Group, everywhere: bool = False) -> Any:
         """The whole checkpoint in memory, on rank 0 or `everywhere`."""
         tensors = {}
         for entry in self.entries:
-            if runs := list(self.stream(entry, team, everywhere)):
+            if runs := list(self.stream(entry, group, everywhere)):
                 tensors[entry] = torch.cat(runs).view(entry.dtype).view(entry.shape)
 
         def fill(keys: Keys, leaf: Any) -> Any:
@@ -87,10 +87,10 @@ class Plan:
                 return leaf
             return tensors[leaf] if leaf.parts else torch.empty(leaf.shape, dtype=leaf.dtype, device="cpu")
 
-        return map_leaves(fill, self.skeleton) if everywhere or team.rank == 0 else None
+        return map_leaves(fill, self.skeleton) if everywhere or group.rank == 0 else None
 
 
-def make_plan(checkpoint: dict[str, Any], bulk: Collection[str], team: Group, spread: bool) -> Plan:
+def make_plan(checkpoint: dict[str, Any], bulk: Collection[str], group: Group, spread: bool) -> Plan:
     """Sharded tensors become entries, and so do the plain ones under the top-level keys in `bulk`.
 
     With `spread`, ranks that hold the same data share the work. Otherwise the lowest rank supplies it.
@@ -103,11 +103,11 @@ def make_plan(checkpoint: dict[str, Any], bulk: Collection[str], team: Group, sp
             if isinstance(leaf, Piece | DTensor):
                 piece, fingerprint = leaf if isinstance(leaf, Piece) else piece_of(leaf), None
             elif isinstance(leaf, StoredTensor):
-                piece, fingerprint = Piece(leaf, leaf.shape, (0,) * leaf.ndim), team.rank
+                piece, fingerprint = Piece(leaf, leaf.shape, (0,) * leaf.ndim), group.rank
             elif keys[0] in bulk and is_dense(leaf):
                 # Nothing promises that plain tensors agree between ranks.
                 piece = piece_of(leaf)
-                fingerprint = int(as_words(leaf).sum()) if spread and team.size > 1 else team.rank
+                fingerprint = int(as_words(leaf).sum()) if spread and group.size > 1 else group.rank
             else:
                 continue
             pieces[keys] = piece
@@ -115,9 +115,9 @@ def make_plan(checkpoint: dict[str, Any], bulk: Collection[str], team: Group, sp
             offers[keys] = _Offer(piece.shape, piece.local.dtype, piece.box, fingerprint, tied_to)
         return offers
 
-    everyone = agree(team, "Collecting the checkpoint", make_offers)
+    everyone = agree(group, "Collecting the checkpoint", make_offers)
     entries: dict[Keys, Entry] = {}
-    load = [0] * team.size
+    load = [0] * group.size
     for keys, wanted in everyone[0].items():
         if wanted.tied_to != keys:
             continue
@@ -136,7 +136,7 @@ def make_plan(checkpoint: dict[str, Any], bulk: Collection[str], team: Group, sp
             rank = min(ranks, key=load.__getitem__) if spread else ranks[0]
             load[rank] += box.numel * wanted.dtype.itemsize
             parts.append((box, rank))
-        local = pieces[keys].local if any(rank == team.rank for _, rank in parts) else None
+        local = pieces[keys].local if any(rank == group.rank for _, rank in parts) else None
         entries[keys] = Entry(wanted.shape, wanted.dtype, parts, local)
 
     def hollow(keys: Keys, leaf: Any) -> Any:

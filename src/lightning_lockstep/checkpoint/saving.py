@@ -13,9 +13,9 @@ from torch.distributed.tensor import DTensor
 from lightning_lockstep.checkpoint import folder_writer, single_file, staging
 from lightning_lockstep.checkpoint.background import writer
 from lightning_lockstep.checkpoint.location import Location
+from lightning_lockstep.checkpoint.participants import agree, together
 from lightning_lockstep.checkpoint.pieces import is_dense
 from lightning_lockstep.checkpoint.plan import Plan, make_plan
-from lightning_lockstep.checkpoint.team import agree, together
 from lightning_lockstep.checkpoint.tree import leaves
 from lightning_lockstep.comm import Group
 from lightning_lockstep.torch_compat import local_tensor
@@ -34,23 +34,23 @@ class SaveOptions:
     write: Callable[[dict[str, Any]], None] | None = None
 
 
-def save(checkpoint: dict[str, Any], path: Path, bulk: Collection[str], team: Group, options: SaveOptions) -> None:
-    """Every rank of `team` calls it, and rank 0's path counts. `bulk` names the keys that hold large tensors."""
-    target = Location.of(team.gather_objects(os.fspath(path))[0])
-    plan = make_plan(checkpoint, bulk, team, spread=options.sharded)
+def save(checkpoint: dict[str, Any], path: Path, bulk: Collection[str], group: Group, options: SaveOptions) -> None:
+    """Every rank of `group` calls it, and rank 0's path counts. `bulk` names the keys that hold large tensors."""
+    target = Location.of(group.gather_objects(os.fspath(path))[0])
+    plan = make_plan(checkpoint, bulk, group, spread=options.sharded)
     job = _write_folder if options.sharded else _write_file
     if options.write is not None:
         job = partial(_hand_over, options.write)
     if options.background:
-        background_team = writer.team(team)
-        plan.skeleton = plan.skeleton if team.rank == 0 else None
-        together(team, f"Taking a snapshot for {target.name}", partial(writer.snapshot, plan))
-        if any(team.gather_objects(writer.error is not None)):
+        background_group = writer.group(group)
+        plan.skeleton = plan.skeleton if group.rank == 0 else None
+        together(group, f"Taking a snapshot for {target.name}", partial(writer.snapshot, plan))
+        if any(group.gather_objects(writer.error is not None)):
             writer.wait()
-        writer.submit(partial(job, plan, target, background_team), target.path)
+        writer.submit(partial(job, plan, target, background_group), target.path)
     else:
         writer.wait()
-        job(plan, target, team)
+        job(plan, target, group)
 
 
 def reserve_snapshot(state: Any, plain_share: float) -> None:
@@ -104,12 +104,12 @@ def link(path: Path, to: Path) -> None:
             target.fs.copy(target.path, new.path, recursive=target.is_folder())
 
 
-def _write_file(plan: Plan, target: Location, team: Group) -> None:
-    tensors = [(entry, plan.stream(entry, team)) for entry in plan.entries]
+def _write_file(plan: Plan, target: Location, group: Group) -> None:
+    tensors = [(entry, plan.stream(entry, group)) for entry in plan.entries]
 
     def write() -> None:
         try:
-            if team.rank == 0:
+            if group.rank == 0:
                 with staging.replacing(target) as new, new.create() as stream:
                     single_file.write(stream, plan.skeleton, tensors)
         finally:
@@ -118,28 +118,28 @@ def _write_file(plan: Plan, target: Location, team: Group) -> None:
                 for _ in runs:
                     pass
 
-    agree(team, f"Saving {target.name}", write)
+    agree(group, f"Saving {target.name}", write)
 
 
-def _write_folder(plan: Plan, target: Location, team: Group) -> None:
+def _write_folder(plan: Plan, target: Location, group: Group) -> None:
     doing, stage = f"Saving {target.name}", staging.Staging(target)
 
     def finish() -> None:
-        if team.rank == 0:
+        if group.rank == 0:
             folder_writer.write_index(folder, plan, written)
             stage.commit()
             stage.close()
 
     try:
-        token = agree(team, doing, lambda: staging.prepare(stage) if team.rank == 0 else "")[0]
+        token = agree(group, doing, lambda: staging.prepare(stage) if group.rank == 0 else "")[0]
         folder = staging.staged(target, token)
-        written = agree(team, doing, lambda: folder_writer.write_shards(folder, plan, team.rank))
-        agree(team, doing, finish)
+        written = agree(group, doing, lambda: folder_writer.write_shards(folder, plan, group.rank))
+        agree(group, doing, finish)
     finally:
-        if team.rank == 0:
+        if group.rank == 0:
             stage.close()
 
 
-def _hand_over(write: Callable[[dict[str, Any]], None], plan: Plan, target: Location, team: Group) -> None:
-    checkpoint = plan.gather(team)
-    agree(team, f"Saving {target.name}", lambda: write(checkpoint) if team.rank == 0 else None)
+def _hand_over(write: Callable[[dict[str, Any]], None], plan: Plan, target: Location, group: Group) -> None:
+    checkpoint = plan.gather(group)
+    agree(group, f"Saving {target.name}", lambda: write(checkpoint) if group.rank == 0 else None)

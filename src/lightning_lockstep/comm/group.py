@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from lightning_lockstep import torch_compat
+from lightning_lockstep.comm.cpu.shared_memory import SharedMemory
 from lightning_lockstep.comm.health import Health, LinkError, LockstepError, in_foreground
-from lightning_lockstep.comm.shared_memory import SharedMemory
 from lightning_lockstep.comm.stats import CommStats
 from lightning_lockstep.comm.transport import CpuTransport, Reduction, Transport
 
@@ -49,6 +49,7 @@ class Group:
         self.stats = stats
         self.bytes_sent = 0
         self.overlaps = overlaps
+        self.all_ranks: Group | None = None  # of the whole job and for the same device, if this is a smaller one
         self._health = health
         self._worker = ThreadPoolExecutor(1, thread_name_prefix=_WORKER) if overlaps else None
         self._last_job: Pending | None = None
@@ -104,7 +105,7 @@ class Group:
             self._run("broadcast", sent, self.transport.broadcast, _flat(tensor), source)
 
     def exchange(self, note: bytes) -> list[bytes]:
-        """Every rank's note, of at most a kilobyte and of one length. CPU groups only."""
+        """Every rank's note. Except on a channel, they are of one length and at most a kilobyte. CPU groups only."""
         if self.transport is None:
             return [note]
         assert isinstance(self.transport, CpuTransport)

@@ -19,15 +19,20 @@ class LinkError(Exception):
 class Health:
     """State that all groups of a world share. The first failure stands, and wakes every thread that waits."""
 
-    def __init__(self) -> None:
-        self.call = "set-up"
+    def __init__(self, call: str = "set-up") -> None:
+        self.call = call
         self.waiting_since: float | None = None
+        self.rounds = 0  # it goes up as this rank enters a round between the hosts, and again as it leaves
         self.failure: str | None = None
         self.noticed = False
         self.saw_exception = False
         self.diagnose: Callable[[LinkError], str] = str
         self._aborts: list[Callable[[], None]] = []
         self._lock = threading.Lock()
+
+    @property
+    def is_at_sync_point(self) -> bool:
+        return self.rounds % 2 == 1
 
     def on_failure(self, abort: Callable[[], None]) -> None:
         self._aborts.append(abort)

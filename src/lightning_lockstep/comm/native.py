@@ -1,14 +1,21 @@
 """torch's own collectives: for tensors on a GPU, and for any backend but gloo."""
 
 import contextlib
+import logging
 import threading
+from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from lightning_lockstep import torch_compat
+from lightning_lockstep.comm.cpu.network import abort_gloo
+from lightning_lockstep.comm.health import LinkError
 from lightning_lockstep.comm.transport import Reduction, Transport
+
+log = logging.getLogger(__name__)
 
 _OPS = {"sum": dist.ReduceOp.SUM, "mean": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
 _DRAIN_SECONDS = 3.0
@@ -18,40 +25,82 @@ _reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_ten
 
 
 class Native(Transport):
-    def __init__(self, process_group: dist.ProcessGroup, backend: str | None) -> None:
-        self._group = process_group
+    def __init__(self, process_group: dist.ProcessGroup, device: torch.device, backend: str | None) -> None:
+        self.process_group, self.device, self.calls = process_group, device, 0
         self._averages = backend == "nccl"
 
     def all_reduce(self, tensor: Tensor, op: Reduction) -> None:
-        dist.all_reduce(tensor, self._prepare(tensor, op), self._group)
+        self._call(dist.all_reduce, tensor, self._prepare(tensor, op))
 
     def all_gather(self, output: Tensor, input: Tensor) -> None:
-        _all_gather(output, input, self._group)
+        self._call(_all_gather, output, input)
 
     def reduce_scatter(self, output: Tensor, input: Tensor, op: Reduction) -> None:
-        _reduce_scatter(output, input, self._prepare(input, op), self._group)
+        self._call(_reduce_scatter, output, input, self._prepare(input, op))
 
     def broadcast(self, tensor: Tensor, source: int) -> None:
-        dist.broadcast(tensor, group=self._group, group_src=source)
+        self._call(dist.broadcast, tensor, group_src=source)
+
+    def _call(self, collective: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        self.calls += 1
+        try:
+            collective(*args, group=self.process_group, **kwargs)
+        except RuntimeError as error:
+            if not isinstance(error, dist.DistError) and "gloo" not in str(error) and "pair clos" not in str(error):
+                raise
+            raise LinkError(f"A collective failed: {error}", timed_out="timed out" in str(error).lower()) from error
 
     def _prepare(self, tensor: Tensor, op: Reduction) -> dist.ReduceOp.RedOpType:
         """A mean divides before it adds, as nccl's does, so that it cannot overflow."""
         if op == "mean" and self._averages:
             return dist.ReduceOp.AVG
         if op == "mean":
-            tensor.div_(self._group.size())
+            tensor.div_(self.process_group.size())
         return _OPS[op]
+
+
+def try_collective(device: torch.device, seconds: float) -> str | None:
+    """What went wrong with one tiny all-reduce, if anything. nccl makes its connections then, and may hang."""
+    problem: list[str | None] = [f"no answer in {seconds:.0f} s"]
+
+    def attempt() -> None:
+        try:
+            if device.type != "cpu":
+                torch.accelerator.set_device_index(device)
+            dist.all_reduce(count := torch.ones(1, device=device))
+            problem[0] = None if count.item() == dist.get_world_size() else "a wrong sum"
+        except Exception as error:
+            problem[0] = f"{type(error).__name__}: {error}"
+
+    _finishes(attempt, seconds)
+    return problem[0]
 
 
 def abort_if_stuck(device: torch.device) -> None:
     """After an exception, a collective that the others never join would hold up the teardown until the timeout."""
-    drain = threading.Thread(target=_drain, args=(device,), name="lockstep-drain", daemon=True)
-    drain.start()
-    drain.join(_DRAIN_SECONDS)
-    if drain.is_alive() and dist.is_initialized():
+
+    def drain() -> None:
+        with contextlib.suppress(RuntimeError):  # the exception at hand may be the device's own
+            torch.accelerator.synchronize(device)
+
+    if not _finishes(drain, _DRAIN_SECONDS) and dist.is_initialized():
         torch_compat.abort_process_groups()
 
 
-def _drain(device: torch.device) -> None:
-    with contextlib.suppress(RuntimeError):  # the exception at hand may be the device's own
-        torch.accelerator.synchronize(device)
+def release_from_collectives(reason: str | None = None) -> None:
+    """Wake the main thread from collectives that will never finish. torch's error will not give the `reason`."""
+    backends = torch_compat.backends_of({group for group, _, _ in torch_compat.unfinished_collectives()})
+    if backends and reason is not None:
+        log.error(reason)
+    for backend in backends:
+        if isinstance(backend, dist.ProcessGroupGloo):
+            abort_gloo(backend)
+    if not all(isinstance(backend, dist.ProcessGroupGloo) for backend in backends) and dist.is_initialized():
+        torch_compat.abort_process_groups()
+
+
+def _finishes(job: Callable[[], None], seconds: float) -> bool:
+    thread = threading.Thread(target=job, name="lockstep-deadline", daemon=True)
+    thread.start()
+    thread.join(seconds)
+    return not thread.is_alive()

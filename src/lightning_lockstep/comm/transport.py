@@ -5,6 +5,9 @@ Every element is reduced once, by adding the ranks' values in rank order. So all
 wherever the element lies in its buffer: a resumed run stays exact although DDP lays its buckets out anew.
 """
 
+import ctypes
+import os
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Literal
@@ -21,6 +24,7 @@ _FOLDS: dict[str, Callable[..., Tensor]] = {
     "min": torch.minimum,
 }
 _SMALL_BYTES = 1024
+_AnyLength = ctypes.c_ubyte * (sys.maxsize // 2)
 
 
 class Transport(ABC):
@@ -96,3 +100,20 @@ def reduce_parts(output: Tensor, parts: Sequence[Tensor], op: Reduction) -> None
         total.mul_(1 / len(parts)) if len(parts).bit_count() == 1 else total.div_(len(parts))
     if total is not output:
         output.copy_(total)
+
+
+def bytes_of(tensor: Tensor) -> memoryview:
+    """Valid while the tensor lives."""
+    end = tensor.storage_offset() * tensor.itemsize + tensor.nbytes
+    if not (tensor.is_cpu and tensor.is_contiguous()) or (tensor.numel() and tensor.untyped_storage().nbytes() < end):
+        raise ValueError("Our transports carry contiguous CPU tensors that hold their data.")
+    return memoryview(_AnyLength.from_address(tensor.data_ptr() or 1)).cast("B")[: tensor.nbytes]
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def spin_seconds(ranks: int) -> float:
+    """How long to poll before sleeping. Waking takes longer than most notes do, unless the peer needs this core."""
+    return 0.001 if ranks <= usable_cores() else 0.0

@@ -22,7 +22,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from lightning_lockstep.comm import Group, current_world
+from lightning_lockstep.comm import Group
 from lightning_lockstep.compression.casts import DTYPES, Cast
 from lightning_lockstep.compression.compressor import Compressor
 from lightning_lockstep.compression.ledger import Ledger
@@ -70,7 +70,7 @@ class PowerSGD(Compressor):
         self._loss_scale: Tensor | None = None
         # For each gradient of this backward pass, values that are finite only if its result is.
         self._witnesses: list[tuple[str, Tensor]] = []
-        self._sees_all_ranks = True
+        self._voters: Group | None = None
 
     def __repr__(self) -> str:
         names = ("rank", "warmup_steps", "min_compression", "factor_dtype", "seed")
@@ -78,7 +78,7 @@ class PowerSGD(Compressor):
         return f"{type(self).__name__}({options})"
 
     def begin_backward(self, loss_scale: Tensor | None) -> None:
-        self._loss_scale, self._sees_all_ranks = loss_scale, True
+        self._loss_scale, self._voters = loss_scale, None
         # A backward pass that raised has left these behind.
         self._witnesses.clear()
         self._residuals.discard()
@@ -102,7 +102,7 @@ class PowerSGD(Compressor):
             self._reduce(matrices, [as_real(gradient) for gradient in whole.values()], scale, group)
         if self._steps >= self.warmup_steps or self.residuals:
             self._witnesses += [(name, as_real(gradient).flatten().clone()) for name, gradient in whole.items()]
-            self._sees_all_ranks &= group.size == current_world().size
+            self._voters = self._voters or group.all_ranks
 
     @torch.no_grad()
     def end_backward(self, unused: Collection[str]) -> None:
@@ -112,9 +112,10 @@ class PowerSGD(Compressor):
         unused, device = set(unused), self._witnesses[0][1].device
         values = [values for name, values in self._witnesses if name not in unused]
         valid = torch.cat([torch.zeros(1, device=device), *values]).isfinite().all()
-        if not self._sees_all_ranks:  # an inf in another shard makes this rank skip the step too
+        voters, self._voters = self._voters, None
+        if voters is not None:  # an inf in another shard makes this rank skip the step too
             votes = valid.to(torch.uint8)
-            current_world().group(device).all_reduce(votes, "min")
+            voters.all_reduce(votes, "min")
             valid = votes.bool()
         self._residuals.commit(valid, unused)
         self._directions.commit(valid, unused)

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from lightning_lockstep import torch_compat
-from lightning_lockstep.agreement import meet
-from lightning_lockstep.comm import Group, current_world
+from lightning_lockstep.comm import Group
+from lightning_lockstep.context import ParallelContext
 
 
 def enable_cpu_sync_batchnorm(module: nn.Module) -> None:
@@ -28,8 +28,9 @@ class SyncBatchNorm(nn.SyncBatchNorm):
     @torch_compat.never_compiled
     def _normalise(self, input: Tensor) -> Tensor:
         values = input.to(torch.promote_types(input.dtype, torch.float32))
-        meet(f"SyncBatchNorm of {self.num_features} channels")
-        group = current_world().group(input.device, self.process_group)
+        context = ParallelContext.current()  # a layer is copied and pickled, so it cannot hold one
+        context.control.announce(f"SyncBatchNorm of {self.num_features} channels")
+        group = context.group(input.device, self.process_group or context.data_ranks)
         mean, variance, count = _statistics(values.detach(), group)
         if count <= 1:
             raise ValueError(f"Expected more than 1 value per channel over all ranks when training, got {count}.")
@@ -82,7 +83,9 @@ class _Standardise(torch.autograd.Function):
         standardised, scale = ctx.saved_tensors
         dims = _other_dims(gradient)
         sums = torch.stack([gradient.sum(dims, keepdim=True), (gradient * standardised).sum(dims, keepdim=True)])
-        meet(f"the backward pass of a SyncBatchNorm of {gradient.shape[1]} channels")
+        ParallelContext.current().control.announce(
+            f"the backward pass of a SyncBatchNorm of {gradient.shape[1]} channels"
+        )
         sums = sums.contiguous()
         ctx.group.all_reduce(sums)
         through_mean, through_variance = sums / ctx.count

@@ -9,31 +9,32 @@ others changes no order. A group of their own for the buckets would not do, as t
 
 import functools
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 from torch.futures import Future
 
-from lightning_lockstep.comm import current_world
+from lightning_lockstep import torch_compat
 from lightning_lockstep.replication.torch_hooks import Bucket, Hook
 
 
 class BucketGate:
     """It must not refer to the wrapper: the reducer holds it where no collector can see."""
 
-    def __init__(self) -> None:
+    def __init__(self, traffic: "weakref.WeakSet[object]") -> None:
+        self._traffic = traffic
         self._ahead: weakref.WeakSet[object] = weakref.WeakSet()
         self._held: list[tuple[Callable[[], Future[Tensor]], Future[Tensor]]] = []
 
     @property
     def is_closed(self) -> bool:
-        return bool(self._ahead) and not self._ahead.isdisjoint(current_world().backward_traffic)
+        return bool(self._ahead) and not self._ahead.isdisjoint(self._traffic)
 
-    def close_for(self, traffic: Iterable[object]) -> None:
-        """Until these have left the world's `backward_traffic`."""
+    def close(self) -> None:
+        """Until all that has yet to communicate has done so."""
         self._held = []  # a pass that raised may have left some
-        self._ahead = weakref.WeakSet(other for other in traffic if other is not self)
+        self._ahead = weakref.WeakSet(other for other in self._traffic if other is not self)
 
     def open(self) -> None:
         self._ahead.clear()
@@ -58,13 +59,17 @@ class BucketGate:
 class _Expected:
     """Stands for one collective, for as long as its graph lives."""
 
+    def __init__(self, traffic: "weakref.WeakSet[object]") -> None:
+        self._traffic = traffic
+        traffic.add(self)
+
     def arrive(self, *gradients: object) -> None:
-        current_world().backward_traffic.discard(self)
+        self._traffic.discard(self)
+        torch_compat.after_backward(lambda: self._traffic.add(self))  # the graph may be retained for another pass
 
 
-def communicates_in_backward(node: torch.autograd.graph.Node) -> None:
-    current_world().backward_traffic.add(expected := _Expected())
-    node.register_hook(expected.arrive)
+def communicates_in_backward(node: torch.autograd.graph.Node, traffic: "weakref.WeakSet[object]") -> None:
+    node.register_hook(_Expected(traffic).arrive)
 
 
 def _pass_on(promised: Future[Tensor], done: "torch.futures.Future[Tensor]") -> None:

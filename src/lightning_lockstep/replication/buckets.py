@@ -7,8 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from lightning_lockstep.agreement import Safeguards, meet
-from lightning_lockstep.comm import current_world
+from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.replication.gradients import Averager, average_sparse
 from lightning_lockstep.replication.torch_hooks import Bucket
 
@@ -21,12 +20,12 @@ class Buckets:
         parameters: Mapping[str, nn.Parameter],
         process_group: dist.ProcessGroup,
         averager: Averager,
-        safeguards: Safeguards,
+        context: ParallelContext,
     ) -> None:
         self._names = {id(parameter): name for name, parameter in parameters.items()}
-        self._process_group, self._averager, self._safeguards = process_group, averager, safeguards
+        self._process_group, self._averager, self._context = process_group, averager, context
         self._unfinished: list[tuple[Callable[[], None], torch.futures.Future[Tensor], Tensor]] = []
-        self._has_met = self._has_begun = self._is_late = False
+        self._has_announced = self._has_begun = self._is_late = False
         self._stream: torch.Stream | None = None
 
     def average(self, bucket: Bucket) -> torch.futures.Future[Tensor]:
@@ -52,14 +51,14 @@ class Buckets:
                 complete()
                 future.set_result(buffer)
         finally:
-            self._has_met = False
+            self._has_announced = False
 
     def _start(self, bucket: Bucket) -> Callable[[], None]:
         """Begin to average the bucket where that can overlap the backward pass. Returns what completes it."""
         buffer = bucket.buffer()
         if buffer.is_sparse:
-            return partial(self._after_meeting, partial(average_sparse, buffer, self._process_group))
-        group = current_world().group(buffer.device, self._process_group)
+            return partial(self._announced, partial(average_sparse, buffer, self._process_group))
+        group = self._context.group(buffer.device, self._process_group)
         views = {} if self._averager.compressor is None else self._gradients(buffer, bucket.parameters())
         self._averager.begin()
         job = partial(self._averager.all_reduce, buffer, views, group)
@@ -67,8 +66,8 @@ class Buckets:
             return self._on_side_stream(job, buffer.device)
         if not group.overlaps:
             # On one host the cores do the moving, so nothing overlaps. At the end, ranks wait for each other once.
-            return partial(self._after_meeting, job)
-        self._meet()
+            return partial(self._announced, job)
+        self._announce()
         return group.start("all_reduce", job).wait
 
     def _gradients(self, buffer: Tensor, parameters: Sequence[Tensor]) -> dict[str, Tensor]:
@@ -79,14 +78,14 @@ class Buckets:
             for p, part in zip(parameters, parts, strict=True)
         }
 
-    def _after_meeting(self, job: Callable[[], None]) -> None:
-        self._meet()
+    def _announced(self, job: Callable[[], None]) -> None:
+        self._announce()
         job()
 
-    def _meet(self) -> None:
-        if self._safeguards.match_calls and not self._has_met:
-            meet("averaging gradients")
-        self._has_met = True
+    def _announce(self) -> None:
+        if not self._has_announced:
+            self._context.announce("averaging gradients")
+        self._has_announced = True
 
     def _on_side_stream(self, job: Callable[[], None], device: torch.device) -> Callable[[], None]:
         stream = self._stream = self._stream or torch.Stream(device)

@@ -1,76 +1,17 @@
 """Averaging the gradients of whole parameters, for DDP and for what a sharded model keeps whole."""
 
 import contextlib
-import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from functools import partial
+from collections.abc import Callable, Collection, Iterator, Mapping
 from types import MappingProxyType
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from lightning_lockstep.agreement.models import bundles, unbundle
 from lightning_lockstep.comm import Group
 from lightning_lockstep.compression import Compressor, make_compressor
 from lightning_lockstep.compression.casts import Cast
-
-
-class UsageTracker:
-    """Which parameters got a gradient since the ranks last averaged them. Frozen ones count once they are unfrozen."""
-
-    def __init__(
-        self, module: nn.Module, parameters: Mapping[str, nn.Parameter], on_gradient: Callable[[], object] = tuple
-    ) -> None:
-        self._module, self._seen = module, {id(parameter) for parameter in module.parameters()}
-        self.parameters = {name: p for name, p in parameters.items() if p.is_floating_point() or p.is_complex()}
-        self.since_sync: set[str] = set()
-        self.this_pass: set[str] = set()
-        with trainable(self.parameters.values()):
-            handles = [
-                parameter.register_post_accumulate_grad_hook(
-                    partial(_note, name, on_gradient, self.since_sync, self.this_pass)
-                )
-                for name, parameter in self.parameters.items()
-            ]
-        self.close = weakref.finalize(self, lambda: [handle.remove() for handle in handles])
-
-    def unsynced(self) -> dict[str, nn.Parameter]:
-        """`zero_grad` may have dropped some since."""
-        return {name: p for name, p in self.parameters.items() if name in self.since_sync and p.grad is not None}
-
-    def refuse_newcomers(self, parameters: Iterable[Tensor]) -> None:
-        """Of an optimizer's parameters, none may have joined the module since it was set up."""
-        unseen = {id(parameter) for parameter in parameters} - self._seen
-        for name, parameter in self._module.named_parameters() if unseen else ():
-            if id(parameter) in unseen:
-                raise RuntimeError(
-                    f"{name} was added to the model after set-up, so each rank would train a copy of its own. Create "
-                    "it earlier, in __init__, setup or configure_model, and keep it frozen until it is needed."
-                )
-        self._seen |= unseen
-
-    def clear(self) -> None:
-        self.since_sync.clear()
-        self.this_pass.clear()
-
-
-def _note(name: str, callback: Callable[[], object], since_sync: set[str], this_pass: set[str], _: Tensor) -> None:
-    callback()
-    since_sync.add(name)
-    this_pass.add(name)
-
-
-@contextlib.contextmanager
-def trainable(parameters: Iterable[nn.Parameter]) -> Iterator[None]:
-    frozen = [parameter for parameter in parameters if not parameter.requires_grad]
-    for parameter in frozen:
-        parameter.requires_grad_(True)
-    try:
-        yield
-    finally:
-        for parameter in frozen:
-            parameter.requires_grad_(False)
+from lightning_lockstep.replication.state import bundles, unbundle
 
 
 class Averager:

@@ -29,10 +29,9 @@ from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from lightning_lockstep.agreement import gather, meet
-from lightning_lockstep.agreement.models import bundles, unbundle
-from lightning_lockstep.comm import current_world
 from lightning_lockstep.comm.backend import backend_for
+from lightning_lockstep.context import ParallelContext
+from lightning_lockstep.replication.state import bundles, unbundle
 
 Bucket: TypeAlias = dist.GradBucket  # type: ignore[attr-defined, name-defined, unused-ignore]
 Hook: TypeAlias = Callable[[Any, Bucket], Future[Tensor]]
@@ -60,13 +59,12 @@ class _LocalSteps:
 class _Claimed(dict[int, Tensor]):
     """The error buffers of a PowerSGDState that a module has used. The mark outlives the module, but is not saved."""
 
+    def __init__(self, buffers: dict[int, Tensor], module: Module) -> None:
+        super().__init__(buffers)
+        self.module = weakref.ref(module)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (dict(self),)
-
-
-# Kept outside TorchHook, which must pickle.
-_local_steps: weakref.WeakKeyDictionary[Optimizer, _LocalSteps] = weakref.WeakKeyDictionary()
-_powersgd_states: weakref.WeakKeyDictionary[Module, PowerSGDState] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -114,7 +112,7 @@ class TorchHook:
     def lets_replicas_differ(self) -> bool:
         return isinstance(self.state, PostLocalSGDState)
 
-    def register(self, ddp: DistributedDataParallel) -> None:
+    def register(self, ddp: DistributedDataParallel, context: ParallelContext) -> None:
         """Every rank calls it."""
         assert self.hook is not None
         hook: Hook = self.wrapper(self.hook) if self.wrapper else self.hook
@@ -127,14 +125,14 @@ class TorchHook:
             if state.iter:
                 hook = _once_buckets_settle(hook, ddp.process_group)
         if isinstance(state, PostLocalSGDState):
-            _ensure_subgroup(state)
+            _ensure_subgroup(state, context)
         orderly = self.hook in _ORDERLY_HOOKS and self.wrapper in _ORDERLY_WRAPPERS
         waits = not orderly and backend_for(str(dist.get_backend(ddp.process_group)), device) != "nccl"
 
         # DDP judges a hook by its name and annotations: it refuses bf16 without nccl, and annotations in quotes.
         def run(state: Any, bucket: Bucket) -> Future[Tensor]:
             if waits and bucket.index() == 0:  # or a rank that is elsewhere would leave this one waiting
-                meet("averaging gradients")
+                context.control.announce("averaging gradients")
             future = hook(state, bucket)
             if not isinstance(future, torch.Future):
                 raise TypeError(f"The DDP hook {name} must return a Future of a tensor, not {type(future).__name__}.")
@@ -145,29 +143,27 @@ class TorchHook:
         run.__qualname__ = name
         ddp.register_comm_hook(state, run)
 
-    def after_optimizer_step(self, optimizer: Optimizer) -> None:
+    def after_optimizer_step(self, optimizer: Optimizer, context: ParallelContext) -> None:
         """Post-local SGD's averaging. Each optimizer counts its own steps, or the period could always miss one."""
         if not isinstance(self.state, PostLocalSGDState) or self.model_averaging_period is None:
             return
-        if optimizer not in _local_steps:
-            _refuse_distributed(optimizer)
-            _local_steps[optimizer] = _LocalSteps()
-        steps = _local_steps[optimizer]
+        _refuse_distributed(optimizer)
+        steps = vars(optimizer).setdefault("_lockstep_local_steps", _LocalSteps())
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
         steps.moved.update(id(p) for p in parameters if p.grad is not None)
         since_start = steps.count - self.state.start_localSGD_iter
         steps.count += 1
         if since_start >= 0 and since_start % self.model_averaging_period == 0:
-            _average_weights([p.data for p in parameters if id(p) in steps.moved], self.state.process_group)
+            _average_weights([p.data for p in parameters if id(p) in steps.moved], self.state.process_group, context)
             steps.moved.clear()
 
 
-def _average_weights(weights: list[Tensor], process_group: dist.ProcessGroup | None) -> None:
+def _average_weights(weights: list[Tensor], process_group: dist.ProcessGroup | None, context: ParallelContext) -> None:
     """In place. torch's averager makes them contiguous, and so breaks a fused optimizer's channels_last state."""
-    meet(f"averaging {len(weights)} of the replicas' weights after an optimizer step")
+    context.control.announce(f"averaging {len(weights)} of the replicas' weights after an optimizer step")
     for bundle in bundles(weights):
         flat = torch.cat([weight.reshape(-1) for weight in bundle])
-        current_world().group(flat.device, process_group).all_reduce(flat, "mean")
+        context.group(flat.device, process_group).all_reduce(flat, "mean")
         unbundle(flat, bundle)
 
 
@@ -188,7 +184,7 @@ def _with_powersgd_state(slots: dict[str, Any], *others: Any) -> TorchHook:
 
 def _state_for(module: Module, state: PowerSGDState) -> PowerSGDState:
     """torch keys PowerSGD's buffers by bucket number, so a second module needs a state of its own."""
-    if isinstance(state.error_dict, _Claimed) and _powersgd_states.get(module) is not state:
+    if isinstance(state.error_dict, _Claimed) and state.error_dict.module() is not module:
         unused = {
             "iter": 0,
             "rng": copy.deepcopy(state.rng),
@@ -197,7 +193,7 @@ def _state_for(module: Module, state: PowerSGDState) -> PowerSGDState:
             "q_memory_dict": {},
         }
         state = _from_slots(_slots_of(state) | unused)
-    state.error_dict, _powersgd_states[module] = _Claimed(state.error_dict), state
+    state.error_dict = _Claimed(state.error_dict, module)
     return state
 
 
@@ -215,12 +211,12 @@ def _once_buckets_settle(hook: Hook, process_group: dist.ProcessGroup) -> Hook:
     return settled
 
 
-def _ensure_subgroup(state: PostLocalSGDState) -> None:
+def _ensure_subgroup(state: PostLocalSGDState, context: ParallelContext) -> None:
     """The default subgroup is the node. torch finds it by counting CUDA's devices, and raises without any."""
     if state.subgroup is None and state.post_local_gradient_allreduce:
         node = (socket.gethostname(), os.environ.get("GROUP_RANK", os.environ.get("NODE_RANK", "0")))
         members: dict[tuple[str, str], list[int]] = {}
-        for rank, theirs in enumerate(gather("finding post-localSGD's subgroups", node)):
+        for rank, theirs in enumerate(context.control.sync("finding post-localSGD's subgroups", node)):
             members.setdefault(theirs, []).append(rank)
         state.subgroup, _ = dist.new_subgroups_by_enumeration(list(members.values()))
 

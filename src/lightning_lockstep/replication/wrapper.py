@@ -1,13 +1,12 @@
 """torch's DistributedDataParallel, made to give one process's gradients whatever the model does.
 
-Note [Unused parameters]
-DDP's reducer waits for a gradient of every parameter. Searching the graph for unused ones ahead of time costs a pass
-over it and cannot see into reentrant checkpoints. Instead, when the backward pass ends, we feed the reducer zeros for
-the gradients that did not come, and afterwards undo that for the parameters that no rank used.
+Its reducer waits for a gradient of every parameter, so it is fed the zeros of Note [Unused parameters]. torch's own
+search is never used: it sends a collective of its own, which Note [Late buckets] could not keep in order.
 """
 
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -15,20 +14,31 @@ from torch import Tensor, nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 from lightning_lockstep import torch_compat
-from lightning_lockstep.agreement import Safeguards, meet, sync_buffers, used_anywhere
-from lightning_lockstep.comm import Group, LockstepError, current_world, name_ranks
+from lightning_lockstep.comm import Group, LockstepError, name_ranks
+from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.replication.batchnorm import enable_cpu_sync_batchnorm
 from lightning_lockstep.replication.bucket_gate import BucketGate
 from lightning_lockstep.replication.buckets import Buckets
-from lightning_lockstep.replication.gradients import Averager, UsageTracker, trainable
+from lightning_lockstep.replication.gradients import Averager
 from lightning_lockstep.replication.outputs import graph_tensors
+from lightning_lockstep.replication.state import buffer_shapes, sync_buffers
 from lightning_lockstep.replication.torch_hooks import TorchHook
+from lightning_lockstep.replication.usage import Usage, trainable
 
-_ATTACHED = ("_usage", "_bucketed", "_sparse", "_buckets", "_gate")
+_ATTACHED = ("context", "usage", "_bucketed", "_sparse", "_buckets", "_gate", "_pass")
+
+
+@dataclass
+class _Pass:
+    """The backward pass that is under way, or comes next."""
+
+    reduces: bool = False  # torch's reducer expects its gradients
+    has_begun: bool = False
+    is_announced: bool = False  # it counts even if it reaches none of this rank's parameters
 
 
 class ReplicatedModule(torch_compat.DistributedDataParallel):
-    """`find_unused_parameters` is None for Note [Unused parameters], True for torch's search and False for an error."""
+    """With `find_unused_parameters=False`, an unused parameter is an error."""
 
     def __init__(
         self,
@@ -36,18 +46,17 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
         *,
         averager: Averager,
         torch_hook: TorchHook,
-        safeguards: Safeguards,
+        context: ParallelContext,
         find_unused_parameters: bool | None = None,
         **options: Any,
     ) -> None:
         enable_cpu_sync_batchnorm(module)
-        self._gate = BucketGate()  # before torch's mixed precision registers its hook
+        self._gate = BucketGate(context.job.backward_traffic)  # before torch's mixed precision registers its hook
         with trainable(_one_if_all_frozen(module)):
-            super().__init__(module, find_unused_parameters=bool(find_unused_parameters), **options)
-            self.averager, self._safeguards, self._torch_hook = averager, safeguards, torch_hook
+            super().__init__(module, **{"process_group": context.data_ranks, **options})
+            self.averager, self._safeguards, self._torch_hook = averager, context.safeguards, torch_hook
             self._refuses_unused = find_unused_parameters is False and not self.static_graph
-            self._torch_finds_unused = self.find_unused_parameters or self.static_graph
-            self._attach()
+            self._attach(context)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy starts afresh, as torch's does."""
@@ -55,27 +64,29 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
         return state | {"averager": self.averager.template, "_comm_hooks": []}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        context = replace(ParallelContext.current(), safeguards=state["_safeguards"])
+        anew = {"averager": Averager(state["averager"]), "_gate": BucketGate(context.job.backward_traffic)}
         with trainable(_one_if_all_frozen(state["_modules"]["module"])):
-            super().__setstate__(state | {"averager": Averager(state["averager"]), "_gate": BucketGate()})
-            self._attach()
+            super().__setstate__(state | anew | {"find_unused_parameters": False})
+            self._attach(context)
 
-    def _attach(self) -> None:
-        module, averager, safeguards, torch_hook = self.module, self.averager, self._safeguards, self._torch_hook
+    def _attach(self, context: ParallelContext) -> None:
+        module, averager, torch_hook, self.context = self.module, self.averager, self._torch_hook, context
         named = {name: p for name, p in module.named_parameters() if name not in self.parameters_to_ignore}
         # A backward pass that bypasses the wrapper, through a submodule say, begins with its first gradient.
         on_backward = weakref.WeakMethod(self._on_backward)
-        self._usage = UsageTracker(module, named, lambda: (method := on_backward()) and method())
+        self.usage = Usage(module, named, lambda: (method := on_backward()) and method())
         in_reducer = {id(parameter) for parameter in self.reduced_parameters()}
         self._bucketed = {name: p for name, p in named.items() if id(p) in in_reducer}
         self._sparse = {id(layer.weight) for layer in module.modules() if getattr(layer, "sparse", None) is True}
-        self._armed = self._end_is_queued = self._pass_is_announced = self._buffers_may_differ = False
-        self._synced_passes = 0
+        self._pass, self._synced_passes = _Pass(), 0
+        self._buffer_shapes: list[int] | None = None  # every rank's, once a backward pass has let their values differ
         self._buckets = None
         self._norms = [layer for layer in module.modules() if isinstance(layer, nn.SyncBatchNorm)]
         if torch_hook.hook is not None:
-            torch_hook.register(self)
+            torch_hook.register(self, context)
         elif self.mixed_precision is None and (self._group().transport_is_ours or averager.compressor is not None):
-            self._buckets = Buckets(named, self.process_group, averager, safeguards)
+            self._buckets = Buckets(named, self.process_group, averager, context)
             self.register_comm_hook(self._buckets, Buckets.average)
 
     def register_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
@@ -88,59 +99,53 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
         return output
 
     def will_sync_module_buffers(self) -> bool:
-        """We send them ourselves, after a meeting."""
+        """We send them ourselves, once the ranks have agreed."""
         return False
 
-    def sync_buffers(self) -> None:
-        self._buffers_may_differ = False
+    def sync_buffers(self, shapes: list[int] | None = None) -> None:
+        self._buffer_shapes = None
         if self.broadcast_buffers:
-            sync_buffers(self.module, self.parameters_to_ignore, self.process_group)
+            sync_buffers(self.module, self.context, self.parameters_to_ignore, self.process_group, shapes)
 
     def before_backward(self, loss: Tensor) -> None:
         """Take part in the coming backward pass, even if `loss` depends on none of this rank's parameters."""
         if loss.requires_grad:
-            self._pass_is_announced = True
+            self._pass.is_announced = True
             # Lightning has armed the reducer, also under manual optimization.
-            self._armed |= self.require_backward_grad_sync and self._torch_finds_unused
+            self._pass.reduces |= self.require_backward_grad_sync and self.static_graph
             loss.register_hook(self._on_backward)
 
     def unsynced_parameters(self) -> list[nn.Parameter]:
-        return list(self._usage.unsynced().values()) if self._usage.since_sync else []
-
-    def refuse_newcomers(self, parameters: Iterable[Tensor]) -> None:
-        self._usage.refuse_newcomers(parameters)
+        return list(self.usage.unsynced().values()) if self.usage.since_sync else []
 
     def sync_gradients(self) -> None:
         """Average what no backward pass has: the last batch of an accumulation was skipped, or bypassed the wrapper."""
-        used = self._used_anywhere("averaging left-over gradients")
-        self.averager.average(used, self._group())
+        used, _ = self.usage.agree(self.context.control, "averaging left-over gradients", self.usage.unsynced())
+        self.averager.average({name: p for name, p in self.usage.whole.items() if name in used}, self._group())
         self.averager.end()
-        self._usage.clear()
-
-    def close(self) -> None:
-        self._usage.close()
+        self.usage.clear()
 
     def _group(self) -> Group:
-        return current_world().group(self.device, self.process_group)
+        return self.context.group(self.device, self.process_group)
 
     @torch_compat.never_compiled
     def _before_forward(self) -> None:
-        if self._end_is_queued and self._armed and not torch_compat.in_backward():
+        if self._pass.has_begun and self._pass.reduces and not torch_compat.in_backward():
             raise RuntimeError(
                 "The last backward pass raised an exception, and DDP cannot take back the gradients that it had begun "
                 "to send. To go on after such errors, run backward under no_sync: the optimizer step averages then."
             )
-        self._end_is_queued = False
-        if self._buffers_may_differ:
-            self.sync_buffers()
+        self._pass.has_begun = False
+        if self._buffer_shapes is not None:
+            self.sync_buffers(self._buffer_shapes)
         if torch.is_grad_enabled():
             self._before_rebuilding_buckets()
 
     @torch_compat.never_compiled
     def _after_forward(self, output: Any) -> None:
         if torch.is_grad_enabled():
-            self._armed |= self.require_backward_grad_sync
-            current_world().backward_traffic.update(self._norms[:1])  # before another wrapper's pass can begin
+            self._pass.reduces |= self.require_backward_grad_sync
+            self._expect_norms()  # before another wrapper's pass can begin
             for tensor in graph_tensors(output):
                 tensor.register_hook(self._on_backward)
 
@@ -148,103 +153,93 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
         """After the first pass the reducer agrees on a new bucket order, by a collective of its own."""
         if self._synced_passes == 1:
             self._synced_passes += 1
-            if self._safeguards.match_calls:
-                meet("the second training step")
+            self.context.announce("the second training step")
 
     def _on_backward(self, gradient: Tensor | None = None) -> None:
-        if self._end_is_queued:
+        if self._pass.has_begun:
             return
-        self._end_is_queued = True
+        self._pass.has_begun = True
         torch_compat.after_backward(self._after_backward)
-        if not self._armed:
-            self._usage.this_pass.clear()
-            if self.require_backward_grad_sync and not self._torch_finds_unused:
+        if not self._pass.reduces:
+            self.usage.this_pass.clear()
+            if self.require_backward_grad_sync and not self.static_graph:
                 self._before_rebuilding_buckets()
                 self.arm_reducer()
-                self._armed = True
-        if self._armed:
+                self._pass.reduces = True
+        if self._pass.reduces:
             self._queue_behind_other_traffic()
 
     def _queue_behind_other_traffic(self) -> None:
         """See Note [Late buckets]. A wrapper that joins this backward pass later queues behind this one."""
-        traffic = current_world().backward_traffic
-        traffic.update(self._norms[:1])
+        self._expect_norms()
         if not (self._refuses_unused or self.static_graph):  # or all ranks use the same parameters
-            self._gate.close_for(traffic)
+            self._gate.close()
             if self._gate.is_closed and not self.has_comm_hook:
                 self.register_comm_hook(self.process_group, allreduce_hook)
-        traffic.add(self._gate)
+        self.context.job.backward_traffic.add(self._gate)
+
+    def _expect_norms(self) -> None:
+        traffic = self.context.job.backward_traffic
+        (traffic.update if any(norm.training for norm in self._norms) else traffic.difference_update)(self._norms[:1])
 
     def _after_backward(self) -> None:
         try:
             self._gate.open()
             self._finish_pass()
         finally:
-            current_world().backward_traffic.discard(self._gate)
-            self._end_is_queued = False
+            self.context.job.backward_traffic.discard(self._gate)
+            self._pass.has_begun = False
 
     def _finish_pass(self) -> None:
-        announced, self._pass_is_announced = self._pass_is_announced, False
-        if not self._armed or not (announced or self._usage.this_pass):  # torch.autograd.grad accumulates nothing
-            self._usage.this_pass.clear()
+        announced, self._pass.is_announced = self._pass.is_announced, False
+        if not self._pass.reduces or not (announced or self.usage.this_pass):  # torch.autograd.grad accumulates nothing
+            self.usage.this_pass.clear()
             return
-        self._armed, self._buffers_may_differ = False, True
+        self._pass.reduces = False
         self._synced_passes += 1
-        used_here = self._usage.unsynced()
-        missing = {name: p for name, p in self._bucketed.items() if name not in self._usage.this_pass}
-        earlier = {} if self._torch_finds_unused else self._feed_zeros(missing, used_here)
+        usage, used_here = self.usage, self.usage.unsynced()
+        missing = {name: p for name, p in self._bucketed.items() if name not in usage.this_pass}
+        if missing and not self.static_graph:
+            usage.before_zeros(missing.keys() - used_here.keys())
+            self._feed_zeros(list(missing.values()))
         if self._buckets is not None:
             self._buckets.finish()
         elif not self._group().transport_is_ours:
             self._count_torchs_traffic()
-        if self._refuses_unused:
-            self._refuse([name for name, parameter in missing.items() if parameter.requires_grad])
-        used = self._used_anywhere("the end of the backward pass", used_here)
-        for name in earlier.keys() - used.keys():
-            self._bucketed[name].grad = earlier[name]
-        self.averager.average({name: p for name, p in used.items() if name not in self._bucketed}, self._group())
-        dropped = self._bucketed.keys() - used.keys()
-        if self._torch_finds_unused and self.gradient_as_bucket_view:  # a view gets the result, used or not
+        refused = [name for name, p in missing.items() if p.requires_grad] if self._refuses_unused else []
+        trains = sum(p.requires_grad or name in used_here for name, p in usage.whole.items())
+        call = f"the end of the backward pass, with {trains} trainable tensors"
+        note = (refused, buffer_shapes(self.module))
+        used, notes = usage.agree(self.context.control, call, used_here, note)
+        self._buffer_shapes = [shapes for _, shapes in notes]
+        _refuse_unused([names for names, _ in notes])
+        usage.take_back_zeros(used)
+        unbucketed = {name: p for name, p in usage.whole.items() if name in used and name not in self._bucketed}
+        self.averager.average(unbucketed, self._group())
+        dropped = self._bucketed.keys() - used
+        if self.static_graph and self.gradient_as_bucket_view:  # a view gets the result, used or not
             dropped = {name for name in dropped if self._bucketed[name].grad is None}
         self.averager.end(dropped)
-        self._usage.clear()
+        usage.clear()
 
-    def _feed_zeros(
-        self, missing: Mapping[str, nn.Parameter], used_here: Mapping[str, nn.Parameter]
-    ) -> dict[str, Tensor | None]:
-        """Returns the gradients to put back where no rank used the parameter. See Note [Unused parameters]."""
-        earlier = {
-            name: None if p.grad is None else p.grad.clone() for name, p in missing.items() if name not in used_here
-        }
-        if missing:
-            parameters = list(missing.values())
-            zeros = [
-                torch.zeros_like(p).to_sparse(1) if id(p) in self._sparse else torch.zeros_like(p) for p in parameters
-            ]
-            with trainable(parameters):
-                torch.autograd.backward(parameters, zeros)
-        return earlier
-
-    def _used_anywhere(self, call: str, used_here: Mapping[str, Any] | None = None) -> dict[str, nn.Parameter]:
-        used_here = self._usage.unsynced() if used_here is None else used_here
-        candidates = {name: p for name, p in self._usage.parameters.items() if p.requires_grad or name in used_here}
-        flags = used_anywhere(f"{call}, with {len(candidates)} trainable tensors", [n in used_here for n in candidates])
-        return {name: parameter for (name, parameter), used in zip(candidates.items(), flags, strict=True) if used}
-
-    def _refuse(self, unused: list[str]) -> None:
-        if not any(meet("looking for unused parameters", len(unused))):
-            return
-        reports = current_world().control.gather_objects(unused)
-        raise LockstepError(
-            f"These parameters got no gradient on {name_ranks(rank for rank, names in enumerate(reports) if names)}: "
-            f"{', '.join(dict.fromkeys(name for names in reports for name in names))}. "
-            "Use them in the loss, freeze them, or leave out find_unused_parameters=False."
-        )
+    def _feed_zeros(self, parameters: list[nn.Parameter]) -> None:
+        zeros = [torch.zeros_like(p).to_sparse(1) if id(p) in self._sparse else torch.zeros_like(p) for p in parameters]
+        with trainable(parameters):
+            torch.autograd.backward(parameters, zeros)
 
     def _count_torchs_traffic(self) -> None:
         group = self._group()
         group.stats.all_reduce.calls += 1
         group.stats.all_reduce.bytes += group.all_reduce_bytes(sum(p.nbytes for p in self._bucketed.values()))
+
+
+def _refuse_unused(reports: list[list[str]]) -> None:
+    if any(reports):
+        raise LockstepError(
+            f"These parameters got no gradient on {name_ranks(rank for rank, names in enumerate(reports) if names)}: "
+            f"{', '.join(dict.fromkeys(name for names in reports for name in names))}. "
+            "Use them in the loss, freeze them, or leave out find_unused_parameters=False."
+        )
 
 
 def _one_if_all_frozen(module: nn.Module) -> list[nn.Parameter]:

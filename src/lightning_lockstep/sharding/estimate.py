@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from lightning_lockstep.sharding.mesh import mesh_shape
-from lightning_lockstep.sharding.options import ShardingOptions
-from lightning_lockstep.sharding.plan import Plan, plan_units
-from lightning_lockstep.sharding.policies import Policy
-from lightning_lockstep.sharding.precision import AUTOCAST_DTYPES, Precision
+from lightning_lockstep.sharding.setup.mesh import mesh_shape
+from lightning_lockstep.sharding.setup.options import ShardingOptions
+from lightning_lockstep.sharding.setup.plan import Plan, plan_units
+from lightning_lockstep.sharding.setup.policies import Policy
+from lightning_lockstep.sharding.setup.precision import AUTOCAST_DTYPES, Precision
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from lightning_lockstep.agreement import broadcast_tensors, meet
-from lightning_lockstep.comm import current_world
-from lightning_lockstep.sharding.layout import gather_whole, own_part
-from lightning_lockstep.sharding.tensor import ParameterService
+from lightning_lockstep.context import ParallelContext
+from lightning_lockstep.replication.state import broadcast_tensors
+from lightning_lockstep.sharding.tensors.layout import gather_whole, own_part
+from lightning_lockstep.sharding.tensors.sharded import service_of
 from lightning_lockstep.sharding.unit import Unit, outside_inner_units, unit_of
 from lightning_lockstep.torch_compat import local_tensor
 
@@ -46,7 +46,7 @@ def summon_full_params(
     if not any(isinstance(p, DTensor) for p in module.parameters()) and not any(map(unit_of, module.modules())):
         yield
         return
-    keeps = not rank0_only or current_world().rank == 0
+    keeps = not rank0_only or ParallelContext.current().world.rank == 0
     write = _write_own_rows if writeback else None
     with _summon(module, list(module.modules()), write, keeps, torch.device("cpu") if offload_to_cpu else None):
         yield
@@ -70,11 +70,12 @@ def whole_own_parameters(module: nn.Module) -> contextlib.AbstractContextManager
 def _summon(
     module: nn.Module,
     layers: list[nn.Module],
-    write: Callable[[Tensor, Tensor], None] | None,
+    write: Callable[[ParallelContext, Tensor, Tensor], None] | None,
     keeps: bool = True,
     device: torch.device | None = None,
 ) -> Iterator[None]:
-    meet(f"summoning the parameters of {type(module).__name__}")
+    context = ParallelContext.current()
+    context.control.sync(f"summoning the parameters of {type(module).__name__}")
     with contextlib.ExitStack() as stack:
         for unit in _units_of(layers):
             stack.enter_context(unit.suspended(changes_shards=write is not None))
@@ -90,19 +91,19 @@ def _summon(
         if keeps and any(entry.current().grad is not None for entry in summoned):
             raise RuntimeError("Gradients of summoned parameters would be lost. Call backward outside the context.")
         if write is not None:
-            meet(f"writing back the parameters of {type(module).__name__}")
+            context.control.sync(f"writing back the parameters of {type(module).__name__}")
             for entry in summoned:
                 edited = entry.current()
                 if edited.shape != entry.original.shape:
                     name = f"{type(entry.places[0][0]).__name__}.{entry.places[0][1]}"
                     raise RuntimeError(f"{name} cannot change its shape once it is sharded. Resize it before set-up.")
-                write(entry.original, edited.detach().to(entry.original.device))
+                write(context, entry.original, edited.detach().to(entry.original.device))
                 entry.original.requires_grad_(edited.requires_grad)
 
 
 def _units_of(layers: list[nn.Module]) -> list[Unit]:
     """The units among `layers`, and those around them."""
-    services = (ParameterService.by_parameter.get(id(p)) for layer in layers for p in layer.parameters(recurse=False))
+    services = (service_of(p) for layer in layers for p in layer.parameters(recurse=False))
     units = [*map(unit_of, layers), *(service.unit for service in services if service is not None)]
     return [unit for unit in dict.fromkeys(units) if unit is not None]
 
@@ -115,17 +116,17 @@ def _parameters_of(layers: Iterable[nn.Module]) -> list[_Summoned]:
     return list(found.values())
 
 
-def _write_rank_zeros(original: Tensor, whole: Tensor) -> None:
-    broadcast_tensors([whole], current_world().group(whole.device))
+def _write_rank_zeros(context: ParallelContext, original: Tensor, whole: Tensor) -> None:
+    broadcast_tensors([whole], context.group(whole.device))
     local_tensor(original).data.copy_(own_part(original, whole) if isinstance(original, DTensor) else whole)
 
 
-def _write_own_rows(original: Tensor, whole: Tensor) -> None:
+def _write_own_rows(context: ParallelContext, original: Tensor, whole: Tensor) -> None:
     if not isinstance(original, DTensor):
-        _write_rank_zeros(original, whole)
+        _write_rank_zeros(context, original, whole)
         return
     shard = local_tensor(original).data
     shard.copy_(own_part(original, whole))
-    if original.device_mesh.size() < current_world().size or original.device_mesh.ndim > 1:
+    if original.device_mesh.size() < context.world.size or original.device_mesh.ndim > 1:
         whole = gather_whole(original)
-        _write_rank_zeros(original, whole)
+        _write_rank_zeros(context, original, whole)

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from lightning_lockstep import torch_compat
-from lightning_lockstep.sharding.layout import own_part
-from lightning_lockstep.sharding.tensor import ParameterService, ShardedTensor
+from lightning_lockstep.sharding.tensors.layout import own_part
+from lightning_lockstep.sharding.tensors.sharded import ParameterService
 from lightning_lockstep.torch_compat import local_tensor
 
 _DATA: Any = Tensor.data
@@ -59,7 +59,7 @@ def _write_back(service: ParameterService, copy: Tensor) -> None:
     shard, rows = local_tensor(service.parameter).data, own_part(service.parameter, copy)
     if rows.dtype == shard.dtype:
         shard.copy_(rows)
-        ShardedTensor.writes += 1
+        service.unit.model.context.job.before_edit()
     elif not torch.equal(rows, shard.to(rows)):
         raise RuntimeError(
             f"{service.name} was edited during a step, where it is a {rows.dtype} copy of the real weight. Edit it in "

@@ -1,114 +1,115 @@
 """A sharded module as a whole: its units, the parameters that stay whole, and what spans a forward or backward pass."""
 
 import contextlib
-import weakref
-from collections.abc import Callable, Iterable, Iterator
-from typing import ClassVar
+from collections.abc import Callable, Iterator
+from typing import cast
 
 import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import DTensor
 
-from lightning_lockstep.agreement import Safeguards, meet, sync_buffers, used_anywhere
-from lightning_lockstep.agreement.meeting import offer, request
-from lightning_lockstep.comm import current_world
-from lightning_lockstep.replication import Averager, UsageTracker
-from lightning_lockstep.sharding.mesh import Mesh
-from lightning_lockstep.sharding.options import ShardingOptions
-from lightning_lockstep.sharding.precision import Precision
-from lightning_lockstep.sharding.tensor import ShardedTensor
+from lightning_lockstep import torch_compat
+from lightning_lockstep.context import ParallelContext
+from lightning_lockstep.control import Call
+from lightning_lockstep.replication.gradients import Averager
+from lightning_lockstep.replication.state import sync_buffers
+from lightning_lockstep.replication.usage import Usage
+from lightning_lockstep.sharding.setup.options import ShardingOptions
+from lightning_lockstep.sharding.setup.precision import Precision
 from lightning_lockstep.sharding.traffic import Reducer
-from lightning_lockstep.sharding.unit import Unit, unit_of
-from lightning_lockstep.torch_compat import SpareMemory
+from lightning_lockstep.sharding.unit import UNITS_ADVICE, Backward, Unit, unit_of
 
 
 class ShardedModel:
-    live: ClassVar["weakref.WeakSet[ShardedModel]"] = weakref.WeakSet()
+    usage: Usage
 
-    def __init__(self, root: nn.Module, options: ShardingOptions, precision: Precision, mesh: Mesh) -> None:
+    def __init__(
+        self, root: nn.Module, options: ShardingOptions, precision: Precision, context: ParallelContext
+    ) -> None:
         """`root` and its units have been through `fully_shard`, by us or by the user."""
-        for inner in sharded_models(root):
-            inner.dissolve()
-        self.root, self.options, self.precision, self.mesh = root, options, precision, mesh
-        self.safeguards = Safeguards()
-        self.reducer = Reducer(Averager(None), mesh.replica_group)
-        self.spare_memory = SpareMemory()
+        for inner in sharded_models(root):  # this one takes over its units
+            inner.usage.close()
+        assert context.mesh is not None
+        self.root, self.options, self.precision, self.context = root, options, precision, context
+        self.mesh, self.reducer = context.mesh, Reducer(Averager(None), context)
+        self.spare_memory, self.backward = torch_compat.SpareMemory(), Backward()
+        parameters, sharded = dict(root.named_parameters()), set(sharded_modules(root))
+        names = {id(parameter): name for name, parameter in parameters.items()}
         self.units: list[Unit] = []
-        names = {id(parameter): name for name, parameter in root.named_parameters()}
-        sharded = set(sharded_modules(root))
         for path, module in root.named_modules():
             if module in sharded:
                 self.units.append(unit_of(module) or Unit(module))
                 self.units[-1].join(self, path, names)
-        self.number = -1
-        self._number_services()
-        self._whole = UsageTracker(root, {n: p for n, p in root.named_parameters() if not isinstance(p, DTensor)})
+        self.usage, self.number = Usage(root, parameters), -1
+        # In the order in which they are most likely needed.
+        context.control.offer([self, *self.units, *(service for unit in self.units for service in unit.services)])
         self._last_entered: Unit | None = None
-        self._syncs = True
-        self.builds_graph = self.is_ending_backward = False
-        self._writes_ordered = ShardedTensor.writes
-        self._buffers_may_differ = False
-        shard_group = current_world().group(mesh.device, mesh.shards.get_group())
-        self.prefetches_forward = shard_group.overlaps if options.forward_prefetch is None else options.forward_prefetch
-        self.live.add(self)
+        self._syncs, self._buffers_may_differ = True, False
+        self._edits_ordered, self._stretch_of_forward = context.job.edits, -1
+        overlaps = context.group(ranks=self.mesh.shards.get_group()).overlaps
+        self.prefetches_forward = overlaps if options.forward_prefetch is None else options.forward_prefetch
 
     @property
     def averager(self) -> Averager:
         return self.reducer.averager
 
-    def dissolve(self) -> None:
-        """An outer model takes over the units."""
-        self._whole.close()
-        self.live.discard(self)
-
     def before_forward(self, unit: Unit) -> None:
         self.units[0].fsdp.start_as_root()
         if torch.is_grad_enabled():
             if self._last_entered is None:
-                current_world().backward_traffic.add(self)
+                self.context.job.backward_traffic.add(self)
+            self._stretch_of_forward = self.context.control.stretches
             self._learn_order(unit)
         if unit is self.units[0] and self._buffers_may_differ and not self.root.training:
-            if self.safeguards.match_calls and next(self.root.buffers(), None) is not None:
-                request("syncing buffers", self.number)  # this rank may be evaluating alone
+            if next(self.root.buffers(), None) is not None:
+                self.context.announce(Call("syncing buffers", self.number, alone=True))
             self.sync_buffers()
 
     def serve(self) -> None:
         self.sync_buffers()
 
+    def announce_in_backward(self, name: str) -> None:
+        """A rank cannot catch up with a backward pass, so a sync point comes before it. The Trainer's will do."""
+        control = self.context.control
+        if self._stretch_of_forward == control.stretches and control.log.learns and self.context.safeguards.match_calls:
+            kind = "" if self._syncs else " under no_sync"
+            control.sync(f"the start of the backward pass{kind}", direct=True, advice=UNITS_ADVICE)
+        self.context.announce(name, UNITS_ADVICE)
+
     def order_gather_after_edits(self, unit: Unit) -> None:
-        if self._writes_ordered != ShardedTensor.writes:
-            self._writes_ordered = ShardedTensor.writes
+        if self._edits_ordered != self.context.job.edits:
+            self._edits_ordered = self.context.job.edits
             unit.fsdp.gather_after_current_stream()
 
     def end_backward(self, reduce_the_rest: Callable[[], None]) -> None:
-        self.is_ending_backward = True
+        """See Note [Unused parameters]. The units that are left, such as the root, can wait for the bitmap."""
+        control, backward, usage = self.context.control, self.backward, self.usage
+        reduces = self._syncs and not backward.builds_graph
+        backward.is_ending = True
         try:
+            if reduces and (self.context.safeguards.match_calls or usage.whole):
+                here = [*backward.used_here, *usage.unsynced(), *(n for unit in self.units for n in unit.unreduced())]
+                backward.used, _ = usage.agree(
+                    control, "the end of the backward pass", here, direct=control.steps_next, advice=UNITS_ADVICE
+                )
+            else:
+                control.end_direct_calls()
             reduce_the_rest()
         finally:
-            self.is_ending_backward = False
+            self.backward = Backward()
         self._last_entered, self._buffers_may_differ = None, True
         self.reducer.wait()
-        builds_graph, self.builds_graph = self.builds_graph, False
-        if builds_graph or not self._syncs:
-            return
-        trainable = {
-            name: p for name, p in self._whole.parameters.items() if p.requires_grad or name in self._whole.since_sync
-        }
-        if trainable:
-            used_here = self._whole.unsynced()
-            flags = used_anywhere("averaging the parameters kept whole", [name in used_here for name in trainable])
-            used = {name: trainable[name] for name, is_used in zip(trainable, flags, strict=True) if is_used}
-            self.averager.average(used, current_world().group(self.mesh.device))
-            self._whole.clear()
-        self.averager.end()
+        if reduces:
+            used = backward.used or set()
+            self.averager.average({n: p for n, p in usage.whole.items() if n in used}, self.context.data_group())
+            self.averager.end(usage.take_back_zeros(used))
+            usage.clear()
+        else:
+            self.backward.used_here = backward.used_here
 
     def unsynced_parameters(self) -> list[nn.Parameter]:
-        held_back = [p for unit in self.units for p in unit.held_back()]
-        return [*held_back, *self._whole.unsynced().values()]
-
-    def refuse_newcomers(self, parameters: Iterable[torch.Tensor]) -> None:
-        self._whole.refuse_newcomers(parameters)
+        held_back = (self.usage.parameters[name] for unit in self.units for name in unit.unreduced())
+        return [*held_back, *self.usage.unsynced().values()]
 
     def sync_gradients(self) -> None:
         """Reduce what no backward pass has, as when the last batch of an accumulation was skipped."""
@@ -117,8 +118,8 @@ class ShardedModel:
 
     def sync_buffers(self) -> None:
         self._buffers_may_differ = False
-        if self.safeguards.sync_buffers:
-            sync_buffers(self.root)
+        if self.context.safeguards.sync_buffers:
+            sync_buffers(self.root, self.context)
 
     def free_gathered(self) -> None:
         """The shards have changed, so copies that were kept gathered are stale."""
@@ -128,14 +129,15 @@ class ShardedModel:
 
     def forget_pass(self) -> None:
         """The last forward pass will get no backward pass."""
-        self._last_entered, self.builds_graph = None, False
+        self._last_entered, self.backward = None, Backward()
         for unit in self.units:
             unit.fsdp.forget_pass()
         self.free_gathered()
 
     def abandon_backward(self) -> None:
-        meet("going on after a backward pass that raised")
+        self.context.control.sync("going on after a backward pass that raised")
         self.reducer.wait()
+        self.usage.take_back_zeros(self.usage.parameters)
         self.averager.begun = False
         self.forget_pass()
         for unit in self.units:
@@ -165,10 +167,6 @@ class ShardedModel:
                 self._last_entered.successor = unit
             self._last_entered = unit
 
-    def _number_services(self) -> None:
-        """In the order in which they are most likely needed."""
-        offer([self, *self.units, *(service for unit in self.units for service in unit.services)])
-
 
 def _set_sync(unit: Unit, reduce: bool, all_reduce: bool, reshard: bool) -> None:
     unit.module.set_requires_gradient_sync(reduce, recurse=False)
@@ -178,7 +176,7 @@ def _set_sync(unit: Unit, reduce: bool, all_reduce: bool, reshard: bool) -> None
 
 def sharded_models(module: nn.Module) -> list[ShardedModel]:
     """The sharded models that have a unit in `module`."""
-    return list(dict.fromkeys(unit.model for unit in map(unit_of, module.modules()) if unit is not None))
+    return list(dict.fromkeys(cast(ShardedModel, unit.model) for unit in map(unit_of, module.modules()) if unit))
 
 
 def sharded_modules(module: nn.Module, root_only: bool = False) -> list[nn.Module]:

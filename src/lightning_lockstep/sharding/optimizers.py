@@ -13,11 +13,10 @@ from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from lightning_lockstep import torch_compat
-from lightning_lockstep.agreement import meet
-from lightning_lockstep.comm import current_world
-from lightning_lockstep.sharding.layout import like, own_part
-from lightning_lockstep.sharding.model import ShardedModel
-from lightning_lockstep.sharding.succession import successor_of
+from lightning_lockstep.context import ParallelContext
+from lightning_lockstep.sharding.setup.replacements import replacement_of
+from lightning_lockstep.sharding.tensors.layout import like, own_part
+from lightning_lockstep.sharding.tensors.sharded import service_of
 from lightning_lockstep.torch_compat import local_tensor
 
 # These treat every value on its own, so they need not know that they see a shard. A subclass may not.
@@ -40,7 +39,7 @@ def adopt_optimizer(optimizer: optim.Optimizer) -> None:
     is_sharded = False
     for group in optimizer.param_groups:
         for index, old in enumerate(group["params"]):
-            new = group["params"][index] = successor_of(old)
+            new = group["params"][index] = replacement_of(old)
             is_sharded |= isinstance(new, DTensor)
             if new is not old and old in optimizer.state:
                 optimizer.state[new] = {k: _state_for(new, k, v) for k, v in optimizer.state.pop(old).items()}
@@ -83,7 +82,9 @@ def _before_step(optimizer: optim.Optimizer, args: Any, kwargs: Any) -> None:
 
 def _after_step(optimizer: optim.Optimizer, args: Any, kwargs: Any) -> None:
     if _ADOPTED in vars(optimizer):
-        for model in ShardedModel.live:
+        services = (service_of(parameter) for group in optimizer.param_groups for parameter in group["params"])
+        for model in {service.unit.model for service in services if service is not None}:
+            model.context.job.before_edit()
             model.free_gathered()
 
 
@@ -145,7 +146,11 @@ def _plain_shards(optimizer: optim.Optimizer) -> Iterator[None]:
 
 @torch.no_grad()
 def clip_grad_norm_(
-    parameters: Iterable[Tensor], max_norm: float, norm_type: float = 2.0, error_if_nonfinite: bool = False
+    context: ParallelContext,
+    parameters: Iterable[Tensor],
+    max_norm: float,
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
 ) -> Tensor:
     """torch's function for any mixture of sharded and whole parameters, with one small collective a mesh."""
     norm_type = float(norm_type)
@@ -154,10 +159,10 @@ def clip_grad_norm_(
         for gradient in (parameter.grad for parameter in parameters if parameter.grad is not None):
             layout = (gradient.device_mesh, gradient.placements) if isinstance(gradient, DTensor) else (None, ())
             by_mesh[(*layout, gradient.device)].append(local_tensor(gradient))
-    meet("clipping gradients")
+    context.control.announce("clipping gradients")
     if not by_mesh:
         return torch.tensor(0.0)
-    norms = [_norm(shards, norm_type, *layout) for layout, shards in by_mesh.items()]
+    norms = [_norm(context, shards, norm_type, *layout) for layout, shards in by_mesh.items()]
     total: Tensor = torch.linalg.vector_norm(torch.stack([norm.to(norms[0].device) for norm in norms]), norm_type)
     if error_if_nonfinite and not total.isfinite():
         raise RuntimeError(
@@ -170,13 +175,15 @@ def clip_grad_norm_(
     return total
 
 
-def _norm(shards: list[Tensor], order: float, mesh: Any, placements: Any, device: torch.device) -> Tensor:
+def _norm(
+    context: ParallelContext, shards: list[Tensor], order: float, mesh: Any, placements: Any, device: torch.device
+) -> Tensor:
     dtype = functools.reduce(torch.promote_types, (shard.dtype.to_real() for shard in shards), torch.float32)
     filled = [shard for shard in shards if shard.numel()] or [torch.zeros(1, dtype=dtype, device=device)]
     norm: Tensor = torch.linalg.vector_norm(torch.stack(list(torch_compat.norms(filled, order))).to(dtype), order)
     for dim, placement in enumerate(placements):
         if not placement.is_replicate():
-            group = current_world().group(device, mesh.get_group(dim))
+            group = context.group(device, mesh.get_group(dim))
             everyones = norm.new_empty(group.size)
             group.all_gather(everyones, norm)
             norm = torch.linalg.vector_norm(everyones, order)

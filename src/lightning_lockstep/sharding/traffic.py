@@ -8,17 +8,17 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_lockstep.comm import Group, Pending, current_world
-from lightning_lockstep.replication import Averager
-from lightning_lockstep.sharding.layout import like
+from lightning_lockstep.comm import Group, Pending
+from lightning_lockstep.context import ParallelContext
+from lightning_lockstep.replication.gradients import Averager
+from lightning_lockstep.sharding.tensors.layout import like
 from lightning_lockstep.torch_compat import has_other_users, local_tensor
 
 _JOBS_AHEAD = 2
 
 
-def gather_group(device: torch.device, process_group: dist.ProcessGroup) -> Group:
-    world = current_world()
-    return world.second_lane(world.group(device, process_group))
+def gather_group(context: ParallelContext, process_group: dist.ProcessGroup) -> Group:
+    return context.world.second_lane(context.group(ranks=process_group))
 
 
 class _Collective:
@@ -27,13 +27,14 @@ class _Collective:
 
 
 class AllGather(_Collective):
-    def __init__(self) -> None:
+    def __init__(self, context: ParallelContext) -> None:
+        self._context = context
         self._pending: Pending | None = None
 
     def __call__(
         self, output_tensor: Tensor, input_tensor: Tensor, group: dist.ProcessGroup, async_op: bool = False
     ) -> None:
-        ours = gather_group(output_tensor.device, group)
+        ours = gather_group(self._context, group)
         self._pending = ours.start("all_gather", partial(ours.all_gather, output_tensor, input_tensor))
 
     def wait(self) -> None:
@@ -49,9 +50,8 @@ class Reducer:
     a network the buffer can be filled while the backward pass goes on.
     """
 
-    def __init__(self, averager: Averager, replica_group: Callable[[], Group | None]) -> None:
-        self.averager = averager
-        self._replica_group = replica_group
+    def __init__(self, averager: Averager, context: ParallelContext) -> None:
+        self.averager, self._context = averager, context
         self._pending: list[Pending] = []
         self._scatter: Pending | None = None
         self._layout: list[tuple[str, torch.Size, int]] = []
@@ -70,7 +70,7 @@ class Reducer:
             self._pending.pop(0).wait()
 
     def reduce_scatter(self, output: Tensor, input: Tensor, process_group: dist.ProcessGroup, op: Any) -> None:
-        group = current_world().group(output.device, process_group)
+        group = self._context.group(output.device, process_group)
         # With a sum FSDP2 divides by itself, before and after, and so reads the result at once.
         is_mean = op == dist.ReduceOp.AVG
         self._in_background &= is_mean
@@ -112,8 +112,8 @@ class Reducer:
         return output
 
     def all_reduce(self, output: Tensor) -> None:
-        group, scatter, layout = self._replica_group(), self._scatter, self._layout
-        assert group is not None
+        assert self._context.mesh is not None
+        group, scatter, layout = self._context.group(ranks=self._context.mesh.replicas), self._scatter, self._layout
         if output.device.type != "cpu":  # FSDP2 made it on another stream, and may let go of it while this one works
             output.record_stream(torch.accelerator.current_stream(output.device))
 

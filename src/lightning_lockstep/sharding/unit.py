@@ -19,32 +19,32 @@ and memory, so there we move each parameter and gradient between its own place a
 """
 
 import contextlib
+import functools
 import sys
+import weakref
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from itertools import compress
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, Protocol, cast
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import DTensor
 
 from lightning_lockstep import torch_compat
-from lightning_lockstep.agreement.meeting import meet, request, used_anywhere
-from lightning_lockstep.comm import Group, current_world
+from lightning_lockstep.comm import Group
+from lightning_lockstep.context import Mesh, ParallelContext
+from lightning_lockstep.control import Call
 from lightning_lockstep.replication.outputs import graph_tensors
+from lightning_lockstep.replication.usage import Usage
 from lightning_lockstep.sharding.gathered import Copies
-from lightning_lockstep.sharding.stand_ins import StandIns
-from lightning_lockstep.sharding.tensor import ParameterService, ShardedTensor, mark_sharded
-from lightning_lockstep.sharding.traffic import AllGather, ReduceScatter, gather_group
-from lightning_lockstep.torch_compat import local_tensor
-
-if TYPE_CHECKING:
-    from lightning_lockstep.sharding.model import ShardedModel
+from lightning_lockstep.sharding.held_back import Placeholders
+from lightning_lockstep.sharding.tensors.sharded import ParameterService, mark_sharded
+from lightning_lockstep.sharding.traffic import AllGather, Reducer, ReduceScatter, gather_group
 
 _ATTRIBUTE = "_lockstep_unit"
 _FORWARD_PREFETCH = 2
-_ADVICE = (
+UNITS_ADVICE = (
     "All ranks must run the same sharded units in training. If some ranks skip a module, pass an auto_wrap_policy that "
     "picks a module around it instead; auto_wrap_policy=set() makes one unit of the whole model. To skip a batch, "
     "return None after the forward pass."
@@ -62,8 +62,37 @@ def outside_inner_units(module: nn.Module) -> Iterator[nn.Module]:
             yield from outside_inner_units(child)
 
 
+@dataclass
+class Backward:
+    """A model's backward pass. `used` has the names that any rank has a gradient for, once the ranks have agreed."""
+
+    used_here: set[str] = field(default_factory=set)
+    used: set[str] | None = None
+    builds_graph: bool = False
+    is_ending: bool = False
+
+
+class Model(Protocol):
+    """What a unit needs of the model that it is part of."""
+
+    context: ParallelContext
+    mesh: Mesh
+    reducer: Reducer
+    usage: Usage
+    backward: Backward
+    spare_memory: torch_compat.SpareMemory
+    prefetches_forward: bool
+
+    def before_forward(self, unit: "Unit") -> None: ...
+    def order_gather_after_edits(self, unit: "Unit") -> None: ...
+    def announce_in_backward(self, name: str) -> None: ...
+    def end_backward(self, reduce_the_rest: Callable[[], None]) -> None: ...
+    def abandon_backward(self) -> None: ...
+    def free_gathered(self) -> None: ...
+
+
 class Unit:
-    model: "ShardedModel"
+    model: Model
 
     def __init__(self, module: nn.Module) -> None:
         self.module = cast(Any, module)
@@ -71,14 +100,14 @@ class Unit:
         self.label, self.number = "", -1
         self.services: list[ParameterService] = []
         self.successor: Unit | None = None
-        self._stand_ins = StandIns(self.fsdp)
+        self._placeholders = Placeholders(self.fsdp)
         self._is_second_order = False
         self._depth = 0
         self._shows_gathered = self._was_gathered = self._suspended = self._gather_is_due = False
         self._handled: BaseException | None = None
-        self._all_gather = AllGather()
+        self._all_gather: AllGather
         self._copies = Copies()
-        self._writes_at_gather = 0
+        self._edits_at_gather = 0
         self._layers: list[nn.Module] = []
         vars(module)[_ATTRIBUTE] = self
         vars(module)["__deepcopy__"] = self._deepcopy
@@ -94,29 +123,33 @@ class Unit:
                 note_order=_note_order,
                 reduce=self._reduce,
             )
-            self.module.set_custom_all_gather(self._all_gather)
+            self._mesh = cast(Any, self.fsdp.parameters[0]).device_mesh
             self._process_group = self._mesh.get_group(self._mesh.ndim - 1)
 
-    def join(self, model: "ShardedModel", path: str, names: Mapping[int, str]) -> None:
+    def join(self, model: Model, path: str, names: Mapping[int, str]) -> None:
         """Become part of `model`, whose parameters have `names` by their id."""
-        self.model = model
+        self.model, self._job, self._all_gather = model, model.context.job, AllGather(model.context)
         self._layers = list(outside_inner_units(self.module))
         self.label = f"{path or 'the root'} ({type(self.module).__name__.removeprefix('FSDP')})"
         self.services = [ParameterService(mark_sharded(p), names[id(p)], self) for p in self.fsdp.parameters]
+        self._names = [service.name for service in self.services]
+        self._replay: Callable[[], None] | None = None
         if not self.services:
             return
+        self.module.set_custom_all_gather(self._all_gather)
+        shapes = [torch_compat.local_tensor(parameter).shape for parameter in self.fsdp.parameters]
+        self._layout = list(zip(self._names, shapes, self.fsdp.padded_numels(), strict=True))
         self.module.set_custom_reduce_scatter(ReduceScatter(model.reducer))
-        self._has_replicas = model.mesh.replicas is not None and self._mesh.size() < current_world().size
+        self._has_replicas = model.mesh.replicas is not None and self._mesh.size() < model.context.world.size
         if self._has_replicas:
             self.module.set_all_reduce_hook(model.reducer.all_reduce)
 
     def serve(self) -> None:
-        shards, group = self.fsdp.gather_inputs(), gather_group(self.model.mesh.device, self._process_group)
+        shards, group = self.fsdp.gather_inputs(), gather_group(self.model.context, self._process_group)
         if self._is_direct:
             group.all_gather_each([shard.new_empty(group.size * len(shard)) for shard in shards], shards)
             return
-        is_mixed = len({shard.dtype for shard in shards}) > 1
-        packed = torch.cat([shard.view(torch.uint8) if is_mixed else shard for shard in shards])
+        packed = _pack(shards)
         group.all_gather(packed.new_empty(group.size * len(packed)), packed)
 
     def free_gathered(self) -> None:
@@ -135,7 +168,7 @@ class Unit:
         was_suspended, showed_gathered = self._suspended, self._shows_gathered
         self._show_shards()
         if changes_shards:
-            ShardedTensor.before_write()
+            self._job.before_edit()
         self._suspended = True
         try:
             with self.fsdp.ignoring_module_parameters():
@@ -143,32 +176,23 @@ class Unit:
         finally:
             self._suspended = was_suspended
             if changes_shards and not was_suspended:
-                ShardedTensor.writes += 1  # a gather in between has not waited for the last of them
+                self._job.edits += 1  # a gather in between has not waited for the last of them
                 self.free_gathered()
             if showed_gathered:
                 self.module.unshard()
 
     def drop_unseen_gradients(self) -> None:
         if self.services and self.fsdp.was_ever_gathered:
-            self._stand_ins.drop_others()
+            self._placeholders.drop_others()
 
-    def held_back(self) -> list[nn.Parameter]:
-        """The parameters whose gradients wait for the end of no-sync."""
-        return (
-            list(compress(self.fsdp.parameters, self.fsdp.has_gradients()))
-            if self.services and self.fsdp.was_ever_gathered
-            else []
-        )
-
-    @property
-    def _mesh(self) -> Any:
-        parameter = self.fsdp.parameters[0]
-        assert isinstance(parameter, DTensor)
-        return parameter.device_mesh
+    def unreduced(self) -> list[str]:
+        """The parameters whose gradients have not been reduced: so far in this pass, or under no-sync."""
+        has_run = self.services and self.fsdp.was_ever_gathered
+        return list(compress(self._names, self.fsdp.has_gradients())) if has_run else []
 
     @property
     def _group(self) -> Group:
-        return current_world().group(self.model.mesh.device, self._process_group)
+        return self._job.control.world.group(self.model.context.device, self._process_group)
 
     @property
     def _is_direct(self) -> bool:
@@ -201,7 +225,7 @@ class Unit:
                 f"{self.services[index].name} was replaced or converted after the model was sharded, which gathering "
                 "would undo. Copy new values into it, with copy_ or load_state_dict, or change it before set-up."
             )
-        if self.services and not self.fsdp.needs_gather and self._writes_at_gather != ShardedTensor.writes:
+        if self.services and not self.fsdp.needs_gather and self._edits_at_gather != self._job.edits:
             self.free_gathered()
 
     @torch_compat.never_compiled
@@ -243,23 +267,27 @@ class Unit:
     def _gather(self, gather: Callable[..., None], async_op: bool = False) -> None:
         if self._suspended or not self.fsdp.needs_gather:
             return
-        self._gather_is_due, self._writes_at_gather = self._is_direct, ShardedTensor.writes
+        self._gather_is_due, self._edits_at_gather = self._is_direct, self._job.edits
         if not self._gather_is_due:
-            self._meet_for_gather()
+            self._announce_gather()
             self.model.order_gather_after_edits(self)
             with _outside_inference_mode():
                 gather(async_op)
-            if self.model.mesh.device.type != "cpu":
-                ShardedTensor.being_gathered.add(self.fsdp)
+            if self.model.context.device.type != "cpu":
+                self._job.being_gathered.add(self.fsdp)
 
-    def _meet_for_gather(self) -> None:
-        if self.model.safeguards.match_calls and self._process_group.size() > 1:
-            if torch_compat.in_backward():
-                meet(f"gathering {self.label} for the backward pass", advice=_ADVICE)
-            elif torch.is_grad_enabled():
-                meet(f"gathering {self.label}", advice=_ADVICE)
-            else:
-                request(f"gathering {self.label}", self.number)
+    def _announce_gather(self) -> None:
+        context = self.model.context
+        if not context.safeguards.match_calls or self._process_group.size() == 1:
+            return
+        if torch_compat.in_backward():
+            self.model.announce_in_backward(f"gathering {self.label} for the backward pass")
+            return
+        if self._replay is None and context.control.log.learns:
+            group, like = functools.partial(gather_group, context, self._process_group), self.fsdp.gather_inputs("meta")
+            self._replay = functools.partial(_replay, weakref.ref(self), group, _pack(like), context.device)
+        call = Call(f"gathering {self.label}", self.number, not torch.is_grad_enabled(), self._replay)
+        context.control.announce(call, UNITS_ADVICE)
 
     def _finish_gather(self, finish: Callable[[], None]) -> None:
         if self._suspended:
@@ -268,7 +296,7 @@ class Unit:
         was_gathered = self.fsdp.is_gathered
         is_due, self._gather_is_due = self._gather_is_due and self.fsdp.needs_gather, False
         if is_due:
-            self._meet_for_gather()
+            self._announce_gather()
         with _outside_inference_mode(), torch_compat.without_subclass_hooks():
             if is_due:
                 self.fsdp.gather_with(self._group.all_gather_each, self._group.size, self.model.spare_memory)
@@ -279,9 +307,9 @@ class Unit:
             if self._shows_gathered and not (was_gathered and self._depth > 1):
                 self._copies.note(self.services, self.fsdp.gathered_parameters)
         if is_due:
-            self._writes_at_gather = ShardedTensor.writes
+            self._edits_at_gather = self._job.edits
         if torch.is_grad_enabled() and self.fsdp.awaits_backward and torch_compat.in_backward():
-            self.model.builds_graph = self._is_second_order = True
+            self.model.backward.builds_graph = self._is_second_order = True
 
     def _leave(self, reshard: Callable[..., Any], module: nn.Module, args: Any, output: Any) -> Any:
         """A unit can call itself, as a step calls `self(x)`. FSDP2 would end its forward pass with the inner call."""
@@ -293,20 +321,20 @@ class Unit:
         if self._is_second_order:  # see Note [Second-order passes]
             self.fsdp.keep_gathered_after_forward()
             self.module.set_reshard_after_backward(False, recurse=False)
-            if not self.model.is_ending_backward:
+            if not self.model.backward.is_ending:
                 return
         ran = self.fsdp.was_ever_gathered
         present = self.fsdp.has_gradients() if ran else [False] * len(self.services)
-        if self.model.builds_graph:
-            self._stand_ins.place(present)
+        if self.model.backward.builds_graph:
+            self._placeholders.place(present)
             if not self.is_running:
                 self._show_shards()
             return
         reduces = self.fsdp.sync_settings[0]
         if reduces:
-            self._stand_ins.remove()
+            self._placeholders.remove(self._job.has_outside_gradients)
         else:
-            self._stand_ins.place(present)
+            self._placeholders.place(present)
         if reduces and (any(present) or any(parameter.requires_grad for parameter in self.fsdp.parameters)):
             with torch_compat.without_subclass_hooks():
                 self._prepare_reduction(present)
@@ -317,37 +345,61 @@ class Unit:
         else:
             self._show_shards()
 
-    def _prepare_reduction(self, wanted: list[bool]) -> None:
-        """All ranks reduce the gradients that any of them has. One that none has stays None."""
-        if self.model.safeguards.match_calls:
-            could = [
-                has or parameter.requires_grad for has, parameter in zip(wanted, self.fsdp.parameters, strict=True)
-            ]
-            call = f"reducing the {sum(could)} gradients of {self.label}"
-            answers = iter(used_anywhere(call, list(compress(wanted, could)), advice=_ADVICE))
-            wanted = [is_candidate and next(answers) for is_candidate in could]
+    def _choose_gradients(self, present: list[bool]) -> list[bool]:
+        """All ranks must reduce the same ones. See Note [Unused parameters]."""
+        model, backward = self.model, self.model.backward
+        if not model.context.safeguards.match_calls:
+            return present
+        if backward.used is not None:
+            return [name in backward.used for name in self._names]
+        wanted = [has or parameter.requires_grad for has, parameter in zip(present, self.fsdp.parameters, strict=True)]
+        model.announce_in_backward(f"reducing the {sum(wanted)} gradients of {self.label}")
+        backward.used_here.update(compress(self._names, present))
+        if self.fsdp.has_accumulation_hooks:  # they would see zeros that are taken back later
+            used, _ = model.usage.agree(
+                model.context.control, f"reducing {self.label}", compress(self._names, present), direct=True
+            )
+            return [name in used for name in self._names]
+        if wanted != present:
+            model.usage.before_zeros(name for name in compress(self._names, wanted) if name not in backward.used_here)
+        return wanted
+
+    def _prepare_reduction(self, present: list[bool]) -> None:
+        wanted, reducer = self._choose_gradients(present), self.model.reducer
         if not any(wanted):
             return
         if not self.fsdp.was_ever_gathered:  # only another replica ran this unit
             self.module.unshard()
         self.fsdp.prepare_gradients(wanted)
-        entries = list(compress(zip(self.services, self.fsdp.padded_numels(), strict=True), wanted))
+        parameters = list(compress(self.fsdp.parameters, wanted))
         fsdp_reads_result = (
             self.fsdp.touches_reduced_gradients
             or self._mesh.ndim > 1
-            or ShardedTensor.ever_differentiated
-            or any(service.parameter.grad is not None for service, _ in entries)
+            or self._job.has_outside_gradients
+            or any(parameter.grad is not None for parameter in parameters)
         )
-        layout = [(service.name, local_tensor(service.parameter).shape, padded) for service, padded in entries]
-        reducer = self.model.reducer
-        reducer.prepare(layout, in_background=not fsdp_reads_result)
+        reducer.prepare(list(compress(self._layout, wanted)), in_background=not fsdp_reads_result)
         if self._is_direct and self.fsdp.reduces_plainly and not reducer.averager.compresses_scatters:
-            parameters = [service.parameter for service, _ in entries]
             reducer.reduce_directly(parameters, self.fsdp.take_gradients(), self._group, self._has_replicas)
 
     def _deepcopy(self, memo: dict[int, Any]) -> nn.Module:
         """The copy has shards of its own, but no units: it gathers on demand."""
         return torch_compat.copy_without_fsdp(self.module, memo, Unit)
+
+
+def _pack(shards: list[Tensor]) -> Tensor:
+    """As FSDP2 does."""
+    is_mixed = len({shard.dtype for shard in shards}) > 1
+    return torch.cat([shard.view(torch.uint8) if is_mixed else shard for shard in shards])
+
+
+def _replay(unit: "weakref.ref[Unit]", group: Callable[[], Group], like: Tensor, device: torch.device) -> None:
+    """A schedule must not keep a model alive. One rank may collect it sooner than another, and then sends a blank."""
+    if (alive := unit()) is not None:
+        alive.serve()
+    else:
+        blank = torch.zeros_like(like, device=device)
+        group().all_gather(blank.new_empty(group().size * len(blank)), blank)
 
 
 def _note_order(note: Callable[[], None]) -> None:

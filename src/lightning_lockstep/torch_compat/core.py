@@ -40,7 +40,7 @@ def without_subclass_hooks() -> AbstractContextManager[Any]:
 
 
 def named_in_profiler(name: str) -> AbstractContextManager[Any]:
-    """`record_function` costs as much as a meeting, even while nothing records."""
+    """`record_function` costs as much as a sync point, even while nothing records."""
     is_recording = torch._C._autograd._profiler_enabled()
     return torch.profiler.record_function(name) if is_recording else contextlib.nullcontext()
 
@@ -48,11 +48,6 @@ def named_in_profiler(name: str) -> AbstractContextManager[Any]:
 def in_autograd_function() -> bool:
     """Whether this is the `forward` of an autograd Function, such as a reentrant checkpoint, and not plain no-grad."""
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
-
-
-def abort_process_groups() -> None:
-    """All at once, as nccl's communicators can deadlock when they are aborted one by one. No default group is left."""
-    torch.distributed.distributed_c10d._abort_process_group()
 
 
 def local_tensor(tensor: Tensor) -> Tensor:
@@ -89,6 +84,11 @@ def persistent_buffers(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
             yield name, buffer
 
 
+def convert_tensors(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
+    """What `module.to` does, with any function."""
+    module._apply(convert)
+
+
 def ignored_by_ddp(module: nn.Module) -> set[str]:
     return set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
 
@@ -119,7 +119,7 @@ def write_count(tensor: Tensor) -> int:
 
 
 def hide_fsdp_from_generate(module: nn.Module) -> None:
-    """Hugging Face's `generate` sees this flag and keeps ranks in step by collectives of its own, outside meetings."""
+    """Hugging Face's `generate` sees this flag and then makes collectives of its own, which we cannot check."""
     for inner in module.modules():
         if hasattr(type(inner), "generate"):
             vars(inner).pop("_is_fsdp_managed_module", None)

@@ -43,6 +43,7 @@ class FsdpUnit:
 
     def __init__(self, module: nn.Module) -> None:
         assert isinstance(module, FSDPModule)
+        self._module = module
         self._state: Any = module._get_fsdp_state()
         self._group: Any = self._state._fsdp_param_group
         self._params: list[Any] = self._group.fsdp_params if self._group else []
@@ -89,7 +90,11 @@ class FsdpUnit:
         """Whether FSDP2 casts a reduced gradient, or calls a hook on it, right after the collective."""
         policy = self._group.mp_policy
         casts = (policy.reduce_dtype or policy.param_dtype) not in (None, self._group._orig_dtype)
-        return casts or any(param.sharded_param._post_accumulate_grad_hooks for param in self._params)
+        return casts or self.has_accumulation_hooks
+
+    @property
+    def has_accumulation_hooks(self) -> bool:
+        return any(param.sharded_param._post_accumulate_grad_hooks for param in self._params)
 
     def around(self, *, gather: Any, finish_gather: Any, leave: Any, note_order: Any, reduce: Any) -> None:
         """Route these steps through functions that take the original step as their first argument."""
@@ -111,7 +116,10 @@ class FsdpUnit:
             self._group.comm_ctx.all_gather_copy_in_stream.wait_stream(self._group.device_handle.current_stream())
 
     def wait_for_gather(self) -> None:
-        """Make the current stream wait for a gather that has been begun, and not yet used."""
+        """Make the current stream wait for a gather that is not yet used, and the host for copies of its shards."""
+        is_offloaded = self._params[0].offload_to_cpu and self._params[0].device.type != "cpu"
+        if is_offloaded and hasattr(self._group.comm_ctx, "all_gather_copy_in_stream"):
+            self._group.comm_ctx.all_gather_copy_in_stream.synchronize()
         fetched = self._group._all_gather_result
         if fetched is not None and fetched.all_gather_event is not None:
             self._group.device_handle.current_stream().wait_event(fetched.all_gather_event)
@@ -130,7 +138,7 @@ class FsdpUnit:
             tensor.register_hook(self._state._pre_backward)
 
     def keep_gathered_after_forward(self) -> None:
-        self._group.post_forward_mesh_info = None
+        self._module.set_reshard_after_forward(False, recurse=False)
 
     @property
     def awaits_backward(self) -> bool:
@@ -204,9 +212,9 @@ class FsdpUnit:
         for param in self._params:
             param.reset_sharded_param()
 
-    def gather_inputs(self) -> list[Tensor]:
+    def gather_inputs(self, device: str | None = None) -> list[Tensor]:
         """What this rank contributes to the unit's all-gather: flat, padded and cast."""
-        return [param._sharded_param_data.to(param.device, param.param_dtype) for param in self._params]
+        return [param._sharded_param_data.to(device or param.device, param.param_dtype) for param in self._params]
 
     def gather_with(
         self, all_gather: Callable[[list[Tensor], list[Tensor]], None], ranks: int, spare: SpareMemory

@@ -1,13 +1,13 @@
 """Lightning's namespaces, and the private names that we rely on in them."""
 
-import dis
 import functools
 import importlib
-import inspect
 from dataclasses import dataclass
 from typing import Any
 
 from packaging.version import Version
+
+from lightning_lockstep import torch_compat
 
 TESTED_VERSION = Version("2.6.6")
 
@@ -23,13 +23,14 @@ TRAINER_NAMES = {
     "on_batch_end on_batch_start on_epoch_end",
     "trainer.connectors.logger_connector.result:_ResultCollection": "dataloader_idx log valid_items",
     "trainer.connectors.logger_connector.result:_ResultMetric": "_forward_cache has_reset is_tensor meta",
+    "plugins.precision:Precision": "_clip_gradients",
     "trainer.call:": "_call_strategy_hook",
     "loops.fit_loop:_FitLoop": "_combined_loader _combined_loader_states_to_load _data_fetcher "
     "_last_train_dl_reload_epoch _load_combined_loader_states _restart_stage _resuming_from_checkpoint max_batches "
     "on_advance_end setup_data",
     "trainer.setup:_init_debugging_flags": "_val_check_time_interval",
-    "loops.training_epoch_loop:_TrainingEpochLoop": "_broadcast_sigterm_tensor _results _should_accumulate "
-    "_should_check_val_fx _skip_next_val advance",
+    "loops.training_epoch_loop:_TrainingEpochLoop": "_broadcast_sigterm_tensor _is_training_done _results "
+    "_should_accumulate _should_check_val_fx _skip_next_val advance",
     "loops.optimization.automatic:_AutomaticOptimization": "_training_step output_result_cls run",
     "loops.optimization.manual:_ManualOptimization": "run",
     "loops.evaluation_loop:_EvaluationLoop": "_combined_loader _data_fetcher _evaluation_step _has_run _is_sequential "
@@ -59,9 +60,10 @@ class Namespace:
         found = importlib.import_module(f"{self.name}.{module}")
         return getattr(found, attribute) if attribute else found
 
-    def describe(self) -> str:
+    def describe(self, strategy: object) -> str:
+        """Lightning quotes this when it is handed a strategy that was made for its other namespace."""
         others = (f"for {other.name}, import it from {other.ours}" for other in NAMESPACES.values() if other != self)
-        return f"for {self.name} ({'; '.join(others)})"
+        return f"<{type(strategy).__name__} for {self.name} ({'; '.join(others)})>"
 
 
 NAMESPACES = {
@@ -76,22 +78,8 @@ NAMESPACES = {
 
 
 def missing_names(namespace: Namespace) -> list[str]:
-    missing = []
-    for path, names in (FABRIC_NAMES if namespace.is_fabric else TRAINER_NAMES).items():
-        try:
-            owner = namespace.find(path)
-        except (ImportError, AttributeError):
-            missing.append(path)
-            continue
-        missing += [f"{path}.{name}" for name in names.split() if not (hasattr(owner, name) or _sets(owner, name))]
-    return missing
-
-
-def _sets(owner: Any, name: str) -> bool:
-    members = [owner, *(member for cls in getattr(owner, "__mro__", ()) for member in vars(cls).values())]
-    functions = (inspect.unwrap(member) for member in members if inspect.isfunction(member))
-    steps = (step for function in functions for step in dis.get_instructions(function))
-    return any(step.opname == "STORE_ATTR" and step.argval == name for step in steps)
+    names = FABRIC_NAMES if namespace.is_fabric else TRAINER_NAMES
+    return torch_compat.missing_names({f"{namespace.name}.{path}": wanted for path, wanted in names.items()})
 
 
 @functools.cache

@@ -2,7 +2,7 @@
 
 Note [Idle turns]
 A rank that has run out of batches takes idle turns until all have. It runs none of the user's code in them, but keeps
-the loop's books and attends its meetings, where it gets the others' logged values and serves them its shards.
+the loop's books and comes to its sync points, where it gets the others' logged values and serves them its shards.
 """
 
 import warnings
@@ -10,8 +10,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from lightning_lockstep.adapters.lightning_compat.patches import Patches
-from lightning_lockstep.agreement import Safeguards, gather, meet
+from lightning_lockstep.adapters.lightning_compat.patches import Safeguard
+from lightning_lockstep.context import ParallelContext
+from lightning_lockstep.control import Control
 
 _IDLE = object()
 _FINISHED = 2**62
@@ -22,19 +23,28 @@ def pulls_its_own_batches(fetcher: Any) -> bool:
     return type(fetcher).__name__ == "_DataLoaderIterDataFetcher"
 
 
-def guard_evaluation(trainer: Any, safeguards: Safeguards, patches: Patches, sync_buffers: Callable[[], None]) -> None:
-    loops = (trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop)
-    for loop in loops:
-        patches.wrap(loop, "on_run_start", partial(_then, sync_buffers))
-    if not safeguards.match_calls:
-        return
-    for loop in loops:
-        patches.wrap(loop, "setup_data", partial(_setup_data, loop, "_max_batches"))
-        patches.wrap(loop, "reset", partial(_take_turns, loop))
-        patches.wrap(loop, "_evaluation_step", partial(_step_or_idle, loop))
-    patches.wrap(trainer.predict_loop, "setup_data", partial(_setup_data, trainer.predict_loop, "max_batches"))
-    patches.wrap(trainer.predict_loop, "on_run_end", partial(_then, partial(meet, "the end of prediction")))
-    patches.set(trainer.lightning_module, "allow_zero_length_dataloader_with_multiple_devices", True)
+class SyncedBuffers(Safeguard):
+    def __init__(self, trainer: Any, context: ParallelContext, sync_buffers: Callable[[], None]) -> None:
+        super().__init__(trainer, context)
+        for loop in evaluation_loops(trainer):
+            self.wrap(loop, "on_run_start", _then, sync_buffers)
+
+
+class ExactEvaluation(Safeguard):
+    def __init__(self, trainer: Any, context: ParallelContext) -> None:
+        super().__init__(trainer, context)
+        control, predict_loop = context.control, trainer.predict_loop
+        for loop in evaluation_loops(trainer):
+            self.wrap(loop, "setup_data", _setup_data, control, loop, "_max_batches")
+            self.wrap(loop, "reset", _take_turns, control, loop)
+            self.wrap(loop, "_evaluation_step", _step_or_idle, loop)
+        self.wrap(predict_loop, "setup_data", _setup_data, control, predict_loop, "max_batches")
+        self.wrap(predict_loop, "on_run_end", _then, partial(control.sync, "the end of prediction"))
+        self.set(trainer.lightning_module, "allow_zero_length_dataloader_with_multiple_devices", True)
+
+
+def evaluation_loops(trainer: Any) -> tuple[Any, ...]:
+    return trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop
 
 
 def _then(first: Callable[[], object], method: Callable[[], Any]) -> Any:
@@ -42,28 +52,28 @@ def _then(first: Callable[[], object], method: Callable[[], Any]) -> Any:
     return method()
 
 
-def _setup_data(loop: Any, counts: str, setup_data: Callable[[], None]) -> None:
+def _setup_data(control: Control, loop: Any, counts: str, setup_data: Callable[[], None]) -> None:
     """All ranks expect the most batches that any has, so that none skips the loop."""
     before = getattr(loop, counts)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message=".*but local rank has zero length")
         setup_data()
     if getattr(loop, counts) is not before:
-        everyones = gather(f"counting the batches of {len(getattr(loop, counts))} loaders", getattr(loop, counts))
+        everyones = control.sync(f"counting the batches of {len(getattr(loop, counts))} loaders", getattr(loop, counts))
         setattr(loop, counts, [max(column) for column in zip(*everyones, strict=True)])
 
 
-def _take_turns(loop: Any, reset: Callable[[], None]) -> None:
+def _take_turns(control: Control, loop: Any, reset: Callable[[], None]) -> None:
     reset()
     if not pulls_its_own_batches(loop._data_fetcher):
-        loop._data_fetcher = _TurnFetcher(loop._data_fetcher)
+        loop._data_fetcher = _TurnFetcher(control, loop._data_fetcher)
 
 
 class _TurnFetcher:
     """Yields a batch or an idle turn for as long as any rank has batches, one loader after the other."""
 
-    def __init__(self, fetcher: Any) -> None:
-        self._fetcher = fetcher
+    def __init__(self, control: Control, fetcher: Any) -> None:
+        self._control, self._fetcher = control, fetcher
         self._held: Any = None
         self.done = False
 
@@ -74,7 +84,8 @@ class _TurnFetcher:
         self._held = self._held or next(self._fetcher, None)
         # Twice the loader's index, plus one if that batch is this rank's last.
         mine = _FINISHED if self._held is None else 2 * self._held[2] + bool(self._fetcher.done)
-        everyones = meet("fetching an evaluation batch", mine)
+        everyones = self._control.sync("fetching an evaluation batch", mine)
+        self._control.log.expect_nothing()  # batches may be uneven, so every call is checked
         if min(everyones) == _FINISHED:
             raise StopIteration
         loader = min(everyones) // 2

@@ -9,7 +9,6 @@ import math
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -17,10 +16,11 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_lockstep import torch_compat
+from lightning_lockstep.adapters.lightning_compat.evaluation import evaluation_loops
 from lightning_lockstep.adapters.lightning_compat.metrics import syncs_itself
-from lightning_lockstep.adapters.lightning_compat.patches import Patches
-from lightning_lockstep.agreement import meet
-from lightning_lockstep.comm import LockstepError, current_world
+from lightning_lockstep.adapters.lightning_compat.patches import Safeguard
+from lightning_lockstep.comm import LockstepError
+from lightning_lockstep.context import ParallelContext
 
 _NEUTRAL = {"mean": 0.0, "sum": 0.0, "max": -math.inf, "min": math.inf}
 
@@ -36,19 +36,19 @@ class _Entry:
     options: tuple[tuple[str, Any], ...]
 
 
-class Logs:
-    def __init__(self, trainer: Any, patches: Patches) -> None:
-        self._trainer = trainer
+class Logs(Safeguard):
+    def __init__(self, trainer: Any, context: ParallelContext) -> None:
+        super().__init__(trainer, context)
         self.in_batch = False
         self._entries: dict[str, _Entry] = {}
         self._step_keys: set[str] = set()
         self._unmatched_keys: set[str] = set()
-        epoch_loop, connector = trainer.fit_loop.epoch_loop, trainer._logger_connector
-        for loop in (epoch_loop, epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop):
-            patches.wrap(loop._results, "log", partial(self._log, loop._results))
-        patches.wrap(connector, "on_batch_start", self._start_batch)
-        patches.wrap(connector, "epoch_end_reached", self._end_epoch)
-        patches.wrap(connector, "on_epoch_end", self._end_epoch)
+        connector = trainer._logger_connector
+        for loop in (trainer.fit_loop.epoch_loop, *evaluation_loops(trainer)):
+            self.wrap(loop._results, "log", self._log, loop._results)
+        self.wrap(connector, "on_batch_start", self._start_batch)
+        self.wrap(connector, "epoch_end_reached", self._end_epoch)
+        self.wrap(connector, "on_epoch_end", self._end_epoch)
 
     def step_checksum(self) -> int:
         """Of the keys whose values of this step are still local. It is 0 if there are none."""
@@ -57,7 +57,7 @@ class Logs:
     def sync_step_values(self, checksums: Sequence[int]) -> None:
         if not any(checksums):
             return
-        results, mine, self._step_keys = self._trainer._results, self._step_keys, set()
+        results, mine, self._step_keys = self.trainer._results, self._step_keys, set()
         values = {key: (results[key]._forward_cache, None) for key in mine}
         for key, value in self._combine(self._agree_on_keys(mine, checksums), values).items():
             results[key]._forward_cache = value
@@ -71,7 +71,7 @@ class Logs:
     def _end_epoch(self, end_epoch: Callable[[], None]) -> None:
         self.in_batch = False
         self._unmatched_keys = set()
-        items = self._trainer._results.valid_items()
+        items = self.trainer._results.valid_items()
         self._sync_epoch_values({key for key, item in items if key in self._entries and item.meta.on_epoch}, "an epoch")
         end_epoch()
 
@@ -100,8 +100,10 @@ class Logs:
             self._sync_epoch_values(self._unmatched_keys, "a hook", detail)
 
     def _sync_epoch_values(self, mine: set[str], place: str, detail: str = "") -> None:
-        results = self._trainer._results
-        checksums = meet(f"self.log(sync_dist=True) in {place}", self._checksum(sorted(mine)), detail=detail)
+        results = self.trainer._results
+        checksums = self.context.control.sync(
+            f"self.log(sync_dist=True) in {place}", self._checksum(sorted(mine)), detail=detail
+        )
         keys = self._agree_on_keys(mine, checksums)
         plain = [key for key in keys if not self._entries[key].is_metric]
         values = {key: (results[key].value, getattr(results[key], "cumulated_batch_size", None)) for key in plain}
@@ -122,7 +124,7 @@ class Logs:
                 mine.clear()
             return keys
         entries: dict[str, _Entry] = {}
-        for theirs in current_world().control.gather_objects({key: self._entries[key] for key in keys}):
+        for theirs in self.context.world.channel.gather_objects({key: self._entries[key] for key in keys}):
             for key, entry in theirs.items():
                 if entries.setdefault(key, entry).reduction != entry.reduction:
                     raise LockstepError(f"Ranks log {entry.name!r} with different reduce_fx. Use the same on all.")
@@ -131,7 +133,7 @@ class Logs:
         return sorted(entries)
 
     def _hold(self, key: str, entry: _Entry) -> None:
-        results, module = self._trainer._results, self._trainer.lightning_module
+        results, module = self.trainer._results, self.trainer.lightning_module
         self._entries[key] = entry
         if key in results and not results[key].has_reset:
             return
@@ -146,14 +148,14 @@ class Logs:
         """`mine` holds each key's value and its weight, where None counts as one. A missing key has no weight."""
         if not keys:
             return {}
-        device = self._trainer.strategy.root_device
+        device = self.trainer.strategy.root_device
         one, zero = torch.ones((), device=device), torch.zeros((), device=device)
         cells = []
         for key in keys:
             value, weight = mine.get(key) or (one * _NEUTRAL[self._entries[key].reduction], zero)
             cells += [value.detach().to(device), one if weight is None else weight.to(device)]
         row = torch.stack([cell.double() for cell in cells])
-        group = current_world().group(device)
+        group = self.context.data_group(device)
         table = row.new_empty((group.size, len(keys), 2))
         group.all_gather(table, row)
         values, weights = table.unbind(2)

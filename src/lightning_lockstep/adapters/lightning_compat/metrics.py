@@ -1,34 +1,38 @@
 """Lets torchmetrics sync when ranks have seen unequal numbers of batches, or none.
 
-torchmetrics gathers a list state entry by entry, and without a meeting, so unequal lists hang or mix different states.
+torchmetrics gathers a list state entry by entry, unchecked, so unequal lists hang or mix different states.
 """
 
 from collections.abc import Callable
-from functools import partial
 from itertools import chain, zip_longest
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 from torchmetrics import Metric
 
-from lightning_lockstep.adapters.lightning_compat.patches import Patches
-from lightning_lockstep.agreement import gather
+from lightning_lockstep.adapters.lightning_compat.patches import Safeguard
+from lightning_lockstep.context import ParallelContext
 
 
 def syncs_itself(metric: Metric) -> bool:
     return bool(metric.sync_on_compute) and metric.process_group is None
 
 
-def guard_metrics(module: nn.Module, patches: Patches) -> None:
-    for name, metric in module.named_modules():
-        if isinstance(metric, Metric) and syncs_itself(metric) and metric.dist_sync_fn is None:
-            patches.wrap(metric, "_sync_dist", partial(_sync, name, metric))
+class Metrics(Safeguard):
+    def __init__(self, trainer: Any, context: ParallelContext) -> None:
+        super().__init__(trainer, context)
+        for name, metric in trainer.lightning_module.named_modules():
+            if isinstance(metric, Metric) and syncs_itself(metric) and metric.dist_sync_fn is None:
+                self.wrap(metric, "_sync_dist", _sync, name, metric)
 
 
 def _sync(name: str, metric: Metric, sync: Callable[..., None], dist_sync_fn: Any, process_group: Any = None) -> None:
-    """Gather all states at once. torchmetrics then reduces them, and finds the lists already joined."""
+    """Gather all states at once. torchmetrics then reduces them, and finds the lists already joined.
+
+    A pickled metric takes this function along, so released checkpoints rely on its module, name and arguments.
+    """
     mine = {state: _moved(getattr(metric, state), "cpu") for state in metric._reductions}
-    everyones = gather(f"computing the metric {name}", mine)
+    everyones = ParallelContext.current().gather_by_data(f"computing the metric {name}", mine)
     gathered = {}
     for state, reduction in metric._reductions.items():
         values = [_moved(theirs[state], metric.device) for theirs in everyones]

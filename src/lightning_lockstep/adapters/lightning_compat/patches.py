@@ -5,30 +5,27 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-_ABSENT = object()
+from lightning_lockstep.context import ParallelContext
 
 
-class Patches:
-    def __init__(self) -> None:
-        self._undo = contextlib.ExitStack()
+class Patches(contextlib.ExitStack):
+    """`close`, or the end of a `with` block, undoes them."""
 
     def set(self, target: Any, name: str, value: Any) -> None:
-        self._undo.callback(_restore, target, name, vars(target).get(name, _ABSENT))
+        if name in vars(target):
+            self.callback(vars(target).update, {name: vars(target)[name]})
+        else:
+            self.callback(vars(target).pop, name, None)
         vars(target)[name] = value
 
-    def wrap(self, target: Any, name: str, wrapper: Callable[..., Any]) -> None:
-        """`wrapper` gets the original method as its first argument."""
-        self.set(target, name, functools.partial(wrapper, getattr(target, name)))
-
-    def on_undo(self, action: Callable[[], object]) -> None:
-        self._undo.callback(action)
-
-    def undo(self) -> None:
-        self._undo.close()
+    def wrap(self, target: Any, name: str, wrapper: Callable[..., Any], *args: Any) -> None:
+        """`wrapper` gets `args`, then the original method, then that method's arguments."""
+        self.set(target, name, functools.partial(wrapper, *args, getattr(target, name)))
 
 
-def _restore(target: Any, name: str, value: Any) -> None:
-    if value is _ABSENT:
-        vars(target).pop(name, None)
-    else:
-        vars(target)[name] = value
+class Safeguard(Patches):
+    """It installs itself on one Trainer as it is made, and `close` removes it."""
+
+    def __init__(self, trainer: Any, context: ParallelContext) -> None:
+        super().__init__()
+        self.trainer, self.context = trainer, context

@@ -1,7 +1,5 @@
 """Where Lightning's DDP strategy and its connectors assume something that a sharded model cannot grant."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -23,7 +21,7 @@ def allow_fsdp_names_on_cpu(namespace: Namespace, patches: Patches) -> None:
     names = namespace.find("strategies:FSDPStrategy").get_registered_strategies()
     stock = list(names)
     names.clear()
-    patches.on_undo(lambda: names.extend(stock))
+    patches.callback(names.extend, stock)
 
 
 def set_device_mesh(module: Any, mesh: Any) -> None:
@@ -37,51 +35,35 @@ def set_device(namespace: Namespace, module: nn.Module, device: torch.device) ->
             vars(inner)["_device"] = device
 
 
-def layer_sync(strategy: Any) -> Any:
-    return strategy._layer_sync
-
-
 def call_as_forward(model: nn.Module, module: nn.Module, step: str, args: Any, kwargs: Any) -> Any:
     """Run a step method where `forward` would run, between the hooks."""
-    patches = Patches()
+    with Patches() as patches:
 
-    def run_step(*args: Any, **kwargs: Any) -> Any:
-        patches.undo()
-        return getattr(module, step)(*args, **kwargs)
+        def run_step(*args: Any, **kwargs: Any) -> Any:
+            patches.close()
+            return getattr(module, step)(*args, **kwargs)
 
-    patches.set(module, "forward", run_step)
-    try:
+        patches.set(module, "forward", run_step)
         return model(*args, **kwargs)
-    finally:
-        patches.undo()
 
 
-@contextlib.contextmanager
-def model_already_set_up(strategy: Any) -> Iterator[None]:
+def model_already_set_up(strategy: Any) -> Patches:
     """Let DDP's `setup` build the optimizers, but neither convert, move, wrap nor broadcast the model."""
-    patches = Patches()
+    patches, module = Patches(), strategy.lightning_module
     patches.set(strategy, "_layer_sync", None)
     patches.set(strategy, "model_to_device", lambda: None)
     patches.set(strategy, "configure_ddp", lambda: None)
     patches.set(strategy.precision_plugin, "convert_module", lambda module: module)
-    module = strategy.lightning_module
     names = [name for name, _ in (*module.named_parameters(), *module.named_buffers())]
     patches.set(module, "_ddp_params_and_buffers_to_ignore", names)
-    try:
-        yield
-    finally:
-        patches.undo()
+    return patches
 
 
-@contextlib.contextmanager
-def model_stays_in_place(strategy: Any) -> Iterator[None]:
+def model_stays_in_place(strategy: Any) -> Patches:
     """Let DDP's `teardown` neither rebuild the norm layers nor move shards off their mesh's device."""
     patches = Patches()
     patches.set(strategy, "_layer_sync", None)
     patches.set(strategy, "_optimizers", [])
     if strategy.lightning_module is not None:
         patches.set(strategy.lightning_module, "cpu", lambda: None)
-    try:
-        yield
-    finally:
-        patches.undo()
+    return patches

@@ -1,0 +1,85 @@
+"""The ranks that save or load together: all of them, or one process alone."""
+
+import contextlib
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch.distributed as dist
+
+from lightning_lockstep.checkpoint.format import CheckpointError
+from lightning_lockstep.comm import CommStats, Group, LockstepError, World, name_ranks
+from lightning_lockstep.comm.health import Health
+from lightning_lockstep.context import ParallelContext
+
+T = TypeVar("T")
+
+_ARRIVAL_SECONDS = 10.0
+_POLL_SECONDS = 0.05
+
+
+def alone() -> Group:
+    return Group([0], 0, None, Health(), CommStats())
+
+
+def all_ranks(call: str, context: ParallelContext | None = None) -> Group:
+    """A sync point, if there is a process group. So calls that did not match never reach a checkpoint."""
+    if not dist.is_initialized():
+        return alone()
+    context = context or ParallelContext.current()
+    context.control.sync(call)
+    return context.group() if context.group().transport_is_ours else context.world.channel
+
+
+def on_rank_0_alone(world: World, action: Callable[[], None]) -> None:
+    """For a world that has failed. The other ranks wait, since a launcher kills all ranks once one has exited."""
+    store = world.process_group.get_group_store()
+
+    def count(name: object, step: int = 0) -> int:
+        with contextlib.suppress(RuntimeError):  # the store has gone, and rank 0 with it
+            return int(store.add(f"lockstep/alone/{name}", step))
+        return 0
+
+    turn, start = count(world.rank, 1), time.monotonic()
+    if world.rank == 0:
+        try:
+            return action()
+        finally:
+            count("done", 1)
+    while turn and (waited := time.monotonic() - start) < world.timeout.total_seconds():
+        done, begun = count("done"), count(0)
+        if done >= begun and (begun >= turn or waited > _ARRIVAL_SECONDS):
+            break
+        time.sleep(_POLL_SECONDS)
+    return None
+
+
+def agree(group: Group, doing: str, action: Callable[[], T]) -> list[T]:
+    """Every rank's picklable result. If the action raises on any rank, all raise.
+
+    Unlike `Control.together`, this works in any thread, and `except OSError` catches a full disk on every rank.
+    """
+    try:
+        result = action()
+    except LockstepError:
+        raise
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno:
+            reason = str(error).removeprefix(f"[Errno {error.errno}] ")
+            group.gather_objects((None, (error.errno, reason)))
+            raise OSError(error.errno, f"{doing} failed. {reason}") from error
+        group.gather_objects((None, (None, f"{type(error).__name__}: {error}")))
+        raise
+    reports = group.gather_objects((result, None))
+    if failed := [rank for rank, (_, failure) in enumerate(reports) if failure]:
+        number, reason = reports[failed[0]][1]
+        message = f"{doing} failed on {name_ranks(failed)}. {reason}"
+        raise OSError(number, message) if number else CheckpointError(message)
+    return [result for result, _ in reports]
+
+
+def together(group: Group, doing: str, action: Callable[[], T]) -> T:
+    """Like `agree`, but the result stays on its rank."""
+    results: list[T] = []
+    agree(group, doing, lambda: results.append(action()))
+    return results[0]

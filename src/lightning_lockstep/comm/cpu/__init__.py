@@ -1,0 +1,1 @@
+"""Our transports for CPU tensors: shared memory within a host, gloo between hosts, and both together."""

@@ -1,0 +1,117 @@
+"""Connects each rank to those 1, 2, 4, ... places away: about 2 log N sockets, over which news reaches all."""
+
+import contextlib
+import json
+import os
+import secrets
+import socket
+import time
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import psutil
+
+from lightning_lockstep.comm.health import LockstepError, name_ranks
+
+_CONNECT_SECONDS = 30.0
+_GREETING_SECONDS = 5.0
+_GREETING_BYTES = 40
+_ADVICE = "Set NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME to an interface that joins all nodes, and check the firewall."
+
+
+def hops(size: int) -> list[int]:
+    return [2**power for power in range((size - 1).bit_length())]
+
+
+def connect_neighbours(store: Any, rank: int, names: Sequence[int], timeout: timedelta) -> dict[int, socket.socket]:
+    """`names` are the members' global ranks. `rank` and the result's keys are positions among them."""
+    neighbours = {(rank + sign * hop) % len(names) for hop in hops(len(names)) for sign in (1, -1)}
+    (listen_on, reached_at), secret = own_address(), secrets.token_hex(16)
+    family = socket.AF_INET6 if ":" in listen_on else socket.AF_INET
+    with socket.create_server((listen_on, 0), family=family) as listener:
+        store.set(str(rank), json.dumps([reached_at, listener.getsockname()[1], secret]))
+        _wait_for_all(store, names, timeout)
+        sockets = {}
+        for peer in (peer for peer in neighbours if peer < rank):
+            host, port, theirs = json.loads(store.get(str(peer)))
+            try:
+                sockets[peer] = socket.create_connection((host, port), _CONNECT_SECONDS)
+                sockets[peer].sendall(_greeting(theirs, rank))
+            except OSError as error:
+                problem = f"Rank {names[rank]} cannot reach rank {names[peer]} at {host}: {error}."
+                raise LockstepError(f"{problem} {_ADVICE}") from None
+        awaited = {_greeting(secret, peer): peer for peer in neighbours if peer > rank}
+        deadline = time.monotonic() + _CONNECT_SECONDS
+        while awaited and (seconds := deadline - time.monotonic()) > 0:
+            listener.settimeout(seconds)
+            with contextlib.suppress(OSError, KeyError), listener.accept()[0] as caller:  # perhaps a port scanner
+                caller.settimeout(_GREETING_SECONDS)
+                sockets[awaited.pop(caller.recv(_GREETING_BYTES))] = caller.dup()
+    if awaited:
+        absent = name_ranks(names[peer] for peer in awaited.values())
+        raise LockstepError(f"{absent.capitalize()} could not reach rank {names[rank]} at {reached_at}. {_ADVICE}")
+    for connection in sockets.values():
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        connection.setblocking(False)
+    return sockets
+
+
+def keep_alive(connection: socket.socket, seconds: int) -> None:
+    """Break the connection if the peer's kernel is silent for this long. It answers for a busy or stopped process."""
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    interval = max(1, seconds // 4)
+    options = {"KEEPIDLE": interval, "KEEPALIVE": interval, "KEEPINTVL": interval, "KEEPCNT": 3}
+    for name, value in (options | {"USER_TIMEOUT": 1000 * seconds}).items():
+        if hasattr(socket, f"TCP_{name}"):  # each system has some of them
+            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, f"TCP_{name}"), value)
+
+
+def own_address() -> tuple[str, str]:
+    """Where this rank listens, and how the others reach it there."""
+    if choice := os.environ.get("GLOO_SOCKET_IFNAME"):
+        return (_address_of("GLOO_SOCKET_IFNAME", f"={choice}"),) * 2
+    if choice := os.environ.get("NCCL_SOCKET_IFNAME"):
+        return (_address_of("NCCL_SOCKET_IFNAME", choice),) * 2
+    master = os.environ.get("MASTER_ADDR", socket.gethostname())
+    family, *_, target = min(socket.getaddrinfo(master, 1, type=socket.SOCK_DGRAM))
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect(target)  # sends nothing, but picks the route
+        address = probe.getsockname()[0]
+    if address.startswith("127.") and not master.startswith(("127.", "localhost")):
+        return "0.0.0.0", master  # many hosts know their own name as a loopback address, and the others know better
+    return address, address
+
+
+def _address_of(variable: str, choice: str) -> str:
+    """As nccl reads it: prefixes, with = for whole names and ^ to exclude. IPv4 comes first, and loopback last."""
+    excludes, is_exact = choice.startswith("^"), choice.removeprefix("^").startswith("=")
+    words = [word.strip() for word in choice.lstrip("^=").split(",") if word.strip()]
+    interfaces, states, found = psutil.net_if_addrs(), psutil.net_if_stats(), []
+    for name, addresses in interfaces.items():
+        places = [place for place, word in enumerate(words) if name == word or (name.startswith(word) and not is_exact)]
+        if bool(places) != excludes and (name not in states or states[name].isup):
+            usable = [a for a in addresses if a.family in (socket.AF_INET, socket.AF_INET6) and "%" not in a.address]
+            found += [(a.address in ("127.0.0.1", "::1"), places[:1], a.family, name, a.address) for a in usable]
+    if not found:
+        raise LockstepError(
+            f"{variable}={os.environ[variable]} picks no interface that is up and has an address on "
+            f"{socket.gethostname()}. Choose from {', '.join(interfaces)}."
+        )
+    return str(min(found)[-1])
+
+
+def _wait_for_all(store: Any, names: Sequence[int], timeout: timedelta) -> None:
+    """A rank may be late for good reasons. Once all listen, a slow connection has none."""
+    if store.add("listening", 1) == len(names):
+        store.set("ready", "")
+    try:
+        store.wait(["ready"], timeout)
+    except RuntimeError as error:
+        absent = [name for rank, name in enumerate(names) if not store.check([str(rank)])]
+        raise LockstepError(f"The timeout ran out while waiting for {name_ranks(absent)} to connect.") from error
+
+
+def _greeting(secret: str, rank: int) -> bytes:
+    """Only a member of the job can have read the secret from its store."""
+    return secret.encode() + rank.to_bytes(8, "little")

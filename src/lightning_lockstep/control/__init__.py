@@ -1,0 +1,7 @@
+"""What the ranks tell each other: which calls they make, who has data, who is gone."""
+
+from lightning_lockstep.control.call_log import Call
+from lightning_lockstep.control.safeguards import Safeguards
+from lightning_lockstep.control.sync_points import Control
+
+__all__ = ["Call", "Control", "Safeguards"]

@@ -1,0 +1,192 @@
+"""Sync points, where the ranks' hosts wait for each other and check that they have come for the same thing.
+
+Note [Requests]
+Evaluation may be uneven: a rank can have more batches, or generate more tokens, than the others. Under sharding it
+still needs their shards. So a rank can come with a request, and the ranks that came for anything else serve it and
+then compare notes again.
+"""
+
+import functools
+import hashlib
+import pickle
+import struct
+import sys
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+from lightning_lockstep.comm import LockstepError, World, name_ranks
+from lightning_lockstep.control.call_log import ADVICE, NO_SERVICE, Call, CallLog, call_site, describe_places
+from lightning_lockstep.control.watchdog import Watchdog
+
+T = TypeVar("T")
+
+_HEADER = struct.Struct("<8sqIq?")
+_DISTURBED = (
+    "A rank ran the model alone while the others edited weights or called torch.distributed. Put a barrier after its "
+    "lone pass."
+)
+
+
+class Service(Protocol):
+    number: int
+
+    def serve(self) -> None:
+        """Take this rank's part in the collective that another rank asked for."""
+
+
+class _Header(NamedTuple):
+    tag: bytes
+    request: int
+    log_hash: int
+    disturbances: int
+    has_caught_up: bool
+
+
+class Control:
+    """It outlives a run, because a sharded model does. Each run gives it a new `world`."""
+
+    def __init__(self, world: World) -> None:
+        self.world, self.log = world, CallLog()
+        self.watchdog: Watchdog | None = None
+        self.stretches = 0
+        self.steps_next = False  # whether an optimizer step follows this backward pass, with no hook in between
+        self._services: weakref.WeakValueDictionary[int, Service] = weakref.WeakValueDictionary()
+        self._next_service = self._edits = self._undisturbed = 0
+
+    def reconnect(self, connect: Callable[[], World]) -> None:
+        last = self.world
+        if last.health.failure is None and not last.health.saw_exception:
+            self.sync("starting a run")
+        self.stop_watchdog()
+        if last.health.saw_exception:
+            last.close()  # releases ranks that still wait for this one
+        self.world, self.log, self.steps_next = connect(), CallLog(), False
+        last.close()
+
+    def start_watchdog(self, warn_after: float | None, matches_calls: bool) -> None:
+        """Every rank calls it. Without `warn_after` it leaves late, failed and dead ranks alone."""
+        if self.watchdog is None and self.world.size > 1:
+            # Over our own transports the hosts wait for each other anyway, so checking each call costs little.
+            self.log.learns = matches_calls and self.world.is_native
+            if warn_after is not None or self.log.learns:
+                self.watchdog = Watchdog(self.world, self.log, warn_after, matches_calls)
+
+    def stop_watchdog(self) -> None:
+        if self.watchdog is not None:
+            self.watchdog.stop()
+        self.watchdog, self.log.learns = None, False
+
+    def report_exception(self, error: BaseException) -> None:
+        if self.watchdog is not None:
+            self.watchdog.announce(error)
+        self.world.note_exception()
+
+    def sync(
+        self, name: str, value: Any = None, *, direct: bool = False, detail: str = "", advice: str = ADVICE
+    ) -> list[Any]:
+        """Wait for all ranks and return each one's picklable `value`. If they are in different calls, all raise.
+
+        `direct` promises that no hook of the user's runs until `end_direct_calls`, so that no rank can run the
+        model alone there. `detail` and `advice` go into the error, and need not be the same on all ranks.
+        """
+        headers, notes = self._attend(name, NO_SERVICE, pickle.dumps(value), detail, advice)
+        was_disturbed = any(header.disturbances for header in headers)
+        self.log.begin_stretch(name, was_disturbed, direct or not self._next_service)
+        self.stretches += 1
+        self.forgive_edits()
+        return [pickle.loads(note[_HEADER.size :]) for note in notes]
+
+    def announce(self, call: Call | str, advice: str = ADVICE) -> None:
+        """Say which collective comes next. In a steady step that sends nothing: see Note [Schedules]."""
+        call = Call(call) if isinstance(call, str) else call
+        self.world.health.call = call.name
+        if not self.log.follow(call):
+            is_request = call.alone or self.log.take_back(call)
+            self._attend(call.name, call.service if is_request else NO_SERVICE, b"", "", advice)
+            self.log.add_checked(call)
+
+    def together(self, name: str, action: Callable[[], T]) -> T:
+        """Run an action that makes no collective call. If it raises on any rank, it raises on all."""
+        try:
+            result = action()
+        except Exception as error:
+            self.sync(name, f"{type(error).__name__}: {error}")
+            raise
+        if errors := {rank: error for rank, error in enumerate(self.sync(name)) if error is not None}:
+            raise LockstepError(f"{name} failed on {name_ranks(errors)}. {errors[min(errors)]}")
+        return result
+
+    def offer(self, services: Sequence[Service]) -> None:
+        """Number services alike on all ranks. Lower numbers are served first, so that a rank behind catches up."""
+        first = max(self.sync("sharding a module", self._next_service))
+        self._next_service = first + len(services)
+        for number, service in enumerate(services, first):
+            service.number, self._services[number] = number, service
+
+    def end_direct_calls(self) -> None:
+        """The user's hooks may run from here on."""
+        self.log.is_direct, self.steps_next = not self._next_service, False
+
+    def note_edit(self) -> None:
+        """Shards are being changed. See Note [Catching up]."""
+        self._edits += 1
+
+    def forgive_edits(self) -> None:
+        """No rank can have left the stretch before the edits so far."""
+        self._undisturbed = self._count_disturbances()
+
+    def _count_disturbances(self) -> int:
+        return self._edits + self.world.count_foreign_collectives() if self.log.learns and self._next_service else 0
+
+    def _attend(
+        self, name: str, wanted: int, value: bytes, detail: str, advice: str
+    ) -> tuple[set[_Header], list[bytes]]:
+        world, log, health = self.world, self.log, self.world.health
+        while True:
+            health.call = name + detail
+            has_caught_up, disturbances = log.catch_up(), self._count_disturbances() - self._undisturbed
+            notes = self._exchange(_HEADER.pack(_tag(name), wanted, log.hash, disturbances, has_caught_up) + value)
+            headers = {_Header(*_HEADER.unpack(header)) for header in {note[: _HEADER.size] for note in notes}}
+            if len({header.log_hash for header in headers}) > 1:  # collectives wait on the device, for good
+                raise health.error(self._describe_mismatch(name + detail, advice))
+            log.hash = log.unchecked = 0
+            if any(header.has_caught_up for header in headers):
+                log.mark_irregular()
+                if len({h.disturbances for h in headers}) > 1 and not all(h.has_caught_up for h in headers):
+                    raise health.error(self._describe_mismatch(name + detail, _DISTURBED))
+            requests = {header.request for header in headers}
+            if len(requests) > 1:
+                log.mark_irregular()
+            first = min(requests - {NO_SERVICE}, default=NO_SERVICE)
+            if first == wanted == NO_SERVICE and len({header.tag for header in headers}) > 1:
+                log.mark_irregular()
+                raise LockstepError(self._describe_mismatch(name + detail, advice))
+            if first == wanted:
+                return headers, notes
+            if first not in self._services:
+                raise health.error(f"A rank runs a sharded module that rank {world.rank} has already deleted.")
+            self._services[first].serve()
+
+    def _exchange(self, note: bytes) -> list[bytes]:
+        health = self.world.health
+        health.rounds += 1
+        try:
+            return self.world.channel.exchange(note)
+        finally:
+            health.rounds += 1
+
+    def _describe_mismatch(self, name: str, advice: str) -> str:
+        """Each rank's first call that not all have made."""
+        place = f"{name}, at {call_site()}"
+        if (handled := sys.exc_info()[1]) is not None:
+            place += f", while handling {handled!r}"
+        channel, places = self.world.channel, [*self.log.unchecked_calls(), place]
+        reports = channel.gather_objects((places[min(channel.gather_objects(len(places))) - 1], advice))
+        fixes = dict.fromkeys(advice for _, advice in reports)
+        return "\n".join([describe_places({rank: place for rank, (place, _) in enumerate(reports)}), *fixes])
+
+
+@functools.lru_cache(maxsize=4096)
+def _tag(name: str) -> bytes:
+    return hashlib.blake2b(name.encode(), digest_size=8).digest()

@@ -1,0 +1,101 @@
+"""Ranks check that they hold the same model, and take rank 0's values."""
+
+import zlib
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from itertools import zip_longest
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from lightning_lockstep import torch_compat
+from lightning_lockstep.comm import Group, LockstepError
+from lightning_lockstep.context import ParallelContext
+
+_BUNDLE_BYTES = 2**22
+
+
+def compare_models(module: nn.Module, context: ParallelContext) -> None:
+    """Raise on every rank, naming the first difference, unless all ranks have the same parameters and buffers."""
+    own = torch_compat.ignored_by_ddp(module)
+    entries = [_describe("parameter", name, tensor) for name, tensor in module.named_parameters() if name not in own]
+    entries += [_describe("buffer", name, tensor) for name, tensor in module.named_buffers() if name not in own]
+    checksums = context.control.sync("setting up a model", zlib.crc32("\n".join(entries).encode()))
+    other = next((rank for rank, checksum in enumerate(checksums) if checksum != checksums[0]), None)
+    if other is None:
+        return
+    models = context.control.sync("comparing two models", entries if context.world.rank in (0, other) else None)
+    pairs = zip_longest(models[0], models[other], fillvalue="nothing more")
+    ours, theirs = next(pair for pair in pairs if pair[0] != pair[1])
+    raise LockstepError(
+        f"The ranks built different models: where rank 0 has {ours}, rank {other} has {theirs}. "
+        "Build the model from the same settings on every rank, and not from a set or from each rank's own data."
+    )
+
+
+def _describe(kind: str, name: str, tensor: Tensor) -> str:
+    if nn.parameter.is_lazy(tensor):
+        return f"uninitialised {kind} {name}"
+    frozen = "frozen " if kind == "parameter" and not tensor.requires_grad else ""
+    return f"{frozen}{kind} {name} of shape {tuple(tensor.shape)} and {tensor.dtype}"
+
+
+def buffer_shapes(module: nn.Module) -> int:
+    return zlib.crc32(repr([buffer.shape for buffer in module.buffers()]).encode())
+
+
+def sync_buffers(
+    module: nn.Module,
+    context: ParallelContext,
+    ignored: Collection[str] = (),
+    group: dist.ProcessGroup | None = None,
+    shapes: list[int] | None = None,
+) -> None:
+    """Give every rank rank 0's buffers. Non-persistent ones may be caches that differ in size, and then stay.
+
+    `shapes` has every rank's `buffer_shapes`, if an earlier sync point has carried them.
+    """
+    buffers = [buffer for name, buffer in module.named_buffers() if name not in ignored]
+    if not buffers:
+        return
+    persistent = [buffer for name, buffer in torch_compat.persistent_buffers(module) if name not in ignored]
+    if shapes is None:
+        call = f"syncing {sum(buffer.numel() for buffer in persistent)} buffer values"
+        buffers = buffers if len(set(context.control.sync(call, buffer_shapes(module)))) == 1 else persistent
+    else:
+        buffers = buffers if len(set(shapes)) == 1 else persistent
+        context.announce(f"syncing {sum(buffer.numel() for buffer in buffers)} buffer values")
+    for device in dict.fromkeys(buffer.device for buffer in buffers):
+        broadcast_tensors([buffer for buffer in buffers if buffer.device == device], context.group(device, group))
+
+
+def broadcast_tensors(tensors: Iterable[Tensor], group: Group) -> None:
+    """Overwrite tensors of one device with those of the group's first rank, unseen by autograd."""
+    if group.size == 1:
+        return
+    for bundle in bundles(tensor.data for tensor in tensors):
+        flat = torch.cat([tensor.reshape(-1) for tensor in bundle])
+        group.broadcast(flat.view(torch.uint8))
+        if group.rank != 0:
+            with torch.inference_mode(any(tensor.is_inference() for tensor in bundle)):
+                unbundle(flat, bundle)
+
+
+def bundles(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:
+    """Tensors of one type that are worth sending as one."""
+    open_bundles: defaultdict[torch.dtype, list[Tensor]] = defaultdict(list)
+    sizes: defaultdict[torch.dtype, int] = defaultdict(int)
+    for tensor in tensors:
+        if tensor.numel():
+            open_bundles[tensor.dtype].append(tensor)
+            sizes[tensor.dtype] += tensor.nbytes
+        if sizes[tensor.dtype] >= _BUNDLE_BYTES:
+            del sizes[tensor.dtype]
+            yield open_bundles.pop(tensor.dtype)
+    yield from open_bundles.values()
+
+
+def unbundle(flat: Tensor, bundle: list[Tensor]) -> None:
+    for tensor, values in zip(bundle, flat.split([tensor.numel() for tensor in bundle]), strict=True):
+        tensor.copy_(values.view(tensor.shape))

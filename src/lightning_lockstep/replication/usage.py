@@ -1,0 +1,106 @@
+"""Which parameters got a gradient on any rank. DDP and FSDP both go by it.
+
+Note [Unused parameters]
+A collective needs the same gradients from every rank, but a rank may not have used every parameter. Searching the graph
+ahead of time costs a pass over it, and cannot see into reentrant checkpoints. So a rank sends zeros for each gradient
+that it lacks. When the backward pass ends the ranks exchange one bitmap, and take the zeros back where none had one.
+"""
+
+import contextlib
+import functools
+import operator
+import weakref
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from lightning_lockstep.control import Control
+
+
+class Usage:
+    """It sees the gradients of whole parameters arrive. A frozen one counts once it is unfrozen."""
+
+    def __init__(
+        self, module: nn.Module, parameters: Mapping[str, nn.Parameter], on_gradient: Callable[[], object] = tuple
+    ) -> None:
+        self._module, self._seen = module, {id(parameter) for parameter in module.parameters()}
+        self.parameters = {name: p for name, p in parameters.items() if p.is_floating_point() or p.is_complex()}
+        self.whole = {name: p for name, p in self.parameters.items() if not isinstance(p, DTensor)}
+        self.since_sync: set[str] = set()
+        self.this_pass: set[str] = set()
+        self._bits = {name: 1 << index for index, name in enumerate(self.parameters)}
+        self._before_zeros: dict[str, Tensor | None] = {}
+        with trainable(self.whole.values()):
+            handles = [
+                parameter.register_post_accumulate_grad_hook(
+                    functools.partial(_note, name, on_gradient, self.since_sync, self.this_pass)
+                )
+                for name, parameter in self.whole.items()
+            ]
+        self.close = weakref.finalize(self, lambda: [handle.remove() for handle in handles])
+
+    def unsynced(self) -> dict[str, nn.Parameter]:
+        """The whole parameters whose gradients have not been averaged. `zero_grad` may have dropped some since."""
+        return {name: p for name, p in self.whole.items() if name in self.since_sync and p.grad is not None}
+
+    def before_zeros(self, names: Iterable[str]) -> None:
+        """This rank has no new gradient for these, and is about to send zeros."""
+        for name in (name for name in names if name not in self._before_zeros):
+            gradient = self.parameters[name].grad
+            self._before_zeros[name] = None if gradient is None else gradient.clone()
+
+    def keep_zeros(self, name: str) -> None:
+        """A gradient is being added to them by another way."""
+        self._before_zeros.pop(name, None)
+
+    def agree(
+        self, control: Control, call: str, used_here: Iterable[str], note: Any = None, **options: Any
+    ) -> tuple[set[str], list[Any]]:
+        """A sync point. Returns what any rank has used, and every rank's `note`."""
+        mine = sum(map(self._bits.__getitem__, set(used_here)))
+        bitmaps, notes = zip(*control.sync(call, (mine, note), **options), strict=True)
+        anywhere = functools.reduce(operator.or_, bitmaps)
+        return {name for name, bit in self._bits.items() if anywhere & bit}, list(notes)
+
+    def take_back_zeros(self, used: Collection[str]) -> set[str]:
+        """For when the collectives have finished. Returns the names that no rank had a gradient for."""
+        unused = {name for name in self._before_zeros if name not in used}
+        for name in unused:
+            self.parameters[name].grad = self._before_zeros[name]
+        self._before_zeros.clear()
+        return unused
+
+    def refuse_newcomers(self, parameters: Iterable[Tensor]) -> None:
+        """Of an optimizer's parameters, none may have joined the module since it was set up."""
+        unseen = set(map(id, parameters)) - self._seen
+        for name, parameter in self._module.named_parameters() if unseen else ():
+            if id(parameter) in unseen:
+                raise RuntimeError(
+                    f"{name} was added to the model after set-up, so each rank would train a copy of its own. Create "
+                    "it earlier, in __init__, setup or configure_model, and keep it frozen until it is needed."
+                )
+        self._seen |= unseen
+
+    def clear(self) -> None:
+        self.since_sync.clear()
+        self.this_pass.clear()
+
+
+def _note(name: str, callback: Callable[[], object], since_sync: set[str], this_pass: set[str], _: Tensor) -> None:
+    callback()
+    since_sync.add(name)
+    this_pass.add(name)
+
+
+@contextlib.contextmanager
+def trainable(parameters: Iterable[nn.Parameter]) -> Iterator[None]:
+    frozen = [parameter for parameter in parameters if not parameter.requires_grad]
+    for parameter in frozen:
+        parameter.requires_grad_(True)
+    try:
+        yield
+    finally:
+        for parameter in frozen:
+            parameter.requires_grad_(False)

@@ -1,0 +1,228 @@
+"""Shards a module: plan, agree, take rank 0's values, `fully_shard`, and fill what was on the meta device."""
+
+import contextlib
+import functools
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.tensor import DTensor
+from torch.utils.checkpoint import checkpoint
+
+from lightning_lockstep import torch_compat
+from lightning_lockstep.context import ParallelContext
+from lightning_lockstep.replication.batchnorm import enable_cpu_sync_batchnorm
+from lightning_lockstep.replication.state import broadcast_tensors, compare_models
+from lightning_lockstep.sharding.full_params import apply_to_whole
+from lightning_lockstep.sharding.model import ShardedModel, sharded_models, sharded_modules
+from lightning_lockstep.sharding.optimizers import watch_optimizers
+from lightning_lockstep.sharding.setup.initialise import allocate, initialise
+from lightning_lockstep.sharding.setup.mesh import choose_device, with_mesh
+from lightning_lockstep.sharding.setup.options import ShardingOptions
+from lightning_lockstep.sharding.setup.placement import move_in_place, place_again, place_metrics
+from lightning_lockstep.sharding.setup.plan import Plan, plan_units
+from lightning_lockstep.sharding.setup.policies import apply_policy, outermost_callables
+from lightning_lockstep.sharding.setup.precision import Precision
+from lightning_lockstep.sharding.setup.replacements import named_tensors, note_replacement, replacement_of
+from lightning_lockstep.sharding.tensors.sharded import ShardedTensor
+from lightning_lockstep.sharding.unit import unit_of
+
+log = logging.getLogger(__name__)
+
+M = TypeVar("M", bound=nn.Module)
+
+
+def shard(module: M, **options: Any) -> M:
+    """Shard `module` in place over the default process group, and return it. Every rank calls it.
+
+    It takes the sharding options of `FSDPStrategy`, and `device_id`.
+    """
+    checked = ShardingOptions.from_arguments(options)
+    devices = {tensor.device for tensor in named_tensors(module).values()}
+
+    def take_device() -> torch.device:
+        device = choose_device(checked.device_id, devices, str(dist.get_backend()), dist.get_rank())
+        if device.type != "cpu":  # nccl works on the current one
+            torch.accelerator.set_device_index(device)
+        return device
+
+    job = ParallelContext.current().job
+    context = ParallelContext(job, job.control.together("choosing a device", take_device))
+    context.try_device()
+    context.control.start_watchdog(None, matches_calls=True)
+    shard_with(module, checked, with_mesh(context, checked), Precision.resolve(checked.mixed_precision, None))
+    return module
+
+
+def shard_with(
+    root: nn.Module, options: ShardingOptions, context: ParallelContext, precision: Precision, split_root: bool = False
+) -> ShardedModel:
+    assert context.mesh is not None
+    mesh, together = context.mesh, context.control.together
+    if context.safeguards.compare_models:
+        compare_models(root, context)
+    if unit_of(root) is not None:
+        model = sharded_models(root)[0]
+        _refuse_other_layout(model, options, context, precision)
+        model.context = context
+        together("placing a sharded model", lambda: place_again(root, context.device))
+        return model
+    _refuse_unshardable(root)
+    together("placing metrics", lambda: place_metrics(root, context.device))
+    plan = plan_units(root, options, precision, split_root)
+    if options.activation_checkpointing_policy is not None:
+        for module in apply_policy("activation_checkpointing_policy", options.activation_checkpointing_policy, root):
+            _recompute_in_backward(module)
+    if context.world.rank == 0 and plan.units:
+        log.info(f"{options.mode.name}, {mesh.shape[0]} x {mesh.shape[1]} ranks: {plan.describe(root)}.")
+    enable_cpu_sync_batchnorm(root)
+
+    on_meta = {name for name, tensor in named_tensors(root).items() if tensor.is_meta}
+    if options.sync_module_states:
+        # Rank 0 may hold real weights where the others hold none.
+        mine, on_meta = on_meta, context.control.sync("comparing what is on the meta device", on_meta)[0]
+        together("taking rank 0's weights", lambda: _match_rank_zero(root, mine - on_meta, on_meta - mine))
+        if mine != on_meta:
+            plan = plan_units(root, options, precision, split_root)
+    before = dict(root.named_parameters())
+    _shard_units(root, plan, options, context, precision, split_root)
+    for name, parameter in root.named_parameters():
+        if parameter is not before[name]:
+            note_replacement(before[name], parameter)
+    del before, plan
+
+    offloaded = torch.device("cpu") if options.offloads else context.device
+    allocate(root, on_meta, lambda tensor: offloaded if isinstance(tensor, DTensor) else context.device)
+    for module in root.modules():
+        if isinstance(module, FSDPModule):
+            torch_compat.FsdpUnit(module).adopt_module_parameters()
+    model = ShardedModel(root, options, precision, context)
+    if on_meta:
+        initialise(root, context, on_meta, options.param_init_fn)
+    precision.cast_buffers(root)
+    for module in root.modules():
+        if any(isinstance(parameter, DTensor) for parameter in module.parameters()):
+            vars(module)["apply"] = functools.partial(apply_to_whole, module)
+    torch_compat.hide_fsdp_from_generate(root)
+    watch_optimizers()
+    return model
+
+
+def _shard_units(
+    root: nn.Module,
+    plan: Plan,
+    options: ShardingOptions,
+    context: ParallelContext,
+    precision: Precision,
+    split_root: bool,
+) -> None:
+    """Tensors go to the device one unit at a time, so the whole model never has to fit there."""
+    assert context.mesh is not None
+    group, mesh = context.group(), context.mesh
+
+    def place(tensors: list[Any]) -> None:
+        move_in_place(tensors, context.device)
+        if options.sync_module_states:
+            broadcast_tensors([tensor for tensor in tensors if not tensor.is_meta], group)
+
+    place([*root.buffers(), *(parameter for parameter in root.parameters() if parameter in plan.whole)])
+    outermost = {root, *(outermost_callables(root) if split_root else ())}
+    for module, parameters in plan.units.items():
+        for parameter in parameters:
+            parameter.data = parameter.data.contiguous()  # FSDP2 refuses channels_last
+        place(parameters)
+        unit: Any = fully_shard(
+            module,
+            mesh=mesh.shards,
+            # The root's backward pass begins as its forward pass ends.
+            reshard_after_forward=options.reshards_after_forward and (None if module is root else True),
+            mp_policy=precision.policy(module, module in outermost),
+            offload_policy=options.offload_policy(context.device),
+            ignored_params=plan.whole,
+        )
+        if options.backward_prefetch is None:
+            unit.set_modules_to_backward_prefetch([unit])  # an empty list would mean the default
+        for parameter in parameters:
+            # Let the whole weights go now, although an optimizer may hold the old parameter.
+            parameter.data = parameter.data.new_full((), torch.nan if parameter.is_floating_point() else 0).expand(
+                parameter.shape
+            )
+
+
+def _match_rank_zero(root: nn.Module, real_there: set[str], meta_there: set[str]) -> None:
+    if meta_there:
+        raise RuntimeError(f"{min(meta_there)} is on the meta device on rank 0 only. Give rank 0 the real weights.")
+    allocate(root, real_there, lambda _: torch.device("cpu"), marked=False)
+
+
+def _refuse_unshardable(root: nn.Module) -> None:
+    in_units = {p for module in sharded_modules(root) for p in torch_compat.FsdpUnit(module).parameters}
+    for name, parameter in root.named_parameters():
+        if replacement_of(parameter) is not parameter or (
+            isinstance(parameter, ShardedTensor) and parameter not in in_units
+        ):
+            raise ValueError(
+                f"{name} belongs to, or was copied from, another sharded model. Put modules that share weights into "
+                "one parent and set that up; copy a model before it is set up."
+            )
+        if nn.parameter.is_lazy(parameter):
+            raise ValueError(f"{name} has no shape yet. Run one forward pass before the model is sharded.")
+
+
+def _refuse_other_layout(
+    model: ShardedModel, options: ShardingOptions, context: ParallelContext, precision: Precision
+) -> None:
+    assert context.mesh is not None
+    differences = {
+        "sharding_strategy": model.options.mode != options.mode,
+        "device_mesh": (model.mesh.shape, model.context.device) != (context.mesh.shape, context.device),
+        "precision": model.precision != precision,
+        "cpu_offload": model.options.offloads != options.offloads,
+        **{
+            name: _picks(model.root, model.options, name) != _picks(model.root, options, name)
+            for name in ("auto_wrap_policy", "activation_checkpointing_policy")
+            if getattr(options, name) is not None
+        },
+    }
+    for name, differs in differences.items():
+        if differs:
+            raise ValueError(
+                f"This model is already sharded, with another {name}. Use the same settings, or save a checkpoint and "
+                "load it into a new model."
+            )
+    model.options = replace(model.options, keep_gradients_sharded=options.keep_gradients_sharded)
+
+
+def _picks(root: nn.Module, options: ShardingOptions, name: str) -> list[nn.Module] | None:
+    policy = getattr(options, name)
+    return None if policy is None else apply_policy(name, policy, root)
+
+
+def _recompute_in_backward(module: nn.Module) -> None:
+    """In place, where a wrapper would change the parameters' names."""
+    vars(module)["forward"] = functools.update_wrapper(
+        functools.partial(_checkpointed, module, module.forward), module.forward
+    )
+
+
+def _checkpointed(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    return checkpoint(functools.partial(_run_once_for_buffers, module, forward, **kwargs), *args, use_reentrant=False)
+
+
+def _run_once_for_buffers(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """The recomputation must not count a batch into the running statistics again."""
+    if torch.compiler.is_compiling() or not torch_compat.in_backward():
+        return forward(*args, **kwargs)
+    with contextlib.ExitStack() as stack:
+        for layer in module.modules():
+            for name, buffer in layer.named_buffers(recurse=False) if isinstance(layer, torch_compat.BatchNorm) else ():
+                stack.callback(setattr, layer, name, buffer)
+                setattr(layer, name, buffer.clone())
+        return forward(*args, **kwargs)

@@ -1,0 +1,114 @@
+"""Who shards with whom, who holds the same shards, and on which device."""
+
+import os
+import socket
+import warnings
+from collections.abc import Collection
+from dataclasses import replace
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from lightning_lockstep.comm.backend import carries
+from lightning_lockstep.context import Mesh, ParallelContext
+from lightning_lockstep.sharding.setup.options import ShardingOptions
+
+
+def with_mesh(context: ParallelContext, options: ShardingOptions, ranks_per_node: int | None = None) -> ParallelContext:
+    """Every rank calls it. Groups that are made here get the run's timeout."""
+    device = context.device
+    given = options.device_mesh
+    if isinstance(given, DeviceMesh):
+        if given.device_type != device.type:
+            raise ValueError(f"device_mesh is on {given.device_type}, but the model is to run on {device}.")
+        layout = given.mesh.view(-1, given.shape[-1])
+        check_shape(tuple(layout.shape), dist.get_world_size())
+        shard_group, replica_group = given.get_group(given.ndim - 1), given.get_group(0)
+    else:
+        shape = mesh_shape(options, dist.get_world_size(), ranks_per_node or _ranks_per_node(context, options))
+        layout = torch.arange(dist.get_world_size(), device="cpu").view(shape)
+        shard_group = _my_group(context, layout)
+        replica_group = _my_group(context, layout.T) if len(layout) > 1 else shard_group
+    shards = DeviceMesh.from_group(shard_group, device.type, mesh_dim_names=("shard",))
+    if len(layout) == 1:
+        return replace(context, mesh=Mesh(shards, None, shards))
+    groups, names = [replica_group, shard_group], ("replicate", "shard")
+    whole = DeviceMesh.from_group(groups, device.type, layout, mesh_dim_names=names)
+    return replace(context, mesh=Mesh(shards, replica_group, whole))
+
+
+def mesh_shape(options: ShardingOptions, world_size: int, ranks_per_node: int) -> tuple[int, int]:
+    """The numbers of replicas and of shards."""
+    if options.device_mesh is not None:
+        given = options.device_mesh
+        replicas, shards = (1, *(given.shape if isinstance(given, DeviceMesh) else given))[-2:]
+    else:
+        shards = ranks_per_node if options.is_hybrid else 1 if options.mode.name == "NO_SHARD" else world_size
+        replicas = world_size // shards
+    check_shape((replicas, shards), world_size)
+    return replicas, shards
+
+
+def check_shape(shape: tuple[int, ...], world_size: int) -> None:
+    if shape[0] * shape[1] != world_size:
+        fitting = [(world_size // shards, shards) for shards in range(1, world_size + 1) if world_size % shards == 0]
+        raise ValueError(
+            f"A device_mesh of {shape[0]} replicas by {shape[1]} shards needs {shape[0] * shape[1]} ranks, but there "
+            f"are {world_size}. Pass one of device_mesh={', '.join(map(str, fitting))}."
+        )
+
+
+def _ranks_per_node(context: ParallelContext, options: ShardingOptions) -> int:
+    if not options.is_hybrid or options.device_mesh is not None:
+        return dist.get_world_size()
+    nodes = context.control.sync("counting the nodes", (socket.gethostname(), os.environ.get("GROUP_RANK")))
+    return nodes.count(nodes[0])
+
+
+def _my_group(context: ParallelContext, rows: torch.Tensor) -> dist.ProcessGroup:
+    world, made = context.world, context.job.subgroups
+    if len(rows) == 1:
+        return world.process_group
+    key = (str(rows.tolist()), world.timeout)
+    if key not in made:
+        made[key], _ = dist.new_subgroups_by_enumeration(rows.tolist(), timeout=world.timeout)
+    return made[key]
+
+
+def choose_device(
+    device_id: int | str | torch.device | None, module_devices: Collection[torch.device], backend: str, rank: int
+) -> torch.device:
+    """Where a module will compute, given where its tensors are now."""
+    on_accelerator = sorted((d for d in module_devices if d.type not in ("cpu", "meta")), key=str)
+    if device_id is None:
+        device = on_accelerator[0] if on_accelerator else torch.device("cpu")
+    elif not isinstance(device_id, int):
+        device = torch.device(device_id)
+    elif (accelerator := torch.accelerator.current_accelerator(check_available=True)) is not None:
+        device = torch.device(accelerator.type, device_id)
+    else:
+        raise ValueError(f"device_id={device_id} is a GPU's index, and rank {rank} sees no GPU. Leave it out for CPU.")
+    if device.type == "cpu":
+        if not carries(backend, device):
+            raise ValueError(
+                f"The module is on CPU, but the {backend} backend cannot carry CPU tensors. "
+                "Pass device_id to move it to this rank's GPU."
+            )
+        if device_id is None and torch.accelerator.is_available():
+            warnings.warn("The module is on CPU and stays there. Pass device_id to train it on a GPU.", stacklevel=4)
+        device = torch.device("cpu")
+    elif device.index is None:
+        device = torch.device(device.type, torch.get_device_module(device).current_device())
+        warnings.warn(
+            f"device_id={device_id!r} has no index, so rank {rank} uses its current device, {device}. "
+            "Pass an index, or set the current device first.",
+            stacklevel=4,
+        )
+    for other in on_accelerator:
+        if other != device:
+            raise ValueError(
+                f"On rank {rank} the module is on {other}, but it is to run on {device}. "
+                "Leave the module on CPU, or make device_id and the module agree."
+            )
+    return device

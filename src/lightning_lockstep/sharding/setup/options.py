@@ -1,0 +1,168 @@
+"""How a module is to be sharded. The options check themselves, so that a mistake shows before any rank starts."""
+
+import difflib
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import (
+    BackwardPrefetch,
+    CPUOffload,
+    CPUOffloadPolicy,
+    MixedPrecision,
+    MixedPrecisionPolicy,
+    OffloadPolicy,
+    ShardingStrategy,
+)
+
+from lightning_lockstep.sharding.setup.policies import Policy, checked_policy
+
+_KEEPS_GATHERED = (ShardingStrategy.SHARD_GRAD_OP, ShardingStrategy.NO_SHARD, ShardingStrategy["_HYBRID_SHARD_ZERO2"])
+
+
+@dataclass(frozen=True)
+class ShardingOptions:
+    """docs/options.md describes each field."""
+
+    sharding_strategy: str | ShardingStrategy = "FULL_SHARD"
+    auto_wrap_policy: Policy | None = None
+    activation_checkpointing_policy: Policy | None = None
+    mixed_precision: MixedPrecision | MixedPrecisionPolicy | str | None = None
+    cpu_offload: bool | CPUOffload | OffloadPolicy | None = None
+    device_mesh: tuple[int, ...] | DeviceMesh | None = None
+    device_id: int | str | torch.device | None = None
+    ignored_modules: Iterable[nn.Module | str] | str | None = None
+    ignored_states: Iterable[nn.Module | nn.Parameter | str] | None = None
+    param_init_fn: Callable[[nn.Module], None] | None = None
+    sync_module_states: bool = True
+    keep_gradients_sharded: bool = False
+    forward_prefetch: bool | None = None
+    backward_prefetch: BackwardPrefetch | str | None = "BACKWARD_PRE"
+    # FSDP2 always does what these two asked FSDP1 for.
+    use_orig_params: bool = True
+    limit_all_gathers: bool = True
+
+    def __post_init__(self) -> None:
+        for name in ("auto_wrap_policy", "activation_checkpointing_policy"):
+            object.__setattr__(self, name, checked_policy(name, getattr(self, name)))
+        if isinstance(self.mixed_precision, Mapping):
+            object.__setattr__(self, "mixed_precision", _mixed_precision_from(self.mixed_precision))
+        for name in ("ignored_modules", "ignored_states"):
+            if (value := getattr(self, name)) is not None and not isinstance(value, str):
+                object.__setattr__(self, name, tuple(value))  # it may be a generator
+        self._check_mesh(self.mode)
+        self._check_mixed_precision()
+        if not isinstance(self.cpu_offload, bool | CPUOffload | OffloadPolicy | None):
+            raise TypeError(f"cpu_offload must be a bool or one of torch's offload objects, not {self.cpu_offload!r}.")
+        if self.backward_prefetch not in (None, BackwardPrefetch.BACKWARD_PRE, "BACKWARD_PRE"):
+            raise ValueError(
+                f"backward_prefetch={self.backward_prefetch!r} is not supported: FSDP2 fetches the next unit before a "
+                "unit's backward pass, or not at all. Pass 'BACKWARD_PRE' or None."
+            )
+
+    @classmethod
+    def from_arguments(cls, arguments: Mapping[str, Any], also_known: Collection[str] = ()) -> "ShardingOptions":
+        if "process_group" in arguments:
+            raise TypeError("FSDP2 takes no process_group. Pass device_mesh=(replicas, shards) or a DeviceMesh.")
+        refuse_unknown(arguments, [*(field.name for field in fields(cls)), *also_known])
+        return cls(**arguments)
+
+    @property
+    def mode(self) -> ShardingStrategy:
+        given = self.sharding_strategy
+        if isinstance(given, ShardingStrategy):
+            return given
+        if not isinstance(given, str) or given.upper() not in ShardingStrategy.__members__:
+            names = ", ".join(name for name in ShardingStrategy.__members__ if not name.startswith("_"))
+            raise ValueError(f"sharding_strategy={given!r} is unknown. Choose one of {names}.")
+        return ShardingStrategy[given.upper()]
+
+    @property
+    def is_hybrid(self) -> bool:
+        return "HYBRID" in self.mode.name
+
+    @property
+    def reshards_after_forward(self) -> bool:
+        return self.mode not in _KEEPS_GATHERED
+
+    @property
+    def offloads(self) -> bool:
+        given = self.cpu_offload
+        return given is True or isinstance(given, CPUOffloadPolicy) or getattr(given, "offload_params", False)
+
+    def offload_policy(self, device: torch.device) -> OffloadPolicy:
+        if not self.offloads:
+            return OffloadPolicy()
+        # Pinning needs an accelerator.
+        return CPUOffloadPolicy(pin_memory=device.type != "cpu" and getattr(self.cpu_offload, "pin_memory", True))
+
+    def ignored_parameters(self, root: nn.Module) -> set[nn.Parameter]:
+        """Each entry is a module, a parameter, or a regular expression that matches whole names."""
+        modules = [self.ignored_modules] if isinstance(self.ignored_modules, str) else self.ignored_modules
+        named: list[tuple[str, nn.Module | nn.Parameter]] = [*root.named_modules(), *root.named_parameters()]
+        ignored: set[nn.Parameter] = set()
+        for entry in (*(modules or ()), *(self.ignored_states or ())):
+            found = [
+                item for name, item in named if (re.fullmatch(entry, name) if isinstance(entry, str) else item is entry)
+            ]
+            if not found:
+                what = repr(entry) if isinstance(entry, str) else f"a {type(entry).__name__}"
+                raise ValueError(
+                    f"ignored_modules or ignored_states lists {what}, which is not in the model. "
+                    "List the model's own modules or parameters, or their names."
+                )
+            for item in found:
+                ignored.update(item.parameters() if isinstance(item, nn.Module) else [item])
+        return ignored
+
+    def _check_mesh(self, mode: ShardingStrategy) -> None:
+        if self.device_mesh is None:
+            return
+        shape = self.device_mesh.shape if isinstance(self.device_mesh, DeviceMesh) else self.device_mesh
+        is_shape = isinstance(shape, tuple | list) and all(isinstance(size, int) and size > 0 for size in shape)
+        if not is_shape or len(shape) not in (1, 2):
+            raise ValueError(f"device_mesh={self.device_mesh!r} must be (replicas, shards), or a DeviceMesh like that.")
+        replicas, shards = (1, *shape)[-2:]
+        fits = len(shape) == 2 if self.is_hybrid else (shards if mode.name == "NO_SHARD" else replicas) == 1
+        if not fits:
+            raise ValueError(
+                f"device_mesh={tuple(shape)} does not fit {mode.name}. Pass sharding_strategy='HYBRID_SHARD' with "
+                "device_mesh=(replicas, shards), or leave the mesh out."
+            )
+
+    def _check_mixed_precision(self) -> None:
+        given = self.mixed_precision
+        if not isinstance(given, MixedPrecision | MixedPrecisionPolicy | None) and given != "autocast":
+            raise ValueError(
+                f"mixed_precision={given!r} must be torch's MixedPrecision or MixedPrecisionPolicy, or 'autocast'. "
+                "For plain mixed precision, pass precision='bf16-mixed' to the Trainer or Fabric."
+            )
+        if getattr(given, "keep_low_precision_grads", False):
+            raise ValueError(
+                "keep_low_precision_grads=True is not supported: FSDP2 keeps gradients in their parameter's dtype. "
+                "Leave it out, or train with precision='bf16-true'."
+            )
+
+
+def _mixed_precision_from(settings: Mapping[str, Any]) -> MixedPrecision:
+    """For configuration files, which can name a dtype but not hold one."""
+    refuse_unknown(settings, [field.name for field in fields(MixedPrecision) if not field.name.startswith("_")])
+    arguments = dict(settings)
+    for name, value in settings.items():
+        if name.endswith("_dtype") and isinstance(value, str):
+            arguments[name] = getattr(torch, value.removeprefix("torch."), None)
+            if not isinstance(arguments[name], torch.dtype):
+                raise ValueError(f"mixed_precision has {name}={value!r}. Name a dtype of torch, such as 'bfloat16'.")
+    return MixedPrecision(**arguments)
+
+
+def refuse_unknown(given: Iterable[str], known: Collection[str]) -> None:
+    for name in given:
+        if name not in known:
+            close = difflib.get_close_matches(name, known, n=1)
+            fix = f"Did you mean {close[0]!r}?" if close else f"The options are: {', '.join(sorted(known))}."
+            raise TypeError(f"There is no option {name!r}. {fix}")

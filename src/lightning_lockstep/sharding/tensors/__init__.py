@@ -1,0 +1,1 @@
+"""Shards that behave as whole tensors when code uses them outside their unit."""

@@ -1,0 +1,43 @@
+"""torch's list operations (`_foreach_*`, `_fused_*`), which DTensor takes only if all their tensors are sharded."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from lightning_lockstep.sharding.tensors.layout import like, own_part
+
+
+def call_by_kind(
+    func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], gather: Callable[[DTensor], Tensor]
+) -> Any:
+    """One call for the positions whose first tensor is sharded, and one for the rest. The operands follow suit."""
+    firsts = next(value for value in (*args, *kwargs.values()) if _is_tensor_list(value))
+
+    def call(positions: list[int]) -> Any:
+        def pick(value: Any) -> Any:
+            if isinstance(value, list | tuple) and len(value) == len(firsts):
+                return [_laid_out_like(firsts[position], value[position], gather) for position in positions]
+            return value[positions] if isinstance(value, Tensor) and value.shape == (len(firsts),) else value
+
+        return func(*map(pick, args), **{name: pick(value) for name, value in kwargs.items()})
+
+    results: dict[int, Tensor] = {}
+    for is_sharded in (True, False):
+        if positions := [position for position, first in enumerate(firsts) if isinstance(first, DTensor) == is_sharded]:
+            results.update(zip(positions, call(positions) or (), strict=False))  # a fused step returns nothing
+    return tuple(results[position] for position in range(len(firsts))) if results else None
+
+
+def _is_tensor_list(value: Any) -> bool:
+    return isinstance(value, list | tuple) and len(value) > 0 and isinstance(value[0], Tensor)
+
+
+def _laid_out_like(first: Tensor, operand: Any, gather: Callable[[DTensor], Tensor]) -> Any:
+    if not isinstance(operand, Tensor) or isinstance(operand, DTensor) == isinstance(first, DTensor):
+        return operand
+    if isinstance(operand, DTensor):
+        return gather(operand).to(first.device)
+    assert isinstance(first, DTensor)
+    return like(first, own_part(first, operand.expand(first.shape)).to(first.device)) if operand.ndim else operand
