@@ -1,4 +1,4 @@
-"""Race our strategies against their peers, and print each figure beside its limit.
+"""Time our strategies against their peers, and print each figure beside its limit.
 
 The exit code is 1 if a contestant failed. A missed limit is only reported.
 """
@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 
 from benchmarks import report
-from benchmarks.race import race
+from benchmarks.runner import run_in_turns
 from benchmarks.suites import SUITES
 
 
@@ -50,7 +50,7 @@ def main(arguments=None):
 
 def run(suite, accelerator):
     start = time.monotonic()
-    results = race(suite.contestants, suite.laps, suite.warm_up, accelerator, suite.fresh)
+    results = run_in_turns(suite.contestants, suite.laps, suite.warm_up, accelerator, suite.fresh)
     readings = [figure.read(results) for figure in suite.figures if set(figure.contestants) <= results.keys()]
     return report.Outcome(suite.title, results, readings, time.monotonic() - start)
 

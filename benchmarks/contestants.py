@@ -1,4 +1,4 @@
-"""The ways to train a work: ours, the floor and the peers. Each is a function of a `Seat`, run on every rank."""
+"""The ways to train a work: ours, the floor and the peers. Each is a function of a `Worker`, run on every rank."""
 
 import importlib.util
 import os
@@ -20,21 +20,21 @@ from examples.gpt import Block, LanguageModel, next_token_loss
 class _TakeTurns(L.Callback):
     """Pauses at one point of the loop, so that a turn holds all that the Trainer does for a step."""
 
-    def __init__(self, seat):
-        self.seat = seat
+    def __init__(self, worker):
+        self.worker = worker
 
     def on_train_batch_start(self, trainer, *_):
-        self.seat.before_step(getattr(trainer.strategy, "comm_stats", None))
+        self.worker.before_step(getattr(trainer.strategy, "comm_stats", None))
 
     def on_train_batch_end(self, trainer, module, outputs, *_):
-        self.seat.loss = outputs["loss"]
+        self.worker.loss = outputs["loss"]
 
 
-def _fit(seat, model=None, **placement):
+def _fit(worker, model=None, **placement):
     trainer = L.Trainer(
-        **{"devices": seat.ranks // seat.hosts, "num_nodes": seat.hosts, **placement},
-        accelerator=seat.device.type,
-        callbacks=_TakeTurns(seat),
+        **{"devices": worker.ranks // worker.hosts, "num_nodes": worker.hosts, **placement},
+        accelerator=worker.device.type,
+        callbacks=_TakeTurns(worker),
         max_epochs=1,
         limit_val_batches=0,
         use_distributed_sampler=False,
@@ -43,36 +43,37 @@ def _fit(seat, model=None, **placement):
         enable_progress_bar=False,
         enable_model_summary=False,
     )
-    trainer.fit(model or seat.work.model(), seat.loader())
+    trainer.fit(model or worker.work.model(), worker.loader())
 
 
-def _floor(seat):
-    for name in seat.cluster_environment():
+def _floor(worker):
+    for name in worker.cluster_environment():
         del os.environ[name]
-    _fit(seat, devices=1 if seat.device.type == "cpu" else [seat.device.index], num_nodes=1)
+    _fit(worker, devices=1 if worker.device.type == "cpu" else [worker.device.index], num_nodes=1)
 
 
-def _ddp(seat, guarded=True, **options):
-    _fit(seat, strategy=lockstep.DDPStrategy(**options, **_safeguards(guarded)))
+def _ddp(worker, guarded=True, **options):
+    _fit(worker, strategy=lockstep.DDPStrategy(**options, **_our_options(worker, guarded)))
 
 
-def _fsdp(seat, guarded=True, **options):
-    _fit(seat, strategy=lockstep.FSDPStrategy(**options, **_safeguards(guarded)))
+def _fsdp(worker, guarded=True, **options):
+    _fit(worker, strategy=lockstep.FSDPStrategy(**options, **_our_options(worker, guarded)))
 
 
-def _safeguards(guarded):
-    return {} if guarded else {"safeguards": lockstep.Safeguards.off()}
+def _our_options(worker, guarded):
+    safeguards = lockstep.Safeguards() if guarded else lockstep.Safeguards.off()
+    return {"safeguards": safeguards, "process_group_backend": worker.backend, "shared_memory": not worker.backend}
 
 
-def _powersgd(seat, train, **options):
-    train(seat, compression=lockstep.PowerSGD(rank=4, warmup_steps=0), **options)
+def _powersgd(worker, train, **options):
+    train(worker, compression=lockstep.PowerSGD(rank=4, warmup_steps=0), **options)
 
 
-def _lightning_ddp(seat, **options):
-    _fit(seat, strategy=DDPStrategy(**options))
+def _lightning_ddp(worker, **options):
+    _fit(worker, strategy=DDPStrategy(process_group_backend=worker.backend, **options))
 
 
-def _lightning_fsdp2(seat, reshard=True):
+def _lightning_fsdp2(worker, reshard=True):
     class Sharded(LanguageModel):
         def configure_model(self):
             mesh = self.device_mesh["data_parallel"]
@@ -80,23 +81,25 @@ def _lightning_fsdp2(seat, reshard=True):
                 fully_shard(block, mesh=mesh, reshard_after_forward=reshard)
             fully_shard(self.gpt, mesh=mesh)
 
-    strategy = ModelParallelStrategy(data_parallel_size=seat.ranks, tensor_parallel_size=1)
-    _fit(seat, Sharded(*seat.work.model.args, **seat.work.model.keywords), strategy=strategy)
+    strategy = ModelParallelStrategy(
+        data_parallel_size=worker.ranks, tensor_parallel_size=1, process_group_backend=worker.backend
+    )
+    _fit(worker, Sharded(*worker.work.model.args, **worker.work.model.keywords), strategy=strategy)
 
 
-def _plain_loop(seat, model, update):
+def _plain_loop(worker, model, update):
     """For the peers that Lightning refuses to run on CPU. It spares them the Trainer's overhead."""
-    for batch in seat.loader():
-        seat.before_step()
-        loss = next_token_loss(model, [tensor.to(seat.device) for tensor in batch])
+    for batch in worker.loader():
+        worker.before_step()
+        loss = next_token_loss(model, [tensor.to(worker.device) for tensor in batch])
         update(loss)
-        seat.loss = loss.detach()
+        worker.loss = loss.detach()
 
 
-def _fsdp1(seat):
-    dist.init_process_group(dist.get_default_backend_for_device(seat.device))
+def _fsdp1(worker):
+    dist.init_process_group(dist.get_default_backend_for_device(worker.device))
     model = FullyShardedDataParallel(
-        seat.work.model().gpt, auto_wrap_policy=ModuleWrapPolicy({Block}), device_id=seat.device
+        worker.work.model().gpt, auto_wrap_policy=ModuleWrapPolicy({Block}), device_id=worker.device
     )
     optimizer = torch.optim.AdamW(model.parameters())
 
@@ -105,30 +108,30 @@ def _fsdp1(seat):
         optimizer.step()
         optimizer.zero_grad()
 
-    _plain_loop(seat, model, update)
+    _plain_loop(worker, model, update)
 
 
-def _deepspeed(seat, stage):
-    os.environ.update(DS_ACCELERATOR=seat.device.type, LOCAL_SIZE=str(seat.ranks // seat.hosts))
+def _deepspeed(worker, stage):
+    os.environ.update(DS_ACCELERATOR=worker.device.type, LOCAL_SIZE=str(worker.ranks // worker.hosts))
     import deepspeed
 
-    model = seat.work.model().gpt
+    model = worker.work.model().gpt
     config = {
-        "train_micro_batch_size_per_gpu": seat.work.batch,
+        "train_micro_batch_size_per_gpu": worker.work.batch,
         "zero_optimization": {"stage": stage},
         "gradient_clipping": 0.0,  # on by default, and nobody else pays for it
     }
     engine, *_ = deepspeed.initialize(model=model, optimizer=torch.optim.AdamW(model.parameters()), config=config)
     # DeepSpeed never removes its shared memory. Once every rank has mapped it, the name can go.
     dist.barrier()
-    for segment in Path("/dev/shm").glob(f"deepspeed_allreduce_buffer_*_{seat.port}_{seat.rank}"):
+    for segment in Path("/dev/shm").glob(f"deepspeed_allreduce_buffer_*_{worker.port}_{worker.rank}"):
         segment.unlink()
 
     def update(loss):
         engine.backward(loss)
         engine.step()
 
-    _plain_loop(seat, engine, update)
+    _plain_loop(worker, engine, update)
 
 
 METHODS = {

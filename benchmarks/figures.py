@@ -56,6 +56,10 @@ def extra_milliseconds(name, peer, limit=None):
     return Figure(f"{name} - {peer}, ms a step", (name, peer), difference, limit)
 
 
+def rounds(name, limit=None):
+    return Figure(f"{name}, rounds between the hosts per step", (name,), lap_by_lap(lambda turn: turn.rounds), limit)
+
+
 def bytes_ratio(name, peer, limit=None):
     ratio = lap_by_lap(lambda a, b: a.link_bytes / b.link_bytes)
     return Figure(f"{name} / {peer}, bytes on the link", (name, peer), ratio, limit)

@@ -2,7 +2,7 @@
 
     python -m benchmarks.quality [--only losses | times | plot]
 
-Losses do not depend on the link, so they are trained on one host. Step times come from a race across the 1 Gbit/s link,
+Losses do not depend on the link, so they are trained on one host. Step times come from turns across the 1 Gbit/s link,
 and the time axis is their sum over the steps. The figures gather in a JSON file, so that the parts can run apart.
 """
 
@@ -22,7 +22,7 @@ from torch.utils.data import DataLoader, Subset
 
 import lightning_lockstep as lockstep
 from benchmarks.contestants import METHODS
-from benchmarks.race import Contestant, race
+from benchmarks.runner import Contestant, run_in_turns
 from benchmarks.works import REFERENCE
 from examples.gpt import Corpus, LanguageModel, read_text
 
@@ -90,7 +90,7 @@ def step_seconds(laps):
     """Each variant's median step after its warm-up. Empty where there can be no link."""
     work = replace(REFERENCE, model=LanguageModel, batch=BATCH, steps_per_turn=WARMUP)
     METHODS.update({name: partial(METHODS["ddp"], **options(0)) for name, (options, _) in VARIANTS.items()})
-    results = race({name: Contestant(name, work, RANKS, hosts=RANKS) for name in VARIANTS}, laps)
+    results = run_in_turns({name: Contestant(name, work, RANKS, hosts=RANKS) for name in VARIANTS}, laps)
     for name, result in results.items():
         if result.status == "skipped":
             print(f"No step times: {result.reason}")

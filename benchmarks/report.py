@@ -10,7 +10,7 @@ import lightning as L
 import torch
 
 from benchmarks.figures import Reading, step_ratio
-from benchmarks.race import Result
+from benchmarks.runner import Result
 from lightning_lockstep.comm.transport import usable_cores
 
 PEERS = ("lightning", "fsdp1", "zero")

@@ -1,4 +1,4 @@
-"""Who races whom, for how long, and the limits that we hold ourselves to on CPU."""
+"""Who is compared with whom, for how long, and the limits that we hold ourselves to on CPU."""
 
 from dataclasses import dataclass
 
@@ -11,11 +11,12 @@ from benchmarks.figures import (
     memory_over_estimate,
     memory_over_share,
     outlives,
+    rounds,
     step_over_link_time,
     step_ratio,
 )
-from benchmarks.race import Contestant
-from benchmarks.works import COMPUTE_HEAVY, MLP, NARROW, TENFOLD, WIDE
+from benchmarks.runner import Contestant
+from benchmarks.works import COMPUTE_HEAVY, HOST_BOUND, MLP, NARROW, TENFOLD, WIDE
 
 OURS = ("ddp", "full-shard")
 
@@ -104,6 +105,18 @@ SUITES = {
         [step_ratio("ddp", "lightning-ddp"), step_ratio("full-shard", "lightning-fsdp2")],
         laps=15,
         warm_up=1,
+    ),
+    "host-bound": Suite(
+        "32 blocks of width 16 on torch's own collectives: the host's work, which a fast GPU would wait for",
+        enter(*OURS, *_UNGUARDED, "lightning-ddp", "lightning-fsdp2", work=HOST_BOUND, native=True),
+        [
+            step_ratio("full-shard", "lightning-fsdp2", 0.95),
+            step_ratio("ddp", "lightning-ddp", 1.02),
+            *(step_ratio(method, f"{method}-unguarded") for method in OURS),
+            *(rounds(method, 3) for method in OURS),
+        ],
+        laps=80,
+        warm_up=6,  # until the ranks have learned the order of their calls
     ),
     "mlp": Suite(
         "An MLP of 100k parameters that logs three synced metrics a step",

@@ -74,6 +74,7 @@ def gpt(blocks, width):
 REFERENCE = gpt(8, 512)
 COMPUTE_HEAVY = replace(REFERENCE, batch=16)
 NARROW = gpt(8, 16)
+HOST_BOUND = gpt(32, 16)
 WIDE = gpt(12, 1024)
 TENFOLD = gpt(20, 1024)
 MLP = Work(Classifier, _noise, batch=32, steps_per_turn=10)

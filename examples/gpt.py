@@ -1,7 +1,6 @@
 """A small GPT over bytes, and its data. Nothing here knows how many devices will train it."""
 
 import unicodedata
-import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -111,34 +110,13 @@ class Corpus:
 
 
 def read_text(path=None, encoding=None):
-    """A file's text, the same however it was saved. Without a path, Python's language reference."""
+    """A file's text, UTF-8 unless `encoding` says otherwise. Without a path, Python's language reference."""
     if path is None:
         return "\n".join(topics.values())
-    data = Path(path).read_bytes()
-    encoding = encoding or _encoding_of(data, path)
     try:
-        text = data.decode(encoding)
+        text = Path(path).read_text(encoding or "utf-8")
     except UnicodeError as error:
-        raise ValueError(f"{path} is not {encoding} text ({error}). Name its encoding with --encoding.") from None
+        raise ValueError(f"{path} is not {encoding or 'UTF-8'} text ({error}). Name its --encoding.") from None
     if "\0" in text:
         raise ValueError(f"{path} holds NUL characters: it is damaged, not text, or needs another --encoding.")
-    text = text.lstrip("\ufeff").removesuffix("\x1a")  # the byte-order mark, and the end mark of DOS
-    return unicodedata.normalize("NFC", "".join(f"{line}\n" for line in text.splitlines()))
-
-
-def _encoding_of(data, path):
-    # UTF-32's little-endian mark begins with UTF-16's.
-    wide = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")
-    for encoding in ("utf-8", *wide):
-        if data.startswith("\ufeff".encode(encoding)):
-            return encoding
-    if data.count(0) > len(data) / 200:
-        # Zero bytes everywhere, but no mark: only the right wide encoding finds spaces and line ends.
-        readings = {encoding: data[:65536].decode(encoding, "ignore") for encoding in wide}
-        return max(wide, key=lambda encoding: sum(map(readings[encoding].count, " \r\n")))
-    try:
-        data.decode()
-    except UnicodeDecodeError:
-        warnings.warn(f"{path} is not UTF-8, so it is read as cp1252. If that is wrong, pass --encoding.", stacklevel=3)
-        return "cp1252"
-    return "utf-8"
+    return unicodedata.normalize("NFC", text.removeprefix("\ufeff"))

@@ -50,7 +50,7 @@ def parse():
     parser.add_argument("--devices", type=int, default=2, metavar="N")
     parser.add_argument("--accelerator", default="cpu", help="any of Lightning's, such as cuda")
     parser.add_argument("--data", metavar="FILE", help="default: Python's language reference")
-    parser.add_argument("--encoding", help="of the file; UTF-8, UTF-16 and UTF-32 are recognised without it")
+    parser.add_argument("--encoding", help="of the file, such as utf-16 or cp1252 (default: utf-8)")
     parser.add_argument("--steps", type=int, default=500)
     parser.add_argument("--batch", type=int, default=24, help="sequences a step, on all devices together")
     parser.add_argument("--prompt", default="The ", help="how the sample begins")

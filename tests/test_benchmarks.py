@@ -14,7 +14,7 @@ import torch
 from benchmarks import __main__ as command
 from benchmarks import figures
 from benchmarks.contestants import METHODS, why_unavailable
-from benchmarks.race import Contestant, Result, Turn, race
+from benchmarks.runner import Contestant, Result, Turn, run_in_turns
 from benchmarks.suites import SUITES, Suite, enter
 from benchmarks.works import MLP, REFERENCE, TENFOLD, gpt
 from tests.support.ranks import run_ranks
@@ -25,7 +25,14 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
 
 def result(*seconds, ranks=2, status="finished", **measured):
-    fields = {"loss": 0, "link_bytes": None, "counted_bytes": None, "peak_memory": None, "idle_cpu": 0} | measured
+    fields = {
+        "loss": 0,
+        "link_bytes": None,
+        "counted_bytes": None,
+        "rounds": None,
+        "peak_memory": None,
+        "idle_cpu": 0,
+    } | measured
     return Result(ranks, state_bytes=1000, status=status, turns=[Turn(1, value, **fields) for value in seconds])
 
 
@@ -74,7 +81,7 @@ def test_the_other_formulas():
 def test_contestants_do_the_same_work():
     methods = [name for name in METHODS if not name.startswith("zero") and not name.endswith(("fp16", "powersgd"))]
     contestants = enter(*methods, work=TINY) | {"one process": Contestant("floor", replace(TINY, batch=4), ranks=1)}
-    results = race(contestants, 2)
+    results = run_in_turns(contestants, 2)
     assert {name: result.reason for name, result in results.items() if result.status != "finished"} == {}
     losses = {name: [turn.loss for turn in result.turns] for name, result in results.items()}
     expected = pytest.approx(losses["one process"], abs=1e-5)
@@ -84,26 +91,26 @@ def test_contestants_do_the_same_work():
 @pytest.mark.slow
 @pytest.mark.skipif(bool(why_unavailable("zero-2")), reason=str(why_unavailable("zero-2")))
 def test_deepspeed_does_the_same_work():
-    results = race(enter("lightning-ddp", "zero-2", "zero-3", work=TINY), 1)
+    results = run_in_turns(enter("lightning-ddp", "zero-2", "zero-3", work=TINY), 1)
     expected, *others = (result.turns[0].loss for result in results.values())
     assert others == pytest.approx([expected] * 2, abs=1e-5)
 
 
 def test_contestants_take_turns_and_a_broken_one_drops_out(monkeypatch, tmp_path):
-    def nap(seat):
-        seat.loss = 0
+    def nap(worker):
+        worker.loss = 0
         for step in range(99):
-            seat.before_step()
-            if seat.method == "broken" and (seat.rank, step) == (1, 3):
+            worker.before_step()
+            if worker.method == "broken" and (worker.rank, step) == (1, 3):
                 raise ValueError("a flat tyre")
             start = time.monotonic()
-            time.sleep(0.01 * (1 + seat.rank))
+            time.sleep(0.01 * (1 + worker.rank))
             with open(tmp_path / "steps", "a") as steps:
-                print(start, time.monotonic(), seat.method, file=steps)
+                print(start, time.monotonic(), worker.method, file=steps)
 
     for name in ("steady", "retiring", "broken"):
         monkeypatch.setitem(METHODS, name, nap)
-    results = race(enter("steady", "broken", work=TINY) | enter("retiring", work=TINY, laps=2), laps=4)
+    results = run_in_turns(enter("steady", "broken", work=TINY) | enter("retiring", work=TINY, laps=2), laps=4)
     assert multiprocessing.active_children() == []
     assert {name: len(result.turns) for name, result in results.items()} == {"steady": 4, "broken": 1, "retiring": 2}
     assert [result.status for result in results.values()] == ["finished", "failed", "finished"]
@@ -115,15 +122,17 @@ def test_contestants_take_turns_and_a_broken_one_drops_out(monkeypatch, tmp_path
 
 @linux_only
 def test_memory_is_measured_and_capped(monkeypatch):
-    def hoard(seat):
-        seat.loss = 0
+    def hoard(worker):
+        worker.loss = 0
         while True:
-            seat.before_step()
+            worker.before_step()
             torch.ones(200_000_000, dtype=torch.uint8)
 
     monkeypatch.setitem(METHODS, "hoard", hoard)
     caps = {"roomy": 300_000_000, "tight": 100_000_000}
-    results = race({name: Contestant("hoard", TINY, 1, memory_cap=cap) for name, cap in caps.items()}, 1, warm_up=0)
+    results = run_in_turns(
+        {name: Contestant("hoard", TINY, 1, memory_cap=cap) for name, cap in caps.items()}, 1, warm_up=0
+    )
     assert results["roomy"].turns[0].peak_memory == pytest.approx(200e6, rel=0.1)
     assert results["tight"].status == "out of memory"
 
@@ -155,7 +164,7 @@ def test_the_link_counts_bytes_and_can_be_cut(link):
 @pytest.mark.usefixtures("link")
 def test_two_hosts_send_their_gradients_over_the_link():
     work = gpt(blocks=2, width=128)
-    results = race(enter("ddp", "ddp-fp16", "ddp-powersgd", "hybrid-powersgd", work=work, hosts=2), 1)
+    results = run_in_turns(enter("ddp", "ddp-fp16", "ddp-powersgd", "hybrid-powersgd", work=work, hosts=2), 1)
     assert {name: result.reason for name, result in results.items() if result.status != "finished"} == {}
     dense, halved, *low_rank = (result.turns[0] for result in results.values())
     gradient_bytes = work.state_bytes() / 4
@@ -166,7 +175,7 @@ def test_two_hosts_send_their_gradients_over_the_link():
 
 def test_without_a_link_its_contestants_are_skipped_with_the_reason(monkeypatch):
     monkeypatch.setenv("PATH", "")
-    [result] = race(enter("ddp", work=TINY, hosts=2), 1).values()
+    [result] = run_in_turns(enter("ddp", work=TINY, hosts=2), 1).values()
     assert result.status == "skipped"
     assert ("iproute2" if sys.platform == "linux" else "Linux") in result.reason
 

@@ -49,14 +49,15 @@ def test_text_is_the_same_however_it_was_saved(tmp_path, encoding):
     for mark in ("", "\ufeff"):
         for line_end in ("\n", "\r\n", "\r"):
             (tmp_path / "text").write_bytes((mark + TEXT.replace("\n", line_end)).encode(encoding))
-            assert read_text(tmp_path / "text") == TEXT
+            assert read_text(tmp_path / "text", None if encoding == "utf-8" else encoding) == TEXT
 
 
-def test_a_legacy_encoding_is_never_guessed_in_silence(tmp_path):
+def test_an_encoding_is_never_guessed(tmp_path):
     path = tmp_path / "text"
-    path.write_bytes(TEXT.encode("cp1252"))
-    with pytest.warns(UserWarning, match="read as cp1252.*--encoding"):
-        assert read_text(path) == TEXT
+    for text, encoding in [(TEXT, "cp1252"), (TEXT, "utf-16"), ("plain", "utf-16-le")]:
+        path.write_bytes(text.encode(encoding))
+        with pytest.raises(ValueError, match="--encoding"):
+            read_text(path)
     path.write_bytes("こんにちは、世界\n".encode("shift_jis"))
     assert read_text(path, "shift_jis") == "こんにちは、世界\n"
     with pytest.raises(ValueError, match=r"is not ascii text.*--encoding"):
@@ -108,7 +109,7 @@ def test_train_gpt_as_a_user_runs_it_gives_one_devices_loss(tmp_path):
     data, work = tmp_path / "text.txt", tmp_path / "work"
     data.write_text(read_text()[:20_000], encoding="utf-16", newline="\r\n")
     work.mkdir()
-    arguments = ["--data", data, "--steps", "8", "--batch", "8", "--sample", "20"]
+    arguments = ["--data", data, "--encoding", "utf-16", "--steps", "8", "--batch", "8", "--sample", "20"]
     command = [sys.executable, EXAMPLES / "train_gpt.py", "--strategy", "fsdp", "--save", "gpt.ckpt", *arguments]
     sharded = subprocess.run(command, cwd=work, capture_output=True, encoding="utf-8", errors="replace", timeout=120)
     assert sharded.returncode == 0, sharded.stderr

@@ -12,14 +12,15 @@ from typing import Any
 from torch import Tensor
 from tqdm import tqdm  # type: ignore[import-untyped,unused-ignore]
 
-from lightning_lockstep.checkpoint import loading, single_file
-from lightning_lockstep.checkpoint.export import write_safetensors
+from lightning_lockstep.checkpoint import loading
+from lightning_lockstep.checkpoint.files import single_file
+from lightning_lockstep.checkpoint.files.export import write_safetensors
 from lightning_lockstep.checkpoint.format import CheckpointError, Progress
-from lightning_lockstep.checkpoint.location import Location
-from lightning_lockstep.checkpoint.modules import plain_name
 from lightning_lockstep.checkpoint.participants import alone
 from lightning_lockstep.checkpoint.plan import Entry, make_plan
-from lightning_lockstep.checkpoint.staging import recover, replacing
+from lightning_lockstep.checkpoint.state.modules import plain_name
+from lightning_lockstep.checkpoint.storage.location import Location
+from lightning_lockstep.checkpoint.storage.staging import recover, replacing
 from lightning_lockstep.checkpoint.stored import identity
 from lightning_lockstep.checkpoint.tree import dotted, leaves
 

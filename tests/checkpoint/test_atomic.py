@@ -14,10 +14,11 @@ from pathlib import Path
 
 import pytest
 
-from lightning_lockstep.checkpoint import CheckpointError, load_checkpoint, saving, staging, wait_for_saves
+from lightning_lockstep.checkpoint import CheckpointError, load_checkpoint, saving, wait_for_saves
 from lightning_lockstep.checkpoint.loading import open_checkpoint
-from lightning_lockstep.checkpoint.location import Location
 from lightning_lockstep.checkpoint.participants import all_ranks
+from lightning_lockstep.checkpoint.storage import staging
+from lightning_lockstep.checkpoint.storage.location import Location
 from tests.checkpoint.helpers import FORMS, assert_same, save, sharded, version
 from tests.support.ranks import launch, rank, run_ranks
 
@@ -92,7 +93,7 @@ def test_a_kill_at_every_step_of_relinking_and_removing(tmp_path):
 
 def _save_until_killed(path, form, background, victim, delay):
     save(sharded(version(0, rows=20_000)), path, form, background)
-    wait_for_saves()  # the ranks are connected by now: no watch is there to end a rendezvous with a dead one
+    wait_for_saves()  # the ranks are connected by now: no watchdog is there to end a rendezvous with a dead one
     assert rank() or os.listdir(path.parent) == [path.name]
     if rank() == victim:
         threading.Timer(delay, os.kill, (os.getpid(), signal.SIGKILL)).start()

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from lightning_lockstep.checkpoint import load_checkpoint, saving, wait_for_saves
-from lightning_lockstep.checkpoint.background import writer
 from lightning_lockstep.checkpoint.pieces import piece_of
+from lightning_lockstep.checkpoint.storage.background import writer
 from lightning_lockstep.context import ParallelContext
 from tests.checkpoint.helpers import FORMS, assert_same, save, sharded, version
 from tests.support.ranks import launch, run_ranks

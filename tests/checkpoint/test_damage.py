@@ -10,7 +10,8 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 
-from lightning_lockstep.checkpoint import CheckpointError, load_checkpoint, manifest, single_file
+from lightning_lockstep.checkpoint import CheckpointError, load_checkpoint
+from lightning_lockstep.checkpoint.files import manifest, single_file
 from lightning_lockstep.checkpoint.loading import open_checkpoint
 from lightning_lockstep.checkpoint.participants import all_ranks
 from tests.checkpoint.helpers import FORMS, assert_same, save, sharded, version

@@ -17,9 +17,9 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 from lightning_lockstep.checkpoint import CheckpointError, load_checkpoint, saving
 from lightning_lockstep.checkpoint.loading import open_checkpoint
-from lightning_lockstep.checkpoint.location import Location
 from lightning_lockstep.checkpoint.participants import all_ranks, alone
 from lightning_lockstep.checkpoint.pieces import piece_of
+from lightning_lockstep.checkpoint.storage.location import Location
 from lightning_lockstep.checkpoint.stored import copy_into
 from tests.checkpoint.helpers import FORMS, assert_same, save, sharded, version
 from tests.support.ranks import rank, run_ranks

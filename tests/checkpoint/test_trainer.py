@@ -16,7 +16,8 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 from torch.optim.swa_utils import get_ema_avg_fn
 
 import lightning_lockstep as lockstep
-from lightning_lockstep.checkpoint import CheckpointError, saving, single_file
+from lightning_lockstep.checkpoint import CheckpointError, saving
+from lightning_lockstep.checkpoint.files import single_file
 from lightning_lockstep.context import ParallelContext
 from tests.checkpoint.helpers import FORMS, assert_same
 from tests.checkpoint.models import Awkward
@@ -343,7 +344,7 @@ class FailsWhileSaving(Task):
         self.trainer.save_checkpoint("a")
         self.trainer.strategy.barrier()
         time.sleep(0.05)  # lets the other rank out of the barrier
-        ParallelContext.current().world.health.fail("As the watch does, soon after an exception.")
+        ParallelContext.current().world.health.fail("As the watchdog does, soon after an exception.")
         gate.set()
         raise ZeroDivisionError
 

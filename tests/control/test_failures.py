@@ -1,8 +1,6 @@
 """Ranks that go astray, die or stall."""
 
 import inspect
-import math
-import multiprocessing
 import os
 import signal
 import time
@@ -14,51 +12,12 @@ from torch import nn
 
 import lightning_lockstep as lockstep
 from lightning_lockstep.control import watchdog
+from tests.control.faults import across, acting
 from tests.support.platforms import everywhere, on_cpu_and_native
 from tests.support.ranks import launch, rank, run_ranks
 from tests.support.training import Net, Task, batches, fit, make_fabric, make_trainer
 
 both = pytest.mark.parametrize("kind", ["ddp", "fsdp"])
-
-
-@pytest.fixture(autouse=True)
-def impatient_watch(monkeypatch):
-    monkeypatch.setattr(watchdog, "_GRACE_SECONDS", 0.3)
-    monkeypatch.setattr(watchdog, "_KILL_SECONDS", 2.0)
-
-
-class Fault:
-    """The moment at which a rank went wrong."""
-
-    def __init__(self):
-        self._time = multiprocessing.Value("d", math.nan, lock=False)
-
-    def happens(self):
-        self._time.value = time.monotonic()
-
-    def kills(self, task):
-        self.happens()
-        os.kill(os.getpid(), signal.SIGKILL)
-
-    def assert_ended_in_time(self, outcomes, seconds=10):
-        assert all(outcome.exit_code != 0 for outcome in outcomes)
-        assert all(0 < outcome.ended - self._time.value < seconds for outcome in outcomes)
-
-
-@pytest.fixture
-def fault():
-    return Fault()
-
-
-def acting(action, on_rank=1):
-    """A task in which one rank does something at the end of the second batch."""
-
-    class Acting(Task):
-        def on_train_batch_end(self, outputs, batch, batch_idx):
-            if (rank(), batch_idx) == (on_rank, 1):
-                action(self)
-
-    return Acting
 
 
 LONELY_CALLS = {
@@ -200,13 +159,6 @@ def test_the_timeout_ends_the_wait_for_a_stopped_rank():
     waiting, _ = launch(2, work)
     assert "s for rank 1 in the end of a batch" in waiting.output
     assert "timeout ran out while waiting for rank 1" in waiting.error
-
-
-def across(link, build, options=None):
-    def work():
-        return fit("fsdp", build, options, num_nodes=2, devices=2)
-
-    return launch(4, work, init=False, nodes=2, before=lambda rank: link.hosts[rank // 2].enter())
 
 
 def test_a_death_on_another_host_is_named(link, fault):

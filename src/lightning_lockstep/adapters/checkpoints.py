@@ -18,12 +18,12 @@ from torch.optim import Optimizer
 from lightning_lockstep.adapters.modules import compressor_of, parallel_parts, unwrap
 from lightning_lockstep.adapters.run import Run
 from lightning_lockstep.checkpoint import saving
-from lightning_lockstep.checkpoint.compression import compressor_state, load_compressor, residual_pieces
 from lightning_lockstep.checkpoint.format import FORMAT, check_format
 from lightning_lockstep.checkpoint.loading import open_checkpoint
-from lightning_lockstep.checkpoint.location import Location
 from lightning_lockstep.checkpoint.participants import agree, all_ranks, alone, on_rank_0_alone, together
 from lightning_lockstep.checkpoint.saving import Path
+from lightning_lockstep.checkpoint.state.compression import compressor_state, load_compressor, residual_pieces
+from lightning_lockstep.checkpoint.storage.location import Location
 from lightning_lockstep.checkpoint.tree import leaves, map_leaves
 from lightning_lockstep.comm import Group, LockstepError
 

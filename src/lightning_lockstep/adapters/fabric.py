@@ -19,8 +19,8 @@ from lightning_lockstep.adapters.replicated import Replication, init_ddp
 from lightning_lockstep.adapters.run import Run, Settings
 from lightning_lockstep.adapters.sharded import Sharding, init_context, init_fsdp
 from lightning_lockstep.checkpoint import saving
-from lightning_lockstep.checkpoint.loaders import ResumableLoader, is_stateful
-from lightning_lockstep.checkpoint.modules import load_module_state, whole_module_state
+from lightning_lockstep.checkpoint.state.loaders import ResumableLoader, is_stateful
+from lightning_lockstep.checkpoint.state.modules import load_module_state, whole_module_state
 from lightning_lockstep.comm import CommStats
 from lightning_lockstep.comm.backend import choose_backend
 from lightning_lockstep.sharding.model import sharded_models

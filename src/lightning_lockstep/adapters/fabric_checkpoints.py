@@ -8,17 +8,17 @@ from torch.optim import Optimizer
 
 from lightning_lockstep.adapters.checkpoints import OURS, RESIDUALS, Checkpoints
 from lightning_lockstep.adapters.modules import unwrap
-from lightning_lockstep.checkpoint.loaders import (
+from lightning_lockstep.checkpoint.saving import Path
+from lightning_lockstep.checkpoint.state.loaders import (
     ResumableLoader,
     is_stateful,
     warn_of_new_random_numbers,
     warn_of_shared_state,
     without_random_state,
 )
-from lightning_lockstep.checkpoint.modules import module_state, parameter_names
-from lightning_lockstep.checkpoint.optimizers import load_optimizer_state, with_names
-from lightning_lockstep.checkpoint.randomness import random_state, set_random_state
-from lightning_lockstep.checkpoint.saving import Path
+from lightning_lockstep.checkpoint.state.modules import module_state, parameter_names
+from lightning_lockstep.checkpoint.state.optimizers import load_optimizer_state, with_names
+from lightning_lockstep.checkpoint.state.randomness import random_state, set_random_state
 from lightning_lockstep.checkpoint.stored import in_memory
 
 if TYPE_CHECKING:

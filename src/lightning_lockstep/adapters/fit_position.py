@@ -16,7 +16,7 @@ from lightning_lockstep.adapters.lightning_compat.patches import Patches
 from lightning_lockstep.adapters.lightning_compat.resuming import BEFORE_FIRST_ITERATOR, FitLoop
 from lightning_lockstep.adapters.lightning_compat.steps import hooks_in_use
 from lightning_lockstep.checkpoint.format import CheckpointError
-from lightning_lockstep.checkpoint.loaders import (
+from lightning_lockstep.checkpoint.state.loaders import (
     can_replay,
     is_stateful,
     skip,
@@ -26,7 +26,7 @@ from lightning_lockstep.checkpoint.loaders import (
     warn_of_repeats,
     warn_of_shared_state,
 )
-from lightning_lockstep.checkpoint.randomness import keeping_random_state, random_state, set_random_state
+from lightning_lockstep.checkpoint.state.randomness import keeping_random_state, random_state, set_random_state
 
 # What was left to do when the checkpoint was saved: the named step, and all after it.
 _VALIDATION = "validation"

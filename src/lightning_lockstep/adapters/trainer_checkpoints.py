@@ -16,9 +16,9 @@ from lightning_lockstep.adapters.lightning_compat.patches import Patches
 from lightning_lockstep.adapters.lightning_compat.resuming import LINK_METHOD
 from lightning_lockstep.adapters.modules import unwrap
 from lightning_lockstep.checkpoint import saving
-from lightning_lockstep.checkpoint.modules import load_module_state, module_state, parameter_names
-from lightning_lockstep.checkpoint.optimizers import load_optimizer_state, with_names
 from lightning_lockstep.checkpoint.saving import Path
+from lightning_lockstep.checkpoint.state.modules import load_module_state, module_state, parameter_names
+from lightning_lockstep.checkpoint.state.optimizers import load_optimizer_state, with_names
 from lightning_lockstep.checkpoint.stored import in_memory
 
 if TYPE_CHECKING:

@@ -9,13 +9,13 @@ import tempfile
 from collections.abc import Iterator
 from typing import Any
 
-from lightning_lockstep.checkpoint import folder_reader, single_file
+from lightning_lockstep.checkpoint.files import folder_reader, single_file
+from lightning_lockstep.checkpoint.files.manifest import MANIFEST
 from lightning_lockstep.checkpoint.format import BLOCK_BYTES, CheckpointError, Progress, no_progress
-from lightning_lockstep.checkpoint.location import Location
-from lightning_lockstep.checkpoint.manifest import MANIFEST
 from lightning_lockstep.checkpoint.participants import agree, alone, together
 from lightning_lockstep.checkpoint.saving import Path, wait_for_saves
-from lightning_lockstep.checkpoint.staging import recover
+from lightning_lockstep.checkpoint.storage.location import Location
+from lightning_lockstep.checkpoint.storage.staging import recover
 from lightning_lockstep.checkpoint.stored import in_memory
 from lightning_lockstep.comm import Group, name_ranks
 

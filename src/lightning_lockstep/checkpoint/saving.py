@@ -10,12 +10,13 @@ from typing import Any
 
 from torch.distributed.tensor import DTensor
 
-from lightning_lockstep.checkpoint import folder_writer, single_file, staging
-from lightning_lockstep.checkpoint.background import writer
-from lightning_lockstep.checkpoint.location import Location
+from lightning_lockstep.checkpoint.files import folder_writer, single_file
 from lightning_lockstep.checkpoint.participants import agree, together
 from lightning_lockstep.checkpoint.pieces import is_dense
 from lightning_lockstep.checkpoint.plan import Plan, make_plan
+from lightning_lockstep.checkpoint.storage import staging
+from lightning_lockstep.checkpoint.storage.background import writer
+from lightning_lockstep.checkpoint.storage.location import Location
 from lightning_lockstep.checkpoint.tree import leaves
 from lightning_lockstep.comm import Group
 from lightning_lockstep.torch_compat import local_tensor

@@ -199,11 +199,11 @@ class FsdpUnit:
     def ignoring_module_parameters(self) -> Iterator[None]:
         """FSDP2 takes over whatever is on the modules at its first forward pass, and after `load_state_dict`."""
         # Since torch 2.14 a forward pass also looks at the gathered weights, even where there never were any.
-        stand_ins = {"reset_sharded_param": lambda: None, "_unsharded_param": torch.empty(0)}
+        placeholders = {"reset_sharded_param": lambda: None, "_unsharded_param": torch.empty(0)}
         with contextlib.ExitStack() as stack:
             for param in self._params:
-                for name in stand_ins.keys() - vars(param).keys():
-                    setattr(param, name, stand_ins[name])
+                for name in placeholders.keys() - vars(param).keys():
+                    setattr(param, name, placeholders[name])
                     stack.callback(delattr, param, name)
             yield
 

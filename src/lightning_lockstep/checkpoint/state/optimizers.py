@@ -14,8 +14,8 @@ from torch.distributed.tensor import DTensor, Replicate
 from torch.optim import Optimizer
 
 from lightning_lockstep.checkpoint.format import CheckpointError
-from lightning_lockstep.checkpoint.modules import plain_name
 from lightning_lockstep.checkpoint.pieces import is_dense
+from lightning_lockstep.checkpoint.state.modules import plain_name
 from lightning_lockstep.checkpoint.stored import StoredTensor, copy_into, in_memory
 from lightning_lockstep.checkpoint.tree import Keys, map_leaves
 

@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 
 from lightning_lockstep.checkpoint.format import FORMAT, Progress, check_format, checksum, damaged
-from lightning_lockstep.checkpoint.location import Location
+from lightning_lockstep.checkpoint.storage.location import Location
 
 MANIFEST = "manifest.json"
 _LARGEST = 64 << 20

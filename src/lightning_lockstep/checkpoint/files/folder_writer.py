@@ -14,12 +14,12 @@ from torch.distributed.checkpoint.metadata import (
     TensorStorageMetadata,
 )
 
-from lightning_lockstep.checkpoint import manifest, single_file
+from lightning_lockstep.checkpoint.files import manifest, single_file
 from lightning_lockstep.checkpoint.format import CheckpointError, HashingWriter
-from lightning_lockstep.checkpoint.location import Location
-from lightning_lockstep.checkpoint.optimizers import keyed_by_name
 from lightning_lockstep.checkpoint.pieces import as_bytes
 from lightning_lockstep.checkpoint.plan import Entry, Plan
+from lightning_lockstep.checkpoint.state.optimizers import keyed_by_name
+from lightning_lockstep.checkpoint.storage.location import Location
 from lightning_lockstep.checkpoint.tree import Keys, dotted, leaves, map_leaves
 from lightning_lockstep.torch_compat import StorageInfo
 

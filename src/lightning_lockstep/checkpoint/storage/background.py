@@ -12,7 +12,7 @@ from functools import partial
 
 from lightning_lockstep.checkpoint.participants import alone
 from lightning_lockstep.checkpoint.plan import Plan
-from lightning_lockstep.checkpoint.snapshot import Snapshot
+from lightning_lockstep.checkpoint.storage.snapshot import Snapshot
 from lightning_lockstep.comm import Group, World
 from lightning_lockstep.comm.health import Health
 from lightning_lockstep.context import ParallelContext

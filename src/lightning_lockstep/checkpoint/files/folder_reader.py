@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 from torch.distributed.checkpoint import metadata as dcp
 
-from lightning_lockstep.checkpoint import single_file
-from lightning_lockstep.checkpoint.folder_writer import LAYOUT, META, METADATA, TENSOR_MARK
+from lightning_lockstep.checkpoint.files import single_file
+from lightning_lockstep.checkpoint.files.folder_writer import LAYOUT, META, METADATA, TENSOR_MARK
+from lightning_lockstep.checkpoint.files.manifest import MANIFEST, check_inside, read_manifest
 from lightning_lockstep.checkpoint.format import CheckpointError, Progress, damaged, no_progress
-from lightning_lockstep.checkpoint.location import Location
-from lightning_lockstep.checkpoint.manifest import MANIFEST, check_inside, read_manifest
 from lightning_lockstep.checkpoint.pieces import Box, tile
+from lightning_lockstep.checkpoint.storage.location import Location
 from lightning_lockstep.checkpoint.stored import StoredTensor
 from lightning_lockstep.checkpoint.tree import Keys, map_leaves
 from lightning_lockstep.torch_compat import StorageInfo

@@ -14,7 +14,7 @@ from warnings import warn
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from lightning_lockstep.checkpoint.randomness import keeping_random_state, random_state, set_random_state
+from lightning_lockstep.checkpoint.state.randomness import keeping_random_state, random_state, set_random_state
 
 log = logging.getLogger(__name__)
 

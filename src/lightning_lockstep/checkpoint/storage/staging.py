@@ -18,7 +18,7 @@ import sys
 from collections.abc import Iterator
 from typing import IO
 
-from lightning_lockstep.checkpoint.location import Location
+from lightning_lockstep.checkpoint.storage.location import Location
 
 _PREFIX = ".lockstep-"
 _INDEX_FILES = {"manifest.json", ".metadata", "meta.pt", "layout.pt"}

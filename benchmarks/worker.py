@@ -12,10 +12,14 @@ from pathlib import Path
 
 import torch
 import torch._dynamo  # The first optimizer would import it, in every rank.
+import torch.distributed as dist
 
 from benchmarks.contestants import METHODS
 from benchmarks.link import Host
 from benchmarks.works import Work
+
+# Our strategies know nothing of a backend by this name, so they leave all tensors to it.
+RENAMED_GLOO = "vendor"
 
 
 @dataclass
@@ -26,12 +30,13 @@ class Report:
     ended: float
     loss: float
     counted_bytes: int | None
+    rounds: int | None
     peak_memory: int | None
     idle_cpu: float
 
 
 @dataclass
-class Seat:
+class Worker:
     method: str
     work: Work
     rank: int
@@ -42,13 +47,14 @@ class Seat:
     device: torch.device
     turns: int
     memory_cap: int | None
-    referee: Connection
+    backend: str | None
+    runner: Connection
     log: Path
 
     def run(self):
-        """The process's main function. It ends by failing, or when the referee kills it."""
+        """The process's main function. It ends by failing, or when the runner kills it."""
         try:
-            self._sit_down()
+            self._set_up()
             METHODS[self.method](self)
             print("Training ended before the last turn.", file=sys.stderr)
         except BaseException:
@@ -77,13 +83,13 @@ class Seat:
     def before_step(self, comm_stats=None):
         """Call it before every step, and keep `loss` up to date."""
         if self._steps % self.work.steps_per_turn == 0:
-            self.referee.send(self._report(comm_stats) if self._steps else None)
+            self.runner.send(self._report(comm_stats) if self._steps else None)
             self._sleep()
-            self._bytes_before = comm_stats.bytes if comm_stats else None
+            self._counts_before = comm_stats and (comm_stats.bytes, comm_stats.agreement.calls)
             self._started = time.monotonic()
         self._steps += 1
 
-    def _sit_down(self):
+    def _set_up(self):
         sys.stdout = sys.stderr = self.log.open("a", buffering=1)
         for descriptor in (1, 2):
             os.dup2(sys.stdout.fileno(), descriptor)
@@ -91,6 +97,8 @@ class Seat:
         os.environ.update(self.cluster_environment(), OMP_NUM_THREADS="1")
         if self.host:
             self.host.enter()
+        if self.backend:
+            dist.Backend.register_backend(self.backend, dist.ProcessGroupGloo, devices=["cpu"])
         torch.set_num_threads(1)
         torch.manual_seed(0)
         self._steps, self.loss = 0, None
@@ -110,17 +118,19 @@ class Seat:
 
     def _sleep(self):
         cpu_before = time.process_time()
-        if self.referee not in wait([self.referee, multiprocessing.parent_process().sentinel]):
+        if self.runner not in wait([self.runner, multiprocessing.parent_process().sentinel]):
             os._exit(1)
-        self.referee.recv()
+        self.runner.recv()
         self._idle_cpu = time.process_time() - cpu_before
 
     def _report(self, comm_stats):
         if self.device.type == "cuda":
             torch.cuda.synchronize()
         ended = time.monotonic()
-        counted_bytes = comm_stats.bytes - self._bytes_before if comm_stats else None
-        return Report(self._started, ended, float(self.loss), counted_bytes, self._peak_memory(), self._idle_cpu)
+        counted_bytes = comm_stats and comm_stats.bytes - self._counts_before[0]
+        rounds = comm_stats and comm_stats.agreement.calls - self._counts_before[1]
+        loss, peak_memory = float(self.loss), self._peak_memory()
+        return Report(self._started, ended, loss, counted_bytes, rounds, peak_memory, self._idle_cpu)
 
     def _peak_memory(self):
         if self.device.type == "cuda":

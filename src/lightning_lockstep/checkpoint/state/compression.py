@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from lightning_lockstep.checkpoint.format import CheckpointError
-from lightning_lockstep.checkpoint.modules import plain_name
 from lightning_lockstep.checkpoint.participants import agree
 from lightning_lockstep.checkpoint.pieces import Box, Piece, piece_of
+from lightning_lockstep.checkpoint.state.modules import plain_name
 from lightning_lockstep.checkpoint.stored import read_box
 from lightning_lockstep.comm import Group
 from lightning_lockstep.compression import Compressor

@@ -23,9 +23,9 @@ from lightning_lockstep.checkpoint.format import (
     checksum,
     damaged,
 )
-from lightning_lockstep.checkpoint.location import Location
 from lightning_lockstep.checkpoint.pieces import memory_of
 from lightning_lockstep.checkpoint.plan import Entry
+from lightning_lockstep.checkpoint.storage.location import Location
 from lightning_lockstep.torch_compat import describe_storage
 
 _VERSION_RECORD = "archive/.lockstep_format"

@@ -1,4 +1,4 @@
-"""The referee: keeps every contestant alive in its own processes, and lets them step one at a time.
+"""Keeps every contestant alive in its own processes, and lets them step one at a time.
 
 The speed of a shared machine drifts by more than the differences that matter. Within one lap it barely does, so
 contestants are only ever compared lap by lap.
@@ -19,7 +19,7 @@ import torch
 
 from benchmarks.contestants import why_unavailable
 from benchmarks.link import LinkUnavailable, two_hosts
-from benchmarks.seat import Seat
+from benchmarks.worker import RENAMED_GLOO, Worker
 from benchmarks.works import REFERENCE, Work
 
 PATIENCE_SECONDS = 600
@@ -31,7 +31,8 @@ _OUT_OF_MEMORY = re.compile("can't allocate memory|out of memory|MemoryError|bad
 class Contestant:
     """`method` is a key of `METHODS`. With `laps`, it retires early: for a slow one whose figure needs less precision.
 
-    `memory_cap` is what each rank may allocate beyond its imports, in bytes.
+    `memory_cap` is what each rank may allocate beyond its imports, in bytes. With `native`, CPU tensors travel by
+    torch's own collectives, as those of a GPU do.
     """
 
     method: str
@@ -40,6 +41,7 @@ class Contestant:
     hosts: int = 1
     laps: int | None = None
     memory_cap: int | None = None
+    native: bool = False
 
 
 @dataclass
@@ -51,6 +53,7 @@ class Turn:
     loss: float  # the mean over the ranks
     link_bytes: float | None  # what the busier host's interface sent
     counted_bytes: float | None  # what the busiest rank's `comm_stats` counted
+    rounds: float | None  # between the hosts, as `comm_stats` counted them
     peak_memory: int | None  # of the largest rank, above its size after imports
     idle_cpu: float  # the seconds of CPU that the ranks used while they waited for this turn
 
@@ -70,7 +73,7 @@ class _Broken(Exception):
     pass
 
 
-class _Team:
+class _Processes:
     """The processes of one contestant."""
 
     def __init__(self, contestant, turns, accelerator, start_method, cleanup):
@@ -82,7 +85,7 @@ class _Team:
         context, port = multiprocessing.get_context(start_method), _free_port()
         for rank in range(contestant.ranks):
             ours, theirs = context.Pipe()
-            seat = Seat(
+            worker = Worker(
                 contestant.method,
                 contestant.work,
                 rank,
@@ -93,10 +96,11 @@ class _Team:
                 device=torch.device(accelerator, None if accelerator == "cpu" else rank),
                 turns=turns,
                 memory_cap=contestant.memory_cap,
-                referee=theirs,
+                backend=RENAMED_GLOO if contestant.native and accelerator == "cpu" else None,
+                runner=theirs,
                 log=self.folder / f"rank {rank}",
             )
-            process = context.Process(target=seat.run)
+            process = context.Process(target=worker.run)
             process.start()
             theirs.close()
             self.processes.append(process)
@@ -116,6 +120,7 @@ class _Team:
             loss=statistics.fmean(report.loss for report in reports),
             link_bytes=_largest(sent, per=steps),
             counted_bytes=_largest([report.counted_bytes for report in reports], per=steps),
+            rounds=_largest([report.rounds for report in reports], per=steps),
             peak_memory=_largest([report.peak_memory for report in reports]),
             idle_cpu=sum(report.idle_cpu for report in reports),
         )
@@ -149,7 +154,7 @@ class _Team:
         return "\n".join(f"--- {log.name}\n{log.read_text(errors='replace')[-3000:]}" for log in logs)
 
 
-def race(contestants, laps, warm_up=2, accelerator="cpu", fresh=False):
+def run_in_turns(contestants, laps, warm_up=2, accelerator="cpu", fresh=False):
     """Each contestant's `Result`, by name. One that breaks drops out, and the others go on.
 
     The warm-up turns are not kept: the first makes the optimizer's state, and in the second DDP rebuilds its buckets.
@@ -157,7 +162,7 @@ def race(contestants, laps, warm_up=2, accelerator="cpu", fresh=False):
     """
     results = {name: Result(entry.ranks, entry.work.state_bytes()) for name, entry in contestants.items()}
     start_method = "spawn" if fresh or accelerator == "cuda" else "fork"
-    teams = {}
+    running = {}
 
     @contextlib.contextmanager
     def dropping_out(name):
@@ -167,7 +172,7 @@ def race(contestants, laps, warm_up=2, accelerator="cpu", fresh=False):
         except LinkUnavailable as reason:
             result.status, result.reason = "skipped", str(reason)
         except _Broken as reason:
-            teams.pop(name).stop()
+            running.pop(name).stop()
             result.status, result.reason = "failed", str(reason)
             if (cap := contestants[name].memory_cap) and _OUT_OF_MEMORY.search(str(reason)):
                 result.status, result.reason = "out of memory", f"a rank needed more than {cap / 1e9:.2f} GB"
@@ -178,17 +183,17 @@ def race(contestants, laps, warm_up=2, accelerator="cpu", fresh=False):
                 results[name].status, results[name].reason = "skipped", reason
                 continue
             with dropping_out(name):
-                teams[name] = _Team(contestant, warm_up + laps, accelerator, start_method, cleanup)
-                teams[name].collect()
+                running[name] = _Processes(contestant, warm_up + laps, accelerator, start_method, cleanup)
+                running[name].collect()
                 for _ in range(warm_up):
-                    teams[name].take_turn()
+                    running[name].take_turn()
         order = random.Random(0)  # so that nobody always inherits the same rival's caches
         for lap in range(1, laps + 1):
-            for name in order.sample(list(teams), len(teams)):
+            for name in order.sample(list(running), len(running)):
                 with dropping_out(name):
-                    results[name].turns.append(teams[name].take_turn())
+                    results[name].turns.append(running[name].take_turn())
                     if lap == contestants[name].laps:
-                        teams.pop(name).stop()
+                        running.pop(name).stop()
     return results
 
 

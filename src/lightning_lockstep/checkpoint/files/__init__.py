@@ -1,0 +1,1 @@
+"""The files of a checkpoint: one file, or a folder of shards."""

@@ -1,0 +1,1 @@
+"""Where a checkpoint goes, and how it gets there whole."""

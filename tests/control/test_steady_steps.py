@@ -1,0 +1,243 @@
+"""What a steady step costs on torch's own collectives, and what ranks may still do in one. See Note [Schedules]."""
+
+import gc
+import itertools
+import weakref
+from datetime import timedelta
+
+import lightning as L
+import pytest
+import torch
+import torch.distributed as dist
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+from lightning_lockstep.context import ParallelContext
+from lightning_lockstep.control.call_log import Call, CallLog
+from tests.support.platforms import on
+from tests.support.ranks import rank, run_ranks
+from tests.support.training import (
+    Net,
+    Task,
+    assert_like_one_process,
+    batches,
+    fit,
+    is_reference,
+    loader,
+    make_fabric,
+    make_trainer,
+    ones,
+    seeded,
+    sgd,
+    shard,
+    weights,
+)
+
+pytestmark = on("native", "sim", "cuda")
+both = pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+STEADY = 5  # the first step that is sure to follow a schedule
+
+
+def rounds():
+    return 0 if is_reference() else ParallelContext.current().world.stats.by_kind["agreement"].calls
+
+
+class Rounds(L.Callback):
+    def __init__(self):
+        self.readings = []
+
+    def on_train_batch_start(self, *args):
+        self.readings.append(rounds())
+
+    def on_train_batch_end(self, *args):
+        """A hook that the strategy cannot see into, on either side of the step."""
+
+    def of_last(self, steps):
+        return [after - before for before, after in itertools.pairwise(self.readings)][-steps:]
+
+
+class Busy(Task):
+    """It logs, has buffers and a layer that it never uses."""
+
+    def __init__(self, blocks=2):
+        super().__init__(Net(blocks))
+        self.spare, self.net.blocks[0].norm = nn.Linear(1, 1), nn.BatchNorm1d(8)
+
+    def training_step(self, batch, batch_idx):
+        self.log("loss", loss := self.loss(batch), sync_dist=True)
+        return loss
+
+
+class Watched(Busy):
+    def on_before_optimizer_step(self, optimizer):
+        self.log("late", 1.0, sync_dist=True)
+
+
+@both
+def test_a_trainers_step_has_three_rounds_whatever_the_number_of_units(kind):
+    def count(task, data, options=None, **arguments):
+        counter = Rounds()
+        make_trainer(kind, options, callbacks=counter, gradient_clip_val=0.5, **arguments).fit(task, data)
+        return counter.of_last(2)
+
+    def work():
+        strict = {"find_unused_parameters": False} if kind == "ddp" else {"sharding_strategy": "SHARD_GRAD_OP"}
+        return {
+            "2 units": count(Busy(1), loader(42)),
+            "9 units": count(Busy(8), loader(42), val_check_interval=timedelta(hours=1)),
+            "no length": count(Task(), iter(batches(42)), strict),
+            "accumulating": count(Busy(), loader(66), accumulate_grad_batches=2),
+            "late hook": count(Watched(), loader(42)),
+        }
+
+    usual = {name: [3, 3] for name in ("2 units", "9 units", "no length")}
+    assert run_ranks(2, work, init=False) == [usual | {"accumulating": [2, 3], "late hook": [4, 4]}] * 2
+
+
+@pytest.mark.parametrize(("kind", "expected"), [("ddp", 1), ("fsdp", 3), ("shard", 3)])
+def test_the_rounds_of_a_loop_of_the_users_own(kind, expected):
+    def work():
+        net = Net(4)
+        if kind == "shard":
+            model, optimizer = shard(net), sgd(net.parameters())
+        else:
+            model, optimizer = make_fabric(kind).setup(net, sgd(net.parameters()))
+        for x, _, _ in batches(42):
+            before = rounds()
+            optimizer.zero_grad()
+            model(x).sum().backward()
+            optimizer.step()
+        return rounds() - before
+
+    assert run_ranks(2, work, init=kind == "shard") == [expected] * 2
+
+
+def sample(module):
+    with torch.no_grad():
+        return module(ones(1, 4)).cpu()
+
+
+@pytest.mark.parametrize("beside", ["nothing", "a direct call", "an edit"])
+def test_one_rank_samples_in_each_hook_of_a_steady_step(beside):
+    """Each time it gets the weights of that moment, and the step before it was steady again."""
+    hooks = ["on_train_batch_start", "on_before_backward", "on_after_backward", "on_before_optimizer_step"]
+    hooks += ["on_train_batch_end", *["training_step"] * (beside == "nothing")]
+    samples = []
+
+    def visit(hook, task, *args):
+        if rank() == 0 and task.trainer.fit_loop.epoch_loop.batch_idx == 4 * hooks.index(hook) + STEADY:
+            samples.append(sample(task))
+
+    class Sampling(Task):
+        def training_step(self, batch, batch_idx):
+            if beside == "nothing":
+                visit("training_step", self)
+            elif beside == "an edit":
+                with torch.no_grad():
+                    self.net.blocks[1].up.weight.mul_(0.99)
+            loss = self.loss(batch)
+            if beside == "a direct call" and not is_reference():
+                dist.all_reduce(ones(3))
+            return loss
+
+    for hook in hooks[:5]:
+        setattr(Sampling, hook, lambda *args, hook=hook: visit(hook, *args))
+
+    def work():
+        trained = fit("fsdp", Sampling, None, 6 * (4 * len(hooks) + 3), gradient_clip_val=0.5)
+        return trained, samples if is_reference() else ParallelContext.current().control.sync("samples", samples)[0]
+
+    assert len(assert_like_one_process(2, work)[0][1]) == len(hooks)
+
+
+def test_one_rank_samples_anywhere_in_a_steady_loop_of_fabrics():
+    def work():
+        fabric, net, samples = make_fabric("fsdp"), seeded(Net), []
+        model, optimizer = fabric.setup(net, sgd(net.parameters()))
+
+        def visit(step, place):
+            if rank() == 0 and step == 4 * place + STEADY:
+                samples.append(sample(model))
+
+        for step, (x, y, _) in enumerate(batches(6 * 23)):
+            visit(step, 0)
+            loss = (model(x) - y).square().mean()
+            visit(step, 1)
+            fabric.backward(loss)
+            visit(step, 2)
+            fabric.clip_gradients(model, optimizer, max_norm=0.5)
+            visit(step, 3)
+            optimizer.step()
+            optimizer.zero_grad()
+            visit(step, 4)
+            fabric.all_reduce(loss.detach())
+        return weights(net), fabric.broadcast(samples)
+
+    assert len(assert_like_one_process(2, work)[0][1]) == 5
+
+
+def test_ranks_generate_unevenly_and_drop_layers_together_in_steady_steps():
+    class Varying(Task):
+        def training_step(self, batch, batch_idx):
+            for _ in range(1 + 2 * (batch_idx == STEADY and rank() == 1) - (batch_idx == 10 and rank() == 0)):
+                sample(self.net)
+            x = self.net.stem(batch[0])
+            for block in self.net.blocks[batch_idx == 15 :]:
+                x = block(x)
+            return None if batch_idx == 20 else (self.net.head(x) - batch[1]).square().mean()
+
+    assert_like_one_process(2, fit, "fsdp", Varying, None, 6 * 22)
+
+
+@both
+def test_use_of_a_parameter_may_vary_in_steady_steps(kind):
+    """Momentum and weight decay would show a gradient of zero where one process has none."""
+
+    class Experts(Task):
+        def __init__(self):
+            super().__init__()
+            self.net.blocks[1].rare = nn.Parameter(torch.ones(8))
+            self.net.blocks[1].register_forward_hook(self.add_rare, prepend=True)
+
+        def add_rare(self, block, inputs, output):
+            chosen = (self.index == 6 * STEADY + 1) | (self.index == 6 * STEADY + 12)
+            return output + chosen[:, None] * block.rare if chosen.any() else output
+
+        def loss(self, batch):
+            self.index = batch[2]
+            return super().loss(batch)
+
+    assert_like_one_process(2, fit, kind, Experts, None, 54)
+
+
+def test_a_schedule_keeps_no_model_alive_and_ranks_may_collect_it_at_different_times():
+    def work():
+        fabric, net = make_fabric("fsdp"), Net()
+        model, optimizer = fabric.setup(net, sgd(net.parameters()))
+        for x, _, _ in batches(36):
+            fabric.backward(model(x).sum())
+            optimizer.step()
+        alive, kept = weakref.ref(net.blocks[0]), net if rank() else None
+        del net, model, optimizer
+        gc.collect()
+        return (alive() is None, kept is None), fabric.all_gather(ones(1) * rank()).flatten().tolist()
+
+    assert run_ranks(2, work, init=False) == [((True, True), [0, 1]), ((False, False), [0, 1])]
+
+
+@on("cpu")
+@settings(derandomize=True, max_examples=200, deadline=None, database=None)
+@given(st.lists(st.lists(st.sampled_from("abc"), max_size=3), max_size=12))
+def test_a_call_goes_unchecked_only_if_it_came_there_twice_running(stretches):
+    log, earlier = CallLog(), []
+    log.learns = True
+    for names in stretches:
+        for sync_point in ("a reset", "another", "the start"):
+            log.begin_stretch(sync_point, was_disturbed=False, is_direct=True)
+        for count, name in enumerate(names, 1):
+            is_known = len(earlier) >= 2 and earlier[-1] == earlier[-2] and earlier[-1][:count] == names[:count]
+            assert log.follow(Call(name)) == is_known
+            if not is_known:
+                log.add_checked(Call(name))
+        earlier.append(names)
