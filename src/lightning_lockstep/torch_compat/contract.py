@@ -16,8 +16,10 @@ TESTED_VERSIONS = ("2.11", "2.13", "2.14")
 _FSDP = "torch.distributed.fsdp._fully_shard"
 # By module and class. A name is an attribute of the class, or one that its code sets.
 TORCH_NAMES = {
-    "torch": "_amp_foreach_non_finite_check_and_unscale_ _foreach_mul_ _foreach_norm",
-    "torch._C": "DisableTorchFunctionSubclass _current_graph_task_id _is_fwd_grad_enabled _storage_Use_Count",
+    "torch": "_amp_foreach_non_finite_check_and_unscale_ _foreach_mul_ _foreach_norm _foreach_zero_",
+    "torch._C": "DisableTorchFunctionSubclass _current_graph_task_id _dispatch_has_kernel _is_fwd_grad_enabled "
+    "_storage_Use_Count",
+    "torch._ops:OpOverload": "_schema",
     "torch._C._distributed_c10d": "_dump_fr_trace",
     "torch:Tensor": "_backward_hooks _is_view _post_accumulate_grad_hooks _version",
     "torch.nn:Module": "_apply _forward_hooks _load_state_dict_pre_hooks _non_persistent_buffers_set _parameters",

@@ -15,7 +15,7 @@ from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 BatchNorm = nn.modules.batchnorm._BatchNorm
 InstanceNorm = nn.modules.instancenorm._InstanceNorm
 UNSCALE_GRADIENTS = torch._amp_foreach_non_finite_check_and_unscale_
-
+ZEROING = (Tensor.zero_, torch.zero_, torch._foreach_zero_)
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -67,6 +67,18 @@ def wrap_local(
     """`DTensor.from_local`, except that an offloaded shard stays where it is."""
     spec = DTensorSpec(mesh, tuple(placements), tensor_meta=TensorMeta(shape, stride, local.dtype))
     return DTensor(local, spec, requires_grad=False)
+
+
+def overloads_of(function: Callable[..., Any]) -> list[tuple[Any, Sequence[torch.Tag]]]:
+    """The schema and the tags of each operator on tensors that a torch function, or one of `torch.ops`, may call."""
+    operator: Any = function
+    if not isinstance(operator, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+        operator = getattr(torch.ops.aten, getattr(function, "__name__", ""), None)
+    is_packet = isinstance(operator, torch._ops.OpOverloadPacket)
+    found = [getattr(operator, name) for name in operator.overloads()] if is_packet else [operator]
+    # TorchScript's operators on numbers and lists go by the same names.
+    real = [o for o in found if isinstance(o, torch._ops.OpOverload) and torch._C._dispatch_has_kernel(o.name())]
+    return [(overload._schema, overload.tags) for overload in real]
 
 
 def norms(tensors: Sequence[Tensor], order: float) -> Sequence[Tensor]:

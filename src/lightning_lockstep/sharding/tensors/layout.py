@@ -27,6 +27,14 @@ def own_part(sharded: DTensor, whole: Tensor) -> Tensor:
     return whole
 
 
+def has_empty_shard(tensor: DTensor) -> bool:
+    """On any rank."""
+    cuts = [
+        (tensor.shape[p.dim], tensor.device_mesh.size(d)) for d, p in enumerate(tensor.placements) if type(p) is Shard
+    ]
+    return any(-(-length // ranks) * (ranks - 1) >= length for length, ranks in cuts)
+
+
 def gather_whole(tensor: DTensor) -> Tensor:
     """A new plain tensor with all of `tensor`'s values. The caller has made sure that every rank is here."""
     with torch_compat.without_subclass_hooks(), torch.no_grad():

@@ -3,14 +3,15 @@
 Note [Gather on demand]
 FSDP2 gathers a unit while the unit runs. Code that calls a layer inside it directly, or reads a weight in a custom
 method, meets a DTensor, which refuses to mix with ordinary tensors. Ours gathers itself for that one operation, and its
-gradient is averaged over the ranks like any other. Operations among shards stay sharded, so optimizers and weight
-averaging gather nothing.
+gradient is averaged over the ranks like any other. Pointwise operations and conversions among shards stay sharded, so
+optimizers and weight averaging gather nothing. Whatever an operation writes to a gathered copy goes back to the shards.
 """
 
 import warnings
 import weakref
-from collections.abc import Callable
-from typing import Any, cast
+from collections.abc import Callable, Iterable
+from types import MethodWrapperType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,22 +20,14 @@ from torch.distributed.tensor import DTensor, Replicate
 from lightning_lockstep import torch_compat
 from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.control import Call
-from lightning_lockstep.sharding.tensors.layout import gather_whole, like, own_part
+from lightning_lockstep.sharding.tensors.layout import gather_whole, has_empty_shard, like, own_part
 from lightning_lockstep.sharding.tensors.lists import call_by_kind
-from lightning_lockstep.sharding.tensors.views import WholeView, convert, is_in_place
+from lightning_lockstep.sharding.tensors.operators import Kind, operator_of
+from lightning_lockstep.sharding.tensors.views import WholeView, convert
 from lightning_lockstep.torch_compat import local_tensor
 
-_READS_VALUES = {"tolist", "numpy", "item", "__array__", "__getitem__"}
-_READS_TYPE_ONLY = {"to", "type_as"}
-# DTensor would fill every shard from the same random stream on CPU, and cannot index in place.
-_NEEDS_WHOLE_TENSOR = {
-    *("normal_", "uniform_", "kaiming_uniform_", "bernoulli_", "random_", "exponential_", "log_normal_", "cauchy_"),
-    *("geometric_", "fill_diagonal_", "__setitem__"),
-}
-_LEFT_TO_DTENSOR = ("__set__", "_has_", "is_", "backward", "__hash__")
 _SERVICE = "_lockstep_service"
 _WHEN_CLEARED = "_lockstep_when_cleared"
-_RANDOM_LIKE = {"rand_like", "randn_like", "randint_like"}
 _ADVICE = "A sharded parameter was used outside its module's forward pass, which every rank must then do alike."
 
 
@@ -68,8 +61,10 @@ class ShardedTensor(DTensor):
         if len(types) > 1 and any(getattr(kind, "copies_into_shards", False) for kind in types):
             return NotImplemented  # a tensor that is still in a checkpoint reads only the rows that it must
         with torch_compat.without_subclass_hooks():
-            if (name := getattr(func, "__name__", "")) != "__get__":
-                return _call(func, name, args, kwargs or {})
+            if not isinstance(func, MethodWrapperType):
+                return _call(func, args, kwargs or {})
+            if func.__name__ == "__set__":
+                return _set_attribute(func, *args)
             value = func(*args)
             if not isinstance(value, DTensor):
                 return value
@@ -101,12 +96,8 @@ def when_cleared(gradient: Tensor, callback: Callable[[], None] | None) -> None:
     vars(gradient)[_WHEN_CLEARED] = callback
 
 
-def _note_clearing(func: Any, name: str, args: tuple[Any, ...]) -> None:
-    if name == "__set__" and func.__self__.__name__ == "grad":
-        cleared = [args[0].grad] if args[1] is None else []
-    else:
-        cleared = [args[0]] if name == "zero_" else args[0] if name == "_foreach_zero_" else []
-    for gradient in cleared:
+def _note_cleared(gradients: Iterable[Tensor | None]) -> None:
+    for gradient in gradients:
         if (callback := getattr(gradient, _WHEN_CLEARED, None)) is not None:
             callback()
 
@@ -125,79 +116,90 @@ def _copy_of(tensor: Tensor) -> Tensor:
     return tensor if service is None or service.copy is None else service.copy
 
 
-def _assign(attribute: str, target: DTensor, value: Tensor) -> None:
+def _set_attribute(setter: Any, target: Tensor, value: Any) -> None:
     """DTensor would take a whole gradient for a shard, and `.data` would not change the shard that FSDP2 gathers."""
-    if (value.shape, value.dtype) != (target.shape, target.dtype):
+    attribute = setter.__self__.__name__
+    if attribute not in ("data", "grad") or value is None:
+        _note_cleared([target.grad] if attribute == "grad" else [])
+        setter(target, value)
+    elif not isinstance(target, DTensor):
+        setter(target, _on_demand(value))
+    elif (value.shape, value.dtype) != (target.shape, target.dtype):
         raise RuntimeError("A sharded parameter cannot change its shape or dtype. Convert the model before set-up.")
-    if attribute == "data":
-        _call(Tensor.copy_, "copy_", (target.detach(), value.detach()), {})
-    elif isinstance(value, DTensor) and value.placements == target.placements:
+    elif attribute == "data":
+        _call(Tensor.copy_, (target.detach(), value.detach()), {})
+    elif _is_laid_out_like(target, value):
         target.grad = value
     else:
-        whole = _on_demand(value) if isinstance(value, DTensor) else value
-        target.grad = like(target, own_part(target, whole.detach()).to(target.device, copy=True).contiguous())
+        target.grad = like(target, _local_operand(target, value).clone(memory_format=torch.contiguous_format))
 
 
-def _call(func: Callable[..., Any], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    _note_clearing(func, name, args)
+def _call(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if func is torch_compat.UNSCALE_GRADIENTS:
         return _unscale(*args)
-    if (
-        name == "__set__"
-        and (attribute := cast(Any, func).__self__.__name__) in ("data", "grad")
-        and args[1] is not None
-    ):
-        return _assign(attribute, *args) if isinstance(args[0], DTensor) else func(args[0], _on_demand(args[1]))
     if func is torch.autograd.grad:
         return func(args[0], convert(args[1], DTensor, _copy_of), *args[2:], **kwargs)
     if func is torch.autograd.backward:
         return func(*args, **_with_gathered_inputs(kwargs))
-    if name.startswith("new_") and isinstance(args[0], DTensor):
-        return func(local_tensor(args[0]), *args[1:], **kwargs)
-    if name in _RANDOM_LIKE:  # or equally seeded ranks would draw the same values for their different rows
-        whole = func(local_tensor(args[0]).new_empty(args[0].shape), *args[1:], **kwargs)
-        return mark_sharded(like(args[0], own_part(args[0], whole).clone()))
-    if (is_in_place(name) and name != "requires_grad_") or isinstance(kwargs.get("out"), DTensor):
+    operator = operator_of(func)
+    kind, first = operator.kind, args[0] if args else None
+    if kind is Kind.METADATA:
+        return convert(func(*args, **kwargs), DTensor, mark_sharded)
+    written = operator.written(args, kwargs)
+    if targets := [tensor for tensor in written if isinstance(tensor, DTensor)]:
         assert ParallelContext.latest is not None
         ParallelContext.latest.job.before_edit()
-    if name == "_foreach_copy_":  # DTensor lacks it
-        return [_call(Tensor.copy_, "copy_", pair, {}) for pair in zip(*args[:2], strict=True)]
-    if name.startswith(("_foreach_", "_fused_")):
+        _note_cleared(targets if func in torch_compat.ZEROING else [])
+    if kind is Kind.LISTS:
         return convert(call_by_kind(func, args, kwargs, _on_demand), DTensor, mark_sharded)
-    if name.startswith(_LEFT_TO_DTENSOR):
-        return convert(func(*args, **kwargs), DTensor, mark_sharded)
-    if name in _READS_TYPE_ONLY and not isinstance(args[0], DTensor):
-        return func(args[0], *convert(args[1:], DTensor, local_tensor), **kwargs)
-    first = args[0] if args else kwargs.get("tensor")
-    target = kwargs.get("out", first if is_in_place(name) else None)
-    if isinstance(target, DTensor):
-        if name == "copy_" and not isinstance(args[1], DTensor) and isinstance(args[1], Tensor):
-            local_tensor(target).data.copy_(own_part(target, args[1].expand(target.shape)))
-            return target
-        if name in _NEEDS_WHOLE_TENSOR:
-            return _edit_whole(target, func, args, kwargs)
-        args, kwargs = convert((args, kwargs), Tensor, lambda tensor: _replicated(tensor, target))
-        return func(*args, **kwargs)
-    if name not in _READS_VALUES and not _mixes((args, kwargs)):
-        # What DTensor cannot do, such as flatten uneven shards, is done on the whole tensor.
-        try:
-            result = func(*args, **kwargs)
-        except RuntimeError:
-            pass
-        else:
-            if not _is_differentiable(result):
-                return convert(result, DTensor, _completed)
+    if targets:
+        is_pointwise = kind is Kind.POINTWISE and len(written) == 1 and not _is_partial(targets[0])
+        return _edit_shard(targets[0], func, args, kwargs) if is_pointwise else _edit_whole(targets, func, args, kwargs)
+    if kind is Kind.CONVERSION and func in (Tensor.to, Tensor.type_as) and not isinstance(first, DTensor):
+        return func(first, *convert(args[1:], DTensor, local_tensor), **kwargs)
+    if not written and (result := _without_gathering(kind, func, args, kwargs)) is not NotImplemented:
+        return result
     whole_args, whole_kwargs = convert((args, kwargs), DTensor, _on_demand)
     result = func(*whole_args, **whole_kwargs)
-    return WholeView.of(result, first, whole_args[0]) if args and isinstance(first, DTensor) else result
+    return WholeView.of(result, first, whole_args[0]) if isinstance(first, DTensor) else result
+
+
+def _without_gathering(kind: Kind, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """NotImplemented unless the shards will do. All ranks decide alike."""
+    tensors: list[Tensor] = []
+    convert((args, kwargs), Tensor, tensors.append)
+    sharded = [tensor for tensor in tensors if isinstance(tensor, DTensor)]
+    if kind is Kind.WHOLE or any(not isinstance(t, DTensor) and (t.ndim or t.requires_grad) for t in tensors):
+        return NotImplemented
+    first = sharded[0]
+    if kind is Kind.NEW:
+        return func(local_tensor(first), *args[1:], **kwargs)
+    if kind is Kind.RANDOM_LIKE:  # or equally seeded ranks would draw the same values for their different rows
+        whole = func(local_tensor(first).new_empty(first.shape), *args[1:], **kwargs)
+        return mark_sharded(like(first, own_part(first, whole).clone()))
+    if kind is Kind.CONVERSION:
+        result = func(*args, **kwargs)
+        return NotImplemented if _is_differentiable(result) else convert(result, DTensor, _completed)
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in sharded):
+        return NotImplemented
+    if kind is Kind.REDUCTION:
+        if any(map(has_empty_shard, sharded)) or kwargs.get("p") == "nuc":
+            return NotImplemented
+        return convert(func(*args, **kwargs), DTensor, _completed)
+    finds_indices = func is torch.where and len(args) + len(kwargs) == 1
+    if finds_indices or _is_partial(first) or not all(_is_laid_out_like(first, tensor) for tensor in sharded):
+        return NotImplemented
+    args, kwargs = convert((args, kwargs), DTensor, lambda tensor: local_tensor(tensor).detach())
+    return convert(func(*args, **kwargs), Tensor, lambda local: mark_sharded(like(first, local)))
 
 
 def _completed(result: DTensor) -> Tensor:
     """A sum or norm over shards is the whole tensor's, at once. A single number is an ordinary tensor."""
     if result.ndim == 0:
         return _on_demand(result)
-    if any(placement.is_partial() for placement in result.placements):
-        result = _replicated(_on_demand(result), result)
+    if _is_partial(result):
+        whole, mesh = _on_demand(result).to(result.device), result.device_mesh
+        result = torch_compat.wrap_local(whole, mesh, [Replicate()] * mesh.ndim, whole.shape, whole.stride())
     marked: Tensor = mark_sharded(result)
     return marked
 
@@ -208,20 +210,23 @@ def _is_differentiable(result: Any) -> bool:
     return isinstance(result, DTensor) and result.grad_fn is not None
 
 
-def _mixes(value: Any) -> bool:
-    if isinstance(value, Tensor):
-        return not isinstance(value, DTensor) and (value.ndim > 0 or value.requires_grad)
-    if isinstance(value, list | tuple | dict):
-        return any(map(_mixes, value.values() if isinstance(value, dict) else value))
-    return False
+def _is_partial(tensor: DTensor) -> bool:
+    return any(placement.is_partial() for placement in tensor.placements)
 
 
-def _replicated(tensor: Tensor, beside: DTensor) -> Any:
-    if isinstance(tensor, DTensor) or tensor.ndim == 0:
-        return tensor
-    mesh = beside.device_mesh
-    local = tensor.detach().to(beside.device)
-    return torch_compat.wrap_local(local, mesh, [Replicate()] * mesh.ndim, local.shape, local.stride())
+def _is_laid_out_like(first: DTensor, other: Tensor) -> bool:
+    layout = (first.shape, first.placements, first.device_mesh)
+    return isinstance(other, DTensor) and (other.shape, other.placements, other.device_mesh) == layout
+
+
+def _local_operand(target: DTensor, operand: Tensor) -> Tensor:
+    """The values of `operand` that meet this rank's part of `target`."""
+    if _is_laid_out_like(target, operand):
+        return local_tensor(operand).detach()
+    whole = (_on_demand(operand) if isinstance(operand, DTensor) else operand).detach()
+    if whole.ndim == 0 and whole.is_cpu:
+        return whole
+    return (own_part(target, whole.expand(target.shape)) if whole.ndim else whole).to(target.device)
 
 
 def _on_demand(tensor: DTensor) -> Tensor:
@@ -260,15 +265,32 @@ class _Gather(torch.autograd.Function):
 
 
 @torch.no_grad()
-def _edit_whole(target: DTensor, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> DTensor:
-    context = ParallelContext.current()
-    context.control.announce(f"{func.__name__} on a sharded tensor of shape {tuple(target.shape)}", _ADVICE)
-    whole = gather_whole(target)
-    args, kwargs = convert((args, kwargs), DTensor, lambda tensor: whole if tensor is target else gather_whole(tensor))
+def _edit_shard(target: DTensor, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> DTensor:
+    args, kwargs = convert((args, kwargs), Tensor, lambda operand: _local_operand(target, operand))
     func(*args, **kwargs)
-    context.group(whole.device).broadcast(whole)
-    local_tensor(target).copy_(own_part(target, whole))
     return target
+
+
+@torch.no_grad()
+def _edit_whole(targets: list[DTensor], func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Rank 0's result counts, as the operation may draw random numbers."""
+    context, wholes = ParallelContext.current(), dict[int, Tensor]()
+    context.control.announce(f"{func.__name__} on a sharded tensor of shape {tuple(targets[0].shape)}", _ADVICE)
+
+    def gathered(tensor: DTensor) -> Tensor:
+        if id(tensor) not in wholes:
+            wholes[id(tensor)] = gather_whole(tensor)
+        return wholes[id(tensor)]
+
+    args, kwargs = convert((args, kwargs), DTensor, gathered)
+    result = func(*args, **kwargs)
+    originals = {id(wholes[id(target)]): target for target in targets}
+    for target in targets:
+        if (whole := wholes[id(target)]).shape != target.shape:
+            raise RuntimeError(f"{func.__name__} would change the shape of a sharded tensor, which is fixed.")
+        context.group(whole.device).broadcast(whole)
+        local_tensor(target).copy_(own_part(target, whole))
+    return convert(result, Tensor, lambda tensor: originals.get(id(tensor), tensor))
 
 
 def _unscale(gradients: list[Tensor], found_inf: Tensor, inverse_scale: Tensor) -> None:

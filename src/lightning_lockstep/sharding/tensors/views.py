@@ -7,8 +7,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from lightning_lockstep import torch_compat
-
-_AUGMENTED = {"__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__", "__ipow__"}
+from lightning_lockstep.sharding.tensors.operators import operator_of
 
 
 class WholeView(Tensor):
@@ -18,6 +17,8 @@ class WholeView(Tensor):
 
     @classmethod
     def of(cls, result: Any, sharded: DTensor, whole: Tensor) -> Any:
+        if type(result) is tuple:
+            return tuple(cls.of(item, sharded, whole) for item in result)
         if type(result) is not Tensor or result.requires_grad or result.is_sparse:
             return result
         if result.untyped_storage().data_ptr() == whole.untyped_storage().data_ptr():
@@ -29,20 +30,13 @@ class WholeView(Tensor):
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        first = args[0] if args else (kwargs or {}).get("tensor")
         with torch_compat.without_subclass_hooks():
             plain_args, plain_kwargs = convert((args, kwargs or {}), cls, lambda t: t.as_subclass(Tensor))
         result = func(*plain_args, **plain_kwargs)
-        if not isinstance(first, cls):
-            return result
-        sharded, whole = first.origin
-        if is_in_place(getattr(func, "__name__", "")):
-            sharded.detach().copy_(whole)
-        return cls.of(result, sharded, whole)
-
-
-def is_in_place(name: str) -> bool:
-    return name in _AUGMENTED or name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
+        for view in operator_of(func).written(args, kwargs or {}):
+            if isinstance(view, cls):
+                view.origin[0].detach().copy_(view.origin[1])
+        return cls.of(result, *args[0].origin) if args and isinstance(args[0], cls) else result
 
 
 def convert(value: Any, kind: type[Tensor], function: Callable[[Any], Any]) -> Any:
