@@ -23,7 +23,7 @@ FIXTURES = Path(__file__).parent / "checkpoint" / "format_1"
 
 @pytest.fixture
 def run(tmp_path, monkeypatch, capsys):
-    shutil.copytree(FIXTURES, tmp_path, dirs_exist_ok=True)
+    shutil.copytree(FIXTURES, tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("pickled_*"))
     monkeypatch.chdir(tmp_path)
 
     def run(command, code=0):

@@ -5,12 +5,14 @@ import inspect
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecision, MixedPrecisionPolicy, fully_shard, wrap
 
 from lightning_lockstep import torch_compat
-from tests.support.ranks import in_process, run_ranks
+from lightning_lockstep.torch_compat import contract
+from tests.support.ranks import in_process, rank, run_ranks
 
 SOURCE = inspect.getsource(torch_compat.fsdp)
 OWNERS = {"param": "param", "self._params[0]": "param", "params[0]": "param", "self._params[index]": "param"}
@@ -45,16 +47,42 @@ def test_fsdp2_has(fsdp_has, owner, name):
     assert name in fsdp_has[owner]
 
 
-@pytest.mark.parametrize(
-    "name", ["_passing_sync_batchnorm_handle", "_build_params_for_reducer", "will_sync_module_buffers"]
-)
-def test_ddp_has(name):
-    assert hasattr(nn.parallel.DistributedDataParallel, name)
+def test_the_list_that_is_checked_at_first_use_has_every_name_of_fsdp2s():
+    listed = {name for names in contract.TORCH_NAMES.values() for name in names.split()}
+    assert {name for _, name in FSDP_NAMES} <= listed
+    assert contract.missing_names(contract.TORCH_NAMES) == []
 
 
-@pytest.mark.parametrize("name", ["_rebuild_buckets", "prepare_for_backward"])
-def test_the_reducer_has(name):
-    assert hasattr(torch.distributed.Reducer, name)
+def test_an_untested_torch_gets_a_warning_or_an_error_that_names_what_it_lacks(monkeypatch):
+    monkeypatch.setattr(torch, "__version__", "9.1.0")
+    with pytest.warns(UserWarning, match=r"untested with 9\.1\.0\. Install torch 2\.11"):
+        contract.check_contract.__wrapped__()
+    monkeypatch.delattr(nn.Module, "_apply")
+    monkeypatch.setitem(contract.TORCH_NAMES, "torch.gone:Class", "_name")
+    with pytest.raises(RuntimeError, match=r"lacks: torch\.nn:Module\._apply, torch\.gone:Class\. Install"):
+        contract.check_contract.__wrapped__()
+
+
+def test_the_flight_recorder_lists_a_collective_that_waits():
+    def work():
+        store, group = dist.group.WORLD.get_group_store(), dist.group.WORLD.group_name
+        if rank():
+            store.wait(["looked"])
+        pending = dist.all_reduce(torch.ones(1), async_op=True)
+        seen = torch_compat.unfinished_collectives(), torch_compat.collectives_begun_by_group()[group]
+        store.set("looked", "")
+        pending.wait()
+        assert {type(backend) for backend in torch_compat.backends_of([group])} == {dist.ProcessGroupGloo}
+        return group, *seen
+
+    group, unfinished, begun = run_ranks(2, work)[0]
+    assert unfinished == [(group, begun, "all_reduce")]
+
+
+def test_converting_a_modules_tensors():
+    layer = nn.BatchNorm1d(2)
+    torch_compat.convert_tensors(layer, lambda tensor: tensor + 2)
+    assert (layer.weight.tolist(), layer.running_mean.tolist()) == ([3, 3], [2, 2])
 
 
 def test_callbacks_run_in_order_when_a_backward_pass_ends():
@@ -62,7 +90,7 @@ def test_callbacks_run_in_order_when_a_backward_pass_ends():
         events, x = [], torch.ones(1, requires_grad=True)
 
         def hook(gradient):
-            events.append(torch_compat.in_backward())
+            events.append((torch_compat.in_backward(), torch_compat.retains_graph()))
             torch_compat.after_backward(lambda: events.append(x.grad.item()))
             torch_compat.after_backward(lambda: events.append("last"))
 
@@ -71,7 +99,7 @@ def test_callbacks_run_in_order_when_a_backward_pass_ends():
         y.backward()
         return [*events, torch_compat.in_backward()]
 
-    assert in_process(work) == [True, 2, "last", False]
+    assert in_process(work) == [(True, False), 2, "last", False]
 
 
 def test_an_autograd_function_is_told_from_no_grad():

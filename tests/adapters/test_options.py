@@ -50,7 +50,7 @@ def test_register_takes_the_names_on_cpu_too(front_end, ours, registered):
     assert resolve(front_end, "ddp_notebook")._start_method == "fork"
     assert resolve(front_end, "ddp_find_unused_parameters_true")._ddp_kwargs == {"find_unused_parameters": True}
     assert type(resolve(front_end, "fsdp")) is ours.FSDPStrategy
-    assert resolve(front_end, "fsdp_cpu_offload")._options.offloads
+    assert resolve(front_end, "fsdp_cpu_offload")._sharding.options.offloads
 
 
 @pytest.mark.parametrize(("front_end", "ours"), FRONT_ENDS)
@@ -179,7 +179,7 @@ def test_every_argument_of_lightnings_is_ours_too(name):
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_strategies_pickle(strategy):
     copied = pickle.loads(pickle.dumps(strategy(compression="bf16", safeguards=lockstep.Safeguards(warn_after=3))))
-    assert (type(copied), copied._safeguards.warn_after) == (strategy, 3)
+    assert (type(copied), copied._run.settings.safeguards.warn_after) == (strategy, 3)
 
 
 def test_extra_arguments_reach_the_wrapper_and_subclasses_see_it():

@@ -55,6 +55,8 @@ INTERFACES = {"lo": "127.0.0.1", "docker0": "172.17.0.1", "eth0": "10.0.0.2", "e
         ("ib", None, "ib0"),
         ("=eth, eth1", None, "eth1"),
         ("^docker,lo", None, "eth0"),
+        ("^lo", None, "eth0"),
+        ("docker", None, "docker0"),
         ("^=docker0,eth0", None, "eth1"),
         ("^docker,eth,ib", None, "lo"),
         ("ib", "eth1,eth0", "eth1"),
@@ -66,7 +68,7 @@ def test_the_interface_is_the_one_chosen_for_nccl_unless_gloo_has_its_own(monkey
     family = {False: socket.AF_INET, True: socket.AF_INET6}
     table = {name: [Address(family[":" in address], address)] for name, address in INTERFACES.items()}
     monkeypatch.setattr(psutil, "net_if_addrs", lambda: table)
-    monkeypatch.setattr(psutil, "net_if_stats", lambda: dict.fromkeys(table, State(True)))
+    monkeypatch.setattr(psutil, "net_if_stats", lambda: {name: State(name != "docker0") for name in table})
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", nccl)
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", gloo or "")
     if interface is None:
@@ -84,6 +86,15 @@ def test_two_hosts_connect_without_gloos_variable(link, variable):
         return ParallelContext.current().control.sync("a test", rank())
 
     assert run_ranks(2, work, nodes=2, before=lambda rank: link.hosts[rank].enter()) == [[0, 1]] * 2
+
+
+def test_all_ranks_hear_of_one_that_lacks_the_interface():
+    def work():
+        os.environ["GLOO_SOCKET_IFNAME"] += "x" * (rank() == 1)
+        ParallelContext.current()
+
+    for outcome in launch(3, work):
+        assert "Rank 1 cannot listen for the others: GLOO_SOCKET_IFNAME=lo" in outcome.error
 
 
 def test_hosts_that_cannot_reach_each_other_name_the_variables(link, monkeypatch):

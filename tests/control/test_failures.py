@@ -51,7 +51,7 @@ def test_a_synced_log_on_one_rank_and_a_lonely_barrier_in_fabric():
     def work():
         with pytest.raises(lockstep.LockstepError, match=r"rank 0: self\.log.* of 'score', at .*test_failures\.py:\d+"):
             fit("ddp", Lonely)
-        for kind in ("ddp", "fsdp"):
+        for kind in ("fsdp", "ddp"):  # torch's DDP leaves half a collective behind, so nothing can follow it
             fabric = make_fabric(kind)
             model = fabric.setup(Net())
             with pytest.raises(

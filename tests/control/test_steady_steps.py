@@ -118,8 +118,10 @@ def sample(module):
         return module(ones(1, 4)).cpu()
 
 
-@pytest.mark.parametrize("beside", ["nothing", "a direct call", "an edit"])
-def test_one_rank_samples_in_each_hook_of_a_steady_step(beside):
+@pytest.mark.parametrize(
+    ("beside", "options"), [("nothing", {}), ("a direct call", {}), ("an edit", {}), ("nothing", {"cpu_offload": True})]
+)
+def test_one_rank_samples_in_each_hook_of_a_steady_step(beside, options):
     """Each time it gets the weights of that moment, and the step before it was steady again."""
     hooks = ["on_train_batch_start", "on_before_backward", "on_after_backward", "on_before_optimizer_step"]
     hooks += ["on_train_batch_end", *["training_step"] * (beside == "nothing")]
@@ -145,7 +147,7 @@ def test_one_rank_samples_in_each_hook_of_a_steady_step(beside):
         setattr(Sampling, hook, lambda *args, hook=hook: visit(hook, *args))
 
     def work():
-        trained = fit("fsdp", Sampling, None, 6 * (4 * len(hooks) + 3), gradient_clip_val=0.5)
+        trained = fit("fsdp", Sampling, options, 6 * (4 * len(hooks) + 3), gradient_clip_val=0.5)
         return trained, samples if is_reference() else ParallelContext.current().control.sync("samples", samples)[0]
 
     assert len(assert_like_one_process(2, work)[0][1]) == len(hooks)
@@ -220,7 +222,8 @@ def test_a_schedule_keeps_no_model_alive_and_ranks_may_collect_it_at_different_t
             optimizer.step()
         alive, kept = weakref.ref(net.blocks[0]), net if rank() else None
         del net, model, optimizer
-        gc.collect()
+        while gc.collect():  # Fabric's wrappers go first
+            pass
         return (alive() is None, kept is None), fabric.all_gather(ones(1) * rank()).flatten().tolist()
 
     assert run_ranks(2, work, init=False) == [((True, True), [0, 1]), ((False, False), [0, 1])]

@@ -72,6 +72,31 @@ def test_metrics_and_buffers_are_on_the_device_in_every_run_of_a_sharded_model(o
 
 
 @on_devices
+def test_a_metric_may_share_a_sharded_layer():
+    class Sharing(Task):
+        def __init__(self):
+            super().__init__()
+            self.error = MeanSquaredError()
+            self.error.stem = self.net.stem
+
+        def validation_step(self, batch, batch_idx):
+            self.error.update(self.error.stem(batch[0])[:, :2].contiguous(), batch[1])
+
+        def on_validation_epoch_end(self):
+            self.log("error", self.error.compute())
+            self.error.reset()
+
+    def work():
+        task, arguments = seeded(Sharing), {"inference_mode": False, "num_sanity_val_steps": 0}
+        make_trainer("fsdp", **arguments).fit(task, loader(12), loader(6))
+        result = make_trainer("fsdp", **arguments).validate(task, loader(6), verbose=False)
+        make_trainer("fsdp", **arguments).fit(task, loader(12))
+        return result, weights(task)
+
+    assert_like_one_process(2, work)
+
+
+@on_devices
 def test_what_an_evaluation_made_in_inference_mode_can_be_trained_with():
     class Caching(Task):
         def __init__(self):
@@ -190,7 +215,7 @@ def test_a_call_in_the_backward_pass_is_shown_with_the_users_line():
     def work():
         fabric = make_fabric("fsdp")
         loss = fabric.setup(Net())(ones(1, 4)).sum()
-        with pytest.raises(lockstep.LockstepError, match=r"rank 1: gathering .* backward pass, at .*test_placement"):
+        with pytest.raises(lockstep.LockstepError, match=r"rank 1: the start of the backward.*, at .*test_placement"):
             fabric.backward(loss) if rank() else fabric.barrier()
 
     run_ranks(2, work, init=False)

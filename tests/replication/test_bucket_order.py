@@ -71,7 +71,30 @@ def test_beside_sync_batchnorm():
 
 @on_every_transport
 def test_beside_a_differentiable_all_gather():
-    assert_like_one_process(2, fit, "ddp", Centred, {"bucket_cap_mb": 1e-6}, 24)
+    class Retaining(Centred):
+        def backward(self, loss):
+            loss.backward(retain_graph=True)
+            loss.backward()
+
+    assert_like_one_process(
+        2, lambda: [fit("ddp", build, {"bucket_cap_mb": 1e-6}, 24) for build in (Centred, Retaining)]
+    )
+
+
+@on("native", "sim", "cuda")
+def test_beside_sync_batchnorm_behind_a_branch_that_is_seldom_taken():
+    class Seldom(Task):
+        def __init__(self):
+            super().__init__()
+            self.heads, self.norm = Heads(), nn.BatchNorm1d(2)
+
+        def loss(self, batch):
+            output = self(batch[0])
+            output = self.norm(output) if self.global_step == 3 else output
+            return (self.heads(output, batch[2]) - batch[1]).square().mean()
+
+    options = SMALL | {"find_unused_parameters": True}
+    assert_like_one_process(2, lambda: fit("ddp", Seldom, options, 30, sync_batchnorm=not is_reference()))
 
 
 @on_every_transport
@@ -97,6 +120,7 @@ def test_beside_another_model(body):
         ("nothing", {}, True),
         ("all_gather", {}, True),
         ("norm", {}, False),
+        ("norm in eval mode", {}, True),
         ("norm", {"find_unused_parameters": False}, True),
     ],
 )
@@ -107,8 +131,8 @@ def test_buckets_wait_no_longer_than_they_must(beside, options, overlaps):
 
     def work():
         sent, sent_early, net = [], [], Net()
-        if beside == "norm":
-            net.blocks[0].norm = nn.SyncBatchNorm(8)
+        if "norm" in beside:
+            net.blocks[0].norm = nn.SyncBatchNorm(8).train(beside == "norm")
         fabric = make_fabric("ddp", SMALL | options)
         model = fabric.setup(net)
         model._forward_module.register_comm_hook(sent, hook)

@@ -15,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 import lightning_lockstep as lockstep
+from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.replication.torch_hooks import TorchHook
 from tests.compression.training import FRONTS, Job, Model, distance, make_strategy, make_trainer, train, train_alone
 from tests.support.oracles import oracle
@@ -146,7 +147,7 @@ def test_a_powersgd_state_brings_nothing_from_a_deleted_model():
         state = powersgd()["ddp_comm_state"]
         for width in (20, 30):
             ddp = DistributedDataParallel(torch.nn.Linear(width, width))
-            TorchHook(state, powerSGD_hook).register(ddp)
+            TorchHook(state, powerSGD_hook).register(ddp, ParallelContext.current())
             for _ in range(4):
                 ddp(torch.ones(width)).sum().backward()
             del ddp
@@ -156,7 +157,7 @@ def test_a_powersgd_state_brings_nothing_from_a_deleted_model():
 
         ddp = DistributedDataParallel(torch.nn.Linear(2, 2, dtype=torch.cfloat))
         with pytest.raises(ValueError, match="complex"):
-            TorchHook(state, powerSGD_hook).register(ddp)
+            TorchHook(state, powerSGD_hook).register(ddp, ParallelContext.current())
 
     run_ranks(1, main)
 
@@ -185,13 +186,13 @@ def test_post_local_sgd_averages_every_optimizer_and_refuses_distributed_ones():
         optimizers = [torch.optim.SGD([parameter]) for parameter in parameters]
         sum(parameters).backward()
         for optimizer in optimizers:
-            hook.after_optimizer_step(optimizer)
+            hook.after_optimizer_step(optimizer, ParallelContext.current())
         assert [parameter.item() for parameter in parameters] == [0.5, 0.5]
         with pytest.raises(ValueError, match="distributed optimizer of type ZeroRedundancyOptimizer"):
-            hook.after_optimizer_step(ZeroRedundancyOptimizer(parameters, torch.optim.SGD))
+            hook.after_optimizer_step(ZeroRedundancyOptimizer(parameters, torch.optim.SGD), ParallelContext.current())
 
         ddp = DistributedDataParallel(torch.nn.Linear(2, 2))
-        hook.register(ddp)
+        hook.register(ddp, ParallelContext.current())
         assert dist.get_process_group_ranks(hook.state.subgroup) == [dist.get_rank()]
         dist.barrier()  # rank 0 holds the store, through which rank 1 may still be connecting its subgroup
 
@@ -208,7 +209,7 @@ def test_post_local_sgd_averages_in_place_whatever_moved_in_the_period():
             optimizer.zero_grad()
             layer(torch.full((3, 2, 2), float(dist.get_rank()))).sum().backward()
             optimizer.step()
-            hook.after_optimizer_step(optimizer)
+            hook.after_optimizer_step(optimizer, ParallelContext.current())
         assert [spread(layer.state_dict()) for layer in layers] == [0, 0, 1]
         assert layers[1].weight.is_contiguous(memory_format=torch.channels_last)
 
@@ -218,7 +219,7 @@ def test_post_local_sgd_averages_in_place_whatever_moved_in_the_period():
 def test_a_hook_that_returns_no_future_is_named():
     def main():
         ddp = DistributedDataParallel(torch.nn.Linear(2, 2))
-        TorchHook(hook=lambda state, bucket: bucket.buffer()).register(ddp)
+        TorchHook(hook=lambda state, bucket: bucket.buffer()).register(ddp, ParallelContext.current())
         with pytest.raises(TypeError, match="<lambda> must return a Future"):
             ddp(torch.ones(2)).sum().backward()
 

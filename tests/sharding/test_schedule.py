@@ -87,3 +87,17 @@ def test_units_under_a_reentrant_checkpoint_are_still_fetched_ahead():
         return fetched
 
     assert run_ranks(2, work) == [[True]] * 2
+
+
+@on("cpu", "native", "sim", "cuda")
+@pytest.mark.parametrize("optimizer", [torch.optim.SGD, torch.optim.ASGD])
+def test_a_step_makes_copies_stale_that_were_kept_gathered(optimizer):
+    def work():
+        net = shard(seeded(Net), sharding_strategy="SHARD_GRAD_OP")
+        stepper = optimizer(net.parameters(), 0.1)
+        net(ones(1, 4)).sum().backward()
+        net(ones(1, 4))  # it gets no backward pass
+        stepper.step()
+        return net(ones(1, 4)).detach()
+
+    assert_like_one_process(2, work, init=True)

@@ -3,7 +3,7 @@
 import contextlib
 import weakref
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
@@ -37,15 +37,17 @@ class _SyncControl:
         self._is_sharded = is_sharded
 
     def no_backward_sync(self, module: nn.Module, enabled: bool = True) -> AbstractContextManager[Any]:
-        if enabled and not (
-            sharded_models(module) if self._is_sharded else isinstance(module, DistributedDataParallel)
-        ):
-            wanted = "sharded" if self._is_sharded else "wrapped in `DistributedDataParallel`"
-            raise TypeError(
-                f"Blocking backward sync is only possible if the module passed to `no_backward_sync` is {wanted}. "
-                f"Got: {type(module).__name__}. Pass what `fabric.setup` returned."
-            )
-        return no_sync(module) if enabled else contextlib.nullcontext()
+        if not enabled:
+            return contextlib.nullcontext()
+        if self._is_sharded and sharded_models(module):
+            return no_sync(module)
+        if not self._is_sharded and isinstance(module, DistributedDataParallel):
+            return cast(AbstractContextManager[Any], module.no_sync())
+        wanted = "sharded" if self._is_sharded else "wrapped in `DistributedDataParallel`"
+        raise TypeError(
+            f"Blocking backward sync is only possible if the module passed to `no_backward_sync` is {wanted}. "
+            f"Got: {type(module).__name__}. Pass what `fabric.setup` returned."
+        )
 
 
 class FabricStrategy(_Lightning):

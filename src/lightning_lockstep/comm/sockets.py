@@ -8,7 +8,7 @@ import socket
 import time
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, NoReturn
 
 import psutil
 
@@ -17,6 +17,7 @@ from lightning_lockstep.comm.health import LockstepError, name_ranks
 _CONNECT_SECONDS = 30.0
 _GREETING_SECONDS = 5.0
 _GREETING_BYTES = 40
+_LOOPBACK = ("127.0.0.1", "::1")
 _ADVICE = "Set NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME to an interface that joins all nodes, and check the firewall."
 
 
@@ -27,9 +28,13 @@ def hops(size: int) -> list[int]:
 def connect_neighbours(store: Any, rank: int, names: Sequence[int], timeout: timedelta) -> dict[int, socket.socket]:
     """`names` are the members' global ranks. `rank` and the result's keys are positions among them."""
     neighbours = {(rank + sign * hop) % len(names) for hop in hops(len(names)) for sign in (1, -1)}
-    (listen_on, reached_at), secret = own_address(), secrets.token_hex(16)
-    family = socket.AF_INET6 if ":" in listen_on else socket.AF_INET
-    with socket.create_server((listen_on, 0), family=family) as listener:
+    try:
+        (listen_on, reached_at), secret = own_address(), secrets.token_hex(16)
+        listener = socket.create_server((listen_on, 0), family=socket.AF_INET6 if ":" in listen_on else socket.AF_INET)
+    except (LockstepError, OSError) as error:
+        store.set("verdict", f"Rank {names[rank]} cannot listen for the others: {error} {_ADVICE}")
+        _raise_verdict(store, len(names))
+    with listener:
         store.set(str(rank), json.dumps([reached_at, listener.getsockname()[1], secret]))
         _wait_for_all(store, names, timeout)
         sockets = {}
@@ -84,18 +89,19 @@ def own_address() -> tuple[str, str]:
 
 
 def _address_of(variable: str, choice: str) -> str:
-    """As nccl reads it: prefixes, with = for whole names and ^ to exclude. IPv4 comes first, and loopback last."""
+    """As nccl reads it: prefixes, with = for whole names and ^ to exclude. Those without a carrier come last."""
     excludes, is_exact = choice.startswith("^"), choice.removeprefix("^").startswith("=")
     words = [word.strip() for word in choice.lstrip("^=").split(",") if word.strip()]
     interfaces, states, found = psutil.net_if_addrs(), psutil.net_if_stats(), []
     for name, addresses in interfaces.items():
         places = [place for place, word in enumerate(words) if name == word or (name.startswith(word) and not is_exact)]
-        if bool(places) != excludes and (name not in states or states[name].isup):
+        if bool(places) != excludes:
+            is_down = name in states and not states[name].isup
             usable = [a for a in addresses if a.family in (socket.AF_INET, socket.AF_INET6) and "%" not in a.address]
-            found += [(a.address in ("127.0.0.1", "::1"), places[:1], a.family, name, a.address) for a in usable]
+            found += [(is_down, a.address in _LOOPBACK, places[:1], a.family, name, a.address) for a in usable]
     if not found:
         raise LockstepError(
-            f"{variable}={os.environ[variable]} picks no interface that is up and has an address on "
+            f"{variable}={os.environ[variable]} picks no interface that has an address on "
             f"{socket.gethostname()}. Choose from {', '.join(interfaces)}."
         )
     return str(min(found)[-1])
@@ -104,12 +110,23 @@ def _address_of(variable: str, choice: str) -> str:
 def _wait_for_all(store: Any, names: Sequence[int], timeout: timedelta) -> None:
     """A rank may be late for good reasons. Once all listen, a slow connection has none."""
     if store.add("listening", 1) == len(names):
-        store.set("ready", "")
+        store.set("verdict", "")
     try:
-        store.wait(["ready"], timeout)
+        store.wait(["verdict"], timeout)
     except RuntimeError as error:
         absent = [name for rank, name in enumerate(names) if not store.check([str(rank)])]
         raise LockstepError(f"The timeout ran out while waiting for {name_ranks(absent)} to connect.") from error
+    if store.get("verdict"):
+        _raise_verdict(store, len(names))
+
+
+def _raise_verdict(store: Any, ranks: int) -> NoReturn:
+    problem = store.get("verdict").decode()
+    with contextlib.suppress(RuntimeError):  # the store ends with rank 0, so that waits until all have read it
+        if store.add("informed", 1) == ranks:
+            store.set("all informed", "")
+        store.wait(["all informed"], timedelta(seconds=_GREETING_SECONDS))
+    raise LockstepError(problem) from None
 
 
 def _greeting(secret: str, rank: int) -> bytes:

@@ -64,6 +64,7 @@ class CallLog:
         self.is_direct = False  # no hook can have run since the last sync point
         # The running hash and the number of the calls that were not checked, since the ranks last compared them.
         self.hash = self.unchecked = 0
+        self.has_caught_up = False
         self._schedules: dict[int, _Stretch] = {}
         self._key, self._opened_by = 0, ""
         self._stretch: _Stretch | None = None  # None once the ranks have done different things in it
@@ -84,20 +85,20 @@ class CallLog:
         stretch.calls.append(call)
         return True
 
-    def catch_up(self) -> bool:
+    def catch_up(self) -> None:
         """Replay the gathers that come next on the schedule, if any do. See Note [Catching up]."""
         schedule, stretch = self._schedule, self._stretch
         if schedule is None or stretch is None or not schedule.can_catch_up:
-            return False
+            return
         if not (left := list(takewhile(lambda call: call.replay, schedule.calls[len(stretch.calls) :]))):
-            return False
+            return
         self.mark_irregular()
+        self.has_caught_up = True
         self._given_away = [call for call in left if not call.alone]
         for call in left:
             assert call.replay is not None
             self._log(call)
             call.replay()
-        return True
 
     def take_back(self, call: Call) -> bool:
         """Whether this rank has replayed the call, so that the others have it behind them."""

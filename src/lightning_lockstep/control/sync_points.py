@@ -102,6 +102,7 @@ class Control:
         call = Call(call) if isinstance(call, str) else call
         self.world.health.call = call.name
         if not self.log.follow(call):
+            self.log.catch_up()
             is_request = call.alone or self.log.take_back(call)
             self._attend(call.name, call.service if is_request else NO_SERVICE, b"", "", advice)
             self.log.add_checked(call)
@@ -145,12 +146,13 @@ class Control:
         world, log, health = self.world, self.log, self.world.health
         while True:
             health.call = name + detail
-            has_caught_up, disturbances = log.catch_up(), self._count_disturbances() - self._undisturbed
-            notes = self._exchange(_HEADER.pack(_tag(name), wanted, log.hash, disturbances, has_caught_up) + value)
+            log.catch_up()
+            disturbances = self._count_disturbances() - self._undisturbed
+            notes = self._exchange(_HEADER.pack(_tag(name), wanted, log.hash, disturbances, log.has_caught_up) + value)
             headers = {_Header(*_HEADER.unpack(header)) for header in {note[: _HEADER.size] for note in notes}}
             if len({header.log_hash for header in headers}) > 1:  # collectives wait on the device, for good
                 raise health.error(self._describe_mismatch(name + detail, advice))
-            log.hash = log.unchecked = 0
+            log.hash, log.unchecked, log.has_caught_up = 0, 0, False
             if any(header.has_caught_up for header in headers):
                 log.mark_irregular()
                 if len({h.disturbances for h in headers}) > 1 and not all(h.has_caught_up for h in headers):

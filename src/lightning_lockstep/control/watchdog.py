@@ -207,13 +207,15 @@ class Watchdog:
             places = dict.fromkeys(range(self._world.size), "does not answer") | self._places
         self._news = f"{describe_places(places)}\n{ADVICE}"
         self._has_news.set()
+        if self._health.waiting_since is None:  # the main thread gets torch's error, perhaps from a peer's exit already
+            log.error(self._news)
 
     def _end_job(self) -> None:
         assert self._news is not None
         health = self._health
         health.fail(self._news)
         if not health.noticed:
-            release_from_collectives(self._news if health.waiting_since is None else None)
+            release_from_collectives(self._news if health.waiting_since is None and not self._places else None)
         if self._stopped.wait(_KILL_SECONDS - _GRACE_SECONDS) or health.noticed or not self._watches_ranks:
             return
         with contextlib.suppress(OSError):

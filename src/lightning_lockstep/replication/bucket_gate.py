@@ -65,7 +65,8 @@ class _Expected:
 
     def arrive(self, *gradients: object) -> None:
         self._traffic.discard(self)
-        torch_compat.after_backward(lambda: self._traffic.add(self))  # the graph may be retained for another pass
+        if torch_compat.retains_graph():
+            torch_compat.after_backward(lambda: self._traffic.add(self))
 
 
 def communicates_in_backward(node: torch.autograd.graph.Node, traffic: "weakref.WeakSet[object]") -> None:

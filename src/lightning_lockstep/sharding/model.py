@@ -53,8 +53,11 @@ class ShardedModel:
     def averager(self) -> Averager:
         return self.reducer.averager
 
-    def before_forward(self, unit: Unit) -> None:
+    def start(self) -> None:
         self.units[0].fsdp.start_as_root()
+
+    def before_forward(self, unit: Unit) -> None:
+        self.start()
         if torch.is_grad_enabled():
             if self._last_entered is None:
                 self.context.job.backward_traffic.add(self)
@@ -113,7 +116,7 @@ class ShardedModel:
 
     def sync_gradients(self) -> None:
         """Reduce what no backward pass has, as when the last batch of an accumulation was skipped."""
-        self.units[0].fsdp.start_as_root()
+        self.start()
         self.units[0].fsdp.finish_backward()
 
     def sync_buffers(self) -> None:
@@ -149,7 +152,7 @@ class ShardedModel:
         if self.options.keep_gradients_sharded:
             yield
             return
-        self.units[0].fsdp.start_as_root()
+        self.start()
         before = {unit: unit.fsdp.sync_settings for unit in self.units if unit.services}
         synced, self._syncs = self._syncs, False
         try:

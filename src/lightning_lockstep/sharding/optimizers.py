@@ -24,7 +24,7 @@ _ELEMENTWISE = (
     *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
     *(optim.Adadelta, optim.Adagrad, optim.RMSprop, optim.Rprop),
 )
-_ADOPTED = "_lockstep_adopted"
+_ADOPTED, _STEPPING = "_lockstep_adopted", "_lockstep_stepping"
 
 
 @functools.cache
@@ -70,8 +70,13 @@ def _state_for(parameter: Tensor, key: str, value: Any) -> Any:
 
 def _before_step(optimizer: optim.Optimizer, args: Any, kwargs: Any) -> None:
     adopt_optimizer(optimizer)
+    if _ADOPTED not in vars(optimizer):
+        return
+    # When the step ends, the groups may still hold plain shards, which know no model.
+    services = (service_of(parameter) for group in optimizer.param_groups for parameter in group["params"])
+    vars(optimizer)[_STEPPING] = {service.unit.model for service in services if service is not None}
     # torch's fused steps copy their scalars to the parameters' device without waiting, and a CPU reads them too early.
-    fused = [group for group in optimizer.param_groups if group.get("fused")] if _ADOPTED in vars(optimizer) else []
+    fused = [group for group in optimizer.param_groups if group.get("fused")]
     if offloaded := [group for group in fused if any(parameter.is_cpu for parameter in group["params"])]:
         for name in vars(optimizer).keys() & {"grad_scale", "found_inf"}:  # the loss scaler's, for this one step
             if isinstance(scalar := getattr(optimizer, name), Tensor):
@@ -81,11 +86,9 @@ def _before_step(optimizer: optim.Optimizer, args: Any, kwargs: Any) -> None:
 
 
 def _after_step(optimizer: optim.Optimizer, args: Any, kwargs: Any) -> None:
-    if _ADOPTED in vars(optimizer):
-        services = (service_of(parameter) for group in optimizer.param_groups for parameter in group["params"])
-        for model in {service.unit.model for service in services if service is not None}:
-            model.context.job.before_edit()
-            model.free_gathered()
+    for model in vars(optimizer).pop(_STEPPING, ()):
+        model.context.job.before_edit()
+        model.free_gathered()
 
 
 def _step_on_shards(optimizer: optim.Optimizer) -> None:

@@ -25,7 +25,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import compress
-from typing import Any, Protocol, cast
+from typing import Any, NamedTuple, Protocol, cast
 
 import torch
 from torch import Tensor, nn
@@ -72,6 +72,14 @@ class Backward:
     is_ending: bool = False
 
 
+class _BeforePass(NamedTuple):
+    """A pass without gradients leaves a unit as it was. One rank may make it alone, and all must gather alike after."""
+
+    was_gathered: bool = False
+    edits_at_gather: int = 0
+    handled_exception: BaseException | None = None
+
+
 class Model(Protocol):
     """What a unit needs of the model that it is part of."""
 
@@ -83,6 +91,7 @@ class Model(Protocol):
     spare_memory: torch_compat.SpareMemory
     prefetches_forward: bool
 
+    def start(self) -> None: ...
     def before_forward(self, unit: "Unit") -> None: ...
     def order_gather_after_edits(self, unit: "Unit") -> None: ...
     def announce_in_backward(self, name: str) -> None: ...
@@ -103,8 +112,8 @@ class Unit:
         self._placeholders = Placeholders(self.fsdp)
         self._is_second_order = False
         self._depth = 0
-        self._shows_gathered = self._was_gathered = self._suspended = self._gather_is_due = False
-        self._handled: BaseException | None = None
+        self._shows_gathered = self._suspended = self._gather_is_due = False
+        self._before_pass = _BeforePass()
         self._all_gather: AllGather
         self._copies = Copies()
         self._edits_at_gather = 0
@@ -145,6 +154,7 @@ class Unit:
             self.module.set_all_reduce_hook(model.reducer.all_reduce)
 
     def serve(self) -> None:
+        self.model.start()
         shards, group = self.fsdp.gather_inputs(), gather_group(self.model.context, self._process_group)
         if self._is_direct:
             group.all_gather_each([shard.new_empty(group.size * len(shard)) for shard in shards], shards)
@@ -206,9 +216,9 @@ class Unit:
         if self._depth == 0:
             if self.fsdp.backward_is_unfinished:  # it raised, and the user's loop went on
                 self.model.abandon_backward()
+            self._before_pass = _BeforePass(self.fsdp.is_gathered, self._edits_at_gather, sys.exc_info()[1])
             if not self._suspended and not self._shows_gathered:
                 self._check_shards()
-            self._was_gathered, self._handled = self.fsdp.is_gathered, sys.exc_info()[1]
         self._depth += 1
         self.model.before_forward(self)
         ahead: list[nn.Module] = []
@@ -251,11 +261,12 @@ class Unit:
         self._depth -= 1
         if self._depth > 0 or self._suspended:
             return
-        raised = sys.exc_info()[1] is not self._handled
-        if raised:
+        if raised := sys.exc_info()[1] is not self._before_pass.handled_exception:
             self.fsdp.forget_pass()
-        if raised or not (torch.is_grad_enabled() or self._was_gathered):
+        if raised or not (torch.is_grad_enabled() or self._before_pass.was_gathered):
             self.fsdp.free_gathered()
+        if not torch.is_grad_enabled():
+            self._edits_at_gather = self._before_pass.edits_at_gather
         self._show_shards()
 
     def _show_shards(self) -> None:

@@ -16,9 +16,10 @@ TESTED_VERSIONS = ("2.11", "2.13", "2.14")
 _FSDP = "torch.distributed.fsdp._fully_shard"
 # By module and class. A name is an attribute of the class, or one that its code sets.
 TORCH_NAMES = {
-    "torch": "_amp_foreach_non_finite_check_and_unscale_ _foreach_mul_ _foreach_norm _foreach_zero_",
+    "torch": "_amp_foreach_non_finite_check_and_unscale_ _foreach_copy_ _foreach_mul_ _foreach_norm _foreach_zero_",
     "torch._C": "DisableTorchFunctionSubclass _current_graph_task_id _dispatch_has_kernel _is_fwd_grad_enabled "
     "_storage_Use_Count",
+    "torch._C._autograd": "_get_current_graph_task_keep_graph _profiler_enabled",
     "torch._ops:OpOverload": "_schema",
     "torch._C._distributed_c10d": "_dump_fr_trace",
     "torch:Tensor": "_backward_hooks _is_view _post_accumulate_grad_hooks _version",
@@ -37,6 +38,7 @@ TORCH_NAMES = {
     "_use_post_forward_mesh _wait_all_gather_streams_on_event _wait_for_post_backward all_reduce_grads comm_ctx "
     "device_handle fsdp_params gradient_divide_factor is_unsharded mp_policy post_backward post_forward reduce_grads "
     "reshard_after_backward unshard unshard_in_backward wait_for_unshard",
+    f"{_FSDP}._fsdp_param:ParamModuleInfo": "module param_name",
     f"{_FSDP}._fsdp_param:FSDPParam": "_module_info _setattr_on_modules _sharded_param_data _unsharded_param "
     "accumulate_unsharded_grad_if_needed all_gather_outputs alloc_all_gather_outputs device init_all_gather_outputs "
     "init_unsharded_param offload_to_cpu orig_dtype padded_sharded_param_size param_dtype reduce_dtype "

@@ -15,6 +15,7 @@ from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 BatchNorm = nn.modules.batchnorm._BatchNorm
 InstanceNorm = nn.modules.instancenorm._InstanceNorm
 UNSCALE_GRADIENTS = torch._amp_foreach_non_finite_check_and_unscale_
+COPY_EACH = torch._foreach_copy_
 ZEROING = (Tensor.zero_, torch.zero_, torch._foreach_zero_)
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -27,6 +28,11 @@ def never_compiled(function: F) -> F:
 
 def in_backward() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
+
+
+def retains_graph() -> bool:
+    """Of the current backward pass."""
+    return bool(torch._C._autograd._get_current_graph_task_keep_graph())
 
 
 def after_backward(callback: Callable[[], None]) -> None:

@@ -193,7 +193,7 @@ class FsdpUnit:
         if self._group is not None:
             self._group._training_state = TrainingState.IDLE
             self._group._post_forward_indices.clear()
-            self._group.comm_ctx.post_forward_order.clear()
+            getattr(self._group.comm_ctx, "post_forward_order", []).clear()  # made by the first forward pass
 
     @contextlib.contextmanager
     def ignoring_module_parameters(self) -> Iterator[None]:

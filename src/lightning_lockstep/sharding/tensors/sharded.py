@@ -137,6 +137,8 @@ def _set_attribute(setter: Any, target: Tensor, value: Any) -> None:
 def _call(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if func is torch_compat.UNSCALE_GRADIENTS:
         return _unscale(*args)
+    if func is torch_compat.COPY_EACH:  # DTensor lacks it
+        return [_call(Tensor.copy_, pair, {}) for pair in zip(*args[:2], strict=True)]
     if func is torch.autograd.grad:
         return func(args[0], convert(args[1], DTensor, _copy_of), *args[2:], **kwargs)
     if func is torch.autograd.backward:
