@@ -51,6 +51,11 @@ def step_ratio(name, peer, limit=None):
     return Figure(f"{name} / {peer}, step", (name, peer), lap_by_lap(lambda a, b: a.seconds / b.seconds), limit)
 
 
+def host_ratio(name, peer):
+    ratio = lap_by_lap(lambda a, b: a.host_seconds / b.host_seconds)
+    return Figure(f"{name} / {peer}, CPU time of the main thread", (name, peer), ratio)
+
+
 def extra_milliseconds(name, peer, limit=None):
     difference = lap_by_lap(lambda a, b: 1000 * (a.seconds - b.seconds))
     return Figure(f"{name} - {peer}, ms a step", (name, peer), difference, limit)

@@ -50,6 +50,7 @@ class Turn:
 
     steps: int
     seconds: float
+    host_seconds: float  # of CPU, in the busiest rank's main thread
     loss: float  # the mean over the ranks
     link_bytes: float | None  # what the busier host's interface sent
     counted_bytes: float | None  # what the busiest rank's `comm_stats` counted
@@ -117,6 +118,7 @@ class _Processes:
         return Turn(
             steps=steps,
             seconds=(max(report.ended for report in reports) - min(report.started for report in reports)) / steps,
+            host_seconds=_largest([report.host_seconds for report in reports], per=steps),
             loss=statistics.fmean(report.loss for report in reports),
             link_bytes=_largest(sent, per=steps),
             counted_bytes=_largest([report.counted_bytes for report in reports], per=steps),

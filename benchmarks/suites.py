@@ -8,6 +8,7 @@ from benchmarks.figures import (
     counting_error,
     extra_milliseconds,
     growth,
+    host_ratio,
     memory_over_estimate,
     memory_over_share,
     outlives,
@@ -112,6 +113,8 @@ SUITES = {
         [
             step_ratio("full-shard", "lightning-fsdp2", 0.95),
             step_ratio("ddp", "lightning-ddp", 1.02),
+            host_ratio("full-shard", "lightning-fsdp2"),
+            host_ratio("ddp", "lightning-ddp"),
             *(step_ratio(method, f"{method}-unguarded") for method in OURS),
             *(rounds(method, 3) for method in OURS),
         ],

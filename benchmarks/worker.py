@@ -16,6 +16,7 @@ import torch.distributed as dist
 
 from benchmarks.contestants import METHODS
 from benchmarks.link import Host
+from benchmarks.scheduling import spare_gloo_its_spinning, take_own_cores
 from benchmarks.works import Work
 
 # Our strategies know nothing of a backend by this name, so they leave all tensors to it.
@@ -28,6 +29,7 @@ class Report:
 
     started: float
     ended: float
+    host_seconds: float
     loss: float
     counted_bytes: int | None
     rounds: int | None
@@ -86,7 +88,7 @@ class Worker:
             self.runner.send(self._report(comm_stats) if self._steps else None)
             self._sleep()
             self._counts_before = comm_stats and (comm_stats.bytes, comm_stats.agreement.calls)
-            self._started = time.monotonic()
+            self._started, self._host_before = time.monotonic(), time.thread_time()
         self._steps += 1
 
     def _set_up(self):
@@ -98,6 +100,8 @@ class Worker:
         if self.host:
             self.host.enter()
         if self.backend:
+            spare_gloo_its_spinning()
+            take_own_cores(self.rank, self.ranks)
             dist.Backend.register_backend(self.backend, dist.ProcessGroupGloo, devices=["cpu"])
         torch.set_num_threads(1)
         torch.manual_seed(0)
@@ -124,13 +128,14 @@ class Worker:
         self._idle_cpu = time.process_time() - cpu_before
 
     def _report(self, comm_stats):
+        host_seconds = time.thread_time() - self._host_before
         if self.device.type == "cuda":
             torch.cuda.synchronize()
         ended = time.monotonic()
         counted_bytes = comm_stats and comm_stats.bytes - self._counts_before[0]
         rounds = comm_stats and comm_stats.agreement.calls - self._counts_before[1]
         loss, peak_memory = float(self.loss), self._peak_memory()
-        return Report(self._started, ended, loss, counted_bytes, rounds, peak_memory, self._idle_cpu)
+        return Report(self._started, ended, host_seconds, loss, counted_bytes, rounds, peak_memory, self._idle_cpu)
 
     def _peak_memory(self):
         if self.device.type == "cuda":

@@ -33,7 +33,7 @@ def result(*seconds, ranks=2, status="finished", **measured):
         "peak_memory": None,
         "idle_cpu": 0,
     } | measured
-    return Result(ranks, state_bytes=1000, status=status, turns=[Turn(1, value, **fields) for value in seconds])
+    return Result(ranks, state_bytes=1000, status=status, turns=[Turn(1, value, value, **fields) for value in seconds])
 
 
 def test_the_works_have_their_published_sizes():

@@ -19,6 +19,7 @@ import torch
 import torch.distributed as dist
 from lightning_utilities import apply_to_collection
 
+from benchmarks.scheduling import spare_gloo_its_spinning
 from lightning_lockstep import Safeguards
 from lightning_lockstep.context import ParallelContext
 from tests.support import platforms
@@ -69,6 +70,7 @@ def launch(size, function, *args, limit=90, init=True, nodes=1, before=None):
 
         def main(rank):
             os.setpgid(0, 0)
+            spare_gloo_its_spinning()
             # Autograd's threads would race to rebuild the thread pool that the fork has lost.
             torch.set_num_threads(torch.get_num_threads())
             _redirect_output(folder / f"{rank}.log")

@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -21,12 +21,11 @@ T = TypeVar("T")
 _WORKER = "lockstep-network"
 
 
-class Pending:
+class Pending(NamedTuple):
     """A job that `Group.start` began."""
 
-    def __init__(self, future: Future[None], wait: Callable[[], None]) -> None:
-        self.future = future
-        self.wait = wait
+    future: Future[None]
+    wait: Callable[[], None]
 
 
 class Group:
@@ -46,6 +45,8 @@ class Group:
     ) -> None:
         self.ranks, self.rank, self.size = ranks, rank, len(ranks)
         self.transport = transport
+        self.transport_is_ours = isinstance(transport, CpuTransport)
+        self.shares_memory = isinstance(transport, SharedMemory)
         self.stats = stats
         self.bytes_sent = 0
         self.overlaps = overlaps
@@ -53,14 +54,6 @@ class Group:
         self._health = health
         self._worker = ThreadPoolExecutor(1, thread_name_prefix=_WORKER) if overlaps else None
         self._last_job: Pending | None = None
-
-    @property
-    def transport_is_ours(self) -> bool:
-        return isinstance(self.transport, CpuTransport)
-
-    @property
-    def shares_memory(self) -> bool:
-        return isinstance(self.transport, SharedMemory)
 
     def all_reduce(self, tensor: Tensor, op: Reduction = "sum") -> None:
         """Reduce in place, by "sum", "mean" (floats only), "max" or "min"."""
@@ -125,16 +118,14 @@ class Group:
         self._run("agreement", len(data) * (self.size - 1), self.transport.share, pieces)
         return buffers
 
-    def start(self, kind: str, job: Callable[[], None]) -> Pending:
+    def start(self, kind: str, job: Callable[[], None]) -> Pending | None:
         """Run a job that uses this group. Where a network can work while we compute, jobs queue up in the background.
 
-        Waiting for it counts towards the collectives of `kind`.
+        Waiting for it counts towards the collectives of `kind`. None means that it is done.
         """
         if self._worker is None:
             job()
-            done: Future[None] = Future()
-            done.set_result(None)
-            return Pending(done, lambda: None)
+            return None
 
         def work() -> None:
             with torch.no_grad():
@@ -187,4 +178,4 @@ class Group:
 def _flat(tensor: Tensor) -> Tensor:
     if not tensor.is_contiguous():
         raise ValueError("Collectives need contiguous tensors: call .contiguous() first.")
-    return tensor.detach().view(-1)
+    return tensor.detach().view(-1) if tensor.requires_grad or tensor.ndim != 1 else tensor

@@ -68,7 +68,9 @@ class Buckets:
             # On one host the cores do the moving, so nothing overlaps. At the end, ranks wait for each other once.
             return partial(self._announced, job)
         self._announce()
-        return group.start("all_reduce", job).wait
+        pending = group.start("all_reduce", job)
+        assert pending is not None
+        return pending.wait
 
     def _gradients(self, buffer: Tensor, parameters: Sequence[Tensor]) -> dict[str, Tensor]:
         """The bucket's own `gradients()` garble channels_last ones, and cover only half of a complex bucket."""

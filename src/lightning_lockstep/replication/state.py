@@ -41,8 +41,9 @@ def _describe(kind: str, name: str, tensor: Tensor) -> str:
     return f"{frozen}{kind} {name} of shape {tuple(tensor.shape)} and {tensor.dtype}"
 
 
-def buffer_shapes(module: nn.Module) -> int:
-    return zlib.crc32(repr([buffer.shape for buffer in module.buffers()]).encode())
+def buffer_shapes(layers: Iterable[nn.Module]) -> int:
+    """A checksum, which is 0 for no buffers."""
+    return zlib.crc32("".join(str(buffer.shape) for buffer in torch_compat.own_buffers(layers)).encode())
 
 
 def sync_buffers(
@@ -59,13 +60,11 @@ def sync_buffers(
     buffers = [buffer for name, buffer in module.named_buffers() if name not in ignored]
     if not buffers:
         return
-    persistent = [buffer for name, buffer in torch_compat.persistent_buffers(module) if name not in ignored]
     if shapes is None:
-        call = f"syncing {sum(buffer.numel() for buffer in persistent)} buffer values"
-        buffers = buffers if len(set(context.control.sync(call, buffer_shapes(module)))) == 1 else persistent
-    else:
-        buffers = buffers if len(set(shapes)) == 1 else persistent
-        context.announce(f"syncing {sum(buffer.numel() for buffer in buffers)} buffer values")
+        shapes = context.control.sync("syncing buffers", buffer_shapes(module.modules()))
+    if len(set(shapes)) > 1:
+        buffers = [buffer for name, buffer in torch_compat.persistent_buffers(module) if name not in ignored]
+    context.announce(f"syncing {sum(buffer.numel() for buffer in buffers)} buffer values")
     for device in dict.fromkeys(buffer.device for buffer in buffers):
         broadcast_tensors([buffer for buffer in buffers if buffer.device == device], context.group(device, group))
 

@@ -20,10 +20,13 @@ from lightning_lockstep.control import Control
 
 
 class Usage:
-    """It sees the gradients of whole parameters arrive. A frozen one counts once it is unfrozen."""
+    """It sees the gradients of whole parameters arrive. A frozen one counts once it is unfrozen.
+
+    `on_first` is called for a gradient that finds `this_pass` empty.
+    """
 
     def __init__(
-        self, module: nn.Module, parameters: Mapping[str, nn.Parameter], on_gradient: Callable[[], object] = tuple
+        self, module: nn.Module, parameters: Mapping[str, nn.Parameter], on_first: Callable[[], object] = tuple
     ) -> None:
         self._module, self._seen = module, {id(parameter) for parameter in module.parameters()}
         self.parameters = {name: p for name, p in parameters.items() if p.is_floating_point() or p.is_complex()}
@@ -35,7 +38,7 @@ class Usage:
         with trainable(self.whole.values()):
             handles = [
                 parameter.register_post_accumulate_grad_hook(
-                    functools.partial(_note, name, on_gradient, self.since_sync, self.this_pass)
+                    functools.partial(_note, name, on_first, self.since_sync, self.this_pass)
                 )
                 for name, parameter in self.whole.items()
             ]
@@ -59,10 +62,10 @@ class Usage:
         self, control: Control, call: str, used_here: Iterable[str], note: Any = None, **options: Any
     ) -> tuple[set[str], list[Any]]:
         """A sync point. Returns what any rank has used, and every rank's `note`."""
-        mine = sum(map(self._bits.__getitem__, set(used_here)))
+        mine = sum(map(self._bits.__getitem__, used := set(used_here)))
         bitmaps, notes = zip(*control.sync(call, (mine, note), **options), strict=True)
         anywhere = functools.reduce(operator.or_, bitmaps)
-        return {name for name, bit in self._bits.items() if anywhere & bit}, list(notes)
+        return used if anywhere == mine else {name for name, bit in self._bits.items() if anywhere & bit}, list(notes)
 
     def take_back_zeros(self, used: Collection[str]) -> set[str]:
         """For when the collectives have finished. Returns the names that no rank had a gradient for."""
@@ -88,8 +91,9 @@ class Usage:
         self.this_pass.clear()
 
 
-def _note(name: str, callback: Callable[[], object], since_sync: set[str], this_pass: set[str], _: Tensor) -> None:
-    callback()
+def _note(name: str, on_first: Callable[[], object], since_sync: set[str], this_pass: set[str], _: Tensor) -> None:
+    if not this_pass:
+        on_first()
     since_sync.add(name)
     this_pass.add(name)
 

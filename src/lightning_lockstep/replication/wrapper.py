@@ -25,7 +25,7 @@ from lightning_lockstep.replication.state import buffer_shapes, sync_buffers
 from lightning_lockstep.replication.torch_hooks import TorchHook
 from lightning_lockstep.replication.usage import Usage, trainable
 
-_ATTACHED = ("context", "usage", "_bucketed", "_sparse", "_buckets", "_gate", "_pass")
+_ATTACHED = ("context", "usage", "_bucketed", "_sparse", "_buckets", "_gate", "_pass", "_layers")
 
 
 @dataclass
@@ -78,11 +78,13 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
         self.usage = Usage(module, named, lambda: (method := on_backward()) and method())
         in_reducer = {id(parameter) for parameter in self.reduced_parameters()}
         self._bucketed = {name: p for name, p in named.items() if id(p) in in_reducer}
+        self._bucketed_bytes = sum(p.nbytes for p in self._bucketed.values())
         self._sparse = {id(layer.weight) for layer in module.modules() if getattr(layer, "sparse", None) is True}
         self._pass, self._synced_passes = _Pass(), 0
         self._buffer_shapes: list[int] | None = None  # every rank's, once a backward pass has let their values differ
         self._buckets = None
-        self._norms = [layer for layer in module.modules() if isinstance(layer, nn.SyncBatchNorm)]
+        self._layers = list(module.modules())
+        self._norms = [layer for layer in self._layers if isinstance(layer, nn.SyncBatchNorm)]
         if torch_hook.hook is not None:
             torch_hook.register(self, context)
         elif self.mixed_precision is None and (self._group().transport_is_ours or averager.compressor is not None):
@@ -135,8 +137,10 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
                 "The last backward pass raised an exception, and DDP cannot take back the gradients that it had begun "
                 "to send. To go on after such errors, run backward under no_sync: the optimizer step averages then."
             )
+        if self._pass.has_begun and not torch_compat.in_backward():
+            self.usage.this_pass.clear()
         self._pass.has_begun = False
-        if self._buffer_shapes is not None:
+        if self._buffer_shapes is not None and any(self._buffer_shapes):
             self.sync_buffers(self._buffer_shapes)
         if torch.is_grad_enabled():
             self._before_rebuilding_buckets()
@@ -207,14 +211,14 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
         elif not self._group().transport_is_ours:
             self._count_torchs_traffic()
         refused = [name for name, p in missing.items() if p.requires_grad] if self._refuses_unused else []
-        trains = sum(p.requires_grad or name in used_here for name, p in usage.whole.items())
+        trains = len(used_here) + sum(usage.whole[name].requires_grad for name in usage.whole.keys() - used_here.keys())
         call = f"the end of the backward pass, with {trains} trainable tensors"
-        note = (refused, buffer_shapes(self.module))
+        note = (refused, buffer_shapes(self._layers))
         used, notes = usage.agree(self.context.control, call, used_here, note)
         self._buffer_shapes = [shapes for _, shapes in notes]
         _refuse_unused([names for names, _ in notes])
         usage.take_back_zeros(used)
-        unbucketed = {name: p for name, p in usage.whole.items() if name in used and name not in self._bucketed}
+        unbucketed = {name: p for name, p in usage.whole.items() if name not in self._bucketed and name in used}
         self.averager.average(unbucketed, self._group())
         dropped = self._bucketed.keys() - used
         if self.static_graph and self.gradient_as_bucket_view:  # a view gets the result, used or not
@@ -230,7 +234,7 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
     def _count_torchs_traffic(self) -> None:
         group = self._group()
         group.stats.all_reduce.calls += 1
-        group.stats.all_reduce.bytes += group.all_reduce_bytes(sum(p.nbytes for p in self._bucketed.values()))
+        group.stats.all_reduce.bytes += group.all_reduce_bytes(self._bucketed_bytes)
 
 
 def _refuse_unused(reports: list[list[str]]) -> None:

@@ -135,8 +135,9 @@ class Reducer:
         if not self._in_background:
             job()
             return None
-        self._pending.append(group.start(kind, job))
-        return self._pending[-1]
+        if (pending := group.start(kind, job)) is not None:
+            self._pending.append(pending)
+        return pending
 
 
 class ReduceScatter(_Collective):

@@ -324,7 +324,8 @@ class Unit:
 
     def _leave(self, reshard: Callable[..., Any], module: nn.Module, args: Any, output: Any) -> Any:
         """A unit can call itself, as a step calls `self(x)`. FSDP2 would end its forward pass with the inner call."""
-        return output if self._depth > 1 else reshard(module, args, output)
+        with torch_compat.without_subclass_hooks():
+            return output if self._depth > 1 else reshard(module, args, output)
 
     def _reduce(self, reduce: Callable[[], None], *unused: Any) -> None:
         if self._suspended:
@@ -346,11 +347,14 @@ class Unit:
             self._placeholders.remove(self._job.has_outside_gradients)
         else:
             self._placeholders.place(present)
-        if reduces and (any(present) or any(parameter.requires_grad for parameter in self.fsdp.parameters)):
-            with torch_compat.without_subclass_hooks():
+        with torch_compat.without_subclass_hooks():
+            if reduces and (any(present) or any(parameter.requires_grad for parameter in self.fsdp.parameters)):
                 self._prepare_reduction(present)
         if self.fsdp.was_ever_gathered:
-            reduce()
+            # FSDP2's own reads of the shards are cheaper so. The user's hooks must see them as whole tensors.
+            has_hooks = self.fsdp.has_accumulation_hooks
+            with contextlib.nullcontext() if has_hooks else torch_compat.without_subclass_hooks():
+                reduce()
         if self.is_running:  # a backward pass from inside the forward pass
             self.module.unshard()
         else:

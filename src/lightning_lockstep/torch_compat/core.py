@@ -1,7 +1,7 @@
 """The private names of autograd, tensors, modules and DDP."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar, cast
 
@@ -93,6 +93,11 @@ def norms(tensors: Sequence[Tensor], order: float) -> Sequence[Tensor]:
 
 def scale_(tensors: Sequence[Tensor], factor: Tensor) -> None:
     torch._foreach_mul_(list(tensors), factor)
+
+
+def own_buffers(layers: Iterable[nn.Module]) -> list[Tensor]:
+    """`buffers()` would cost a millisecond in a deep model."""
+    return [buffer for layer in layers for buffer in layer._buffers.values() if buffer is not None]
 
 
 def persistent_buffers(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
