@@ -7,7 +7,7 @@ from torch.utils.checkpoint import checkpoint
 
 from tests.support.platforms import on, on_every_transport
 from tests.support.ranks import rank, run_ranks
-from tests.support.training import Block, Net, Task, assert_like_one_process, fit, ones, seeded, shard, weights
+from tests.support.training import Block, Net, Task, assert_like_one_process, fit, loader, make_trainer, ones, seeded, shard, weights
 
 
 class SamplesAlone(Task):
@@ -101,3 +101,12 @@ def test_a_step_makes_copies_stale_that_were_kept_gathered(optimizer):
         return net(ones(1, 4)).detach()
 
     assert_like_one_process(2, work, init=True)
+
+
+@on("cpu", "native", "sim", "cuda")
+def test_a_rank_may_serve_or_end_before_its_first_forward_pass():
+    def work():
+        fit("fsdp", max_epochs=0)
+        return make_trainer("fsdp").validate(seeded(Task), loader(1), verbose=False)
+
+    assert_like_one_process(2, work)
