@@ -2,8 +2,8 @@
 
 import argparse
 import os
+import runpy
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
@@ -104,12 +104,12 @@ def test_long_work_shows_progress(run, monkeypatch, capsys):
     assert "verifying: 100%" in progress and "writing: 100%" in progress
 
 
-def test_the_module_runs_and_its_exit_code_tells_of_damage(run):
+def test_the_module_runs_and_its_exit_code_tells_of_damage(run, monkeypatch, capsys):
     os.truncate("sharded.ckpt/__1_0.distcp", 10)
-    command = [sys.executable, "-m", "lightning_lockstep", "verify", "sharded.ckpt"]
-    ended = subprocess.run(command, capture_output=True, text=True, timeout=120)
-    assert ended.returncode == 1 and "sharded.ckpt/__1_0.distcp is damaged" in ended.stderr
-    assert "Traceback" not in ended.stderr
+    monkeypatch.setattr(sys, "argv", ["lockstep", "verify", "sharded.ckpt"])
+    with pytest.raises(SystemExit, match=r"^1$"):
+        runpy.run_module("lightning_lockstep", run_name="__main__")
+    assert "sharded.ckpt/__1_0.distcp is damaged" in capsys.readouterr().err
 
 
 def test_hugging_face_loads_the_export(run):

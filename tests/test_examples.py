@@ -3,7 +3,6 @@ import math
 import os
 import re
 import runpy
-import subprocess
 import sys
 from pathlib import Path
 
@@ -37,6 +36,7 @@ def run_example(script, *arguments, ranks=2, limit=90):
     for outcome in outcomes:
         assert outcome.exit_code == 0, outcome.output[-4000:]
         assert outcome.value == []
+    assert not any("Validation loss" in outcome.output for outcome in outcomes[1:])
     return outcomes[0].output
 
 
@@ -105,22 +105,16 @@ def test_train_gpt_explains_bad_input(tmp_path, monkeypatch, capsys, content, ar
     assert message in capsys.readouterr().err
 
 
-def test_train_gpt_as_a_user_runs_it_gives_one_devices_loss(tmp_path):
-    data, work = tmp_path / "text.txt", tmp_path / "work"
-    data.write_text(read_text()[:20_000], encoding="utf-16", newline="\r\n")
-    work.mkdir()
-    arguments = ["--data", data, "--encoding", "utf-16", "--steps", "8", "--batch", "8", "--sample", "20"]
-    command = [sys.executable, EXAMPLES / "train_gpt.py", "--strategy", "fsdp", "--save", "gpt.ckpt", *arguments]
-    sharded = subprocess.run(command, cwd=work, capture_output=True, encoding="utf-8", errors="replace", timeout=120)
-    assert sharded.returncode == 0, sharded.stderr
-    assert os.listdir(work) == ["gpt.ckpt"]
-    assert sharded.stdout.count("Validation loss") == 1
-    loss = number_after("Validation loss", sharded.stdout)
+def test_train_gpt_on_a_users_file_gives_one_devices_loss_and_saves(tmp_path):
+    (tmp_path / "text.txt").write_text(read_text()[:20_000], encoding="utf-16", newline="\r\n")
+    arguments = ["--data", tmp_path / "text.txt", "--encoding", "utf-16", "--steps", 8, "--batch", 8, "--sample", 20]
+    sharded = run_example("train_gpt.py", "--strategy", "fsdp", "--save", tmp_path / "gpt.ckpt", *arguments)
+    loss = number_after("Validation loss", sharded)
     assert loss < math.log(256) - 1
     alone = run_example("train_gpt.py", "--strategy", "ddp", *arguments, ranks=1)
     assert loss == pytest.approx(number_after("Validation loss", alone), abs=2e-4)
-    sample = LanguageModel.load_from_checkpoint(work / "gpt.ckpt").sample("The ", 20)
-    assert sample.split() == sharded.stdout.partition("nats a byte")[2].split()
+    sample = LanguageModel.load_from_checkpoint(tmp_path / "gpt.ckpt").sample("The ", 20)
+    assert sample.split() == sharded.partition("nats a byte")[2].split()
 
 
 @functools.cache

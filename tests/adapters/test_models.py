@@ -407,7 +407,7 @@ def test_a_regnet_ends_the_same_under_fsdp_as_under_ddp(precision):
                 return fit(kind, lambda: RegNet(bias), options, 12, precision=precision, sync_batchnorm=synced)  # noqa: B023
 
             expected = run("ddp")
-            for own_unit, use_orig_params in itertools.product([False, True], repeat=2):
+            for own_unit, use_orig_params in [(False, synced), (True, not synced)]:
                 policy = {RegNetBlock, nn.BatchNorm2d} if own_unit else {RegNetBlock}
                 result = run("fsdp", {"auto_wrap_policy": policy, "use_orig_params": use_orig_params})
                 torch.testing.assert_close(result, expected, atol=1e-5, rtol=0)

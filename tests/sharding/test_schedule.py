@@ -7,7 +7,19 @@ from torch.utils.checkpoint import checkpoint
 
 from tests.support.platforms import on, on_every_transport
 from tests.support.ranks import rank, run_ranks
-from tests.support.training import Block, Net, Task, assert_like_one_process, fit, loader, make_trainer, ones, seeded, shard, weights
+from tests.support.training import (
+    Block,
+    Net,
+    Task,
+    assert_like_one_process,
+    fit,
+    loader,
+    make_trainer,
+    ones,
+    seeded,
+    shard,
+    weights,
+)
 
 
 class SamplesAlone(Task):

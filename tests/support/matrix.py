@@ -1,6 +1,7 @@
 """Runs each marked test on its platforms, and leaves to `-m slow` what the default run covers pairwise."""
 
 import os
+import zlib
 from collections import defaultdict
 
 import pytest
@@ -8,7 +9,7 @@ import torch
 
 from tests.support import oracles, platforms, simulator
 
-_TAKE_TURNS = ("sim", "native")
+_TURNS = ("sim", "native", "cpu")
 
 
 def pytest_generate_tests(metafunc):
@@ -19,17 +20,23 @@ def pytest_generate_tests(metafunc):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Where a test also runs on CPU, its cases take turns on the two stand-ins for a GPU. It still meets both."""
+    """By default each case of a test meets a platform, and each platform a case. `-m slow` has the other pairs."""
     cases = defaultdict(list)
     for item in items:
         mark = item.get_closest_marker("platforms")
-        if mark and {"cpu", *_TAKE_TURNS} <= set(mark.args) and not item.get_closest_marker("slow"):
+        if mark and {"sim", "native"} <= set(mark.args) and not item.get_closest_marker("slow"):
             cases[item.function, item.callspec.params["platform"]].append(item)
-    for (_, name), group in cases.items():
-        for index, item in enumerate(group if name in _TAKE_TURNS and len(group) > 1 else ()):
-            # By the parity of its bits, so that each value of a two-valued parameter meets both.
-            if _TAKE_TURNS[index.bit_count() % 2] != name:
+    for (function, name), group in cases.items():
+        for index, item in enumerate(group if name in _TURNS else ()):
+            if not _has_turn(name, index, len(group), function.__name__, (function, "cpu") in cases):
                 item.add_marker(pytest.mark.slow)
+
+
+def _has_turn(platform, case, cases, test, also_on_cpu):
+    if cases >= 6 and also_on_cpu:  # enough for each value of a small parameter to meet all three
+        return _TURNS[(case + case // 3) % 3] == platform
+    parity = case.bit_count() + (zlib.crc32(test.encode()) if platform == "cpu" else platform == "sim")
+    return cases == 1 or parity % 2 == 0
 
 
 @pytest.fixture(autouse=True)

@@ -47,8 +47,8 @@ def on_rank_0_alone(world: World, action: Callable[[], None]) -> None:
         finally:
             count("done", 1)
     while turn and (waited := time.monotonic() - start) < world.timeout.total_seconds():
-        done, begun = count("done"), count(0)
-        if done >= begun and (begun >= turn or waited > _ARRIVAL_SECONDS):
+        done, begun, has_store = count("done"), count(0), count(world.rank)
+        if not has_store or (done >= begun and (begun >= turn or waited > _ARRIVAL_SECONDS)):
             break
         time.sleep(_POLL_SECONDS)
     return None
