@@ -48,9 +48,12 @@ class Job:
     # Whether a shard was ever differentiated outside its unit. Such gradients reach `.grad` at any time.
     has_outside_gradients: bool = False
 
-    def before_edit(self) -> None:
+    def note_edit(self) -> None:
         self.edits += 1
         self.control.note_edit()
+
+    def before_edit(self) -> None:
+        self.note_edit()
         while self.being_gathered:
             self.being_gathered.pop().wait_for_gather()
 

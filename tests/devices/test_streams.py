@@ -124,6 +124,12 @@ def test_a_steady_step_never_makes_the_host_wait_for_the_device(kind):
 
 
 @on("sim")
+def test_with_offloading_the_host_waits_only_for_fsdp2s_own_copies():
+    waits = run_ranks(2, lambda: waits_of_two_steps(make_trainer("fsdp", {"cpu_offload": True})), init=False)[0]
+    assert waits and all("_fully_shard" in wait for wait in waits), waits
+
+
+@on("sim")
 def test_lightnings_own_step_does_wait():
     def work():
         torch.cuda.Stream, torch.cuda.stream = torch.sim.Stream, torch.sim.stream  # it takes CUDA for granted

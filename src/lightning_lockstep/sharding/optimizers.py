@@ -87,7 +87,7 @@ def _before_step(optimizer: optim.Optimizer, args: Any, kwargs: Any) -> None:
 
 def _after_step(optimizer: optim.Optimizer, args: Any, kwargs: Any) -> None:
     for model in vars(optimizer).pop(_STEPPING, ()):
-        model.context.job.before_edit()
+        model.context.job.note_edit()
         model.free_gathered()
 
 

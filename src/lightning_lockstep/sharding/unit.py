@@ -186,7 +186,7 @@ class Unit:
         finally:
             self._suspended = was_suspended
             if changes_shards and not was_suspended:
-                self._job.edits += 1  # a gather in between has not waited for the last of them
+                self._job.note_edit()  # a gather in between has not waited for the last of them
                 self.free_gathered()
             if showed_gathered:
                 self.module.unshard()

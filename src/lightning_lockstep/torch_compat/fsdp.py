@@ -178,9 +178,9 @@ class FsdpUnit:
         """Drop the gathered weights, and any that were fetched ahead."""
         if self._group is None:
             return
-        self.wait_for_gather()
-        fetched, self._group._all_gather_result = self._group._all_gather_result, None
-        if fetched is not None:
+        if (fetched := self._group._all_gather_result) is not None:
+            self.wait_for_gather()
+            self._group._all_gather_result = None
             # The buffer's memory goes back to the stream that made it, while another may still be filling it.
             self._group._wait_all_gather_streams_on_event(fetched.all_gather_event)
         self._group._to_sharded()
