@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import re
 import weakref
 from datetime import timedelta
 
@@ -13,10 +14,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
+from lightning_lockstep import Safeguards
 from lightning_lockstep.context import ParallelContext
+from lightning_lockstep.control import call_log
 from lightning_lockstep.control.call_log import Call, CallLog
 from tests.support.platforms import on
-from tests.support.ranks import rank, run_ranks
+from tests.support.ranks import launch, rank, run_ranks
 from tests.support.training import (
     Net,
     Task,
@@ -86,13 +89,15 @@ def test_a_trainers_step_has_three_rounds_whatever_the_number_of_units(kind):
         return {
             "2 units": count(Busy(1), loader(42)),
             "9 units": count(Busy(8), loader(42), val_check_interval=timedelta(hours=1)),
-            "no length": count(Task(), iter(batches(42)), strict),
+            "strict": count(Task(), loader(42), strict | {"safeguards": Safeguards(skip_together=False)}),
+            "no length": count(Task(), iter(batches(42))),
             "accumulating": count(Busy(), loader(66), accumulate_grad_batches=2),
             "late hook": count(Watched(), loader(42)),
         }
 
-    usual = {name: [3, 3] for name in ("2 units", "9 units", "no length")}
-    assert run_ranks(2, work, init=False) == [usual | {"accumulating": [2, 3], "late hook": [4, 4]}] * 2
+    usual = {name: [3, 3] for name in ("2 units", "9 units", "strict")}
+    others = {"accumulating": [2, 3], "late hook": [4, 4], "no length": [4, 4]}
+    assert run_ranks(2, work, init=False) == [usual | others] * 2
 
 
 @pytest.mark.parametrize(("kind", "expected"), [("ddp", 1), ("fsdp", 3), ("shard", 3)])
@@ -151,6 +156,83 @@ def test_one_rank_samples_in_each_hook_of_a_steady_step(beside, options):
         return trained, samples if is_reference() else ParallelContext.current().control.sync("samples", samples)[0]
 
     assert len(assert_like_one_process(2, work)[0][1]) == len(hooks)
+
+
+def sampling_at(steps, act):
+    """Rank 0 samples before those steps, and all ranks `act` in the middle of the last one's forward pass."""
+
+    class Sampling(Task):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("scale", torch.ones(2))
+
+        def on_train_batch_start(self, batch, batch_idx):
+            if rank() == 0 and batch_idx in steps:
+                sample(self.eval())
+                self.train()
+
+        def training_step(self, batch, batch_idx):
+            x = self.net.blocks[0](self.net.stem(batch[0]))
+            if batch_idx == steps[-1]:
+                act(self)
+            return (self.net.head(self.net.blocks[1](x)) * self.scale - batch[1]).square().mean()
+
+    return Sampling
+
+
+@torch.no_grad()
+def edit_and_leave_the_schedule(task):
+    task.net.blocks[1].up.weight.mul_(0.5)
+    task.net.blocks[1](ones(1, 8))
+
+
+@torch.no_grad()
+def edit_the_shard_itself(task):
+    weight = task.net.blocks[1].up.weight
+    weight.to_local().mul_(0.5)
+
+
+def test_after_one_lone_pass_in_a_hook_the_next_may_meet_anything():
+    def act(task):
+        edit_and_leave_the_schedule(task)
+        if not is_reference():
+            dist.all_reduce(ones(3))
+
+    assert_like_one_process(2, fit, "fsdp", sampling_at([STEADY, 2 * STEADY], act), None, 72)
+
+
+@pytest.mark.parametrize("act", [edit_and_leave_the_schedule, edit_the_shard_itself])
+def test_a_first_lone_pass_beside_a_first_edit_is_an_error_and_not_stale_weights(act):
+    for outcome in launch(2, fit, "fsdp", sampling_at([STEADY], act), None, 48, init=False):
+        assert "Put a barrier after its lone pass" in outcome.error
+
+
+@on("native", "cuda")  # the simulator's all-reduce would block the host, unseen by the flight recorder
+def test_a_collective_that_one_rank_skips_is_not_paired_with_a_bucket():
+    def work():
+        fabric = make_fabric("ddp")
+        model = fabric.setup(Net())
+        for step, (x, _, _) in enumerate(batches(48)):
+            fabric.backward(model(x).sum())
+            if (step, rank()) != (STEADY, 0):
+                fabric.all_reduce(ones(1))
+
+    for outcome in launch(2, work, init=False):
+        assert re.search(r"rank 0: the end of the backward pass.*\n  rank 1: all_reduce", outcome.error)
+
+
+def test_all_ranks_know_the_last_batch_of_uneven_streams_before_its_step():
+    class Flushing(Task):
+        def training_step(self, batch, batch_idx):
+            flags.append(self.trainer.is_last_batch)
+            return self.loss(batch)
+
+    def work():
+        make_trainer("ddp").fit(Flushing(), iter(batches(42 + 12 * rank())))
+        return flags
+
+    flags = []
+    assert run_ranks(2, work, init=False) == [[False] * 6 + [True]] * 2
 
 
 def test_one_rank_samples_anywhere_in_a_steady_loop_of_fabrics():
@@ -244,3 +326,14 @@ def test_a_call_goes_unchecked_only_if_it_came_there_twice_running(stretches):
             if not is_known:
                 log.add_checked(Call(name))
         earlier.append(names)
+
+
+@on("cpu")
+def test_a_loop_without_sync_points_is_not_logged_for_ever(monkeypatch):
+    monkeypatch.setattr(call_log, "_LONGEST", 5)
+    log = CallLog()
+    log.learns = True
+    log.begin_stretch("the start", was_disturbed=False, is_direct=False)
+    for count in range(1, 8):
+        log.add_checked(Call("a gather"))
+        assert log.is_regular == (count <= 5)

@@ -5,14 +5,16 @@ A stretch is what lies between two sync points. At first the ranks check each of
 have made the same calls twice running, that is the stretch's schedule, and a call that is next on it is only logged.
 A call that is not goes to be checked, before anything is sent. So two different collectives are never paired: either
 all ranks leave the schedule at the same call and go on, or the others wait for one that has left, and it is named.
-Schedules are made only of what all ranks have agreed on, so they are the same everywhere.
+Schedules are made only of what all ranks have agreed on, so they are the same everywhere. DDP's buckets leave without
+an announcement, so a stretch that has them gets no schedule.
 
 Note [Catching up]
 A rank may leave a schedule to run the model alone, while the others have already begun to gather for their next
 forward pass. It then gives its shards to all those gathers, which takes the others to their next check. They serve it
 there, first for its lone pass and then for the gathers that it had given away. No other kind of call can be given away,
 so beside a sharded model those are checked, unless no hook can have run since the last sync point. Nor does it work
-past an edit of the shards, or a collective that we do not see. In a stretch with those, the first gather is checked.
+past an edit of the shards, or a collective that we do not see: that is an error. So a stretch's first gather is checked
+if it has had those before, and in all stretches once a rank has run the model alone.
 """
 
 import os
@@ -31,6 +33,7 @@ ADVICE = "Every rank must make the same collective calls in the same order: move
 NO_SERVICE = -1
 _REPEATS = 2
 _REMEMBERED = 256
+_LONGEST = 20_000  # a loop that only predicts may never come to a sync point
 _LIBRARIES = ("torch", "torchmetrics", "lightning", "lightning_fabric", "pytorch_lightning", "lightning_utilities")
 _PLUMBING = (*_LIBRARIES, "lightning_lockstep", "contextlib", "functools", "typing_extensions", "threading")
 
@@ -64,7 +67,7 @@ class CallLog:
         self.is_direct = False  # no hook can have run since the last sync point
         # The running hash and the number of the calls that were not checked, since the ranks last compared them.
         self.hash = self.unchecked = 0
-        self.has_caught_up = False
+        self.has_caught_up = self._has_seen_lone_pass = False
         self._schedules: dict[int, _Stretch] = {}
         self._key, self._opened_by = 0, ""
         self._stretch: _Stretch | None = None  # None once the ranks have done different things in it
@@ -78,7 +81,8 @@ class CallLog:
             return False
         last = stretch.calls[-1] if stretch.calls else None
         is_amid_gathers = last is not None and last.replay is not None and not (last.alone or call.alone)
-        if not (call.replay and (schedule.can_catch_up or is_amid_gathers)) and (call.alone or not self.is_direct):
+        may_run_ahead = is_amid_gathers or (schedule.can_catch_up and not self._has_seen_lone_pass)
+        if not (call.replay and may_run_ahead) and (call.alone or not self.is_direct):
             return False
         self._log(call)
         stretch.sites.append(schedule.sites[len(stretch.calls)])
@@ -111,6 +115,18 @@ class CallLog:
                 self._schedule = None
             stretch.calls.append(call)
             stretch.sites.append(call_site())
+            if len(stretch.calls) > _LONGEST:
+                self.mark_irregular()
+
+    @property
+    def is_regular(self) -> bool:
+        """Whether the ranks' last check found them all doing the same."""
+        return self._stretch is not None or self.has_caught_up
+
+    def note_requests(self, is_surprise: bool) -> None:
+        """Only some ranks ask for a gather. In evaluation that is no surprise, as nothing is expected of it."""
+        self._has_seen_lone_pass |= is_surprise
+        self.mark_irregular()
 
     def mark_irregular(self) -> None:
         self._stretch = self._schedule = None

@@ -21,7 +21,7 @@ from lightning_lockstep.control.watchdog import Watchdog
 
 T = TypeVar("T")
 
-_HEADER = struct.Struct("<8sqIq?")
+_HEADER = struct.Struct("<8sqIq??")
 _DISTURBED = (
     "A rank ran the model alone while the others edited weights or called torch.distributed. Put a barrier after its "
     "lone pass."
@@ -35,12 +35,18 @@ class Service(Protocol):
         """Take this rank's part in the collective that another rank asked for."""
 
 
+class Sharded(Protocol):
+    def count_new_writes(self) -> int:
+        """To its shards, since the last call. It sees those that bypass our tensors, as through `to_local`."""
+
+
 class _Header(NamedTuple):
     tag: bytes
     request: int
     log_hash: int
     disturbances: int
     has_caught_up: bool
+    is_regular: bool
 
 
 class Control:
@@ -51,6 +57,7 @@ class Control:
         self.watchdog: Watchdog | None = None
         self.stretches = 0
         self.steps_next = False  # whether an optimizer step follows this backward pass, with no hook in between
+        self.sharded: weakref.WeakSet[Sharded] = weakref.WeakSet()
         self._services: weakref.WeakValueDictionary[int, Service] = weakref.WeakValueDictionary()
         self._next_service = self._edits = self._undisturbed = 0
 
@@ -138,7 +145,10 @@ class Control:
         self._undisturbed = self._count_disturbances()
 
     def _count_disturbances(self) -> int:
-        return self._edits + self.world.count_foreign_collectives() if self.log.learns and self._next_service else 0
+        if not (self.log.learns and self._next_service):
+            return 0
+        self._edits += sum(model.count_new_writes() for model in self.sharded)
+        return self._edits + self.world.count_foreign_collectives()
 
     def _attend(
         self, name: str, wanted: int, value: bytes, detail: str, advice: str
@@ -147,19 +157,20 @@ class Control:
         while True:
             health.call = name + detail
             log.catch_up()
-            disturbances = self._count_disturbances() - self._undisturbed
-            notes = self._exchange(_HEADER.pack(_tag(name), wanted, log.hash, disturbances, log.has_caught_up) + value)
+            disturbances = self._count_disturbances() - self._undisturbed if log.is_regular else 0
+            mine = _Header(_tag(name), wanted, log.hash, disturbances, log.has_caught_up, log.is_regular)
+            notes = self._exchange(_HEADER.pack(*mine) + value)
             headers = {_Header(*_HEADER.unpack(header)) for header in {note[: _HEADER.size] for note in notes}}
             if len({header.log_hash for header in headers}) > 1:  # collectives wait on the device, for good
                 raise health.error(self._describe_mismatch(name + detail, advice))
+            requests = {header.request for header in headers}
+            if len(requests) > 1:
+                log.note_requests(is_surprise=any(header.is_regular for header in headers))
             log.hash, log.unchecked, log.has_caught_up = 0, 0, False
             if any(header.has_caught_up for header in headers):
                 log.mark_irregular()
-                if len({h.disturbances for h in headers}) > 1 and not all(h.has_caught_up for h in headers):
+                if len({header.disturbances for header in headers}) > 1:
                     raise health.error(self._describe_mismatch(name + detail, _DISTURBED))
-            requests = {header.request for header in headers}
-            if len(requests) > 1:
-                log.mark_irregular()
             first = min(requests - {NO_SERVICE}, default=NO_SERVICE)
             if first == wanted == NO_SERVICE and len({header.tag for header in headers}) > 1:
                 log.mark_irregular()

@@ -214,6 +214,7 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
         trains = len(used_here) + sum(usage.whole[name].requires_grad for name in usage.whole.keys() - used_here.keys())
         call = f"the end of the backward pass, with {trains} trainable tensors"
         note = (refused, buffer_shapes(self._layers))
+        self.context.control.log.mark_irregular()  # see Note [Schedules]
         used, notes = usage.agree(self.context.control, call, used_here, note)
         self._buffer_shapes = [shapes for _, shapes in notes]
         _refuse_unused([names for names, _ in notes])

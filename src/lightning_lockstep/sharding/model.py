@@ -12,7 +12,7 @@ from lightning_lockstep import torch_compat
 from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.control import Call
 from lightning_lockstep.replication.gradients import Averager
-from lightning_lockstep.replication.state import sync_buffers
+from lightning_lockstep.replication.state import buffer_shapes, sync_buffers
 from lightning_lockstep.replication.usage import Usage
 from lightning_lockstep.sharding.setup.options import ShardingOptions
 from lightning_lockstep.sharding.setup.precision import Precision
@@ -43,6 +43,8 @@ class ShardedModel:
         self.usage, self.number = Usage(root, parameters), -1
         # In the order in which they are most likely needed.
         context.control.offer([self, *self.units, *(service for unit in self.units for service in unit.services)])
+        context.control.sharded.add(self)
+        self._writes = 0
         self._last_entered: Unit | None = None
         self._syncs, self._buffers_may_differ = True, False
         self._edits_ordered, self._stretch_of_forward = context.job.edits, -1
@@ -64,12 +66,18 @@ class ShardedModel:
             self._stretch_of_forward = self.context.control.stretches
             self._learn_order(unit)
         if unit is self.units[0] and self._buffers_may_differ and not self.root.training:
-            if next(self.root.buffers(), None) is not None:
+            if self.context.safeguards.sync_buffers and next(self.root.buffers(), None) is not None:
                 self.context.announce(Call("syncing buffers", self.number, alone=True))
-            self.sync_buffers()
+                self.serve()
+            self._buffers_may_differ = False
 
     def serve(self) -> None:
-        self.sync_buffers()
+        """All ranks are here. A sync point would begin a new stretch in the middle of a lone pass."""
+        self.sync_buffers(self.context.world.channel.gather_objects(buffer_shapes(self.root.modules())))
+
+    def count_new_writes(self) -> int:
+        before, self._writes = self._writes, sum(unit.fsdp.count_writes() for unit in self.units)
+        return self._writes - before
 
     def announce_in_backward(self, name: str) -> None:
         """A rank cannot catch up with a backward pass, so a sync point comes before it. The Trainer's will do."""
@@ -119,10 +127,10 @@ class ShardedModel:
         self.start()
         self.units[0].fsdp.finish_backward()
 
-    def sync_buffers(self) -> None:
+    def sync_buffers(self, shapes: list[int] | None = None) -> None:
         self._buffers_may_differ = False
         if self.context.safeguards.sync_buffers:
-            sync_buffers(self.root, self.context)
+            sync_buffers(self.root, self.context, shapes=shapes)
 
     def free_gathered(self) -> None:
         """The shards have changed, so copies that were kept gathered are stale."""

@@ -297,7 +297,8 @@ class Unit:
         if self._replay is None and context.control.log.learns:
             group, like = functools.partial(gather_group, context, self._process_group), self.fsdp.gather_inputs("meta")
             self._replay = functools.partial(_replay, weakref.ref(self), group, _pack(like), context.device)
-        call = Call(f"gathering {self.label}", self.number, not torch.is_grad_enabled(), self._replay)
+        alone = not torch.is_grad_enabled()
+        call = Call(f"gathering {self.label}{' without gradients' * alone}", self.number, alone, self._replay)
         context.control.announce(call, UNITS_ADVICE)
 
     def _finish_gather(self, finish: Callable[[], None]) -> None:

@@ -255,6 +255,10 @@ class FsdpUnit:
             param.unsharded_accumulated_grad = param._unsharded_param.grad = None
         return gradients
 
+    def count_writes(self) -> int:
+        shards = (param.sharded_param._local_tensor for param in self._params)
+        return sum(shard._version for shard in shards if not shard.is_inference())
+
     def padded_numels(self) -> list[int]:
         return [param.padded_sharded_param_size.numel() for param in self._params]
 

@@ -5,7 +5,7 @@ import functools
 import logging
 import operator
 import signal
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from torch.utils import data
@@ -38,8 +38,10 @@ class EvenBatches(Safeguard):
         self._epoch_loop, self._signals = trainer.fit_loop.epoch_loop, News(0)
         self._should_validate = self._epoch_loop._should_check_val_fx
         self._time_is_up: bool | None = None
-        self._lengths: list[tuple[float, bool, bool]] = []
-        self._has_warned = self.done = self._ends_here = False
+        self._uneven_end: int | None = None
+        # Then every rank has every batch and knows which is the last, so that fetching needs no sync point.
+        self._lengths_are_exact = False
+        self._has_warned = self.done = False
         self.wrap(trainer.fit_loop, "setup_data", self._setup_data)
         self.wrap(self._epoch_loop, "advance", self._advance)
         self.set(self._epoch_loop, "_should_check_val_fx", self._agree_to_validate)
@@ -50,18 +52,7 @@ class EvenBatches(Safeguard):
 
     def news(self) -> News:
         """What this rank has to tell at the next sync point."""
-        return News(self._signals | News.STOP * bool(self.trainer.should_stop) | News.LAST_BATCH * self._ends_here)
-
-    def hear(self, everyones: Sequence[int]) -> News:
-        news = News(functools.reduce(operator.or_, everyones))
-        self.trainer.should_stop |= News.STOP in news
-        if ending := news & News.NO_BATCH or news & News.LAST_BATCH:
-            self._ends_here = False
-            if len(out := [rank for rank, theirs in enumerate(everyones) if theirs & ending]) < len(everyones):
-                self._warn(out, self._batch_number - (ending is News.NO_BATCH))
-            if ending is News.LAST_BATCH:
-                self.done = self._epoch_loop.batch_progress.is_last_batch = True
-        return news
+        return News(self._signals | News.STOP * bool(self.trainer.should_stop))
 
     def timed_validation(self) -> News:
         is_timed = self.trainer._val_check_time_interval is not None
@@ -78,31 +69,19 @@ class EvenBatches(Safeguard):
 
     def __next__(self) -> Any:
         batch = next(self._fetcher, None)
-        self._batch_number = self._epoch_loop.batch_idx + 2
-        self.done = self._ends_here = batch is not None and self._fetcher.done
-        if self._must_agree_on_fetch():
-            news = int(News.NO_BATCH * (batch is None) | News.LAST_BATCH * self._ends_here)
-            if News.NO_BATCH in self.hear(self.context.control.sync("fetching a training batch", news)):
-                raise StopIteration
-        elif batch is None:
+        self.done = batch is not None and self._fetcher.done
+        news = News(News.NO_BATCH * (batch is None) | News.LAST_BATCH * self.done)
+        number = self._epoch_loop.batch_idx + 2
+        if number in (1, self._uneven_end) or self._epoch_loop.restarting or not self._lengths_are_exact:
+            everyones = self.context.control.sync("fetching a training batch", int(news))
+            news = News(functools.reduce(operator.or_, everyones))
+            if ending := news & News.NO_BATCH or news & News.LAST_BATCH:
+                self.done |= ending is News.LAST_BATCH
+                if len(out := [rank for rank, theirs in enumerate(everyones) if theirs & ending]) < len(everyones):
+                    self._warn(out, number - (ending is News.NO_BATCH))
+        if News.NO_BATCH in news:
             raise StopIteration
         return batch
-
-    def _must_agree_on_fetch(self) -> bool:
-        """Otherwise every rank has this batch, and it is soon enough to hear after `training_step` if it is the last.
-
-        Lightning reads a loader without a length one batch ahead. One with a length may break its word.
-        """
-        trainer = self.trainer
-        if self._batch_number == 1 or self._epoch_loop.restarting or not self._lengths:
-            return True
-        if all(is_exact for _, is_exact, _ in self._lengths):
-            return bool(self._batch_number == trainer.num_training_batches < max(self._lengths)[0])
-        steps = (
-            trainer.lightning_module.automatic_optimization
-            and self._batch_number % trainer.accumulate_grad_batches == 0
-        )
-        return not (steps and all(reads_ahead for _, _, reads_ahead in self._lengths))
 
     def _advance(self, advance: Callable[[Any], None], fetcher: Any) -> None:
         self._fetcher = fetcher
@@ -115,9 +94,9 @@ class EvenBatches(Safeguard):
         if loop._data_fetcher is fetcher:
             return
         is_exact = all(map(_has_exact_length, loop._combined_loader.flattened))
-        mine = (loop.max_batches, is_exact, loop._data_fetcher.length is None)
-        self._lengths = self.context.control.sync("counting training batches", mine)
-        counts = [count for count, _, _ in self._lengths]
+        mine = (loop.max_batches, is_exact, loop._data_fetcher.length)
+        counts, are_exact, lengths = zip(*self.context.control.sync("counting training batches", mine), strict=True)
+        self._lengths_are_exact, self._uneven_end = all(are_exact), min(counts) if len(set(lengths)) > 1 else None
         if min(counts) < max(counts) < float("inf"):
             loop.max_batches = int(min(counts))
             self._warn([rank for rank, count in enumerate(counts) if count == min(counts)], loop.max_batches)

@@ -71,16 +71,20 @@ class Steps(Safeguard):
     def _training_step(self, stock: Callable[[Any], Any], kwargs: Any) -> Any:
         """Lightning's own refuses a None when there are several ranks."""
         trainer, loop = self.trainer, self._epoch_loop.automatic_optimization
-        if not self.context.safeguards.skip_together:
-            return self._then_share(self._name_of_step(), stock, kwargs)
-        output = self._call_strategy_hook(trainer, "training_step", *kwargs.values())
-        trainer.strategy.post_training_step()
+        skips = self.context.safeguards.skip_together
+        if skips:
+            output = self._call_strategy_hook(trainer, "training_step", *kwargs.values())
+            trainer.strategy.post_training_step()
+        else:
+            output = stock(kwargs)
         news = News.SKIP if output is None else News(0)
         if News.SKIP in self._share(self._name_of_step(), news, direct=_Hooks.BEFORE_BACKWARD not in self._hooks):
             output = None
             self._on_skip()
             self.context.control.log.expect_nothing()
         self.context.control.steps_next = not self._hooks
+        if not skips:
+            return output
         return loop.output_result_cls.from_training_step_output(output, trainer.accumulate_grad_batches)
 
     def _name_of_step(self) -> str:
@@ -132,9 +136,10 @@ class Steps(Safeguard):
         self._hooks = _Hooks(functools.reduce(operator.or_, hooks))
         if logs:
             logs.sync_step_values(checksums)
+        news = News(functools.reduce(operator.or_, everyones))
         if batches:
-            batches.hear(everyones)
-        return News(functools.reduce(operator.or_, everyones))
+            self.trainer.should_stop |= News.STOP in news
+        return news
 
 
 def hooks_in_use(trainer: Any, *names: str) -> list[str]:
