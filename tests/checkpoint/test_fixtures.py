@@ -52,6 +52,7 @@ def test_it_resumes():
         torch.testing.assert_close(resumed, torch.tensor(FINAL), atol=1e-5, rtol=0)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="the pickled wrapper holds classes of torch 2.13")
 def test_objects_of_ours_that_a_release_pickled_still_work():
     """A metric in the hyperparameters took our way of syncing it along, and `torch.save` took a whole wrapper."""
 

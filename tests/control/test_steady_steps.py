@@ -304,8 +304,7 @@ def test_a_schedule_keeps_no_model_alive_and_ranks_may_collect_it_at_different_t
             optimizer.step()
         alive, kept = weakref.ref(net.blocks[0]), net if rank() else None
         del net, model, optimizer
-        while gc.collect():  # Fabric's wrappers go first
-            pass
+        gc.collect()
         return (alive() is None, kept is None), fabric.all_gather(ones(1) * rank()).flatten().tolist()
 
     assert run_ranks(2, work, init=False) == [((True, True), [0, 1]), ((False, False), [0, 1])]
@@ -337,3 +336,12 @@ def test_a_loop_without_sync_points_is_not_logged_for_ever(monkeypatch):
     for count in range(1, 8):
         log.add_checked(Call("a gather"))
         assert log.is_regular == (count <= 5)
+
+
+@on("cpu")
+def test_finding_the_users_line_keeps_no_tensor_alive():
+    def caller(tensor):
+        return weakref.ref(tensor), call_log.call_site()
+
+    alive, site = caller(torch.ones(1))
+    assert alive() is None and site.startswith(__file__)

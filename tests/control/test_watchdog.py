@@ -64,6 +64,7 @@ def test_backward_passes_that_differ_are_named_and_never_reach_the_weights(front
         return steps[-1], str(caught.value)
 
     outcomes = launch(3, work, init=front_end == "shard")
+    assert not (errors := [outcome.error for outcome in outcomes if outcome.error]), errors[0]
     for last_step, message in (outcome.value for outcome in outcomes):
         assert last_step == STEADY - 1
         assert re.search(rf"{MISMATCH}\n  ranks 0, 2: .*, at {__file__}:\d+\n  rank 1: .*, at {__file__}:\d+", message)

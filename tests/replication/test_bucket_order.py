@@ -70,7 +70,10 @@ def test_beside_sync_batchnorm():
 
 
 @on_every_transport
-def test_beside_a_differentiable_all_gather():
+def test_beside_a_differentiable_all_gather(platform):
+    if platform.name == "native" and torch.__version__ < "2.13":
+        pytest.skip("torch differentiates all_gather by an all-to-all, which its gloo lacks")
+
     class Retaining(Centred):
         def backward(self, loss):
             loss.backward(retain_graph=True)

@@ -166,7 +166,8 @@ class CallLog:
 
 def call_site() -> str:
     """The innermost line that is the user's own. On a device, a backward pass runs beside the thread that began it."""
-    for innermost in (sys._getframe(), sys._current_frames().get(threading.main_thread().ident or 0)):
+    # Not from this frame: it would hold itself, and so its callers' tensors until the next garbage collection.
+    for innermost in (sys._getframe(1), sys._current_frames().get(threading.main_thread().ident or 0)):
         for frame, line in traceback.walk_stack(innermost):
             if frame.f_globals.get("__name__", "").partition(".")[0] not in _PLUMBING:
                 return f"{os.path.abspath(frame.f_code.co_filename)}:{line}"
