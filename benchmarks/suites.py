@@ -118,7 +118,7 @@ SUITES = {
             *(step_ratio(method, f"{method}-unguarded") for method in OURS),
             *(rounds(method, 3) for method in OURS),
         ],
-        laps=80,
+        laps=200,
         warm_up=6,  # until the ranks have learned the order of their calls
     ),
     "mlp": Suite(

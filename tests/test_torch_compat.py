@@ -117,9 +117,7 @@ def test_an_autograd_function_is_told_from_no_grad():
 
 def test_nccls_groups_are_aborted_as_one():
     source = inspect.getsource(torch.distributed.distributed_c10d._abort_process_group)
-    assert re.search(
-        r"_group_start\(\).*\.abort\(\).*_group_end\(\)|with _coalescing_manager.*\.abort\(\)", source, re.S
-    )
+    assert re.search(r"_group_start.*\.abort\(\).*_group_end|with _coalescing_manager.*\.abort\(\)", source, re.S)
 
 
 def test_list_operations():
