@@ -62,7 +62,8 @@ class Usage:
         self, control: Control, call: str, used_here: Iterable[str], note: Any = None, **options: Any
     ) -> tuple[set[str], list[Any]]:
         """A sync point. Returns what any rank has used, and every rank's `note`."""
-        mine = sum(map(self._bits.__getitem__, used := set(used_here)))
+        used, everything = set(used_here), (1 << len(self._bits)) - 1
+        mine = everything if len(used) == len(self._bits) else sum(map(self._bits.__getitem__, used))
         bitmaps, notes = zip(*control.sync(call, (mine, note), **options), strict=True)
         anywhere = functools.reduce(operator.or_, bitmaps)
         return used if anywhere == mine else {name for name, bit in self._bits.items() if anywhere & bit}, list(notes)

@@ -25,7 +25,7 @@ from lightning_lockstep.replication.state import buffer_shapes, sync_buffers
 from lightning_lockstep.replication.torch_hooks import TorchHook
 from lightning_lockstep.replication.usage import Usage, trainable
 
-_ATTACHED = ("context", "usage", "_bucketed", "_sparse", "_buckets", "_gate", "_pass", "_layers")
+_ATTACHED = ("context", "usage", "_bucketed", "_unbucketed", "_sparse", "_buckets", "_gate", "_pass", "_layers")
 
 
 @dataclass
@@ -78,6 +78,7 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
         self.usage = Usage(module, named, lambda: (method := on_backward()) and method())
         in_reducer = {id(parameter) for parameter in self.reduced_parameters()}
         self._bucketed = {name: p for name, p in named.items() if id(p) in in_reducer}
+        self._unbucketed = {name: p for name, p in self.usage.whole.items() if name not in self._bucketed}
         self._bucketed_bytes = sum(p.nbytes for p in self._bucketed.values())
         self._sparse = {id(layer.weight) for layer in module.modules() if getattr(layer, "sparse", None) is True}
         self._pass, self._synced_passes = _Pass(), 0
@@ -201,17 +202,20 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
             return
         self._pass.reduces = False
         self._synced_passes += 1
-        usage, used_here = self.usage, self.usage.unsynced()
-        missing = {name: p for name, p in self._bucketed.items() if name not in usage.this_pass}
+        # Operations on sets, because a loop over a deep model's parameters shows in the step's time.
+        usage = self.usage
+        in_buckets = usage.this_pass - self._unbucketed.keys()
+        used_here = in_buckets | {name for name in usage.since_sync - in_buckets if usage.whole[name].grad is not None}
+        missing = {name: self._bucketed[name] for name in sorted(self._bucketed.keys() - usage.this_pass)}
         if missing and not self.static_graph:
-            usage.before_zeros(missing.keys() - used_here.keys())
+            usage.before_zeros(missing.keys() - used_here)
             self._feed_zeros(list(missing.values()))
         if self._buckets is not None:
             self._buckets.finish()
         elif not self._group().transport_is_ours:
             self._count_torchs_traffic()
         refused = [name for name, p in missing.items() if p.requires_grad] if self._refuses_unused else []
-        trains = len(used_here) + sum(usage.whole[name].requires_grad for name in usage.whole.keys() - used_here.keys())
+        trains = len(used_here) + sum(usage.whole[name].requires_grad for name in usage.whole.keys() - used_here)
         call = f"the end of the backward pass, with {trains} trainable tensors"
         note = (refused, buffer_shapes(self._layers))
         self.context.control.log.mark_irregular()  # see Note [Schedules]
@@ -219,8 +223,7 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
         self._buffer_shapes = [shapes for _, shapes in notes]
         _refuse_unused([names for names, _ in notes])
         usage.take_back_zeros(used)
-        unbucketed = {name: p for name, p in usage.whole.items() if name not in self._bucketed and name in used}
-        self.averager.average(unbucketed, self._group())
+        self.averager.average({name: p for name, p in self._unbucketed.items() if name in used}, self._group())
         dropped = self._bucketed.keys() - used
         if self.static_graph and self.gradient_as_bucket_view:  # a view gets the result, used or not
             dropped = {name for name in dropped if self._bucketed[name].grad is None}
