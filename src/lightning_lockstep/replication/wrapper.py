@@ -206,7 +206,8 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
         usage = self.usage
         in_buckets = usage.this_pass - self._unbucketed.keys()
         used_here = in_buckets | {name for name in usage.since_sync - in_buckets if usage.whole[name].grad is not None}
-        missing = {name: self._bucketed[name] for name in sorted(self._bucketed.keys() - usage.this_pass)}
+        absent = self._bucketed.keys() - usage.this_pass
+        missing = {name: p for name, p in self._bucketed.items() if name in absent} if absent else {}
         if missing and not self.static_graph:
             usage.before_zeros(missing.keys() - used_here)
             self._feed_zeros(list(missing.values()))
