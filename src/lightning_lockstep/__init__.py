@@ -3,6 +3,7 @@
 from lightning_lockstep import fabric, registry
 from lightning_lockstep.adapters.modules import no_sync
 from lightning_lockstep.adapters.predictions import gather_predictions
+from lightning_lockstep.adapters.uneven import all_gather_uneven
 from lightning_lockstep.checkpoint import CheckpointError, load_checkpoint
 from lightning_lockstep.comm import LockstepError
 from lightning_lockstep.compression import Compressor, PowerSGD
@@ -24,6 +25,7 @@ __all__ = [
     "PowerSGD",
     "Safeguards",
     "TimeReport",
+    "all_gather_uneven",
     "estimate",
     "fabric",
     "gather_predictions",

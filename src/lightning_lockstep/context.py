@@ -1,6 +1,10 @@
 """The `ParallelContext`: all that the parts of a run need to know about the ranks. It is made once and passed down."""
 
+import contextlib
+import enum
+import warnings
 import weakref
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import partial
@@ -32,6 +36,15 @@ class Mesh:
         return self.whole.size() // self.shards.size(), self.shards.size()
 
 
+class Shares(enum.Enum):
+    """What the data that this rank is working on is like. See Note [Padding]."""
+
+    EVEN = enum.auto()
+    UNEVEN = enum.auto()  # from an evaluation that has lost its padding, until training goes on
+    PADDING = enum.auto()  # in a spare batch
+    ONLY_PADDING = enum.auto()  # at the end of an evaluation that had no other batch
+
+
 @dataclass(eq=False)
 class Job:
     """What lasts as long as torch's default process group. A model that one run sets up may be used in the next."""
@@ -47,6 +60,16 @@ class Job:
     being_gathered: "weakref.WeakSet[torch_compat.FsdpUnit]" = field(default_factory=weakref.WeakSet)
     # Whether a shard was ever differentiated outside its unit. Such gradients reach `.grad` at any time.
     has_outside_gradients: bool = False
+    shares: Shares = Shares.EVEN
+    warned: set[str] = field(default_factory=set)
+
+    @contextlib.contextmanager
+    def showing(self, shares: Shares) -> Iterator[None]:
+        before, self.shares = self.shares, shares
+        try:
+            yield
+        finally:
+            self.shares = before
 
     def note_edit(self) -> None:
         self.edits += 1
@@ -88,6 +111,7 @@ class ParallelContext:
         connect = partial(World, timeout, shared_memory, stats)
         if (last := cls.existing()) is not None:
             last.control.reconnect(connect)
+            last.job.shares, last.job.warned = Shares.EVEN, set()
         elif cls.latest is not None:
             cls.latest.control.stop_watchdog()
             cls.latest.world.close()
@@ -131,6 +155,12 @@ class ParallelContext:
     def announce(self, call: Call | str, advice: str = ADVICE) -> None:
         if self.safeguards.match_calls:
             self.job.control.announce(call, advice)
+
+    def warn_once(self, cause: str, message: str) -> None:
+        """On rank 0, once a run."""
+        if self.world.rank == 0 and cause not in self.job.warned:
+            self.job.warned.add(cause)
+            warnings.warn(message, stacklevel=3)
 
     def try_device(self) -> None:
         """Make sure that the device's backend works, before a run can hang in it. Every rank calls it."""

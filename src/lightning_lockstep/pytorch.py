@@ -5,7 +5,8 @@ from lightning.pytorch.strategies.ddp import DDPStrategy as _LightningDDPStrateg
 
 from lightning_lockstep.adapters.lightning_compat.contract import NAMESPACES
 from lightning_lockstep.adapters.report import Reporting
-from lightning_lockstep.adapters.trainer import TrainerDDP, TrainerFSDP
+from lightning_lockstep.adapters.trainer_ddp import TrainerDDP
+from lightning_lockstep.adapters.trainer_fsdp import TrainerFSDP
 
 __all__ = ["DDPStrategy", "FSDPStrategy", "TimeReport"]
 

@@ -1,12 +1,22 @@
 """Which strategies Lightning's names stand for."""
 
+import inspect
+from dataclasses import fields
 from typing import Any
 
 from lightning_lockstep import fabric, lightning_fabric, pytorch, pytorch_lightning
-from lightning_lockstep.adapters.lightning_compat.patches import Patches
 from lightning_lockstep.adapters.lightning_compat.setup import allow_fsdp_names_on_cpu, strategy_registry
+from lightning_lockstep.adapters.replicated import WRAPPER_OPTIONS, init_ddp
+from lightning_lockstep.adapters.sharded import init_fsdp
+from lightning_lockstep.patches import Patches
+from lightning_lockstep.sharding.setup.options import ShardingOptions, refuse_unknown
 
 _BINDINGS: tuple[Any, ...] = (pytorch, fabric, pytorch_lightning, lightning_fabric)
+
+_OWN_NAMES = ("lockstep_ddp", "lockstep_fsdp")
+_SHARDING_OPTIONS = {*inspect.signature(init_fsdp).parameters, *(field.name for field in fields(ShardingOptions))}
+# torch's DDP wrapper has a `mixed_precision` and a `device_mesh` too, of other kinds than people mean.
+_DDP_OPTIONS = {*inspect.signature(init_ddp).parameters, *(WRAPPER_OPTIONS - _SHARDING_OPTIONS)}
 
 _takeover: Patches | None = None
 
@@ -14,20 +24,31 @@ _takeover: Patches | None = None
 def add_own_names() -> None:
     for binding in _BINDINGS:
         registry = strategy_registry(binding.DDPStrategy.namespace)
-        registry.register("lockstep_ddp", binding.DDPStrategy, "lightning-lockstep's DDP", override=True)
-        registry.register("lockstep_fsdp", binding.FSDPStrategy, "lightning-lockstep's FSDP", override=True)
+        for name, strategy in zip(_OWN_NAMES, (binding.DDPStrategy, binding.FSDPStrategy), strict=True):
+            registry.register(name, strategy, f"lightning-lockstep's {name}", override=True)
 
 
-def register() -> None:
-    """Make "ddp", "fsdp" and their relatives mean our strategies. So does "auto", on several devices."""
+def register(**options: Any) -> None:
+    """Make "ddp", "fsdp" and their relatives mean our strategies. So does "auto", on several devices.
+
+    `options` become those names' defaults, each for the strategies that have it, in place of any earlier call's.
+    """
     global _takeover
-    if _takeover is not None:
+    if _takeover is not None and not options:
         return
+    refuse_unknown(options, (_DDP_OPTIONS | _SHARDING_OPTIONS) - {"self", "wrapper_options", "other_options"})
+    for_ddp = {name: value for name, value in options.items() if name in _DDP_OPTIONS}
+    for_fsdp = {name: value for name, value in options.items() if name in _SHARDING_OPTIONS}
+    # A mistake shows here, and not inside a framework. PowerSGD is none, as long as "fsdp" is not used.
+    if options:
+        pytorch.DDPStrategy(**for_ddp)
+        pytorch.FSDPStrategy(**for_fsdp | {"compression": None})
+    unregister()
     _takeover = Patches()
     for binding in _BINDINGS:
         namespace = binding.DDPStrategy.namespace
         registry = strategy_registry(namespace)
-        _takeover.callback(_restore, registry, _take_names(registry, binding))
+        _takeover.callback(_restore, registry, _take_names(registry, binding, for_ddp, for_fsdp))
         allow_fsdp_names_on_cpu(namespace, _takeover)
 
 
@@ -39,15 +60,15 @@ def unregister() -> None:
     _takeover = None
 
 
-def _take_names(registry: Any, binding: Any) -> dict[str, Any]:
+def _take_names(registry: Any, binding: Any, for_ddp: dict[str, Any], for_fsdp: dict[str, Any]) -> dict[str, Any]:
     """Returns the entries that were there before, or None for a name that was not."""
-    ours: dict[str, tuple[type, dict[str, Any]]] = {
-        name: (binding.DDPStrategy, entry["init_params"])
-        for name, entry in registry.items()
-        if name.startswith("ddp") and entry["strategy"] in binding.DDPStrategy.__bases__
-    }
-    ours["fsdp"] = (binding.FSDPStrategy, {})
-    ours["fsdp_cpu_offload"] = (binding.FSDPStrategy, {"cpu_offload": True})
+    ours: dict[str, tuple[type, dict[str, Any]]] = {}
+    for name, entry in registry.items():
+        if name == "lockstep_ddp" or (name.startswith("ddp") and entry["strategy"] in binding.DDPStrategy.__bases__):
+            in_name = {key: value for key, value in entry["init_params"].items() if value != "popen"}
+            ours[name] = (binding.DDPStrategy, for_ddp | in_name)
+    ours["fsdp"] = ours["lockstep_fsdp"] = (binding.FSDPStrategy, for_fsdp)
+    ours["fsdp_cpu_offload"] = (binding.FSDPStrategy, for_fsdp | {"cpu_offload": True})
     before = {name: dict.get(registry, name) for name in ours}
     for name, (strategy, arguments) in ours.items():
         registry.register(name, strategy, f"lightning-lockstep's {name}", override=True, **arguments)

@@ -26,6 +26,7 @@ from lightning_lockstep.checkpoint.state.compression import compressor_state, lo
 from lightning_lockstep.checkpoint.storage.location import Location
 from lightning_lockstep.checkpoint.tree import leaves, map_leaves
 from lightning_lockstep.comm import Group, LockstepError
+from lightning_lockstep.sharding.plain import whole_copy
 
 log = logging.getLogger(__name__)
 
@@ -103,6 +104,7 @@ class Checkpoints(Generic[S]):
         if self._run.is_connected:
             for part in (part for module in modules.values() for part in parallel_parts(module)):
                 part.sync_buffers()
+            checkpoint = map_leaves(partial(_without_shards, group.rank == 0), checkpoint)
             compressors = {key: (c, unwrap(m)) for key, m in modules.items() if (c := compressor_of(m))}
         if rank_state is not None:
 
@@ -191,6 +193,14 @@ class Checkpoints(Generic[S]):
 def _is_our_folder(path: Path) -> bool:
     # A plugin may use URLs that fsspec does not know.
     return "://" not in str(path) and (Location.of(path) / ".metadata").is_file()
+
+
+def _without_shards(is_kept: bool, keys: object, value: Any) -> Any:
+    """A network among the hyperparameters is the very one that has been sharded."""
+    if not isinstance(value, nn.Module) or not any(isinstance(p, DTensor) for p in value.parameters()):
+        return value
+    copied = whole_copy(value)
+    return copied if is_kept else None
 
 
 def _to_cpu(keys: object, value: Any) -> Any:

@@ -8,12 +8,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_lockstep.adapters.run import Run
+from lightning_lockstep.adapters.uneven import padded_alike
+from lightning_lockstep.context import Shares
 from lightning_lockstep.replication.bucket_gate import communicates_in_backward
 
 _REDUCTIONS: dict[Any, Any] = {None: "sum", "sum": "sum", "mean": "mean", "avg": "mean", "max": "max", "min": "min"}
 _SHAPE_ADVICE = (
-    "Every rank must make this call, with tensors of one shape and dtype. Evaluation gives ranks unequal shares of a "
-    "data set that does not divide; Safeguards(exact_evaluation=False) pads it instead."
+    "Every rank must make this call, with tensors of one shape and dtype. lockstep.all_gather_uneven joins tensors "
+    "that differ in length."
 )
 
 
@@ -40,7 +42,9 @@ def decide(run: Run, decision: bool, unanimously: bool) -> bool:
 def all_gather(run: Run, tensor: Tensor, group: Any, sync_grads: bool, stock: Callable[..., Tensor]) -> Tensor:
     if not run.is_connected:
         return tensor
-    if among_all := group in (None, dist.group.WORLD):
+    if (among_all := group in (None, dist.group.WORLD)) and run.context.job.shares is not Shares.EVEN:
+        tensor = padded_alike(run.context, "all_gather", tensor)
+    elif among_all:
         run.context.announce(f"all_gather of {_describe(tensor)}", _SHAPE_ADVICE)
     if sync_grads or not among_all:
         stacked = stock(tensor, group, sync_grads)

@@ -1,7 +1,10 @@
 """The strategies as Fabric calls them. They hand most calls on, to a run, a way to parallelise and checkpoints."""
 
 import contextlib
+import functools
+import sys
 import weakref
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, ClassVar, cast
 
@@ -10,17 +13,24 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from lightning_lockstep.adapters import collectives
+from lightning_lockstep.adapters import collectives, replicated
+from lightning_lockstep.adapters.arguments import Settings, with_positions
 from lightning_lockstep.adapters.fabric_checkpoints import FabricCheckpoints
+from lightning_lockstep.adapters.lightning_compat import setup as lightning_setup
 from lightning_lockstep.adapters.lightning_compat.contract import Namespace
 from lightning_lockstep.adapters.modules import Parallel, no_sync, parallel_parts, sync_left_over_gradients, unwrap
-from lightning_lockstep.adapters.processes import keep_users_threads
-from lightning_lockstep.adapters.replicated import Replication, init_ddp
-from lightning_lockstep.adapters.run import Run, Settings
-from lightning_lockstep.adapters.sharded import Sharding, init_context, init_fsdp
+from lightning_lockstep.adapters.processes import prepare_launch
+from lightning_lockstep.adapters.run import Run
+from lightning_lockstep.adapters.sharded import (
+    MIXED_PRECISION_CONFIG,
+    STATE_DICT_TYPE,
+    Sharding,
+    init_context,
+    init_fsdp,
+)
 from lightning_lockstep.checkpoint import saving
 from lightning_lockstep.checkpoint.state.loaders import ResumableLoader, is_stateful
-from lightning_lockstep.checkpoint.state.modules import load_module_state, whole_module_state
+from lightning_lockstep.checkpoint.state.modules import load_module_state, module_state, whole_state
 from lightning_lockstep.comm import CommStats
 from lightning_lockstep.comm.backend import choose_backend
 from lightning_lockstep.sharding.model import sharded_models
@@ -72,7 +82,19 @@ class FabricStrategy(_Lightning):
 
     def _configure_launcher(self) -> None:
         super()._configure_launcher()
-        keep_users_threads()
+        prepare_launch(lightning_setup.starts_scripts(self))
+        if self._start_method == "popen":  # other ranks end with their function
+            lightning_setup.after_launched_function(self._launcher, self._end_run)
+
+    def _end_run(self, exception: BaseException | None) -> None:
+        try:
+            if exception is not None:
+                self._run.report(exception)
+            # The writer has logged its error, which must not hide the one that ends the run.
+            with contextlib.suppress(Exception) if exception else contextlib.nullcontext():
+                saving.finish_saving()
+        finally:
+            self._run.end()
 
     def setup_environment(self) -> None:
         self._run.start(self, super().setup_environment)
@@ -87,8 +109,7 @@ class FabricStrategy(_Lightning):
 
     def teardown(self) -> None:
         super().teardown()
-        if self._run.started is not None:
-            self._run.started.control.stop_watchdog()
+        self._end_run(sys.exc_info()[1])
 
     def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
         self._sync_gradients(optimizer)
@@ -107,7 +128,7 @@ class FabricStrategy(_Lightning):
     def clip_gradients_value(self, module: nn.Module, optimizer: Optimizer, clip_val: float) -> None:
         clip_grad_value_(self._parameters_to_clip(optimizer), clip_val)
 
-    def barrier(self, name: str | None = None) -> None:
+    def barrier(self, name: str | None = None, *args: Any, **kwargs: Any) -> None:
         collectives.barrier(self._run, name, super().barrier)
 
     def broadcast(self, obj: Any, src: int = 0) -> Any:
@@ -129,7 +150,7 @@ class FabricStrategy(_Lightning):
 
     def get_module_state_dict(self, module: nn.Module) -> dict[str, Any]:
         """Whole tensors under the original keys. For a sharded module, every rank must call it."""
-        return whole_module_state(unwrap(module))
+        return whole_state(module_state(unwrap(module)))
 
     def load_module_state_dict(self, module: nn.Module, state_dict: dict[str, Any], strict: bool = True) -> None:
         load_module_state(unwrap(module), state_dict, strict)
@@ -137,7 +158,8 @@ class FabricStrategy(_Lightning):
     def save_checkpoint(
         self, path: saving.Path, state: dict[str, Any], storage_options: Any = None, filter: Any = None
     ) -> None:
-        self._checkpoints.save(path, state, storage_options, filter)
+        is_own = lightning_setup.overrides(self, FabricStrategy, "get_module_state_dict")
+        self._checkpoints.save(path, state, storage_options, filter, self.get_module_state_dict if is_own else None)
 
     def load_checkpoint(
         self, path: saving.Path, state: Any = None, strict: bool = True, weights_only: bool | None = None
@@ -153,16 +175,36 @@ class FabricStrategy(_Lightning):
 
 
 class FabricDDP(FabricStrategy):
-    __init__ = init_ddp
-    _replication: Replication
+    __init__ = with_positions(
+        replicated.init_ddp,
+        "accelerator parallel_devices cluster_environment checkpoint_io precision process_group_backend timeout "
+        "start_method",
+    )
+    __getstate__ = replicated.picklable_state
 
     def wrap_module(self, module: nn.Module) -> nn.Module:
         """Replicate a module, and return what is to be called in its place. Override it to do more."""
-        return self._replication.wrap(module, self._run, self.precision, self._ddp_kwargs)
+        options = {"device_ids": self._determine_ddp_device_ids(), **self._ddp_kwargs}
+        wrapper = replicated.replicate(module, self._run, self.precision, options)
+        replicated.register_torch_hook(wrapper, replicated.torch_hook_of(self), self._run.context)
+        return wrapper
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        """A subclass's `setup_module` may build torch's wrapper itself, and Fabric calls nothing of ours after it."""
+        super().__init_subclass__(**kwargs)
+        if (own := vars(cls).get("setup_module")) is not None:
+
+            @functools.wraps(own)
+            def setup_module(self: FabricDDP, module: nn.Module) -> Any:
+                model = own(self, module)
+                replicated.compress_in_own_wrappers(model, self._run, self.precision)
+                return model
+
+            cls.setup_module = setup_module  # type: ignore[assignment, method-assign]
 
     def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
         output = super().optimizer_step(optimizer, **kwargs)
-        self._replication.torch_hook.after_optimizer_step(optimizer, self._run.context)
+        replicated.torch_hook_of(self).after_optimizer_step(optimizer, self._run.context)
         return output
 
     def clip_gradients_norm(self, module: nn.Module, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
@@ -171,23 +213,35 @@ class FabricDDP(FabricStrategy):
 
 
 class FabricFSDP(FabricStrategy):
-    __init__ = init_fsdp
+    __init__ = with_positions(
+        init_fsdp,
+        "accelerator parallel_devices cluster_environment precision process_group_backend timeout cpu_offload "
+        "mixed_precision auto_wrap_policy activation_checkpointing activation_checkpointing_policy sharding_strategy "
+        "state_dict_type device_mesh",
+    )
     _sharding: Sharding
+    _state_dict_type, mixed_precision_config = STATE_DICT_TYPE, MIXED_PRECISION_CONFIG
+    _fsdp_kwargs = property(lambda self: self.kwargs, lambda self, value: setattr(self, "kwargs", value))
 
     def wrap_module(self, module: nn.Module) -> nn.Module:
         """Shard a module in place, and return it. Override it to do more."""
-        return self._sharding.wrap(module, self._run, self.precision)
+        return self._sharding.wrap(module)
 
     def setup_environment(self) -> None:
-        self._sharding.check(self.precision, self.num_nodes, self.num_processes)
+        self._sharding.check()
         super().setup_environment()
-        self._sharding.add_mesh(self._run, self.num_processes)
+        self._sharding.add_mesh()
+
+    def module_sharded_context(self) -> AbstractContextManager[None]:
+        return self._sharding.wrapping()
 
     def module_to_device(self, module: nn.Module) -> None:
         """Sharding moves a module, one unit at a time."""
 
-    def module_init_context(self, empty_init: bool | None = None) -> AbstractContextManager[None]:
-        return init_context(empty_init, self.precision.module_init_context())
+    @contextlib.contextmanager
+    def module_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
+        with init_context(empty_init, self.precision.module_init_context()), self.module_sharded_context():
+            yield
 
     def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
         adopt_optimizer(optimizer)

@@ -32,12 +32,14 @@ class FabricCheckpoints(Checkpoints["DDPStrategy"]):
         state: dict[str, Any],
         storage_options: Any,
         filter: dict[str, Callable[[str, Any], bool]] | None,
+        own_module_state: Callable[[nn.Module], dict[str, Any]] | None,
     ) -> None:
+        """Unless a subclass has `own_module_state`, shards are gathered one at a time, as they are written."""
         modules, optimizers, loaders = _only(nn.Module, state), _only(Optimizer, state), _loaders(state)
         checkpoint = {}
         for key, value in state.items():
             if key in modules:
-                value = module_state(unwrap(value))
+                value = own_module_state(value) if own_module_state else module_state(unwrap(value))
             elif key in optimizers:
                 value = with_names(self._strategy.get_optimizer_state(value), value, _names(value, modules))
             elif is_stateful(value):

@@ -12,7 +12,6 @@ from collections.abc import Callable
 from typing import Any
 from warnings import warn
 
-from lightning_lockstep.adapters.lightning_compat.patches import Patches
 from lightning_lockstep.adapters.lightning_compat.resuming import BEFORE_FIRST_ITERATOR, FitLoop
 from lightning_lockstep.adapters.lightning_compat.steps import hooks_in_use
 from lightning_lockstep.checkpoint.format import CheckpointError
@@ -27,6 +26,7 @@ from lightning_lockstep.checkpoint.state.loaders import (
     warn_of_shared_state,
 )
 from lightning_lockstep.checkpoint.state.randomness import keeping_random_state, random_state, set_random_state
+from lightning_lockstep.patches import Patches
 
 # What was left to do when the checkpoint was saved: the named step, and all after it.
 _VALIDATION = "validation"
@@ -38,14 +38,14 @@ _NOTHING = "nothing"
 
 class FitPosition:
     def __init__(self, trainer: Any, patches: Patches) -> None:
-        self._trainer, self._loop = trainer, FitLoop(trainer)
+        self._trainer, self._loop, self._patches = trainer, FitLoop(trainer), patches
         self._epoch_loop = trainer.fit_loop.epoch_loop
         self._pass: dict[str, Any] | None = None
         self._resume: dict[str, Any] | None = None
         self._before_first_iterator: dict[str, Any] | None = None
         self._earlier_loader_states: deque[list[Any]] = deque(maxlen=2)
         self._final_loader_states: list[Any] | None = None
-        self._has_started = False
+        self._has_started = self._has_resumed = False
         patches.wrap(trainer.fit_loop, BEFORE_FIRST_ITERATOR, self._on_new_loaders)
         patches.wrap(self._epoch_loop, "on_run_start", self._on_pass_start)
 
@@ -97,7 +97,7 @@ class FitPosition:
         # The ranks must do the same things, even if one of them had more data.
         place = {key: positions[0][key] for key in ("batches", "ended", "left")}
         self._resume = {**own, **place, "random": own["random"] if same_size else None}
-        self._loop.forget_restart()
+        self._loop.forget_restart(self._patches)
         epoch = own["pass"]["epoch"]
         is_over = place["ended"] and place["left"] in (_EPOCH_SCHEDULERS, _NOTHING)
         self._set_epochs(epoch + 1, epoch + 1 if is_over else epoch)
@@ -106,6 +106,8 @@ class FitPosition:
         self._has_started, self._final_loader_states = True, None
         if (saved := self._resume) is None:
             return
+        self._loop.end_restart()
+        self._has_resumed = True
         self._loop.last_reload = saved["last_reload"]
         self._loop.metrics.update({key: value.to(self._device) for key, value in saved["metrics"].items()})
         self._warn_of_what_is_lost(saved)
@@ -134,7 +136,8 @@ class FitPosition:
     def _on_pass_start(self, begin_pass: Callable[[Any], None], fetcher: Any) -> None:
         saved, iterator, before = self._resume, self._loop.iterator, self._random_state()
         if saved is None:
-            begin_pass(fetcher)
+            with self._loop.resuming(False) if self._has_resumed else contextlib.nullcontext():
+                begin_pass(fetcher)
             is_first = self._loop.iterator is iterator
             self._pass = {
                 "epoch": self._trainer.current_epoch,
@@ -143,7 +146,7 @@ class FitPosition:
                 "at_first_batch": self._random_state(),
             }
         else:
-            with self._loop.resuming():
+            with self._loop.resuming(True):
                 begin_pass(fetcher)
             self._return_to_batch(saved, fetcher)
         self._earlier_loader_states.clear()

@@ -39,9 +39,9 @@ def sync_left_over_gradients(parts: Iterable[Parallel], optimizer: Optimizer, on
     """Never step on gradients that only this rank has."""
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     for part in parts:
-        part.usage.refuse_newcomers(parameters)
+        has_newcomers = part.usage.adopt_newcomers(parameters, part.context)
         unsynced = set(map(id, part.unsynced_parameters()))
-        if unsynced and not (only_its_own and unsynced.isdisjoint(map(id, parameters))):
+        if has_newcomers or (unsynced and not (only_its_own and unsynced.isdisjoint(map(id, parameters)))):
             part.sync_gradients()
 
 

@@ -1,10 +1,14 @@
 """The processes of a job: their threads, and how they end."""
 
 import atexit
+import contextlib
 import os
 import subprocess
+import threading
 import time
+from collections.abc import Iterator
 
+import psutil
 import torch
 
 from lightning_lockstep.comm.transport import usable_cores
@@ -12,12 +16,16 @@ from lightning_lockstep.context import ParallelContext
 
 _THREADS_AT_IMPORT = torch.get_num_threads()
 _EXIT_SECONDS = 7.0
+_LAUNCHER = "LOCKSTEP_LAUNCHER_PID"
 
 _children: dict[int, set[subprocess.Popen[bytes]]] = {}
 
 
-def keep_users_threads() -> None:
-    """Lightning's launchers override `torch.set_num_threads`, unless the environment names a number."""
+def prepare_launch(starts_scripts: bool) -> None:
+    """`starts_scripts` says that this process is to be the first rank of its node, and to start the others."""
+    if starts_scripts:
+        os.environ[_LAUNCHER] = str(os.getpid())
+    # Lightning's launchers override `torch.set_num_threads`, unless the environment names a number.
     if torch.get_num_threads() != _THREADS_AT_IMPORT:
         os.environ.setdefault("OMP_NUM_THREADS", str(torch.get_num_threads()))
 
@@ -43,13 +51,44 @@ def answer_for_children(launcher: object) -> None:
     _children.setdefault(os.getpid(), set()).update(child for child in procs if isinstance(child, subprocess.Popen))
 
 
+@contextlib.contextmanager
+def ending_with_launcher(enabled: bool) -> Iterator[None]:
+    """Until the watchdog runs, nothing else tells a rank that the one which started it is gone."""
+    launcher, connected = int(os.environ.get(_LAUNCHER, 0)), threading.Event()
+    is_child = os.environ.get("LOCAL_RANK", "0") != "0" and "TORCHELASTIC_RUN_ID" not in os.environ
+
+    def watch() -> None:
+        while _is_alive(launcher):
+            if connected.wait(0.2):
+                return
+        os.write(2, b"The rank that started this one ended during start-up, so this one ends too.\n")
+        os._exit(1)
+
+    thread = threading.Thread(target=watch, name="lockstep-start-up", daemon=True)
+    if is_watching := enabled and launcher and is_child:
+        thread.start()
+    try:
+        yield
+    finally:
+        connected.set()
+        if is_watching:
+            thread.join()
+
+
+def _is_alive(process: int) -> bool:
+    try:
+        return bool(psutil.Process(process).status() != psutil.STATUS_ZOMBIE)
+    except psutil.NoSuchProcess:
+        return False
+
+
 @atexit.register  # early, so that it runs after the watchdog has said goodbye and background saves have ended
 def _reap() -> None:
     children = _children.get(os.getpid())
     if not children:
         return
     world = context.world if (context := ParallelContext.existing()) else None
-    failed = world is not None and (world.health.failure is not None or world.health.saw_exception)
+    failed = world is not None and (world.health.failure is not None or world.health.noticed)
     if world is not None:
         world.health.fail("Rank 0 has exited.")  # releases ranks that wait for this one
     deadline = time.monotonic() + _EXIT_SECONDS

@@ -1,7 +1,8 @@
-"""What all strategies share: their common arguments, and starting and ending a run of the ranks."""
+"""Starting and ending a run of the ranks."""
 
+import warnings
 from collections.abc import Callable
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, Protocol
 
@@ -9,68 +10,26 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from lightning_lockstep.adapters.lightning_compat.contract import Namespace, check_contract
-from lightning_lockstep.adapters.lightning_compat.patches import Patches
+from lightning_lockstep.adapters.arguments import Settings, as_timeout
 from lightning_lockstep.adapters.modules import averagers
-from lightning_lockstep.adapters.processes import answer_for_children, share_cores
+from lightning_lockstep.adapters.processes import answer_for_children, ending_with_launcher, share_cores
 from lightning_lockstep.checkpoint import wait_for_saves
 from lightning_lockstep.comm import CommStats
-from lightning_lockstep.comm.backend import check_backend
+from lightning_lockstep.comm.backend import backend_for, check_backend
 from lightning_lockstep.comm.rendezvous import fresh_store, store_outlives_ranks
 from lightning_lockstep.comm.world import DEFAULT_TIMEOUT
-from lightning_lockstep.compression import Compressor, make_compressor
 from lightning_lockstep.context import ParallelContext
-from lightning_lockstep.control import Safeguards
+from lightning_lockstep.patches import Patches
 from lightning_lockstep.replication.gradients import Averager
-
-_LIGHTNINGS = ("accelerator", "parallel_devices", "cluster_environment", "checkpoint_io")
-_CHOICES: dict[str, tuple[Any, ...]] = {
-    "state_dict_type": ("full", "sharded"),
-    "start_method": ("popen", "spawn", "fork", "forkserver"),
-    "shared_memory": (True, False),
-    "async_save": (True, False),
-}
-
-
-@dataclass
-class Settings:
-    """The arguments that DDP and FSDP have in common."""
-
-    process_group_backend: str | None
-    timeout: timedelta | None
-    start_method: str
-    compression: Compressor | None
-    shared_memory: bool
-    state_dict_type: str
-    async_save: bool
-    safeguards: Safeguards
-
-    def __post_init__(self) -> None:
-        for name, choices in _CHOICES.items():
-            if (value := getattr(self, name)) not in choices:
-                raise ValueError(f"{name}={value!r} is unknown. Choose one of {', '.join(map(repr, choices))}.")
-        if (timeout := self.timeout) is not None and not (isinstance(timeout, timedelta) and timeout > timedelta(0)):
-            raise ValueError(f"timeout must be a positive timedelta, such as timedelta(minutes=5), not {timeout!r}.")
-        if not isinstance(given := self.safeguards, Safeguards | None):
-            raise TypeError(f"safeguards must be a lockstep.Safeguards, such as Safeguards.off(), not {given!r}.")
-        self.safeguards, self.compression = self.safeguards or Safeguards(), make_compressor(self.compression)
-
-
-def take_common_arguments(arguments: dict[str, Any], namespace: Namespace) -> tuple[Settings, dict[str, Any]]:
-    """Takes ours and Lightning's out of a constructor's arguments."""
-    check_contract(namespace)
-    ours, other = ("precision", "precision_plugin") if namespace.is_fabric else ("precision_plugin", "precision")
-    if arguments.pop(other):
-        raise TypeError(f"This strategy takes its precision plugin as {ours}=, not as {other}=.")
-    lightnings = {name: arguments[name] for name in ("process_group_backend", "timeout", "start_method")}
-    lightnings |= {name: arguments.pop(name) for name in (*_LIGHTNINGS, ours)}
-    return Settings(**{field.name: arguments.pop(field.name) for field in fields(Settings)}), lightnings
+from lightning_lockstep.sharding import global_hooks
 
 
 class Strategy(Protocol):
     """What the Trainer's and Fabric's DDP strategies both have, and our counters."""
 
     comm_stats: CommStats
+    _timeout: timedelta | None
+    _process_group_backend: str | None
 
     @property
     def root_device(self) -> torch.device: ...
@@ -105,30 +64,53 @@ class Run:
 
     def start(self, strategy: Strategy, make_process_group: Callable[[], None]) -> ParallelContext:
         settings, safeguards = self.settings, self.settings.safeguards
-        check_backend(backend := strategy._get_process_group_backend(), strategy.root_device)
-        if dist.is_initialized() and settings.process_group_backend and dist.get_backend().lower() != backend.lower():
-            raise ValueError(
-                f"process_group_backend={backend!r}, but a process group on {dist.get_backend()} already exists. "
-                "Leave the argument out, or call torch.distributed.destroy_process_group() first."
-            )
+        if safeguards.watch_ranks:
+            answer_for_children(strategy.launcher)
+        device, timeout = strategy.root_device, as_timeout(strategy._timeout)
+        strategy._timeout = timeout
+        self._check_backend(strategy)
         wait_for_saves()
         share_cores(strategy.num_processes)
-        with Patches() as patches:
+        with Patches() as patches, ending_with_launcher(safeguards.watch_ranks):
             if store_outlives_ranks():
                 patches.wrap(dist, "init_process_group", _init_with_fresh_store)
             make_process_group()
-        if safeguards.watch_ranks:
-            answer_for_children(strategy.launcher)
-        device, stats = strategy.root_device, strategy.comm_stats
-        context = self.started = ParallelContext.start(
-            device, safeguards, settings.timeout, settings.shared_memory, stats
-        )
+            context = ParallelContext.start(device, safeguards, timeout, settings.shared_memory, strategy.comm_stats)
+        self.started = context
         context.group()
         context.control.start_watchdog(
             safeguards.warn_after if safeguards.watch_ranks else None, safeguards.match_calls
         )
         context.try_device()
         return context
+
+    def report(self, exception: BaseException) -> None:
+        if self.started is not None:
+            self.started.control.report_exception(exception)
+
+    def end(self) -> None:
+        """No thread is left. The connections stay, for a model that stays sharded."""
+        if self.started is not None:
+            self.started.control.stop_watchdog()
+            self.started.world.end_threads()
+        global_hooks.remove_unless_needed()
+
+    def _check_backend(self, strategy: Strategy) -> None:
+        backend, device = strategy._get_process_group_backend(), strategy.root_device
+        if not dist.is_initialized():
+            check_backend(backend, device)
+            return
+        existing = str(dist.get_backend())
+        if (
+            self.started is None
+            and strategy._process_group_backend
+            and backend_for(backend, device) != backend_for(existing, device)
+        ):
+            warnings.warn(
+                f"process_group_backend={backend!r} has no effect: a process group on {existing} already exists. "
+                "Leave the argument out, or call torch.distributed.destroy_process_group() first.",
+                stacklevel=2,
+            )
 
     def averager_for(self, module: nn.Module, precision: Any) -> Averager:
         """Each module has a compressor of its own, for as long as it trains under this strategy."""

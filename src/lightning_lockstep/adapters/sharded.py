@@ -2,23 +2,36 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import fields
 from datetime import timedelta
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
 from torch import nn
+from torch.distributed.fsdp import CPUOffload, FullyShardedDataParallel, MixedPrecision
+from torch.distributed.fsdp.wrap import enable_wrap
 from torch.distributed.tensor import DTensor
 
-from lightning_lockstep.adapters.run import Run, take_common_arguments
+from lightning_lockstep.adapters.arguments import choice, take_common_arguments
+from lightning_lockstep.adapters.run import Run
 from lightning_lockstep.comm.world import DEFAULT_TIMEOUT
 from lightning_lockstep.compression import Compressor
 from lightning_lockstep.context import Mesh, ParallelContext
 from lightning_lockstep.control import Safeguards
+from lightning_lockstep.sharding.model import sharded_modules
 from lightning_lockstep.sharding.setup.build import shard_with
 from lightning_lockstep.sharding.setup.mesh import choose_device, mesh_shape, with_mesh
 from lightning_lockstep.sharding.setup.options import ShardingOptions
 from lightning_lockstep.sharding.setup.precision import AUTOCAST_DTYPES, Precision
+
+_ATTRIBUTES = ("sharding_strategy", "mixed_precision", "cpu_offload")
+# These are applied when the whole model is set up.
+_OF_THE_ROOT: dict[str, Any] = {
+    "auto_wrap_policy": (),
+    "activation_checkpointing_policy": None,
+    "ignored_modules": None,
+    "ignored_states": None,
+}
 
 
 def init_fsdp(
@@ -28,18 +41,19 @@ def init_fsdp(
     cluster_environment: Any = None,
     checkpoint_io: Any = None,
     precision_plugin: Any = None,
+    process_group_backend: str | None = None,
+    timeout: timedelta | float | str | None = DEFAULT_TIMEOUT,
+    cpu_offload: Any = None,
+    mixed_precision: Any = None,
+    auto_wrap_policy: Any = None,
+    activation_checkpointing: Any = None,
+    activation_checkpointing_policy: Any = None,
+    sharding_strategy: Any = "FULL_SHARD",
+    state_dict_type: Literal["full", "sharded"] = "full",
+    device_mesh: Any = None,
     *,
     precision: Any = None,
-    process_group_backend: str | None = None,
-    timeout: timedelta | None = DEFAULT_TIMEOUT,
     start_method: Literal["popen", "spawn", "fork", "forkserver"] = "popen",
-    sharding_strategy: Any = "FULL_SHARD",
-    auto_wrap_policy: Any = None,
-    activation_checkpointing_policy: Any = None,
-    activation_checkpointing: Any = None,
-    mixed_precision: Any = None,
-    cpu_offload: Any = None,
-    device_mesh: Any = None,
     ignored_modules: Any = None,
     ignored_states: Any = None,
     param_init_fn: Callable[[nn.Module], None] | None = None,
@@ -49,7 +63,6 @@ def init_fsdp(
     backward_prefetch: Any = "BACKWARD_PRE",
     compression: str | Compressor | None = None,
     shared_memory: bool = True,
-    state_dict_type: Literal["full", "sharded"] = "full",
     async_save: bool = False,
     safeguards: Safeguards | None = None,
     **other_options: Any,
@@ -61,45 +74,94 @@ def init_fsdp(
         if activation_checkpointing_policy is not None:
             raise ValueError("Pass activation_checkpointing_policy or activation_checkpointing, not both.")
         arguments["activation_checkpointing_policy"] = [older] if isinstance(older, type) else older
-    settings, lightning_arguments = take_common_arguments(arguments, self.namespace)
-    self._sharding = Sharding(ShardingOptions.from_arguments(arguments | other_options, known), settings.compression)
-    self._assemble(settings, lightning_arguments)
+    self._assemble(*take_common_arguments(arguments, self.namespace))
+    options = ShardingOptions.from_arguments(arguments | other_options, known)
+    # Lightning's attributes. What they hold when the model is set up counts.
+    self.sharding_strategy, self.mixed_precision = options.mode, options.mixed_precision
+    self.cpu_offload = CPUOffload(bool(cpu_offload)) if isinstance(cpu_offload, bool | None) else cpu_offload
+    others = {f.name: getattr(options, f.name) for f in fields(options) if getattr(options, f.name) is not f.default}
+    self.kwargs = {"use_orig_params": True} | {name: value for name, value in others.items() if name not in _ATTRIBUTES}
+    self._sharding = Sharding(self)
+    if options.mode.name in ("FULL_SHARD", "SHARD_GRAD_OP"):
+        self._sharding.check_compression(options.mode.name)
 
 
-@dataclass
+def _set_state_dict_type(strategy: Any, value: str) -> None:
+    strategy._run.settings.state_dict_type = choice("state_dict_type", value)
+
+
+STATE_DICT_TYPE = property(lambda strategy: strategy._run.settings.state_dict_type, _set_state_dict_type)
+MIXED_PRECISION_CONFIG = property(lambda strategy: strategy._sharding.mixed_precision_config())
+
+
 class Sharding:
-    options: ShardingOptions
-    compressor: Compressor | None
+    def __init__(self, strategy: Any) -> None:
+        self._strategy, self._run = strategy, cast(Run, strategy._run)
+        self._is_wrapping = False
 
-    def __post_init__(self) -> None:
-        if self.options.mode.name in ("FULL_SHARD", "SHARD_GRAD_OP"):
-            self._check_compression(self.options.mode.name)
+    @property
+    def options(self) -> ShardingOptions:
+        attributes = {name: getattr(self._strategy, name) for name in _ATTRIBUTES}
+        return ShardingOptions.from_arguments(attributes | self._strategy.kwargs)
 
-    def check(self, precision: Any, nodes: int, ranks_per_node: int) -> None:
+    @property
+    def _precision(self) -> Any:
+        return getattr(self._strategy, "precision" if self._strategy.namespace.is_fabric else "precision_plugin")
+
+    def mixed_precision_config(self) -> Any:
+        if (given := self._strategy.mixed_precision) is None and self._precision.precision in AUTOCAST_DTYPES:
+            return MixedPrecision(AUTOCAST_DTYPES[self._precision.precision], torch.float32)
+        return given
+
+    def check(self) -> None:
         """What can be refused before the ranks connect."""
+        precision, options, ranks_per_node = self._precision, self.options, self._strategy.num_processes
         if any(cls.__name__ == "FSDPPrecision" for cls in type(precision).__mro__):
             raise ValueError(f"FSDPPrecision serves FSDP1 only. Pass precision={precision.precision!r} in its place.")
-        replicas, shards = mesh_shape(self.options, nodes * ranks_per_node, ranks_per_node)
+        replicas, shards = mesh_shape(options, self._strategy.num_nodes * ranks_per_node, ranks_per_node)
         if replicas == 1 and shards > 1:
-            self._check_compression(f"{self.options.mode.name} with one replica")
+            self.check_compression(f"{options.mode.name} with one replica")
 
-    def add_mesh(self, run: Run, ranks_per_node: int) -> Mesh:
-        run.started = with_mesh(run.context, self.options, ranks_per_node)
-        assert run.started.mesh is not None
-        return run.started.mesh
+    def add_mesh(self) -> Mesh:
+        self._run.started = with_mesh(self._run.context, self.options, self._strategy.num_processes)
+        assert self._run.started.mesh is not None
+        return self._run.started.mesh
 
-    def wrap(self, module: nn.Module, run: Run, precision: Any, split_root: bool = False) -> nn.Module:
-        context = run.context
+    def wrap(self, module: nn.Module, split_root: bool = False, **overrides: Any) -> nn.Module:
+        refuse_fsdp1(module)
+        self.check()
+        self.add_mesh()
+        options, context = ShardingOptions.from_arguments(vars(self.options) | overrides), self._run.context
         context.control.together("choosing a device", lambda: self._check_device(module, context))
-        dtypes = Precision.resolve(self.options.mixed_precision, AUTOCAST_DTYPES.get(precision.precision))
-        model = shard_with(module, self.options, context, dtypes, split_root)
-        if self.compressor and any(isinstance(p, DTensor) and p.device_mesh.ndim > 1 for p in module.parameters()):
+        dtypes = Precision.resolve(options.mixed_precision, AUTOCAST_DTYPES.get(self._precision.precision))
+        model = shard_with(module, options, context, dtypes, split_root)
+        is_2d = any(isinstance(p, DTensor) and p.device_mesh.ndim > 1 for p in module.parameters())
+        if is_2d and self._run.settings.compression:
             raise ValueError(
                 "compression cannot reach the replicas of a module that fully_shard has put on a 2-D mesh. Give "
                 "fully_shard the mesh's last dimension only, or leave the sharding to this strategy."
             )
-        model.reducer.averager = run.averager_for(module, precision)
+        model.reducer.averager = self._run.averager_for(module, self._precision)
         return module
+
+    @contextlib.contextmanager
+    def wrapping(self, prepare: Callable[[nn.Module], nn.Module] = lambda module: module) -> Iterator[None]:
+        """Inside, FSDP1's `wrap(module)` shards the module at once, as one unit."""
+
+        def wrap(module: nn.Module, **overrides: Any) -> nn.Module:
+            if refused := overrides.keys() & {"sharding_strategy", "device_mesh", "process_group"}:
+                raise ValueError(f"wrap() cannot give one module its own {min(refused)}. Pass it to the strategy.")
+            if module in sharded_modules(module):
+                return module
+            with torch.device("cpu"):  # the caller may be building on the meta device
+                return self.wrap(prepare(module), **_OF_THE_ROOT | overrides)
+
+        with contextlib.ExitStack() as stack:
+            if not self._is_wrapping:  # torch refuses to nest them
+                stack.enter_context(enable_wrap(wrapper_cls=wrap))
+                stack.callback(setattr, self, "_is_wrapping", False)
+                self._is_wrapping = True
+            yield
 
     def _check_device(self, module: nn.Module, context: ParallelContext) -> None:
         device, wanted, rank = context.device, self.options.device_id, context.world.rank
@@ -107,12 +169,20 @@ class Sharding:
         if choose_device(device if wanted is None else wanted, devices, backend, rank) != device:
             raise ValueError(f"device_id={wanted!r}, but rank {rank} runs on {device}. Leave device_id out.")
 
-    def _check_compression(self, layout: str) -> None:
-        if self.compressor is not None and not self.compressor.scatters:
+    def check_compression(self, layout: str) -> None:
+        if (compressor := self._run.settings.compression) is not None and not compressor.scatters:
             raise ValueError(
-                f"{type(self.compressor).__name__} compresses what replicas exchange, and {layout} has no such "
+                f"{type(compressor).__name__} compresses what replicas exchange, and {layout} has no such "
                 "traffic. Use sharding_strategy='HYBRID_SHARD' with several replicas, DDP, or compression='bf16'."
             )
+
+
+def refuse_fsdp1(model: nn.Module) -> None:
+    if any(isinstance(module, FullyShardedDataParallel) for module in model.modules()):
+        raise ValueError(
+            "This strategy shards with FSDP2, and cannot train a FullyShardedDataParallel of your own. Call wrap() or "
+            "lockstep.shard in its place, or super()._setup_model in a subclass."
+        )
 
 
 @contextlib.contextmanager

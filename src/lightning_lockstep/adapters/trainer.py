@@ -1,40 +1,32 @@
 """The strategies as the Trainer calls them. They hand most calls on, to a run, a way to parallelise and checkpoints."""
 
 import contextlib
-import warnings
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager
-from functools import partial
+import logging
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
+from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
-from lightning_lockstep import torch_compat
 from lightning_lockstep.adapters import collectives
+from lightning_lockstep.adapters.arguments import Settings
 from lightning_lockstep.adapters.lightning_compat import setup as lightning_setup
 from lightning_lockstep.adapters.lightning_compat.batches import EvenBatches
 from lightning_lockstep.adapters.lightning_compat.contract import Namespace
 from lightning_lockstep.adapters.lightning_compat.evaluation import ExactEvaluation, SyncedBuffers
 from lightning_lockstep.adapters.lightning_compat.logs import Logs
 from lightning_lockstep.adapters.lightning_compat.metrics import Metrics
-from lightning_lockstep.adapters.lightning_compat.patches import Patches
 from lightning_lockstep.adapters.lightning_compat.samplers import Samplers
 from lightning_lockstep.adapters.lightning_compat.steps import Steps
 from lightning_lockstep.adapters.modules import Parallel, parallel_parts, sync_left_over_gradients
-from lightning_lockstep.adapters.processes import keep_users_threads
-from lightning_lockstep.adapters.replicated import Replication, init_ddp
-from lightning_lockstep.adapters.run import Run, Settings
-from lightning_lockstep.adapters.sharded import Sharding, init_context, init_fsdp
+from lightning_lockstep.adapters.processes import prepare_launch
+from lightning_lockstep.adapters.run import Run
 from lightning_lockstep.adapters.trainer_checkpoints import TrainerCheckpoints
 from lightning_lockstep.checkpoint import saving
+from lightning_lockstep.checkpoint.state.modules import whole_state
 from lightning_lockstep.comm import CommStats
 from lightning_lockstep.comm.backend import choose_backend
-from lightning_lockstep.replication.wrapper import ReplicatedModule
-from lightning_lockstep.sharding.model import sharded_models, sharded_modules
-from lightning_lockstep.sharding.optimizers import adopt_optimizer, clip_grad_norm_, clip_grad_value_
-from lightning_lockstep.sharding.tensors.layout import gather_whole
+from lightning_lockstep.patches import Patches
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
@@ -42,11 +34,7 @@ if TYPE_CHECKING:
 else:
     _Lightning = object  # each namespace module adds its own
 
-_CANNOT_BE_SHARDED = {
-    "StochasticWeightAveraging": "Use the WeightAveraging callback, which averages shards.",
-    "ModelPruning": "Prune under strategy='ddp', or prune a model loaded from the checkpoint.",
-    "ServableModuleValidator": "Validate a model loaded from the checkpoint, on one device.",
-}
+log = logging.getLogger(__name__)
 
 
 class TrainerStrategy(_Lightning):
@@ -58,6 +46,7 @@ class TrainerStrategy(_Lightning):
         self._checkpoints = TrainerCheckpoints(self, self._run)
         self._installed: Patches | None = None
         self._parts: list[Parallel] = []
+        self._is_failing = False
 
     def __repr__(self) -> str:
         return self.namespace.describe(self)
@@ -71,7 +60,7 @@ class TrainerStrategy(_Lightning):
 
     def _configure_launcher(self) -> None:
         super()._configure_launcher()
-        keep_users_threads()
+        prepare_launch(lightning_setup.starts_scripts(self))
 
     @property
     def _module(self) -> "LightningModule":
@@ -86,7 +75,11 @@ class TrainerStrategy(_Lightning):
         trainer, install = self._module.trainer, installed.enter_context
         install(Samplers(trainer, context))
         if self.world_size > 1:
-            logs = install(Logs(trainer, context)) if on.match_logs else None
+            logs = (
+                install(Logs(trainer, context, lightning_setup.overrides(self, TrainerStrategy, "reduce")))
+                if on.match_logs
+                else None
+            )
             install(SyncedBuffers(trainer, context, self._sync_buffers))
             if on.match_calls:
                 install(ExactEvaluation(trainer, context))
@@ -103,25 +96,36 @@ class TrainerStrategy(_Lightning):
             self._installed.enter_context(Metrics(trainer, self._run.context))
 
     def on_exception(self, exception: BaseException) -> None:
-        if self._run.started is not None:
-            self._run.started.control.report_exception(exception)
+        self._is_failing = True
+        self._run.report(exception)
         super().on_exception(exception)
 
     def teardown(self) -> None:
-        installed, self._installed = self._installed, None
+        is_failing, self._is_failing = self._is_failing, False
         try:
-            if installed is not None:
-                installed.close()
-                if not self._has_failed:
-                    # No rank may report success while another can still fail.
-                    self._run.context.announce("ending the run")
-                    self._sync_buffers()
-            self._checkpoints.teardown()
+            with contextlib.ExitStack() as steps:  # last to first, and each whatever became of the others
+                steps.callback(self._run.end)
+                steps.callback(self._release_model, super().teardown)
+                steps.callback(self._checkpoints.teardown, is_failing)
+                steps.callback(self._end_together)
+        except Exception:
+            if not is_failing:
+                raise
+            log.exception("Cleaning up after an exception failed too.")  # the first one is the user's to see
         finally:
             self._parts, self._run.is_alone = [], False
-        super().teardown()
-        if self._run.started is not None:
-            self._run.started.control.stop_watchdog()
+
+    def _end_together(self) -> None:
+        installed, self._installed = self._installed, None
+        if installed is not None:
+            installed.close()
+            if not self._has_failed:
+                # No rank may report success while another can still fail.
+                self._run.context.announce("ending the run")
+                self._sync_buffers()
+
+    def _release_model(self, lightnings_teardown: Callable[[], None]) -> None:
+        raise NotImplementedError
 
     @property
     def _has_failed(self) -> bool:
@@ -149,7 +153,7 @@ class TrainerStrategy(_Lightning):
         self._checkpoints.after_optimizer_step(optimizer, self._module)
         return output
 
-    def barrier(self, name: str | None = None) -> None:
+    def barrier(self, name: str | None = None, *args: Any, **kwargs: Any) -> None:
         collectives.barrier(self._run, name, super().barrier)
 
     def broadcast(self, obj: Any, src: int = 0) -> Any:
@@ -180,10 +184,14 @@ class TrainerStrategy(_Lightning):
             self._checkpoints.position.on_train_end()
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        return self._checkpoints.module_state()
+        """Whole tensors under the original keys. For a sharded model, every rank must call it."""
+        state = self._checkpoints.module_state()
+        return state if lightning_setup.is_called_to_save() else whole_state(state)
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        return self._checkpoints.name_parameters(super().optimizer_state(optimizer), optimizer)
+        """With whole tensors. For a sharded model, every rank must call it."""
+        state = super().optimizer_state(optimizer)
+        return state if lightning_setup.is_called_to_save() else whole_state(state)
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: saving.Path, storage_options: Any = None) -> None:
         self._checkpoints.save(checkpoint, filepath, storage_options)
@@ -204,162 +212,3 @@ class TrainerStrategy(_Lightning):
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         self._checkpoints.restore_training(checkpoint)
-
-
-class TrainerDDP(TrainerStrategy):
-    __init__ = init_ddp
-    _replication: Replication
-
-    def wrap_module(self, module: nn.Module) -> nn.Module:
-        """Replicate a module, and return what is to be called in its place. Override it to do more."""
-        # A loop of the user's own may keep one backward pass's gradients while it runs another.
-        options = {"gradient_as_bucket_view": module.automatic_optimization} | self._ddp_kwargs
-        return self._replication.wrap(module, self._run, self.precision_plugin, options)
-
-    def _setup_model(self, model: nn.Module) -> Any:
-        return self.wrap_module(model)
-
-    def setup(self, trainer: "Trainer") -> None:
-        if trainer.state.fn != "fit" and self.model is not None:
-            self._replication.check(self.model, self._run.context, self._ddp_kwargs)
-        super().setup(trainer)
-
-    def pre_backward(self, closure_loss: Tensor) -> None:
-        super().pre_backward(closure_loss)
-        if isinstance(self.model, ReplicatedModule):
-            self.model.before_backward(closure_loss)
-
-    def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
-        output = super().optimizer_step(optimizer, closure, model, **kwargs)
-        self._replication.torch_hook.after_optimizer_step(optimizer, self._run.context)
-        return output
-
-    def teardown(self) -> None:
-        wrapper = self.model
-        super().teardown()
-        if isinstance(wrapper, ReplicatedModule):
-            wrapper.usage.close()
-
-
-class TrainerFSDP(TrainerStrategy):
-    __init__ = init_fsdp
-    _sharding: Sharding
-    # What waits for the model to be sharded. None once it is.
-    _late_setups: list[Callable[[], None]] | None = None
-
-    def wrap_module(self, module: nn.Module) -> nn.Module:
-        """Shard a module in place, and return it. Override it to do more."""
-        split_root = not getattr(module, "automatic_optimization", True)
-        return self._sharding.wrap(module, self._run, self.precision_plugin, split_root)
-
-    def setup_environment(self) -> None:
-        trainer: Any = self._module.trainer
-        kinds = [(callback, cls.__name__) for callback in trainer.callbacks for cls in type(callback).__mro__]
-        for name in (name for _, name in kinds if name in _CANNOT_BE_SHARDED):
-            raise ValueError(f"{name} cannot work on a sharded model. {_CANNOT_BE_SHARDED[name]}")
-        self._sharding.check(self.precision_plugin, self.num_nodes, self.num_processes)
-        super().setup_environment()
-        lightning_setup.set_device_mesh(self._module, self._sharding.add_mesh(self._run, self.num_processes).whole)
-        assert self._installed is not None
-        late_setups = self._late_setups = []
-        # Weight averaging copies the model in `setup`. Later, it copies shards.
-        for callback in (callback for callback, name in kinds if name == "WeightAveraging"):
-            self._installed.wrap(callback, "setup", _postpone, late_setups)
-        clip_by_norm = partial(clip_grad_norm_, self._run.context)
-        self._installed.wrap(self.precision_plugin, "clip_grad_by_norm", self._clip, clip_by_norm)
-        self._installed.wrap(self.precision_plugin, "clip_grad_by_value", self._clip, clip_grad_value_)
-
-    def setup(self, trainer: "Trainer") -> None:
-        self._prepare_model_for_loading()
-        with lightning_setup.model_already_set_up(self):
-            super().setup(trainer)
-        for optimizer in self.optimizers:
-            adopt_optimizer(optimizer)
-
-    def _prepare_model_for_loading(self) -> None:
-        """Shard, once a run: before a checkpoint is loaded if there is one, so that no rank needs all of it."""
-        module, late_setups, self._late_setups = self._module, self._late_setups, None
-        if late_setups is None:
-            return
-        if module not in sharded_modules(module):
-            self._convert_batchnorm(module)
-            self.precision_plugin.convert_module(module)
-        self.model = self.wrap_module(module)
-        lightning_setup.set_device(self.namespace, module, self.root_device)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", message=".*WeightAveraging doesn't support sharding")
-            for late_setup in late_setups:
-                late_setup()
-
-    def _convert_batchnorm(self, module: nn.Module) -> None:
-        if self._layer_sync is None:
-            return
-        if not any(isinstance(m, torch_compat.BatchNorm) for unit in sharded_modules(module) for m in unit.modules()):
-            self._layer_sync.apply(module)
-        elif not all(
-            isinstance(m, nn.SyncBatchNorm) for m in module.modules() if isinstance(m, torch_compat.BatchNorm)
-        ):
-            raise ValueError(
-                "sync_batchnorm=True cannot convert layers that are already sharded. Call "
-                "torch.nn.SyncBatchNorm.convert_sync_batchnorm on the model before you shard it."
-            )
-
-    def _forget_forward_pass(self) -> None:
-        for model in sharded_models(self._module) if self._parts else ():
-            model.forget_pass()
-
-    def _clip(self, clip: Callable[..., Any], stock: Any, optimizer: Optimizer, limit: float) -> None:
-        clip(self.precision_plugin.main_params(optimizer), limit)
-
-    def tensor_init_context(self, empty_init: bool | None = None) -> Any:
-        return init_context(empty_init, self.precision_plugin.tensor_init_context())
-
-    @contextlib.contextmanager
-    def block_backward_sync(self) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            for part in self._parts:
-                stack.enter_context(part.no_sync())
-            yield
-
-    def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        if not self._module.automatic_optimization:
-            # The step runs backward passes and optimizers itself, which cannot happen inside the root's forward pass.
-            return super().training_step(*args, **kwargs)
-        return self._as_forward("training_step", self.precision_plugin.train_step_context(), args, kwargs)
-
-    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
-        return self._as_forward("validation_step", self.precision_plugin.val_step_context(), args, kwargs)
-
-    def test_step(self, *args: Any, **kwargs: Any) -> Any:
-        return self._as_forward("test_step", self.precision_plugin.test_step_context(), args, kwargs)
-
-    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
-        return self._as_forward("predict_step", self.precision_plugin.predict_step_context(), args, kwargs)
-
-    def _as_forward(self, step: str, precision: AbstractContextManager[Any], args: Any, kwargs: Any) -> Any:
-        """Run a step as the root's forward pass, so that the root's parameters are gathered once for all of it."""
-        assert self.model is not None
-        with precision:
-            return lightning_setup.call_as_forward(self.model, self._module, step, args, kwargs)
-
-    def teardown(self) -> None:
-        self._forget_forward_pass()
-        self._late_setups = None
-        returns_weights = self._start_method != "popen" and self._installed is not None and not self._has_failed
-        with lightning_setup.model_stays_in_place(self):
-            super().teardown()
-        if returns_weights and self._module.trainer.state.fn == "fit":
-            # The launcher hands `state_dict()` to the parent process. This process ends right after.
-            self._module.register_state_dict_post_hook(partial(_gather_state, self._run, self.local_rank == 0))
-
-
-def _postpone(queue: list[Callable[[], None]], setup: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-    queue.append(partial(setup, *args, **kwargs))
-
-
-def _gather_state(run: Run, keep: bool, module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
-    run.context.control.sync("returning the weights to the parent process")
-    for name, value in state.items():
-        if isinstance(value, DTensor):
-            whole = gather_whole(value)
-            state[name] = whole.cpu() if keep else None

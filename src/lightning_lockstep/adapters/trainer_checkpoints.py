@@ -8,11 +8,9 @@ from typing import TYPE_CHECKING, Any
 from warnings import warn
 
 from torch import nn
-from torch.optim import Optimizer
 
 from lightning_lockstep.adapters.checkpoints import OURS, RESIDUALS, Checkpoints
 from lightning_lockstep.adapters.fit_position import FitPosition
-from lightning_lockstep.adapters.lightning_compat.patches import Patches
 from lightning_lockstep.adapters.lightning_compat.resuming import LINK_METHOD
 from lightning_lockstep.adapters.modules import unwrap
 from lightning_lockstep.checkpoint import saving
@@ -20,6 +18,7 @@ from lightning_lockstep.checkpoint.saving import Path
 from lightning_lockstep.checkpoint.state.modules import load_module_state, module_state, parameter_names
 from lightning_lockstep.checkpoint.state.optimizers import load_optimizer_state, with_names
 from lightning_lockstep.checkpoint.stored import in_memory
+from lightning_lockstep.patches import Patches
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -49,14 +48,15 @@ class TrainerCheckpoints(Checkpoints["DDPStrategy"]):
                     patches.set(callback, LINK_METHOD, self._link)
                     self._removals_after_link = []
 
-    def teardown(self) -> None:
-        is_failing = self._is_interrupted()
+    def teardown(self, is_failing: bool) -> None:
         try:
             # The writer has logged its error, which must not hide the one that ends the run.
             with contextlib.suppress(Exception) if is_failing else contextlib.nullcontext():
                 self._remove_what_waited()
                 saving.finish_saving()
-            if self._settings.async_save and not is_failing:  # rank 0 links and prunes after the others are done
+            if (
+                self._settings.async_save and self._patches and not is_failing
+            ):  # rank 0 links and prunes after the others are done
                 self._strategy.barrier("the end of the background saves")
         finally:
             if self._patches is not None:
@@ -67,14 +67,15 @@ class TrainerCheckpoints(Checkpoints["DDPStrategy"]):
         """Sharded tensors stay sharded: they are gathered one at a time, while the file is written."""
         return module_state(self._plain_module())
 
-    def name_parameters(self, state: dict[str, Any], optimizer: Optimizer) -> dict[str, Any]:
-        return with_names(state, optimizer, parameter_names(self._plain_module()))
-
     def save(self, checkpoint: dict[str, Any], path: Path, storage_options: Any) -> None:
         def rank_state() -> dict[str, Any]:
             return {"position": None if self.position is None else self.position.state_dict()}
 
         self._remove_what_waited()
+        states, optimizers = checkpoint.get("optimizer_states"), self._strategy.optimizers
+        if isinstance(states, list) and states and len(states) == len(optimizers):
+            named = map(partial(with_names, names=parameter_names(self._plain_module())), states, optimizers)
+            checkpoint = checkpoint | {"optimizer_states": list(named)}
         resumable = rank_state if "optimizer_states" in checkpoint else None
         self._save(checkpoint, path, storage_options, _BULK, self._wrapped_modules(), resumable)
 

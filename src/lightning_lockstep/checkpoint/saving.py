@@ -81,8 +81,8 @@ def wait_for_saves() -> None:
 
 
 def finish_saving() -> None:
-    """Wait, and give back the snapshot's memory."""
-    writer.free_snapshot()
+    """Wait, and leave no thread and no snapshot."""
+    writer.rest()
     writer.wait()
 
 

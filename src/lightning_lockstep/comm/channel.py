@@ -2,7 +2,6 @@
 
 import contextlib
 import marshal
-import select
 import socket
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor
 
 from lightning_lockstep.comm.health import LinkError
+from lightning_lockstep.comm.polling import READ, WRITE, wait_for
 from lightning_lockstep.comm.sockets import hops
 from lightning_lockstep.comm.transport import CpuTransport, Reduction, bytes_of, reduce_parts, spin_seconds
 
@@ -68,12 +68,9 @@ class Channel(CpuTransport):
                 late = self._names[source if incoming else target]
                 raise LinkError(f"The timeout of {self._timeout:g} s ran out while waiting for rank {late}.", True)
             elif waited > self._spin_seconds:
-                events = {target: select.POLLOUT * bool(outgoing)}
-                events[source] = events.get(source, 0) | select.POLLIN * bool(incoming)
-                poller = select.poll()
-                for peer in filter(events.get, events):
-                    poller.register(self._sockets[peer], events[peer])
-                poller.poll(1000 * min(self._timeout - waited, 3600))
+                events = {self._sockets[target]: WRITE * bool(outgoing)}
+                events[self._sockets[source]] = events.get(self._sockets[source], 0) | READ * bool(incoming)
+                wait_for(events, self._timeout - waited)
 
     def _move(self, peer: int, view: memoryview, is_send: bool) -> int:
         try:

@@ -52,7 +52,7 @@ class Group:
         self.overlaps = overlaps
         self.all_ranks: Group | None = None  # of the whole job and for the same device, if this is a smaller one
         self._health = health
-        self._worker = ThreadPoolExecutor(1, thread_name_prefix=_WORKER) if overlaps else None
+        self._worker: ThreadPoolExecutor | None = None
         self._last_job: Pending | None = None
 
     def all_reduce(self, tensor: Tensor, op: Reduction = "sum") -> None:
@@ -123,9 +123,10 @@ class Group:
 
         Waiting for it counts towards the collectives of `kind`. None means that it is done.
         """
-        if self._worker is None:
+        if not self.overlaps:
             job()
             return None
+        self._worker = self._worker or ThreadPoolExecutor(1, thread_name_prefix=_WORKER)
 
         def work() -> None:
             with torch.no_grad():
@@ -139,9 +140,11 @@ class Group:
         self._last_job = Pending(future, wait)
         return self._last_job
 
-    def close(self) -> None:
-        if self._worker is not None:
-            self._worker.shutdown(cancel_futures=True)
+    def end_thread(self) -> None:
+        """After an exception its job may wait for ranks that never come. Then the thread ends when that does."""
+        worker, self._worker = self._worker, None
+        if worker is not None:
+            worker.shutdown(wait=self._health.failure is not None or not self._health.saw_exception)
 
     def _run(self, kind: str, sent: int, collective: Callable[..., T], *args: Any) -> T:
         self._health.check()

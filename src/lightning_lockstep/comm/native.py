@@ -19,7 +19,8 @@ log = logging.getLogger(__name__)
 
 _OPS = {"sum": dist.ReduceOp.SUM, "mean": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
 _DRAIN_SECONDS = 3.0
-# torch 2.13 renamed both.
+# Bound now, because the names in `dist` may be patched. torch 2.13 renamed the last two.
+_all_reduce, _broadcast = dist.all_reduce, dist.broadcast
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 _reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
@@ -30,7 +31,7 @@ class Native(Transport):
         self._averages = backend == "nccl"
 
     def all_reduce(self, tensor: Tensor, op: Reduction) -> None:
-        self._call(dist.all_reduce, tensor, self._prepare(tensor, op))
+        self._call(_all_reduce, tensor, self._prepare(tensor, op))
 
     def all_gather(self, output: Tensor, input: Tensor) -> None:
         self._call(_all_gather, output, input)
@@ -39,7 +40,7 @@ class Native(Transport):
         self._call(_reduce_scatter, output, input, self._prepare(input, op))
 
     def broadcast(self, tensor: Tensor, source: int) -> None:
-        self._call(dist.broadcast, tensor, group_src=source)
+        self._call(_broadcast, tensor, group_src=source)
 
     def _call(self, collective: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         self.calls += 1

@@ -62,6 +62,12 @@ class World:
         """Whether tensors travel by torch's own collectives."""
         return bool(self._natives)
 
+    @property
+    def was_destroyed(self) -> bool:
+        """By the user. We abort process groups only after a failure."""
+        is_healthy = self.health.failure is None and not self.health.saw_exception
+        return is_healthy and self.process_group is not dist.group.WORLD
+
     def group(self, device: torch.device, process_group: dist.ProcessGroup | None = None) -> Group:
         """The group that carries tensors of `device`. Its members must all ask for it, the first time."""
         key = (device.type, process_group or self.process_group)
@@ -100,8 +106,11 @@ class World:
 
     def close(self) -> None:
         self.health.fail("The ranks have been set up anew.")
+        self.end_threads()
+
+    def end_threads(self) -> None:
         for group in (*self._groups.values(), *self._second_lanes.values()):
-            group.close()
+            group.end_thread()
 
     def _new_group(self, device: torch.device, process_group: dist.ProcessGroup) -> Group:
         ranks, backends = dist.get_process_group_ranks(process_group), str(dist.get_backend(process_group))

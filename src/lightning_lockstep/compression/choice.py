@@ -15,8 +15,10 @@ def make_compressor(spec: str | Compressor | None) -> Compressor | None:
         return copy.deepcopy(spec)
     if not isinstance(spec, str):
         raise TypeError(f"`compression` must be {_CHOICES}, not {spec!r}.")
-    if spec in DTYPES:
-        return Cast(DTYPES[spec])
-    if spec == "powersgd":
+    if (name := spec.strip().lower()) in DTYPES:
+        return Cast(DTYPES[name])
+    if name == "none":
+        return None
+    if name == "powersgd":
         return PowerSGD()
     raise ValueError(f"There is no compression={spec!r}. Choose {_CHOICES}.")

@@ -22,6 +22,7 @@ from lightning_lockstep.control.watchdog import Watchdog
 T = TypeVar("T")
 
 _HEADER = struct.Struct("<8sqIq??")
+_STANDING_BY = "standing by"
 _DISTURBED = (
     "A rank ran the model alone while the others edited weights or called torch.distributed. Put a barrier after its "
     "lone pass."
@@ -85,7 +86,8 @@ class Control:
         self.watchdog, self.log.learns = None, False
 
     def report_exception(self, error: BaseException) -> None:
-        if self.watchdog is not None:
+        """`sys.exit(0)` is no failure. Lightning ends a run that way after SIGTERM."""
+        if self.watchdog is not None and not (isinstance(error, SystemExit) and not error.code):
             self.watchdog.announce(error)
         self.world.note_exception()
 
@@ -113,6 +115,11 @@ class Control:
             is_request = call.alone or self.log.take_back(call)
             self._attend(call.name, call.service if is_request else NO_SERVICE, b"", "", advice)
             self.log.add_checked(call)
+
+    def stand_by(self, name: str) -> bool:
+        """Serve requests until the others come to a call, and leave them waiting in it. True unless it is `name`."""
+        headers, _ = self._attend(_STANDING_BY, NO_SERVICE, b"", "", ADVICE)
+        return bool({header.tag for header in headers} - {_tag(_STANDING_BY), _tag(name)})
 
     def together(self, name: str, action: Callable[[], T]) -> T:
         """Run an action that makes no collective call. If it raises on any rank, it raises on all."""
@@ -172,7 +179,11 @@ class Control:
                 if len({header.disturbances for header in headers}) > 1:
                     raise health.error(self._describe_mismatch(name + detail, _DISTURBED))
             first = min(requests - {NO_SERVICE}, default=NO_SERVICE)
-            if first == wanted == NO_SERVICE and len({header.tag for header in headers}) > 1:
+            if first == wanted == NO_SERVICE and len(tags := {header.tag for header in headers}) > 1:
+                if name == _STANDING_BY:
+                    return headers, notes
+                if _tag(_STANDING_BY) in tags:
+                    continue
                 log.mark_irregular()
                 raise LockstepError(self._describe_mismatch(name + detail, advice))
             if first == wanted:

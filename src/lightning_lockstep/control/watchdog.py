@@ -80,11 +80,14 @@ class Watchdog:
         atexit.unregister(self._at_exit)
         self._finalizer.cancel()
         self._tell(self._sockets, "goodbye")
-        for thread in self._threads:
+        others = [thread for thread in self._threads if thread is not threading.current_thread()]
+        for thread in others:
             thread.join(_REPLY_SECONDS)
         for connection in self._sockets.values():
             with contextlib.suppress(OSError):  # frees the listener from neighbours that do not answer
                 connection.shutdown(socket.SHUT_RDWR)
+        for thread in others:
+            thread.join(_REPLY_SECONDS)
 
     def _at_exit(self) -> None:
         if os.getpid() != self._pid:
@@ -166,6 +169,8 @@ class Watchdog:
     def _monitor(self) -> None:
         position, next_look, next_warning = None, 0.0, 0.0
         while not (self._stopped.wait(_TICK_SECONDS) or self._news or self._places):
+            if self._world.was_destroyed:
+                self.stop()
             since, now = self._health.waiting_since, time.monotonic()
             if position != (position := self._position()):
                 self._still_since, self._late, next_look, next_warning = now, set(), _STALL_SECONDS, self._warn_after

@@ -1,5 +1,6 @@
 """SyncBatchNorm for CPU ranks, where torch refuses it."""
 
+import copy
 from typing import Any
 
 import torch
@@ -10,14 +11,29 @@ from lightning_lockstep.comm import Group
 from lightning_lockstep.context import ParallelContext
 
 
-def enable_cpu_sync_batchnorm(module: nn.Module) -> None:
-    for layer in module.modules():
+def enable_cpu_sync_batchnorm(module: nn.Module, device: torch.device) -> None:
+    for layer in module.modules() if device.type == "cpu" else ():
         if type(layer) is nn.SyncBatchNorm:
             layer.__class__ = SyncBatchNorm
 
 
+def disable_cpu_sync_batchnorm(module: nn.Module) -> None:
+    for layer in module.modules():
+        if type(layer) is SyncBatchNorm:
+            layer.__class__ = nn.SyncBatchNorm  # type: ignore[assignment]
+
+
 class SyncBatchNorm(nn.SyncBatchNorm):
     """Weighs each rank by its batch, which may be empty. On other devices it is torch's own."""
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "SyncBatchNorm":
+        """A copy, such as a teacher, may train too."""
+        copied = memo[id(self)] = object.__new__(type(self))
+        copied.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return copied
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return object.__new__, (nn.SyncBatchNorm,), self.__getstate__()
 
     def forward(self, input: Tensor) -> Tensor:
         if input.device.type != "cpu" or not self.training or not torch.distributed.is_initialized():

@@ -16,11 +16,13 @@ from torch import Tensor
 from torch.futures import Future
 
 from lightning_lockstep import torch_compat
-from lightning_lockstep.replication.torch_hooks import Bucket, Hook
+from lightning_lockstep.replication.torch_hooks import Bucket
 
 
 class BucketGate:
     """It must not refer to the wrapper: the reducer holds it where no collector can see."""
+
+    hook: Callable[[Bucket], Future[Tensor]]
 
     def __init__(self, traffic: "weakref.WeakSet[object]") -> None:
         self._traffic = traffic
@@ -42,18 +44,15 @@ class BucketGate:
         for start, promised in held:
             start().add_done_callback(functools.partial(_pass_on, promised))
 
-    def around(self, hook: Hook) -> Hook:
-        @functools.wraps(hook)
-        def gated(state: object, bucket: Bucket) -> Future[Tensor]:
-            if not self.is_closed:
-                self.open()
-                return hook(state, bucket)
-            device = bucket.buffer().device
-            promised: Future[Tensor] = Future(devices=[] if device.type == "cpu" else [device])
-            self._held.append((functools.partial(hook, state, bucket), promised))
-            return promised
-
-        return gated
+    def pass_through(self, bucket: Bucket) -> Future[Tensor]:
+        """The one hook that torch's reducer takes."""
+        if not self.is_closed:
+            self.open()
+            return self.hook(bucket)
+        device = bucket.buffer().device
+        promised: Future[Tensor] = Future(devices=[] if device.type == "cpu" else [device])
+        self._held.append((functools.partial(self.hook, bucket), promised))
+        return promised
 
 
 class _Expected:

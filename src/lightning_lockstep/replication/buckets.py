@@ -39,6 +39,11 @@ class Buckets:
                 self._averager.end()
         return future
 
+    def average_alone(self, bucket: Bucket) -> torch.futures.Future[Tensor]:
+        """For a wrapper that is not ours, and so never calls `finish`."""
+        self._is_late = True
+        return self.average(bucket)
+
     def finish(self) -> None:
         """The backward pass is ending. With a static graph, the first one's buckets come only after that."""
         self._is_late = not self._has_begun

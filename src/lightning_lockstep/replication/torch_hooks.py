@@ -13,6 +13,7 @@ import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
+from warnings import warn
 
 import torch
 import torch.distributed as dist
@@ -80,9 +81,6 @@ class TorchHook:
         for name, function in (("ddp_comm_hook", self.hook), ("ddp_comm_wrapper", self.wrapper)):
             if function is not None and not callable(function):
                 raise TypeError(f"`{name}` must be a function, not {function!r}.")
-        for name, value in (("ddp_comm_wrapper", self.wrapper), ("ddp_comm_state", self.state)):
-            if value is not None and self.hook is None:
-                raise ValueError(f"`{name}` does nothing without a hook. Pass `ddp_comm_hook` too, or leave it out.")
         for hooks, kinds, wanted in _STATES:
             if self.hook is not None and self.hook in hooks and not isinstance(self.state, kinds):
                 raise TypeError(f"{self.hook.__name__} needs {wanted} as `ddp_comm_state`, not {self.state!r}.")
@@ -93,20 +91,20 @@ class TorchHook:
                     "Post-localSGD is used, but the model averaging period is not provided, so the replicas would "
                     "drift apart for good. Pass `model_averaging_period`."
                 )
-        elif not self.lets_replicas_differ:
-            raise ValueError(
-                "`model_averaging_period` belongs to post-localSGD. Pass `ddp_comm_state=PostLocalSGDState(...)` and "
-                "`ddp_comm_hook=post_localSGD_hook` too, or leave it out."
-            )
         elif type(period) is not int or period < 1:
             raise ValueError(f"`model_averaging_period` must be a positive integer, not {period!r}.")
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A spawned rank unpickles before it has a process group, which PowerSGDState's own method asks for."""
-        others = (self.hook, self.wrapper, self.model_averaging_period)
-        if type(self.state) is PowerSGDState and self.state.process_group is None:
-            return _with_powersgd_state, (_slots_of(self.state), *others)
-        return TorchHook, (self.state, *others)
+    def warn_of_unused(self) -> None:
+        """Lightning ignores these, so they must not end the program."""
+        for name, value in (("ddp_comm_wrapper", self.wrapper), ("ddp_comm_state", self.state)):
+            if value is not None and self.hook is None:
+                warn(f"`{name}` does nothing without a hook. Pass `ddp_comm_hook` too, or leave it out.", stacklevel=3)
+        if self.model_averaging_period is not None and not self.lets_replicas_differ:
+            warn(
+                "`model_averaging_period` belongs to post-localSGD, and does nothing here. Pass "
+                "`ddp_comm_state=PostLocalSGDState(...)` and `ddp_comm_hook=post_localSGD_hook` too, or leave it out.",
+                stacklevel=3,
+            )
 
     @property
     def lets_replicas_differ(self) -> bool:
@@ -116,8 +114,7 @@ class TorchHook:
         """Every rank calls it."""
         assert self.hook is not None
         hook: Hook = self.wrapper(self.hook) if self.wrapper else self.hook
-        name = getattr(hook, "__qualname__", type(hook).__qualname__)
-        state, device = self.state, torch.device(ddp.device_type)
+        state = self.state
         if self.hook is powerSGD_hook and any(p.is_complex() and p.requires_grad for p in ddp.parameters()):
             raise ValueError("torch's PowerSGD averages only half of a complex gradient. Use compression='powersgd'.")
         if isinstance(state, PowerSGDState):
@@ -126,22 +123,7 @@ class TorchHook:
                 hook = _once_buckets_settle(hook, ddp.process_group)
         if isinstance(state, PostLocalSGDState):
             _ensure_subgroup(state, context)
-        orderly = self.hook in _ORDERLY_HOOKS and self.wrapper in _ORDERLY_WRAPPERS
-        waits = not orderly and backend_for(str(dist.get_backend(ddp.process_group)), device) != "nccl"
-
-        # DDP judges a hook by its name and annotations: it refuses bf16 without nccl, and annotations in quotes.
-        def run(state: Any, bucket: Bucket) -> Future[Tensor]:
-            if waits and bucket.index() == 0:  # or a rank that is elsewhere would leave this one waiting
-                context.control.announce("averaging gradients")
-            future = hook(state, bucket)
-            if not isinstance(future, torch.Future):
-                raise TypeError(f"The DDP hook {name} must return a Future of a tensor, not {type(future).__name__}.")
-            if waits:  # see Note [One bucket at a time]
-                future.wait()
-            return future
-
-        run.__qualname__ = name
-        ddp.register_comm_hook(state, run)
+        ddp.register_comm_hook(state, in_order(hook, ddp, context, self.hook, self.wrapper))
 
     def after_optimizer_step(self, optimizer: Optimizer, context: ParallelContext) -> None:
         """Post-local SGD's averaging. Each optimizer counts its own steps, or the period could always miss one."""
@@ -156,6 +138,45 @@ class TorchHook:
         if since_start >= 0 and since_start % self.model_averaging_period == 0:
             _average_weights([p.data for p in parameters if id(p) in steps.moved], self.state.process_group, context)
             steps.moved.clear()
+
+
+def in_order(
+    hook: Hook, ddp: DistributedDataParallel, context: ParallelContext, inner: object = None, wrapper: object = None
+) -> Hook:
+    """See Note [One bucket at a time]. `hook` may be `inner` in a `wrapper`."""
+    if getattr(hook, "is_in_order", False):
+        return hook
+    name = getattr(hook, "__qualname__", type(hook).__qualname__)
+    orderly = (inner or hook) in _ORDERLY_HOOKS and wrapper in _ORDERLY_WRAPPERS
+    backend = backend_for(str(dist.get_backend(ddp.process_group)), torch.device(ddp.device_type))
+    waits = not orderly and backend != "nccl"
+
+    # DDP judges a hook by its name and annotations: it refuses bf16 without nccl, and annotations in quotes.
+    def run(state: Any, bucket: Bucket) -> Future[Tensor]:
+        if waits and bucket.index() == 0:  # or a rank that is elsewhere would leave this one waiting
+            context.control.announce("averaging gradients")
+        future = hook(state, bucket)
+        if not isinstance(future, torch.Future):
+            raise TypeError(f"The DDP hook {name} must return a Future of a tensor, not {type(future).__name__}.")
+        if waits:
+            future.wait()
+        return future
+
+    run.__qualname__, vars(run)["is_in_order"] = name, True
+    return run
+
+
+class _SlotsOnly:
+    def __init__(self, state: PowerSGDState) -> None:
+        self._state = state
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _from_slots, (_slots_of(self._state),)
+
+
+def picklable(state: object) -> object:
+    """A spawned rank unpickles before it has a process group, which PowerSGDState's own method asks for."""
+    return _SlotsOnly(state) if type(state) is PowerSGDState and state.process_group is None else state
 
 
 def _average_weights(weights: list[Tensor], process_group: dist.ProcessGroup | None, context: ParallelContext) -> None:
@@ -179,6 +200,7 @@ def _from_slots(slots: dict[str, Any]) -> PowerSGDState:
 
 
 def _with_powersgd_state(slots: dict[str, Any], *others: Any) -> TorchHook:
+    """Wrappers that version 0.1.0 pickled call this."""
     return TorchHook(_from_slots(slots), *others)
 
 

@@ -16,7 +16,9 @@ from typing import Any
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.control import Control
+from lightning_lockstep.replication.state import broadcast_tensors
 
 
 class Usage:
@@ -29,20 +31,26 @@ class Usage:
         self, module: nn.Module, parameters: Mapping[str, nn.Parameter], on_first: Callable[[], object] = tuple
     ) -> None:
         self._module, self._seen = module, {id(parameter) for parameter in module.parameters()}
-        self.parameters = {name: p for name, p in parameters.items() if p.is_floating_point() or p.is_complex()}
-        self.whole = {name: p for name, p in self.parameters.items() if not isinstance(p, DTensor)}
+        self.parameters: dict[str, nn.Parameter] = {}
+        self.whole: dict[str, nn.Parameter] = {}
         self.since_sync: set[str] = set()
         self.this_pass: set[str] = set()
-        self._bits = {name: 1 << index for index, name in enumerate(self.parameters)}
+        self._bits: dict[str, int] = {}
         self._before_zeros: dict[str, Tensor | None] = {}
-        with trainable(self.whole.values()):
-            handles = [
-                parameter.register_post_accumulate_grad_hook(
-                    functools.partial(_note, name, on_first, self.since_sync, self.this_pass)
-                )
-                for name, parameter in self.whole.items()
-            ]
-        self.close = weakref.finalize(self, lambda: [handle.remove() for handle in handles])
+        self._on_first, self._hooks = on_first, contextlib.ExitStack()
+        self.close = weakref.finalize(self, self._hooks.close)
+        self._watch(parameters)
+
+    def _watch(self, parameters: Mapping[str, nn.Parameter]) -> None:
+        for name, parameter in parameters.items():
+            if not (parameter.is_floating_point() or parameter.is_complex()):
+                continue
+            self.parameters[name], self._bits[name] = parameter, 1 << len(self._bits)
+            if not isinstance(parameter, DTensor):
+                self.whole[name] = parameter
+                note = functools.partial(_note, name, self._on_first, self.since_sync, self.this_pass)
+                with trainable([parameter]):
+                    self._hooks.callback(parameter.register_post_accumulate_grad_hook(note).remove)
 
     def unsynced(self) -> dict[str, nn.Parameter]:
         """The whole parameters whose gradients have not been averaged. `zero_grad` may have dropped some since."""
@@ -76,16 +84,26 @@ class Usage:
         self._before_zeros.clear()
         return unused
 
-    def refuse_newcomers(self, parameters: Iterable[Tensor]) -> None:
-        """Of an optimizer's parameters, none may have joined the module since it was set up."""
-        unseen = set(map(id, parameters)) - self._seen
-        for name, parameter in self._module.named_parameters() if unseen else ():
-            if id(parameter) in unseen:
-                raise RuntimeError(
-                    f"{name} was added to the model after set-up, so each rank would train a copy of its own. Create "
-                    "it earlier, in __init__, setup or configure_model, and keep it frozen until it is needed."
-                )
+    def adopt_newcomers(self, parameters: Iterable[Tensor], context: ParallelContext) -> bool:
+        """Parameters that joined the module after set-up get rank 0's values, and train whole. True if any did."""
+        if not (unseen := set(map(id, parameters)) - self._seen):
+            return False
         self._seen |= unseen
+        if not (found := {name: p for name, p in self._module.named_parameters() if id(p) in unseen}):
+            return False
+        context.control.sync("taking in " + ", ".join(f"{name} {tuple(p.shape)}" for name, p in found.items()))
+        for parameter in found.values():
+            broadcast_tensors([parameter], context.group(parameter.device))
+        context.warn_once(
+            "newcomers",
+            f"{next(iter(found))} was added to the model after set-up. All ranks take rank 0's values now and average "
+            "its gradients, but each has used values of its own until here. Create it in __init__, setup or "
+            "configure_model, and keep it frozen until it is needed.",
+        )
+        found = {f"{name} (late, {len(self._bits)})": parameter for name, parameter in found.items()}
+        self._watch(found)
+        self.since_sync.update(name for name, parameter in found.items() if parameter.grad is not None)
+        return True
 
     def clear(self) -> None:
         self.since_sync.clear()

@@ -4,9 +4,11 @@ Its reducer waits for a gradient of every parameter, so it is fed the zeros of N
 search is never used: it sends a collective of its own, which Note [Late buckets] could not keep in order.
 """
 
+import copy
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,10 +24,12 @@ from lightning_lockstep.replication.buckets import Buckets
 from lightning_lockstep.replication.gradients import Averager
 from lightning_lockstep.replication.outputs import graph_tensors
 from lightning_lockstep.replication.state import buffer_shapes, sync_buffers
-from lightning_lockstep.replication.torch_hooks import TorchHook
+from lightning_lockstep.replication.torch_hooks import TorchHook, in_order
 from lightning_lockstep.replication.usage import Usage, trainable
 
-_ATTACHED = ("context", "usage", "_bucketed", "_unbucketed", "_sparse", "_buckets", "_gate", "_pass", "_layers")
+_ATTACHED = ("context", "usage", "_bucketed", "_sparse", "_buckets", "_gate", "_pass", "_layers")
+_SETTINGS = ("averager", "has_users_hook", "_safeguards", "_torch_hook", "_refuses_unused")
+HOOK_WITH_COMPRESSION = "compression cannot be combined with a communication hook of your own. Use one of them."
 
 
 @dataclass
@@ -45,40 +49,51 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
         module: nn.Module,
         *,
         averager: Averager,
-        torch_hook: TorchHook,
         context: ParallelContext,
         find_unused_parameters: bool | None = None,
         **options: Any,
     ) -> None:
-        enable_cpu_sync_batchnorm(module)
+        enable_cpu_sync_batchnorm(module, context.device)
         self._gate = BucketGate(context.job.backward_traffic)  # before torch's mixed precision registers its hook
+        self.context, self.averager, self.has_users_hook = context, averager, False
         with trainable(_one_if_all_frozen(module)):
             super().__init__(module, **{"process_group": context.data_ranks, **options})
-            self.averager, self._safeguards, self._torch_hook = averager, context.safeguards, torch_hook
+            self._safeguards, self._torch_hook = context.safeguards, TorchHook()
             self._refuses_unused = find_unused_parameters is False and not self.static_graph
             self._attach(context)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy starts afresh, as torch's does."""
         state = {name: value for name, value in super().__getstate__().items() if name not in _ATTACHED}
-        return state | {"averager": self.averager.template, "_comm_hooks": []}
+        return state | {"averager": self.averager.template, "_comm_hooks": [], "has_users_hook": False}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "ReplicatedModule":
+        copied = memo[id(self)] = object.__new__(type(self))
+        copied.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return copied
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A pickle holds torch's own wrapper."""
+        state = {name: value for name, value in self.__getstate__().items() if name not in _SETTINGS}
+        return object.__new__, (nn.parallel.DistributedDataParallel,), state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         context = replace(ParallelContext.current(), safeguards=state["_safeguards"])
         anew = {"averager": Averager(state["averager"]), "_gate": BucketGate(context.job.backward_traffic)}
         with trainable(_one_if_all_frozen(state["_modules"]["module"])):
-            super().__setstate__(state | anew | {"find_unused_parameters": False})
+            super().__setstate__(state | anew | {"find_unused_parameters": False, "has_users_hook": False})
             self._attach(context)
+        if self._torch_hook.hook is not None:
+            self._torch_hook.register(self, context)
 
     def _attach(self, context: ParallelContext) -> None:
-        module, averager, torch_hook, self.context = self.module, self.averager, self._torch_hook, context
+        module, averager, self.context = self.module, self.averager, context
         named = {name: p for name, p in module.named_parameters() if name not in self.parameters_to_ignore}
         # A backward pass that bypasses the wrapper, through a submodule say, begins with its first gradient.
         on_backward = weakref.WeakMethod(self._on_backward)
         self.usage = Usage(module, named, lambda: (method := on_backward()) and method())
         in_reducer = {id(parameter) for parameter in self.reduced_parameters()}
         self._bucketed = {name: p for name, p in named.items() if id(p) in in_reducer}
-        self._unbucketed = {name: p for name, p in self.usage.whole.items() if name not in self._bucketed}
         self._bucketed_bytes = sum(p.nbytes for p in self._bucketed.values())
         self._sparse = {id(layer.weight) for layer in module.modules() if getattr(layer, "sparse", None) is True}
         self._pass, self._synced_passes = _Pass(), 0
@@ -86,14 +101,30 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
         self._buckets = None
         self._layers = list(module.modules())
         self._norms = [layer for layer in self._layers if isinstance(layer, nn.SyncBatchNorm)]
-        if torch_hook.hook is not None:
-            torch_hook.register(self, context)
-        elif self.mixed_precision is None and (self._group().transport_is_ours or averager.compressor is not None):
+        if not self.has_users_hook and (self._group().transport_is_ours or averager.compressor is not None):
             self._buckets = Buckets(named, self.process_group, averager, context)
-            self.register_comm_hook(self._buckets, Buckets.average)
+            self._use_hook(self._buckets.average)
 
     def register_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
-        super().register_comm_hook(state, self._gate.around(hook))
+        """It takes the place of ours, at any time between two steps."""
+        if self.has_users_hook:
+            raise RuntimeError("register_comm_hook can only be called once, and `ddp_comm_hook` counts.")
+        if self.averager.compressor is not None:
+            raise ValueError(HOOK_WITH_COMPRESSION)
+        if not callable(hook):
+            raise TypeError(f"A communication hook must be callable, not {hook!r}.")
+        self._use_hook(partial(in_order(hook, self, self.context), state))
+        self.has_users_hook, self._buckets = True, None
+
+    def register_torch_hook(self, hook: TorchHook) -> None:
+        """Unlike a bare hook, this one is registered again on a deep copy."""
+        hook.register(self, self.context)
+        self._torch_hook = hook
+
+    def _use_hook(self, hook: Callable[..., Any]) -> None:
+        self._gate.hook = hook
+        if not torch_compat.has_comm_hook(self):
+            super().register_comm_hook(self._gate, BucketGate.pass_through)
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         self._before_forward()
@@ -179,8 +210,8 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
         self._expect_norms()
         if not (self._refuses_unused or self.static_graph):  # or all ranks use the same parameters
             self._gate.close()
-            if self._gate.is_closed and not self.has_comm_hook:
-                self.register_comm_hook(self.process_group, allreduce_hook)
+            if self._gate.is_closed and not torch_compat.has_comm_hook(self):
+                self._use_hook(partial(allreduce_hook, self.process_group))
         self.context.job.backward_traffic.add(self._gate)
 
     def _expect_norms(self) -> None:
@@ -204,7 +235,7 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
         self._synced_passes += 1
         # Operations on sets, because a loop over a deep model's parameters shows in the step's time.
         usage = self.usage
-        in_buckets = usage.this_pass - self._unbucketed.keys()
+        in_buckets = usage.this_pass & self._bucketed.keys()
         used_here = in_buckets | {name for name in usage.since_sync - in_buckets if usage.whole[name].grad is not None}
         absent = self._bucketed.keys() - usage.this_pass
         missing = {name: p for name, p in self._bucketed.items() if name in absent} if absent else {}
@@ -224,7 +255,8 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
         self._buffer_shapes = [shapes for _, shapes in notes]
         _refuse_unused([names for names, _ in notes])
         usage.take_back_zeros(used)
-        self.averager.average({name: p for name, p in self._unbucketed.items() if name in used}, self._group())
+        if unbucketed := used - self._bucketed.keys():
+            self.averager.average({name: p for name, p in usage.whole.items() if name in unbucketed}, self._group())
         dropped = self._bucketed.keys() - used
         if self.static_graph and self.gradient_as_bucket_view:  # a view gets the result, used or not
             dropped = {name for name in dropped if self._bucketed[name].grad is None}

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor, optim
 from torch.distributed.tensor import DTensor
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from lightning_lockstep import torch_compat
 from lightning_lockstep.context import ParallelContext
@@ -25,13 +24,6 @@ _ELEMENTWISE = (
     *(optim.Adadelta, optim.Adagrad, optim.RMSprop, optim.Rprop),
 )
 _ADOPTED, _STEPPING = "_lockstep_adopted", "_lockstep_stepping"
-
-
-@functools.cache
-def watch_optimizers() -> None:
-    """Reach every optimizer of sharded parameters, whoever built it and whenever."""
-    register_optimizer_step_pre_hook(_before_step)
-    register_optimizer_step_post_hook(_after_step)
 
 
 def adopt_optimizer(optimizer: optim.Optimizer) -> None:
@@ -68,7 +60,7 @@ def _state_for(parameter: Tensor, key: str, value: Any) -> Any:
     return value.to(parameter.device)
 
 
-def _before_step(optimizer: optim.Optimizer, args: Any, kwargs: Any) -> None:
+def before_step(optimizer: optim.Optimizer, args: Any, kwargs: Any) -> None:
     adopt_optimizer(optimizer)
     if _ADOPTED not in vars(optimizer):
         return
@@ -85,7 +77,7 @@ def _before_step(optimizer: optim.Optimizer, args: Any, kwargs: Any) -> None:
             raise ValueError("With cpu_offload the optimizer steps on the CPU. Pass lr as a number or a CPU tensor.")
 
 
-def _after_step(optimizer: optim.Optimizer, args: Any, kwargs: Any) -> None:
+def after_step(optimizer: optim.Optimizer, args: Any, kwargs: Any) -> None:
     for model in vars(optimizer).pop(_STEPPING, ()):
         model.context.job.note_edit()
         model.free_gathered()

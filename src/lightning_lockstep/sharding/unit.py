@@ -119,7 +119,6 @@ class Unit:
         self._edits_at_gather = 0
         self._layers: list[nn.Module] = []
         vars(module)[_ATTRIBUTE] = self
-        vars(module)["__deepcopy__"] = self._deepcopy
         module.register_forward_pre_hook(self._before_forward, prepend=True)
         module.register_forward_hook(self._before_resharding, prepend=True)
         module.register_forward_hook(self._after_forward, always_call=True)
@@ -397,10 +396,6 @@ class Unit:
         reducer.prepare(list(compress(self._layout, wanted)), in_background=not fsdp_reads_result)
         if self._is_direct and self.fsdp.reduces_plainly and not reducer.averager.compresses_scatters:
             reducer.reduce_directly(parameters, self.fsdp.take_gradients(), self._group, self._has_replicas)
-
-    def _deepcopy(self, memo: dict[int, Any]) -> nn.Module:
-        """The copy has shards of its own, but no units: it gathers on demand."""
-        return torch_compat.copy_without_fsdp(self.module, memo, Unit)
 
 
 def _pack(shards: list[Tensor]) -> Tensor:

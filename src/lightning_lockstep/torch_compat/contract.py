@@ -23,8 +23,9 @@ TORCH_NAMES = {
     "torch._ops:OpOverload": "_schema",
     "torch._C._distributed_c10d": "_dump_fr_trace",
     "torch:Tensor": "_backward_hooks _is_view _post_accumulate_grad_hooks _version",
-    "torch.nn:Module": "_apply _buffers _forward_hooks _load_state_dict_pre_hooks _non_persistent_buffers_set "
-    "_parameters",
+    "torch.nn:Module": "_apply _buffers _forward_hooks _forward_hooks_always_called _forward_hooks_with_kwargs "
+    "_forward_pre_hooks _forward_pre_hooks_with_kwargs _load_state_dict_post_hooks _load_state_dict_pre_hooks "
+    "_non_persistent_buffers_set _parameters _state_dict_pre_hooks",
     "torch.nn.parallel:DistributedDataParallel": "_build_params_for_reducer _comm_hooks _passing_sync_batchnorm_handle",
     "torch.distributed:Reducer": "_rebuild_buckets prepare_for_backward",
     "torch.distributed:ProcessGroup": "_device_types _get_backend _get_sequence_number_for_group",

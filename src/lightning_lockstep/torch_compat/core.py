@@ -162,15 +162,15 @@ def full_precision_classes(mixed_precision: Any) -> tuple[type[nn.Module], ...]:
     return tuple(mixed_precision._module_classes_to_ignore)
 
 
+def has_comm_hook(wrapper: nn.parallel.DistributedDataParallel) -> bool:
+    return bool(wrapper._comm_hooks)
+
+
 class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     """torch's wrapper, opened where we must reach into it."""
 
     def _passing_sync_batchnorm_handle(self, module: nn.Module) -> None:
         """All that torch does here is to refuse SyncBatchNorm on CPU."""
-
-    @property
-    def has_comm_hook(self) -> bool:
-        return bool(self._comm_hooks)
 
     def arm_reducer(self) -> None:
         """Make the next backward pass reduce, as a forward pass does."""

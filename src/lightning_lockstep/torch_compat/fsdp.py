@@ -1,11 +1,11 @@
 """The private state of FSDP2."""
 
 import contextlib
-import copy
 import functools
+import inspect
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,21 @@ from torch.distributed._composable.contract import REGISTRY_KEY, STATE_KEY
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 from torch.distributed.tensor import Shard
+from torch.nn.modules.module import _WrappedHook
+
+_MARKS = (STATE_KEY, REGISTRY_KEY, "_is_fsdp_managed_module", "_fsdp_use_orig_params")
+_HOOKS = (
+    "_forward_pre_hooks",
+    "_forward_hooks",
+    "_state_dict_pre_hooks",
+    "_load_state_dict_pre_hooks",
+    "_load_state_dict_post_hooks",
+)
+_HOOK_OPTIONS = {
+    "_forward_pre_hooks_with_kwargs": "_forward_pre_hooks",
+    "_forward_hooks_with_kwargs": "_forward_hooks",
+    "_forward_hooks_always_called": "_forward_hooks",
+}
 
 
 class SpareMemory:
@@ -297,26 +312,21 @@ class FsdpUnit:
                 param.unsharded_accumulated_grad = torch.zeros_like(param._unsharded_param, dtype=dtype)
 
 
-def copy_without_fsdp(module: nn.Module, memo: dict[int, Any], ours: type) -> nn.Module:
-    """Deep-copy a sharded unit as its original class, without FSDP2's state and without anything of type `ours`."""
-    original_class = next(cls for cls in type(module).__mro__ if not issubclass(cls, FSDPModule))
-    copied: Any = object.__new__(original_class)
-    memo[id(module)] = copied
-    foreign = (ours, type(FsdpUnit(module)._state))
+def original_class(module: nn.Module) -> type[nn.Module]:
+    return next(cls for cls in type(module).__mro__ if not issubclass(cls, FSDPModule))
 
-    def is_foreign(value: object) -> bool:
-        return isinstance(getattr(value, "__self__", value), foreign)
 
-    state = getattr(module, "__getstate__", vars(module).copy)()
-    state = {name: value for name, value in state.items() if not is_foreign(value)}
-    for name in (STATE_KEY, REGISTRY_KEY):
-        state.pop(name, None)
-    for name in ("_forward_pre_hooks", "_forward_hooks"):
-        state[name] = OrderedDict((key, hook) for key, hook in state[name].items() if not is_foreign(hook))
-    copied.__setstate__(copy.deepcopy(state, memo))
-    for layer in copied.modules():
-        for hooks in (layer._state_dict_pre_hooks, layer._load_state_dict_pre_hooks, layer._load_state_dict_post_hooks):
-            for key, hook in list(hooks.items()):
-                if getattr(hook, "hook", hook).__module__.startswith("torch.distributed.fsdp"):
-                    del hooks[key]
-    return cast(nn.Module, copied)
+def attributes_without_fsdp(module: nn.Module, is_ours: Callable[[Any], bool]) -> dict[str, Any]:
+    """The module's `__dict__` without FSDP2's state and hooks, and without the values and hooks that are ours."""
+
+    def is_foreign(value: Any) -> bool:
+        function = getattr(value, "hook", value) if isinstance(value, _WrappedHook) else value
+        is_fsdps = inspect.isroutine(function) and str(function.__module__).startswith("torch.distributed.fsdp")
+        return is_fsdps or is_ours(function)
+
+    attributes = {name: value for name, value in vars(module).items() if name not in _MARKS and not is_foreign(value)}
+    for name in _HOOKS:
+        attributes[name] = OrderedDict((key, hook) for key, hook in attributes[name].items() if not is_foreign(hook))
+    for name, hooks in _HOOK_OPTIONS.items():
+        attributes[name] = OrderedDict(item for item in attributes[name].items() if item[0] in attributes[hooks])
+    return attributes

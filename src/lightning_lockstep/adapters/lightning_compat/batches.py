@@ -11,7 +11,7 @@ from typing import Any
 from torch.utils import data
 
 from lightning_lockstep.adapters.lightning_compat.evaluation import pulls_its_own_batches
-from lightning_lockstep.adapters.lightning_compat.patches import Safeguard
+from lightning_lockstep.adapters.lightning_compat.safeguard import Safeguard
 from lightning_lockstep.comm import name_ranks
 from lightning_lockstep.context import ParallelContext
 
@@ -63,9 +63,9 @@ class EvenBatches(Safeguard):
         connector.received_sigterm |= News.TERMINATE in news
         if self.trainer.training:
             self._time_is_up = News.TIME_TO_VALIDATE in news
-            if News.REQUEUE in news:
-                self._signals &= ~News.REQUEUE
-                type(connector)._slurm_sigusr_handler_fn(connector, signal.SIGUSR1, None)
+        if News.REQUEUE in news:
+            self._signals &= ~News.REQUEUE
+            type(connector)._slurm_sigusr_handler_fn(connector, signal.SIGUSR1, None)
 
     def __next__(self) -> Any:
         batch = next(self._fetcher, None)

@@ -13,11 +13,13 @@ TESTED_VERSION = Version("2.6.6")
 
 # By module and class. A name is an attribute of the class, or one that its code sets.
 TRAINER_NAMES = {
-    "strategies.ddp:DDPStrategy": "_configure_launcher _ddp_kwargs _layer_sync _process_group_backend _setup_model "
-    "_start_method _timeout",
+    "strategies.ddp:DDPStrategy": "_configure_launcher _ddp_comm_hook _ddp_comm_state _ddp_comm_wrapper _ddp_kwargs "
+    "_enable_model_averaging _layer_sync _model_averaging_period _process_group_backend _register_ddp_hooks "
+    "_setup_model _start_method _timeout",
+    "trainer.connectors.checkpoint_connector:_CheckpointConnector": "_get_lightning_module_state_dict dump_checkpoint",
     "core.module:LightningModule": "_current_fx_name _device _device_mesh",
     "trainer.trainer:Trainer": "_data_connector _logger_connector _results _signal_connector",
-    "trainer.connectors.data_connector:_DataConnector": "_resolve_sampler",
+    "trainer.connectors.data_connector:_DataConnector": "_prepare_dataloader _resolve_sampler",
     "trainer.connectors.signal_connector:_SignalConnector": "_sigterm_notifier_fn _slurm_sigusr_handler_fn",
     "trainer.connectors.logger_connector.logger_connector:_LoggerConnector": "_callback_metrics epoch_end_reached "
     "on_batch_end on_batch_start on_epoch_end",
@@ -27,14 +29,14 @@ TRAINER_NAMES = {
     "trainer.call:": "_call_strategy_hook",
     "loops.fit_loop:_FitLoop": "_combined_loader _combined_loader_states_to_load _data_fetcher "
     "_last_train_dl_reload_epoch _load_combined_loader_states _restart_stage _resuming_from_checkpoint max_batches "
-    "on_advance_end setup_data",
+    "on_advance_end setup_data update_restart_stage",
     "trainer.setup:_init_debugging_flags": "_val_check_time_interval",
     "loops.training_epoch_loop:_TrainingEpochLoop": "_broadcast_sigterm_tensor _is_training_done _results "
     "_should_accumulate _should_check_val_fx _skip_next_val advance",
     "loops.optimization.automatic:_AutomaticOptimization": "_training_step output_result_cls run",
     "loops.optimization.manual:_ManualOptimization": "run",
     "loops.evaluation_loop:_EvaluationLoop": "_combined_loader _data_fetcher _evaluation_step _has_run _is_sequential "
-    "_max_batches _results _seen_batches_per_dataloader on_run_start reset setup_data",
+    "_max_batches _results _seen_batches_per_dataloader on_run_end on_run_start reset setup_data",
     "loops.prediction_loop:_PredictionLoop": "max_batches on_run_end setup_data",
     "loops.fetchers:_DataLoaderIterDataFetcher": "done",
     "callbacks.model_checkpoint:ModelCheckpoint": "_link_checkpoint",
@@ -42,7 +44,8 @@ TRAINER_NAMES = {
 }
 FABRIC_NAMES = {
     "strategies.ddp:DDPStrategy": "_backward_sync_control _configure_launcher _ddp_kwargs _process_group_backend "
-    "_start_method _timeout",
+    "_determine_ddp_device_ids _start_method _timeout",
+    "fabric:": "_do_nothing",
     "connector:": "_FSDP_ALIASES",
 }
 

@@ -18,9 +18,9 @@ from torchmetrics import Metric
 from lightning_lockstep import torch_compat
 from lightning_lockstep.adapters.lightning_compat.evaluation import evaluation_loops
 from lightning_lockstep.adapters.lightning_compat.metrics import syncs_itself
-from lightning_lockstep.adapters.lightning_compat.patches import Safeguard
+from lightning_lockstep.adapters.lightning_compat.safeguard import Safeguard
 from lightning_lockstep.comm import LockstepError
-from lightning_lockstep.context import ParallelContext
+from lightning_lockstep.context import ParallelContext, Shares
 
 _NEUTRAL = {"mean": 0.0, "sum": 0.0, "max": -math.inf, "min": math.inf}
 
@@ -37,9 +37,10 @@ class _Entry:
 
 
 class Logs(Safeguard):
-    def __init__(self, trainer: Any, context: ParallelContext) -> None:
+    def __init__(self, trainer: Any, context: ParallelContext, has_own_reduce: bool) -> None:
+        """A strategy's own `reduce` gets each value, as in Lightning."""
         super().__init__(trainer, context)
-        self.in_batch = False
+        self.in_batch, self._has_own_reduce = False, has_own_reduce
         self._entries: dict[str, _Entry] = {}
         self._step_keys: set[str] = set()
         self._unmatched_keys: set[str] = set()
@@ -78,9 +79,11 @@ class Logs(Safeguard):
     @torch_compat.never_compiled
     def _log(self, results: Any, log: Callable[..., None], hook: str, name: str, value: Any, **options: Any) -> None:
         is_metric = isinstance(value, Metric)
-        by_lightning = options["rank_zero_only"] or options["sync_dist_group"] is not None
+        by_lightning = options["rank_zero_only"] or options["sync_dist_group"] is not None or self._has_own_reduce
         if by_lightning or not (syncs_itself(value) if is_metric else options["sync_dist"]):
             log(hook, name, value, **options)
+            return
+        if self.context.job.shares is Shares.PADDING and not is_metric:
             return
         log(hook, name, value, **(options | {"sync_dist_fn": None}))
         index = results.dataloader_idx if options["add_dataloader_idx"] else None

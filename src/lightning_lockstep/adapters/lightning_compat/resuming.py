@@ -1,10 +1,12 @@
 """The private names of Lightning that exact resumption needs."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch.utils.data import DataLoader
+
+from lightning_lockstep.patches import Patches
 
 LINK_METHOD = "_link_checkpoint"
 """ModelCheckpoint's method `(trainer, filepath, linkpath)` behind `save_last="link"`."""
@@ -83,24 +85,31 @@ class FitLoop:
     def is_accumulating(self) -> bool:
         return bool(self._epoch._should_accumulate())
 
-    def forget_restart(self) -> None:
-        """Switch off Lightning's guesses about where a checkpoint was saved."""
+    def forget_restart(self, patches: Patches) -> None:
+        """Switch off Lightning's guesses about where a checkpoint was saved. Hooks still see that the run resumes."""
         self._fit._combined_loader_states_to_load = []
-        for loop in (self._fit, self._epoch, self._epoch.val_loop):
+        patches.set(self._fit, "update_restart_stage", lambda: None)
+        patches.wrap(self._fit, "on_advance_end", self._end_epoch)
+
+    def end_restart(self) -> None:
+        """Within the epoch. The fit loop's own flags last until that ends."""
+        for loop in (self._epoch, self._epoch.val_loop):
             loop.on_iteration_done()
+
+    def _end_epoch(self, end_epoch: Callable[[], None]) -> None:
+        self._fit.on_iteration_done()  # or Lightning would leave out a step of ReduceLROnPlateau
+        end_epoch()
 
     def enter_mid_epoch(self) -> None:
         """The hooks at the start of the epoch have been called before the checkpoint."""
         self._fit._restart_stage = "restarted_mid_epoch"
 
     @contextlib.contextmanager
-    def resuming(self) -> Iterator[None]:
-        """Inside, the start of an epoch leaves the loaders' iterators alone."""
-        self._fit._resuming_from_checkpoint = True
-        try:
+    def resuming(self, keeps_iterators: bool) -> Iterator[None]:
+        """Inside, this decides whether the start of an epoch leaves the loaders' iterators alone."""
+        with Patches() as patches:
+            patches.set(self._fit, "_resuming_from_checkpoint", keeps_iterators)
             yield
-        finally:
-            self._fit._resuming_from_checkpoint = False
 
     def finish_batch(self, validate: bool) -> None:
         """What follows `on_train_batch_end`: validation if it is due, and counters."""

@@ -5,8 +5,9 @@ from typing import Any
 
 from torch.utils.data import DistributedSampler, SequentialSampler
 
-from lightning_lockstep.adapters.lightning_compat.patches import Patches, Safeguard
+from lightning_lockstep.adapters.lightning_compat.safeguard import Safeguard
 from lightning_lockstep.context import ParallelContext
+from lightning_lockstep.patches import Patches
 
 
 class Samplers(Safeguard):
@@ -21,10 +22,10 @@ class Samplers(Safeguard):
             source = getattr(dataloader.batch_sampler, "sampler", dataloader.sampler)
             shuffle &= not (safeguards.keep_order and isinstance(source, SequentialSampler))
             return resolve(dataloader, shuffle=shuffle, mode=mode)
-        if not (safeguards.exact_evaluation or (mode == "predict" and safeguards.match_calls)):
+        if not (mode == "predict" and safeguards.match_calls):
             return resolve(dataloader, shuffle=shuffle, mode=mode)
         with Patches() as patches:
-            # Built for one rank, the sampler neither pads, warns of padding nor refuses an empty share.
+            # Built for one rank, the sampler does not refuse an empty share.
             patches.set(self.trainer._data_connector, "trainer", _OneRank(self.trainer))
             sampler = resolve(dataloader, shuffle=shuffle, mode=mode)
         if sampler is not dataloader.sampler and isinstance(sampler, DistributedSampler):

@@ -17,12 +17,12 @@ from typing import Any
 
 from lightning_lockstep.adapters.lightning_compat.batches import EvenBatches, News
 from lightning_lockstep.adapters.lightning_compat.logs import Logs
-from lightning_lockstep.adapters.lightning_compat.patches import Safeguard
+from lightning_lockstep.adapters.lightning_compat.safeguard import Safeguard
 from lightning_lockstep.context import ParallelContext
 
 _UNEVEN_EVALUATION = (
-    "Ranks can have unequal numbers of evaluation batches, so a step or batch hook must make no collective call. "
-    "Safeguards(exact_evaluation=False) pads the data set instead."
+    "Where the ranks' own loaders have unequal numbers of evaluation batches, a step or batch hook must make no "
+    "collective call."
 )
 # The modules whose hooks do nothing, or nothing to training.
 _BYSTANDERS = re.compile(

@@ -57,7 +57,10 @@ def write_index(folder: Location, plan: Plan, written: list[tuple[manifest.Listi
     names: dict[Entry, str] = {}
 
     def write_values(out: Any) -> None:
-        for keys, value in _flatten({key: value for key, value in plan.skeleton.items() if key in bulk}):
+        values = {key: value for key, value in plan.skeleton.items() if key in bulk}
+        if "pytorch-lightning_version" in plan.skeleton and "state_dict" in values and "model" not in plan.skeleton:
+            values["model"] = values["state_dict"]  # the same bytes, where Lightning's consolidate_checkpoint looks
+        for keys, value in _flatten(values):
             name = dotted(keys)
             while name in metadata.planner_data:  # {"a.b": ...} beside {"a": {"b": ...}}
                 name += "'"

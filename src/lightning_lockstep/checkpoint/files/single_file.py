@@ -1,12 +1,12 @@
 """The full form: what `torch.save` would write, made one tensor at a time, with a version and a checksum."""
 
 import io
+import mmap
 import pickle
 import struct
 import zipfile
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from mmap import MAP_PRIVATE
 from typing import IO, Any
 
 import torch
@@ -109,9 +109,11 @@ def verify(file: Location, progress: Progress) -> int | None:
 
 def read(file: Location, weights_only: bool | None) -> Any:
     """Of a local file. Its tensors are mapped, and take no memory until they are used."""
-    can_map = file.read(length=len(_ZIP_MAGIC)) == _ZIP_MAGIC
-    with torch.serialization.set_default_mmap_options(MAP_PRIVATE):
-        return torch.load(file.path, map_location="cpu", weights_only=weights_only, mmap=can_map)
+    # Windows could not replace a file while it is mapped.
+    if not hasattr(mmap, "MAP_PRIVATE") or file.read(length=len(_ZIP_MAGIC)) != _ZIP_MAGIC:
+        return torch.load(file.path, map_location="cpu", weights_only=weights_only)
+    with torch.serialization.set_default_mmap_options(mmap.MAP_PRIVATE):
+        return torch.load(file.path, map_location="cpu", weights_only=weights_only, mmap=True)
 
 
 def check_records(archive: zipfile.ZipFile, progress: Callable[[int], None]) -> None:

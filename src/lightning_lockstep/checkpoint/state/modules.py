@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor
 from lightning_lockstep.checkpoint.participants import all_ranks
 from lightning_lockstep.checkpoint.plan import make_plan
 from lightning_lockstep.checkpoint.stored import StreamingCopies
+from lightning_lockstep.checkpoint.tree import leaves
 from lightning_lockstep.torch_compat import WRAPPED_MODULE_NAMES, copy_module_versions
 
 
@@ -28,11 +29,10 @@ def module_state(module: nn.Module) -> dict[str, Any]:
     return _renamed(module.state_dict(), plain_name)
 
 
-def whole_module_state(module: nn.Module) -> dict[str, Any]:
+def whole_state(state: dict[str, Any]) -> dict[str, Any]:
     """Plain tensors on every rank. If any is sharded, every rank must call it, and gets those on the CPU."""
-    state = module_state(module)
-    if any(isinstance(value, DTensor) for value in state.values()):
-        group = all_ranks("get_module_state_dict")
+    if any(isinstance(leaf, DTensor) for _, leaf in leaves(state)):
+        group = all_ranks("gathering a state dict")
         state = make_plan(state, (), group, spread=False).gather(group, everywhere=True)
     return state
 

@@ -29,11 +29,11 @@ class _Job:
 class Writer:
     def __init__(self) -> None:
         self.reset()
-        os.register_at_fork(after_in_child=self.reset)
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self.reset)
 
     def reset(self) -> None:
-        # Python waits for an executor's thread before it exits.
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="lockstep-checkpoint")
+        self._thread: ThreadPoolExecutor | None = None
         self._jobs: list[_Job] = []
         self._groups: weakref.WeakKeyDictionary[World, Group] = weakref.WeakKeyDictionary()
         self._snapshot = Snapshot()
@@ -55,9 +55,11 @@ class Writer:
     def reserve(self, size: int) -> None:
         self.submit(partial(self._snapshot.reserve, size))
 
-    def free_snapshot(self) -> None:
-        """Jobs that still read it keep it alive."""
-        self._snapshot = Snapshot()
+    def rest(self) -> None:
+        """Finish the jobs, end the thread and give back the snapshot's memory."""
+        thread, self._thread, self._snapshot = self._thread, None, Snapshot()
+        if thread is not None:
+            thread.shutdown()
 
     def submit(self, job: Callable[[], None], path: str | None = None) -> None:
         """`path` is what the job creates."""
@@ -72,6 +74,8 @@ class Writer:
 
         # Unlike atexit, this runs in ranks that multiprocessing started too. They forget their parent's finalizers.
         self._finalizer = self._finalizer or multiprocessing.util.Finalize(None, self._fail_exit, exitpriority=-1)
+        # Python waits for an executor's thread before it exits.
+        self._thread = self._thread or ThreadPoolExecutor(1, thread_name_prefix="lockstep-checkpoint")
         self._jobs = [*(job for job in self._jobs if not job.done.done()), _Job(path, self._thread.submit(run))]
 
     def is_writing(self, path: str) -> bool:

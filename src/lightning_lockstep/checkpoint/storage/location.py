@@ -23,7 +23,7 @@ class Location:
     def of(cls, path: str | os.PathLike[str]) -> "Location":
         name = os.fspath(path)
         if "://" not in name:
-            return cls(LocalFileSystem(), os.path.abspath(os.path.expanduser(name)), name)
+            return cls(LocalFileSystem(), os.path.abspath(os.path.expanduser(name)).replace(os.sep, "/"), name)
         fs, inner = url_to_fs(name)
         fs.invalidate_cache()  # other ranks may have written since
         return cls(fs, inner.rstrip("/"), name)

@@ -9,7 +9,6 @@ checkpoint moves to `old/<name>` first, and whoever finds it there with nothing 
 import contextlib
 import ctypes
 import errno
-import fcntl
 import os
 import re
 import secrets
@@ -39,7 +38,7 @@ class Staging:
         if self.target.is_local:
             self._lock = open((self._folder / "lock").path, "wb")  # noqa: SIM115
             with contextlib.suppress(OSError):  # a file system without locks
-                fcntl.flock(self._lock, fcntl.LOCK_EX)
+                _lock(self._lock, wait=True)
         fs.makedirs((self._folder / "new").path, exist_ok=True)
 
     def commit(self) -> None:
@@ -58,10 +57,10 @@ class Staging:
         _sync(target.parent)
 
     def close(self) -> None:
+        if self._lock is not None:
+            self._lock.close()  # first, as Windows deletes no open file
         with contextlib.suppress(OSError):  # the next save tries again
             _clear(self._folder)
-        if self._lock is not None:
-            self._lock.close()
 
 
 def staged(target: Location, token: str) -> Location:
@@ -134,7 +133,7 @@ def _is_abandoned(folder: Location, target: Location) -> bool:
     if folder.is_local:
         try:
             with open((folder / "lock").path, "r+b") as lock:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                _lock(lock, wait=False)
             return True
         except BlockingIOError:
             return False
@@ -144,6 +143,14 @@ def _is_abandoned(folder: Location, target: Location) -> bool:
             pass
     # Without locks, it may belong to another job in the same folder, unless it is for the very same path.
     return any((folder / stage / target.basename).exists() for stage in ("new", "old"))
+
+
+def _lock(file: IO[bytes], wait: bool) -> None:
+    if os.name != "posix":
+        raise OSError(errno.ENOLCK, "This system has no flock")
+    import fcntl
+
+    fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
 
 
 def _clear(folder: Location) -> None:
@@ -173,6 +180,8 @@ def _move(source: Location, target: Location) -> None:
 
 def _exchange(one: str, other: str) -> bool:
     """Swap two paths atomically. False if this system or file system cannot."""
+    if os.name != "posix":
+        return False
     libc = ctypes.CDLL(None)
     paths = os.fsencode(one), os.fsencode(other)
     swap, working_directory = 2, -100
@@ -182,7 +191,7 @@ def _exchange(one: str, other: str) -> bool:
 
 
 def _sync(folder: Location) -> None:
-    if folder.is_local:
+    if folder.is_local and os.name == "posix":
         descriptor = os.open(folder.path, os.O_RDONLY)
         try:
             os.fsync(descriptor)

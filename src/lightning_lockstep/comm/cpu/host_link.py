@@ -12,7 +12,6 @@ The kernel's socket locks order the two on every architecture, which flags in th
 import contextlib
 import mmap
 import os
-import select
 import socket
 import struct
 import sys
@@ -21,6 +20,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 
 from lightning_lockstep.comm.health import LinkError, name_ranks
+from lightning_lockstep.comm.polling import READ, wait_for
 from lightning_lockstep.comm.transport import spin_seconds
 
 SEGMENT_BYTES = 8 * 2**20
@@ -77,10 +77,7 @@ class HostLink:
         if seconds <= 0:
             late = name_ranks(self._names[rank] for rank in awaited)
             raise LinkError(f"The timeout of {self._timeout:g} s ran out while waiting for {late}.", timed_out=True)
-        poller = select.poll()
-        for peer in awaited.values():
-            poller.register(peer, select.POLLIN)
-        poller.poll(min(seconds, 3600) * 1000)
+        wait_for(dict.fromkeys(awaited.values(), READ), seconds)
 
     def abort(self) -> None:
         for peer in self._sockets.values():

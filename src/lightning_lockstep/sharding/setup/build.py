@@ -19,8 +19,9 @@ from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.replication.batchnorm import enable_cpu_sync_batchnorm
 from lightning_lockstep.replication.state import broadcast_tensors, compare_models
 from lightning_lockstep.sharding.full_params import apply_to_whole
+from lightning_lockstep.sharding.global_hooks import install_for
 from lightning_lockstep.sharding.model import ShardedModel, sharded_models, sharded_modules
-from lightning_lockstep.sharding.optimizers import watch_optimizers
+from lightning_lockstep.sharding.plain import add_method, copy_as_plain
 from lightning_lockstep.sharding.setup.initialise import allocate, initialise
 from lightning_lockstep.sharding.setup.mesh import choose_device, with_mesh
 from lightning_lockstep.sharding.setup.options import ShardingOptions
@@ -80,7 +81,7 @@ def shard_with(
             _recompute_in_backward(module)
     if context.world.rank == 0 and plan.units:
         log.info(f"{options.mode.name}, {mesh.shape[0]} x {mesh.shape[1]} ranks: {plan.describe(root)}.")
-    enable_cpu_sync_batchnorm(root)
+    enable_cpu_sync_batchnorm(root, context.device)
 
     on_meta = {name for name, tensor in named_tensors(root).items() if tensor.is_meta}
     if options.sync_module_states:
@@ -107,9 +108,10 @@ def shard_with(
     precision.cast_buffers(root)
     for module in root.modules():
         if any(isinstance(parameter, DTensor) for parameter in module.parameters()):
-            vars(module)["apply"] = functools.partial(apply_to_whole, module)
+            add_method(module, "apply", apply_to_whole)
+        copy_as_plain(module)
     torch_compat.hide_fsdp_from_generate(root)
-    watch_optimizers()
+    install_for(model)
     return model
 
 
@@ -205,9 +207,7 @@ def _picks(root: nn.Module, options: ShardingOptions, name: str) -> list[nn.Modu
 
 def _recompute_in_backward(module: nn.Module) -> None:
     """In place, where a wrapper would change the parameters' names."""
-    vars(module)["forward"] = functools.update_wrapper(
-        functools.partial(_checkpointed, module, module.forward), module.forward
-    )
+    add_method(module, "forward", _checkpointed, module.forward)
 
 
 def _checkpointed(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -22,6 +22,7 @@ from torch.distributed.fsdp import (
 from lightning_lockstep.sharding.setup.policies import Policy, checked_policy
 
 _KEEPS_GATHERED = (ShardingStrategy.SHARD_GRAD_OP, ShardingStrategy.NO_SHARD, ShardingStrategy["_HYBRID_SHARD_ZERO2"])
+_SHAPE = re.compile(r"\s*[(\[]?\s*\d+\s*([,x ]\s*\d+\s*)*,?[)\]]?\s*")
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,8 @@ class ShardingOptions:
         for name in ("ignored_modules", "ignored_states"):
             if (value := getattr(self, name)) is not None and not isinstance(value, str):
                 object.__setattr__(self, name, tuple(value))  # it may be a generator
+        if isinstance(self.device_mesh, str | int) and _SHAPE.fullmatch(text := str(self.device_mesh)):
+            object.__setattr__(self, "device_mesh", tuple(map(int, re.findall(r"\d+", text))))
         self._check_mesh(self.mode)
         self._check_mixed_precision()
         if not isinstance(self.cpu_offload, bool | CPUOffload | OffloadPolicy | None):
@@ -76,10 +79,10 @@ class ShardingOptions:
         given = self.sharding_strategy
         if isinstance(given, ShardingStrategy):
             return given
-        if not isinstance(given, str) or given.upper() not in ShardingStrategy.__members__:
+        if not isinstance(given, str) or given.strip().upper() not in ShardingStrategy.__members__:
             names = ", ".join(name for name in ShardingStrategy.__members__ if not name.startswith("_"))
             raise ValueError(f"sharding_strategy={given!r} is unknown. Choose one of {names}.")
-        return ShardingStrategy[given.upper()]
+        return ShardingStrategy[given.strip().upper()]
 
     @property
     def is_hybrid(self) -> bool:
@@ -163,6 +166,6 @@ def _mixed_precision_from(settings: Mapping[str, Any]) -> MixedPrecision:
 def refuse_unknown(given: Iterable[str], known: Collection[str]) -> None:
     for name in given:
         if name not in known:
-            close = difflib.get_close_matches(name, known, n=1)
-            fix = f"Did you mean {close[0]!r}?" if close else f"The options are: {', '.join(sorted(known))}."
-            raise TypeError(f"There is no option {name!r}. {fix}")
+            close = difflib.get_close_matches(name.lower(), known, n=1, cutoff=0.5)
+            guess = f" Did you mean {close[0]!r}?" if close else ""
+            raise TypeError(f"There is no option {name!r}.{guess} The options are: {', '.join(sorted(set(known)))}.")

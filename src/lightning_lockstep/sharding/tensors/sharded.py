@@ -27,6 +27,7 @@ from lightning_lockstep.sharding.tensors.views import WholeView, convert
 from lightning_lockstep.torch_compat import local_tensor
 
 _SERVICE = "_lockstep_service"
+_SOURCE = "_lockstep_source"
 _WHEN_CLEARED = "_lockstep_when_cleared"
 _ADVICE = "A sharded parameter was used outside its module's forward pass, which every rank must then do alike."
 
@@ -47,6 +48,26 @@ def service_of(tensor: Tensor) -> ParameterService | None:
     """A copy of a parameter has its attributes, but no unit."""
     service: ParameterService | None = vars(tensor)[_SERVICE]() if _SERVICE in vars(tensor) else None
     return service if service is not None and service.parameter is tensor else None
+
+
+def _source_of(tensor: Tensor) -> ParameterService | None:
+    """The parameter whose values the tensor has: itself, or one that it was detached or just copied from."""
+    service, edits = vars(tensor).get(_SOURCE) or (lambda: service_of(tensor), None)
+    found: ParameterService | None = service()
+    return found if found is not None and edits in (None, found.unit.model.context.job.edits) else None
+
+
+def _inherit_source(tensor: Tensor, origin: Tensor, is_copy: bool = False) -> None:
+    if (service := _source_of(origin)) is not None:
+        edits = service.unit.model.context.job.edits if is_copy else vars(origin).get(_SOURCE, (None, None))[1]
+        vars(tensor)[_SOURCE] = (weakref.ref(service), edits)
+
+
+def whole_on_cpu(tensor: DTensor) -> Tensor:
+    """A parameter stays one. For a model's own parameters, one rank may call this alone."""
+    with torch.inference_mode(False), torch.no_grad():
+        whole = _on_demand(tensor).to("cpu", copy=True)  # without the padding
+        return torch.nn.Parameter(whole, tensor.requires_grad) if isinstance(tensor, torch.nn.Parameter) else whole
 
 
 class ShardedTensor(DTensor):
@@ -72,11 +93,14 @@ class ShardedTensor(DTensor):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         copied = self.detach().clone().requires_grad_(self.requires_grad)
-        vars(copied).update(vars(self))
+        vars(copied).update({name: value for name, value in vars(self).items() if not name.startswith("_lockstep")})
+        _inherit_source(copied, self, is_copy=True)
         memo[id(self)] = copied
         return copied
 
     def __reduce_ex__(self, protocol: Any) -> Any:
+        if _source_of(self) is not None:
+            return whole_on_cpu(self).__reduce_ex__(protocol)
         warnings.warn(
             "Only this rank's shards are being saved. For whole weights use Trainer.save_checkpoint or Fabric.save, "
             "or take the state dict inside lockstep.summon_full_params.",
@@ -181,6 +205,8 @@ def _without_gathering(kind: Kind, func: Callable[..., Any], args: tuple[Any, ..
         return mark_sharded(like(first, own_part(first, whole).clone()))
     if kind is Kind.CONVERSION:
         result = func(*args, **kwargs)
+        if func is Tensor.detach:
+            _inherit_source(result, first)
         return NotImplemented if _is_differentiable(result) else convert(result, DTensor, _completed)
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in sharded):
         return NotImplemented
@@ -232,7 +258,7 @@ def _local_operand(target: DTensor, operand: Tensor) -> Tensor:
 
 
 def _on_demand(tensor: DTensor) -> Tensor:
-    service = service_of(tensor)
+    service = _source_of(tensor)
     context = ParallelContext.current()
     call = f"gathering {service.name if service else f'a sharded tensor of shape {tuple(tensor.shape)}'}"
     if torch.is_grad_enabled() and tensor.requires_grad:

@@ -1,0 +1,41 @@
+"""Changes to other people's objects that can be taken back, and that no pickle or deep copy takes along."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+
+class _Replacement(functools.partial[Any]):
+    """In a copy of its object, it is the method that it replaced."""
+
+    replaced: Any
+
+    def __reduce__(self) -> Any:
+        return next, (iter([self.replaced]),)
+
+
+class Patches(contextlib.ExitStack):
+    """`close`, or the end of a `with` block, undoes them."""
+
+    def set(self, target: Any, name: str, value: Any) -> None:
+        """On an object, a class or a Python module."""
+        if isinstance(target, type):
+            self.callback(setattr, target, name, vars(target)[name])
+            setattr(target, name, value)
+            return
+        if name in vars(target):
+            self.callback(vars(target).update, {name: vars(target)[name]})
+        else:
+            self.callback(vars(target).pop, name, None)
+        vars(target)[name] = replacement(target, name, value) if callable(value) else value
+
+    def wrap(self, target: Any, name: str, wrapper: Callable[..., Any], *args: Any) -> None:
+        """`wrapper` gets `args`, then the original method, then that method's arguments."""
+        self.set(target, name, functools.partial(wrapper, *args, getattr(target, name)))
+
+
+def replacement(target: Any, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    replacing = _Replacement(function)
+    replacing.replaced = getattr(target, name)
+    return replacing

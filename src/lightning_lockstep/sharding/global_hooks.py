@@ -1,0 +1,58 @@
+"""What a sharded model needs of torch as a whole. It is there for as long as such a model is."""
+
+import weakref
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.tensor import DTensor
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from lightning_lockstep.patches import Patches
+from lightning_lockstep.sharding import optimizers
+from lightning_lockstep.sharding.full_params import summon_full_params
+from lightning_lockstep.sharding.model import ShardedModel
+
+_models: weakref.WeakSet[ShardedModel] = weakref.WeakSet()
+_installed = Patches()
+
+
+def install_for(model: ShardedModel) -> None:
+    if not _models:
+        _installed.close()
+        # These reach every optimizer of sharded parameters, whoever built it and whenever.
+        _installed.callback(register_optimizer_step_pre_hook(optimizers.before_step).remove)
+        _installed.callback(register_optimizer_step_post_hook(optimizers.after_step).remove)
+        summon = _for_our_models(FullyShardedDataParallel.summon_full_params)
+        _installed.set(FullyShardedDataParallel, "summon_full_params", staticmethod(summon))
+    _models.add(model)
+
+
+def remove_unless_needed(*gone: ShardedModel) -> None:
+    _models.difference_update(gone)
+    if not _models:
+        _installed.close()
+
+
+def _for_our_models(fsdp1s: Callable[..., Any]) -> Callable[..., Any]:
+    """FSDP1's own would find nothing to do, and leave the caller with shards."""
+
+    def summon(
+        module: nn.Module,
+        recurse: bool = True,
+        writeback: bool = True,
+        rank0_only: bool = False,
+        offload_to_cpu: bool = False,
+        with_grads: bool = False,
+    ) -> AbstractContextManager[Any]:
+        if not any(isinstance(parameter, DTensor) for parameter in module.parameters()):
+            return fsdp1s(module, recurse, writeback, rank0_only, offload_to_cpu, with_grads)  # type: ignore[no-any-return]
+        if with_grads:
+            raise ValueError(
+                "with_grads=True is not supported. Outside the context, `.grad` acts as the whole gradient."
+            )
+        return summon_full_params(module, writeback=writeback, rank0_only=rank0_only, offload_to_cpu=offload_to_cpu)
+
+    return summon
