@@ -162,15 +162,28 @@ def test_rank_zero_does_not_exit_with_0_over_a_failed_rank(start):
 
 @slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_no_orphan_outlives_rank_zero(start, tmp_path):
-    assert start(sys.executable, JOB, "trainer", "ddp", 1, "result", "kill rank 0").wait(240) == -signal.SIGKILL
+@pytest.mark.parametrize(("action", "words"), [("kill rank 0", "Rank 0 died"), ("die at start-up", "during start-up")])
+def test_no_orphan_outlives_rank_zero(start, tmp_path, action, words):
+    assert start(sys.executable, JOB, "trainer", "ddp", 1, "result", action).wait(240) == -signal.SIGKILL
     command_line = Path(f"/proc/{(tmp_path / '1.pid').read_text()}/cmdline")
     deadline = time.monotonic() + 10
     with contextlib.suppress(OSError):
         while command_line.read_bytes():
             assert time.monotonic() < deadline
             time.sleep(0.1)
-    assert "Rank 0 died" in (tmp_path / "output").read_text()
+    assert words in (tmp_path / "output").read_text()
+
+
+@slow
+@pytest.mark.parametrize("name", ["ddp", "ddp_fork"])
+@pytest.mark.parametrize("rank", [0, 1])
+def test_after_sigterm_the_exit_status_is_lightnings(start, tmp_path, name, rank):
+    jobs = [
+        (sys.executable, JOB, "trainer", each, 1, "result", f"terminate rank {rank}")
+        for each in (name, f"stock {name}")
+    ]
+    ours, theirs = (start(*command).wait(240) for command in jobs)
+    assert ours == theirs, (tmp_path / "output").read_text()
 
 
 @slow

@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import itertools
 import warnings
 import weakref
 from collections.abc import Iterator
@@ -62,6 +63,8 @@ class Job:
     has_outside_gradients: bool = False
     shares: Shares = Shares.EVEN
     warned: set[str] = field(default_factory=set)
+    is_running: bool = False
+    loader_numbers: Iterator[int] = field(default_factory=itertools.count)
 
     @contextlib.contextmanager
     def showing(self, shares: Shares) -> Iterator[None]:
@@ -111,7 +114,7 @@ class ParallelContext:
         connect = partial(World, timeout, shared_memory, stats)
         if (last := cls.existing()) is not None:
             last.control.reconnect(connect)
-            last.job.shares, last.job.warned = Shares.EVEN, set()
+            last.job.shares, last.job.warned, last.job.loader_numbers = Shares.EVEN, set(), itertools.count()
         elif cls.latest is not None:
             cls.latest.control.stop_watchdog()
             cls.latest.world.close()

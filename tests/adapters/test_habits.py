@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import lightning_lockstep as lockstep
+from tests.support.oracles import oracle
 from tests.support.platforms import everywhere, on_cpu_and_native, on_every_transport
 from tests.support.ranks import launch, rank, run_ranks
 from tests.support.training import (
@@ -173,30 +174,39 @@ def test_whole_tensor_operations_on_uneven_shards():
 
 @everywhere
 @pytest.mark.parametrize("kind", ["ddp", "fsdp"])
-def test_what_cannot_be_kept_in_step_is_refused(kind):
+def test_a_layer_that_is_added_during_training_trains_alike_with_a_warning(kind):
     class Growing(Task):
         def on_train_start(self):
             self.extra = nn.Linear(2, 2, device=self.device)
+            nn.init.eye_(self.extra.weight), nn.init.zeros_(self.extra.bias)
             self.trainer.optimizers[0].add_param_group({"params": self.extra.parameters()})
 
+        def forward(self, x):
+            return self.extra(self.net(x))
+
+    expected, outcomes = oracle(fit, kind, Growing), launch(2, fit, kind, Growing)
+    assert "extra.weight was added to the model after set-up" in outcomes[0].output
+    for outcome in outcomes:
+        torch.testing.assert_close(outcome.value, expected, atol=1e-5, rtol=0)
+
+
+@everywhere
+def test_what_cannot_be_kept_in_step_is_refused():
     class Replacing(Task):
         def on_train_batch_end(self, *args):
             self.net.head.weight = nn.Parameter(torch.zeros(2, 8))
 
     def work():
-        with pytest.raises(RuntimeError, match=r"extra\.weight was added to the model after set-up"):
-            fit(kind, Growing)
-        if kind == "fsdp":
-            with pytest.raises(RuntimeError, match=r"net\.head\.weight was replaced"):
-                fit(kind, Replacing)
-            with pytest.raises(RuntimeError, match="was edited during a step"):
-                fit(kind, EditsInTheStep, precision="bf16-mixed")
-            net = shard(Net())
-            with pytest.raises(RuntimeError, match="cannot change its shape or dtype"):
-                net.head.bias.data = torch.zeros(2).double()
-            net(torch.ones(1, 4)).sum().backward()
-            with pytest.raises(RuntimeError, match=r"stem\.weight was replaced or converted"):
-                net.double()(torch.ones(1, 4).double())
+        with pytest.raises(RuntimeError, match=r"net\.head\.weight was replaced"):
+            fit("fsdp", Replacing)
+        with pytest.raises(RuntimeError, match="was edited during a step"):
+            fit("fsdp", EditsInTheStep, precision="bf16-mixed")
+        net = shard(Net())
+        with pytest.raises(RuntimeError, match="cannot change its shape or dtype"):
+            net.head.bias.data = torch.zeros(2).double()
+        net(torch.ones(1, 4)).sum().backward()
+        with pytest.raises(RuntimeError, match=r"stem\.weight was replaced or converted"):
+            net.double()(torch.ones(1, 4).double())
 
     run_ranks(2, work)
 

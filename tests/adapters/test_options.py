@@ -3,6 +3,7 @@
 import copy
 import inspect
 import pickle
+import re
 from datetime import timedelta
 from unittest import mock
 
@@ -147,7 +148,7 @@ def test_a_mistake_fails_before_training_on_every_rank(kind, options, message):
         (lockstep.DDPStrategy, {"find_unused_paramters": True}, "Did you mean 'find_unused_parameters'"),
         (lockstep.fabric.DDPStrategy, {"bucket_cap": 1}, "Did you mean 'bucket_cap_mb'"),
         (lockstep.fabric.DDPStrategy, {"precision_plugin": object()}, "as precision="),
-        (lockstep.DDPStrategy, {"timeout": 60}, "timedelta"),
+        (lockstep.DDPStrategy, {"timeout": "soon"}, "a number of seconds or"),
         (lockstep.DDPStrategy, {"state_dict_type": "local"}, "'full', 'sharded'"),
         (lockstep.FSDPStrategy, {"auto_wrap": {}}, "Did you mean 'auto_wrap_policy'"),
         (lockstep.FSDPStrategy, {"sharding_strategy": "FULL"}, "Choose one of FULL_SHARD"),
@@ -174,6 +175,48 @@ def test_every_argument_of_lightnings_is_ours_too(name):
     for theirs, ours in ((L.pytorch.strategies, lockstep), (L.fabric.strategies, lockstep.fabric)):
         arguments = inspect.signature(getattr(theirs, name)).parameters.keys() - {"kwargs"}
         assert arguments <= inspect.signature(getattr(ours, name)).parameters.keys()
+
+
+@pytest.mark.parametrize("name", ["DDPStrategy", "FSDPStrategy"])
+def test_arguments_have_lightnings_positions(name):
+    for theirs, ours in ((L.pytorch.strategies, lockstep), (L.fabric.strategies, lockstep.fabric)):
+        expected, found = (list(inspect.signature(getattr(home, name)).parameters) for home in (theirs, ours))
+        assert found[: len(expected) - 1] == expected[:-1]
+        before = [None] * expected.index("process_group_backend")
+        assert getattr(ours, name)(*before, "foo")._process_group_backend == "foo"
+
+
+@pytest.mark.parametrize("typed", [3600, 3600.0, "3600", "1:00:00", " 60:00 ", "0-01:00:00", "0 days, 1:00:00"])
+def test_a_timeout_as_people_type_it(typed):
+    assert {strategy(timeout=typed)._timeout for strategy in STRATEGIES} == {timedelta(hours=1)}
+
+
+def test_other_options_as_people_type_them():
+    for mesh in ("2,2", "(2, 2)", "2x2", [2, 2]):
+        options = {"sharding_strategy": "hybrid_shard", "compression": "FP16", "state_dict_type": "Sharded"}
+        strategy = lockstep.FSDPStrategy(device_mesh=mesh, safeguards={"warn_after": 3}, **options)
+        settings = strategy._run.settings
+        assert tuple(strategy._sharding.options.device_mesh) == (2, 2)
+        assert (settings.compression.dtype, settings.state_dict_type) == (torch.float16, "sharded")
+        assert settings.safeguards == lockstep.Safeguards(warn_after=3)
+
+
+@pytest.mark.parametrize("build", [lockstep.DDPStrategy, lockstep.FSDPStrategy, lockstep.register])
+def test_an_unknown_option_is_answered_with_each_name_once(build):
+    with pytest.raises(TypeError, match="Did you mean 'compression'") as caught:
+        build(compresion="fp16")
+    assert [len(re.findall(rf"\b{name}\b", str(caught.value))) for name in ("timeout", "mixed_precision")] == [1, 1]
+
+
+@pytest.mark.parametrize(("front_end", "ours"), FRONT_ENDS)
+def test_register_gives_each_name_the_options_that_it_has(front_end, ours, registered):
+    lockstep.register(compression="bf16", bucket_cap_mb=3, sharding_strategy="SHARD_GRAD_OP")
+    ddp, fsdp = resolve(front_end, "auto"), resolve(front_end, "fsdp")
+    assert {strategy._run.settings.compression.dtype for strategy in (ddp, fsdp)} == {torch.bfloat16}
+    assert (ddp._ddp_kwargs, fsdp.sharding_strategy.name) == ({"bucket_cap_mb": 3}, "SHARD_GRAD_OP")
+    assert ours.DDPStrategy()._run.settings.compression is None
+    lockstep.unregister()
+    assert resolve(front_end, "lockstep_ddp")._run.settings.compression is None
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)

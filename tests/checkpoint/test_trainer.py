@@ -4,7 +4,9 @@ import os
 import pickle
 import shutil
 import sys
+import tempfile
 import time
+from pathlib import Path
 
 import fsspec
 import lightning as L
@@ -22,6 +24,7 @@ from lightning_lockstep.context import ParallelContext
 from tests.checkpoint.helpers import FORMS, assert_same
 from tests.checkpoint.models import Awkward
 from tests.checkpoint.test_background import hold_the_writer
+from tests.support import training
 from tests.support.platforms import everywhere, on_cpu_and_native
 from tests.support.ranks import in_process, launch, rank, run_ranks
 from tests.support.training import QUIET, Task, loader, make_trainer, seeded, weights
@@ -393,3 +396,34 @@ def _save_in_the_parent():
 
 def test_the_parent_of_forked_ranks_saves():
     in_process(_save_in_the_parent)
+
+
+@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+def test_each_rank_may_load_from_a_path_of_its_own(kind):
+    def work():
+        task, trainer = training.Task(), training.make_trainer(kind)
+        trainer.fit(task, training.loader(6))
+        trainer.save_checkpoint("one.ckpt")
+        shutil.copy("one.ckpt", own := f"node {trainer.global_rank}.ckpt")
+        training.make_trainer(kind).fit(resumed := training.Task(), training.loader(6), ckpt_path=own)
+        torch.testing.assert_close(training.weights(resumed), training.weights(task))
+
+    run_ranks(2, work)
+
+
+def test_lightnings_consolidate_checkpoint_reads_our_folders():
+    from lightning.fabric.utilities.load import _load_distributed_checkpoint
+    from lightning.pytorch.utilities.consolidate_checkpoint import _format_checkpoint
+
+    def work(folder):
+        task, trainer = training.Task(), training.make_trainer("fsdp", {"state_dict_type": "sharded"})
+        trainer.fit(task, training.loader(6))
+        trainer.save_checkpoint(folder)
+        return training.weights(task)
+
+    with tempfile.TemporaryDirectory() as name:
+        expected = run_ranks(2, work, folder := Path(name, "sharded"))[0]
+        torch.save(_format_checkpoint(_load_distributed_checkpoint(folder)), file := Path(name, "one.ckpt"))
+        torch.testing.assert_close(
+            dict(training.Task.load_from_checkpoint(file, weights_only=False).state_dict()), expected
+        )

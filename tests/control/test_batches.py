@@ -151,24 +151,25 @@ def test_one_rank_can_stop_at_the_end_of_an_epoch():
     assert_like_one_process(2, lambda: fit("ddp", Stopping, max_epochs=1 + 2 * (world_size() > 1)))
 
 
-def test_slurms_requeue_signal_saves_between_batches(tmp_path):
+@pytest.mark.parametrize(("hook", "step"), [("on_train_batch_start", 3), ("on_validation_batch_start", 6)])
+def test_slurms_requeue_signal_saves_between_batches(tmp_path, hook, step):
     (tmp_path / "scontrol").write_text('#!/bin/sh\necho "$@" > requeued\n')
     (tmp_path / "scontrol").chmod(0o755)
 
-    class Signalled(Task):
-        def training_step(self, batch, batch_idx):
-            if (rank(), batch_idx) == (1, 2):
-                os.kill(os.getpid(), signal.SIGUSR1)
-            return self.loss(batch)
+    def send(self, batch, batch_idx):
+        if (rank(), batch_idx) == (1, 2):
+            os.kill(os.getpid(), signal.SIGUSR1)
+        assert os.path.exists("hpc_ckpt_1.ckpt") == (batch_idx > 2)
 
     def work():
         slurm = {"NTASKS": 2, "NTASKS_PER_NODE": 2, "PROCID": rank(), "LOCALID": rank(), "NODEID": 0, "JOB_ID": 7}
         os.environ.update({f"SLURM_{name}": str(value) for name, value in slurm.items()}, PATH=str(tmp_path))
-        fit("fsdp", Signalled, plugins=SLURMEnvironment())
+        trainer = make_trainer("fsdp", plugins=SLURMEnvironment(), num_sanity_val_steps=0)
+        trainer.fit(type("Signalled", (Task,), {hook: send})(), loader(), loader())
         with open("requeued") as command:
             return torch.load("hpc_ckpt_1.ckpt")["global_step"], command.read()
 
-    assert run_ranks(2, work) == [(3, "requeue 7\n")] * 2
+    assert run_ranks(2, work) == [(step, "requeue 7\n")] * 2
 
 
 def test_a_loader_is_shuffled_only_if_it_says_so():

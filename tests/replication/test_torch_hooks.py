@@ -230,26 +230,36 @@ def test_a_hook_that_returns_no_future_is_named():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"ddp_comm_wrapper": default_hooks.fp16_compress_wrapper}, "`ddp_comm_wrapper` does nothing without a hook"),
-        ({"ddp_comm_state": object()}, "`ddp_comm_state` does nothing without a hook"),
         ({"ddp_comm_hook": default_hooks.fp16_compress_hook, "compression": "fp16"}, "compression"),
         ({"ddp_comm_hook": "fp16"}, "must be a function"),
         ({"ddp_comm_hook": powerSGD_hook}, "needs a PowerSGDState"),
         ({"ddp_comm_hook": post_localSGD_hook}, "needs a PostLocalSGDState"),
         (powersgd(ddp_comm_hook=default_hooks.fp16_compress_hook), "needs a process group or None"),
-        ({"model_averaging_period": 4}, "belongs to post-localSGD"),
         (post_local(period=None), "period is not provided"),
         (post_local(period=0), "positive integer"),
     ],
 )
-def test_arguments_that_would_be_ignored(front, options, message):
+def test_arguments_that_cannot_work(front, options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         make_strategy(front, **options)
 
 
+@pytest.mark.parametrize("front", FRONTS)
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"ddp_comm_wrapper": default_hooks.fp16_compress_wrapper}, "`ddp_comm_wrapper` does nothing without a hook"),
+        ({"ddp_comm_state": object()}, "`ddp_comm_state` does nothing without a hook"),
+        ({"model_averaging_period": 4}, "belongs to post-localSGD"),
+    ],
+)
+def test_arguments_that_lightning_ignores_get_a_warning(front, options, message):
+    with pytest.warns(UserWarning, match=message):
+        make_strategy(front, **options)
+
+
 def test_it_unpickles_before_there_is_a_process_group():
-    for state, function in [(None, quoted), (PowerSGDState(None, matrix_approximation_rank=7), powerSGD_hook)]:
-        hook = TorchHook(state, function, default_hooks.fp16_compress_wrapper)
-        restored = pickle.loads(pickle.dumps(hook))
-        assert (type(restored.state), restored.hook, restored.wrapper) == (type(state), hook.hook, hook.wrapper)
-    assert (restored.state.matrix_approximation_rank, restored.state.process_group) == (7, None)
+    for state, hook in [(None, quoted), (PowerSGDState(None, matrix_approximation_rank=7), powerSGD_hook)]:
+        restored = pickle.loads(pickle.dumps(lockstep.DDPStrategy(ddp_comm_state=state, ddp_comm_hook=hook)))
+        assert (type(restored._ddp_comm_state), restored._ddp_comm_hook) == (type(state), hook)
+    assert (restored._ddp_comm_state.matrix_approximation_rank, restored._ddp_comm_state.process_group) == (7, None)

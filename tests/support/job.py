@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import time
+from pathlib import Path
 
 import lightning as L
 import torch
@@ -16,6 +17,10 @@ class Job(Task):
     action = None
 
     def on_train_batch_end(self, *args):
+        if self.action == "raise":
+            raise KeyError("the user's own")
+        if self.action == f"terminate rank {self.global_rank}":
+            os.kill(os.getpid(), signal.SIGTERM)
         if self.action == "kill rank 0":
             with open(f"{self.global_rank}.pid", "w") as file:
                 file.write(str(os.getpid()))
@@ -49,10 +54,30 @@ def train_with_fabric(fabric):
     return weights(task)
 
 
+def die_at_start_up():
+    """Rank 0 does, once rank 1 is about to connect."""
+    connect = torch.distributed.init_process_group
+
+    def init(*args, rank, **kwargs):
+        if rank == 1:
+            Path("starting").write_text(str(os.getpid()))
+            os.rename("starting", "1.pid")
+            connect(*args, rank=rank, **kwargs)
+        while not os.path.exists("1.pid"):
+            time.sleep(0.1)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    torch.distributed.init_process_group = init
+
+
 def main(front_end, strategy, nodes, result, action=None):
-    lockstep.register()
+    if not strategy.startswith("stock "):
+        lockstep.register()
+    strategy = strategy.removeprefix("stock ")
     if action == "own threads":
         torch.set_num_threads(3)
+    if action == "die at start-up":
+        die_at_start_up()
     if front_end == "fabric":
         fabric = L.Fabric()
         state, rank, used = train_with_fabric(fabric), fabric.global_rank, fabric.strategy

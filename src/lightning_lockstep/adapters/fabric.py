@@ -18,6 +18,7 @@ from lightning_lockstep.adapters.arguments import Settings, with_positions
 from lightning_lockstep.adapters.fabric_checkpoints import FabricCheckpoints
 from lightning_lockstep.adapters.lightning_compat import setup as lightning_setup
 from lightning_lockstep.adapters.lightning_compat.contract import Namespace
+from lightning_lockstep.adapters.lightning_compat.samplers import split_fabrics_loaders
 from lightning_lockstep.adapters.modules import Parallel, no_sync, parallel_parts, sync_left_over_gradients, unwrap
 from lightning_lockstep.adapters.processes import prepare_launch
 from lightning_lockstep.adapters.run import Run
@@ -97,7 +98,9 @@ class FabricStrategy(_Lightning):
             self._run.end()
 
     def setup_environment(self) -> None:
-        self._run.start(self, super().setup_environment)
+        context = self._run.start(self, super().setup_environment)
+        if context.safeguards.keep_order and (fabric := lightning_setup.calling_fabric(self)) is not None:
+            split_fabrics_loaders(fabric, context, self._run.patches)
 
     def wrap_module(self, module: nn.Module) -> nn.Module:
         raise NotImplementedError

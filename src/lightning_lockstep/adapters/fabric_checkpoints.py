@@ -18,8 +18,8 @@ from lightning_lockstep.checkpoint.state.loaders import (
 )
 from lightning_lockstep.checkpoint.state.modules import module_state, parameter_names
 from lightning_lockstep.checkpoint.state.optimizers import load_optimizer_state, with_names
-from lightning_lockstep.checkpoint.state.randomness import random_state, set_random_state
 from lightning_lockstep.checkpoint.stored import in_memory
+from lightning_lockstep.numerics.randomness import random_state, set_random_state, takes_first_state
 
 if TYPE_CHECKING:
     from lightning.fabric.strategies.ddp import DDPStrategy  # noqa: F401
@@ -82,7 +82,9 @@ class FabricCheckpoints(Checkpoints["DDPStrategy"]):
         found = {key: value for key, value in state.items() if key in checkpoint}
         modules, optimizers, loaders = _only(nn.Module, found), _only(Optimizer, found), _loaders(found)
         ranks = checkpoint.get(OURS, {}).get("ranks", [])
-        own = in_memory(ranks[self._strategy.global_rank]) if len(ranks) == self._strategy.world_size else None
+        ranks, rank = in_memory(ranks), self._strategy.global_rank
+        own = ranks[rank] if len(ranks) == self._strategy.world_size else None
+        takes_first = own is None and bool(ranks) and takes_first_state([each["random"] for each in ranks], rank)
         for key, module in modules.items():
             self._strategy.load_module_state_dict(module, checkpoint.pop(key), strict)
         for key, optimizer in optimizers.items():
@@ -92,7 +94,7 @@ class FabricCheckpoints(Checkpoints["DDPStrategy"]):
             if key in loaders and own is not None:
                 value = own["loaders"].get(key, value)
             elif isinstance(found[key], ResumableLoader):
-                value = without_random_state(value)
+                value = value if takes_first or rank == 0 else without_random_state(value)
             elif key in loaders and ranks:
                 warn_of_shared_state(len(ranks), self._strategy.world_size)
             if is_stateful(found[key]):
@@ -105,8 +107,8 @@ class FabricCheckpoints(Checkpoints["DDPStrategy"]):
         if (optimizers or loaders) and self._settings.safeguards.exact_resume:
             if own is None:
                 warn_of_new_random_numbers(len(ranks), self._strategy.world_size)
-            else:
-                set_random_state(own["random"], self._strategy.root_device)
+            if own is not None or takes_first:
+                set_random_state((own or ranks[0])["random"], self._strategy.root_device)
 
 
 def _only(kind: type, state: Mapping[str, Any]) -> dict[str, Any]:

@@ -25,7 +25,13 @@ from lightning_lockstep.checkpoint.state.loaders import (
     warn_of_repeats,
     warn_of_shared_state,
 )
-from lightning_lockstep.checkpoint.state.randomness import keeping_random_state, random_state, set_random_state
+from lightning_lockstep.numerics.order import share_of
+from lightning_lockstep.numerics.randomness import (
+    keeping_random_state,
+    random_state,
+    set_random_state,
+    takes_first_state,
+)
 from lightning_lockstep.patches import Patches
 
 # What was left to do when the checkpoint was saved: the named step, and all after it.
@@ -46,6 +52,7 @@ class FitPosition:
         self._earlier_loader_states: deque[list[Any]] = deque(maxlen=2)
         self._final_loader_states: list[Any] | None = None
         self._has_started = self._has_resumed = False
+        self._has_one_order = True  # version 0.1.0 shuffled as Lightning does, and its runs go on that way
         patches.wrap(trainer.fit_loop, BEFORE_FIRST_ITERATOR, self._on_new_loaders)
         patches.wrap(self._epoch_loop, "on_run_start", self._on_pass_start)
 
@@ -78,6 +85,7 @@ class FitPosition:
             "unfinished_metrics": self._loop.unfinished_metrics() if epochs.processed <= epoch or not ended else [],
             "validation_workers": self._loop.has_validation_workers(),
             "last_reload": self._loop.last_reload,
+            "one_order": self._has_one_order,
         }
 
     def load_state_dicts(self, positions: list[dict[str, Any] | None]) -> None:
@@ -96,7 +104,12 @@ class FitPosition:
                 warn_of_shared_state(len(positions), self._trainer.world_size)
         # The ranks must do the same things, even if one of them had more data.
         place = {key: positions[0][key] for key in ("batches", "ended", "left")}
-        self._resume = {**own, **place, "random": own["random"] if same_size else None}
+        has_own_state = same_size or takes_first_state(
+            [each and each["random"] for each in positions], self._trainer.global_rank
+        )
+        self._resume = {**own, **place, "random": own["random"] if has_own_state else None}
+        self._has_one_order = own.get("one_order", False)
+        self._keep_old_order()
         self._loop.forget_restart(self._patches)
         epoch = own["pass"]["epoch"]
         is_over = place["ended"] and place["left"] in (_EPOCH_SCHEDULERS, _NOTHING)
@@ -131,7 +144,12 @@ class FitPosition:
 
     def _on_new_loaders(self, load_loader_states: Callable[[], None]) -> None:
         load_loader_states()
+        self._keep_old_order()
         self._before_first_iterator = self._random_state()
+
+    def _keep_old_order(self) -> None:
+        for share in () if self._has_one_order else filter(None, map(share_of, self._loaders)):
+            share.follow_stock()
 
     def _on_pass_start(self, begin_pass: Callable[[Any], None], fetcher: Any) -> None:
         saved, iterator, before = self._resume, self._loop.iterator, self._random_state()

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from lightning_lockstep.adapters import seeds
 from lightning_lockstep.adapters.arguments import Settings, as_timeout
 from lightning_lockstep.adapters.modules import averagers
 from lightning_lockstep.adapters.processes import answer_for_children, ending_with_launcher, share_cores
@@ -48,9 +49,12 @@ class Run:
     started: ParallelContext | None = field(default=None, repr=False)
     # The job is ending, and rank 0 saves without the others.
     is_alone: bool = False
+    random_state: dict[str, Any] | None = field(default=None, repr=False)
+    # They are undone when the run ends.
+    patches: Patches = field(default_factory=Patches, repr=False)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"started": None}  # connections stay in their process
+        return vars(self) | {"started": None, "patches": Patches()}  # connections stay in their process
 
     @property
     def context(self) -> ParallelContext:
@@ -62,8 +66,9 @@ class Run:
             self.started = None
         return not self.is_alone and (self.started or ParallelContext.existing()) is not None
 
-    def start(self, strategy: Strategy, make_process_group: Callable[[], None]) -> ParallelContext:
+    def start(self, strategy: Strategy, make_process_group: Callable[[], None], trains: bool = True) -> ParallelContext:
         settings, safeguards = self.settings, self.settings.safeguards
+        self.patches.close()
         if safeguards.watch_ranks:
             answer_for_children(strategy.launcher)
         device, timeout = strategy.root_device, as_timeout(strategy._timeout)
@@ -71,17 +76,20 @@ class Run:
         self._check_backend(strategy)
         wait_for_saves()
         share_cores(strategy.num_processes)
+        if trains or self.random_state is None:  # a `setup` hook must split the data for `test` as it did for `fit`
+            self.random_state = seeds.state_before_reseeding()
         with Patches() as patches, ending_with_launcher(safeguards.watch_ranks):
             if store_outlives_ranks():
                 patches.wrap(dist, "init_process_group", _init_with_fresh_store)
             make_process_group()
             context = ParallelContext.start(device, safeguards, timeout, settings.shared_memory, strategy.comm_stats)
-        self.started = context
+        self.started, context.job.is_running = context, True
         context.group()
         context.control.start_watchdog(
             safeguards.warn_after if safeguards.watch_ranks else None, safeguards.match_calls
         )
         context.try_device()
+        seeds.go_on_from(self.random_state, context)
         return context
 
     def report(self, exception: BaseException) -> None:
@@ -90,7 +98,9 @@ class Run:
 
     def end(self) -> None:
         """No thread is left. The connections stay, for a model that stays sharded."""
+        self.patches.close()
         if self.started is not None:
+            self.started.job.is_running = False
             self.started.control.stop_watchdog()
             self.started.world.end_threads()
         global_hooks.remove_unless_needed()

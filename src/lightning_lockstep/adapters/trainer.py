@@ -68,7 +68,8 @@ class TrainerStrategy(_Lightning):
         return self.lightning_module
 
     def setup_environment(self) -> None:
-        context, on = self._run.start(self, super().setup_environment), self._run.settings.safeguards
+        trains = self.lightning_module is None or self._module.trainer.state.fn == "fit"
+        context, on = self._run.start(self, super().setup_environment, trains), self._run.settings.safeguards
         self._installed = installed = Patches()
         if self.lightning_module is None:
             return

@@ -49,7 +49,7 @@ def all_gather_uneven(tensor: Tensor) -> Tensor:
         )
     (_, *row), dtype, device_type = filled[0]
     counts = [shape[0] for shape, _, _ in layouts]
-    device = torch.device("cpu") if device_type == "cpu" else mine.device if len(mine) else context.device
+    device = mine.device if mine.device.type == device_type else torch.device(device_type)
     group = context.data_group(device)
     table = torch.empty((group.size, max(counts), *row), dtype=dtype, device=device)
     if len(mine):

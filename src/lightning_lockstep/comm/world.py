@@ -56,6 +56,7 @@ class World:
         self._token = str(self._store.add(f"lockstep/runs of rank {self.rank}", 1))
         self.channel = self.new_channel("control", range(self.size), self.health)
         self._token = self.channel.exchange(secrets.token_hex(8).encode())[0].decode()
+        self.bulletin = self._new_store("bulletin", [0])[1]
 
     @property
     def is_native(self) -> bool:
@@ -145,7 +146,7 @@ class World:
             gloo = dist.ProcessGroupGloo(store, ranks.index(self.rank), len(ranks), self.timeout)
         network = Network(gloo, range(len(ranks)), ranks)
         self.health.on_failure(partial(abort_gloo, gloo))
-        if not self._shared_memory:
+        if not (self._shared_memory and hasattr(socket, "AF_UNIX")):  # Windows has none
             return network
 
         def gather(value: int) -> list[int]:

@@ -35,7 +35,7 @@ _REPEATS = 2
 _REMEMBERED = 256
 _LONGEST = 20_000  # a loop that only predicts may never come to a sync point
 _LIBRARIES = ("torch", "torchmetrics", "lightning", "lightning_fabric", "pytorch_lightning", "lightning_utilities")
-_PLUMBING = (*_LIBRARIES, "lightning_lockstep", "contextlib", "functools", "typing_extensions", "threading")
+_PLUMBING = {*_LIBRARIES, "lightning_lockstep", "typing_extensions", *sys.stdlib_module_names}
 
 
 class Call(NamedTuple):

@@ -11,7 +11,7 @@ class Safeguards:
         match_calls: Raise when ranks are in different collective calls, and let sharded ranks serve each other's
             uneven evaluation.
         even_batches: End an epoch with the rank that has the fewest batches, and stop, requeue and validate together.
-        keep_order: Shuffle the training set only if its loader does, as on one device.
+        keep_order: Split the order that a loader's sampler has in one process, instead of shuffling it anew.
         skip_together: Skip a batch on all ranks when `training_step` returns None on one.
         exact_evaluation: Evaluate each sample once, instead of padding the set to a multiple of the world size.
         match_logs: Match synced `self.log` values and torchmetrics by name, not by order.

@@ -113,7 +113,8 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
             raise ValueError(HOOK_WITH_COMPRESSION)
         if not callable(hook):
             raise TypeError(f"A communication hook must be callable, not {hook!r}.")
-        self._use_hook(partial(in_order(hook, self, self.context), state))
+        self._use_hook(partial(ordered := in_order(hook, self, self.context), state))
+        self.log_hook_name(ordered.__qualname__)
         self.has_users_hook, self._buckets = True, None
 
     def register_torch_hook(self, hook: TorchHook) -> None:

@@ -5,7 +5,7 @@ import copy
 import functools
 import inspect
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 from torch import nn
 from torch.distributed.tensor import DTensor
@@ -74,7 +74,7 @@ def _is_ours(value: Any) -> bool:
 
 def _reduce(layer: nn.Module, protocol: int) -> Any:
     with _as_plain(layer):
-        make, *rest = layer.__reduce_ex__(max(protocol, 2))
+        make, *rest = cast(tuple[Any, ...], layer.__reduce_ex__(max(protocol, 2)))
     # pickle would compare the class with the layer's own.
     return object.__new__ if getattr(make, "__name__", "") == "__newobj__" else make, *rest
 

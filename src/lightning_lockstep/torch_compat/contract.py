@@ -27,6 +27,7 @@ TORCH_NAMES = {
     "_forward_pre_hooks _forward_pre_hooks_with_kwargs _load_state_dict_post_hooks _load_state_dict_pre_hooks "
     "_non_persistent_buffers_set _parameters _state_dict_pre_hooks",
     "torch.nn.parallel:DistributedDataParallel": "_build_params_for_reducer _comm_hooks _passing_sync_batchnorm_handle",
+    "torch.distributed:Logger": "_set_comm_hook_name",
     "torch.distributed:Reducer": "_rebuild_buckets prepare_for_backward",
     "torch.distributed:ProcessGroup": "_device_types _get_backend _get_sequence_number_for_group",
     "torch.distributed.distributed_c10d": "_abort_process_group _world",

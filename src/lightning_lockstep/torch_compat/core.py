@@ -172,6 +172,10 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     def _passing_sync_batchnorm_handle(self, module: nn.Module) -> None:
         """All that torch does here is to refuse SyncBatchNorm on CPU."""
 
+    def log_hook_name(self, name: str) -> None:
+        assert self.logger is not None
+        self.logger._set_comm_hook_name(name)
+
     def arm_reducer(self) -> None:
         """Make the next backward pass reduce, as a forward pass does."""
         self.reducer._rebuild_buckets()

@@ -313,7 +313,13 @@ class FsdpUnit:
 
 
 def original_class(module: nn.Module) -> type[nn.Module]:
-    return next(cls for cls in type(module).__mro__ if not issubclass(cls, FSDPModule))
+    return next(cls for cls in type(module).__mro__ if issubclass(cls, nn.Module) and not issubclass(cls, FSDPModule))
+
+
+def keep_class_name(module: nn.Module) -> None:
+    """`fully_shard` gives a module a class of its own, under another name. Libraries save by that name."""
+    for name in ("__name__", "__qualname__", "__module__"):
+        setattr(type(module), name, getattr(original_class(module), name))
 
 
 def attributes_without_fsdp(module: nn.Module, is_ours: Callable[[Any], bool]) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from lightning_lockstep.adapters.lightning_compat.evaluation import pulls_its_ow
 from lightning_lockstep.adapters.lightning_compat.safeguard import Safeguard
 from lightning_lockstep.comm import name_ranks
 from lightning_lockstep.context import ParallelContext
+from lightning_lockstep.numerics.order import length_of, share_of
 
 log = logging.getLogger(__name__)
 
@@ -134,5 +135,7 @@ class EvenBatches(Safeguard):
 def _has_exact_length(loader: Any) -> bool:
     if type(loader) is not data.DataLoader:
         return type(loader) in (list, tuple)
+    if (share := share_of(loader)) is not None:
+        return not share.draws_alone and length_of(share) is not None
     batches = loader.batch_sampler
     return type(batches.sampler if type(batches) is data.BatchSampler else batches or loader.sampler) in _EXACT_SAMPLERS

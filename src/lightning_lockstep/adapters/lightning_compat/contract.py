@@ -19,7 +19,10 @@ TRAINER_NAMES = {
     "trainer.connectors.checkpoint_connector:_CheckpointConnector": "_get_lightning_module_state_dict dump_checkpoint",
     "core.module:LightningModule": "_current_fx_name _device _device_mesh",
     "trainer.trainer:Trainer": "_data_connector _logger_connector _results _signal_connector",
-    "trainer.connectors.data_connector:_DataConnector": "_prepare_dataloader _resolve_sampler",
+    "trainer.connectors.data_connector:_DataConnector": "_prepare_dataloader _requires_distributed_sampler "
+    "_resolve_sampler",
+    "trainer.connectors.data_connector:": "_get_distributed_sampler",
+    "utilities.data:": "_update_dataloader",
     "trainer.connectors.signal_connector:_SignalConnector": "_sigterm_notifier_fn _slurm_sigusr_handler_fn",
     "trainer.connectors.logger_connector.logger_connector:_LoggerConnector": "_callback_metrics epoch_end_reached "
     "on_batch_end on_batch_start on_epoch_end",
@@ -46,6 +49,8 @@ FABRIC_NAMES = {
     "strategies.ddp:DDPStrategy": "_backward_sync_control _configure_launcher _ddp_kwargs _process_group_backend "
     "_determine_ddp_device_ids _start_method _timeout",
     "fabric:": "_do_nothing",
+    "fabric:Fabric": "_get_distributed_sampler _requires_distributed_sampler _setup_dataloader _strategy",
+    "utilities.data:": "_update_dataloader",
     "connector:": "_FSDP_ALIASES",
 }
 

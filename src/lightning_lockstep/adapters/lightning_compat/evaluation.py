@@ -17,11 +17,12 @@ from typing import Any, NamedTuple
 from torch.utils.data import DistributedSampler
 
 from lightning_lockstep.adapters.lightning_compat.metrics import updates_undone
-from lightning_lockstep.adapters.lightning_compat.padding import Unpadded
+from lightning_lockstep.adapters.lightning_compat.padding import Unpadded, is_padded
 from lightning_lockstep.adapters.lightning_compat.safeguard import Safeguard
 from lightning_lockstep.adapters.uneven import DirectCalls
 from lightning_lockstep.context import ParallelContext, Shares
 from lightning_lockstep.control import Control
+from lightning_lockstep.numerics.order import share_of
 from lightning_lockstep.patches import Patches
 
 _FINISHED = 2**62
@@ -73,7 +74,7 @@ class ExactEvaluation(Safeguard):
             loader = prepare(dataloader, shuffle=shuffle, mode=mode)
         if loader is not dataloader:
             sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
-            if isinstance(sampler, DistributedSampler) and sampler.total_size > len(sampler.dataset):  # type: ignore[arg-type]
+            if isinstance(sampler, DistributedSampler) and is_padded(sampler):
                 self._unpadded[loader] = Unpadded(loader, sampler)
         return loader
 
@@ -87,6 +88,9 @@ class ExactEvaluation(Safeguard):
         if (mine := getattr(loop, counts)) is not before:
             everyones = self.context.control.sync(f"counting the batches of {len(mine)} loaders", mine)
             setattr(loop, counts, [max(column) for column in zip(*everyones, strict=True)])
+            if any(theirs[:-1] != mine[:-1] for theirs in everyones):  # rank 0 may come to a later loader too late
+                for share in filter(None, map(share_of, loop._combined_loader.flattened[1:])):
+                    share.draws_alone = True
 
     def _take_turns(self, loop: Any, reset: Callable[[], None]) -> None:
         shares, job = self._shares_of(loop), self.context.job

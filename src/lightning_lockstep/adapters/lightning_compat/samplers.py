@@ -1,27 +1,77 @@
-"""Deals samples out so that the ranks together see what one device would see."""
+"""Puts our shares of the data in the place of Lightning's samplers."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from torch.utils.data import DistributedSampler, SequentialSampler
+from torch.utils.data import DataLoader, DistributedSampler, SequentialSampler
 
 from lightning_lockstep.adapters.lightning_compat.safeguard import Safeguard
 from lightning_lockstep.context import ParallelContext
+from lightning_lockstep.numerics.loaders import split_loader
+from lightning_lockstep.numerics.order import share_of
 from lightning_lockstep.patches import Patches
+
+
+def splits_plainly(strategy: Any) -> bool:
+    """A subclass may ask for other shares, and then gets Lightning's."""
+    usual = {"num_replicas": strategy.world_size, "rank": strategy.global_rank}
+    return bool(strategy.world_size > 1 and strategy.distributed_sampler_kwargs == usual)
+
+
+def split_fabrics_loaders(fabric: Any, context: ParallelContext, patches: Patches) -> None:
+    def setup(stock: Callable[..., Any], loader: Any, use_distributed_sampler: bool, move_to_device: bool) -> Any:
+        strategy = fabric.strategy
+        if use_distributed_sampler and fabric._requires_distributed_sampler(loader) and splits_plainly(strategy):
+            with_sampler = partial(strategy.namespace.find("utilities.data:_update_dataloader"), loader)
+            sampler = partial(fabric._get_distributed_sampler, loader, **strategy.distributed_sampler_kwargs)
+            loader, use_distributed_sampler = split_loader(loader, context, with_sampler, sampler), False
+        return stock(loader, use_distributed_sampler, move_to_device)
+
+    patches.wrap(fabric, "_setup_dataloader", setup)
 
 
 class Samplers(Safeguard):
     def __init__(self, trainer: Any, context: ParallelContext) -> None:
         super().__init__(trainer, context)
+        self._has_drawn_orders = False
         self.wrap(trainer._data_connector, "_resolve_sampler", self._resolve)
+        if context.safeguards.keep_order and splits_plainly(trainer.strategy):
+            self.wrap(trainer._data_connector, "_prepare_dataloader", self._prepare)
+            self.wrap(trainer.fit_loop.epoch_loop, "on_run_start", self._start_epoch)
+            for loop in (trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop):
+                self.wrap(loop, "on_run_start", self._start_evaluation)
+
+    def _prepare(self, prepare: Callable[..., Any], loader: Any, shuffle: bool, mode: Any) -> Any:
+        connector, find = self.trainer._data_connector, self.trainer.strategy.namespace.find
+        if mode == "predict" or not (
+            isinstance(loader, DataLoader) and connector._requires_distributed_sampler(loader)
+        ):
+            return prepare(loader, shuffle=shuffle, mode=mode)
+        with_sampler = partial(find("utilities.data:_update_dataloader"), loader, mode=mode)
+        make = find("trainer.connectors.data_connector:_get_distributed_sampler")
+        stock = partial(make, loader, shuffle, self.trainer.overfit_batches, **self.trainer.distributed_sampler_kwargs)
+        split = split_loader(loader, self.context, with_sampler, stock)
+        self._has_drawn_orders |= share_of(split) is not None
+        return split
+
+    def _start_epoch(self, start: Callable[[Any], None], fetcher: Any) -> None:
+        self._after_hooks()
+        start(fetcher)
+
+    def _start_evaluation(self, start: Callable[[], None]) -> None:
+        start()
+        self._after_hooks()
+
+    def _after_hooks(self) -> None:
+        """One of them may have looked into a loader on rank 0 alone. See Note [One order]."""
+        if self._has_drawn_orders:
+            self.context.control.sync("starting a pass over the data")
 
     def _resolve(self, resolve: Callable[..., Any], dataloader: Any, shuffle: bool, mode: Any = None) -> Any:
         safeguards, shares = self.context.safeguards, self.trainer.distributed_sampler_kwargs
-        if mode in (None, "train"):
-            # Lightning shuffles every training set, whatever its loader says.
-            source = getattr(dataloader.batch_sampler, "sampler", dataloader.sampler)
-            shuffle &= not (safeguards.keep_order and isinstance(source, SequentialSampler))
-            return resolve(dataloader, shuffle=shuffle, mode=mode)
+        if mode in (None, "train") and safeguards.keep_order:  # Lightning shuffles every training set
+            shuffle &= not isinstance(dataloader.sampler, SequentialSampler)
         if not (mode == "predict" and safeguards.match_calls):
             return resolve(dataloader, shuffle=shuffle, mode=mode)
         with Patches() as patches:

@@ -1,6 +1,7 @@
 """Where Lightning's DDP strategy and its connectors assume something that a sharded model cannot grant."""
 
 import sys
+import traceback
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -101,3 +102,10 @@ def model_stays_in_place(strategy: Any) -> Patches:
     if strategy.lightning_module is not None:
         patches.set(strategy.lightning_module, "cpu", lambda: None)
     return patches
+
+
+def calling_fabric(strategy: Any) -> Any:
+    """A strategy is not told which Fabric it serves. None if something else has called it."""
+    callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    fabrics = (caller for caller in callers if isinstance(caller, strategy.namespace.find("fabric:Fabric")))
+    return next((fabric for fabric in fabrics if fabric._strategy is strategy), None)

@@ -147,6 +147,7 @@ def _shard_units(
             offload_policy=options.offload_policy(context.device),
             ignored_params=plan.whole,
         )
+        torch_compat.keep_class_name(unit)
         if options.backward_prefetch is None:
             unit.set_modules_to_backward_prefetch([unit])  # an empty list would mean the default
         for parameter in parameters:

@@ -2,15 +2,13 @@
 
 import contextlib
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 from warnings import warn
 
 import numpy as np
 import torch
 from torch.utils.data import Dataset, Sampler
-
-from lightning_lockstep.checkpoint.tree import map_leaves
 
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
@@ -46,6 +44,11 @@ def set_random_state(state: dict[str, Any], device: torch.device, loaders: Itera
         torch.get_device_module(device).set_rng_state(state[device.type], device)
 
 
+def takes_first_state(saved: Sequence[Any], rank: int) -> bool:
+    """At another world size. Rank 0 draws the order of the data, and ranks that were seeded alike must stay so."""
+    return rank == 0 or len({state and state["torch"].numpy().tobytes() for state in saved}) == 1
+
+
 @contextlib.contextmanager
 def keeping_random_state(device: torch.device) -> Iterator[None]:
     state = random_state(device)
@@ -62,7 +65,7 @@ def _state_of(generator: Any) -> Any:
         version, words, gaussian = generator.getstate()
         return version, torch.tensor(words, device="cpu"), gaussian
     is_modern = isinstance(generator, np.random.Generator)
-    return map_leaves(_array_to_list, generator.bit_generator.state if is_modern else generator.get_state(legacy=False))
+    return _with_lists(generator.bit_generator.state if is_modern else generator.get_state(legacy=False))
 
 
 def _set_state(generator: Any, state: Any) -> None:
@@ -75,7 +78,9 @@ def _set_state(generator: Any, state: Any) -> None:
         generator.set_state(state)
 
 
-def _array_to_list(keys: object, value: Any) -> Any:
+def _with_lists(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_lists(item) for key, item in value.items()}
     return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
 
 

@@ -1,0 +1,151 @@
+"""Deals a sampler's order out, so that the ranks' batches at each step make up one process's batch.
+
+Note [One order]
+Every rank runs the user's sampler, so that it uses up random numbers as in one process, but only rank 0's order counts.
+That travels in chunks, one chunk ahead of its use, because ranks may prefetch differently far. Rank 0 does not wait for
+the others to take it, so it can look into a loader alone: a pass is known by the last sync point before it, and the
+ranks are in step again after the next one.
+"""
+
+import itertools
+import threading
+import warnings
+from collections.abc import Iterable, Iterator, Sized
+from typing import Any
+
+from torch.distributed import DistNetworkError
+from torch.utils.data import DistributedSampler
+
+from lightning_lockstep.context import ParallelContext
+from lightning_lockstep.control import bulletin
+
+# A chunk has this many indices for each rank, up to a limit for all ranks together.
+_ROWS, _ALL_ROWS, _ROWS_A_BATCH = 2**14, 2**22, 16
+_AWAITED = "rank 0 to draw the order of a data loader. No other rank can go through such a loader without rank 0."
+_ALONE = "Rank 0 has exited, so this rank goes on in an order of its own. End the script with a barrier to avoid that."
+
+
+class Share(DistributedSampler[Any]):
+    """Every N-th item of a sampler or a batch sampler. See Note [One order].
+
+    The last round is filled up with the first items, unless `drop_last` leaves it out.
+    """
+
+    def __init__(
+        self, source: Iterable[Any], dataset: Any, context: ParallelContext, *, of_batches: bool, drop_last: bool
+    ) -> None:
+        self.dataset, self.source_sampler, self.drop_last = dataset, source, drop_last
+        self.num_replicas, self.rank, self.epoch = context.world.size, context.world.rank, 0
+        self.seed, self.shuffle, self.of_batches = 0, False, of_batches
+        # Lightning's own sampler, which a run from a checkpoint of version 0.1.0 goes on with.
+        self.stock_sampler: DistributedSampler[Any] | None = None
+        self.follows_stock = False
+        # Each rank takes its items from the order that it drew itself.
+        self.draws_alone = False
+        self._context: ParallelContext | None = context
+        self._world, self._number = context.world, next(context.job.loader_numbers)
+        self._last_pass: tuple[int | None, int] = (None, 0)
+        self._unread: str | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_context": None, "_world": None, "draws_alone": True}
+
+    @property
+    def num_samples(self) -> int:  # type: ignore[override]
+        rows = len(self.source_sampler)  # type: ignore[arg-type]
+        return rows // self.num_replicas if self.drop_last else -(-rows // self.num_replicas)
+
+    @property
+    def total_size(self) -> int:  # type: ignore[override]
+        return self.num_samples * self.num_replicas
+
+    def set_epoch(self, epoch: int) -> None:
+        """It reaches the sampler that Lightning would call in one process."""
+        self.epoch = epoch
+        inner = getattr(self.source_sampler, "sampler", None) if self.of_batches else self.source_sampler
+        inner = self.stock_sampler if self.follows_stock else inner
+        if callable(set_epoch := getattr(inner, "set_epoch", None)):
+            set_epoch(epoch)
+
+    def follow_stock(self) -> None:
+        if self.stock_sampler is not None:
+            self.follows_stock = True
+            self.stock_sampler.set_epoch(self.epoch)
+
+    def __iter__(self) -> Iterator[Any]:
+        if self.follows_stock and self.stock_sampler is not None:
+            return iter(self.stock_sampler)
+        # A loader begins a batch sampler's pass at once, and a sampler's at its first batch.
+        return self._deal(iter(self.source_sampler) if self.of_batches else self.source_sampler)
+
+    def _deal(self, source: Iterable[Any]) -> Iterator[Any]:
+        topic, items = self._name_pass(), iter(source)
+        chunks = self._chunks(items)
+        if topic is None:
+            for chunk in chunks:
+                yield from chunk[self.rank :: self.num_replicas]
+        elif self.rank == 0:
+            yield from self._lead(topic, chunks)
+        else:
+            yield from self._follow(topic, chunks)
+        next(items, None)  # as in one process, a sampler's last lines run only if the loader asks for more
+
+    def _lead(self, topic: str, chunks: Iterator[list[Any]]) -> Iterator[Any]:
+        mine: list[Any] = []
+        for index, chunk in enumerate(itertools.chain(chunks, [[]])):
+            shares = [chunk[rank :: self.num_replicas] for rank in range(self.num_replicas)]
+            bulletin.post(self._world, f"{topic}/{index}", shares)
+            yield from mine
+            mine = shares[0]
+
+    def _follow(self, topic: str, chunks: Iterator[list[Any]]) -> Iterator[Any]:
+        assert self._context is not None
+        padded = itertools.chain(chunks, itertools.repeat([]))
+        for index, (own, _) in enumerate(itertools.pairwise(padded)):
+            try:
+                mine = bulletin.take(self._world, f"{topic}/{index}", self._context.safeguards.warn_after, _AWAITED)
+                if self._unread is not None and not self._unread.startswith(f"{topic}/"):
+                    bulletin.discard(self._world, self._unread)
+            except DistNetworkError:  # the store has gone with rank 0, which need not have failed
+                if mine := own[self.rank :: self.num_replicas]:
+                    warnings.warn(_ALONE, stacklevel=2)
+            self._unread = f"{topic}/{index + 1}" if mine else None
+            if not mine:
+                return
+            yield from mine
+
+    def _chunks(self, items: Iterator[Any]) -> Iterator[list[Any]]:
+        """None is empty, and each divides among the ranks."""
+        ranks = self.num_replicas
+        size = ranks * max(1, min(_ROWS, _ALL_ROWS // ranks) // (_ROWS_A_BATCH if self.of_batches else 1))
+        limited = itertools.islice(items, None if length_of(self.source_sampler) is None else self.total_size)
+        first: list[Any] = []
+        while chunk := list(itertools.islice(limited, size)):
+            first = first or chunk[:ranks]
+            if self.drop_last:
+                del chunk[len(chunk) - len(chunk) % ranks :]
+            chunk += itertools.islice(itertools.cycle(first), -len(chunk) % ranks)
+            if chunk:
+                yield chunk
+
+    def _name_pass(self) -> str | None:
+        """None if there is nobody to share it with, as when the run is over."""
+        context = self._context
+        if self.draws_alone or context is None or context.world is not self._world or not context.job.is_running:
+            return None
+        # To another thread, sync points come at any time.
+        stretch = context.control.stretches if threading.current_thread() is threading.main_thread() else None
+        self._last_pass = (stretch, self._last_pass[1] + 1 if self._last_pass[0] == stretch else 0)
+        return f"order/{self._number}/{self._last_pass}"
+
+
+def length_of(source: object) -> int | None:
+    try:
+        return len(source) if isinstance(source, Sized) else None
+    except (TypeError, NotImplementedError, OverflowError):  # as for a length of infinity
+        return None
+
+
+def share_of(loader: object) -> Share | None:
+    samplers = (getattr(loader, "sampler", None), getattr(getattr(loader, "batch_sampler", None), "sampler", None))
+    return next((sampler for sampler in samplers if isinstance(sampler, Share)), None)

@@ -1,0 +1,149 @@
+"""The user's error comes through, and nothing of ours stays behind: in files, in copies, or in the process."""
+
+import copy
+import io
+import pickle
+import threading
+import zipfile
+
+import lightning as L
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torchmetrics import MeanMetric, Metric
+
+import lightning_lockstep as lockstep
+from tests.support import job
+from tests.support.platforms import everywhere
+from tests.support.ranks import in_process, rank, run_ranks
+from tests.support.training import Block, Net, Task, loader, make_trainer, placement, strategy_for, weights
+
+both = pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+
+
+class Failing(L.Callback):
+    def __init__(self, hook):
+        setattr(self, hook, self.fail)
+
+    def fail(self, *args, **kwargs):
+        raise KeyError("the user's own")
+
+
+@everywhere
+@both
+def test_an_error_in_any_hook_comes_through_and_an_empty_run_ends(kind):
+    def work():
+        for hook in ("setup", "on_fit_start", "on_train_start", "on_validation_batch_start", "on_train_end"):
+            with pytest.raises(KeyError, match="the user's own"):
+                make_trainer(kind, callbacks=Failing(hook)).fit(Task(), loader(6), loader(6))
+        make_trainer(kind, max_epochs=0).fit(Task(), loader(6))
+        (trainer := make_trainer(kind)).fit(Task(), loader(6))
+        trainer.save_checkpoint("done.ckpt")
+        (trainer := make_trainer(kind)).fit(Task(), loader(6), ckpt_path="done.ckpt")
+        assert trainer.global_step == 1
+
+    run_ranks(2, work)
+
+
+@pytest.mark.parametrize("strategy", [lockstep.DDPStrategy, lockstep.FSDPStrategy])
+@pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
+def test_an_error_reaches_the_parent(strategy, method):
+    def work():
+        with pytest.raises(Exception, match="the user's own") as caught:
+            job.train(strategy(start_method=method), action="raise")
+        assert "is not attached" not in str(caught.value)
+
+    in_process(work)
+
+
+class Keeping(Task):
+    def __init__(self, net, metric):
+        super().__init__(net)
+        self.save_hyperparameters()
+        self.metric = metric
+
+
+def assert_nothing_of_ours(file):
+    with zipfile.ZipFile(file) as archive:
+        stream = archive.read(next(name for name in archive.namelist() if name.endswith("data.pkl")))
+    assert b"lightning_lockstep" not in stream and b"distributed.fsdp" not in stream and b"_lockstep_" not in stream
+
+
+@everywhere
+@both
+def test_checkpoints_pickles_and_copies_hold_nothing_of_ours(kind):
+    class Copying(L.Callback):
+        def on_train_epoch_end(self, trainer, task):
+            trainer.save_checkpoint("kept.ckpt")
+            expected, twin = weights(task.net), copy.deepcopy(task.net)
+            assert [type(layer) for layer in twin.modules()] == [type(layer) for layer in Net().modules()]
+            if rank() == 0:
+                assert_nothing_of_ours("kept.ckpt")
+                for thing in (task.metric, task, task.state_dict(), task.net):
+                    torch.save(thing, file := io.BytesIO())
+                    assert_nothing_of_ours(file)
+                file.seek(0)
+                net = torch.load(file, weights_only=False, map_location="cpu")
+                torch.testing.assert_close(dict(net.state_dict()), expected)
+                assert net(torch.ones(1, 4)).shape == (1, 2)
+            trainer.strategy.barrier()
+
+    def work():
+        options = {"activation_checkpointing_policy": {Block}} if kind == "fsdp" else {}
+        make_trainer(kind, options, callbacks=Copying()).fit(Keeping(Net(), MeanMetric()), loader(12), loader(7))
+
+    run_ranks(2, work)
+
+
+def test_a_pickled_wrapper_is_torchs():
+    class Pickling(Task):
+        def on_train_end(self):
+            for layer in (self.trainer.model, self.norm):
+                assert b"lightning_lockstep" not in pickle.dumps(layer.__reduce_ex__(2)[:2])
+
+    def work():
+        task = Pickling()
+        task.norm = nn.SyncBatchNorm(2)
+        make_trainer("ddp").fit(task, loader(6))
+        assert b"lightning_lockstep" not in pickle.dumps(task.norm)
+
+    run_ranks(2, work)
+
+
+def process_state():
+    patched = (Metric, dist, torch.distributed.fsdp.FullyShardedDataParallel)
+    functions = [{name: value for name, value in vars(home).items() if not name.startswith("__")} for home in patched]
+    threads = [thread.name for thread in threading.enumerate() if thread.name.startswith("lockstep")]
+    return functions[0], functions[1]["all_gather"], functions[1]["init_process_group"], threads
+
+
+@pytest.mark.platforms("network", "native", "sim", "cuda")
+@both
+def test_no_patch_and_no_thread_remains(kind):
+    def train(fabric):
+        state = {"model": fabric.setup(Net())}
+        fabric.backward(state["model"](torch.ones(1, 4, device=fabric.device)).sum())
+        fabric.save("fabric.ckpt", state)
+
+    def work():
+        before, options = process_state(), {"async_save": True}
+        make_trainer(kind, options, enable_checkpointing=True).fit(Task(), loader(12), loader(7))
+        assert process_state() == before
+        fabric = L.Fabric(strategy=strategy_for(kind, lockstep.fabric, **options), **placement(L.fabric))
+        attributes = set(vars(fabric))
+        fabric.launch(train)
+        assert (process_state(), set(vars(fabric))) == (before, attributes)
+
+    run_ranks(2, work)
+
+
+@both
+def test_a_process_group_of_ones_own_serves_several_runs(kind):
+    def work():
+        dist.init_process_group("cpu:gloo")
+        task, trainer = Task(), make_trainer(kind, {"process_group_backend": "gloo"})
+        trainer.fit(task, loader(6))
+        assert "loss" in trainer.test(task, loader(6), verbose=False)[0]
+
+    run_ranks(2, work, init=False)
