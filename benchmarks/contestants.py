@@ -10,6 +10,7 @@ import lightning as L
 import torch
 import torch.distributed as dist
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
@@ -134,6 +135,36 @@ def _deepspeed(worker, stage):
     _plain_loop(worker, engine, update)
 
 
+def _muon(worker, set_up):
+    """A turn is the optimizer's step alone, on the blocks' matrices, with the gradients of one batch."""
+    model, wrap = set_up(worker, worker.work.model().gpt)
+    matrices = [parameter for parameter in model.blocks.parameters() if parameter.ndim == 2]
+    optimizer = wrap(torch.optim.Muon(matrices))
+    worker.loss = next_token_loss(model, [tensor.to(worker.device) for tensor in next(iter(worker.loader()))])
+    worker.loss.backward()
+    worker.loss = worker.loss.detach()
+    for _ in worker.loader():
+        worker.before_step()
+        optimizer.step()
+
+
+def _alone(worker, gpt):
+    return gpt.to(worker.device), lambda optimizer: optimizer
+
+
+def _in_fabric(worker, gpt, strategy):
+    fabric = L.Fabric(worker.device.type, strategy(), devices=worker.ranks)
+    fabric.launch()
+    return fabric.setup_module(gpt), fabric.setup_optimizers
+
+
+def _on_plain_fsdp2(worker, gpt):
+    dist.init_process_group(dist.get_default_backend_for_device(worker.device))
+    for module in (*gpt.blocks, gpt):
+        fully_shard(module, mesh=init_device_mesh(worker.device.type, (worker.ranks,)))
+    return gpt, lambda optimizer: optimizer
+
+
 METHODS = {
     "floor": _floor,
     "ddp": _ddp,
@@ -149,6 +180,10 @@ METHODS = {
     "lightning-fsdp2": _lightning_fsdp2,
     "lightning-fsdp2-no-reshard": partial(_lightning_fsdp2, reshard=False),
     "fsdp1": _fsdp1,
+    "muon-alone": partial(_muon, set_up=_alone),
+    "muon-ddp": partial(_muon, set_up=partial(_in_fabric, strategy=lockstep.fabric.DDPStrategy)),
+    "muon-full-shard": partial(_muon, set_up=partial(_in_fabric, strategy=lockstep.fabric.FSDPStrategy)),
+    "muon-fsdp2": partial(_muon, set_up=_on_plain_fsdp2),
     "zero-2": partial(_deepspeed, stage=2),
     "zero-3": partial(_deepspeed, stage=3),
 }

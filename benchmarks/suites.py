@@ -121,6 +121,17 @@ SUITES = {
         laps=200,
         warm_up=6,  # until the ranks have learned the order of their calls
     ),
+    "muon": Suite(
+        "Muon's step alone, on the matrices of the reference model's blocks",
+        enter("muon-alone", ranks=1) | enter("muon-ddp", "muon-full-shard", "muon-fsdp2"),
+        [
+            step_ratio("muon-full-shard", "muon-alone", 0.60),
+            step_ratio("muon-ddp", "muon-alone", 0.60),
+            step_ratio("muon-full-shard", "muon-fsdp2", 1.00),
+        ],
+        laps=5,
+        warm_up=1,
+    ),
     "mlp": Suite(
         "An MLP of 100k parameters that logs three synced metrics a step",
         enter("floor", "ddp", "lightning-ddp", work=MLP),

@@ -1,11 +1,14 @@
 """Fine-tune a Hugging Face language model that no rank ever holds whole.
 
 The model is built on the meta device, and its pretrained weights stream from disk into the shards. At the end, rank 0
-loads it the ordinary way too, to show that the first loss was the same. Needs transformers.
+loads it the ordinary way too, to show that the first loss was the same. With --export, a process that imports only
+Transformers loads the result, and must get the same logits. Needs transformers.
 """
 
 import argparse
+import json
 import math
+import subprocess
 import sys
 from pathlib import Path
 
@@ -19,11 +22,17 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 import lightning_lockstep as lockstep
 
 CONTEXT = 64
+PLAIN_LOGITS = """
+import json, sys, torch, transformers
+model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])
+print(json.dumps(model(torch.tensor(json.loads(sys.argv[2]))).logits[:, -1].tolist()))
+"""
 
 
 class FineTuner(L.LightningModule):
-    def __init__(self, folder):
+    def __init__(self, folder, muon=False, export_to=None):
         super().__init__()
+        self.muon, self.export_to = muon, export_to
         with torch.device("meta"):
             self.model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder), dtype=torch.float32)
         lockstep.load_pretrained(self.model, folder)  # only notes the source; the strategy reads it at set-up
@@ -37,7 +46,19 @@ class FineTuner(L.LightningModule):
         self.log("val_loss", language_loss(self.model, tokens), sync_dist=True, batch_size=len(tokens))
 
     def configure_optimizers(self):
-        return torch.optim.AdamW(self.parameters(), lr=5e-5)
+        if not self.muon:
+            return torch.optim.AdamW(self.parameters(), lr=5e-5)
+        # Muon is for the hidden layers' matrices. Embeddings, the head and vectors go to AdamW.
+        tables = {layer.weight for layer in self.modules() if isinstance(layer, torch.nn.Embedding)}
+        tables.add(self.model.get_output_embeddings().weight)
+        matrices = {p: None for p in self.parameters() if p.ndim == 2 and p not in tables}
+        muon = torch.optim.Muon(list(matrices), lr=5e-5, adjust_lr_fn="match_rms_adamw")
+        adamw = torch.optim.AdamW([p for p in self.parameters() if p not in matrices], lr=5e-5)
+        return lockstep.CombinedOptimizer([muon, adamw])
+
+    def on_train_end(self):
+        if self.export_to and self.trainer.is_global_zero:
+            self.model.save_pretrained(self.export_to)
 
 
 def language_loss(model, tokens):
@@ -54,7 +75,7 @@ def main():
     train, held_out = windows[:-8], windows[-8:]
 
     L.seed_everything(0, verbose=False)
-    module = FineTuner(folder)
+    module = FineTuner(folder, options.muon, options.export)
     trainer = L.Trainer(
         strategy=lockstep.FSDPStrategy(),
         accelerator=options.accelerator,
@@ -75,6 +96,8 @@ def main():
     last = held_out_loss()
     if options.save:
         trainer.save_checkpoint(options.save)
+    with torch.no_grad():
+        logits = module.eval().model(held_out[:2].to(trainer.strategy.root_device)).logits[:, -1].cpu()
 
     if trainer.is_global_zero:
         print(f"\nFirst loss: {first:.5f}\nAfter {trainer.global_step} steps: {last:.5f}")
@@ -86,6 +109,11 @@ def main():
             print(f"The plain model's first loss: {plain:.5f}")
             if not math.isclose(first, plain, rel_tol=1e-5):
                 sys.exit("The first losses differ.")
+        if options.compare and options.export:
+            command = [sys.executable, "-c", PLAIN_LOGITS, options.export, json.dumps(held_out[:2].tolist())]
+            exported = torch.tensor(json.loads(subprocess.check_output(command).splitlines()[-1]))
+            print(f"The export's logits differ by at most {(exported - logits).abs().max():.6f}")
+            torch.testing.assert_close(exported, logits, atol=1e-3, rtol=0)
 
 
 def parse():
@@ -95,6 +123,8 @@ def parse():
     parser.add_argument("--accelerator", default="cpu", help="any of Lightning's, such as cuda")
     parser.add_argument("--steps", type=int, default=10, help="at most one pass over the text")
     parser.add_argument("--save", metavar="FILE", help="write a checkpoint here")
+    parser.add_argument("--muon", action="store_true", help="train the hidden matrices with Muon, not AdamW")
+    parser.add_argument("--export", metavar="FOLDER", help="write the model here, for from_pretrained")
     parser.add_argument("--no-compare", dest="compare", action="store_false", help="for a model too large for one rank")
     return parser.parse_args()
 

@@ -156,11 +156,12 @@ def test_train_digits_learns_and_gives_one_devices_accuracy():
     assert together == alone > 0.5
 
 
-def check_fine_tuning(model, limit):
-    output = run_example("finetune_hf.py", "--model", model, "--steps", 3, limit=limit)
+def check_fine_tuning(model, *arguments, limit):
+    output = run_example("finetune_hf.py", "--model", model, "--steps", 3, *arguments, limit=limit)
     first = number_after("First loss", output)
     assert first == pytest.approx(number_after("The plain model's first loss", output), abs=1e-4)
     assert number_after("After 3 steps", output) < first
+    return output
 
 
 def test_finetune_hf_starts_from_the_plain_models_loss(tmp_path):
@@ -183,10 +184,11 @@ def test_finetune_hf_starts_from_the_plain_models_loss(tmp_path):
         initializer_range=0.5,
     )
     transformers.LlamaForCausalLM(config).save_pretrained(tmp_path)
-    check_fine_tuning(tmp_path, limit=90)
+    check_fine_tuning(tmp_path, "--muon", limit=90)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("model", ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"])
-def test_finetune_hf_on_published_models(model):
-    check_fine_tuning(model, limit=600)
+def test_finetune_hf_on_published_models(model, tmp_path):
+    output = check_fine_tuning(model, "--muon", "--export", tmp_path, limit=1800)
+    assert number_after("differ by at most", output) < 1e-3

@@ -8,6 +8,7 @@ from lightning_lockstep.checkpoint import CheckpointError, load_checkpoint
 from lightning_lockstep.comm import LockstepError
 from lightning_lockstep.compression import Compressor, PowerSGD
 from lightning_lockstep.control import Safeguards
+from lightning_lockstep.optim.combined import CombinedOptimizer
 from lightning_lockstep.pytorch import DDPStrategy, FSDPStrategy, TimeReport
 from lightning_lockstep.registry import register, unregister
 from lightning_lockstep.sharding.estimate import estimate
@@ -15,9 +16,11 @@ from lightning_lockstep.sharding.full_params import summon_full_params
 from lightning_lockstep.sharding.model import sharded_modules
 from lightning_lockstep.sharding.setup.build import shard
 from lightning_lockstep.sharding.setup.pretrained import load_pretrained
+from lightning_lockstep.sharding.unshard import unshard
 
 __all__ = [
     "CheckpointError",
+    "CombinedOptimizer",
     "Compressor",
     "DDPStrategy",
     "FSDPStrategy",
@@ -37,6 +40,7 @@ __all__ = [
     "sharded_modules",
     "summon_full_params",
     "unregister",
+    "unshard",
 ]
 
 registry.add_own_names()

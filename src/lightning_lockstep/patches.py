@@ -6,13 +6,18 @@ from collections.abc import Callable
 from typing import Any
 
 
+def reduced_to(value: Any) -> Any:
+    """For `__reduce__`: a pickle or a copy of the object is one of `value`."""
+    return next, (iter([value]),)
+
+
 class _Replacement(functools.partial[Any]):
     """In a copy of its object, it is the method that it replaced."""
 
     replaced: Any
 
     def __reduce__(self) -> Any:
-        return next, (iter([self.replaced]),)
+        return reduced_to(self.replaced)
 
 
 class Patches(contextlib.ExitStack):

@@ -145,3 +145,20 @@ def test_all_gather_uneven():
 
     run_ranks(3, work)
     assert lockstep.all_gather_uneven(torch.ones(2)).tolist() == [1, 1]
+
+
+def test_paired_loaders_and_a_reduction_of_rows_keep_lightnings_shapes():
+    class Pairing(Task):
+        def validation_step(self, batch, batch_idx):
+            self.log("product", (batch[0][2] * batch[1][2]).float().mean(), batch_size=1)
+
+    class Reducing(Task):
+        def validation_step(self, batch, batch_idx):
+            assert self.trainer.strategy.reduce(batch[2].float()).shape == batch[2].shape
+
+    def work():
+        paired = L.pytorch.utilities.CombinedLoader([DataLoader(dataset(rows), 4) for rows in (7, 8)], "min_size")
+        [logged] = make_trainer("ddp").validate(Pairing(), paired, verbose=False)
+        return logged["product"], len(validate("ddp", Reducing(), 7, 4)[1])
+
+    assert run_ranks(2, work) == [(56 / 4, 1), (35 / 4, 0)]

@@ -73,6 +73,11 @@ def compare_with_torch(transport):
         everyones = [torch.empty_like(mine) for _ in range(size)]
         dist.all_gather(everyones, mine)
 
+        cuts = [sorted(random.Random(length + r).choices(range(length + 1), k=size - 1)) for r in range(size)]
+        pieces = [theirs.tensor_split(cut) for theirs, cut in zip(everyones, cuts, strict=True)]
+        sends, wanted = list(map(len, pieces[rank()])), [of_sender[rank()] for of_sender in pieces]
+        assert torch.equal(group.all_to_all(mine, sends, list(map(len, wanted))), torch.cat(wanted))
+
         result = mine.clone()
         group.all_reduce(result, op)
         assert_rounded_from(result, reduced_by_torch(mine, op))

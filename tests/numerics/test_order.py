@@ -1,7 +1,9 @@
 """The ranks' batches make up one process's batch, whatever the sampler."""
 
 import itertools
+import pickle
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import lightning as L
 import numpy as np
@@ -231,3 +233,114 @@ def test_the_order_goes_on_at_another_world_size(tmp_path):
 
     whole = joined(run_ranks(2, work, None))
     assert joined(run_ranks(3, work, tmp_path / "step=2.ckpt")) == whole[2:]
+
+
+def test_a_split_in_setup_is_the_same_in_every_run():
+    class Splitting(Task):
+        def setup(self, stage):
+            splits.append(data.random_split(range(40), [32, 8])[1].indices)
+
+    def work():
+        L.seed_everything(0, verbose=False)
+        task = Splitting()
+        for _ in range(2):
+            make_trainer("ddp").fit(task, loaders()["shuffle"])
+        make_trainer("ddp").test(task, loaders()["shuffle"], verbose=False)
+        assert splits == splits[:1] * 3
+
+    splits = []
+    run_ranks(2, work)
+
+
+def test_loaders_that_differ_between_the_ranks_are_split_as_in_lightning():
+    class Prefetching(DataLoader):
+        def __iter__(self):
+            with ThreadPoolExecutor(1) as thread:
+                yield from thread.submit(list, super().__iter__()).result()
+
+    class Restless(BatchSampler):
+        def __iter__(self):
+            return super().__iter__()
+
+        def __len__(self):
+            return super().__len__() + next(counts) % 2
+
+    def work():
+        rows = dataset(ROWS)
+        own_rows = data.WeightedRandomSampler((torch.arange(ROWS) % 2 == rank()).float(), ROWS)
+        assert {row % 2 for step in in_trainer(DataLoader(rows, 3, sampler=own_rows)) for row in step} == {rank()}
+        differing = [
+            DataLoader(rows, 3, shuffle=True, num_workers=rank()),
+            Prefetching(rows, 3, shuffle=True),
+            DataLoader(rows, batch_sampler=Restless(data.RandomSampler(rows), 3, False)),
+        ]
+        return [in_trainer(loader, max_epochs=1) for loader in differing]
+
+    counts = itertools.count()
+    for steps in zip(*run_ranks(2, work), strict=True):
+        assert sorted(itertools.chain(*joined(steps))) == list(range(ROWS))
+
+
+def test_a_batch_sampler_keeps_its_methods_and_may_reuse_its_list():
+    class Reusing(data.Sampler):
+        shift = 0
+
+        def __iter__(self):
+            batch = []
+            for start in range(0, ROWS, 3):
+                batch[:] = [(row + self.shift) % ROWS for row in range(start, start + 3)]
+                yield batch
+
+        def __len__(self):
+            return ROWS // 3
+
+        def set_epoch(self, epoch):
+            self.shift = epoch
+
+    class Steering(Recording):
+        def on_train_epoch_end(self):
+            loader = self.trainer.train_dataloader
+            loader.batch_sampler.set_epoch(loader.batch_sampler.shift + 1)
+            assert b"lockstep" not in pickle.dumps(DataLoader(range(1), sampler=self.trainer.val_dataloaders.sampler))
+
+    def work():
+        task = Steering()
+        trainer = make_trainer("ddp", max_epochs=2)
+        trainer.fit(task, DataLoader(dataset(ROWS), batch_sampler=Reusing()), loaders()["subset"])
+        return [step[0] for step in task.seen]
+
+    assert run_ranks(2, work) == [[0, 6, 12, 18, 1, 7, 13, 19], [3, 9, 15, 21, 4, 10, 16, 22]]
+
+
+def test_buckets_in_another_order_on_each_rank_are_no_split_by_rank(monkeypatch):
+    monkeypatch.setattr("lightning_lockstep.numerics.loaders._PROBED_ITEMS", 12)
+
+    def work():
+        buckets = torch.arange(ROWS).roll(12 * rank()).view(-1, 3).tolist()
+        return in_trainer(DataLoader(dataset(ROWS), batch_sampler=buckets), max_epochs=1)
+
+    assert sorted(itertools.chain(*joined(run_ranks(2, work)))) == list(range(ROWS))
+
+
+def test_drop_last_leaves_the_batches_that_the_trainers_arguments_need():
+    def work():
+        loader = DataLoader(dataset(39), 4, shuffle=True, drop_last=True)
+        return [len(in_trainer(loader, max_epochs=1, **each)) for each in ({}, {"limit_train_batches": 0.2})]
+
+    assert run_ranks(2, work) == [[4, 1]] * 2
+
+
+def test_a_shuffled_loader_after_an_uneven_stream():
+    class Stream(data.IterableDataset):
+        def __iter__(self):
+            return iter(list(zip(*dataset(5 - 2 * rank()).tensors, strict=True)))
+
+    class Counting(Recording):
+        def validation_step(self, batch, batch_idx, dataloader_idx):
+            self.seen += batch[2].tolist() * dataloader_idx
+
+    def work():
+        make_trainer("ddp").validate(task := Counting(), [DataLoader(Stream()), loaders()["shuffle"]], verbose=False)
+        return task.seen
+
+    assert sorted(itertools.chain(*run_ranks(2, work))) == list(range(ROWS))

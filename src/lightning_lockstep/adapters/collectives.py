@@ -64,6 +64,11 @@ def all_reduce(run: Run, tensor: Any, group: Any, reduce_op: Any, stock: Callabl
         return stock(tensor, group, reduce_op)
     name = reduce_op.lower() if isinstance(reduce_op, str) else getattr(reduce_op, "name", str(reduce_op)).lower()
     op = _REDUCTIONS.get(None if reduce_op is None else name)
+    if run.context.job.shares is not Shares.EVEN and tensor.ndim and not tensor.is_sparse:
+        padded = padded_alike(run.context, "all_reduce", tensor)
+        with run.context.job.showing(Shares.EVEN):
+            reduced = all_reduce(run, padded, group, reduce_op, stock)
+        return reduced[tuple(map(slice, tensor.shape))]
     run.context.announce(f"all_reduce ({op or name}) of {_describe(tensor)}", _SHAPE_ADVICE)
     if op is None or tensor.is_sparse:
         return stock(tensor, group, reduce_op)

@@ -19,7 +19,14 @@ from lightning_lockstep.adapters.fabric_checkpoints import FabricCheckpoints
 from lightning_lockstep.adapters.lightning_compat import setup as lightning_setup
 from lightning_lockstep.adapters.lightning_compat.contract import Namespace
 from lightning_lockstep.adapters.lightning_compat.samplers import split_fabrics_loaders
-from lightning_lockstep.adapters.modules import Parallel, no_sync, parallel_parts, sync_left_over_gradients, unwrap
+from lightning_lockstep.adapters.modules import (
+    Parallel,
+    no_sync,
+    parallel_parts,
+    sharing_muons_work,
+    sync_left_over_gradients,
+    unwrap,
+)
 from lightning_lockstep.adapters.processes import prepare_launch
 from lightning_lockstep.adapters.run import Run
 from lightning_lockstep.adapters.sharded import (
@@ -34,8 +41,9 @@ from lightning_lockstep.checkpoint.state.loaders import ResumableLoader, is_stat
 from lightning_lockstep.checkpoint.state.modules import load_module_state, module_state, whole_state
 from lightning_lockstep.comm import CommStats
 from lightning_lockstep.comm.backend import choose_backend
-from lightning_lockstep.sharding.model import sharded_models
-from lightning_lockstep.sharding.optimizers import adopt_optimizer, clip_grad_norm_, clip_grad_value_
+from lightning_lockstep.sharding.clipping import clip_grad_norm_, clip_grad_value_
+from lightning_lockstep.sharding.model import ShardedModel, sharded_models
+from lightning_lockstep.sharding.optimizers import adopt_optimizer
 
 if TYPE_CHECKING:
     from lightning.fabric.strategies.ddp import DDPStrategy as _Lightning
@@ -99,6 +107,7 @@ class FabricStrategy(_Lightning):
 
     def setup_environment(self) -> None:
         context = self._run.start(self, super().setup_environment)
+        self._run.undo_reseeding()
         if context.safeguards.keep_order and (fabric := lightning_setup.calling_fabric(self)) is not None:
             split_fabrics_loaders(fabric, context, self._run.patches)
 
@@ -121,7 +130,11 @@ class FabricStrategy(_Lightning):
         return output
 
     def _sync_gradients(self, optimizer: Optimizer) -> None:
-        sync_left_over_gradients(filter(None, (part() for part in self._parts)), optimizer, only_its_own=True)
+        sync_left_over_gradients(self._live_parts(), optimizer, only_its_own=True)
+
+    def _live_parts(self) -> list[Parallel]:
+        parts = (reference() for reference in self._parts)
+        return [part for part in parts if part is not None and not (isinstance(part, ShardedModel) and part.has_ended)]
 
     def _parameters_to_clip(self, optimizer: Optimizer) -> list[Tensor]:
         self._sync_gradients(optimizer)
@@ -206,7 +219,8 @@ class FabricDDP(FabricStrategy):
             cls.setup_module = setup_module  # type: ignore[assignment, method-assign]
 
     def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
-        output = super().optimizer_step(optimizer, **kwargs)
+        with sharing_muons_work(self._live_parts(), optimizer):
+            output = super().optimizer_step(optimizer, **kwargs)
         replicated.torch_hook_of(self).after_optimizer_step(optimizer, self._run.context)
         return output
 

@@ -6,10 +6,13 @@ from collections.abc import Iterable, Iterator
 
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim import Optimizer
+from torch.optim import Muon, Optimizer
 
 from lightning_lockstep import torch_compat
 from lightning_lockstep.compression import Compressor
+from lightning_lockstep.optim import muon
+from lightning_lockstep.optim.combined import parameters_of, parts_of
+from lightning_lockstep.patches import Patches
 from lightning_lockstep.replication.gradients import Averager
 from lightning_lockstep.replication.wrapper import ReplicatedModule
 from lightning_lockstep.sharding.model import ShardedModel, sharded_models
@@ -37,7 +40,7 @@ def compressor_of(module: nn.Module) -> Compressor | None:
 
 def sync_left_over_gradients(parts: Iterable[Parallel], optimizer: Optimizer, only_its_own: bool = False) -> None:
     """Never step on gradients that only this rank has."""
-    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    parameters = parameters_of(optimizer)
     for part in parts:
         has_newcomers = part.usage.adopt_newcomers(parameters, part.context)
         unsynced = set(map(id, part.unsynced_parameters()))
@@ -58,4 +61,17 @@ def no_sync(module: nn.Module) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for part in parts:
             stack.enter_context(part.no_sync())
+        yield
+
+
+@contextlib.contextmanager
+def sharing_muons_work(parts: Iterable[Parallel], optimizer: Optimizer) -> Iterator[None]:
+    """Among replicas that are sure to have the same gradients, which a hook such as local SGD's does not promise."""
+    with Patches() as patches:
+        if muons := [part for part in parts_of(optimizer) if isinstance(part, Muon)]:
+            wrappers = [part for part in parts if isinstance(part, ReplicatedModule) and not part.has_users_hook]
+            everywhere = (part for part in wrappers if part.process_group.size() == part.context.world.size > 1)
+            replicated = {id(parameter) for part in everywhere for parameter in part.usage.whole.values()}
+            for each in muons if replicated else ():
+                muon.share_work(each, patches, replicated)
         yield

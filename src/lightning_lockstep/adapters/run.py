@@ -49,7 +49,7 @@ class Run:
     started: ParallelContext | None = field(default=None, repr=False)
     # The job is ending, and rank 0 saves without the others.
     is_alone: bool = False
-    random_state: dict[str, Any] | None = field(default=None, repr=False)
+    reseeding: seeds.Reseeding | None = field(default=None, repr=False)
     # They are undone when the run ends.
     patches: Patches = field(default_factory=Patches, repr=False)
 
@@ -66,7 +66,7 @@ class Run:
             self.started = None
         return not self.is_alone and (self.started or ParallelContext.existing()) is not None
 
-    def start(self, strategy: Strategy, make_process_group: Callable[[], None], trains: bool = True) -> ParallelContext:
+    def start(self, strategy: Strategy, make_process_group: Callable[[], None]) -> ParallelContext:
         settings, safeguards = self.settings, self.settings.safeguards
         self.patches.close()
         if safeguards.watch_ranks:
@@ -76,8 +76,7 @@ class Run:
         self._check_backend(strategy)
         wait_for_saves()
         share_cores(strategy.num_processes)
-        if trains or self.random_state is None:  # a `setup` hook must split the data for `test` as it did for `fit`
-            self.random_state = seeds.state_before_reseeding()
+        self.reseeding = reseeding = seeds.Reseeding()
         with Patches() as patches, ending_with_launcher(safeguards.watch_ranks):
             if store_outlives_ranks():
                 patches.wrap(dist, "init_process_group", _init_with_fresh_store)
@@ -89,8 +88,13 @@ class Run:
             safeguards.warn_after if safeguards.watch_ranks else None, safeguards.match_calls
         )
         context.try_device()
-        seeds.go_on_from(self.random_state, context)
+        reseeding.has_happened()
         return context
+
+    def undo_reseeding(self) -> None:
+        reseeding, self.reseeding = self.reseeding, None
+        if reseeding is not None and self.settings.safeguards.keep_order:
+            reseeding.undo(self.context)
 
     def report(self, exception: BaseException) -> None:
         if self.started is not None:

@@ -68,8 +68,7 @@ class TrainerStrategy(_Lightning):
         return self.lightning_module
 
     def setup_environment(self) -> None:
-        trains = self.lightning_module is None or self._module.trainer.state.fn == "fit"
-        context, on = self._run.start(self, super().setup_environment, trains), self._run.settings.safeguards
+        context, on = self._run.start(self, super().setup_environment), self._run.settings.safeguards
         self._installed = installed = Patches()
         if self.lightning_module is None:
             return
@@ -156,6 +155,8 @@ class TrainerStrategy(_Lightning):
 
     def barrier(self, name: str | None = None, *args: Any, **kwargs: Any) -> None:
         collectives.barrier(self._run, name, super().barrier)
+        if name == "post_setup":  # Lightning's, after the `setup` hooks
+            self._run.undo_reseeding()
 
     def broadcast(self, obj: Any, src: int = 0) -> Any:
         return collectives.broadcast(self._run, obj, src)

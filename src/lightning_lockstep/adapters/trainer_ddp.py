@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 
 from lightning_lockstep.adapters import replicated
 from lightning_lockstep.adapters.lightning_compat import setup as lightning_setup
+from lightning_lockstep.adapters.modules import sharing_muons_work
 from lightning_lockstep.adapters.trainer import TrainerStrategy
 from lightning_lockstep.replication.batchnorm import disable_cpu_sync_batchnorm
 from lightning_lockstep.replication.wrapper import ReplicatedModule
@@ -54,7 +55,8 @@ class TrainerDDP(TrainerStrategy):
             self.model.before_backward(closure_loss)
 
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
-        output = super().optimizer_step(optimizer, closure, model, **kwargs)
+        with sharing_muons_work(self._parts, optimizer):
+            output = super().optimizer_step(optimizer, closure, model, **kwargs)
         self._torch_hook.after_optimizer_step(optimizer, self._run.context)
         return output
 

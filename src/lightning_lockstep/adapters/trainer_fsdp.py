@@ -24,8 +24,9 @@ from lightning_lockstep.adapters.sharded import (
 )
 from lightning_lockstep.adapters.trainer import TrainerStrategy
 from lightning_lockstep.patches import Patches
-from lightning_lockstep.sharding.model import sharded_models, sharded_modules
-from lightning_lockstep.sharding.optimizers import adopt_optimizer, clip_grad_norm_, clip_grad_value_
+from lightning_lockstep.sharding.clipping import clip_grad_norm_, clip_grad_value_
+from lightning_lockstep.sharding.model import ShardedModel, sharded_models, sharded_modules
+from lightning_lockstep.sharding.optimizers import adopt_optimizer
 from lightning_lockstep.sharding.tensors.layout import gather_whole
 
 if TYPE_CHECKING:
@@ -131,6 +132,11 @@ class TrainerFSDP(TrainerStrategy):
             yield
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        if any(isinstance(part, ShardedModel) and part.has_ended for part in self._parts):
+            raise RuntimeError(
+                "The model was unsharded while it trains, so each rank would now train a model of its own. Call "
+                "lockstep.unshard when training is over, and use summon_full_params until then."
+            )
         if not self._module.automatic_optimization:
             # The step runs backward passes and optimizers itself, which cannot happen inside the root's forward pass.
             return super().training_step(*args, **kwargs)

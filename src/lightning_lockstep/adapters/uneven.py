@@ -67,7 +67,8 @@ def padded_alike(context: ParallelContext, call: str, tensor: Tensor) -> Tensor:
             "padded gather",
             f"{call} was given tensors of the shapes {' and '.join(str(tuple(s)) for s in dict.fromkeys(shapes))}, "
             "because an evaluation set does not divide among the ranks. The smaller ones are padded, as in Lightning, "
-            "so a few rows count twice. lockstep.all_gather_uneven(tensor) joins them exactly.",
+            "so a few rows count twice. lockstep.all_gather_uneven(tensor) joins them exactly. If your code finds its "
+            "own rows at rank * len(tensor), pass Safeguards(exact_evaluation=False).",
         )
     largest = tuple(map(max, zip(*shapes, strict=True)))
     if tensor.shape != largest and not tensor.numel():

@@ -45,6 +45,11 @@ class Channel(CpuTransport):
         self.all_gather(table.view(-1), mine)
         reduce_parts(output, table[:, start : start + len(output)].unbind(), op)
 
+    def all_to_all(self, output: Tensor, input: Tensor, receives: list[int], sends: list[int]) -> None:
+        """Here too every rank gets all the data."""
+        notes = self.exchange(marshal.dumps([bytes(bytes_of(piece)) for piece in input.split(sends)]))
+        bytes_of(output)[:] = b"".join(marshal.loads(note)[self.rank] for note in notes)
+
     def abort(self) -> None:
         for connection in self._sockets.values():
             with contextlib.suppress(OSError):

@@ -80,6 +80,14 @@ class Group:
         else:
             _flat(output).copy_(_flat(input))
 
+    def all_to_all(self, input: Tensor, sends: list[int], receives: list[int]) -> Tensor:
+        """Send rank r the next `sends[r]` elements of `input`. Returns the `receives[r]` that each rank r sent here."""
+        if self.transport is None:
+            return _flat(input)
+        output, sent = input.new_empty(sum(receives)), (sum(sends) - sends[self.rank]) * input.itemsize
+        self._run("all_to_all", sent, self.transport.all_to_all, output, _flat(input), receives, sends)
+        return output
+
     def all_gather_each(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
         """One all-gather of many flat tensors, each into its own output. Only where the group `shares_memory`."""
         assert isinstance(self.transport, SharedMemory)

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 _OPS = {"sum": dist.ReduceOp.SUM, "mean": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
 _DRAIN_SECONDS = 3.0
 # Bound now, because the names in `dist` may be patched. torch 2.13 renamed the last two.
-_all_reduce, _broadcast = dist.all_reduce, dist.broadcast
+_all_reduce, _broadcast, _all_to_all = dist.all_reduce, dist.broadcast, dist.all_to_all_single
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 _reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
@@ -41,6 +41,9 @@ class Native(Transport):
 
     def broadcast(self, tensor: Tensor, source: int) -> None:
         self._call(_broadcast, tensor, group_src=source)
+
+    def all_to_all(self, output: Tensor, input: Tensor, receives: list[int], sends: list[int]) -> None:
+        self._call(_all_to_all, output, input, receives, sends)
 
     def _call(self, collective: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         self.calls += 1

@@ -27,6 +27,7 @@ class CommStats:
     agreement: Counter = field(default_factory=Counter)
     dense_gradient_bytes: int = 0
     compressed_gradient_bytes: int = 0
+    all_to_all: Counter = field(default_factory=Counter)
 
     @property
     def by_kind(self) -> dict[str, Counter]:

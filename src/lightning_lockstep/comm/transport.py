@@ -42,6 +42,9 @@ class Transport(ABC):
     @abstractmethod
     def broadcast(self, tensor: Tensor, source: int) -> None: ...
 
+    @abstractmethod
+    def all_to_all(self, output: Tensor, input: Tensor, receives: list[int], sends: list[int]) -> None: ...
+
 
 class CpuTransport(Transport):
     """All collectives from two moves on one piece a rank. Pieces may differ in length, and may be empty."""

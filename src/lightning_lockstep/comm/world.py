@@ -164,4 +164,4 @@ class World:
         self.health.on_failure(link.abort)
         if per_host == len(ranks):
             return SharedMemory(link)
-        return TwoLevel(SharedMemory(link), Network(gloo, range(link.rank, len(ranks), per_host), ranks))
+        return TwoLevel(SharedMemory(link), Network(gloo, range(link.rank, len(ranks), per_host), ranks), network)

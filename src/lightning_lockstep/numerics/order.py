@@ -11,13 +11,14 @@ import itertools
 import threading
 import warnings
 from collections.abc import Iterable, Iterator, Sized
-from typing import Any
+from typing import Any, cast
 
 from torch.distributed import DistNetworkError
 from torch.utils.data import DistributedSampler
 
 from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.control import bulletin
+from lightning_lockstep.patches import reduced_to
 
 # A chunk has this many indices for each rank, up to a limit for all ranks together.
 _ROWS, _ALL_ROWS, _ROWS_A_BATCH = 2**14, 2**22, 16
@@ -37,18 +38,22 @@ class Share(DistributedSampler[Any]):
         self.dataset, self.source_sampler, self.drop_last = dataset, source, drop_last
         self.num_replicas, self.rank, self.epoch = context.world.size, context.world.rank, 0
         self.seed, self.shuffle, self.of_batches = 0, False, of_batches
-        # Lightning's own sampler, which a run from a checkpoint of version 0.1.0 goes on with.
+        # Lightning's own sampler, for passes that cannot be shared and for runs from a checkpoint of version 0.1.0.
         self.stock_sampler: DistributedSampler[Any] | None = None
         self.follows_stock = False
-        # Each rank takes its items from the order that it drew itself.
+        # For when rank 0 may come to a pass too late for the others.
         self.draws_alone = False
-        self._context: ParallelContext | None = context
-        self._world, self._number = context.world, next(context.job.loader_numbers)
-        self._last_pass: tuple[int | None, int] = (None, 0)
+        self._context, self._world, self._number = context, context.world, next(context.job.loader_numbers)
+        self._last_pass = (-1, 0)
         self._unread: str | None = None
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_context": None, "_world": None, "draws_alone": True}
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name in ("state_dict", "load_state_dict"):  # its state is ahead of the loader's
+            raise AttributeError(name)
+        return getattr(self.source_sampler, name)
+
+    def __reduce__(self) -> Any:
+        return reduced_to(self.stock_sampler or self.source_sampler)
 
     @property
     def num_samples(self) -> int:  # type: ignore[override]
@@ -63,14 +68,12 @@ class Share(DistributedSampler[Any]):
         """It reaches the sampler that Lightning would call in one process."""
         self.epoch = epoch
         inner = getattr(self.source_sampler, "sampler", None) if self.of_batches else self.source_sampler
-        inner = self.stock_sampler if self.follows_stock else inner
-        if callable(set_epoch := getattr(inner, "set_epoch", None)):
-            set_epoch(epoch)
+        for sampler in (inner, self.stock_sampler):
+            if callable(set_epoch := getattr(sampler, "set_epoch", None)):
+                set_epoch(epoch)
 
     def follow_stock(self) -> None:
-        if self.stock_sampler is not None:
-            self.follows_stock = True
-            self.stock_sampler.set_epoch(self.epoch)
+        self.follows_stock = True
 
     def __iter__(self) -> Iterator[Any]:
         if self.follows_stock and self.stock_sampler is not None:
@@ -79,8 +82,10 @@ class Share(DistributedSampler[Any]):
         return self._deal(iter(self.source_sampler) if self.of_batches else self.source_sampler)
 
     def _deal(self, source: Iterable[Any]) -> Iterator[Any]:
-        topic, items = self._name_pass(), iter(source)
-        chunks = self._chunks(items)
+        if (topic := self._name_pass()) is None and self.stock_sampler is not None:
+            yield from itertools.islice(self.stock_sampler, self.num_samples)
+            return
+        chunks = self._chunks(items := iter(source))
         if topic is None:
             for chunk in chunks:
                 yield from chunk[self.rank :: self.num_replicas]
@@ -99,7 +104,6 @@ class Share(DistributedSampler[Any]):
             mine = shares[0]
 
     def _follow(self, topic: str, chunks: Iterator[list[Any]]) -> Iterator[Any]:
-        assert self._context is not None
         padded = itertools.chain(chunks, itertools.repeat([]))
         for index, (own, _) in enumerate(itertools.pairwise(padded)):
             try:
@@ -120,7 +124,8 @@ class Share(DistributedSampler[Any]):
         size = ranks * max(1, min(_ROWS, _ALL_ROWS // ranks) // (_ROWS_A_BATCH if self.of_batches else 1))
         limited = itertools.islice(items, None if length_of(self.source_sampler) is None else self.total_size)
         first: list[Any] = []
-        while chunk := list(itertools.islice(limited, size)):
+        # A batch sampler may fill one list again and again.
+        while chunk := [item.copy() if type(item) is list else item for item in itertools.islice(limited, size)]:
             first = first or chunk[:ranks]
             if self.drop_last:
                 del chunk[len(chunk) - len(chunk) % ranks :]
@@ -131,12 +136,35 @@ class Share(DistributedSampler[Any]):
     def _name_pass(self) -> str | None:
         """None if there is nobody to share it with, as when the run is over."""
         context = self._context
-        if self.draws_alone or context is None or context.world is not self._world or not context.job.is_running:
+        if self.draws_alone or context.world is not self._world or not context.job.is_running:
             return None
-        # To another thread, sync points come at any time.
-        stretch = context.control.stretches if threading.current_thread() is threading.main_thread() else None
+        if threading.current_thread() is not threading.main_thread():  # to it, sync points come at any time
+            return None
+        stretch = context.control.stretches
         self._last_pass = (stretch, self._last_pass[1] + 1 if self._last_pass[0] == stretch else 0)
         return f"order/{self._number}/{self._last_pass}"
+
+
+class DealtBatches:
+    """The user's batch sampler, to all but the loader that goes through it."""
+
+    def __init__(self, batch_sampler: Any, share: DistributedSampler[Any]) -> None:
+        vars(self).update(_batch_sampler=batch_sampler, _share=share)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(cast(Share, self._share))
+
+    def __len__(self) -> int:
+        return len(self._share)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._share if name.endswith("state_dict") else self._batch_sampler, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._batch_sampler, name, value)
+
+    def __reduce__(self) -> Any:
+        return reduced_to(self._batch_sampler)
 
 
 def length_of(source: object) -> int | None:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from lightning_lockstep import torch_compat
 from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.replication.state import broadcast_tensors
 from lightning_lockstep.sharding.tensors.layout import gather_whole, own_part
@@ -54,8 +55,13 @@ def summon_full_params(
 
 def apply_to_whole(module: nn.Module, fn: Callable[[nn.Module], None]) -> nn.Module:
     """`module.apply`, with one unit whole at a time. Rank 0's results count, as ranks may be seeded differently."""
+    kind = type(module)
     with whole_own_parameters(module):
-        return type(module).apply(module, fn)
+        module.__class__ = torch_compat.original_class(module)  # an initialiser may test `type(layer) is Block`
+        try:
+            return kind.apply(module, fn)
+        finally:
+            module.__class__ = kind
 
 
 def whole_own_parameters(module: nn.Module) -> contextlib.AbstractContextManager[None]:

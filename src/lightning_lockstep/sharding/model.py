@@ -6,7 +6,6 @@ from typing import cast
 
 import torch
 from torch import nn
-from torch.distributed.fsdp import FSDPModule
 
 from lightning_lockstep import torch_compat
 from lightning_lockstep.context import ParallelContext
@@ -22,6 +21,7 @@ from lightning_lockstep.sharding.unit import UNITS_ADVICE, Backward, Unit, unit_
 
 class ShardedModel:
     usage: Usage
+    has_ended = False
 
     def __init__(
         self, root: nn.Module, options: ShardingOptions, precision: Precision, context: ParallelContext
@@ -138,6 +138,15 @@ class ShardedModel:
             if not unit.is_running:
                 unit.free_gathered()
 
+    def end(self) -> None:
+        """It is about to be unsharded."""
+        if self.unsynced_parameters():
+            self.sync_gradients()
+        self.forget_pass()
+        self.usage.close()
+        self.context.control.sharded.discard(self)
+        self.has_ended = True
+
     def forget_pass(self) -> None:
         """The last forward pass will get no backward pass."""
         self._last_entered, self.backward = None, Backward()
@@ -180,9 +189,9 @@ class ShardedModel:
 
 
 def _set_sync(unit: Unit, reduce: bool, all_reduce: bool, reshard: bool) -> None:
-    unit.module.set_requires_gradient_sync(reduce, recurse=False)
-    unit.module.set_requires_all_reduce(all_reduce, recurse=False)
-    unit.module.set_reshard_after_backward(reshard, recurse=False)
+    unit.fsdp.controls.set_requires_gradient_sync(reduce, recurse=False)
+    unit.fsdp.controls.set_requires_all_reduce(all_reduce, recurse=False)
+    unit.fsdp.controls.set_reshard_after_backward(reshard, recurse=False)
 
 
 def sharded_models(module: nn.Module) -> list[ShardedModel]:
@@ -192,7 +201,7 @@ def sharded_models(module: nn.Module) -> list[ShardedModel]:
 
 def sharded_modules(module: nn.Module, root_only: bool = False) -> list[nn.Module]:
     """The modules in `module` that are sharded as units, parents first. `root_only` gives the outermost ones."""
-    units: list[nn.Module] = [inner for inner in module.modules() if isinstance(inner, FSDPModule)]
+    units = list(filter(torch_compat.is_fully_sharded, module.modules()))
     if not root_only:
         return units
     nested = {inner for unit in units for inner in unit.modules() if inner is not unit}

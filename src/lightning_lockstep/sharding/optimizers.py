@@ -1,21 +1,23 @@
-"""Optimizers and gradient clipping on shards."""
+"""Optimizers on shards."""
 
 import contextlib
 import functools
 import types
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
 from torch import Tensor, optim
 from torch.distributed.tensor import DTensor
 
 from lightning_lockstep import torch_compat
-from lightning_lockstep.context import ParallelContext
+from lightning_lockstep.optim import muon
+from lightning_lockstep.optim.combined import CombinedOptimizer, parameters_of
+from lightning_lockstep.patches import Patches
 from lightning_lockstep.sharding.setup.replacements import replacement_of
+from lightning_lockstep.sharding.stall import StallCheck
 from lightning_lockstep.sharding.tensors.layout import like, own_part
-from lightning_lockstep.sharding.tensors.sharded import service_of
+from lightning_lockstep.sharding.tensors.sharded import service_of, whole_on_cpu
 from lightning_lockstep.torch_compat import local_tensor
 
 # These treat every value on its own, so they need not know that they see a shard. A subclass may not.
@@ -28,6 +30,10 @@ _ADOPTED, _STEPPING = "_lockstep_adopted", "_lockstep_stepping"
 
 def adopt_optimizer(optimizer: optim.Optimizer) -> None:
     """Point an optimizer, and its state, at the sharded parameters. It leaves any other optimizer as it is."""
+    if isinstance(optimizer, CombinedOptimizer):
+        for part in optimizer.optimizers:
+            adopt_optimizer(part)
+        return
     is_sharded = False
     for group in optimizer.param_groups:
         for index, old in enumerate(group["params"]):
@@ -41,17 +47,18 @@ def adopt_optimizer(optimizer: optim.Optimizer) -> None:
         raise ValueError(
             f"{type(optimizer).__name__} cannot work on sharded parameters. Use another optimizer, or strategy='ddp'."
         )
-    vars(optimizer)[_ADOPTED] = True
+    vars(optimizer)[_ADOPTED] = StallCheck()
     for parameter, state in optimizer.state.items():  # Lightning moves the state of offloaded shards to the GPU
         for key, value in state.items():
             if isinstance(value, DTensor) and value.device != parameter.device:
                 state[key] = like(value, local_tensor(value).to(parameter.device))
     if type(optimizer) in _ELEMENTWISE:
         _step_on_shards(optimizer)
+    muon.share_work(optimizer, Patches())
 
 
 def _state_for(parameter: Tensor, key: str, value: Any) -> Any:
-    if not isinstance(value, Tensor) or key == "step":
+    if not isinstance(value, Tensor) or isinstance(value, DTensor) or key == "step":
         return value
     if value.is_meta:
         raise ValueError(f"The optimizer's {key!r} was built on the meta device. Build the optimizer after set-up.")
@@ -60,13 +67,30 @@ def _state_for(parameter: Tensor, key: str, value: Any) -> Any:
     return value.to(parameter.device)
 
 
+def follow_unsharded(optimizer: optim.Optimizer) -> None:
+    """Point an optimizer at whole parameters again. Its state stays sharded unless it takes another step."""
+
+    def gather_state(optimizer: optim.Optimizer, args: Any, kwargs: Any) -> None:
+        for parameter in parameters_of(optimizer):
+            state = optimizer.state.get(parameter, {})
+            for key, value in state.items() if not isinstance(parameter, DTensor) else ():
+                if isinstance(value, DTensor):
+                    state[key] = whole_on_cpu(value).to(parameter.device)
+
+    before = list(map(id, parameters_of(optimizer)))
+    adopt_optimizer(optimizer)
+    if before != list(map(id, parameters_of(optimizer))):
+        optimizer.register_step_pre_hook(gather_state)
+
+
 def before_step(optimizer: optim.Optimizer, args: Any, kwargs: Any) -> None:
     adopt_optimizer(optimizer)
     if _ADOPTED not in vars(optimizer):
         return
     # When the step ends, the groups may still hold plain shards, which know no model.
-    services = (service_of(parameter) for group in optimizer.param_groups for parameter in group["params"])
+    services = map(service_of, parameters_of(optimizer))
     vars(optimizer)[_STEPPING] = {service.unit.model for service in services if service is not None}
+    vars(optimizer)[_ADOPTED].before_step(optimizer)
     # torch's fused steps copy their scalars to the parameters' device without waiting, and a CPU reads them too early.
     fused = [group for group in optimizer.param_groups if group.get("fused")]
     if offloaded := [group for group in fused if any(parameter.is_cpu for parameter in group["params"])]:
@@ -81,6 +105,8 @@ def after_step(optimizer: optim.Optimizer, args: Any, kwargs: Any) -> None:
     for model in vars(optimizer).pop(_STEPPING, ()):
         model.context.job.note_edit()
         model.free_gathered()
+    if _ADOPTED in vars(optimizer):
+        vars(optimizer)[_ADOPTED].after_step(optimizer)
 
 
 def _step_on_shards(optimizer: optim.Optimizer) -> None:
@@ -137,56 +163,3 @@ def _plain_shards(optimizer: optim.Optimizer) -> Iterator[None]:
                     real[key] = like(parameter, value) if is_shard else value
             if not real:  # plain SGD keeps no state
                 del real_state[parameter]
-
-
-@torch.no_grad()
-def clip_grad_norm_(
-    context: ParallelContext,
-    parameters: Iterable[Tensor],
-    max_norm: float,
-    norm_type: float = 2.0,
-    error_if_nonfinite: bool = False,
-) -> Tensor:
-    """torch's function for any mixture of sharded and whole parameters, with one small collective a mesh."""
-    norm_type = float(norm_type)
-    by_mesh: defaultdict[Any, list[Tensor]] = defaultdict(list)
-    with torch_compat.without_subclass_hooks():
-        for gradient in (parameter.grad for parameter in parameters if parameter.grad is not None):
-            layout = (gradient.device_mesh, gradient.placements) if isinstance(gradient, DTensor) else (None, ())
-            by_mesh[(*layout, gradient.device)].append(local_tensor(gradient))
-    context.control.announce("clipping gradients")
-    if not by_mesh:
-        return torch.tensor(0.0)
-    norms = [_norm(context, shards, norm_type, *layout) for layout, shards in by_mesh.items()]
-    total: Tensor = torch.linalg.vector_norm(torch.stack([norm.to(norms[0].device) for norm in norms]), norm_type)
-    if error_if_nonfinite and not total.isfinite():
-        raise RuntimeError(
-            f"The total norm of order {norm_type} of the gradients is non-finite, so it cannot be clipped. "
-            "To scale the gradients by it anyway, pass error_if_nonfinite=False."
-        )
-    factor = (max_norm / (total + 1e-6)).clamp(max=1.0)
-    for (_, _, device), shards in by_mesh.items():
-        torch_compat.scale_(shards, factor.to(device))
-    return total
-
-
-def _norm(
-    context: ParallelContext, shards: list[Tensor], order: float, mesh: Any, placements: Any, device: torch.device
-) -> Tensor:
-    dtype = functools.reduce(torch.promote_types, (shard.dtype.to_real() for shard in shards), torch.float32)
-    filled = [shard for shard in shards if shard.numel()] or [torch.zeros(1, dtype=dtype, device=device)]
-    norm: Tensor = torch.linalg.vector_norm(torch.stack(list(torch_compat.norms(filled, order))).to(dtype), order)
-    for dim, placement in enumerate(placements):
-        if not placement.is_replicate():
-            group = context.group(device, mesh.get_group(dim))
-            everyones = norm.new_empty(group.size)
-            group.all_gather(everyones, norm)
-            norm = torch.linalg.vector_norm(everyones, order)
-    return norm
-
-
-@torch.no_grad()
-def clip_grad_value_(parameters: Iterable[Tensor], limit: float) -> None:
-    for parameter in parameters:
-        if parameter.grad is not None:
-            local_tensor(parameter.grad).clamp_(-limit, limit)

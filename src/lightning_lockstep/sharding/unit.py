@@ -29,7 +29,6 @@ from typing import Any, NamedTuple, Protocol, cast
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
 
 from lightning_lockstep import torch_compat
 from lightning_lockstep.comm import Group
@@ -58,7 +57,7 @@ def unit_of(module: nn.Module) -> "Unit | None":
 def outside_inner_units(module: nn.Module) -> Iterator[nn.Module]:
     yield module
     for child in module.children():
-        if not isinstance(child, FSDPModule):
+        if not torch_compat.is_fully_sharded(child):
             yield from outside_inner_units(child)
 
 
@@ -104,7 +103,7 @@ class Unit:
     model: Model
 
     def __init__(self, module: nn.Module) -> None:
-        self.module = cast(Any, module)
+        self.module = module
         self.fsdp = torch_compat.FsdpUnit(module)
         self.label, self.number = "", -1
         self.services: list[ParameterService] = []
@@ -144,13 +143,13 @@ class Unit:
         self._replay: Callable[[], None] | None = None
         if not self.services:
             return
-        self.module.set_custom_all_gather(self._all_gather)
+        self.fsdp.controls.set_custom_all_gather(self._all_gather)
         shapes = [torch_compat.local_tensor(parameter).shape for parameter in self.fsdp.parameters]
         self._layout = list(zip(self._names, shapes, self.fsdp.padded_numels(), strict=True))
-        self.module.set_custom_reduce_scatter(ReduceScatter(model.reducer))
+        self.fsdp.controls.set_custom_reduce_scatter(ReduceScatter(model.reducer))
         self._has_replicas = model.mesh.replicas is not None and self._mesh.size() < model.context.world.size
         if self._has_replicas:
-            self.module.set_all_reduce_hook(model.reducer.all_reduce)
+            self.fsdp.controls.set_all_reduce_hook(model.reducer.all_reduce)
 
     def serve(self) -> None:
         self.model.start()
@@ -188,7 +187,7 @@ class Unit:
                 self._job.note_edit()  # a gather in between has not waited for the last of them
                 self.free_gathered()
             if showed_gathered:
-                self.module.unshard()
+                self.fsdp.controls.unshard()
 
     def drop_unseen_gradients(self) -> None:
         if self.services and self.fsdp.was_ever_gathered:
@@ -223,10 +222,10 @@ class Unit:
         ahead: list[nn.Module] = []
         unit = self.successor
         while unit is not None and len(ahead) < _FORWARD_PREFETCH and torch.is_grad_enabled():
-            ahead.append(unit.module)
+            ahead.append(unit.fsdp.controls)
             unit = unit.successor
         if self.model.prefetches_forward:
-            self.module.set_modules_to_forward_prefetch(ahead)
+            self.fsdp.controls.set_modules_to_forward_prefetch(ahead)
 
     def _check_shards(self) -> None:
         if (index := self.fsdp.replaced_parameter()) is not None:
@@ -332,7 +331,7 @@ class Unit:
             return
         if self._is_second_order:  # see Note [Second-order passes]
             self.fsdp.keep_gathered_after_forward()
-            self.module.set_reshard_after_backward(False, recurse=False)
+            self.fsdp.controls.set_reshard_after_backward(False, recurse=False)
             if not self.model.backward.is_ending:
                 return
         ran = self.fsdp.was_ever_gathered
@@ -356,7 +355,7 @@ class Unit:
             with contextlib.nullcontext() if has_hooks else torch_compat.without_subclass_hooks():
                 reduce()
         if self.is_running:  # a backward pass from inside the forward pass
-            self.module.unshard()
+            self.fsdp.controls.unshard()
         else:
             self._show_shards()
 
@@ -384,7 +383,7 @@ class Unit:
         if not any(wanted):
             return
         if not self.fsdp.was_ever_gathered:  # only another replica ran this unit
-            self.module.unshard()
+            self.fsdp.controls.unshard()
         self.fsdp.prepare_gradients(wanted)
         parameters = list(compress(self.fsdp.parameters, wanted))
         fsdp_reads_result = (

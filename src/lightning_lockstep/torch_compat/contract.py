@@ -22,6 +22,9 @@ TORCH_NAMES = {
     "torch._C._autograd": "_get_current_graph_task_keep_graph _profiler_enabled",
     "torch._ops:OpOverload": "_schema",
     "torch._C._distributed_c10d": "_dump_fr_trace",
+    "torch.optim._muon": "_adjust_lr _zeropower_via_newtonschulz",
+    "torch.optim:Muon": "_init_group",
+    "torch.distributed._composable_state": "_get_module_state _module_state_mapping",
     "torch:Tensor": "_backward_hooks _is_view _post_accumulate_grad_hooks _version",
     "torch.nn:Module": "_apply _buffers _forward_hooks _forward_hooks_always_called _forward_hooks_with_kwargs "
     "_forward_pre_hooks _forward_pre_hooks_with_kwargs _load_state_dict_post_hooks _load_state_dict_pre_hooks "

@@ -11,11 +11,15 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp.wrap import _Policy
 from torch.distributed.tensor import DTensor, Placement
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+from torch.optim import _muon
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
 InstanceNorm = nn.modules.instancenorm._InstanceNorm
 UNSCALE_GRADIENTS = torch._amp_foreach_non_finite_check_and_unscale_
 COPY_EACH = torch._foreach_copy_
+orthogonalise, adjusted_muon_rate = _muon._zeropower_via_newtonschulz, _muon._adjust_lr
+# Muon's step calls it for each group, to list the parameters that it then updates, their gradients and their momenta.
+MUON_LISTS_GROUP = "_init_group"
 ZEROING = (Tensor.zero_, torch.zero_, torch._foreach_zero_)
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -138,7 +142,13 @@ def has_forward_hooks(module: nn.Module) -> bool:
 
 
 def write_count(tensor: Tensor) -> int:
-    return tensor._version
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def converted_attributes(attributes: dict[str, Any], convert: Callable[[Any], Any]) -> dict[str, Any]:
+    """A copy of a module's `__dict__`, with each attribute and buffer converted."""
+    buffers = {name: convert(buffer) for name, buffer in attributes["_buffers"].items()}
+    return {name: convert(value) for name, value in attributes.items()} | {"_buffers": buffers}
 
 
 def hide_fsdp_from_generate(module: nn.Module) -> None:

@@ -5,13 +5,15 @@ import functools
 import inspect
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.distributed._composable.contract import REGISTRY_KEY, STATE_KEY
+from torch.distributed._composable_state import _get_module_state, _module_state_mapping
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
+from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 from torch.distributed.tensor import Shard
 from torch.nn.modules.module import _WrappedHook
 
@@ -53,13 +55,31 @@ class SpareMemory:
                 by_size[tensor.nbytes].pop()._swap_data_ptr_(tensor.untyped_storage())
 
 
+def is_fully_sharded(module: nn.Module) -> bool:
+    """Whether `fully_shard` was applied to it. Its class does not tell, as we may have given it its own back."""
+    return isinstance(_get_module_state(module), FSDPState)
+
+
+def forget_fully_sharded(module: nn.Module) -> None:
+    _module_state_mapping.pop(module, None)
+
+
+class _Controls(FSDPModule):
+    """The methods that `fully_shard` gives a module, whatever its class is now. They cannot recurse."""
+
+    state: Any
+
+    def _get_fsdp_state(self) -> Any:
+        return self.state
+
+
 class FsdpUnit:
     """FSDP2's state of one module that `fully_shard` was applied to."""
 
     def __init__(self, module: nn.Module) -> None:
-        assert isinstance(module, FSDPModule)
-        self._module = module
-        self._state: Any = module._get_fsdp_state()
+        self._state = cast(Any, _get_module_state(module))
+        self.controls: Any = object.__new__(_Controls)
+        self.controls.state = self._state
         self._group: Any = self._state._fsdp_param_group
         self._params: list[Any] = self._group.fsdp_params if self._group else []
 
@@ -153,7 +173,7 @@ class FsdpUnit:
             tensor.register_hook(self._state._pre_backward)
 
     def keep_gathered_after_forward(self) -> None:
-        self._module.set_reshard_after_forward(False, recurse=False)
+        self.controls.set_reshard_after_forward(False, recurse=False)
 
     @property
     def awaits_backward(self) -> bool:

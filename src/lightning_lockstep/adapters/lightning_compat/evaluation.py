@@ -8,6 +8,7 @@ collective.
 """
 
 import contextlib
+import math
 import warnings
 import weakref
 from collections.abc import Callable
@@ -73,7 +74,7 @@ class ExactEvaluation(Safeguard):
             warnings.filterwarnings("ignore", message="Using `DistributedSampler` with the dataloaders")
             loader = prepare(dataloader, shuffle=shuffle, mode=mode)
         if loader is not dataloader:
-            sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
+            sampler = share_of(loader) or getattr(loader.batch_sampler, "sampler", loader.sampler)
             if isinstance(sampler, DistributedSampler) and is_padded(sampler):
                 self._unpadded[loader] = Unpadded(loader, sampler)
         return loader
@@ -88,14 +89,14 @@ class ExactEvaluation(Safeguard):
         if (mine := getattr(loop, counts)) is not before:
             everyones = self.context.control.sync(f"counting the batches of {len(mine)} loaders", mine)
             setattr(loop, counts, [max(column) for column in zip(*everyones, strict=True)])
-            if any(theirs[:-1] != mine[:-1] for theirs in everyones):  # rank 0 may come to a later loader too late
+            if any(theirs[:-1] != mine[:-1] or math.inf in theirs[:-1] for theirs in everyones):
                 for share in filter(None, map(share_of, loop._combined_loader.flattened[1:])):
                     share.draws_alone = True
 
     def _take_turns(self, loop: Any, reset: Callable[[], None]) -> None:
         shares, job = self._shares_of(loop), self.context.job
         for index, share in shares.items():
-            share.limit = loop.max_batches[index]
+            share.limit, share.is_paired = loop.max_batches[index], not loop._is_sequential
         if shares:
             job.shares = Shares.UNEVEN
             self._direct_calls.watch()
@@ -159,9 +160,9 @@ def _warn(context: ParallelContext, counted: list[int], has_run_spare: bool) -> 
         context.warn_once(
             "padded batch",
             f"An evaluation set of {counted[0]} rows does not divide among {context.world.size} ranks, and without "
-            "padding a batch would be too small, or of another size than drop_last promises. So it is padded as in "
-            "Lightning, and a few rows count twice. For exact numbers, choose a batch size of at least 3 without "
-            "drop_last, or evaluate on fewer ranks; join outputs with lockstep.all_gather_uneven.",
+            "padding a batch would be too small, or of another size than drop_last or a CombinedLoader needs. So it is "
+            "padded as in Lightning, and a few rows count twice. For exact numbers, choose a batch size of at least 3 "
+            "without drop_last, or evaluate on fewer ranks; join outputs with lockstep.all_gather_uneven.",
         )
     if has_run_spare:
         context.warn_once(

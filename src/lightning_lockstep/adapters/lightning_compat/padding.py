@@ -13,7 +13,8 @@ from typing import Any
 from torch.utils.data import DataLoader, DistributedSampler
 
 from lightning_lockstep.numerics.loaders import only_groups_in_order
-from lightning_lockstep.numerics.order import Share, length_of
+from lightning_lockstep.numerics.order import DealtBatches, Share, length_of
+from lightning_lockstep.patches import reduced_to
 
 # Code such as `output.squeeze()` or BatchNorm breaks on a single row.
 _SAFE_ROWS = 2
@@ -36,10 +37,14 @@ class Unpadded:
         self.rows = _rows_of(sampler) or 0
         has_padding = sampler.rank + (len(sampler) - 1) * sampler.num_replicas >= self.rows
         self.limit: float = float("inf")
+        # Its batches are paired with those of other loaders, and must keep their size.
+        self.is_paired = False
         # The index of the batch that still has the padding, and whether it has nothing else.
         self.padded_batch: int | None = None
         self.is_spare = False
-        if has_padding and (self._batches is None or self._batches is sampler):  # it deals out whole batches
+        if has_padding and (
+            self._batches is None or isinstance(self._batches, DealtBatches)
+        ):  # it deals out whole batches
             self.padded_batch, self.is_spare = len(sampler) - 1, True
         elif has_padding and only_groups_in_order(self._batches):
             vars(loader)["batch_sampler"] = self  # a loader refuses the assignment
@@ -47,9 +52,10 @@ class Unpadded:
             self.padded_batch = 0
 
     def __getattr__(self, name: str) -> Any:
-        if name == "_batches":  # while unpickling
-            raise AttributeError(name)
         return getattr(self._batches, name)
+
+    def __reduce__(self) -> Any:
+        return reduced_to(self._batches)
 
     def __len__(self) -> int:
         return len(self._batches)  # type: ignore[arg-type]
@@ -62,7 +68,7 @@ class Unpadded:
         if self.padded_batch is not None and self.padded_batch < self.limit:
             last = batches[-1]
             can_borrow = len(batches) > 1 and len(batches[-2]) > min(len(last), _SAFE_ROWS)
-            if not self.drop_last and (len(last) > _SAFE_ROWS or can_borrow):
+            if not (self.drop_last or self.is_paired) and (len(last) > _SAFE_ROWS or can_borrow):
                 batches[-1] = ([batches[-2].pop()] if len(last) <= _SAFE_ROWS else []) + last[:-1]
                 self.padded_batch = None
             else:

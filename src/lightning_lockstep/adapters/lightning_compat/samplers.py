@@ -1,5 +1,6 @@
 """Puts our shares of the data in the place of Lightning's samplers."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -25,7 +26,8 @@ def split_fabrics_loaders(fabric: Any, context: ParallelContext, patches: Patche
         if use_distributed_sampler and fabric._requires_distributed_sampler(loader) and splits_plainly(strategy):
             with_sampler = partial(strategy.namespace.find("utilities.data:_update_dataloader"), loader)
             sampler = partial(fabric._get_distributed_sampler, loader, **strategy.distributed_sampler_kwargs)
-            loader, use_distributed_sampler = split_loader(loader, context, with_sampler, sampler), False
+            if (split := split_loader(loader, context, with_sampler, sampler)) is not None:
+                loader, use_distributed_sampler = split, False
         return stock(loader, use_distributed_sampler, move_to_device)
 
     patches.wrap(fabric, "_setup_dataloader", setup)
@@ -51,9 +53,17 @@ class Samplers(Safeguard):
         with_sampler = partial(find("utilities.data:_update_dataloader"), loader, mode=mode)
         make = find("trainer.connectors.data_connector:_get_distributed_sampler")
         stock = partial(make, loader, shuffle, self.trainer.overfit_batches, **self.trainer.distributed_sampler_kwargs)
-        split = split_loader(loader, self.context, with_sampler, stock)
+        if (split := split_loader(loader, self.context, with_sampler, stock, self._fewest_batches(mode))) is None:
+            return prepare(loader, shuffle=shuffle, mode=mode)
         self._has_drawn_orders |= share_of(split) is not None
         return split
+
+    def _fewest_batches(self, mode: Any) -> int:
+        """With fewer, Lightning would refuse the Trainer's arguments."""
+        limit = getattr(self.trainer, f"limit_{mode.dataloader_prefix}_batches")
+        interval = self.trainer.val_check_interval if mode == "train" else None
+        needed = interval if isinstance(interval, int) and self.trainer.check_val_every_n_epoch is not None else 1
+        return max(1, math.ceil(needed / limit) if isinstance(limit, float) and limit else needed)
 
     def _start_epoch(self, start: Callable[[Any], None], fetcher: Any) -> None:
         self._after_hooks()

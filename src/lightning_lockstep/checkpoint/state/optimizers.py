@@ -10,7 +10,6 @@ from warnings import warn
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Replicate
 from torch.optim import Optimizer
 
 from lightning_lockstep.checkpoint.format import CheckpointError
@@ -159,11 +158,7 @@ def _place(states: dict[int, Any], parameters: Sequence[Tensor]) -> dict[int, An
         if value.ndim and value.shape == parameter.shape:
             copies.append((torch.empty_like(parameter, dtype=value.dtype), value))
             return copies[-1][0]
-        value = in_memory(value)
-        if value.ndim and isinstance(parameter, DTensor):
-            mesh = parameter.device_mesh
-            return DTensor.from_local(value, mesh, [Replicate()] * mesh.ndim, run_check=False)
-        return value
+        return in_memory(value)
 
     with torch.no_grad():
         placed: dict[int, Any] = map_leaves(place, states)

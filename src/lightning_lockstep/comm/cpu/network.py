@@ -41,6 +41,11 @@ class Network(CpuTransport):
         self._swap({rank: pieces[rank] for rank in self._others}, received)
         reduce_parts(output, [received.get(rank, pieces[self.rank]) for rank in range(self.size)], op)
 
+    def all_to_all(self, output: Tensor, input: Tensor, receives: list[int], sends: list[int]) -> None:
+        outgoing, incoming = dict(enumerate(input.split(sends))), dict(enumerate(output.split(receives)))
+        incoming.pop(self.rank).copy_(outgoing.pop(self.rank))
+        self._swap(outgoing, incoming)
+
     def exchange(self, note: bytes) -> list[bytes]:
         """Bruck's all-gather: the notes that a rank holds double in each of log2(size) rounds."""
         width = len(note)

@@ -44,6 +44,19 @@ class SharedMemory(CpuTransport):
     def collect(self, output: Tensor, pieces: Sequence[Tensor], op: Reduction) -> None:
         self._collect([output], [pieces[self.rank]], [[bytes_of(piece) for piece in pieces]], op)
 
+    def all_to_all(self, output: Tensor, input: Tensor, receives: list[int], sends: list[int]) -> None:
+        outgoing, incoming = list(map(bytes_of, input.split(sends))), list(map(bytes_of, output.split(receives)))
+        notes = self.exchange(max(map(len, outgoing)).to_bytes(8, "little"))  # all must make the same rounds
+        width = self._slot_bytes(self.size**2)
+        for first in range(0, max(int.from_bytes(note, "little") for note in notes), width):
+            base, cut = self._half, slice(first, first + width)
+            for rank, piece in enumerate(outgoing):
+                self._write(base + (rank * self.size + self.rank) * width, piece[cut])
+            self._end_writing()
+            for rank, piece in enumerate(incoming):
+                part, start = piece[cut], base + (self.rank * self.size + rank) * width
+                part[:] = self._memory[start : start + len(part)]
+
     def all_gather_each(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
         pieces = [self._cut(output, tensor.nbytes) for output, tensor in zip(outputs, inputs, strict=True)]
         self._share(pieces, [bytes_of(tensor) for tensor in inputs])

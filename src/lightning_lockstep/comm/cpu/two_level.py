@@ -9,13 +9,13 @@ from lightning_lockstep.comm.transport import CpuTransport, Reduction
 
 
 class TwoLevel(CpuTransport):
-    """`inside` joins this host's ranks, and `across` the ranks in the same place on every host.
+    """`inside` joins this host's ranks, `across` the ranks in the same place on every host, and `direct` all ranks.
 
     Hosts hold equally many consecutive ranks.
     """
 
-    def __init__(self, inside: CpuTransport, across: CpuTransport) -> None:
-        self._inside, self._across = inside, across
+    def __init__(self, inside: CpuTransport, across: CpuTransport, direct: CpuTransport) -> None:
+        self._inside, self._across, self._direct = inside, across, direct
         self.rank, self.size = across.rank * inside.size + inside.rank, across.size * inside.size
 
     def share(self, pieces: Sequence[Tensor]) -> None:
@@ -39,6 +39,9 @@ class TwoLevel(CpuTransport):
         if len(mine):
             self._across.all_reduce(mine, op)
         self._inside.share(pieces)
+
+    def all_to_all(self, output: Tensor, input: Tensor, receives: list[int], sends: list[int]) -> None:
+        self._direct.all_to_all(output, input, receives, sends)
 
     def exchange(self, note: bytes) -> list[bytes]:
         notes = b"".join(self._across.exchange(b"".join(self._inside.exchange(note))))

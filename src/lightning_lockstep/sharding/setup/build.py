@@ -1,27 +1,24 @@
 """Shards a module: plan, agree, take rank 0's values, `fully_shard`, and fill what was on the meta device."""
 
-import contextlib
-import functools
 import logging
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
-from torch.utils.checkpoint import checkpoint
 
 from lightning_lockstep import torch_compat
 from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.replication.batchnorm import enable_cpu_sync_batchnorm
 from lightning_lockstep.replication.state import broadcast_tensors, compare_models
-from lightning_lockstep.sharding.full_params import apply_to_whole
+from lightning_lockstep.sharding.foreign_code import keep_working
 from lightning_lockstep.sharding.global_hooks import install_for
 from lightning_lockstep.sharding.model import ShardedModel, sharded_models, sharded_modules
-from lightning_lockstep.sharding.plain import add_method, copy_as_plain
+from lightning_lockstep.sharding.plain import copy_as_plain
+from lightning_lockstep.sharding.recomputation import recompute_in_backward
 from lightning_lockstep.sharding.setup.initialise import allocate, initialise
 from lightning_lockstep.sharding.setup.mesh import choose_device, with_mesh
 from lightning_lockstep.sharding.setup.options import ShardingOptions
@@ -78,7 +75,7 @@ def shard_with(
     plan = plan_units(root, options, precision, split_root)
     if options.activation_checkpointing_policy is not None:
         for module in apply_policy("activation_checkpointing_policy", options.activation_checkpointing_policy, root):
-            _recompute_in_backward(module)
+            recompute_in_backward(module)
     if context.world.rank == 0 and plan.units:
         log.info(f"{options.mode.name}, {mesh.shape[0]} x {mesh.shape[1]} ranks: {plan.describe(root)}.")
     enable_cpu_sync_batchnorm(root, context.device)
@@ -100,7 +97,7 @@ def shard_with(
     offloaded = torch.device("cpu") if options.offloads else context.device
     allocate(root, on_meta, lambda tensor: offloaded if isinstance(tensor, DTensor) else context.device)
     for module in root.modules():
-        if isinstance(module, FSDPModule):
+        if torch_compat.is_fully_sharded(module):
             torch_compat.FsdpUnit(module).adopt_module_parameters()
     model = ShardedModel(root, options, precision, context)
     if on_meta:
@@ -108,7 +105,7 @@ def shard_with(
     precision.cast_buffers(root)
     for module in root.modules():
         if any(isinstance(parameter, DTensor) for parameter in module.parameters()):
-            add_method(module, "apply", apply_to_whole)
+            keep_working(module)
         copy_as_plain(module)
     torch_compat.hide_fsdp_from_generate(root)
     install_for(model)
@@ -150,11 +147,17 @@ def _shard_units(
         torch_compat.keep_class_name(unit)
         if options.backward_prefetch is None:
             unit.set_modules_to_backward_prefetch([unit])  # an empty list would mean the default
+        if options.auto_wrap_policy is None and module is not root and _is_torchs_leaf(module):
+            module.__class__ = torch_compat.original_class(module)  # code tests `type(layer) is nn.Linear`
         for parameter in parameters:
             # Let the whole weights go now, although an optimizer may hold the old parameter.
             parameter.data = parameter.data.new_full((), torch.nan if parameter.is_floating_point() else 0).expand(
                 parameter.shape
             )
+
+
+def _is_torchs_leaf(module: nn.Module) -> bool:
+    return torch_compat.original_class(module).__module__.startswith("torch.nn.") and not list(module.children())
 
 
 def _match_rank_zero(root: nn.Module, real_there: set[str], meta_there: set[str]) -> None:
@@ -204,26 +207,3 @@ def _refuse_other_layout(
 def _picks(root: nn.Module, options: ShardingOptions, name: str) -> list[nn.Module] | None:
     policy = getattr(options, name)
     return None if policy is None else apply_policy(name, policy, root)
-
-
-def _recompute_in_backward(module: nn.Module) -> None:
-    """In place, where a wrapper would change the parameters' names."""
-    add_method(module, "forward", _checkpointed, module.forward)
-
-
-def _checkpointed(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if not torch.is_grad_enabled():
-        return forward(*args, **kwargs)
-    return checkpoint(functools.partial(_run_once_for_buffers, module, forward, **kwargs), *args, use_reentrant=False)
-
-
-def _run_once_for_buffers(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """The recomputation must not count a batch into the running statistics again."""
-    if torch.compiler.is_compiling() or not torch_compat.in_backward():
-        return forward(*args, **kwargs)
-    with contextlib.ExitStack() as stack:
-        for layer in module.modules():
-            for name, buffer in layer.named_buffers(recurse=False) if isinstance(layer, torch_compat.BatchNorm) else ():
-                stack.callback(setattr, layer, name, buffer)
-                setattr(layer, name, buffer.clone())
-        return forward(*args, **kwargs)

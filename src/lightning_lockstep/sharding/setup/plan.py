@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 import torch
 from torch import nn
-from torch.distributed.fsdp import FSDPModule
 from torchmetrics import Metric
 
 from lightning_lockstep import torch_compat
@@ -37,7 +36,7 @@ class Plan:
 
 def plan_units(root: nn.Module, options: ShardingOptions, precision: Precision, split_root: bool = False) -> Plan:
     """`split_root` also makes units of the root's parts, for callers that never run the root itself."""
-    existing = {module for module in root.modules() if isinstance(module, FSDPModule)}
+    existing = set(filter(torch_compat.is_fully_sharded, root.modules()))
     if options.auto_wrap_policy is None:
         picked = repeated_blocks(root)
     else:

@@ -4,7 +4,7 @@ import json
 import logging
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 from torch import nn
@@ -21,6 +21,12 @@ _ATTRIBUTE = "_lockstep_pretrained"
 Stored = dict[str, tuple[Path, str]]
 
 
+class _Entry(NamedTuple):
+    file: Path
+    shape: tuple[int, ...]
+    dtype: str
+
+
 def load_pretrained(module: nn.Module, source: str | os.PathLike[str], *, strict: bool = True) -> None:
     """Fill `module` from a safetensors file, or from a Hugging Face model folder.
 
@@ -33,13 +39,15 @@ def load_pretrained(module: nn.Module, source: str | os.PathLike[str], *, strict
     # Hugging Face stores a model with or without its head, and prefixes the keys only with it.
     prefix = f"{getattr(module, 'base_model_prefix', '')}."
     stored: Stored = {}
-    for name, tensor in tensors.items():
+    for name in tensors:
         key = next((key for key in (name, name.removeprefix(prefix), prefix + name) if key in keys), None)
         if key is not None:
-            file, shape = keys[key]
-            if shape != tuple(tensor.shape):
-                raise ValueError(f"{name} has the shape {tuple(tensor.shape)}, but {key} in {file} has {shape}.")
-            stored[name] = (file, key)
+            stored[name] = (keys[key].file, key)
+    spare = sorted(keys.keys() - {key for _, key in stored.values()})
+    for name, (file, key) in stored.items():
+        _refuse_quantised(key, keys[key], spare)
+        if (shape := tuple(tensors[name].shape)) != keys[key].shape:
+            raise ValueError(f"{name} has the shape {shape}, but {key} in {file} has {keys[key].shape}.")
     if not stored:
         raise ValueError(
             f"{source} holds no tensor of this {type(module).__name__}: it has keys like {min(keys, default='')!r}, "
@@ -47,7 +55,6 @@ def load_pretrained(module: nn.Module, source: str | os.PathLike[str], *, strict
         )
     found = {id(tensors[name]) for name in stored}
     absent = [name for name, parameter in module.named_parameters() if id(parameter) not in found]
-    spare = sorted(keys.keys() - {key for _, key in stored.values()})
     if strict and absent and spare:
         raise ValueError(
             f"{source} lacks {absent[0]} ({len(absent)} parameters in all), and has {spare[0]}, which the module "
@@ -82,21 +89,43 @@ def read_stored(root: nn.Module, stored: Stored) -> None:
             local_tensor(target).data.copy_(own_part(target, values) if isinstance(target, DTensor) else values)
 
 
-def _keys_in(source: str | os.PathLike[str]) -> dict[str, tuple[Path, tuple[int, ...]]]:
+def _refuse_quantised(key: str, entry: _Entry, spare: list[str]) -> None:
+    """Values of 8 bits or fewer mean nothing without the scales that lie beside them."""
+    if entry.dtype.startswith(("F8", "F6", "F4", "I8", "U8")):
+        layer = key[: key.rfind(".") + 1]
+        if scale := next((other for other in spare if other.startswith(layer)), None):
+            raise ValueError(
+                f"{key} in {entry.file} is quantised to {entry.dtype}, and the module has no place for {scale}. Use "
+                "weights that are not quantised, or load these with from_pretrained, which applies their scales."
+            )
+
+
+def _files_in(folder: Path) -> list[Path]:
+    """In Transformers' order: the file that the configuration names, the single file, and only then an index."""
+    config = folder / "config.json"
+    named = json.loads(config.read_bytes()).get("transformers_weights") if config.is_file() else None
+    usual = (folder / name for name in ("model.safetensors", "model.safetensors.index.json"))
+    first = folder / named if named else next(filter(Path.is_file, usual), None)
+    if first is None:
+        return sorted(folder.glob("*.safetensors"))
+    if first.suffix == ".json":
+        return sorted({folder / name for name in json.loads(first.read_bytes())["weight_map"].values()})
+    return [first]
+
+
+def _keys_in(source: str | os.PathLike[str]) -> dict[str, _Entry]:
     path = Path(source).expanduser().absolute()
-    if (index := path / "model.safetensors.index.json").is_file():
-        files = sorted({path / name for name in json.loads(index.read_bytes())["weight_map"].values()})
-    else:
-        files = [path] if path.is_file() else [*path.glob("model.safetensors")] or sorted(path.glob("*.safetensors"))
+    files = [path] if path.is_file() else _files_in(path)
     if not files:
         raise FileNotFoundError(
             f"There is no safetensors file at {path}. Pass a local file or folder; for a model on a hub, pass the "
             "folder that huggingface_hub.snapshot_download returns."
         )
-    keys = {}
+    keys: dict[str, _Entry] = {}
     for file in files:
         with _open(file) as reader:
-            keys.update({key: (file, tuple(reader.get_slice(key).get_shape())) for key in reader.keys()})  # noqa: SIM118
+            slices = {key: reader.get_slice(key) for key in reader.keys()}  # noqa: SIM118
+            keys |= {key: _Entry(file, tuple(each.get_shape()), each.get_dtype()) for key, each in slices.items()}
     return keys
 
 

@@ -18,10 +18,11 @@ def named_tensors(module: nn.Module) -> dict[str, Tensor]:
 def note_replacement(old: Tensor, new: Tensor) -> None:
     """The new tensor inherits the attributes that the user set on the old."""
     for name, value in vars(old).items():
-        vars(new).setdefault(name, value)
+        if not name.startswith("_lockstep") and name != "_is_param":
+            vars(new).setdefault(name, value)
     vars(old)[_ATTRIBUTE] = new
+    torch_compat.share_gradient_hooks(old, new, after_accumulation=True)
     if type(old) is nn.Parameter:
-        torch_compat.share_gradient_hooks(old, new, after_accumulation=True)
         old.__class__ = _Replaced
 
 

@@ -37,7 +37,7 @@ def has_empty_shard(tensor: DTensor) -> bool:
 
 def gather_whole(tensor: DTensor) -> Tensor:
     """A new plain tensor with all of `tensor`'s values. The caller has made sure that every rank is here."""
-    with torch_compat.without_subclass_hooks(), torch.no_grad():
+    with torch_compat.without_subclass_hooks(), torch.inference_mode(False), torch.no_grad():
         mesh, (*outer, inner) = tensor.device_mesh, tensor.placements
         shard = local_tensor(tensor).to(mesh.device_type)  # it may be offloaded
         if inner != Shard(0) or not all(placement.is_replicate() for placement in outer):

@@ -10,15 +10,29 @@ from lightning_lockstep.sharding.tensors.layout import like, own_part
 
 
 def call_by_kind(
-    func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], gather: Callable[[DTensor], Tensor]
+    func: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    written: Sequence[Tensor],
+    gather: Callable[[DTensor], Tensor],
 ) -> Any:
     """One call for the positions whose first tensor is sharded, and one for the rest. The operands follow suit."""
     firsts = next(value for value in (*args, *kwargs.values()) if _is_tensor_list(value))
+    targets = set(map(id, written))
+
+    def laid_out(first: Tensor, operand: Any) -> Any:
+        converted = _laid_out_like(first, operand, gather)
+        if converted is not operand and id(operand) in targets:
+            raise RuntimeError(
+                f"{func.__name__} would write to a sharded and a whole tensor side by side, and one write would be "
+                "lost. Make an optimizer's state with torch.zeros_like(parameter), or pass foreach=False."
+            )
+        return converted
 
     def call(positions: list[int]) -> Any:
         def pick(value: Any) -> Any:
             if isinstance(value, list | tuple) and len(value) == len(firsts):
-                return [_laid_out_like(firsts[position], value[position], gather) for position in positions]
+                return [laid_out(firsts[position], value[position]) for position in positions]
             return value[positions] if isinstance(value, Tensor) and value.shape == (len(firsts),) else value
 
         return func(*map(pick, args), **{name: pick(value) for name, value in kwargs.items()})

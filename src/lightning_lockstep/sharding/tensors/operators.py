@@ -13,6 +13,7 @@ from lightning_lockstep import torch_compat
 
 class Kind(enum.Enum):
     METADATA = enum.auto()  # reads no values
+    RESHAPING = enum.auto()  # changes the shape or the storage in place
     CONVERSION = enum.auto()  # DTensor keeps the layout
     POINTWISE = enum.auto()
     REDUCTION = enum.auto()
@@ -40,7 +41,9 @@ _EXCEPTIONS: dict[Kind, list[Callable[..., Any]]] = {
     ),
 }
 _KINDS = {function: kind for kind, functions in _EXCEPTIONS.items() for function in functions}
-_WRITE_WITHOUT_SCHEMA = _functions("__setitem__ __iadd__ __isub__ __imul__ __idiv__ __itruediv__ __ipow__ __imod__")
+_WRITE_WITHOUT_SCHEMA = _functions(
+    "__setitem__ __iadd__ __isub__ __imul__ __idiv__ __itruediv__ __ifloordiv__ __ipow__ __imod__"
+)
 
 
 class Operator(NamedTuple):
@@ -48,6 +51,10 @@ class Operator(NamedTuple):
 
     kind: Kind
     writes: frozenset[tuple[int, str]]
+
+    @property
+    def reads_values(self) -> bool:
+        return self.kind not in (Kind.METADATA, Kind.NEW)
 
     def written(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
         values = [args[place] if place < len(args) else kwargs.get(name) for place, name in self.writes]
@@ -68,10 +75,12 @@ def operator_of(function: Callable[..., Any]) -> Operator:
     if function in _WRITE_WITHOUT_SCHEMA or (name.endswith("_") and not name.endswith("__")):
         writes.add((0, "tensor"))  # torch's convention, and the keyword that nn.init passes
     kind = _KINDS.get(function) or _kind_of(function, name, overloads, bool(writes))
-    return Operator(kind, frozenset(() if kind is Kind.METADATA else writes))
+    return Operator(kind, frozenset(() if kind in (Kind.METADATA, Kind.RESHAPING) else writes))
 
 
 def _kind_of(function: Callable[..., Any], name: str, overloads: Sequence[tuple[Any, Any]], writes: bool) -> Kind:
+    if name in ("__get__", "__set__", "__len__"):  # an attribute, such as `shape`
+        return Kind.METADATA
     if name.startswith(("_foreach_", "_fused_")):  # torch marks these families by name alone
         return Kind.LISTS
     if not overloads:  # a method such as `half` or `register_hook`, or a function that is written in Python
@@ -83,7 +92,9 @@ def _kind_of(function: Callable[..., Any], name: str, overloads: Sequence[tuple[
         return Kind.POINTWISE if Tag.pointwise in tags else Kind.WHOLE
     if Tag.nondeterministic_seeded in tags:
         return Kind.RANDOM_LIKE if "memory_format" in arguments else Kind.WHOLE
-    if not returns_tensors or Tag.inplace_view in tags:
+    if Tag.inplace_view in tags:
+        return Kind.RESHAPING
+    if not returns_tensors:
         return Kind.METADATA
     if Tag.pointwise in tags:
         return Kind.POINTWISE

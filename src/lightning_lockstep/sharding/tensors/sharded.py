@@ -4,7 +4,8 @@ Note [Gather on demand]
 FSDP2 gathers a unit while the unit runs. Code that calls a layer inside it directly, or reads a weight in a custom
 method, meets a DTensor, which refuses to mix with ordinary tensors. Ours gathers itself for that one operation, and its
 gradient is averaged over the ranks like any other. Pointwise operations and conversions among shards stay sharded, so
-optimizers and weight averaging gather nothing. Whatever an operation writes to a gathered copy goes back to the shards.
+optimizers and weight averaging gather nothing. Whatever an operation writes to a gathered copy goes back to the shards:
+we know of it from the operator's schema, or else from the copy's write count. What cannot go back raises.
 """
 
 import warnings
@@ -23,7 +24,7 @@ from lightning_lockstep.control import Call
 from lightning_lockstep.sharding.tensors.layout import gather_whole, has_empty_shard, like, own_part
 from lightning_lockstep.sharding.tensors.lists import call_by_kind
 from lightning_lockstep.sharding.tensors.operators import Kind, operator_of
-from lightning_lockstep.sharding.tensors.views import WholeView, convert
+from lightning_lockstep.sharding.tensors.views import WholeView, call_on_gathered, convert
 from lightning_lockstep.torch_compat import local_tensor
 
 _SERVICE = "_lockstep_service"
@@ -50,7 +51,7 @@ def service_of(tensor: Tensor) -> ParameterService | None:
     return service if service is not None and service.parameter is tensor else None
 
 
-def _source_of(tensor: Tensor) -> ParameterService | None:
+def source_of(tensor: Tensor) -> ParameterService | None:
     """The parameter whose values the tensor has: itself, or one that it was detached or just copied from."""
     service, edits = vars(tensor).get(_SOURCE) or (lambda: service_of(tensor), None)
     found: ParameterService | None = service()
@@ -58,7 +59,7 @@ def _source_of(tensor: Tensor) -> ParameterService | None:
 
 
 def _inherit_source(tensor: Tensor, origin: Tensor, is_copy: bool = False) -> None:
-    if (service := _source_of(origin)) is not None:
+    if (service := source_of(origin)) is not None:
         edits = service.unit.model.context.job.edits if is_copy else vars(origin).get(_SOURCE, (None, None))[1]
         vars(tensor)[_SOURCE] = (weakref.ref(service), edits)
 
@@ -79,8 +80,8 @@ class ShardedTensor(DTensor):
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if len(types) > 1 and any(getattr(kind, "copies_into_shards", False) for kind in types):
-            return NotImplemented  # a tensor that is still in a checkpoint reads only the rows that it must
+        if len(types) > 1 and any(kind is WholeView or getattr(kind, "copies_into_shards", False) for kind in types):
+            return NotImplemented  # a view may be written to, and a tensor in a checkpoint reads only the rows it must
         with torch_compat.without_subclass_hooks():
             if not isinstance(func, MethodWrapperType):
                 return _call(func, args, kwargs or {})
@@ -89,7 +90,7 @@ class ShardedTensor(DTensor):
             value = func(*args)
             if not isinstance(value, DTensor):
                 return value
-            return func(_on_demand(args[0])) if _is_differentiable(value) else mark_sharded(value)
+            return call_on_gathered(func, args, {}, _on_demand) if _is_differentiable(value) else mark_sharded(value)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         copied = self.detach().clone().requires_grad_(self.requires_grad)
@@ -99,7 +100,7 @@ class ShardedTensor(DTensor):
         return copied
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        if _source_of(self) is not None:
+        if source_of(self) is not None:
             return whole_on_cpu(self).__reduce_ex__(protocol)
         warnings.warn(
             "Only this rank's shards are being saved. For whole weights use Trainer.save_checkpoint or Fabric.save, "
@@ -169,6 +170,11 @@ def _call(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any
         return func(*args, **_with_gathered_inputs(kwargs))
     operator = operator_of(func)
     kind, first = operator.kind, args[0] if args else None
+    if kind is Kind.RESHAPING:
+        raise RuntimeError(
+            f"{func.__name__} would change the shape or the storage of a sharded tensor, which are fixed. Use copy_ "
+            "for new values, or change the tensor before set-up."
+        )
     if kind is Kind.METADATA:
         return convert(func(*args, **kwargs), DTensor, mark_sharded)
     written = operator.written(args, kwargs)
@@ -177,7 +183,7 @@ def _call(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any
         ParallelContext.latest.job.before_edit()
         _note_cleared(targets if func in torch_compat.ZEROING else [])
     if kind is Kind.LISTS:
-        return convert(call_by_kind(func, args, kwargs, _on_demand), DTensor, mark_sharded)
+        return convert(call_by_kind(func, args, kwargs, written, _on_demand), DTensor, mark_sharded)
     if targets:
         is_pointwise = kind is Kind.POINTWISE and len(written) == 1 and not _is_partial(targets[0])
         return _edit_shard(targets[0], func, args, kwargs) if is_pointwise else _edit_whole(targets, func, args, kwargs)
@@ -185,9 +191,7 @@ def _call(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any
         return func(first, *convert(args[1:], DTensor, local_tensor), **kwargs)
     if not written and (result := _without_gathering(kind, func, args, kwargs)) is not NotImplemented:
         return result
-    whole_args, whole_kwargs = convert((args, kwargs), DTensor, _on_demand)
-    result = func(*whole_args, **whole_kwargs)
-    return WholeView.of(result, first, whole_args[0]) if isinstance(first, DTensor) else result
+    return call_on_gathered(func, args, kwargs, _on_demand)
 
 
 def _without_gathering(kind: Kind, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -213,7 +217,12 @@ def _without_gathering(kind: Kind, func: Callable[..., Any], args: tuple[Any, ..
     if kind is Kind.REDUCTION:
         if any(map(has_empty_shard, sharded)) or kwargs.get("p") == "nuc":
             return NotImplemented
-        return convert(func(*args, **kwargs), DTensor, _completed)
+        if first.dtype not in (torch.bfloat16, torch.float16) or func is torch.stack or kwargs.get("dtype"):
+            return convert(func(*args, **kwargs), DTensor, _completed)
+        # One process rounds to 16 bits once, and not after each rank's part.
+        args, kwargs = convert((args, kwargs), DTensor, lambda tensor: tensor.float())
+        result = convert(func(*args, **kwargs), DTensor, _completed)
+        return convert(result, Tensor, lambda t: mark_sharded(t.to(first.dtype)) if t.is_floating_point() else t)
     finds_indices = func is torch.where and len(args) + len(kwargs) == 1
     if finds_indices or _is_partial(first) or not all(_is_laid_out_like(first, tensor) for tensor in sharded):
         return NotImplemented
@@ -258,7 +267,7 @@ def _local_operand(target: DTensor, operand: Tensor) -> Tensor:
 
 
 def _on_demand(tensor: DTensor) -> Tensor:
-    service = _source_of(tensor)
+    service = source_of(tensor)
     context = ParallelContext.current()
     call = f"gathering {service.name if service else f'a sharded tensor of shape {tuple(tensor.shape)}'}"
     if torch.is_grad_enabled() and tensor.requires_grad:

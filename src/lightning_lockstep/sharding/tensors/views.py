@@ -1,42 +1,106 @@
-"""Views of a gathered tensor, whose edits reach the shards."""
+"""Gathered copies of sharded tensors, and views of them, that stay one with the shards."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from lightning_lockstep import torch_compat
+from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.sharding.tensors.operators import operator_of
+
+
+class Gathered:
+    """`whole` has the values that `sharded` had when it was last gathered."""
+
+    def __init__(self, sharded: DTensor, gather: Callable[[DTensor], Tensor]) -> None:
+        self.sharded, self.whole, self._gather = sharded, gather(sharded), gather
+        self._job = ParallelContext.current().job
+        self._edits = self._job.edits
+
+    def refresh(self) -> None:
+        """Otherwise a write would put old values back. All ranks count the same edits, so they decide alike."""
+        if self._edits != self._job.edits:
+            with torch.no_grad():
+                self.whole.data.copy_(self._gather(self.sharded))
+            self._edits = self._job.edits
+
+    def write_back(self) -> None:
+        self.sharded.__torch_function__(Tensor.copy_, (), (self.sharded, self.whole.detach()))
+        self._edits = self._job.edits
+
+
+def call_on_gathered(
+    func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], gather: Callable[[DTensor], Tensor]
+) -> Any:
+    """For a function that declares no write to a sharded tensor. It may make one anyway, or return a view."""
+    copies: list[tuple[Gathered, int]] = []
+
+    def gathered(tensor: DTensor) -> Tensor:
+        copy = Gathered(tensor, gather)
+        copies.append((copy, torch_compat.write_count(copy.whole)))
+        return copy.whole
+
+    args, kwargs = convert((args, kwargs), DTensor, gathered)
+    result = func(*args, **kwargs)
+    for copy, write_count in copies:
+        if torch_compat.write_count(copy.whole) != write_count:
+            copy.write_back()
+    return _with_views(result, [copy for copy, _ in copies])
 
 
 class WholeView(Tensor):
     """A view of a gathered tensor, as indexing gives. An edit such as `weight[0].zero_()` has to be written back."""
 
-    origin: tuple[DTensor, Tensor]
-
-    @classmethod
-    def of(cls, result: Any, sharded: DTensor, whole: Tensor) -> Any:
-        if type(result) is tuple:
-            return tuple(cls.of(item, sharded, whole) for item in result)
-        if type(result) is not Tensor or result.requires_grad or result.is_sparse:
-            return result
-        if result.untyped_storage().data_ptr() == whole.untyped_storage().data_ptr():
-            result = result.as_subclass(cls)
-            result.origin = (sharded, whole)
-        return result
+    origin: Gathered
 
     @classmethod
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        views: list[WholeView] = []
+        convert((args, kwargs := kwargs or {}), cls, views.append)
         with torch_compat.without_subclass_hooks():
-            plain_args, plain_kwargs = convert((args, kwargs or {}), cls, lambda t: t.as_subclass(Tensor))
-        result = func(*plain_args, **plain_kwargs)
-        for view in operator_of(func).written(args, kwargs or {}):
-            if isinstance(view, cls):
-                view.origin[0].detach().copy_(view.origin[1])
-        return cls.of(result, *args[0].origin) if args and isinstance(args[0], cls) else result
+            origins = list(dict.fromkeys(view.origin for view in views))
+            for origin in origins if operator_of(func).reads_values else ():
+                origin.refresh()
+            before = list(map(torch_compat.write_count, views))
+            if len(types) == 1:
+                result = func(*args, **kwargs)
+            else:
+                plain_args, plain_kwargs = convert((args, kwargs), cls, lambda view: view.as_subclass(Tensor))
+        if len(types) > 1:  # the other types have their say
+            result = func(*plain_args, **plain_kwargs)
+        with torch_compat.without_subclass_hooks():
+            written = set(map(id, operator_of(func).written(args, kwargs)))
+            for view, write_count in zip(views, before, strict=True):
+                if id(view) in written or torch_compat.write_count(view) != write_count:
+                    view.origin.write_back()
+            return _with_views(result, origins)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self.detach().clone()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.detach().clone().__reduce_ex__(protocol)
+
+
+def _with_views(result: Any, origins: list[Gathered]) -> Any:
+    by_address = {origin.whole.untyped_storage().data_ptr(): origin for origin in origins}
+
+    def as_view(tensor: Tensor) -> Tensor:
+        is_plain = type(tensor) is Tensor and tensor.layout == torch.strided
+        if is_plain and (origin := by_address.get(tensor.untyped_storage().data_ptr())):
+            tensor.__class__, vars(tensor)["origin"] = WholeView, origin
+        return tensor
+
+    if isinstance(result, np.ndarray) and isinstance(result.base, Tensor):
+        result.flags.writeable = result.base.untyped_storage().data_ptr() not in by_address  # we cannot see its writes
+    convert(result, Tensor, as_view)
+    return result
 
 
 def convert(value: Any, kind: type[Tensor], function: Callable[[Any], Any]) -> Any:

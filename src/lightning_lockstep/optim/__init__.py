@@ -1,0 +1,1 @@
+"""Optimizers that need to know of the ranks, or of each other."""

@@ -1,0 +1,162 @@
+"""torch's Muon, with each matrix orthogonalised by one rank.
+
+Note [Owners]
+Momentum is updated on the shards. One all-to-all then brings each matrix whole to its owner, which runs torch's own
+iteration on it, and a second returns the rows. Replicas have whole matrices already, and need only share the results.
+Matrices travel in bf16, to which the iteration rounds them first anyway, so the result is one process's to the bit.
+"""
+
+import functools
+import heapq
+import inspect
+from collections import defaultdict
+from collections.abc import Callable, Container, Sequence
+from typing import Any, NamedTuple, cast
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Shard
+from torch.optim import Muon, Optimizer
+
+from lightning_lockstep import torch_compat
+from lightning_lockstep.comm import Group
+from lightning_lockstep.context import ParallelContext
+from lightning_lockstep.patches import Patches
+from lightning_lockstep.torch_compat import local_tensor
+
+_ADVICE = "The ranks share Muon's work, so all of them must step it, with gradients for the same matrices."
+
+
+class _Matrix(NamedTuple):
+    """`weight`, `gradient` and `momentum` are this rank's rows."""
+
+    shape: torch.Size
+    weight: Tensor
+    gradient: Tensor
+    momentum: Tensor
+    settings: dict[str, Any]
+
+    def direction(self) -> Tensor:
+        beta = self.settings["momentum"]
+        self.momentum.lerp_(self.gradient, 1 - beta)
+        return self.gradient.lerp(self.momentum, beta) if self.settings["nesterov"] else self.momentum
+
+    def orthogonalised(self, whole: Tensor) -> Tensor:
+        coefficients, steps, eps = (self.settings[name] for name in ("ns_coefficients", "ns_steps", "eps"))
+        return torch_compat.orthogonalise(whole.view(self.shape), coefficients, steps, eps)
+
+    def descend(self, update: Tensor) -> None:
+        rate = self.settings["lr"]
+        if isinstance(rate, Tensor):
+            rate = cast(float, rate.squeeze())
+        self.weight.mul_(1 - rate * self.settings["weight_decay"])
+        adjusted = torch_compat.adjusted_muon_rate(rate, self.settings["adjust_lr_fn"], self.shape)
+        self.weight.add_(update.view(self.weight.shape).to(self.weight.device), alpha=-adjusted)
+
+
+def share_work(optimizer: Optimizer, patches: Patches, replicated: Container[int] = ()) -> None:
+    """For sharded parameters, and for those whose id is in `replicated`. A subclass's own step is left alone."""
+    if isinstance(optimizer, Muon) and inspect.unwrap(type(optimizer).step) is inspect.unwrap(Muon.step):
+        patches.wrap(optimizer, torch_compat.MUON_LISTS_GROUP, _list_the_rest, optimizer, replicated)
+
+
+def _list_the_rest(
+    optimizer: Muon, replicated: Container[int], list_group: Callable[..., bool], group: dict[str, Any], *lists: Any
+) -> bool:
+    """Updates the shared matrices of all groups along with the first. torch is left with the others."""
+    with torch_compat.without_subclass_hooks():
+        if group is optimizer.param_groups[0]:
+            by_ranks = defaultdict(list)
+            for settings in optimizer.param_groups:
+                shared = [p for p in settings["params"] if _is_shared(p, settings, replicated)]
+                listed: tuple[list[Tensor], ...] = ([], [], [])
+                list_group({**settings, "params": shared}, *listed)
+                for weight, gradient, momentum in zip(*listed, strict=True):
+                    mesh = weight.device_mesh if isinstance(weight, DTensor) else None
+                    rows = local_tensor(weight).detach(), local_tensor(gradient), local_tensor(momentum)
+                    by_ranks[mesh].append(_Matrix(weight.shape, *rows, settings))
+            for mesh, matrices in by_ranks.items():
+                _update(matrices, mesh)
+        rest = [p for p in group["params"] if not _is_shared(p, group, replicated)]
+    return list_group({**group, "params": rest}, *lists)
+
+
+def _is_shared(parameter: Tensor, settings: dict[str, Any], replicated: Container[int]) -> bool:
+    if parameter.dtype == torch.bfloat16 and not settings["nesterov"]:  # torch then normalises the momentum itself
+        return False
+    if not isinstance(parameter, DTensor):
+        return id(parameter) in replicated
+    *outer, inner = parameter.placements
+    return inner == Shard(0) and all(placement.is_replicate() for placement in outer)
+
+
+def _update(matrices: list[_Matrix], mesh: Any) -> None:
+    context = ParallelContext.current()
+    device = matrices[0].weight.device if mesh is None else torch.device(mesh.device_type)
+    if device.type == context.device.type:
+        device = context.device
+    if mesh is not None:
+        context.job.before_edit()
+    context.control.announce(f"Muon's step on {len(matrices)} matrices", _ADVICE)
+    if mesh is None:
+        _update_replicas(matrices, context.data_group(device), device)
+    else:
+        _update_shards(matrices, context.group(device, mesh.get_group(mesh.ndim - 1)), device)
+
+
+def _update_replicas(matrices: list[_Matrix], group: Group, device: torch.device) -> None:
+    """A sum with zeros gathers the results, however unevenly they are spread."""
+    sizes = [matrix.shape.numel() for matrix in matrices]
+    updates = torch.zeros(sum(sizes), dtype=torch.bfloat16, device=device)
+    for matrix, owner, update in zip(matrices, _owners(matrices, group.size), updates.split(sizes), strict=True):
+        direction = matrix.direction()
+        if owner == group.rank:
+            update.view(matrix.shape).copy_(matrix.orthogonalised(direction.contiguous()))
+    group.all_reduce(updates)
+    for matrix, update in zip(matrices, updates.split(sizes), strict=True):
+        matrix.descend(update)
+
+
+def _update_shards(matrices: list[_Matrix], group: Group, device: torch.device) -> None:
+    """See Note [Owners]."""
+    owned = sorted(zip(_owners(matrices, group.size), matrices, strict=True), key=lambda pair: pair[0])
+    sizes, sends = [matrix.weight.numel() for _, matrix in owned], [0] * group.size
+    outgoing = torch.empty(sum(sizes), dtype=torch.bfloat16, device=device)
+    for (owner, matrix), rows in zip(owned, outgoing.split(sizes), strict=True):
+        rows.view(matrix.weight.shape).copy_(matrix.direction())
+        sends[owner] += len(rows)
+
+    mine = [matrix for owner, matrix in owned if owner == group.rank]
+    by_sender = [[_shard_size(matrix.shape, rank, group.size) for matrix in mine] for rank in range(group.size)]
+    receives = list(map(sum, by_sender))
+    incoming = group.all_to_all(outgoing, sends, receives)
+    del outgoing
+    pieces = incoming.split([size for of_sender in by_sender for size in of_sender]) if mine else ()
+    for index, matrix in enumerate(mine):
+        shards = pieces[index :: len(mine)]
+        update = matrix.orthogonalised(torch.cat(shards)).flatten()
+        torch_compat.COPY_EACH(shards, update.split([len(shard) for shard in shards]))
+
+    updates = group.all_to_all(incoming, receives, sends)
+    for (_, matrix), rows in zip(owned, updates.split(sizes), strict=True):
+        matrix.descend(rows)
+
+
+def _shard_size(shape: torch.Size, rank: int, ranks: int) -> int:
+    rows = -(-shape[0] // ranks)
+    return max(0, min(rows, shape[0] - rank * rows)) * shape[1]
+
+
+def _owners(matrices: Sequence[_Matrix], ranks: int) -> list[int]:
+    return _balance(tuple(matrix.shape for matrix in matrices), ranks)
+
+
+@functools.lru_cache(maxsize=16)
+def _balance(shapes: tuple[torch.Size, ...], ranks: int) -> list[int]:
+    """The dearest matrix first, each to the rank with the least work so far."""
+    costs = [min(shape) ** 2 * (2 * max(shape) + min(shape)) for shape in shapes]
+    loads, owners = [(0, rank) for rank in range(ranks)], [0] * len(shapes)
+    for index in sorted(range(len(shapes)), key=costs.__getitem__, reverse=True):
+        load, owners[index] = loads[0]
+        heapq.heapreplace(loads, (load + costs[index], owners[index]))
+    return owners

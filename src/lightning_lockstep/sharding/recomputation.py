@@ -1,0 +1,60 @@
+"""Activation checkpointing that changes no state.
+
+A layer may update its own state as it runs: running statistics, spectral norm's vectors, a codebook, a counter. The
+second run must start from what the first started from, or its activations differ, and must leave nothing behind.
+"""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from lightning_lockstep import torch_compat
+from lightning_lockstep.sharding.plain import add_method
+
+# Larger tensors that are not of floats are masks and tables of indices, which are not worth a copy in each pass.
+_SMALL_BYTES = 2**20
+
+States = dict[nn.Module, dict[str, Any]]
+
+
+def recompute_in_backward(module: nn.Module) -> None:
+    """In place, where a wrapper would change the parameters' names."""
+    add_method(module, "forward", _checkpointed, module.forward)
+
+
+def _checkpointed(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    if torch.compiler.is_compiling():
+        return checkpoint(lambda *args: forward(*args, **kwargs), *args, use_reentrant=False)
+    before: States = {}
+
+    def run(*args: Any) -> Any:
+        if not before:
+            before.update(_copied({layer: vars(layer) for layer in module.modules()}))
+            return forward(*args, **kwargs)
+        with contextlib.ExitStack() as stack:
+            for layer, attributes in _copied(before).items():
+                stack.callback(object.__setattr__, layer, "__dict__", vars(layer))
+                object.__setattr__(layer, "__dict__", attributes)
+            return forward(*args, **kwargs)
+
+    return checkpoint(run, *args, use_reentrant=False)
+
+
+def _copied(states: States) -> States:
+    copies: dict[int, Tensor] = {}
+
+    def copy(value: Any) -> Any:
+        if type(value) is not Tensor or value.requires_grad:
+            return value
+        if id(value) not in copies:
+            is_table = not value.is_floating_point() and value.numel() * value.itemsize > _SMALL_BYTES
+            copies[id(value)] = value if is_table else value.clone()
+        return copies[id(value)]
+
+    return {layer: torch_compat.converted_attributes(attributes, copy) for layer, attributes in states.items()}

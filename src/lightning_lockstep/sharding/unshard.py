@@ -1,0 +1,72 @@
+"""Turns a sharded module back into an ordinary one."""
+
+import gc
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+
+from lightning_lockstep import torch_compat
+from lightning_lockstep.context import ParallelContext
+from lightning_lockstep.replication.batchnorm import disable_cpu_sync_batchnorm
+from lightning_lockstep.sharding.global_hooks import remove_unless_needed
+from lightning_lockstep.sharding.model import sharded_models
+from lightning_lockstep.sharding.optimizers import follow_unsharded
+from lightning_lockstep.sharding.plain import make_plain
+from lightning_lockstep.sharding.setup.replacements import note_replacement, replacement_of
+from lightning_lockstep.sharding.tensors.layout import gather_whole
+
+M = TypeVar("M", bound=nn.Module)
+
+
+def unshard(module: M, *, offload_to_cpu: bool = False) -> M:
+    """Give a sharded module whole parameters and its own classes back, in place, and return it. Every rank calls it.
+
+    Nothing of ours stays on it, so training it on several ranks takes a new set-up. Its optimizers go on working.
+
+    Args:
+        offload_to_cpu: Leave the module on the CPU. The device then holds one whole parameter at a time.
+    """
+    models, layers = sharded_models(module), list(module.modules())
+    for model in models:
+        if model.root not in layers:
+            raise ValueError(
+                f"This {type(module).__name__} is part of a sharded {type(model.root).__name__}. Unshard that, or take "
+                "a copy of the part with copy.deepcopy and unshard the copy."
+            )
+        if any(unit.is_running for unit in model.units):
+            raise RuntimeError("A model cannot be unsharded inside its forward pass or step. Use summon_full_params.")
+    if models or any(isinstance(parameter, DTensor) for parameter in module.parameters()):
+        ParallelContext.current().control.sync(f"unsharding {type(module).__name__}")
+        for model in models:
+            model.end()
+        _replace_shards(module, torch.device("cpu") if offload_to_cpu else None)
+        for layer in layers:
+            make_plain(layer)
+            torch_compat.forget_fully_sharded(layer)
+        disable_cpu_sync_batchnorm(module)
+        remove_unless_needed(*models)
+        # Or an optimizer would go on updating the old shards. Nothing else leads from a parameter to its optimizers.
+        for found in gc.get_objects():
+            if issubclass(type(found), Optimizer) and "param_groups" in vars(found):
+                follow_unsharded(found)
+    return module.cpu() if offload_to_cpu else module
+
+
+@torch.inference_mode(False)
+def _replace_shards(module: nn.Module, device: torch.device | None) -> None:
+    def whole(tensor: DTensor) -> Tensor:
+        return gather_whole(tensor).to(device, copy=True)  # without the padding
+
+    # All are gathered before the first is put in place, so that running out of memory leaves the model whole.
+    replacements = []
+    for old in (parameter for parameter in module.parameters() if isinstance(parameter, DTensor)):
+        replacements.append((old, new := nn.Parameter(whole(old), old.requires_grad)))
+        new.grad = whole(old.grad) if isinstance(old.grad, DTensor) else None
+    for old, new in replacements:
+        note_replacement(old, new)
+    for layer in module.modules():
+        for name, parameter in list(layer.named_parameters(recurse=False, remove_duplicate=False)):
+            setattr(layer, name, replacement_of(parameter))
