@@ -36,6 +36,7 @@ def run_example(script, *arguments, ranks=2, limit=90):
     for outcome in outcomes:
         assert outcome.exit_code == 0, outcome.output[-4000:]
         assert outcome.value == []
+    assert "will differ from one device's" not in outcomes[0].output and "DIFFERENT MODELS" not in outcomes[0].output
     assert not any("Validation loss" in outcome.output for outcome in outcomes[1:])
     return outcomes[0].output
 

@@ -8,6 +8,7 @@ from lightning_lockstep.checkpoint import CheckpointError, load_checkpoint
 from lightning_lockstep.comm import LockstepError
 from lightning_lockstep.compression import Compressor, PowerSGD
 from lightning_lockstep.control import Safeguards
+from lightning_lockstep.numerics.weights import weighted
 from lightning_lockstep.optim.combined import CombinedOptimizer
 from lightning_lockstep.pytorch import DDPStrategy, FSDPStrategy, TimeReport
 from lightning_lockstep.registry import register, unregister
@@ -41,6 +42,7 @@ __all__ = [
     "summon_full_params",
     "unregister",
     "unshard",
+    "weighted",
 ]
 
 registry.add_own_names()

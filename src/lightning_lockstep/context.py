@@ -61,6 +61,9 @@ class Job:
     being_gathered: "weakref.WeakSet[torch_compat.FsdpUnit]" = field(default_factory=weakref.WeakSet)
     # Whether a shard was ever differentiated outside its unit. Such gradients reach `.grad` at any time.
     has_outside_gradients: bool = False
+    # Whether `autograd.grad` was asked for a shard's gradient. It returns this rank's own.
+    has_local_gradients: bool = False
+    has_weighted_losses: bool = False
     shares: Shares = Shares.EVEN
     warned: set[str] = field(default_factory=set)
     is_running: bool = False

@@ -83,7 +83,7 @@ def test_an_unsharded_model_is_ordinary_and_trains_on(options):
         assert before == {name: set(vars(layer)) for name, layer in net.named_modules()}
         assert not any(layer._forward_hooks or layer._forward_pre_hooks for layer in net.modules())
         assert type(net) is Net and type(net.blocks[0]) is Block and b"lockstep" not in pickle.dumps(net)
-        assert all(type(p) is nn.Parameter and not vars(p) and p.device == device() for p in net.parameters())
+        assert {(type(p), *vars(p), p.device) for p in net.parameters()} == {(nn.Parameter, device())}
         assert net.blocks[1].up.weight is net.blocks[0].up.weight and not net.stem.bias.requires_grad
         steps(net, optimizer, [[torch.ones(1, width, device=device()) for width in (4, 2, 1)]])
         steps(shard(net), sgd(net.parameters()), batches())
@@ -231,3 +231,14 @@ def test_qlora(form, tmp_path):
 
     in_process(lambda: seeded(llama).save_pretrained(tmp_path))
     assert_like_one_process(2, work)
+
+
+@on_cpu_and_native
+def test_layers_that_are_quantised_at_set_up_take_rank_zeros_scales():
+    def build():
+        net = Net()
+        for block in net.blocks:
+            block.down = bitsandbytes.nn.Linear4bit(13, 8, quant_type="nf4")
+        return Task(net)
+
+    assert_like_one_process(2, fit, "fsdp", build)

@@ -20,6 +20,7 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
     "start_method": ("popen", "spawn", "fork", "forkserver"),
     "shared_memory": (True, False),
     "async_save": (True, False),
+    "seed_per_rank": (True, False),
 }
 _CLOCK = re.compile(r"(?:(?:(\d+)(?:-| days?, ))?(\d+):)?(\d+):(\d+(?:\.\d*)?)")
 
@@ -33,9 +34,10 @@ class Settings:
     state_dict_type: str
     async_save: bool
     safeguards: Safeguards
+    seed_per_rank: bool = False
 
     def __post_init__(self) -> None:
-        for name in ("shared_memory", "state_dict_type", "async_save"):
+        for name in ("shared_memory", "state_dict_type", "async_save", "seed_per_rank"):
             setattr(self, name, choice(name, getattr(self, name)))
         if isinstance(given := self.safeguards, Mapping):
             refuse_unknown(given, [field.name for field in fields(Safeguards)])

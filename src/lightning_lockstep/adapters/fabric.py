@@ -106,10 +106,10 @@ class FabricStrategy(_Lightning):
             self._run.end()
 
     def setup_environment(self) -> None:
-        context = self._run.start(self, super().setup_environment)
+        context = self._run.start(self, super().setup_environment, self._live_parts)
         self._run.undo_reseeding()
-        if context.safeguards.keep_order and (fabric := lightning_setup.calling_fabric(self)) is not None:
-            split_fabrics_loaders(fabric, context, self._run.patches)
+        if (fabric := lightning_setup.calling_fabric(self)) is not None and self._run.numerics is not None:
+            split_fabrics_loaders(fabric, context, self._run.numerics.audit, self._run.patches)
 
     def wrap_module(self, module: nn.Module) -> nn.Module:
         raise NotImplementedError
@@ -117,14 +117,23 @@ class FabricStrategy(_Lightning):
     def setup_module(self, module: nn.Module) -> Any:
         wrapped = self.wrap_module(module)
         self._parts += map(weakref.ref, parallel_parts(wrapped))
+        self._run.seed_each_rank()
         return wrapped
 
     def teardown(self) -> None:
         super().teardown()
         self._end_run(sys.exc_info()[1])
 
-    def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
+    def backward(self, tensor: Tensor, module: nn.Module | None, *args: Any, **kwargs: Any) -> None:
+        with self._run.backward(tensor):
+            super().backward(tensor, module, *args, **kwargs)
+
+    def _before_optimizer_step(self, optimizer: Optimizer) -> None:
         self._sync_gradients(optimizer)
+        self._run.before_update(optimizer)
+
+    def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
+        self._before_optimizer_step(optimizer)
         output = super().optimizer_step(optimizer, **kwargs)
         self._checkpoints.after_optimizer_step(optimizer)
         return output
@@ -162,7 +171,7 @@ class FabricStrategy(_Lightning):
     def process_dataloader(self, dataloader: DataLoader[Any]) -> Any:
         loader = super().process_dataloader(dataloader)
         needs_state = self._run.settings.safeguards.exact_resume and not is_stateful(loader)
-        return ResumableLoader(loader, self.root_device) if needs_state else loader
+        return ResumableLoader(loader, self.root_device, self._run.note_batch) if needs_state else loader
 
     def get_module_state_dict(self, module: nn.Module) -> dict[str, Any]:
         """Whole tensors under the original keys. For a sharded module, every rank must call it."""
@@ -180,7 +189,10 @@ class FabricStrategy(_Lightning):
     def load_checkpoint(
         self, path: saving.Path, state: Any = None, strict: bool = True, weights_only: bool | None = None
     ) -> dict[str, Any]:
-        return self._checkpoints.load(path, state, strict, weights_only)
+        rest = self._checkpoints.load(path, state, strict, weights_only)
+        if self._live_parts():  # at another world size the ranks may have got one random state
+            self._run.seed_each_rank()
+        return rest
 
     def remove_checkpoint(self, filepath: saving.Path) -> None:
         self._checkpoints.remove(filepath)
@@ -264,13 +276,16 @@ class FabricFSDP(FabricStrategy):
         adopt_optimizer(optimizer)
         return optimizer
 
-    def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
-        control = self._run.context.control
-        if self._run.settings.safeguards.match_calls:
-            control.sync("an optimizer step")  # a rank that is still evaluating gets the shards before they change
+    def _before_optimizer_step(self, optimizer: Optimizer) -> None:
         adopt_optimizer(optimizer)
+        super()._before_optimizer_step(optimizer)
+        if self._run.settings.safeguards.match_calls:
+            # A rank that is still evaluating gets the shards before they change.
+            self._run.context.control.sync("an optimizer step")
+
+    def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
         output = super().optimizer_step(optimizer, **kwargs)
-        control.forgive_edits()
+        self._run.context.control.forgive_edits()
         return output
 
     def clip_gradients_norm(

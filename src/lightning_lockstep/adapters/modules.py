@@ -10,14 +10,13 @@ from torch.optim import Muon, Optimizer
 
 from lightning_lockstep import torch_compat
 from lightning_lockstep.compression import Compressor
+from lightning_lockstep.numerics import Parallel as Parallel
 from lightning_lockstep.optim import muon
 from lightning_lockstep.optim.combined import parameters_of, parts_of
 from lightning_lockstep.patches import Patches
 from lightning_lockstep.replication.gradients import Averager
 from lightning_lockstep.replication.wrapper import ReplicatedModule
 from lightning_lockstep.sharding.model import ShardedModel, sharded_models
-
-Parallel = ReplicatedModule | ShardedModel
 
 # By unwrapped module: error feedback outlives the wrapper of one `fit`, for a checkpoint or the next `fit`.
 averagers: weakref.WeakKeyDictionary[nn.Module, Averager] = weakref.WeakKeyDictionary()
@@ -46,6 +45,9 @@ def sync_left_over_gradients(parts: Iterable[Parallel], optimizer: Optimizer, on
         unsynced = set(map(id, part.unsynced_parameters()))
         if has_newcomers or (unsynced and not (only_its_own and unsynced.isdisjoint(map(id, parameters)))):
             part.sync_gradients()
+        context = part.context
+        if context.safeguards.average_assigned and part.keeps_ranks_equal and context.world.size > 1:
+            Averager(None).average(part.usage.assigned(parameters, context.control), context.data_group())
 
 
 @contextlib.contextmanager
@@ -70,7 +72,7 @@ def sharing_muons_work(parts: Iterable[Parallel], optimizer: Optimizer) -> Itera
     with Patches() as patches:
         if muons := [part for part in parts_of(optimizer) if isinstance(part, Muon)]:
             wrappers = [part for part in parts if isinstance(part, ReplicatedModule) and not part.has_users_hook]
-            everywhere = (part for part in wrappers if part.process_group.size() == part.context.world.size > 1)
+            everywhere = (part for part in wrappers if part.keeps_ranks_equal and part.context.world.size > 1)
             replicated = {id(parameter) for part in everywhere for parameter in part.usage.whole.values()}
             for each in muons if replicated else ():
                 muon.share_work(each, patches, replicated)

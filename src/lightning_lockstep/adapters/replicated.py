@@ -57,6 +57,7 @@ def init_ddp(
     state_dict_type: Literal["full", "sharded"] = "full",
     async_save: bool = False,
     safeguards: Safeguards | None = None,
+    seed_per_rank: bool = False,
     **wrapper_options: Any,
 ) -> None:
     """docs/options.md describes each argument. Those not named here go to `DistributedDataParallel`."""

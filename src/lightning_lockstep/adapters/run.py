@@ -2,13 +2,15 @@
 
 import warnings
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from lightning_lockstep.adapters import seeds
 from lightning_lockstep.adapters.arguments import Settings, as_timeout
@@ -20,6 +22,9 @@ from lightning_lockstep.comm.backend import backend_for, check_backend
 from lightning_lockstep.comm.rendezvous import fresh_store, store_outlives_ranks
 from lightning_lockstep.comm.world import DEFAULT_TIMEOUT
 from lightning_lockstep.context import ParallelContext
+from lightning_lockstep.numerics import Parallel
+from lightning_lockstep.numerics.plateau import step_plateaus_together
+from lightning_lockstep.numerics.step import Numerics
 from lightning_lockstep.patches import Patches
 from lightning_lockstep.replication.gradients import Averager
 from lightning_lockstep.sharding import global_hooks
@@ -50,11 +55,16 @@ class Run:
     # The job is ending, and rank 0 saves without the others.
     is_alone: bool = False
     reseeding: seeds.Reseeding | None = field(default=None, repr=False)
+    numerics: Numerics | None = field(default=None, repr=False)
     # They are undone when the run ends.
     patches: Patches = field(default_factory=Patches, repr=False)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"started": None, "patches": Patches()}  # connections stay in their process
+        return vars(self) | {
+            "started": None,
+            "numerics": None,
+            "patches": Patches(),
+        }  # connections stay in their process
 
     @property
     def context(self) -> ParallelContext:
@@ -66,7 +76,9 @@ class Run:
             self.started = None
         return not self.is_alone and (self.started or ParallelContext.existing()) is not None
 
-    def start(self, strategy: Strategy, make_process_group: Callable[[], None]) -> ParallelContext:
+    def start(
+        self, strategy: Strategy, make_process_group: Callable[[], None], parts: Callable[[], list[Parallel]]
+    ) -> ParallelContext:
         settings, safeguards = self.settings, self.settings.safeguards
         self.patches.close()
         if safeguards.watch_ranks:
@@ -89,7 +101,25 @@ class Run:
         )
         context.try_device()
         reseeding.has_happened()
+        self.numerics = Numerics(context, parts)
+        if safeguards.match_logs and context.world.size > 1:
+            step_plateaus_together(context, parts, self.patches)
         return context
+
+    def backward(self, loss: Tensor, divided_by: int = 1) -> AbstractContextManager[None]:
+        return nullcontext() if self.numerics is None else self.numerics.backward(loss, divided_by)
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        if self.numerics is not None:
+            self.numerics.before_update(optimizer)
+
+    def note_batch(self, batch: Any) -> None:
+        if self.numerics is not None:
+            self.numerics.audit.note_batch(batch)
+
+    def seed_each_rank(self) -> None:
+        if self.settings.seed_per_rank:
+            seeds.give_each_rank_its_own(self.context)
 
     def undo_reseeding(self) -> None:
         reseeding, self.reseeding = self.reseeding, None
@@ -103,6 +133,7 @@ class Run:
     def end(self) -> None:
         """No thread is left. The connections stay, for a model that stays sharded."""
         self.patches.close()
+        self.numerics = None
         if self.started is not None:
             self.started.job.is_running = False
             self.started.control.stop_watchdog()

@@ -5,12 +5,15 @@ hooks must see that seed, or a `random_split` there would differ between `fit` a
 """
 
 import os
-import pickle
+import random
+import zlib
 
+import numpy as np
 import torch
 
 from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.numerics.randomness import random_state, set_random_state
+from lightning_lockstep.sharding.tensors.views import convert
 
 _HOST = torch.device("cpu")
 
@@ -32,5 +35,24 @@ class Reseeding:
 
 
 def _digest() -> bytes:
-    state = random_state(_HOST)
-    return pickle.dumps((state["python"][1].tolist(), state["numpy"], state["torch"].tolist()))
+    return _as_bytes(tuple(random_state(_HOST).values()))
+
+
+def _as_bytes(state: object) -> bytes:
+    return repr(convert(state, torch.Tensor, torch.Tensor.tolist)).encode()
+
+
+def give_each_rank_its_own(context: ParallelContext) -> None:
+    """Rank 0 keeps its streams, and so one process's order of the data. So do ranks that have their own already."""
+    state = random_state(context.device)
+    mine = {name: zlib.crc32(_as_bytes(value)) for name, value in state.items() if name != "loaders"}
+    first = context.control.sync("giving each rank its own random numbers", mine if context.world.rank == 0 else None)[
+        0
+    ]
+    if context.world.rank and mine.items() & first.items():
+        seed = zlib.crc32(repr((mine, context.world.rank)).encode())
+        random.seed(seed)
+        np.random.seed(seed)
+        torch.default_generator.manual_seed(seed)
+        if context.device.type != "cpu":
+            torch.get_device_module(context.device).manual_seed(seed)

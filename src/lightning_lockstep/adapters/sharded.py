@@ -65,6 +65,7 @@ def init_fsdp(
     shared_memory: bool = True,
     async_save: bool = False,
     safeguards: Safeguards | None = None,
+    seed_per_rank: bool = False,
     **other_options: Any,
 ) -> None:
     """docs/options.md describes each argument."""

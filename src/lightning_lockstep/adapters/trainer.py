@@ -26,6 +26,7 @@ from lightning_lockstep.checkpoint import saving
 from lightning_lockstep.checkpoint.state.modules import whole_state
 from lightning_lockstep.comm import CommStats
 from lightning_lockstep.comm.backend import choose_backend
+from lightning_lockstep.numerics.drift import check_drift
 from lightning_lockstep.patches import Patches
 
 if TYPE_CHECKING:
@@ -46,7 +47,7 @@ class TrainerStrategy(_Lightning):
         self._checkpoints = TrainerCheckpoints(self, self._run)
         self._installed: Patches | None = None
         self._parts: list[Parallel] = []
-        self._is_failing = False
+        self._is_failing = self._has_begun_training = False
 
     def __repr__(self) -> str:
         return self.namespace.describe(self)
@@ -68,12 +69,17 @@ class TrainerStrategy(_Lightning):
         return self.lightning_module
 
     def setup_environment(self) -> None:
-        context, on = self._run.start(self, super().setup_environment), self._run.settings.safeguards
+        context, on = (
+            self._run.start(self, super().setup_environment, lambda: self._parts),
+            self._run.settings.safeguards,
+        )
         self._installed = installed = Patches()
         if self.lightning_module is None:
             return
         trainer, install = self._module.trainer, installed.enter_context
-        install(Samplers(trainer, context))
+        numerics, self._has_begun_training = self._run.numerics, False
+        assert numerics is not None
+        install(Samplers(trainer, context, numerics.audit))
         if self.world_size > 1:
             logs = (
                 install(Logs(trainer, context, lightning_setup.overrides(self, TrainerStrategy, "reduce")))
@@ -84,8 +90,8 @@ class TrainerStrategy(_Lightning):
             if on.match_calls:
                 install(ExactEvaluation(trainer, context))
             batches = install(EvenBatches(trainer, context)) if on.even_batches else None
-            if logs or batches or on.skip_together:
-                install(Steps(trainer, context, batches, logs, self._forget_forward_pass))
+            if logs or batches or on.skip_together or on.weigh_losses:
+                install(Steps(trainer, context, batches, logs, numerics, self._forget_forward_pass))
 
     def setup(self, trainer: "Trainer") -> None:
         super().setup(trainer)
@@ -141,10 +147,15 @@ class TrainerStrategy(_Lightning):
     def _prepare_model_for_loading(self) -> None:
         """A whole model takes a checkpoint as it is."""
 
+    def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
+        with self._run.backward(closure_loss, self._module.trainer.accumulate_grad_batches):
+            return super().backward(closure_loss, optimizer, *args, **kwargs)
+
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
         def closure_then_sync() -> Any:
             loss = closure()
             sync_left_over_gradients(self._parts, optimizer)
+            self._run.before_update(optimizer)
             if isinstance(optimizer, LBFGS) and isinstance(loss, Tensor):  # it chooses its steps by the loss
                 return self.reduce(loss.detach().clone())
             return loss
@@ -179,11 +190,16 @@ class TrainerStrategy(_Lightning):
         super().on_train_batch_start(batch, batch_idx)
         if self._checkpoints.position is not None:
             self._checkpoints.position.on_train_batch_start()
+        if not self._has_begun_training:  # only now has a checkpoint's random state been restored
+            self._has_begun_training = True
+            self._run.seed_each_rank()
+        self._run.note_batch(batch)
 
     def on_train_end(self) -> None:
         super().on_train_end()
         if self._checkpoints.position is not None:
             self._checkpoints.position.on_train_end()
+        check_drift(self._run.context, self._parts, self.optimizers)
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
         """Whole tensors under the original keys. For a sharded model, every rank must call it."""

@@ -118,6 +118,10 @@ class CallLog:
             if len(stretch.calls) > _LONGEST:
                 self.mark_irregular()
 
+    def add_unchecked(self, call: Call) -> None:
+        """For a call among DDP's buckets, which have no schedule. The next sync point finds a rank that missed it."""
+        self._log(call)
+
     @property
     def is_regular(self) -> bool:
         """Whether the ranks' last check found them all doing the same."""

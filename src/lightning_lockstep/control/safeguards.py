@@ -1,6 +1,9 @@
 """The switches for everything that we check and Lightning does not."""
 
 from dataclasses import dataclass, fields
+from typing import Any
+
+FINDINGS = ("same_batches", "other_data", "unequal_counts", "batchnorm", "buffers", "same_random_numbers")
 
 
 @dataclass(frozen=True)
@@ -14,12 +17,18 @@ class Safeguards:
         keep_order: Split the order that a loader's sampler has in one process, instead of shuffling it anew.
         skip_together: Skip a batch on all ranks when `training_step` returns None on one.
         exact_evaluation: Evaluate each sample once, instead of padding the set to a multiple of the world size.
-        match_logs: Match synced `self.log` values and torchmetrics by name, not by order.
+        match_logs: Match synced `self.log` values and torchmetrics by name, not by order, and sync monitored ones.
         compare_models: Raise at set-up if ranks built different models.
         sync_buffers: Give all ranks rank 0's buffers before evaluating and saving.
         exact_resume: Restore each rank's random state and place in the epoch from a checkpoint.
         watch_ranks: End the job when a rank dies or raises, and name ranks that are late.
         warn_after: The seconds that a rank waits before it names the late ones.
+        weigh_losses: Weigh the ranks by their numbers of targets, where the loss is `cross_entropy`'s own mean.
+        average_assigned: Average gradients that were assigned to `.grad`.
+        audit: Report, after the first steps, what keeps the numbers from being one device's.
+        silence: The names of the audit's findings to leave out.
+        check_drift: Compare replicated weights and learning rates now and then, and warn if they differ.
+        raise_on_drift: Make that an error.
     """
 
     match_calls: bool = True
@@ -33,8 +42,20 @@ class Safeguards:
     exact_resume: bool = True
     watch_ranks: bool = True
     warn_after: float = 60.0
+    weigh_losses: bool = True
+    average_assigned: bool = True
+    audit: bool = True
+    silence: list[str] | tuple[str, ...] | set[str] | str = ()
+    check_drift: bool = True
+    raise_on_drift: bool = False
 
     def __post_init__(self) -> None:
+        names = self.silence.replace(",", " ").split() if isinstance(self.silence, str) else self.silence
+        object.__setattr__(self, "silence", tuple(names))
+        if unknown := set(names) - set(FINDINGS):
+            raise ValueError(f"silence has {min(unknown)!r}, which is no finding. Choose from {', '.join(FINDINGS)}.")
+        if self.raise_on_drift and not self.check_drift:
+            raise ValueError("raise_on_drift=True needs check_drift=True.")
         if not self.warn_after > 0:
             raise ValueError(f"warn_after must be a positive number of seconds, not {self.warn_after!r}.")
         if self.exact_evaluation and not (self.match_calls and self.match_logs):
@@ -45,4 +66,5 @@ class Safeguards:
 
     @classmethod
     def off(cls) -> "Safeguards":
-        return cls(**{field.name: False for field in fields(cls) if field.default is True})
+        switches: dict[str, Any] = {field.name: False for field in fields(cls) if field.default is True}
+        return cls(**switches)

@@ -121,6 +121,17 @@ class Control:
         headers, _ = self._attend(_STANDING_BY, NO_SERVICE, b"", "", ADVICE)
         return bool({header.tag for header in headers} - {_tag(_STANDING_BY), _tag(name)})
 
+    def meet(self, name: str, value: Any) -> list[Any] | None:
+        """Each rank's `value`, or None if the others have come to another call, in which they are left waiting.
+
+        It is for what a program that finishes under Lightning may do on some ranks only. It begins no stretch.
+        """
+        headers, notes = self._attend(_STANDING_BY, NO_SERVICE, _tag(name) + pickle.dumps(value), "", ADVICE)
+        bodies = [note[_HEADER.size :] for note in notes]
+        if len({header.tag for header in headers}) > 1 or not all(body.startswith(_tag(name)) for body in bodies):
+            return None
+        return [pickle.loads(body.removeprefix(_tag(name))) for body in bodies]
+
     def together(self, name: str, action: Callable[[], T]) -> T:
         """Run an action that makes no collective call. If it raises on any rank, it raises on all."""
         try:

@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 from warnings import warn
@@ -42,6 +43,11 @@ def set_random_state(state: dict[str, Any], device: torch.device, loaders: Itera
         )
     if device.type in state:
         torch.get_device_module(device).set_rng_state(state[device.type], device)
+
+
+def torch_digest(device: torch.device) -> int:
+    state = random_state(device)
+    return zlib.crc32(b"".join(state[name].numpy().tobytes() for name in ("torch", device.type) if name in state))
 
 
 def takes_first_state(saved: Sequence[Any], rank: int) -> bool:

@@ -14,6 +14,7 @@ from lightning_lockstep.comm import Group, LockstepError
 from lightning_lockstep.context import ParallelContext
 
 _BUNDLE_BYTES = 2**22
+_WORDS = {1: torch.int8, 2: torch.int16}
 
 
 def compare_models(module: nn.Module, context: ParallelContext) -> None:
@@ -44,6 +45,16 @@ def _describe(kind: str, name: str, tensor: Tensor) -> str:
 def buffer_shapes(layers: Iterable[nn.Module]) -> int:
     """A checksum, which is 0 for no buffers."""
     return zlib.crc32("".join(str(buffer.shape) for buffer in torch_compat.own_buffers(layers)).encode())
+
+
+def checksums(tensors: Iterable[Tensor]) -> list[int]:
+    """Sums of the bits of this rank's values, so that the smallest change shows. The host waits for the device."""
+    sums = []
+    for tensor in map(torch_compat.local_tensor, tensors):
+        values = (tensor.coalesce().values() if tensor.is_sparse else tensor).detach().contiguous().view(-1)
+        words = values.view(_WORDS.get(values.itemsize, torch.int32)) if len(values) else values.int()
+        sums.append(words.sum(dtype=words.dtype).int())
+    return torch.stack([each.to(sums[0].device) for each in sums]).tolist() if sums else []
 
 
 def sync_buffers(

@@ -18,7 +18,7 @@ from torch.distributed.tensor import DTensor
 
 from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.control import Control
-from lightning_lockstep.replication.state import broadcast_tensors
+from lightning_lockstep.replication.state import broadcast_tensors, checksums
 
 
 class Usage:
@@ -37,6 +37,8 @@ class Usage:
         self.this_pass: set[str] = set()
         self._bits: dict[str, int] = {}
         self._before_zeros: dict[str, Tensor | None] = {}
+        # The gradients that the ranks last averaged. None if none of the user's code has run since.
+        self._averaged: dict[str, weakref.ref[Tensor]] | None = {}
         self._on_first, self._hooks = on_first, contextlib.ExitStack()
         self.close = weakref.finalize(self, self._hooks.close)
         self._watch(parameters)
@@ -105,9 +107,36 @@ class Usage:
         self.since_sync.update(name for name, parameter in found.items() if parameter.grad is not None)
         return True
 
-    def clear(self) -> None:
+    def holds_any(self, parameters: Iterable[Tensor]) -> bool:
+        return not self._seen.isdisjoint(map(id, parameters))
+
+    def clear(self, steps_next: bool = False) -> None:
+        """The gradients have been averaged."""
         self.since_sync.clear()
         self.this_pass.clear()
+        gradients = () if steps_next else ((name, parameter.grad) for name, parameter in self.whole.items())
+        self._averaged = None if steps_next else {name: weakref.ref(g) for name, g in gradients if g is not None}
+
+    def forget_averaged(self, parameters: Iterable[Tensor]) -> None:
+        """An optimizer has used their gradients. Unless a backward pass fills them again, the user has."""
+        used = set(map(id, parameters)) if self._averaged else ()
+        self._averaged = {name: ref for name, ref in (self._averaged or {}).items() if id(self.whole[name]) not in used}
+
+    def assigned(self, parameters: Iterable[Tensor], control: Control) -> dict[str, nn.Parameter]:
+        """Those of an optimizer's parameters whose gradients the user has set, to other values on each rank."""
+        if (averaged := self._averaged) is None:
+            return {}
+        stepping, gradients = set(map(id, parameters)), {}
+        for name, parameter in self.whole.items():
+            if id(parameter) in stepping:
+                known = averaged.get(name)
+                if (gradient := parameter.grad) is not None and not (known and known() is gradient):
+                    gradients[name], averaged[name] = gradient, weakref.ref(gradient)
+        if not gradients:
+            return {}
+        mine = dict(zip(gradients, checksums(gradients.values()), strict=True))
+        everyones = control.meet("comparing assigned gradients", mine) or [mine]
+        return {name: p for name, p in self.whole.items() if len({theirs.get(name) for theirs in everyones}) > 1}
 
 
 def _note(name: str, on_first: Callable[[], object], since_sync: set[str], this_pass: set[str], _: Tensor) -> None:

@@ -150,6 +150,14 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
             self._pass.reduces |= self.require_backward_grad_sync and self.static_graph
             loss.register_hook(self._on_backward)
 
+    @property
+    def keeps_ranks_equal(self) -> bool:
+        """Not under local SGD, nor with a process group of only some ranks."""
+        return not self._torch_hook.lets_replicas_differ and self.process_group.size() == self.context.world.size
+
+    def gradients(self) -> list[Tensor]:
+        return [gradient for parameter in self.usage.whole.values() if (gradient := parameter.grad) is not None]
+
     def unsynced_parameters(self) -> list[nn.Parameter]:
         return list(self.usage.unsynced().values()) if self.usage.since_sync else []
 
@@ -262,7 +270,7 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
         if self.static_graph and self.gradient_as_bucket_view:  # a view gets the result, used or not
             dropped = {name for name in dropped if self._bucketed[name].grad is None}
         self.averager.end(dropped)
-        usage.clear()
+        usage.clear(self.context.control.steps_next)
 
     def _feed_zeros(self, parameters: list[nn.Parameter]) -> None:
         zeros = [torch.zeros_like(p).to_sparse(1) if id(p) in self._sparse else torch.zeros_like(p) for p in parameters]

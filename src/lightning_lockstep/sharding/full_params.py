@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor
 from lightning_lockstep import torch_compat
 from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.replication.state import broadcast_tensors
+from lightning_lockstep.sharding.setup.replacements import inherit
 from lightning_lockstep.sharding.tensors.layout import gather_whole, own_part
 from lightning_lockstep.sharding.tensors.sharded import service_of
 from lightning_lockstep.sharding.unit import Unit, outside_inner_units, unit_of
@@ -92,7 +93,8 @@ def _summon(
                 original = entry.original
                 whole = gather_whole(original) if isinstance(original, DTensor) else original.detach().clone()
                 if keeps:
-                    entry.put(nn.Parameter(whole.to(device), original.requires_grad))
+                    entry.put(summoned_one := nn.Parameter(whole.to(device), original.requires_grad))
+                    inherit(original, summoned_one)
         yield
         if keeps and any(entry.current().grad is not None for entry in summoned):
             raise RuntimeError("Gradients of summoned parameters would be lost. Call backward outside the context.")

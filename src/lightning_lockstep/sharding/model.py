@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import cast
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from lightning_lockstep import torch_compat
 from lightning_lockstep.context import ParallelContext
@@ -21,7 +21,7 @@ from lightning_lockstep.sharding.unit import UNITS_ADVICE, Backward, Unit, unit_
 
 class ShardedModel:
     usage: Usage
-    has_ended = False
+    has_ended, keeps_ranks_equal = False, True
 
     def __init__(
         self, root: nn.Module, options: ShardingOptions, precision: Precision, context: ParallelContext
@@ -114,9 +114,15 @@ class ShardedModel:
             used = backward.used or set()
             self.averager.average({n: p for n, p in usage.whole.items() if n in used}, self.context.data_group())
             self.averager.end(usage.take_back_zeros(used))
-            usage.clear()
+            usage.clear(control.steps_next)
         else:
             self.backward.used_here = backward.used_here
+
+    def gradients(self) -> list[Tensor]:
+        """This rank's part of each, and those that no-sync holds back."""
+        with torch_compat.without_subclass_hooks():
+            shown = [torch_compat.local_tensor(p.grad) for p in self.usage.parameters.values() if p.grad is not None]
+        return shown + [gradient for unit in self.units for gradient in unit.fsdp.whole_gradients()]
 
     def unsynced_parameters(self) -> list[nn.Parameter]:
         held_back = (self.usage.parameters[name] for unit in self.units for name in unit.unreduced())

@@ -2,12 +2,12 @@
 
 import warnings
 
-import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from lightning_lockstep import torch_compat
+from lightning_lockstep.replication.state import checksums
 from lightning_lockstep.torch_compat import local_tensor
 
 _IDLE_STEPS, _WATCHED_STEPS = 3, 20
@@ -43,11 +43,7 @@ class StallCheck:
             )
 
     def _sums(self) -> list[int]:
-        """Of the bits, so that the smallest change shows."""
-        shards = (local_tensor(parameter).detach().flatten() for parameter, _ in self._watched)
-        words = [shard.view(torch.int16 if shard.itemsize > 1 else torch.int8) for shard in shards]
-        sums = [word.sum(dtype=word.dtype).to(words[0].device, torch.int16) for word in words]
-        return torch.stack(sums).tolist() if sums else []
+        return checksums(parameter for parameter, _ in self._watched)
 
     def _had_reason_to_move(self) -> bool:
         with torch_compat.without_subclass_hooks():

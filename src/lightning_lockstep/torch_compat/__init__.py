@@ -4,4 +4,5 @@ from lightning_lockstep.torch_compat.collectives import *  # noqa: F403
 from lightning_lockstep.torch_compat.contract import *  # noqa: F403
 from lightning_lockstep.torch_compat.core import *  # noqa: F403
 from lightning_lockstep.torch_compat.fsdp import *  # noqa: F403
+from lightning_lockstep.torch_compat.graph import *  # noqa: F403
 from lightning_lockstep.torch_compat.storage import *  # noqa: F403

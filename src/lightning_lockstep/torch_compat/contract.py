@@ -20,6 +20,10 @@ TORCH_NAMES = {
     "torch._C": "DisableTorchFunctionSubclass _current_graph_task_id _dispatch_has_kernel _is_fwd_grad_enabled "
     "_storage_Use_Count",
     "torch._C._autograd": "_get_current_graph_task_keep_graph _profiler_enabled",
+    "torch._C._functions:NllLossBackward0": "_input_metadata _saved_reduction _saved_total_weight",
+    "torch._C._functions:NllLoss2DBackward0": "_saved_reduction _saved_total_weight",
+    "torch._C._functions:MeanBackward0": "_saved_self_sym_numel",
+    "torch._C._functions:DivBackward0": "_saved_other",
     "torch._ops:OpOverload": "_schema",
     "torch._C._distributed_c10d": "_dump_fr_trace",
     "torch.optim._muon": "_adjust_lr _zeropower_via_newtonschulz",

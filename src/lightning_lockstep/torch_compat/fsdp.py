@@ -304,6 +304,11 @@ class FsdpUnit:
             for param in self._params
         ]
 
+    def whole_gradients(self) -> list[Tensor]:
+        ran = [param for param in self._params if hasattr(param, "_unsharded_param")]
+        found = (grad for param in ran for grad in (param.unsharded_accumulated_grad, param._unsharded_param.grad))
+        return [gradient for gradient in found if gradient is not None]
+
     def drop_gradient(self, index: int) -> None:
         self._params[index].unsharded_accumulated_grad = self._params[index]._unsharded_param.grad = None
 

@@ -21,6 +21,7 @@ from lightning_lockstep.adapters.lightning_compat.metrics import syncs_itself
 from lightning_lockstep.adapters.lightning_compat.safeguard import Safeguard
 from lightning_lockstep.comm import LockstepError
 from lightning_lockstep.context import ParallelContext, Shares
+from lightning_lockstep.numerics.weights import Reading
 
 _NEUTRAL = {"mean": 0.0, "sum": 0.0, "max": -math.inf, "min": math.inf}
 
@@ -55,11 +56,14 @@ class Logs(Safeguard):
         """Of the keys whose values of this step are still local. It is 0 if there are none."""
         return self._checksum(sorted(self._step_keys))
 
-    def sync_step_values(self, checksums: Sequence[int]) -> None:
+    def sync_step_values(self, checksums: Sequence[int], loss: Reading | None) -> None:
         if not any(checksums):
             return
         results, mine, self._step_keys = self.trainer._results, self._step_keys, set()
-        values = {key: (results[key]._forward_cache, None) for key in mine}
+        values = {
+            key: _with_weight(results[key]._forward_cache, loss if self._entries[key].reduction == "mean" else None)
+            for key in mine
+        }
         for key, value in self._combine(self._agree_on_keys(mine, checksums), values).items():
             results[key]._forward_cache = value
             if not results[key].meta.on_epoch:
@@ -80,6 +84,8 @@ class Logs(Safeguard):
     def _log(self, results: Any, log: Callable[..., None], hook: str, name: str, value: Any, **options: Any) -> None:
         is_metric = isinstance(value, Metric)
         by_lightning = options["rank_zero_only"] or options["sync_dist_group"] is not None or self._has_own_reduce
+        if not (by_lightning or is_metric or options["sync_dist"]) and self._is_monitored(name, results):
+            options["sync_dist"] = True
         if by_lightning or not (syncs_itself(value) if is_metric else options["sync_dist"]):
             log(hook, name, value, **options)
             return
@@ -101,6 +107,13 @@ class Logs(Safeguard):
         if options["on_epoch"]:
             self._unmatched_keys.add(key)
             self._sync_epoch_values(self._unmatched_keys, "a hook", detail)
+
+    def _is_monitored(self, name: str, results: Any) -> bool:
+        """Schedulers, early stopping and checkpoints must all decide by the same value."""
+        deciders = (*self.trainer.callbacks, *self.trainer.lr_scheduler_configs)
+        loader = "" if results.dataloader_idx is None else f"/dataloader_idx_{results.dataloader_idx}"
+        names = [name + part + end for part in ("", "_step", "_epoch") for end in ("", loader)]
+        return any(isinstance(monitor := getattr(each, "monitor", None), str) and monitor in names for each in deciders)
 
     def _sync_epoch_values(self, mine: set[str], place: str, detail: str = "") -> None:
         results = self.trainer._results
@@ -170,3 +183,13 @@ class Logs(Safeguard):
             key: combined[self._entries[key].reduction][index].to(cells[2 * index].dtype)
             for index, key in enumerate(keys)
         }
+
+
+def _with_weight(value: Tensor, loss: Reading | None) -> tuple[Tensor, Tensor | None]:
+    """A logged copy of the loss is weighed as the loss is. The device tells by its value whether it is one."""
+    if loss is None or loss.denominator is None:
+        return value, None
+    value, count = value.detach().to(loss.denominator.device), loss.denominator.to(value.dtype)
+    is_loss = (value == loss.loss.detach().reshape(())) | (value.isnan() & (count == 0))
+    weight = torch.where(is_loss, count, 1)
+    return torch.where(weight > 0, value * weight, 0), weight

@@ -9,6 +9,8 @@ from torch.utils.data import DataLoader, DistributedSampler, SequentialSampler
 
 from lightning_lockstep.adapters.lightning_compat.safeguard import Safeguard
 from lightning_lockstep.context import ParallelContext
+from lightning_lockstep.numerics.audit import Audit
+from lightning_lockstep.numerics.fingerprint import fingerprint
 from lightning_lockstep.numerics.loaders import split_loader
 from lightning_lockstep.numerics.order import share_of
 from lightning_lockstep.patches import Patches
@@ -20,10 +22,12 @@ def splits_plainly(strategy: Any) -> bool:
     return bool(strategy.world_size > 1 and strategy.distributed_sampler_kwargs == usual)
 
 
-def split_fabrics_loaders(fabric: Any, context: ParallelContext, patches: Patches) -> None:
+def split_fabrics_loaders(fabric: Any, context: ParallelContext, audit: Audit, patches: Patches) -> None:
     def setup(stock: Callable[..., Any], loader: Any, use_distributed_sampler: bool, move_to_device: bool) -> Any:
         strategy = fabric.strategy
-        if use_distributed_sampler and fabric._requires_distributed_sampler(loader) and splits_plainly(strategy):
+        is_ours_to_split = use_distributed_sampler and fabric._requires_distributed_sampler(loader)
+        _show_data(audit, loader, is_ours_to_split)
+        if is_ours_to_split and context.safeguards.keep_order and splits_plainly(strategy):
             with_sampler = partial(strategy.namespace.find("utilities.data:_update_dataloader"), loader)
             sampler = partial(fabric._get_distributed_sampler, loader, **strategy.distributed_sampler_kwargs)
             if (split := split_loader(loader, context, with_sampler, sampler)) is not None:
@@ -33,8 +37,14 @@ def split_fabrics_loaders(fabric: Any, context: ParallelContext, patches: Patche
     patches.wrap(fabric, "_setup_dataloader", setup)
 
 
+def _show_data(audit: Audit, loader: Any, will_be_split: bool) -> None:
+    sampler = getattr(loader, "sampler", None)
+    if audit.is_on and (will_be_split or (isinstance(sampler, DistributedSampler) and sampler.num_replicas > 1)):
+        audit.note_data(fingerprint(loader.dataset, sampler))
+
+
 class Samplers(Safeguard):
-    def __init__(self, trainer: Any, context: ParallelContext) -> None:
+    def __init__(self, trainer: Any, context: ParallelContext, audit: Audit) -> None:
         super().__init__(trainer, context)
         self._has_drawn_orders = False
         self.wrap(trainer._data_connector, "_resolve_sampler", self._resolve)
@@ -43,6 +53,12 @@ class Samplers(Safeguard):
             self.wrap(trainer.fit_loop.epoch_loop, "on_run_start", self._start_epoch)
             for loop in (trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop):
                 self.wrap(loop, "on_run_start", self._start_evaluation)
+        self.wrap(trainer._data_connector, "_prepare_dataloader", self._show, audit)
+
+    def _show(self, audit: Audit, prepare: Callable[..., Any], loader: Any, shuffle: bool, mode: Any) -> Any:
+        if isinstance(loader, DataLoader):
+            _show_data(audit, loader, self.trainer._data_connector._requires_distributed_sampler(loader))
+        return prepare(loader, shuffle=shuffle, mode=mode)
 
     def _prepare(self, prepare: Callable[..., Any], loader: Any, shuffle: bool, mode: Any) -> Any:
         connector, find = self.trainer._data_connector, self.trainer.strategy.namespace.find

@@ -1,6 +1,6 @@
 """The sync points of a Trainer's training step, and what each of them carries.
 
-1. The end of `training_step`: whether to skip the batch, which values were logged, and the loop's news.
+1. The end of `training_step`: whether to skip the batch, the form of the loss, what was logged, and the loop's news.
 2. The end of the backward pass, in the replicated or sharded model: which parameters were used.
 3. The end of the batch: the values and the news of the hooks since, such as `should_stop` or a signal.
 
@@ -12,13 +12,17 @@ import enum
 import functools
 import operator
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
+
+from torch import Tensor
 
 from lightning_lockstep.adapters.lightning_compat.batches import EvenBatches, News
 from lightning_lockstep.adapters.lightning_compat.logs import Logs
 from lightning_lockstep.adapters.lightning_compat.safeguard import Safeguard
 from lightning_lockstep.context import ParallelContext
+from lightning_lockstep.numerics.step import Numerics
+from lightning_lockstep.numerics.weights import PLAIN, Reading
 
 _UNEVEN_EVALUATION = (
     "Where the ranks' own loaders have unequal numbers of evaluation batches, a step or batch hook must make no "
@@ -51,10 +55,12 @@ class Steps(Safeguard):
         context: ParallelContext,
         batches: EvenBatches | None,
         logs: Logs | None,
+        numerics: Numerics,
         on_skip: Callable[[], None],
     ) -> None:
         super().__init__(trainer, context)
-        self._batches, self._logs, self._on_skip = batches, logs, on_skip
+        self._batches, self._logs, self._numerics, self._on_skip = batches, logs, numerics, on_skip
+        self._form = PLAIN  # of the last loss, on any rank
         self._call_strategy_hook = trainer.strategy.namespace.find("trainer.call:_call_strategy_hook")
         self._epoch_loop = epoch_loop = trainer.fit_loop.epoch_loop
         self._callbacks: list[Any] | None = None
@@ -69,22 +75,26 @@ class Steps(Safeguard):
             self.wrap(trainer.fit_loop, "on_advance_end", self._then_share, "the end of an epoch")
 
     def _training_step(self, stock: Callable[[Any], Any], kwargs: Any) -> Any:
-        """Lightning's own refuses a None when there are several ranks."""
+        """As Lightning's own, which refuses a None when there are several ranks."""
         trainer, loop = self.trainer, self._epoch_loop.automatic_optimization
-        skips = self.context.safeguards.skip_together
-        if skips:
-            output = self._call_strategy_hook(trainer, "training_step", *kwargs.values())
-            trainer.strategy.post_training_step()
-        else:
-            output = stock(kwargs)
+        output = self._call_strategy_hook(trainer, "training_step", *kwargs.values())
+        trainer.strategy.post_training_step()
+        if output is None and not self.context.safeguards.skip_together:
+            raise RuntimeError(
+                "Skipping the `training_step` by returning None in distributed training is not supported with "
+                "Safeguards(skip_together=False)."
+            )
+        loss = output.get("loss") if isinstance(output, Mapping) else output
+        reading = self._numerics.read(loss) if isinstance(loss, Tensor) else None
         news = News.SKIP if output is None else News(0)
-        if News.SKIP in self._share(self._name_of_step(), news, direct=_Hooks.BEFORE_BACKWARD not in self._hooks):
+        direct = _Hooks.BEFORE_BACKWARD not in self._hooks
+        if News.SKIP in self._share(self._name_of_step(), news, reading, direct=direct):
             output = None
             self._on_skip()
             self.context.control.log.expect_nothing()
+        elif reading is not None:
+            self._numerics.weigh(reading, self._form, trainer.accumulate_grad_batches)
         self.context.control.steps_next = not self._hooks
-        if not skips:
-            return output
         return loop.output_result_cls.from_training_step_output(output, trainer.accumulate_grad_batches)
 
     def _name_of_step(self) -> str:
@@ -119,7 +129,7 @@ class Steps(Safeguard):
         if self._batches:
             self._batches.end_batch(news)
 
-    def _share(self, call: str, news: News = News(0), **options: Any) -> News:  # noqa: B008
+    def _share(self, call: str, news: News = News(0), loss: Reading | None = None, **options: Any) -> News:  # noqa: B008
         """One sync point. Returns all ranks' news together."""
         batches, logs = self._batches, self._logs
         if self._callbacks != self.trainer.callbacks:
@@ -131,11 +141,13 @@ class Steps(Safeguard):
             int(news | batches.news() if batches else news),
             logs.step_checksum() if logs else 0,
             int(self._own_hooks),
+            PLAIN if loss is None else loss.form,
         )
-        everyones, checksums, hooks = zip(*self.context.control.sync(call, note, **options), strict=True)
+        everyones, checksums, hooks, forms = zip(*self.context.control.sync(call, note, **options), strict=True)
         self._hooks = _Hooks(functools.reduce(operator.or_, hooks))
+        self._form = max(forms)
         if logs:
-            logs.sync_step_values(checksums)
+            logs.sync_step_values(checksums, loss if min(forms) != PLAIN else None)
         news = News(functools.reduce(operator.or_, everyones))
         if batches:
             self.trainer.should_stop |= News.STOP in news

@@ -7,7 +7,7 @@ record those, begin the same pass again, and drop the batches that were used. Th
 """
 
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 from warnings import warn
 
@@ -94,9 +94,9 @@ def without_random_state(state: dict[str, Any]) -> dict[str, Any]:
 class ResumableLoader:
     """Gives an ordinary loader a `state_dict`. See Note [Replay]."""
 
-    def __init__(self, loader: Any, device: torch.device) -> None:
+    def __init__(self, loader: Any, device: torch.device, on_batch: Callable[[Any], None]) -> None:
         vars(self).update(vars(loader))  # Fabric copies a loader's attributes in turn
-        self._loader, self._random_device = loader, device
+        self._loader, self._random_device, self._on_batch = loader, device, on_batch
         self._passes = 0
         self._current: dict[str, Any] | None = None
         self._restored = self._resume = False
@@ -125,6 +125,7 @@ class ResumableLoader:
         assert current is not None
         for batch in batches:
             current["batches"] += 1
+            self._on_batch(batch)
             yield batch
         if self._current is current:
             self._current = None

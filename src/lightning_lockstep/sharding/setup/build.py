@@ -26,6 +26,7 @@ from lightning_lockstep.sharding.setup.placement import move_in_place, place_aga
 from lightning_lockstep.sharding.setup.plan import Plan, plan_units
 from lightning_lockstep.sharding.setup.policies import apply_policy, outermost_callables
 from lightning_lockstep.sharding.setup.precision import Precision
+from lightning_lockstep.sharding.setup.quantised import quantise_on, take_first_ranks_scales
 from lightning_lockstep.sharding.setup.replacements import named_tensors, note_replacement, replacement_of
 from lightning_lockstep.sharding.tensors.sharded import ShardedTensor
 from lightning_lockstep.sharding.unit import unit_of
@@ -72,6 +73,7 @@ def shard_with(
         return model
     _refuse_unshardable(root)
     together("placing metrics", lambda: place_metrics(root, context.device))
+    quantise_on(root, context.device)
     plan = plan_units(root, options, precision, split_root)
     if options.activation_checkpointing_policy is not None:
         for module in apply_policy("activation_checkpointing_policy", options.activation_checkpointing_policy, root):
@@ -87,6 +89,7 @@ def shard_with(
         together("taking rank 0's weights", lambda: _match_rank_zero(root, mine - on_meta, on_meta - mine))
         if mine != on_meta:
             plan = plan_units(root, options, precision, split_root)
+        take_first_ranks_scales(root, context.group())
     before = dict(root.named_parameters())
     _shard_units(root, plan, options, context, precision, split_root)
     for name, parameter in root.named_parameters():

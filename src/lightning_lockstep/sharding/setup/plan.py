@@ -12,6 +12,7 @@ from lightning_lockstep import torch_compat
 from lightning_lockstep.sharding.setup.options import ShardingOptions
 from lightning_lockstep.sharding.setup.policies import apply_policy, outermost_callables, repeated_blocks
 from lightning_lockstep.sharding.setup.precision import Precision
+from lightning_lockstep.sharding.setup.quantised import can_be_gathered
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,7 @@ def plan_units(root: nn.Module, options: ShardingOptions, precision: Precision, 
                 parameter
                 for parameter, layer in owned[unit].items()
                 if _can_shard(layer, parameter)
+                and can_be_gathered(parameter, precision.inner.param_dtype)
                 and parameter not in ignored
                 and (layer is unit or not precision.spares(layer))
             ]

@@ -3,11 +3,12 @@
 from typing import Any
 
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from lightning_lockstep import torch_compat
 from lightning_lockstep.sharding.tensors.views import convert
 
-_ATTRIBUTE = "_lockstep_replacement"
+_ATTRIBUTE, _CLASS = "_lockstep_replacement", "_lockstep_class"
 
 
 def named_tensors(module: nn.Module) -> dict[str, Tensor]:
@@ -15,11 +16,20 @@ def named_tensors(module: nn.Module) -> dict[str, Tensor]:
     return dict((*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)))
 
 
-def note_replacement(old: Tensor, new: Tensor) -> None:
-    """The new tensor inherits the attributes that the user set on the old."""
+def inherit(old: Tensor, new: Tensor) -> None:
+    """The new tensor inherits the attributes that the user set on the old, and its class once it is whole again."""
     for name, value in vars(old).items():
-        if not name.startswith("_lockstep") and name != "_is_param":
+        if not name.startswith(("_lockstep", "_fsdp")) and name != "_is_param":
             vars(new).setdefault(name, value)
+    if isinstance(new, DTensor):
+        if type(old) is not nn.Parameter and nn.Parameter in type(old).__mro__:
+            vars(new)[_CLASS] = type(old)
+    elif _CLASS in vars(old):
+        new.__class__ = vars(old)[_CLASS]
+
+
+def note_replacement(old: Tensor, new: Tensor) -> None:
+    inherit(old, new)
     vars(old)[_ATTRIBUTE] = new
     torch_compat.share_gradient_hooks(old, new, after_accumulation=True)
     if type(old) is nn.Parameter:

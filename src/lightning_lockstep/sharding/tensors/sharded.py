@@ -21,6 +21,7 @@ from torch.distributed.tensor import DTensor, Replicate
 from lightning_lockstep import torch_compat
 from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.control import Call
+from lightning_lockstep.replication.state import checksums
 from lightning_lockstep.sharding.tensors.layout import gather_whole, has_empty_shard, like, own_part
 from lightning_lockstep.sharding.tensors.lists import call_by_kind
 from lightning_lockstep.sharding.tensors.operators import Kind, operator_of
@@ -29,6 +30,7 @@ from lightning_lockstep.torch_compat import local_tensor
 
 _SERVICE = "_lockstep_service"
 _SOURCE = "_lockstep_source"
+_IS_GRADIENT = "_lockstep_is_gradient"
 _WHEN_CLEARED = "_lockstep_when_cleared"
 _ADVICE = "A sharded parameter was used outside its module's forward pass, which every rank must then do alike."
 
@@ -90,6 +92,8 @@ class ShardedTensor(DTensor):
             value = func(*args)
             if not isinstance(value, DTensor):
                 return value
+            if getattr(func.__self__, "__name__", "") == "grad":
+                vars(value)[_IS_GRADIENT] = True
             return call_on_gathered(func, args, {}, _on_demand) if _is_differentiable(value) else mark_sharded(value)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
@@ -156,7 +160,20 @@ def _set_attribute(setter: Any, target: Tensor, value: Any) -> None:
     elif _is_laid_out_like(target, value):
         target.grad = value
     else:
-        target.grad = like(target, _local_operand(target, value).clone(memory_format=torch.contiguous_format))
+        rows = _local_operand(target, _averaged(value))
+        target.grad = like(target, rows.clone(memory_format=torch.contiguous_format))
+
+
+def _averaged(gradient: Tensor) -> Tensor:
+    """A whole gradient that the user hands us may be this rank's own, of which only its rows would count."""
+    context = ParallelContext.current()
+    if isinstance(gradient, DTensor) or not gradient.ndim or not context.safeguards.average_assigned:
+        return gradient
+    if len({*map(tuple, context.control.meet("comparing an assigned gradient", checksums([gradient])) or ())}) < 2:
+        return gradient
+    mean = gradient.detach().clone(memory_format=torch.contiguous_format)
+    context.data_group(mean.device).all_reduce(mean, "mean")
+    return mean
 
 
 def _call(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -165,6 +182,7 @@ def _call(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any
     if func is torch_compat.COPY_EACH:  # DTensor lacks it
         return [_call(Tensor.copy_, pair, {}) for pair in zip(*args[:2], strict=True)]
     if func is torch.autograd.grad:
+        ParallelContext.current().job.has_local_gradients = True
         return func(args[0], convert(args[1], DTensor, _copy_of), *args[2:], **kwargs)
     if func is torch.autograd.backward:
         return func(*args, **_with_gathered_inputs(kwargs))
@@ -303,6 +321,8 @@ class _Gather(torch.autograd.Function):
 
 @torch.no_grad()
 def _edit_shard(target: DTensor, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> DTensor:
+    if _IS_GRADIENT in vars(target) and ParallelContext.current().job.has_local_gradients:
+        args, kwargs = convert((args, kwargs), Tensor, lambda t: _averaged(t) if t.is_floating_point() else t)
     args, kwargs = convert((args, kwargs), Tensor, lambda operand: _local_operand(target, operand))
     func(*args, **kwargs)
     return target

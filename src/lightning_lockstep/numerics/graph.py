@@ -1,0 +1,46 @@
+"""Reads from autograd's graph how a loss was put together, in its last few operations."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import Tensor
+
+from lightning_lockstep import torch_compat
+
+Node = Any
+
+# Terms may be stacked before they are summed.
+_FEW = 16
+# On a single number, these change nothing.
+_NEUTRAL = ("CloneBackward", "ToCopyBackward", "ViewBackward", "SqueezeBackward", "UnsqueezeBackward", "AliasBackward")
+_NEUTRAL_ON_ONE = ("MeanBackward", "SumBackward")
+
+
+def last_operation(loss: Tensor) -> Node | None:
+    """Past those that leave the value as it is, as the wrappers of DDP and Fabric add them."""
+    node: Node = loss.grad_fn
+    output = loss.output_nr
+    while node is not None:
+        if node.name() == "_DDPSinkBackward":
+            node, output = node.next_functions[output]
+        elif node.name().startswith(_NEUTRAL + _NEUTRAL_ON_ONE) and is_small(node.next_functions[0], most=1):
+            node, output = node.next_functions[0]
+        else:
+            break
+    return node
+
+
+def is_small(edge: tuple[Node | None, int], most: int = _FEW) -> bool:
+    node, output = edge
+    return node is not None and torch_compat.output_size(node, output) <= most
+
+
+def arithmetic_before(last: Node | None, ends_at: Callable[[Node], bool] = lambda node: False) -> Iterator[Node]:
+    """`last`, and the operations on a few numbers that lead up to it."""
+    waiting, seen = [last], {last}
+    while waiting and (node := waiting.pop()) is not None:
+        yield node
+        for earlier, output in () if ends_at(node) else node.next_functions:
+            if earlier not in seen and is_small((earlier, output)):
+                seen.add(earlier)
+                waiting.append(earlier)

@@ -1,0 +1,194 @@
+"""Weighs each rank's mean loss by its number of items, so that the gradient is one process's.
+
+Note [Running mean]
+Before a backward pass the ranks sum their counts, on the device, and each scales its gradient by its share. For
+`weighted`, the gradients so far are also scaled down by the new batch's share of the accumulation window. So they are
+always the mean over all items so far: a window may end at any time, and compressors, loss scalers and clipping see
+gradients of the usual size. Several terms are each exact over the ranks, but share the first one's window weights,
+because their gradients are added up.
+"""
+
+import contextlib
+import itertools
+import warnings
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_lockstep import torch_compat
+from lightning_lockstep.context import ParallelContext
+from lightning_lockstep.control import Call
+from lightning_lockstep.numerics import Parallel
+from lightning_lockstep.numerics.graph import Node, arithmetic_before, last_operation
+from lightning_lockstep.sharding.model import ShardedModel
+
+# The form of a loss is one of these, or its number of `weighted` terms.
+PLAIN, TARGET_MEAN = -1, 0
+_CALL = "summing the counts of a loss"
+_TINY = 1e-300
+_made = itertools.count()
+
+
+@torch_compat.never_compiled
+def weighted(loss: Tensor, count: Tensor | float) -> Tensor:
+    """Mark `loss` as a mean over `count` items. Return the result from `training_step`, or give it to `backward`.
+
+    The step's gradient is then the mean over the items of all ranks and of all accumulated batches, so do not divide
+    by their number. With a count of zero, `loss` may be NaN. Outside our strategies this returns `loss` as it is.
+    """
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
+        raise ValueError("weighted takes a loss that is one number: the mean over `count` items.")
+    if count.numel() != 1 if isinstance(count, Tensor) else not count >= 0:
+        raise ValueError(f"weighted takes as count one number that is not negative, such as mask.sum(), not {count!r}.")
+    context = ParallelContext.existing()
+    if context is None or not context.job.is_running or not (loss.requires_grad and torch.is_grad_enabled()):
+        return loss
+    context.job.has_weighted_losses = True
+    if isinstance(count, Tensor) and count.device == loss.device:
+        count = count.detach().reshape(()).double()
+    else:
+        count = torch.full((), float(count), dtype=torch.float64, device=loss.device)
+    term: Tensor = _Term.apply(loss, count)
+    return term
+
+
+class _Term(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, count: Tensor) -> Tensor:
+        ctx.count, ctx.factor, ctx.number = count, None, next(_made)
+        return torch.where(count > 0, loss, 0)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        if ctx.factor is None:
+            warnings.warn(
+                "lockstep.weighted has no effect on this backward pass. Return its result, or a sum of such terms, "
+                "from training_step, or give it to manual_backward or fabric.backward.",
+                stacklevel=1,
+            )
+            return gradient, None
+        return _scaled(gradient, ctx.factor), None
+
+
+def is_term(node: Node) -> bool:
+    return bool(node.name() == "_TermBackward")
+
+
+class Reading(NamedTuple):
+    """What a loss is made of. `denominator` is set if the whole loss is one mean, and we know of how many items."""
+
+    loss: Tensor
+    last: Node | None
+    terms: list[Node]
+    denominator: Tensor | None
+
+    @property
+    def form(self) -> int:
+        return len(self.terms) or (PLAIN if self.denominator is None else TARGET_MEAN)
+
+
+class LossWeights:
+    def __init__(self, context: ParallelContext) -> None:
+        self._context = context
+        self._form, self._has_agreed = PLAIN, False
+        # The sum of the counts in this window, and the number of its backward passes.
+        self._window: tuple[Tensor | float, Tensor | float] | None = None
+
+    def read(self, loss: Tensor, parts: Sequence[Parallel]) -> Reading:
+        context, last = self._context, last_operation(loss)
+        nodes = arithmetic_before(last, is_term) if context.job.has_weighted_losses else ()
+        if terms := sorted(filter(is_term, nodes), key=lambda term: term.number):
+            return Reading(loss, last, terms, last.count if last is not None and is_term(last) else None)
+        looks = last is not None and self._weighs_unasked(parts)
+        return Reading(loss, last, [], torch_compat.target_count(last) if looks else None)
+
+    def agree(self, reading: Reading, parts: Sequence[Parallel]) -> int:
+        """The form to go by, where no sync point has carried it. It never falls, so the ranks seldom have to talk."""
+        control = self._context.control
+        if reading.form > self._form or (not self._has_agreed and self._weighs_unasked(parts)):
+            self._form, self._has_agreed = max(self._form, *control.sync(_CALL, reading.form)), True
+        elif self._form == PLAIN:
+            pass
+        elif sharded := [part for part in parts if isinstance(part, ShardedModel)]:
+            sharded[0].announce_in_backward(_CALL)
+        elif control.log.learns:
+            control.log.add_unchecked(Call(_CALL))
+        else:
+            self._context.announce(_CALL)
+        return self._form
+
+    @torch.no_grad()
+    def apply(
+        self, reading: Reading, form: int, parts: Sequence[Parallel], divided_by: int, hooks: contextlib.ExitStack
+    ) -> Tensor | None:
+        """Every rank calls it with the same `form`. Returns the terms' counts, summed over the ranks."""
+        if form == PLAIN:
+            return None
+        group, is_mean = self._context.data_group(), reading.form == TARGET_MEAN
+        mine = torch.zeros(3 + form, dtype=torch.float64, device=self._context.device)
+        mine[0].fill_(not is_mean)
+        if is_mean and reading.denominator is not None:
+            mine[1].copy_(reading.denominator)
+        if reading.terms:
+            mine[2].fill_(1)
+            mine[3 : 3 + len(reading.terms)].copy_(torch.stack([term.count for term in reading.terms]))
+        group.all_reduce(sums := mine.clone())
+        shares = mine * group.size / sums.clamp(min=_TINY)
+        if is_mean and reading.last is not None:
+            factor = torch.where(sums[0] == 0, shares[1], 1)  # ranks with losses of another kind have no count
+            hooks.enter_context(reading.last.register_prehook(lambda grads: (_scaled(grads[0], factor), *grads[1:])))
+        if form == TARGET_MEAN:
+            return None
+        for term, share in zip(reading.terms, shares[3:], strict=False):
+            term.factor = share
+            _stop_nans_if_empty(term, hooks)
+        in_window = self._join_window(sums[3], sums[2] > 0, parts, divided_by)
+        if reading.loss.requires_grad:
+            hooks.enter_context(reading.loss.register_hook(lambda gradient: _scaled(gradient, in_window)))
+        return sums[3:]
+
+    def end_window(self) -> None:
+        self._window = None
+
+    def _weighs_unasked(self, parts: Sequence[Parallel]) -> bool:
+        is_wanted = self._context.safeguards.weigh_losses and self._context.world.size > 1
+        return is_wanted and bool(parts) and all(part.keeps_ranks_equal for part in parts)
+
+    def _join_window(self, count: Tensor, counts: Tensor, parts: Sequence[Parallel], divided_by: int) -> Tensor:
+        """See Note [Running mean]. Returns this pass's factor. It `counts` unless no rank has a weighted term."""
+        gradients = [gradient for part in parts for gradient in part.gradients()] if self._window else []
+        total, passes = self._window if self._window and gradients else (0.0, 0.0)  # `zero_grad` may have ended it
+        self._window = total, passes = total + count, passes + counts.double()
+        share = torch.where(total > 0, count / total, 1 / passes)
+        if gradients:
+            _scale_all(gradients, torch.where(counts, 1 - share, 1))
+        return torch.where(counts, share * divided_by, 1)
+
+
+def _scaled(gradient: Tensor, factor: Tensor) -> Tensor:
+    return (gradient * factor.to(gradient.device)).to(gradient.dtype)
+
+
+def _scale_all(gradients: list[Tensor], factor: Tensor) -> None:
+    by_kind = defaultdict(list)
+    for gradient in gradients:
+        by_kind[gradient.device, torch.promote_types(gradient.dtype.to_real(), torch.float32)].append(gradient)
+    for (device, dtype), alike in by_kind.items():
+        torch_compat.scale_(alike, factor.to(device, dtype))
+
+
+def _stop_nans_if_empty(term: Node, hooks: contextlib.ExitStack) -> None:
+    """A division by a count of zero turns even a gradient of zero into NaN, which would reach every weight."""
+    is_empty = term.count == 0
+
+    def cleaned(gradient: Tensor | None) -> Tensor | None:
+        if gradient is None or gradient.numel() != 1 or gradient.device != is_empty.device:
+            return gradient
+        return gradient.masked_fill(is_empty & gradient.isnan(), 0)
+
+    for node in arithmetic_before(term):
+        if node.name().startswith(("Div", "Mul", "Pow", "Sqrt", "Reciprocal", "Log")):
+            hooks.enter_context(node.register_hook(lambda gradients, _: tuple(map(cleaned, gradients))))
