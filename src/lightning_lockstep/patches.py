@@ -12,12 +12,12 @@ def reduced_to(value: Any) -> Any:
 
 
 class _Replacement(functools.partial[Any]):
-    """In a copy of its object, it is the method that it replaced."""
+    """In a copy of its object, it is the method that it replaced. So it is to Lightning's `is_overridden`."""
 
-    replaced: Any
+    __wrapped__: Any
 
     def __reduce__(self) -> Any:
-        return reduced_to(self.replaced)
+        return reduced_to(self.__wrapped__)
 
 
 class Patches(contextlib.ExitStack):
@@ -42,5 +42,5 @@ class Patches(contextlib.ExitStack):
 
 def replacement(target: Any, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     replacing = _Replacement(function)
-    replacing.replaced = getattr(target, name)
+    replacing.__wrapped__ = getattr(target, name)
     return replacing

@@ -131,7 +131,7 @@ def test_silencing_and_terms_under_accumulation():
         return findings("weighted terms", arguments={"accumulate_grad_batches": 3})
 
     assert run_ranks(2, work)[0] == ["unequal_counts"]
-    with pytest.raises(ValueError, match="'batch_norm', which is no finding. Choose from same_batches"):
+    with pytest.raises(ValueError, match=r"'batch_norm', which is no finding\. Choose from same_batches"):
         lockstep.Safeguards(silence=["batch_norm"])
 
 

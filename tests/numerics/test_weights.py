@@ -182,7 +182,7 @@ def test_drawn_masks_world_sizes_accumulation_and_samplers(seed):
 @pytest.mark.parametrize(
     ("kind", "loop", "options", "arguments"),
     [
-        ("ddp", "trainer", {"compression": "fp16", "static_graph": True}, {"precision": "16-mixed"}),
+        ("ddp", "trainer", {"compression": "fp16"}, {"precision": "16-mixed"}),
         ("fsdp", "fabric", {"compression": "bf16", "cpu_offload": True}, {"precision": "16-mixed"}),
         ("ddp", "fabric", {"compression": lockstep.PowerSGD(8, 0, min_compression=1)}, {}),
         ("ddp", "trainer", {"safeguards": lockstep.Safeguards.off()}, {}),
@@ -200,6 +200,19 @@ def test_with_loss_scaling_compression_and_no_safeguards(kind, loop, options, ar
     expected = oracle(by_hand, case)
     moved = max((expected[name] - start[name]).abs().max() for name in start)
     torch.testing.assert_close(result, expected, atol=0.02 * moved, rtol=0)
+
+
+def test_through_the_node_that_a_static_graph_adds():
+    case = {
+        "kind": "ddp",
+        "loop": "trainer",
+        "loss": "cross_entropy",
+        "accumulate": 1,
+        "seed": 0,
+        "sampler": "in order",
+    }
+    [result, _] = run_ranks(2, train, case | {"options": {"static_graph": True}})
+    torch.testing.assert_close(result, oracle(by_hand, case), atol=1e-5, rtol=0)
 
 
 @both

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, ClassVar, cast
 
@@ -108,6 +108,8 @@ class FabricStrategy(_Lightning):
     def setup_environment(self) -> None:
         context = self._run.start(self, super().setup_environment, self._live_parts)
         self._run.undo_reseeding()
+        # Fabric refuses a bare `loss.backward()` under a strategy that it sees override this method.
+        self._run.patches.wrap(self, "backward", self._backward)
         if (fabric := lightning_setup.calling_fabric(self)) is not None and self._run.numerics is not None:
             split_fabrics_loaders(fabric, context, self._run.numerics.audit, self._run.patches)
 
@@ -124,9 +126,9 @@ class FabricStrategy(_Lightning):
         super().teardown()
         self._end_run(sys.exc_info()[1])
 
-    def backward(self, tensor: Tensor, module: nn.Module | None, *args: Any, **kwargs: Any) -> None:
+    def _backward(self, stock: Callable[..., None], tensor: Tensor, *args: Any, **kwargs: Any) -> None:
         with self._run.backward(tensor):
-            super().backward(tensor, module, *args, **kwargs)
+            stock(tensor, *args, **kwargs)
 
     def _before_optimizer_step(self, optimizer: Optimizer) -> None:
         self._sync_gradients(optimizer)

@@ -203,8 +203,9 @@ def _call(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any
     if kind is Kind.LISTS:
         return convert(call_by_kind(func, args, kwargs, written, _on_demand), DTensor, mark_sharded)
     if targets:
-        is_pointwise = kind is Kind.POINTWISE and len(written) == 1 and not _is_partial(targets[0])
-        return _edit_shard(targets[0], func, args, kwargs) if is_pointwise else _edit_whole(targets, func, args, kwargs)
+        if kind is Kind.POINTWISE and len(written) == 1 and _shard_will_do(targets[0], args, kwargs):
+            return _edit_shard(targets[0], func, args, kwargs)
+        return _edit_whole(targets, func, args, kwargs)
     if kind is Kind.CONVERSION and func in (Tensor.to, Tensor.type_as) and not isinstance(first, DTensor):
         return func(first, *convert(args[1:], DTensor, local_tensor), **kwargs)
     if not written and (result := _without_gathering(kind, func, args, kwargs)) is not NotImplemented:
@@ -317,6 +318,16 @@ class _Gather(torch.autograd.Function):
             service.unit.fsdp.wait_for_reduction()  # the result is added to the same gradient
             service.unit.model.usage.keep_zeros(service.name)
         return like(ctx.tensor, own_part(ctx.tensor, mean).to(ctx.tensor.device, copy=True)), None
+
+
+def _shard_will_do(target: DTensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Not if `out=` would be resized, as it is when the operands are single numbers."""
+    if "out" in kwargs:
+        operands: list[Tensor] = []
+        convert((args, kwargs | {"out": None}), Tensor, operands.append)
+        if torch.broadcast_shapes(*(operand.shape for operand in operands)) != target.shape:
+            return False
+    return not _is_partial(target)
 
 
 @torch.no_grad()
