@@ -153,7 +153,7 @@ def _alone(worker, gpt):
 
 
 def _in_fabric(worker, gpt, strategy):
-    fabric = L.Fabric(worker.device.type, strategy(), devices=worker.ranks)
+    fabric = L.Fabric(accelerator=worker.device.type, strategy=strategy(), devices=worker.ranks)
     fabric.launch()
     return fabric.setup_module(gpt), fabric.setup_optimizers
 

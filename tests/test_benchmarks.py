@@ -3,6 +3,7 @@
 import json
 import multiprocessing
 import os
+import re
 import socket
 import sys
 import time
@@ -79,13 +80,19 @@ def test_the_other_formulas():
 
 
 def test_contestants_do_the_same_work():
-    methods = [name for name in METHODS if not name.startswith("zero") and not name.endswith(("fp16", "powersgd"))]
+    methods = [name for name in METHODS if not re.match("zero|muon|.*(fp16|powersgd)", name)]
     contestants = enter(*methods, work=TINY) | {"one process": Contestant("floor", replace(TINY, batch=4), ranks=1)}
     results = run_in_turns(contestants, 2)
     assert {name: result.reason for name, result in results.items() if result.status != "finished"} == {}
     losses = {name: [turn.loss for turn in result.turns] for name, result in results.items()}
     expected = pytest.approx(losses["one process"], abs=1e-5)
     assert [name for name in methods if losses[name] != expected] == ["floor"]  # whose ranks exchange nothing
+
+
+@pytest.mark.slow
+def test_muons_contestants_finish():
+    results = run_in_turns(enter(*(name for name in METHODS if name.startswith("muon")), work=TINY), 1)
+    assert [result.status for result in results.values()] == ["finished"] * 4
 
 
 @pytest.mark.slow

@@ -55,7 +55,7 @@ def test_a_synced_log_on_one_rank_and_a_lonely_barrier_in_fabric():
             fabric = make_fabric(kind)
             model = fabric.setup(Net())
             with pytest.raises(
-                RuntimeError, match=r"rank 0: barrier, at .*\n  rank 1: (averaging|gathering|the end of the back)"
+                RuntimeError, match=r"rank 0: barrier, at .*\n  rank 1: (the start of the back|gathering)"
             ):
                 fabric.backward(model(torch.ones(1, 4)).sum()) if rank() else fabric.barrier()
 

@@ -91,12 +91,12 @@ class Logging(Task):
         return loss
 
     def on_train_batch_start(self, batch, batch_idx):
-        if batch_idx in (3, 5):
+        if batch_idx in (4, 6):  # the audit and the first drift checks are over
             self.waits = simulator.take_host_waits()
 
 
 def waits_of_two_steps(trainer):
-    trainer.fit(task := Logging(), loader())
+    trainer.fit(task := Logging(), loader(42))
     return task.waits
 
 
@@ -106,8 +106,8 @@ def test_a_steady_step_never_makes_the_host_wait_for_the_device(kind):
     def in_fabric():
         fabric, task = make_fabric(kind), Task()
         model, optimizer = fabric.setup(task, sgd(task.parameters()))
-        for index, batch in enumerate(list(fabric.setup_dataloaders(loader(24)))):
-            if index == 2:
+        for index, batch in enumerate(list(fabric.setup_dataloaders(loader()))):
+            if index == 4:
                 simulator.take_host_waits()
             fabric.backward(model.training_step(batch, index))
             fabric.clip_gradients(model, optimizer, max_norm=0.5, error_if_nonfinite=False)

@@ -65,6 +65,10 @@ def masked_mean(logits, labels):
     return (logits[..., 0].square() * (labels >= 0)).sum() / (labels >= 0).sum().clamp(min=1)
 
 
+def summed_by_torch(logits, labels):
+    return F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="sum") / max(1, int((labels >= 0).sum()))
+
+
 def corrected(logits, labels):
     dist.all_reduce(total := (count := (labels >= 0).sum()).clone())
     return cross_entropy(logits, labels) * (2 * count / total.clamp(min=1))
@@ -86,6 +90,11 @@ PROGRAMS = {
     "a mask's sum": (["unequal_counts"], lambda: (with_loss(masked_mean), tokens())),
     "a selection": (["unequal_counts"], lambda: (with_loss(lambda x, y: x[y >= 0].square().mean()), tokens())),
     "a larger loss": (["unequal_counts"], lambda: (with_loss(lambda x, y: cross_entropy(x, y) + x.mean()), tokens())),
+    "a sum's own": (["unequal_counts"], lambda: (with_loss(summed_by_torch), tokens())),
+    "a mean's own": (
+        ["unequal_counts"],
+        lambda: (with_loss(lambda x, y: F.mse_loss(x[y >= 0], 0 * x[y >= 0])), tokens()),
+    ),
     "corrected by hand": ([], lambda: (with_loss(corrected), tokens())),
     "weighed by us": ([], lambda: (with_loss(cross_entropy), tokens())),
     "weighted terms": ([], lambda: (with_loss(several_terms), tokens())),
@@ -214,3 +223,16 @@ def test_local_sgd_and_the_shards_of_replicas_are_no_drift():
         return warned(DRIFT, fit, "ddp", Task, options) + warned(DRIFT, fit, "fsdp", Task, hybrid)
 
     assert run_ranks(4, work)[0] == []
+
+
+def test_several_models_and_optimizers_in_fabric():
+    def work():
+        L.seed_everything(0, verbose=False)
+        fabric, layers = make_fabric("ddp", {"seed_per_rank": True}), [nn.Linear(1, 1) for _ in range(2)]
+        _, optimizers = zip(*(fabric.setup(each, torch.optim.SGD(each.parameters())) for each in layers), strict=True)
+        drawn = torch.rand(()).item()  # as a split of the data would
+        optimizers[0].param_groups[0]["lr"] += rank()
+        return drawn, warned(r"MODELS: the (.*?) differs", fabric.save, "one.ckpt", {"first": layers[0]})
+
+    [(drawn, found), (other, _)] = run_ranks(2, work)
+    assert drawn == other and found == ["learning rate of group 0 of SGD"]

@@ -96,6 +96,7 @@ class Surgeon(Task):
                 parameter.grad.copy_(gradient)
             else:
                 parameter.grad = gradient
+        self.clip_gradients(optimizer, 0.3)
         optimizer.step()
         optimizer.zero_grad(set_to_none=self.how != "copied")
 

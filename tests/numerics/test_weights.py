@@ -46,6 +46,11 @@ def by_mask(logits, labels):
     return lockstep.weighted(((logits[..., 0] - labels.clamp(min=0)).square() * mask).sum() / mask.sum(), mask.sum())
 
 
+def divided_first(logits, labels):
+    mask = labels >= 0
+    return lockstep.weighted(((logits[..., 0] - labels.clamp(min=0)).square() * mask / mask.sum()).sum(), mask.sum())
+
+
 def several_terms(logits, labels):
     of_ones = lockstep.weighted(cross_entropy(logits, labels.masked_fill(labels == 0, -100)), int((labels == 1).sum()))
     return torch.stack([by_mask(logits, labels), 0.3 * of_ones]).sum() + logits.square().mean()
@@ -59,6 +64,7 @@ LOSSES = {
     ),
     "weighted": by_mask,
     "several terms": several_terms,
+    "divided first": divided_first,
 }
 
 
@@ -119,7 +125,7 @@ def by_hand(case):
     batches = list(loader_of(case))
     for window in (batches[start : start + accumulate] for start in range(0, len(batches), accumulate)):
         optimizer.zero_grad()
-        if is_weighted := case["loss"] in ("weighted", "several terms"):
+        if is_weighted := case["loss"] in ("weighted", "several terms", "divided first"):
             window = [list(map(torch.cat, zip(*window, strict=True)))]
         for inputs, labels in window:
             divisor = accumulate if case["loop"] == "trainer" and not is_weighted else 1
@@ -216,6 +222,81 @@ def test_through_the_node_that_a_static_graph_adds():
 
 
 @both
+def test_a_count_of_zero_before_the_sum(kind):
+    case = {"kind": kind, "loop": "fabric", "loss": "divided first", "accumulate": 2, "seed": 0, "sampler": "in order"}
+    torch.testing.assert_close(run_ranks(2, train, case)[0], oracle(by_hand, case), atol=1e-5, rtol=0)
+
+
+@everywhere
+@both
+@pytest.mark.parametrize("losses", ["one each", "one for both"])
+def test_each_optimizer_has_a_window_of_its_own(kind, losses):
+    """The head steps after each batch, with an optimizer that Fabric never saw. The rest accumulates two."""
+
+    def loss_for(body, head, batch, index):
+        logits = body(batch[0])
+        if losses == "one for both":
+            return by_mask(head(logits), batch[1])
+        return by_mask(head(batch[0][..., :2]) if index else logits, batch[1])
+
+    def alone():
+        body, head = seeded(lambda: (Net(1), nn.Linear(2, 2)))
+        optimizers, sums = [sgd(each.parameters()) for each in (body, head)], []
+        for step, batch in enumerate(DataLoader(data.Subset(rows(36), range(12, 36)), BATCH)):
+            found = [
+                torch.autograd.grad(loss_for(body, head, batch, i), [*m.parameters()])
+                for i, m in enumerate((body, head))
+            ]
+            sums = [*sums * (step % 2), (found[0], (batch[1] >= 0).sum())]
+            for index, parameter in enumerate(body.parameters()):
+                parameter.grad = sum(each[index] * count for each, count in sums) / sum(count for _, count in sums)
+            head.weight.grad, head.bias.grad = found[1]
+            for optimizer in optimizers[1 - step % 2 :]:
+                optimizer.step()
+        return weights(body), weights(head)
+
+    def work():
+        fabric, (body, head) = make_fabric(kind), seeded(lambda: (Net(1), nn.Linear(2, 2)))
+        first, slow = fabric.setup(body, sgd(body.parameters()))
+        second, fast = fabric.setup_module(head), sgd(head.parameters())
+        for step, batch in enumerate(fabric.setup_dataloaders(DataLoader(data.Subset(rows(36), range(12, 36)), 3))):
+            for index in range(1 + (losses == "one each")):
+                fabric.backward(loss_for(first, second, batch, index))
+            for optimizer in (slow, fast)[1 - step % 2 :]:
+                optimizer.step()
+                optimizer.zero_grad(set_to_none=False)
+        return weights(body), weights(head)
+
+    torch.testing.assert_close(run_ranks(2, work)[0], oracle(alone), atol=1e-5, rtol=0)
+
+
+def test_lbfgs_sees_the_loss_that_goes_with_its_gradient():
+    class Searching(Tagger):
+        def configure_optimizers(self):
+            return torch.optim.LBFGS(self.parameters(), max_iter=3, line_search_fn="strong_wolfe")
+
+    def work():
+        trainer = make_trainer("ddp", max_steps=1, precision="64-true")
+        trainer.fit(task := seeded(Searching, "cross_entropy"), loader_of({"seed": 0, "sampler": "in order"}))
+        return weights(task)
+
+    torch.testing.assert_close(run_ranks(2, work)[0], oracle(work), atol=1e-5, rtol=0)
+
+
+def test_one_rank_trains_a_probe_that_was_never_set_up():
+    def work():
+        model, probe = (fabric := make_fabric("ddp")).setup_module(Net()), nn.Linear(2, 2)
+        for inputs, labels in DataLoader(rows(), 10):
+            logits = model(inputs)
+            if rank() == 0:
+                fabric.backward(cross_entropy(probe(logits.detach()), labels))
+            fabric.backward(cross_entropy(logits, labels))
+        return probe.bias.grad is None
+
+    assert run_ranks(2, work) == [False, True]
+
+
+@both
 def test_the_logged_loss_is_one_processs(kind):
     def work():
         make_trainer(kind).fit(task := seeded(Tagger, "cross_entropy"), loader_of({"seed": 0, "sampler": "in order"}))
@@ -225,7 +306,7 @@ def test_the_logged_loss_is_one_processs(kind):
 
 
 @on("cpu", "native")
-@pytest.mark.parametrize("why", ["scaled", "switched off", "another loss on one rank"])
+@pytest.mark.parametrize("why", ["scaled", "given a gradient", "switched off", "another loss on one rank"])
 def test_what_is_left_alone(why):
     def loss_of(net, share):
         inputs, labels = (field[share::2].to(device()) for field in rows()[12:30])
@@ -239,7 +320,8 @@ def test_what_is_left_alone(why):
             ((loss_of(net, 0) + loss_of(net, 1)) / 2).backward()
         else:
             fabric = make_fabric("ddp", {"safeguards": lockstep.Safeguards(weigh_losses=why != "switched off")})
-            fabric.backward(loss_of(fabric.setup_module(net), rank()))
+            scale = {"gradient": torch.ones(())} if why == "given a gradient" else {}
+            fabric.backward(loss_of(fabric.setup_module(net), rank()), **scale)
         return net.head.weight.grad
 
     torch.testing.assert_close(run_ranks(2, work)[1], oracle(work), atol=1e-6, rtol=0)

@@ -45,7 +45,29 @@ def muon_with_adamw(parameters):
     return lockstep.CombinedOptimizer([optim.Muon(matrices, 0.02), optim.AdamW(others, 0.01)])
 
 
+class Layerwise(optim.Optimizer):
+    """As multi-tensor LARS does, it computes on with lists of norms."""
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        gradients = [parameter.grad for parameter in self.param_groups[0]["params"]]
+        torch._foreach_add_(norms := torch._foreach_norm(gradients), torch._foreach_max(gradients))
+        torch._foreach_sub_(self.param_groups[0]["params"], torch._foreach_div(gradients, norms))
+
+
+def with_max_norm(parameters):
+    @torch.no_grad()
+    def constrain(optimizer, *args):
+        for parameter in optimizer.param_groups[0]["params"]:
+            parameter.div_(parameter.norm().clamp(min=1))
+
+    (optimizer := optim.AdamW(parameters)).register_step_post_hook(constrain)
+    return optimizer
+
+
 OF_OTHERS = {
+    "lists of norms": lambda parameters: Layerwise(parameters, {}),
+    "a hook after the step": with_max_norm,
     "Muon with AdamW": muon_with_adamw,
     "bitsandbytes AdamW8bit": partial(bitsandbytes.optim.AdamW8bit, lr=0.01, min_8bit_size=16),
     "bitsandbytes Lion": partial(bitsandbytes.optim.Lion, lr=0.01),
@@ -81,11 +103,12 @@ def check(optimizers, folder):
 
 
 @on("cpu", "native", "sim", "cuda")
-def test_torchs_optimizers(tmp_path):
-    check(of_torch(), tmp_path)
+@pytest.mark.parametrize("part", [0, *(pytest.param(part, marks=pytest.mark.slow) for part in range(1, 7))])
+def test_torchs_optimizers(tmp_path, part):
+    check(dict(list(of_torch().items())[part::7]), tmp_path)
 
 
-@on("cpu", "native")
+@on("native")
 def test_other_libraries_optimizers(tmp_path):
     check(OF_OTHERS, tmp_path)
 

@@ -147,10 +147,12 @@ class Stateful(nn.Module):
         nn.utils.parametrizations.spectral_norm(self.new)
         self.register_buffer("edited", torch.ones(8))
         self.register_buffer("replaced", torch.ones(8))
-        self.calls = 0
+        self.calls, self.counts, self.dice = 0, {"calls": 0}, torch.Generator()
 
     def forward(self, x):
         self.calls += 1
+        self.counts["calls"] += 1
+        x = x * self.counts["calls"] * torch.rand((), generator=self.dice)
         self.edited.data.mul_(0.9)
         self.replaced = self.replaced + 0.1
         return (self.new(self.old(x)) * self.edited.clone() * self.replaced / self.calls).tanh()
@@ -233,6 +235,7 @@ def test_qlora(form, tmp_path):
     assert_like_one_process(2, work)
 
 
+@pytest.mark.slow
 @on_cpu_and_native
 def test_layers_that_are_quantised_at_set_up_take_rank_zeros_scales():
     def build():

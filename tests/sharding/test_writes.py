@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from lightning_lockstep.torch_compat import local_tensor
 from tests.support.platforms import everywhere, on
 from tests.support.ranks import device, rank, run_ranks
-from tests.support.training import Net, assert_like_one_process, batches, seeded, shard
+from tests.support.training import Net, assert_like_one_process, batches, seeded, shard, weights
 
 # They end the process, need another device, or change no values.
 SKIPPED = ("share_memory_", "requires_grad_", "detach_", "rename_", "_fix_weakref", "empty", "record_stream")
@@ -51,7 +51,7 @@ def operands(letters, b, c):
 
 
 @on("cpu", "native")
-@pytest.mark.parametrize("part", [0, *(pytest.param(part, marks=pytest.mark.slow) for part in (1, 2, 3))])
+@pytest.mark.parametrize("part", [0, *(pytest.param(part, marks=pytest.mark.slow) for part in range(1, 16))])
 def test_every_writing_operator_of_torch(part):
     @torch.no_grad()
     def work():
@@ -59,7 +59,7 @@ def test_every_writing_operator_of_torch(part):
         dice, module, reached, refused = random.Random(part), nn.Module(), [], []
         module.sets = nn.ModuleList(nn.ParameterList(torch.ones(rows, rows) for _ in "abc") for rows in (1, 2, 4, 5))
         shard(module)
-        for name, call in list(writing_calls().items())[part::4]:
+        for name, call in list(writing_calls().items())[part::16]:
             for letters in OPERANDS:
                 sharded = list(dice.choice(module.sets))
                 torch.manual_seed(seed := dice.randrange(1000))
@@ -88,7 +88,7 @@ def test_every_writing_operator_of_torch(part):
         return len(set(reached)), len(set(refused) - set(reached))
 
     for reached, only_refused in run_ranks(3, work):
-        assert reached > 100 and only_refused < reached / 4
+        assert reached > 25 and only_refused < reached / 4
 
 
 def through_two_views(a):
@@ -119,6 +119,23 @@ def test_writes_that_no_schema_tells_of():
         return [torch.tensor(parameter.tolist()) for parameter in module]
 
     assert_like_one_process(3, work, init=True)
+
+
+@everywhere
+def test_weights_that_are_swapped_through_data_come_back():
+    def swap(layer, *args):
+        for parameter in layer.parameters():
+            other = parameter.data * 0.5
+            for _ in range(2):
+                parameter.data, other = other, parameter.data
+
+    def work():
+        swap(net := shard(seeded(Net)))
+        net.blocks[0].up.register_forward_pre_hook(swap)
+        net(torch.ones(1, 4, device=device()))
+        return weights(net)
+
+    assert_like_one_process(2, work, init=True)
 
 
 def test_a_write_that_cannot_reach_the_shards_raises():

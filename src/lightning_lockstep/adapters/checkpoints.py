@@ -26,7 +26,6 @@ from lightning_lockstep.checkpoint.state.compression import compressor_state, lo
 from lightning_lockstep.checkpoint.storage.location import Location
 from lightning_lockstep.checkpoint.tree import leaves, map_leaves
 from lightning_lockstep.comm import Group, LockstepError
-from lightning_lockstep.numerics.drift import check_drift
 from lightning_lockstep.sharding.plain import whole_copy
 
 log = logging.getLogger(__name__)
@@ -103,10 +102,9 @@ class Checkpoints(Generic[S]):
         options = self._save_options(path, storage_options)
         compressors = {}
         if self._run.is_connected:
-            parts = [part for module in modules.values() for part in parallel_parts(module)]
-            for part in parts:
+            for part in [part for module in modules.values() for part in parallel_parts(module)]:
                 part.sync_buffers()
-            check_drift(self._run.context, parts, getattr(self._strategy, "optimizers", ()))
+            self._run.check_drift()
             checkpoint = map_leaves(partial(_without_shards, group.rank == 0), checkpoint)
             compressors = {key: (c, unwrap(m)) for key, m in modules.items() if (c := compressor_of(m))}
         if rank_state is not None:

@@ -78,6 +78,7 @@ class FabricStrategy(_Lightning):
         self._checkpoints = FabricCheckpoints(self, self._run)
         self._backward_sync_control: Any = _SyncControl(isinstance(self, FabricFSDP))
         self._parts: list[weakref.ref[Parallel]] = []
+        self._optimizers: list[weakref.ref[Optimizer]] = []
 
     def __repr__(self) -> str:
         return self.namespace.describe(self)
@@ -106,10 +107,12 @@ class FabricStrategy(_Lightning):
             self._run.end()
 
     def setup_environment(self) -> None:
-        context = self._run.start(self, super().setup_environment, self._live_parts)
+        context = self._run.start(self, super().setup_environment, self._live_parts, self._live_optimizers)
         self._run.undo_reseeding()
         # Fabric refuses a bare `loss.backward()` under a strategy that it sees override this method.
         self._run.patches.wrap(self, "backward", self._backward)
+        if self._run.settings.seed_per_rank:
+            self._run.patches.wrap(self.precision, "convert_input", self._before_forward)
         if (fabric := lightning_setup.calling_fabric(self)) is not None and self._run.numerics is not None:
             split_fabrics_loaders(fabric, context, self._run.numerics.audit, self._run.patches)
 
@@ -119,16 +122,27 @@ class FabricStrategy(_Lightning):
     def setup_module(self, module: nn.Module) -> Any:
         wrapped = self.wrap_module(module)
         self._parts += map(weakref.ref, parallel_parts(wrapped))
-        self._run.seed_each_rank()
+        self._run.compare_seeds()
         return wrapped
 
     def teardown(self) -> None:
         super().teardown()
         self._end_run(sys.exc_info()[1])
 
-    def _backward(self, stock: Callable[..., None], tensor: Tensor, *args: Any, **kwargs: Any) -> None:
-        with self._run.backward(tensor):
-            stock(tensor, *args, **kwargs)
+    def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
+        self._optimizers.append(weakref.ref(optimizer))
+        return optimizer
+
+    def _live_optimizers(self) -> list[Optimizer]:
+        return list(dict.fromkeys(each for reference in self._optimizers if (each := reference()) is not None))
+
+    def _before_forward(self, convert_input: Callable[[Any], Any], data: Any) -> Any:
+        self._run.take_own_seed()
+        return convert_input(data)
+
+    def _backward(self, stock: Callable[..., None], tensor: Tensor, module: Any, *args: Any, **kwargs: Any) -> None:
+        with self._run.backward(tensor, args, kwargs):
+            stock(tensor, module, *args, **kwargs)
 
     def _before_optimizer_step(self, optimizer: Optimizer) -> None:
         self._sync_gradients(optimizer)
@@ -193,7 +207,7 @@ class FabricStrategy(_Lightning):
     ) -> dict[str, Any]:
         rest = self._checkpoints.load(path, state, strict, weights_only)
         if self._live_parts():  # at another world size the ranks may have got one random state
-            self._run.seed_each_rank()
+            self._run.compare_seeds()
         return rest
 
     def remove_checkpoint(self, filepath: saving.Path) -> None:
@@ -276,7 +290,7 @@ class FabricFSDP(FabricStrategy):
 
     def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
         adopt_optimizer(optimizer)
-        return optimizer
+        return super().setup_optimizer(optimizer)
 
     def _before_optimizer_step(self, optimizer: Optimizer) -> None:
         adopt_optimizer(optimizer)

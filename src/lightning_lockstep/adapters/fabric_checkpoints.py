@@ -84,7 +84,8 @@ class FabricCheckpoints(Checkpoints["DDPStrategy"]):
         ranks = checkpoint.get(OURS, {}).get("ranks", [])
         ranks, rank = in_memory(ranks), self._strategy.global_rank
         own = ranks[rank] if len(ranks) == self._strategy.world_size else None
-        takes_first = own is None and bool(ranks) and takes_first_state([each["random"] for each in ranks], rank)
+        saved, present = [each["random"] for each in ranks], [found[key] for key in loaders]
+        takes_first = own is None and bool(ranks) and takes_first_state(saved, self._run.context, present)
         for key, module in modules.items():
             self._strategy.load_module_state_dict(module, checkpoint.pop(key), strict)
         for key, optimizer in optimizers.items():

@@ -25,6 +25,7 @@ from lightning_lockstep.checkpoint.state.loaders import (
     warn_of_repeats,
     warn_of_shared_state,
 )
+from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.numerics.order import share_of
 from lightning_lockstep.numerics.randomness import (
     keeping_random_state,
@@ -43,11 +44,13 @@ _NOTHING = "nothing"
 
 
 class FitPosition:
-    def __init__(self, trainer: Any, patches: Patches) -> None:
+    def __init__(self, trainer: Any, context: ParallelContext, patches: Patches) -> None:
+        self._context = context
         self._trainer, self._loop, self._patches = trainer, FitLoop(trainer), patches
         self._epoch_loop = trainer.fit_loop.epoch_loop
         self._pass: dict[str, Any] | None = None
         self._resume: dict[str, Any] | None = None
+        self._of_other_size: list[Any] = []  # each saving rank's random state
         self._before_first_iterator: dict[str, Any] | None = None
         self._earlier_loader_states: deque[list[Any]] = deque(maxlen=2)
         self._final_loader_states: list[Any] | None = None
@@ -104,10 +107,8 @@ class FitPosition:
                 warn_of_shared_state(len(positions), self._trainer.world_size)
         # The ranks must do the same things, even if one of them had more data.
         place = {key: positions[0][key] for key in ("batches", "ended", "left")}
-        has_own_state = same_size or takes_first_state(
-            [each and each["random"] for each in positions], self._trainer.global_rank
-        )
-        self._resume = {**own, **place, "random": own["random"] if has_own_state else None}
+        self._resume = own | place
+        self._of_other_size = [] if same_size else [each and each["random"] for each in positions]
         self._has_one_order = own.get("one_order", False)
         self._keep_old_order()
         self._loop.forget_restart(self._patches)
@@ -119,6 +120,8 @@ class FitPosition:
         self._has_started, self._final_loader_states = True, None
         if (saved := self._resume) is None:
             return
+        if self._of_other_size and not takes_first_state(self._of_other_size, self._context, self._loaders):
+            saved["random"] = None
         self._loop.end_restart()
         self._has_resumed = True
         self._loop.last_reload = saved["last_reload"]

@@ -54,17 +54,14 @@ class Run:
     started: ParallelContext | None = field(default=None, repr=False)
     # The job is ending, and rank 0 saves without the others.
     is_alone: bool = False
+    needs_own_seed: bool = False
     reseeding: seeds.Reseeding | None = field(default=None, repr=False)
     numerics: Numerics | None = field(default=None, repr=False)
     # They are undone when the run ends.
     patches: Patches = field(default_factory=Patches, repr=False)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {
-            "started": None,
-            "numerics": None,
-            "patches": Patches(),
-        }  # connections stay in their process
+        return vars(self) | {"started": None, "numerics": None, "patches": Patches()}  # they stay in their process
 
     @property
     def context(self) -> ParallelContext:
@@ -77,7 +74,11 @@ class Run:
         return not self.is_alone and (self.started or ParallelContext.existing()) is not None
 
     def start(
-        self, strategy: Strategy, make_process_group: Callable[[], None], parts: Callable[[], list[Parallel]]
+        self,
+        strategy: Strategy,
+        make_process_group: Callable[[], None],
+        parts: Callable[[], list[Parallel]],
+        optimizers: Callable[[], list[Optimizer]],
     ) -> ParallelContext:
         settings, safeguards = self.settings, self.settings.safeguards
         self.patches.close()
@@ -101,25 +102,38 @@ class Run:
         )
         context.try_device()
         reseeding.has_happened()
-        self.numerics = Numerics(context, parts)
+        self.numerics = Numerics(context, parts, optimizers, self.patches)
         if safeguards.match_logs and context.world.size > 1:
             step_plateaus_together(context, parts, self.patches)
         return context
 
-    def backward(self, loss: Tensor, divided_by: int = 1) -> AbstractContextManager[None]:
-        return nullcontext() if self.numerics is None else self.numerics.backward(loss, divided_by)
+    def backward(self, loss: Tensor, args: Any, kwargs: Any, divided_by: int = 1) -> AbstractContextManager[None]:
+        """`args` and `kwargs` are those for `loss.backward`."""
+        is_scaled = (args[0] if args else kwargs.get("gradient")) is not None
+        return nullcontext() if self.numerics is None else self.numerics.backward(loss, divided_by, is_scaled)
+
+    def check_drift(self) -> None:
+        if self.numerics is not None:
+            self.numerics.check_drift()
 
     def before_update(self, optimizer: Optimizer) -> None:
         if self.numerics is not None:
             self.numerics.before_update(optimizer)
 
     def note_batch(self, batch: Any) -> None:
+        self.take_own_seed()
         if self.numerics is not None:
             self.numerics.audit.note_batch(batch)
 
-    def seed_each_rank(self) -> None:
-        if self.settings.seed_per_rank:
-            seeds.give_each_rank_its_own(self.context)
+    def compare_seeds(self) -> None:
+        """Every rank calls it."""
+        self.needs_own_seed = self.settings.seed_per_rank and seeds.draws_like_rank_0(self.context)
+
+    def take_own_seed(self) -> None:
+        """Only when training begins, so that data which is split after set-up is split alike."""
+        if self.needs_own_seed:
+            self.needs_own_seed = False
+            seeds.take_own_seed(self.context)
 
     def undo_reseeding(self) -> None:
         reseeding, self.reseeding = self.reseeding, None

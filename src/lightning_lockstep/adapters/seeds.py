@@ -6,21 +6,19 @@ hooks must see that seed, or a `random_split` there would differ between `fit` a
 
 import os
 import random
-import zlib
 
 import numpy as np
 import torch
 
 from lightning_lockstep.context import ParallelContext
-from lightning_lockstep.numerics.randomness import random_state, set_random_state
-from lightning_lockstep.sharding.tensors.views import convert
+from lightning_lockstep.numerics.randomness import digest_of, random_state, set_random_state
 
 _HOST = torch.device("cpu")
 
 
 class Reseeding:
     def __init__(self) -> None:
-        self._before, self._after = random_state(_HOST), b""
+        self._before, self._after = random_state(_HOST), -1
 
     def has_happened(self) -> None:
         self._after = _digest()
@@ -34,25 +32,21 @@ class Reseeding:
             set_random_state(first_state if seed == first_seed else self._before, _HOST)
 
 
-def _digest() -> bytes:
-    return _as_bytes(tuple(random_state(_HOST).values()))
+def _digest() -> int:
+    return digest_of(random_state(_HOST))
 
 
-def _as_bytes(state: object) -> bytes:
-    return repr(convert(state, torch.Tensor, torch.Tensor.tolist)).encode()
+def draws_like_rank_0(context: ParallelContext) -> bool:
+    """Every rank calls it. Rank 0 keeps its streams, and so one process's order of the data."""
+    mine = {name: digest_of(value) for name, value in random_state(context.device).items() if name != "loaders"}
+    first = context.control.sync("comparing random states", mine if context.world.rank == 0 else None)[0]
+    return context.world.rank != 0 and bool(mine.items() & first.items())
 
 
-def give_each_rank_its_own(context: ParallelContext) -> None:
-    """Rank 0 keeps its streams, and so one process's order of the data. So do ranks that have their own already."""
-    state = random_state(context.device)
-    mine = {name: zlib.crc32(_as_bytes(value)) for name, value in state.items() if name != "loaders"}
-    first = context.control.sync("giving each rank its own random numbers", mine if context.world.rank == 0 else None)[
-        0
-    ]
-    if context.world.rank and mine.items() & first.items():
-        seed = zlib.crc32(repr((mine, context.world.rank)).encode())
-        random.seed(seed)
-        np.random.seed(seed)
-        torch.default_generator.manual_seed(seed)
-        if context.device.type != "cpu":
-            torch.get_device_module(context.device).manual_seed(seed)
+def take_own_seed(context: ParallelContext) -> None:
+    seed = digest_of([random_state(context.device), context.world.rank])
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+    if context.device.type != "cpu":
+        torch.get_device_module(context.device).manual_seed(seed)

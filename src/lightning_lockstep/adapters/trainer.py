@@ -26,7 +26,6 @@ from lightning_lockstep.checkpoint import saving
 from lightning_lockstep.checkpoint.state.modules import whole_state
 from lightning_lockstep.comm import CommStats
 from lightning_lockstep.comm.backend import choose_backend
-from lightning_lockstep.numerics.drift import check_drift
 from lightning_lockstep.patches import Patches
 
 if TYPE_CHECKING:
@@ -70,7 +69,7 @@ class TrainerStrategy(_Lightning):
 
     def setup_environment(self) -> None:
         context, on = (
-            self._run.start(self, super().setup_environment, lambda: self._parts),
+            self._run.start(self, super().setup_environment, lambda: self._parts, lambda: self.optimizers),
             self._run.settings.safeguards,
         )
         self._installed = installed = Patches()
@@ -96,8 +95,10 @@ class TrainerStrategy(_Lightning):
     def setup(self, trainer: "Trainer") -> None:
         super().setup(trainer)
         assert self.model is not None and self._installed is not None
+        if not self._module.automatic_optimization:
+            self._installed.wrap(self.precision_plugin, "clip_gradients", self._clip_after_averaging)
         self._parts = parallel_parts(self.model)
-        self._checkpoints.setup(trainer)
+        self._checkpoints.setup(trainer, self._installed)
         if self._run.settings.safeguards.match_logs and self.world_size > 1:
             self._installed.enter_context(Metrics(trainer, self._run.context))
 
@@ -148,16 +149,20 @@ class TrainerStrategy(_Lightning):
         """A whole model takes a checkpoint as it is."""
 
     def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
-        with self._run.backward(closure_loss, self._module.trainer.accumulate_grad_batches):
+        with self._run.backward(closure_loss, args, kwargs, self._module.trainer.accumulate_grad_batches):
             return super().backward(closure_loss, optimizer, *args, **kwargs)
+
+    def _clip_after_averaging(self, clip: Callable[..., None], optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+        sync_left_over_gradients(self._parts, optimizer, only_its_own=True)
+        clip(optimizer, *args, **kwargs)
 
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
         def closure_then_sync() -> Any:
             loss = closure()
             sync_left_over_gradients(self._parts, optimizer)
             self._run.before_update(optimizer)
-            if isinstance(optimizer, LBFGS) and isinstance(loss, Tensor):  # it chooses its steps by the loss
-                return self.reduce(loss.detach().clone())
+            if isinstance(optimizer, LBFGS) and isinstance(loss, Tensor) and self._run.numerics is not None:
+                return self.reduce(self._run.numerics.weighed(loss))  # it chooses its steps by the loss
             return loss
 
         output = super().optimizer_step(optimizer, closure_then_sync, model, **kwargs)
@@ -192,14 +197,14 @@ class TrainerStrategy(_Lightning):
             self._checkpoints.position.on_train_batch_start()
         if not self._has_begun_training:  # only now has a checkpoint's random state been restored
             self._has_begun_training = True
-            self._run.seed_each_rank()
+            self._run.compare_seeds()
         self._run.note_batch(batch)
 
     def on_train_end(self) -> None:
         super().on_train_end()
         if self._checkpoints.position is not None:
             self._checkpoints.position.on_train_end()
-        check_drift(self._run.context, self._parts, self.optimizers)
+        self._run.check_drift()
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
         """Whole tensors under the original keys. For a sharded model, every rank must call it."""

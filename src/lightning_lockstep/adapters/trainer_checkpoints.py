@@ -30,15 +30,16 @@ _BULK = ("state_dict", "optimizer_states", "current_model_state", RESIDUALS)
 
 class TrainerCheckpoints(Checkpoints["DDPStrategy"]):
     position: FitPosition | None = None
-    _patches: Patches | None = None
+    _is_fitting = False
     _removals_after_link: list[Path] | None = None
 
-    def setup(self, trainer: "Trainer") -> None:
+    def setup(self, trainer: "Trainer", patches: Patches) -> None:
         self._save_options("", None)  # a plugin that cannot be used is refused before training
         if trainer.state.fn != "fit":
             return
-        patches = self._patches = Patches()
-        self.position = FitPosition(trainer, patches) if self._settings.safeguards.exact_resume else None
+        self._is_fitting = True
+        is_exact = self._settings.safeguards.exact_resume
+        self.position = FitPosition(trainer, self._run.context, patches) if is_exact else None
         callbacks: list[Any] = trainer.checkpoint_callbacks
         for callback in callbacks:
             if hasattr(callback, LINK_METHOD) and not self._has_custom_io():
@@ -54,14 +55,10 @@ class TrainerCheckpoints(Checkpoints["DDPStrategy"]):
             with contextlib.suppress(Exception) if is_failing else contextlib.nullcontext():
                 self._remove_what_waited()
                 saving.finish_saving()
-            if (
-                self._settings.async_save and self._patches and not is_failing
-            ):  # rank 0 links and prunes after the others are done
-                self._strategy.barrier("the end of the background saves")
+            if self._settings.async_save and self._is_fitting and not is_failing:
+                self._strategy.barrier("the end of the background saves")  # rank 0 links and prunes last
         finally:
-            if self._patches is not None:
-                self._patches.close()
-            self._patches = self._removals_after_link = self._stepped = None
+            self._removals_after_link, self._stepped, self._is_fitting = None, None, False
 
     def module_state(self) -> dict[str, Any]:
         """Sharded tensors stay sharded: they are gathered one at a time, while the file is written."""

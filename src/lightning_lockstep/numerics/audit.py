@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from lightning_lockstep import torch_compat
 from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.numerics import Parallel
+from lightning_lockstep.numerics.drift import numbered
 from lightning_lockstep.numerics.graph import Node, is_small
 from lightning_lockstep.numerics.randomness import torch_digest
 from lightning_lockstep.numerics.weights import Reading
@@ -48,7 +49,7 @@ _BUFFERS = (
 )
 _SAME_RANDOM_NUMBERS = (
     "{} draw the same random numbers in a step, as after seed_everything, so their samples get the same dropout masks "
-    "and noise. Pass seed_per_rank=True to the strategy."
+    "and noise. Pass seed_per_rank=True to the strategy, unless the numbers are meant for the whole batch."
 )
 
 
@@ -109,7 +110,7 @@ class Audit:
 
     def notes(self, parts: Sequence[Parallel]) -> Notes:
         buffers: dict[str, Tensor] = {}
-        for part in parts:
+        for number, part in enumerate(parts):
             is_wrapper = isinstance(part, ReplicatedModule)
             module = part.module if isinstance(part, ReplicatedModule) else part.root
             norms = {name: layer for name, layer in module.named_modules() if isinstance(layer, torch_compat.BatchNorm)}
@@ -118,7 +119,8 @@ class Audit:
             if self._context.safeguards.sync_buffers and (not is_wrapper or getattr(part, "broadcast_buffers", True)):
                 own = torch_compat.ignored_by_ddp(module)
                 named = torch_compat.persistent_buffers(module)
-                buffers |= {name: b for name, b in named if name not in own and name.rpartition(".")[0] not in norms}
+                kept = ((name, b) for name, b in named if name not in own and name.rpartition(".")[0] not in norms)
+                buffers |= {name + numbered("model", number): buffer for name, buffer in kept}
         self._notes.buffers = dict(zip(buffers, checksums(buffers.values()), strict=True))
         return self._notes
 
@@ -178,6 +180,8 @@ def _means_in(last: Node | None) -> list[tuple[Node, float, float]]:
         is_reduction = node.name() in ("SumBackward0", "MeanBackward0")
         if (count := torch_compat.target_count(node)) is not None:
             found.append((node, float(count), float(count)))
+        elif (items := torch_compat.divisor_of_loss(node)) is not None:
+            found.append((node, float(items if items != 1 else denominator), float(items)))
         elif is_reduction and not is_small(edges[0], most=1) and edges[0][0].name() != "StackBackward0":
             found.append((node, float(divisor or denominator), float(divisor or 1)))
         elif node.name() == "DivBackward0":

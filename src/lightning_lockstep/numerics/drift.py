@@ -29,14 +29,18 @@ def check_drift(context: ParallelContext, parts: Sequence[Parallel], optimizers:
     if not (context.safeguards.check_drift and parts and context.world.size > 1):
         return
     rates = {
-        f"learning rate of group {index} of {type(optimizer).__name__}": float(group["lr"])
-        for optimizer in optimizers
+        f"learning rate of group {index} of {type(optimizer).__name__}{numbered('optimizer', number)}": float(
+            group["lr"]
+        )
+        for number, optimizer in enumerate(optimizers)
         for index, group in enumerate(optimizer.param_groups)
         if isinstance(group.get("lr"), float | int | Tensor)
     }
-    whole = {name: parameter for part in parts for name, parameter in part.usage.whole.items()}
+    whole = _named(part.usage.whole for part in parts)
     hybrids = [part for part in parts if isinstance(part, ShardedModel) and part.mesh.shape[0] > 1]
-    shards = {name: p for part in hybrids for name, p in part.usage.parameters.items() if isinstance(p, DTensor)}
+    shards = {
+        name: p for name, p in _named(part.usage.parameters for part in hybrids).items() if isinstance(p, DTensor)
+    }
     # Each table is the same on all ranks with one key: shards only among the replicas that hold the same rows.
     tables = [(0, rates), (0, _sums(whole)), (hybrids[0].mesh.shards.get_local_rank() if hybrids else 0, _sums(shards))]
     digests = [(key, zlib.crc32(repr(table).encode())) for key, table in tables]
@@ -49,6 +53,15 @@ def check_drift(context: ParallelContext, parts: Sequence[Parallel], optimizers:
                 name = next((name for name, value in pair[other].items() if pair[rank].get(name) != value), "model")
                 _report(context, f"the {name} differs between ranks {other} and {rank}", kind == 0)
                 return
+
+
+def numbered(kind: str, number: int) -> str:
+    """Keeps equal names in several models apart."""
+    return f" ({kind} {number + 1})" if number else ""
+
+
+def _named(models: Iterable[Mapping[str, Tensor]]) -> dict[str, Tensor]:
+    return {name + numbered("model", number): p for number, own in enumerate(models) for name, p in own.items()}
 
 
 def _sums(parameters: Mapping[str, Tensor]) -> dict[str, float]:

@@ -1,4 +1,4 @@
-"""Reads from autograd's graph how a loss was put together, in its last few operations."""
+"""Reads from autograd's graph how a loss was put together."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from lightning_lockstep import torch_compat
+from lightning_lockstep.sharding.gathered import parameter_of
 
 Node = Any
 
@@ -44,3 +45,16 @@ def arithmetic_before(last: Node | None, ends_at: Callable[[Node], bool] = lambd
             if earlier not in seen and is_small((earlier, output)):
                 seen.add(earlier)
                 waiting.append(earlier)
+
+
+def parameters_before(loss: Tensor) -> Iterator[Tensor]:
+    """The leaves that a backward pass would reach, the nearest first. Reentrant checkpoints hide theirs."""
+    nodes: list[Node] = [] if loss.grad_fn is None else [loss.grad_fn]
+    seen = {None, *nodes}
+    for node in nodes:
+        if (leaf := getattr(node, "variable", None)) is not None:
+            yield parameter_of(leaf)
+        for earlier, _ in node.next_functions:
+            if earlier not in seen:
+                seen.add(earlier)
+                nodes.append(earlier)

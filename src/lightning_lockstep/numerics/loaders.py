@@ -107,7 +107,9 @@ def _yields_own_samples(
 ) -> bool:
     """Whether the ranks' samplers avoid each other's samples, more than chance could explain."""
     rows, ranks = length_of(loader.dataset), len(lengths)
-    if type(source) in _KNOW_NO_RANKS or not rows or isinstance(source, Iterator) or sum(lengths) >= rows + ranks:
+    if type(source) in _KNOW_NO_RANKS or not rows or isinstance(source, Iterator):
+        return False
+    if ranks == 1 or sum(lengths) >= rows + ranks:
         return False
     mine = _probe(loader, source, of_batches, context)
     (first, batch_size), (second, _) = context.control.sync(

@@ -11,6 +11,9 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, Sampler
 
+from lightning_lockstep.context import ParallelContext
+from lightning_lockstep.sharding.tensors.views import convert
+
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
 
@@ -50,9 +53,19 @@ def torch_digest(device: torch.device) -> int:
     return zlib.crc32(b"".join(state[name].numpy().tobytes() for name in ("torch", device.type) if name in state))
 
 
-def takes_first_state(saved: Sequence[Any], rank: int) -> bool:
-    """At another world size. Rank 0 draws the order of the data, and ranks that were seeded alike must stay so."""
-    return rank == 0 or len({state and state["torch"].numpy().tobytes() for state in saved}) == 1
+def takes_first_state(saved: Sequence[Any], context: ParallelContext, loaders: Iterable[object]) -> bool:
+    """At another world size, on every rank. Rank 0 draws the order of the data, and ranks that draw alike stay so."""
+
+    def digest(state: dict[str, Any]) -> int:
+        return digest_of([state["torch"], state["loaders"]])
+
+    present = context.control.sync("resuming the random state", digest(random_state(context.device, loaders)))
+    were_alike = len({state and digest(state) for state in saved}) == 1
+    return context.world.rank == 0 or (were_alike and present[context.world.rank] == present[0])
+
+
+def digest_of(state: object) -> int:
+    return zlib.crc32(repr(convert(state, torch.Tensor, torch.Tensor.tolist)).encode())
 
 
 @contextlib.contextmanager

@@ -1,33 +1,36 @@
 """Weighs each rank's mean loss by its number of items, so that the gradient is one process's.
 
-Note [Running mean]
-Before a backward pass the ranks sum their counts, on the device, and each scales its gradient by its share. For
-`weighted`, the gradients so far are also scaled down by the new batch's share of the accumulation window. So they are
-always the mean over all items so far: a window may end at any time, and compressors, loss scalers and clipping see
-gradients of the usual size. Several terms are each exact over the ranks, but share the first one's window weights,
-because their gradients are added up.
+Before a backward pass the ranks sum their counts, on the device, and each scales its gradient by its share. `weighted`
+also weighs the accumulated batches: see Note [Running mean].
 """
 
 import contextlib
 import itertools
 import warnings
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from lightning_lockstep import torch_compat
 from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.control import Call
 from lightning_lockstep.numerics import Parallel
-from lightning_lockstep.numerics.graph import Node, arithmetic_before, last_operation
+from lightning_lockstep.numerics.graph import Node, arithmetic_before, last_operation, parameters_before
+from lightning_lockstep.numerics.windows import Windows
+from lightning_lockstep.patches import Patches
 from lightning_lockstep.sharding.model import ShardedModel
 
 # The form of a loss is one of these, or its number of `weighted` terms.
 PLAIN, TARGET_MEAN = -1, 0
-_CALL = "summing the counts of a loss"
+_CALL = "the start of the backward pass, where losses are weighed"
+_ADVICE = (
+    "The ranks sum a loss's counts before each backward pass, so they must make equally many, under no-sync too. "
+    "Safeguards(weigh_losses=False) switches that off for a plain cross-entropy."
+)
+_PAST_THE_SUM, _LEAD_ON = 3, ("Sum", "Mean", "Mul", "Div", "Neg")
 _TINY = 1e-300
 _made = itertools.count()
 
@@ -91,25 +94,27 @@ class Reading(NamedTuple):
 
 
 class LossWeights:
-    def __init__(self, context: ParallelContext) -> None:
-        self._context = context
+    def __init__(self, context: ParallelContext, patches: Patches) -> None:
+        self._context, self.windows = context, Windows(patches)
         self._form, self._has_agreed = PLAIN, False
-        # The sum of the counts in this window, and the number of its backward passes.
-        self._window: tuple[Tensor | float, Tensor | float] | None = None
+        # What this rank's last loss counts for, where the usual is 1.
+        self.share: Tensor | float = 1.0
 
-    def read(self, loss: Tensor, parts: Sequence[Parallel]) -> Reading:
+    def read(self, loss: Tensor, parts: Sequence[Parallel], is_scaled: bool = False) -> Reading:
         context, last = self._context, last_operation(loss)
         nodes = arithmetic_before(last, is_term) if context.job.has_weighted_losses else ()
         if terms := sorted(filter(is_term, nodes), key=lambda term: term.number):
             return Reading(loss, last, terms, last.count if last is not None and is_term(last) else None)
-        looks = last is not None and self._weighs_unasked(parts)
+        looks = last is not None and not is_scaled and self._weighs_unasked(parts)
         return Reading(loss, last, [], torch_compat.target_count(last) if looks else None)
 
     def agree(self, reading: Reading, parts: Sequence[Parallel]) -> int:
         """The form to go by, where no sync point has carried it. It never falls, so the ranks seldom have to talk."""
         control = self._context.control
+        if (self._form != PLAIN or not self._has_agreed or reading.form != PLAIN) and _is_of_no_part(reading, parts):
+            return PLAIN
         if reading.form > self._form or (not self._has_agreed and self._weighs_unasked(parts)):
-            self._form, self._has_agreed = max(self._form, *control.sync(_CALL, reading.form)), True
+            self._form, self._has_agreed = max(self._form, *control.sync(_CALL, reading.form, advice=_ADVICE)), True
         elif self._form == PLAIN:
             pass
         elif sharded := [part for part in parts if isinstance(part, ShardedModel)]:
@@ -117,14 +122,21 @@ class LossWeights:
         elif control.log.learns:
             control.log.add_unchecked(Call(_CALL))
         else:
-            self._context.announce(_CALL)
+            self._context.announce(_CALL, _ADVICE)
         return self._form
 
     @torch.no_grad()
     def apply(
-        self, reading: Reading, form: int, parts: Sequence[Parallel], divided_by: int, hooks: contextlib.ExitStack
+        self,
+        reading: Reading,
+        form: int,
+        parts: Sequence[Parallel],
+        optimizers: Sequence[Optimizer],
+        divided_by: int,
+        hooks: contextlib.ExitStack,
     ) -> Tensor | None:
         """Every rank calls it with the same `form`. Returns the terms' counts, summed over the ranks."""
+        self.share = 1.0
         if form == PLAIN:
             return None
         group, is_mean = self._context.data_group(), reading.form == TARGET_MEAN
@@ -138,46 +150,38 @@ class LossWeights:
         group.all_reduce(sums := mine.clone())
         shares = mine * group.size / sums.clamp(min=_TINY)
         if is_mean and reading.last is not None:
-            factor = torch.where(sums[0] == 0, shares[1], 1)  # ranks with losses of another kind have no count
+            self.share = factor = torch.where(sums[0] == 0, shares[1], 1)  # a loss of another kind has no count
             hooks.enter_context(reading.last.register_prehook(lambda grads: (_scaled(grads[0], factor), *grads[1:])))
         if form == TARGET_MEAN:
             return None
         for term, share in zip(reading.terms, shares[3:], strict=False):
             term.factor = share
             _stop_nans_if_empty(term, hooks)
-        in_window = self._join_window(sums[3], sums[2] > 0, parts, divided_by)
+        self.share = shares[3] if reading.terms else self.share
+        in_window = self.windows.join(reading.loss, sums[3], counts := sums[2] > 0, parts, optimizers, hooks)
+        in_window = torch.where(counts, in_window * divided_by, 1)
         if reading.loss.requires_grad:
             hooks.enter_context(reading.loss.register_hook(lambda gradient: _scaled(gradient, in_window)))
         return sums[3:]
-
-    def end_window(self) -> None:
-        self._window = None
 
     def _weighs_unasked(self, parts: Sequence[Parallel]) -> bool:
         is_wanted = self._context.safeguards.weigh_losses and self._context.world.size > 1
         return is_wanted and bool(parts) and all(part.keeps_ranks_equal for part in parts)
 
-    def _join_window(self, count: Tensor, counts: Tensor, parts: Sequence[Parallel], divided_by: int) -> Tensor:
-        """See Note [Running mean]. Returns this pass's factor. It `counts` unless no rank has a weighted term."""
-        gradients = [gradient for part in parts for gradient in part.gradients()] if self._window else []
-        total, passes = self._window if self._window and gradients else (0.0, 0.0)  # `zero_grad` may have ended it
-        self._window = total, passes = total + count, passes + counts.double()
-        share = torch.where(total > 0, count / total, 1 / passes)
-        if gradients:
-            _scale_all(gradients, torch.where(counts, 1 - share, 1))
-        return torch.where(counts, share * divided_by, 1)
+
+def _is_of_no_part(reading: Reading, parts: Sequence[Parallel]) -> bool:
+    """As that of a probe which one rank trains alone. The search ends at the first parameter that is set up."""
+    leaves = parameters_before(reading.loss)
+    first = next(leaves, None)
+    return (
+        not reading.terms
+        and first is not None
+        and not any(part.usage.holds_any([leaf]) for leaf in itertools.chain([first], leaves) for part in parts)
+    )
 
 
 def _scaled(gradient: Tensor, factor: Tensor) -> Tensor:
     return (gradient * factor.to(gradient.device)).to(gradient.dtype)
-
-
-def _scale_all(gradients: list[Tensor], factor: Tensor) -> None:
-    by_kind = defaultdict(list)
-    for gradient in gradients:
-        by_kind[gradient.device, torch.promote_types(gradient.dtype.to_real(), torch.float32)].append(gradient)
-    for (device, dtype), alike in by_kind.items():
-        torch_compat.scale_(alike, factor.to(device, dtype))
 
 
 def _stop_nans_if_empty(term: Node, hooks: contextlib.ExitStack) -> None:
@@ -185,10 +189,14 @@ def _stop_nans_if_empty(term: Node, hooks: contextlib.ExitStack) -> None:
     is_empty = term.count == 0
 
     def cleaned(gradient: Tensor | None) -> Tensor | None:
-        if gradient is None or gradient.numel() != 1 or gradient.device != is_empty.device:
+        if gradient is None or gradient.device != is_empty.device or gradient.is_sparse:
             return gradient
         return gradient.masked_fill(is_empty & gradient.isnan(), 0)
 
-    for node in arithmetic_before(term):
-        if node.name().startswith(("Div", "Mul", "Pow", "Sqrt", "Reciprocal", "Log")):
+    nodes = layer = set(arithmetic_before(term))
+    for _ in range(_PAST_THE_SUM):  # as in `(errors * mask / count).sum()`
+        layer = {earlier for node in layer if node.name().startswith(_LEAD_ON) for earlier, _ in node.next_functions}
+        nodes = nodes | (layer := layer - {None})
+    for node in nodes:
+        if node.name().startswith(("Div", "Mul", "Pow", "Sqrt", "Reciprocal", "LogBackward")):
             hooks.enter_context(node.register_hook(lambda gradients, _: tuple(map(cleaned, gradients))))

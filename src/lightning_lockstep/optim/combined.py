@@ -10,6 +10,10 @@ from torch.optim import LBFGS, Optimizer
 _REST = "of_each_optimizer"
 
 
+def _only_on_a_part(*args: Any, **kwargs: Any) -> NoReturn:
+    raise TypeError("A CombinedOptimizer has no groups and no state of its own. Do this to one of its `optimizers`.")
+
+
 class CombinedOptimizer(Optimizer):
     """Steps several optimizers, each with parameters of its own, and is one optimizer to all other code.
 
@@ -37,7 +41,7 @@ class CombinedOptimizer(Optimizer):
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
-        return [group for part in self.optimizers for group in part.param_groups]
+        return _Groups(group for part in self.optimizers for group in part.param_groups)
 
     @property
     def state(self) -> MutableMapping[Any, Any]:  # type: ignore[override]
@@ -85,10 +89,14 @@ class CombinedOptimizer(Optimizer):
             groups = [{**group, "params": [numbers[old] for old in group["params"]]} for group in groups]
             part.load_state_dict({**rest, "state": state, "param_groups": groups})
 
-    def _only_on_a_part(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise TypeError(
-            "A CombinedOptimizer has no groups and no state of its own. Call this on one of its `optimizers`."
-        )
+    def train(self) -> None:
+        """For the parts that have modes, as schedule-free ones do."""
+        for part in self.optimizers:
+            getattr(part, "train", tuple)()
+
+    def eval(self) -> None:
+        for part in self.optimizers:
+            getattr(part, "eval", tuple)()
 
     add_param_group = register_state_dict_pre_hook = register_state_dict_post_hook = _only_on_a_part
     register_load_state_dict_pre_hook = register_load_state_dict_post_hook = _only_on_a_part
@@ -103,6 +111,15 @@ class CombinedOptimizer(Optimizer):
                         f"({type(self.optimizers[first]).__name__}) and in optimizer {index} ({type(part).__name__}), "
                         "and would be updated twice. Give each parameter to one of them."
                     )
+
+
+class _Groups(list[dict[str, Any]]):
+    """It is made anew for each use, so a change to it would be lost."""
+
+    append = extend = insert = pop = remove = clear = __setitem__ = __delitem__ = _only_on_a_part
+
+    def __reduce__(self) -> Any:
+        return list, (list(self),)
 
 
 class _States(MutableMapping[Any, Any]):

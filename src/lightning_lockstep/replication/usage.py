@@ -36,6 +36,7 @@ class Usage:
         self.since_sync: set[str] = set()
         self.this_pass: set[str] = set()
         self._bits: dict[str, int] = {}
+        self._used: set[str] = set()  # on any rank
         self._before_zeros: dict[str, Tensor | None] = {}
         # The gradients that the ranks last averaged. None if none of the user's code has run since.
         self._averaged: dict[str, weakref.ref[Tensor]] | None = {}
@@ -76,7 +77,8 @@ class Usage:
         mine = everything if len(used) == len(self._bits) else sum(map(self._bits.__getitem__, used))
         bitmaps, notes = zip(*control.sync(call, (mine, note), **options), strict=True)
         anywhere = functools.reduce(operator.or_, bitmaps)
-        return used if anywhere == mine else {name for name, bit in self._bits.items() if anywhere & bit}, list(notes)
+        self._used = used if anywhere == mine else {name for name, bit in self._bits.items() if anywhere & bit}
+        return self._used, list(notes)
 
     def take_back_zeros(self, used: Collection[str]) -> set[str]:
         """For when the collectives have finished. Returns the names that no rank had a gradient for."""
@@ -114,8 +116,12 @@ class Usage:
         """The gradients have been averaged."""
         self.since_sync.clear()
         self.this_pass.clear()
-        gradients = () if steps_next else ((name, parameter.grad) for name, parameter in self.whole.items())
-        self._averaged = None if steps_next else {name: weakref.ref(g) for name, g in gradients if g is not None}
+        if steps_next:
+            self._averaged = None
+            return
+        # `autograd.grad` ends a pass too, and averages nothing.
+        gradients = ((name, parameter.grad) for name, parameter in self.whole.items() if name in self._used)
+        self._averaged = (self._averaged or {}) | {name: weakref.ref(g) for name, g in gradients if g is not None}
 
     def forget_averaged(self, parameters: Iterable[Tensor]) -> None:
         """An optimizer has used their gradients. Unless a backward pass fills them again, the user has."""

@@ -155,8 +155,8 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
         """Not under local SGD, nor with a process group of only some ranks."""
         return not self._torch_hook.lets_replicas_differ and self.process_group.size() == self.context.world.size
 
-    def gradients(self) -> list[Tensor]:
-        return [gradient for parameter in self.usage.whole.values() if (gradient := parameter.grad) is not None]
+    def gradients(self) -> list[tuple[Tensor, Tensor]]:
+        return [(parameter, parameter.grad) for parameter in self.usage.whole.values() if parameter.grad is not None]
 
     def unsynced_parameters(self) -> list[nn.Parameter]:
         return list(self.usage.unsynced().values()) if self.usage.since_sync else []

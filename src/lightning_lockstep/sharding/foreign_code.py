@@ -23,6 +23,7 @@ def keep_working(module: nn.Module) -> None:
         add_method(module, "forward", _encode_as_with_whole_weights, module.forward)
 
 
+@torch.no_grad()  # PEFT runs its prompt encoder
 def _save_whole(module: nn.Module, save: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Each weight is asked for as one rank alone may, so it does not matter which ranks call this."""
     wholes: dict[object, Tensor] = {}  # a tied weight must stay one tensor

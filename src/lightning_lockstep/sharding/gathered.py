@@ -5,6 +5,7 @@ A step may edit weights in place, as a momentum encoder does, or freeze them. FS
 We notice it by the copy's write count, or by a use of `.data`, which the count misses, and carry it over to the shard.
 """
 
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,11 +13,21 @@ import torch
 from torch import Tensor, nn
 
 from lightning_lockstep import torch_compat
+from lightning_lockstep.sharding.tensors.aliases import detach_aliases, note_alias
 from lightning_lockstep.sharding.tensors.layout import own_part
 from lightning_lockstep.sharding.tensors.sharded import ParameterService
 from lightning_lockstep.torch_compat import local_tensor
 
 _DATA: Any = Tensor.data
+
+
+_originals: weakref.WeakValueDictionary[int, ParameterService] = weakref.WeakValueDictionary()
+
+
+def parameter_of(tensor: Tensor) -> Tensor:
+    """The sharded parameter of which this is the whole copy, or else the tensor itself."""
+    service = _originals.get(id(tensor))
+    return service.parameter if service is not None and service.copy is tensor else tensor
 
 
 class _Copy(nn.Parameter):
@@ -25,10 +36,12 @@ class _Copy(nn.Parameter):
     @property
     def data(self) -> Any:
         self.data_was_used = True
-        return _DATA.__get__(self)
+        note_alias(self, alias := _DATA.__get__(self))
+        return alias
 
     @data.setter
     def data(self, value: Tensor) -> None:
+        detach_aliases(self)
         self.data.copy_(value)  # FSDP2 gathers into this very storage
 
 
@@ -42,7 +55,8 @@ class Copies:
         for service, copy in zip(services, copies, strict=True):
             if type(copy) is nn.Parameter:
                 copy.__class__ = _Copy
-            service.copy = copy
+            if service.copy is not copy:
+                service.copy, _originals[id(copy)] = copy, service
             torch_compat.share_gradient_hooks(service.parameter, copy)
             self._noted.append((service, copy, torch_compat.write_count(copy), copy.requires_grad))
 

@@ -118,11 +118,12 @@ class ShardedModel:
         else:
             self.backward.used_here = backward.used_here
 
-    def gradients(self) -> list[Tensor]:
-        """This rank's part of each, and those that no-sync holds back."""
+    def gradients(self) -> list[tuple[Tensor, Tensor]]:
+        """Parameters, with this rank's part of their gradients and with those that no-sync holds back."""
         with torch_compat.without_subclass_hooks():
-            shown = [torch_compat.local_tensor(p.grad) for p in self.usage.parameters.values() if p.grad is not None]
-        return shown + [gradient for unit in self.units for gradient in unit.fsdp.whole_gradients()]
+            parameters = self.usage.parameters.values()
+            shown = [(p, torch_compat.local_tensor(p.grad)) for p in parameters if p.grad is not None]
+        return [*shown, *(pair for unit in self.units for pair in unit.fsdp.whole_gradients())]
 
     def unsynced_parameters(self) -> list[nn.Parameter]:
         held_back = (self.usage.parameters[name] for unit in self.units for name in unit.unreduced())

@@ -25,7 +25,7 @@ _ELEMENTWISE = (
     *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
     *(optim.Adadelta, optim.Adagrad, optim.RMSprop, optim.Rprop),
 )
-_ADOPTED, _STEPPING = "_lockstep_adopted", "_lockstep_stepping"
+_ADOPTED = "_lockstep_adopted"
 
 
 def adopt_optimizer(optimizer: optim.Optimizer) -> None:
@@ -87,9 +87,6 @@ def before_step(optimizer: optim.Optimizer, args: Any, kwargs: Any) -> None:
     adopt_optimizer(optimizer)
     if _ADOPTED not in vars(optimizer):
         return
-    # When the step ends, the groups may still hold plain shards, which know no model.
-    services = map(service_of, parameters_of(optimizer))
-    vars(optimizer)[_STEPPING] = {service.unit.model for service in services if service is not None}
     vars(optimizer)[_ADOPTED].before_step(optimizer)
     # torch's fused steps copy their scalars to the parameters' device without waiting, and a CPU reads them too early.
     fused = [group for group in optimizer.param_groups if group.get("fused")]
@@ -102,21 +99,24 @@ def before_step(optimizer: optim.Optimizer, args: Any, kwargs: Any) -> None:
 
 
 def after_step(optimizer: optim.Optimizer, args: Any, kwargs: Any) -> None:
-    for model in vars(optimizer).pop(_STEPPING, ()):
+    if _ADOPTED not in vars(optimizer):
+        return
+    services = map(service_of, parameters_of(optimizer))
+    for model in {service.unit.model for service in services if service is not None}:
         model.context.job.note_edit()
         model.free_gathered()
-    if _ADOPTED in vars(optimizer):
-        vars(optimizer)[_ADOPTED].after_step(optimizer)
+    vars(optimizer)[_ADOPTED].after_step(optimizer)
 
 
 def _step_on_shards(optimizer: optim.Optimizer) -> None:
-    """DTensor's dispatch costs more than the update of a shard. The closure still sees the real parameters."""
+    """DTensor's dispatch costs more than the update of a shard. The closure and hooks see the real parameters."""
     original = optimizer.step
 
     # A bound method with the original's attributes is what schedulers expect to find.
     @functools.wraps(getattr(original, "__func__", original))
     def step(self: optim.Optimizer, closure: Callable[[], Any] | None = None) -> Any:
-        with contextlib.ExitStack() as stack:
+        with Patches() as stack:
+            stack.set(self, torch_compat.BEFORE_POST_HOOKS, stack.close)
 
             def then_swap() -> Any:
                 loss = closure() if closure is not None else None

@@ -48,8 +48,13 @@ def _checkpointed(module: nn.Module, forward: Callable[..., Any], /, *args: Any,
 
 def _copied(states: States) -> States:
     copies: dict[int, Tensor] = {}
+    generators: dict[int, torch.Generator] = {}
 
     def copy(value: Any) -> Any:
+        if type(value) in (dict, list):
+            return value.copy()
+        if isinstance(value, torch.Generator):
+            return generators.setdefault(id(value), value.clone_state())
         if type(value) is not Tensor or value.requires_grad:
             return value
         if id(value) not in copies:

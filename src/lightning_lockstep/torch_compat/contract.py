@@ -16,14 +16,16 @@ TESTED_VERSIONS = ("2.11", "2.13", "2.14")
 _FSDP = "torch.distributed.fsdp._fully_shard"
 # By module and class. A name is an attribute of the class, or one that its code sets.
 TORCH_NAMES = {
-    "torch": "_amp_foreach_non_finite_check_and_unscale_ _foreach_copy_ _foreach_mul_ _foreach_norm _foreach_zero_",
+    "torch": "_amp_foreach_non_finite_check_and_unscale_ _foreach_copy_ _foreach_max _foreach_mul_ _foreach_norm "
+    "_foreach_zero_",
+    "torch.optim:Optimizer": "_optimizer_step_code",
     "torch._C": "DisableTorchFunctionSubclass _current_graph_task_id _dispatch_has_kernel _is_fwd_grad_enabled "
     "_storage_Use_Count",
     "torch._C._autograd": "_get_current_graph_task_keep_graph _profiler_enabled",
-    "torch._C._functions:NllLossBackward0": "_input_metadata _saved_reduction _saved_total_weight",
-    "torch._C._functions:NllLoss2DBackward0": "_saved_reduction _saved_total_weight",
-    "torch._C._functions:MeanBackward0": "_saved_self_sym_numel",
-    "torch._C._functions:DivBackward0": "_saved_other",
+    "torch._C:_functions.NllLossBackward0": "_input_metadata _saved_reduction _saved_total_weight",
+    "torch._C:_functions.NllLoss2DBackward0": "_saved_reduction _saved_total_weight",
+    "torch._C:_functions.MeanBackward0": "_saved_self_sym_numel",
+    "torch._C:_functions.DivBackward0": "_saved_other",
     "torch._ops:OpOverload": "_schema",
     "torch._C._distributed_c10d": "_dump_fr_trace",
     "torch.optim._muon": "_adjust_lr _zeropower_via_newtonschulz",

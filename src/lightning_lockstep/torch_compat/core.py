@@ -16,6 +16,10 @@ from torch.optim import _muon
 BatchNorm = nn.modules.batchnorm._BatchNorm
 InstanceNorm = nn.modules.instancenorm._InstanceNorm
 UNSCALE_GRADIENTS = torch._amp_foreach_non_finite_check_and_unscale_
+_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
+MAX_OF_EACH = torch._foreach_max
+# An optimizer calls it between its update and its hooks.
+BEFORE_POST_HOOKS = "_optimizer_step_code"
 COPY_EACH = torch._foreach_copy_
 orthogonalise, adjusted_muon_rate = _muon._zeropower_via_newtonschulz, _muon._adjust_lr
 # Muon's step calls it for each group, to list the parameters that it then updates, their gradients and their momenta.
@@ -63,6 +67,10 @@ def in_autograd_function() -> bool:
 def local_tensor(tensor: Tensor) -> Tensor:
     """This rank's part of a DTensor, at a fraction of the cost of `to_local`; any other tensor as it is."""
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+
+
+def set_local_tensor(tensor: DTensor, local: Tensor) -> None:
+    tensor._local_tensor = local
 
 
 def wrap_like(sharded: DTensor, local: Tensor) -> DTensor:
@@ -146,9 +154,10 @@ def write_count(tensor: Tensor) -> int:
 
 
 def converted_attributes(attributes: dict[str, Any], convert: Callable[[Any], Any]) -> dict[str, Any]:
-    """A copy of a module's `__dict__`, with each attribute and buffer converted."""
+    """A copy of a module's `__dict__`, with each attribute of its own and each buffer converted."""
     buffers = {name: convert(buffer) for name, buffer in attributes["_buffers"].items()}
-    return {name: convert(value) for name, value in attributes.items()} | {"_buffers": buffers}
+    own = {name: convert(value) for name, value in attributes.items() if name not in _OF_EVERY_MODULE}
+    return attributes | own | {"_buffers": buffers}
 
 
 def hide_fsdp_from_generate(module: nn.Module) -> None:

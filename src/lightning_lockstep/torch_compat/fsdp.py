@@ -235,6 +235,7 @@ class FsdpUnit:
         """FSDP2 takes over whatever is on the modules at its first forward pass, and after `load_state_dict`."""
         # Since torch 2.14 a forward pass also looks at the gathered weights, even where there never were any.
         placeholders = {"reset_sharded_param": lambda: None, "_unsharded_param": torch.empty(0)}
+        placeholders["_setattr_on_modules"] = lambda parameter: None  # `state_dict` would put the shards back
         with contextlib.ExitStack() as stack:
             for param in self._params:
                 for name in placeholders.keys() - vars(param).keys():
@@ -304,10 +305,11 @@ class FsdpUnit:
             for param in self._params
         ]
 
-    def whole_gradients(self) -> list[Tensor]:
+    def whole_gradients(self) -> list[tuple[Tensor, Tensor]]:
+        """Each with its sharded parameter."""
         ran = [param for param in self._params if hasattr(param, "_unsharded_param")]
-        found = (grad for param in ran for grad in (param.unsharded_accumulated_grad, param._unsharded_param.grad))
-        return [gradient for gradient in found if gradient is not None]
+        found = ((p, grad) for p in ran for grad in (p.unsharded_accumulated_grad, p._unsharded_param.grad))
+        return [(param.sharded_param, gradient) for param, gradient in found if gradient is not None]
 
     def drop_gradient(self, index: int) -> None:
         self._params[index].unsharded_accumulated_grad = self._params[index]._unsharded_param.grad = None

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-_MEAN = 1  # ATen's number for reduction="mean"
+_MEAN, _SUM = 1, 2  # ATen's numbers for a loss's `reduction`
 
 
 def output_size(node: Any, output: int) -> int:
@@ -24,3 +24,11 @@ def divisor_of(node: Any) -> Tensor | int | None:
         return int(node._saved_self_sym_numel)
     divisor: Tensor | None = node._saved_other if node.name() == "DivBackward0" else None
     return divisor
+
+
+def divisor_of_loss(node: Any) -> int | None:
+    """For one of torch's losses that reduces by itself, such as `mse_loss`."""
+    reduction = getattr(node, "_saved_reduction", None)
+    if reduction == _MEAN and node.next_functions[0][0] is not None:
+        return output_size(*node.next_functions[0])
+    return 1 if reduction == _SUM else None

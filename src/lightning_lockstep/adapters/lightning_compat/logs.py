@@ -110,7 +110,8 @@ class Logs(Safeguard):
 
     def _is_monitored(self, name: str, results: Any) -> bool:
         """Schedulers, early stopping and checkpoints must all decide by the same value."""
-        deciders = (*self.trainer.callbacks, *self.trainer.lr_scheduler_configs)
+        trainer = self.trainer
+        deciders = (*trainer.checkpoint_callbacks, *trainer.early_stopping_callbacks, *trainer.lr_scheduler_configs)
         loader = "" if results.dataloader_idx is None else f"/dataloader_idx_{results.dataloader_idx}"
         names = [name + part + end for part in ("", "_step", "_epoch") for end in ("", loader)]
         return any(isinstance(monitor := getattr(each, "monitor", None), str) and monitor in names for each in deciders)

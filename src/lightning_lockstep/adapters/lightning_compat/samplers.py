@@ -19,7 +19,7 @@ from lightning_lockstep.patches import Patches
 def splits_plainly(strategy: Any) -> bool:
     """A subclass may ask for other shares, and then gets Lightning's."""
     usual = {"num_replicas": strategy.world_size, "rank": strategy.global_rank}
-    return bool(strategy.world_size > 1 and strategy.distributed_sampler_kwargs == usual)
+    return bool(strategy.distributed_sampler_kwargs == usual)
 
 
 def split_fabrics_loaders(fabric: Any, context: ParallelContext, audit: Audit, patches: Patches) -> None:
@@ -77,7 +77,7 @@ class Samplers(Safeguard):
     def _fewest_batches(self, mode: Any) -> int:
         """With fewer, Lightning would refuse the Trainer's arguments."""
         limit = getattr(self.trainer, f"limit_{mode.dataloader_prefix}_batches")
-        interval = self.trainer.val_check_interval if mode == "train" else None
+        interval = getattr(self.trainer, "val_check_interval", None) if mode == "train" else None  # none for a time
         needed = interval if isinstance(interval, int) and self.trainer.check_val_every_n_epoch is not None else 1
         return max(1, math.ceil(needed / limit) if isinstance(limit, float) and limit else needed)
 

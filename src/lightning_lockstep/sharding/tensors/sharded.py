@@ -10,6 +10,7 @@ we know of it from the operator's schema, or else from the copy's write count. W
 
 import warnings
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from types import MethodWrapperType
 from typing import Any
@@ -22,6 +23,7 @@ from lightning_lockstep import torch_compat
 from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.control import Call
 from lightning_lockstep.replication.state import checksums
+from lightning_lockstep.sharding.tensors.aliases import detach_aliases, note_alias
 from lightning_lockstep.sharding.tensors.layout import gather_whole, has_empty_shard, like, own_part
 from lightning_lockstep.sharding.tensors.lists import call_by_kind
 from lightning_lockstep.sharding.tensors.operators import Kind, operator_of
@@ -92,8 +94,10 @@ class ShardedTensor(DTensor):
             value = func(*args)
             if not isinstance(value, DTensor):
                 return value
-            if getattr(func.__self__, "__name__", "") == "grad":
+            if (attribute := getattr(func.__self__, "__name__", "")) == "grad":
                 vars(value)[_IS_GRADIENT] = True
+            elif attribute == "data":
+                note_alias(args[0], value)
             return call_on_gathered(func, args, {}, _on_demand) if _is_differentiable(value) else mark_sharded(value)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
@@ -156,6 +160,8 @@ def _set_attribute(setter: Any, target: Tensor, value: Any) -> None:
     elif (value.shape, value.dtype) != (target.shape, target.dtype):
         raise RuntimeError("A sharded parameter cannot change its shape or dtype. Convert the model before set-up.")
     elif attribute == "data":
+        for alias in detach_aliases(target):
+            vars(alias).pop(_SOURCE, None)
         _call(Tensor.copy_, (target.detach(), value.detach()), {})
     elif _is_laid_out_like(target, value):
         target.grad = value
@@ -181,6 +187,8 @@ def _call(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any
         return _unscale(*args)
     if func is torch_compat.COPY_EACH:  # DTensor lacks it
         return [_call(Tensor.copy_, pair, {}) for pair in zip(*args[:2], strict=True)]
+    if func is torch_compat.MAX_OF_EACH:  # DTensor's fails on an empty shard
+        return [_call(torch.max, (each,), {}) if isinstance(each, DTensor) else each.max() for each in args[0]]
     if func is torch.autograd.grad:
         ParallelContext.current().job.has_local_gradients = True
         return func(args[0], convert(args[1], DTensor, _copy_of), *args[2:], **kwargs)
@@ -201,7 +209,7 @@ def _call(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any
         ParallelContext.latest.job.before_edit()
         _note_cleared(targets if func in torch_compat.ZEROING else [])
     if kind is Kind.LISTS:
-        return convert(call_by_kind(func, args, kwargs, written, _on_demand), DTensor, mark_sharded)
+        return convert(_each_completed(call_by_kind(func, args, kwargs, written, _on_demand)), DTensor, mark_sharded)
     if targets:
         if kind is Kind.POINTWISE and len(written) == 1 and _shard_will_do(targets[0], args, kwargs):
             return _edit_shard(targets[0], func, args, kwargs)
@@ -230,6 +238,7 @@ def _without_gathering(kind: Kind, func: Callable[..., Any], args: tuple[Any, ..
         result = func(*args, **kwargs)
         if func is Tensor.detach:
             _inherit_source(result, first)
+            note_alias(first, result)
         return NotImplemented if _is_differentiable(result) else convert(result, DTensor, _completed)
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in sharded):
         return NotImplemented
@@ -258,6 +267,20 @@ def _completed(result: DTensor) -> Tensor:
         result = torch_compat.wrap_local(whole, mesh, [Replicate()] * mesh.ndim, whole.shape, whole.stride())
     marked: Tensor = mark_sharded(result)
     return marked
+
+
+def _each_completed(results: tuple[Tensor, ...] | None) -> tuple[Tensor, ...] | None:
+    """The norms of a list of tensors, in one collective for each kind."""
+    by_kind = defaultdict(list)
+    for result in results or ():
+        if isinstance(result, DTensor) and result.ndim == 0 and _is_partial(result):
+            by_kind[result.dtype, result.device, result.device_mesh, result.placements].append(result)
+    wholes: dict[int, Tensor] = {}
+    for alike in by_kind.values():
+        stacked = torch.stack(list(map(local_tensor, alike)))
+        partial = torch_compat.wrap_local(stacked, alike[0].device_mesh, alike[0].placements, stacked.shape, (1,))
+        wholes.update(zip(map(id, alike), _on_demand(partial).to(stacked.device), strict=True))
+    return results and tuple(wholes.get(id(result), result) for result in results)
 
 
 def _is_differentiable(result: Any) -> bool:
