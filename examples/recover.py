@@ -9,11 +9,11 @@ ends with the weights that an uninterrupted one would have.
 import argparse
 import os
 import signal
-from pathlib import Path
 
 import lightning as L
 import torch
 from gpt import VOCABULARY, LanguageModel
+from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -36,7 +36,7 @@ class Crash(L.Callback):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("folder", type=Path, help="where the checkpoints go")
+    parser.add_argument("folder", help="where the checkpoints go: a folder, or a URL such as s3://bucket/run")
     parser.add_argument("--steps", type=int, default=40)
     parser.add_argument("--crash-at", type=int, help="kill the last rank at this step")
     arguments = parser.parse_args()
@@ -54,8 +54,9 @@ def main():
         callbacks=[saver, Crash(arguments.crash_at)],
         logger=False,
     )
-    latest = arguments.folder / "latest.ckpt"
-    trainer.fit(LanguageModel(width=32, context=16), loader, ckpt_path=latest if latest.exists() else None)
+    latest = f"{arguments.folder.rstrip('/')}/latest.ckpt"
+    resumes = get_filesystem(latest).exists(latest)
+    trainer.fit(LanguageModel(width=32, context=16), loader, ckpt_path=latest if resumes else None)
 
 
 if __name__ == "__main__":

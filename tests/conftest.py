@@ -1,5 +1,6 @@
 import gc
 import os
+import secrets
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ import torch.distributed.fsdp
 
 import lightning_lockstep  # noqa: F401
 from benchmarks.link import LinkUnavailable, two_hosts
+from tests.support import s3 as s3_support
 
 pytest_plugins = ["tests.support.matrix"]
 
@@ -32,3 +34,19 @@ def link():
             yield link
     except LinkUnavailable as reason:
         pytest.skip(str(reason))
+
+
+@pytest.fixture(scope="session")
+def s3():
+    import s3fs  # noqa: F401
+
+    with s3_support.running() as server:
+        yield server
+
+
+@pytest.fixture
+def bucket(s3, monkeypatch):
+    """Its URL. Use it in forked processes only: s3fs starts a thread."""
+    for name, value in s3.environment.items():
+        monkeypatch.setenv(name, value)
+    return s3.new_bucket(f"bucket-{secrets.token_hex(4)}")

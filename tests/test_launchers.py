@@ -187,6 +187,17 @@ def test_after_sigterm_the_exit_status_is_lightnings(start, tmp_path, name, rank
 
 
 @slow
+def test_a_job_recovers_with_its_checkpoints_on_s3(start, finish, tmp_path, bucket):
+    def run(folder, *arguments):
+        options = ["--nproc-per-node=2", "--max-restarts=1", f"--master-port={free_port()}"]
+        finish(start(*TORCHRUN, *options, ROOT / "examples" / "recover.py", f"{bucket}/{folder}", *arguments))
+        return dict(in_process(lockstep.load_checkpoint, f"{bucket}/{folder}/latest.ckpt")["state_dict"])
+
+    torch.testing.assert_close(run("killed", "--crash-at=25"), run("whole"), atol=0, rtol=0)
+    assert (tmp_path / "output").read_text().count("Restored all states") == 1
+
+
+@slow
 def test_a_job_recovers_by_itself_and_on_fewer_ranks(start, finish, tmp_path):
     def run(folder, ranks, *arguments):
         options = [f"--nproc-per-node={ranks}", "--max-restarts=1", f"--master-port={free_port()}"]

@@ -19,8 +19,10 @@ from lightning_lockstep.checkpoint.format import CheckpointError, Progress
 from lightning_lockstep.checkpoint.participants import alone
 from lightning_lockstep.checkpoint.plan import Entry, make_plan
 from lightning_lockstep.checkpoint.state.modules import plain_name
+from lightning_lockstep.checkpoint.storage.choice import storage_of
+from lightning_lockstep.checkpoint.storage.fetching import at_hand
 from lightning_lockstep.checkpoint.storage.location import Location
-from lightning_lockstep.checkpoint.storage.staging import recover, replacing
+from lightning_lockstep.checkpoint.storage.staging import recover
 from lightning_lockstep.checkpoint.stored import identity
 from lightning_lockstep.checkpoint.tree import dotted, leaves
 
@@ -75,9 +77,9 @@ def _verify(arguments: argparse.Namespace) -> None:
 def _inspect(arguments: argparse.Namespace) -> None:
     with _verified(arguments) as (source, version):
         checkpoint = _read(source, arguments)
-        files = [source / name for name in source.children()] if source.is_folder() else [source]
-        size = _size(sum(file.size() for file in files))
-    form = f"sharded folder of {len(files)} files" if source.is_folder() else "single file"
+        files = source.files() if source.is_folder() else {"": source.size()}
+        form = f"sharded folder of {len(files)} files" if source.is_folder() else "single file"
+    size = _size(sum(files.values()))
     origin = "not written by lockstep" if version is None else f"format {version}"
     print(f"{source.name}: {form}, {size}, {origin}")
     width = max((len(str(key)) for key in checkpoint), default=0)
@@ -100,7 +102,10 @@ def _consolidate(arguments: argparse.Namespace) -> None:
     with _verified(arguments) as (source, _):
         checkpoint = _read(source, arguments)
     weights = _weights(checkpoint, arguments.key, arguments.strip_prefix) if weights_alone else None
-    with _progress("writing") as progress, replacing(output) as new, new.create() as stream:
+    size = sum(
+        leaf.nbytes for _, leaf in leaves(weights or checkpoint) if isinstance(leaf, Tensor) and not leaf.is_sparse
+    )
+    with _progress("writing") as progress, storage_of(output).new_file(output, size) as stream:
         if weights is None:
             _write_checkpoint(stream, checkpoint, progress)
         else:
@@ -111,11 +116,11 @@ def _consolidate(arguments: argparse.Namespace) -> None:
 def _write_checkpoint(stream: Any, checkpoint: dict[str, Any], progress: Progress) -> None:
     group = alone()
     plan = make_plan(checkpoint, checkpoint.keys(), group, spread=False)
-    total = sum(entry.nbytes for entry in plan.entries)
+    total = plan.nbytes
 
     def tensors() -> Iterator[tuple[Entry, Iterator[Tensor]]]:
         for entry in plan.entries:
-            yield entry, plan.stream(entry, group)
+            yield entry, entry.share(group)
             progress(entry.nbytes, total)
 
     single_file.write(stream, plan.skeleton, tensors())
@@ -153,7 +158,7 @@ def _verified(arguments: argparse.Namespace) -> Iterator[tuple[Location, int | N
     recover(source)
     with contextlib.ExitStack() as stack:
         with _progress("fetching") as progress:
-            source = stack.enter_context(loading.at_hand(source, progress))
+            source = stack.enter_context(at_hand(source, alone(), progress))
         with _progress("verifying") as progress:
             version = loading.verify(source, progress)
         yield source, version

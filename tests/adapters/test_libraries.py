@@ -51,9 +51,9 @@ def neuralforecast(name):
     forecaster = NeuralForecast([NHITS(3, 12, mlp_units=[[16, 16]] * 3, strategy=name, **options, **QUIET)], freq=1)
     forecaster.fit(series().rename(columns={"id": "unique_id", "step": "ds"}), val_size=6)
     forecaster.save(folder := "saved", overwrite=True)
-    dist.barrier()
-    # As under Lightning's DDP, a rank gets forecasts for its own series only.
-    return [each.predict()["NHITS"].dropna().to_numpy() for each in (forecaster, NeuralForecast.load(folder))]
+    # Only rank 0 saves, and gets the others' shards as they begin to predict. Each rank forecasts its own series.
+    forecasts = forecaster.predict(), NeuralForecast.load(folder).predict()
+    return [each["NHITS"].dropna().to_numpy() for each in forecasts]
 
 
 def darts(name):

@@ -5,7 +5,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
-from lightning_lockstep.checkpoint import saving
+from lightning_lockstep.checkpoint import load_checkpoint, saving
 from lightning_lockstep.checkpoint.participants import all_ranks
 
 FORMS = ("full", "sharded")
@@ -48,3 +48,9 @@ def assert_same(actual, expected, where="checkpoint"):
         torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True, msg=lambda m: f"{where}: {m}")
     else:
         assert actual == expected, where
+
+
+def whole_number(path, **options):
+    checkpoint = load_checkpoint(path)
+    assert_same(checkpoint, version(checkpoint["number"], **options))
+    return checkpoint["number"]

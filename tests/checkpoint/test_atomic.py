@@ -13,17 +13,19 @@ import threading
 from pathlib import Path
 
 import pytest
+from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_lockstep.checkpoint import CheckpointError, load_checkpoint, saving, wait_for_saves
 from lightning_lockstep.checkpoint.loading import open_checkpoint
 from lightning_lockstep.checkpoint.participants import all_ranks
-from lightning_lockstep.checkpoint.storage import staging
+from lightning_lockstep.checkpoint.storage import owners, staging
 from lightning_lockstep.checkpoint.storage.location import Location
-from tests.checkpoint.helpers import FORMS, assert_same, save, sharded, version
-from tests.support.ranks import launch, rank, run_ranks
+from tests.checkpoint.helpers import FORMS, save, sharded, version, whole_number
+from tests.support.ranks import in_process, launch, rank, run_ranks
+from tests.support.training import Task, loader, make_trainer
 
 # Python reports each of these just before it happens. ctypes is how two folders are exchanged.
-DISK_EVENTS = {"open", "os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.symlink", "fcntl.flock", "ctypes.dlsym"}
+DISK_EVENTS = {"open", "os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.symlink", "ctypes.dlsym"}
 
 
 def killed_at(step, action):
@@ -46,12 +48,6 @@ def killed_at(step, action):
     code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     assert code in (0, -signal.SIGKILL)
     return code != 0
-
-
-def whole_number(path, **options):
-    checkpoint = load_checkpoint(path)
-    assert_same(checkpoint, version(checkpoint["number"], **options))
-    return checkpoint["number"]
 
 
 @pytest.mark.parametrize(
@@ -176,11 +172,10 @@ def test_only_staging_folders_count_as_leftovers(tmp_path):
     assert (tmp_path / ".lockstep-notes").exists()
 
 
-def test_a_reader_that_comes_too_early_leaves_a_save_without_locks_alone(tmp_path):
+def test_a_reader_that_comes_too_early_leaves_the_save_alone(tmp_path):
     url = f"memory://{tmp_path}/a"
-    with staging.replacing(Location.of(url)) as new:
-        with new.create() as stream:
-            stream.write(b"done")
+    with staging.new_file(Location.of(url), 4) as stream:
+        stream.write(b"done")
         with pytest.raises(FileNotFoundError):
             load_checkpoint(url)
     assert Location.of(url).read() == b"done"
@@ -199,11 +194,51 @@ def test_hosts_with_different_checkpoints_at_one_path_are_refused(tmp_path, form
     run_ranks(2, _load_own_copies, tmp_path, form)
 
 
-def test_the_staging_folder_of_a_living_writer_is_left_alone(tmp_path):
-    with staging.replacing(Location.of(tmp_path / "theirs")) as new, new.create() as stream:
-        save(version(1), tmp_path / "ours", "full")
+@pytest.mark.parametrize("is_elsewhere", [False, True])
+def test_the_staging_folder_of_a_living_writer_is_left_alone(tmp_path, monkeypatch, is_elsewhere):
+    with contextlib.ExitStack() as writing:
+        with monkeypatch.context() as theirs:
+            if is_elsewhere:  # where no process of this number runs
+                theirs.setattr(owners, "this_host", lambda: "0" * 12)
+                theirs.setattr(os, "getpid", lambda: 2**30)
+            stream = writing.enter_context(staging.new_file(Location.of(tmp_path / "a"), 4))
+        in_process(save, version(1), tmp_path / "a", "full")
         stream.write(b"done")
-    assert (tmp_path / "theirs").read_bytes() == b"done"
+    assert (tmp_path / "a").read_bytes() == b"done"
+
+
+@pytest.mark.parametrize(
+    "token", ["0123456789abcdef", f"{'0' * 12}-1-9999999999-000000"], ids=["0.1.0", "another host"]
+)
+def test_a_folder_that_an_unknown_writer_moved_aside_comes_back(tmp_path, monkeypatch, token):
+    monkeypatch.setattr(staging, "_SECONDS_BETWEEN_RENAMES", 0)
+    save(version(1), tmp_path / f".lockstep-{token}" / "old" / "a", "sharded")
+    assert whole_number(tmp_path / "a") == 1
+
+
+def test_a_path_is_resolved_as_the_system_does(tmp_path):
+    (tmp_path / "deep" / "real").mkdir(parents=True)
+    (tmp_path / "link").symlink_to("deep/real")
+    save(version(1), f"{tmp_path}/link/../a.ckpt", "full")
+    assert whole_number(tmp_path / "deep" / "a.ckpt") == 1
+
+
+@pytest.mark.parametrize("fault", ["cannot rename", "Not a directory"])
+def test_a_folder_that_cannot_take_checkpoints_fails_before_training(tmp_path, fault):
+    def refuse(*paths):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    def work():
+        os.replace = refuse  # as on Mountpoint for S3
+        trainer = make_trainer("ddp", callbacks=ModelCheckpoint(tmp_path / "run" / "a"), enable_checkpointing=True)
+        with pytest.raises(OSError, match=f"A trial save .*run/a failed.* {fault}"):
+            trainer.fit(Task(), loader())
+        assert trainer.global_step == 0
+
+    if fault == "Not a directory":
+        (tmp_path / "run").touch()
+    run_ranks(2, work, init=False)
+    assert os.listdir(tmp_path) == ["run"] * (fault == "Not a directory")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

@@ -1,5 +1,6 @@
 """Damage is refused by name, and a checkpoint is never trusted to run code or to say how large it is."""
 
+import hashlib
 import os
 import pickle
 import random
@@ -14,6 +15,7 @@ from lightning_lockstep.checkpoint import CheckpointError, load_checkpoint
 from lightning_lockstep.checkpoint.files import manifest, single_file
 from lightning_lockstep.checkpoint.loading import open_checkpoint
 from lightning_lockstep.checkpoint.participants import all_ranks
+from lightning_lockstep.checkpoint.storage.location import Location
 from tests.checkpoint.helpers import FORMS, assert_same, save, sharded, version
 from tests.support.ranks import rank, run_ranks
 
@@ -107,9 +109,9 @@ def test_every_rank_refuses(copies):
 
 
 def test_a_newer_format_is_refused_by_name(copies, monkeypatch):
-    monkeypatch.setattr(single_file, "FORMAT", 2)
+    monkeypatch.setattr(single_file, "FORMAT", 3)
     save(version(1), copies / "newer", "full")
-    refused(copies / "newer", "has checkpoint format 2, and this lightning-lockstep reads up to format 1")
+    refused(copies / "newer", "has checkpoint format 3, and this lightning-lockstep reads up to format 2")
     (copies / "sharded1" / "manifest.json").write_text('{"lockstep_format": 7, "anything": "else"}')
     refused(copies / "sharded1", "has checkpoint format 7")
 
@@ -140,6 +142,25 @@ def test_a_manifest_cannot_point_outside(copies, name):
 def test_a_malformed_manifest_is_refused(copies, content):
     (copies / "sharded1" / "manifest.json").write_text(content)
     refused(copies / "sharded1", "manifest.json is damaged")
+
+
+def test_a_manifest_past_the_limit_is_refused_unread(copies):
+    os.truncate(copies / "sharded1" / "manifest.json", 60_000_000)
+    refused(copies / "sharded1", "manifest.json is damaged: it has 60,000,000 bytes, and the limit for a manifest is 8")
+
+
+@pytest.mark.parametrize(
+    ("table", "message"), [("state_dict_metadata", "it lacks the tensor"), ("storage_data", "it does not say where")]
+)
+def test_metadata_that_lacks_a_tensor_is_named(copies, table, message):
+    folder = copies / "sharded1"
+    getattr(metadata := pickle.loads((folder / ".metadata").read_bytes()), table).popitem()
+    (folder / ".metadata").write_bytes(data := pickle.dumps(metadata))
+    files = manifest.read_manifest(Location.of(folder)).files
+    (folder / "manifest.json").write_bytes(
+        manifest.encode(files | {".metadata": (len(data), hashlib.sha256(data).hexdigest())})
+    )
+    refused(folder, f".metadata is damaged: {message} state_dict.plain")
 
 
 def _huge_tensor(metadata):

@@ -1,4 +1,4 @@
-"""Checkpoints of format 1, as the first release wrote them. Every later version must open them: never write them anew.
+"""Checkpoints of each format, as the release that added it wrote them. They must always open: never write them anew.
 
 Two FSDP ranks trained `Line` for three steps of an epoch of four, with dropout and shuffling.
 """
@@ -16,7 +16,7 @@ from tests.support.ranks import rank, run_ranks
 from tests.support.training import QUIET, weights
 
 FOLDER = Path(__file__).parent / "format_1"
-NAMES = ["full.ckpt", "sharded.ckpt"]
+NAMES = ["full.ckpt", "sharded.ckpt", "../format_2/sharded.ckpt"]
 SAVED = [[0.123046, 0.4334261], [-0.2965676, -0.2293412], [0.0157678, 0.4839006]]
 FINAL = [[0.1117767, 0.2639093], [0.0594112, 0.1421602], [0.2017394, 0.5904095]]
 

@@ -140,6 +140,18 @@ def test_save_pretrained_from_a_hook(adapted):
     assert_like_one_process(2, work)
 
 
+@everywhere
+def test_safetensors_saves_a_state_dict_on_one_rank():
+    def work():
+        (trainer := make_trainer("fsdp")).fit(task := seeded(Task), loader())
+        if rank() == 0:
+            save_file({name: value.detach().cpu().contiguous() for name, value in task.state_dict().items()}, "weights")
+        trainer.strategy.barrier()
+        return load_file("weights")
+
+    assert_like_one_process(3, work)
+
+
 class Stateful(nn.Module):
     def __init__(self):
         super().__init__()

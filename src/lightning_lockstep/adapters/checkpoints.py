@@ -20,7 +20,7 @@ from lightning_lockstep.adapters.run import Run
 from lightning_lockstep.checkpoint import saving
 from lightning_lockstep.checkpoint.format import FORMAT, check_format
 from lightning_lockstep.checkpoint.loading import open_checkpoint
-from lightning_lockstep.checkpoint.participants import agree, all_ranks, alone, on_rank_0_alone, together
+from lightning_lockstep.checkpoint.participants import all_ranks, alone, collect, on_rank_0_alone, together
 from lightning_lockstep.checkpoint.saving import Path
 from lightning_lockstep.checkpoint.state.compression import compressor_state, load_compressor, residual_pieces
 from lightning_lockstep.checkpoint.storage.location import Location
@@ -113,7 +113,7 @@ class Checkpoints(Generic[S]):
                 states = {key: compressor_state(*pair) for key, pair in compressors.items()}
                 return map_leaves(_to_cpu, {**rank_state(), "compressors": states})  # type: ignore[no-any-return]
 
-            checkpoint = {**checkpoint, OURS: {"format": FORMAT, "ranks": agree(group, "Saving", own_state)}}
+            checkpoint = {**checkpoint, OURS: {"format": FORMAT, "ranks": collect(group, "Saving", own_state)}}
             if compressors:
                 checkpoint[RESIDUALS] = {key: residual_pieces(*pair, group) for key, pair in compressors.items()}
         saving.save(checkpoint, path, bulk, group, options)

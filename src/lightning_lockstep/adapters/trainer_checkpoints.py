@@ -14,6 +14,7 @@ from lightning_lockstep.adapters.fit_position import FitPosition
 from lightning_lockstep.adapters.lightning_compat.resuming import LINK_METHOD
 from lightning_lockstep.adapters.modules import unwrap
 from lightning_lockstep.checkpoint import saving
+from lightning_lockstep.checkpoint.participants import all_ranks
 from lightning_lockstep.checkpoint.saving import Path
 from lightning_lockstep.checkpoint.state.modules import load_module_state, module_state, parameter_names
 from lightning_lockstep.checkpoint.state.optimizers import load_optimizer_state, with_names
@@ -41,6 +42,7 @@ class TrainerCheckpoints(Checkpoints["DDPStrategy"]):
         is_exact = self._settings.safeguards.exact_resume
         self.position = FitPosition(trainer, self._run.context, patches) if is_exact else None
         callbacks: list[Any] = trainer.checkpoint_callbacks
+        self._try_folders(trainer, callbacks)
         for callback in callbacks:
             if hasattr(callback, LINK_METHOD) and not self._has_custom_io():
                 if self._settings.async_save:
@@ -103,6 +105,14 @@ class TrainerCheckpoints(Checkpoints["DDPStrategy"]):
         if self.position is not None:
             ranks = checkpoint[OURS]["ranks"] if OURS in checkpoint else [{}]
             self.position.load_state_dicts([rank.get("position") for rank in ranks])
+
+    def _try_folders(self, trainer: Any, callbacks: list[Any]) -> None:
+        if trainer.fast_dev_run or self._has_custom_io():
+            return
+        savers = (each for each in callbacks if getattr(each, "save_top_k", 0) or getattr(each, "save_last", None))
+        group, sharded = all_ranks("trying the checkpoint folders"), self._settings.state_dict_type == "sharded"
+        for folder in group.gather_objects([str(each.dirpath) for each in savers if each.dirpath])[0]:
+            saving.try_saving(folder, sharded, group)
 
     def _is_interrupted(self) -> bool:
         return (module := self._strategy.lightning_module) is not None and module.trainer.interrupted

@@ -4,7 +4,8 @@ import hashlib
 from collections.abc import Callable
 from typing import IO, Any
 
-FORMAT = 1
+# A checkpoint has the oldest format that can hold it. Only a folder in an object store needs the second.
+FORMAT, PREFIXED_FORMAT = 1, 2
 BLOCK_BYTES = 4 << 20
 
 Progress = Callable[[int, int], None]
@@ -26,10 +27,10 @@ def damaged(path: str, reason: str) -> CheckpointError:
 def check_format(path: str, version: object) -> int:
     if type(version) is not int or version < 1:
         raise damaged(path, f"its format version is {version!r}")
-    if version > FORMAT:
+    if version > PREFIXED_FORMAT:
         raise CheckpointError(
-            f"{path} has checkpoint format {version}, and this lightning-lockstep reads up to format {FORMAT}. "
-            "Upgrade lightning-lockstep."
+            f"{path} has checkpoint format {version}, and this lightning-lockstep reads up to format "
+            f"{PREFIXED_FORMAT}. Upgrade lightning-lockstep."
         )
     return version
 

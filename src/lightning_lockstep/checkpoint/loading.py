@@ -1,19 +1,15 @@
 """Opens a checkpoint of either form, ours or stock Lightning's."""
 
-import contextlib
-import dataclasses
-import errno
 import os
 import socket
-import tempfile
-from collections.abc import Iterator
 from typing import Any
 
 from lightning_lockstep.checkpoint.files import folder_reader, single_file
 from lightning_lockstep.checkpoint.files.manifest import MANIFEST
-from lightning_lockstep.checkpoint.format import BLOCK_BYTES, CheckpointError, Progress, no_progress
+from lightning_lockstep.checkpoint.format import CheckpointError, Progress, no_progress
 from lightning_lockstep.checkpoint.participants import agree, alone, together
 from lightning_lockstep.checkpoint.saving import Path, wait_for_saves
+from lightning_lockstep.checkpoint.storage.fetching import at_hand
 from lightning_lockstep.checkpoint.storage.location import Location
 from lightning_lockstep.checkpoint.storage.staging import recover
 from lightning_lockstep.checkpoint.stored import in_memory
@@ -37,8 +33,7 @@ def open_checkpoint(path: Path, group: Group, weights_only: bool | None) -> Any:
     source = Location.of(path)
     doing = f"Loading {source.name}"
     together(group, doing, lambda: recover(source) if group.rank == 0 else None)
-    with contextlib.ExitStack() as stack:
-        near = together(group, doing, lambda: stack.enter_context(at_hand(source)))
+    with at_hand(source, group) as near:
         _refuse_mixtures(near, group)
         # Ranks that read the same bytes share the checking.
         seen = agree(group, doing, lambda: (near.path, _which_copy(near)))
@@ -68,22 +63,6 @@ def _refuse_mixtures(source: Location, group: Group) -> None:
             f"{name} is not the same checkpoint on {name_ranks(ranks)} as on rank 0. Nothing was loaded. "
             "Copy rank 0's to every host, or use a file system that all of them share."
         )
-
-
-@contextlib.contextmanager
-def at_hand(source: Location, progress: Progress = no_progress) -> Iterator[Location]:
-    """A remote file is fetched first. What is mapped of the copy outlives it."""
-    if not (source.is_file() or source.is_folder()):
-        raise FileNotFoundError(errno.ENOENT, f"Checkpoint file not found: {source.name}")
-    if source.is_local or source.is_folder():
-        yield source
-        return
-    with tempfile.NamedTemporaryFile() as copy, source.open() as stream:
-        while block := stream.read(BLOCK_BYTES):
-            copy.write(block)
-            progress(len(block), getattr(stream, "size", None) or 0)
-        copy.flush()
-        yield dataclasses.replace(Location.of(copy.name), name=source.name)
 
 
 def verify(source: Location, progress: Progress, share: int = 0, shares: int = 1) -> int | None:

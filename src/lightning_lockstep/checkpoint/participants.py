@@ -1,21 +1,27 @@
 """The ranks that save or load together: all of them, or one process alone."""
 
 import contextlib
+import errno
+import pickle
 import time
 from collections.abc import Callable
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import torch.distributed as dist
 
 from lightning_lockstep.checkpoint.format import CheckpointError
 from lightning_lockstep.comm import CommStats, Group, LockstepError, World, name_ranks
 from lightning_lockstep.comm.health import Health
+from lightning_lockstep.comm.star import PeerLeft, Star
+from lightning_lockstep.comm.world import DEFAULT_TIMEOUT
 from lightning_lockstep.context import ParallelContext
 
 T = TypeVar("T")
 
 _ARRIVAL_SECONDS = 10.0
 _POLL_SECONDS = 0.05
+# The clients of object stores raise these without a number.
+_NUMBERS: dict[type, int] = {FileNotFoundError: errno.ENOENT, PermissionError: errno.EACCES}
 
 
 def alone() -> Group:
@@ -64,10 +70,11 @@ def agree(group: Group, doing: str, action: Callable[[], T]) -> list[T]:
     except LockstepError:
         raise
     except Exception as error:
-        if isinstance(error, OSError) and error.errno:
-            reason = str(error).removeprefix(f"[Errno {error.errno}] ")
-            group.gather_objects((None, (error.errno, reason)))
-            raise OSError(error.errno, f"{doing} failed. {reason}") from error
+        if isinstance(error, OSError):
+            number = error.errno or _NUMBERS.get(type(error), errno.EIO)
+            reason = str(error).removeprefix(f"[Errno {number}] ")
+            group.gather_objects((None, (number, reason)))
+            raise OSError(number, f"{doing} failed. {reason}") from error
         group.gather_objects((None, (None, f"{type(error).__name__}: {error}")))
         raise
     reports = group.gather_objects((result, None))
@@ -83,3 +90,35 @@ def together(group: Group, doing: str, action: Callable[[], T]) -> T:
     results: list[T] = []
     agree(group, doing, lambda: results.append(action()))
     return results[0]
+
+
+def with_star(group: Group, doing: str, action: Callable[[Star], T]) -> T:
+    """Like `together`, for an action that sends to rank 0. A rank that raises leaves, and so releases the others."""
+    results: list[T] = []
+    timeout = DEFAULT_TIMEOUT if ParallelContext.latest is None else ParallelContext.latest.world.timeout
+
+    def attempt() -> str | None:
+        try:
+            results.append(action(star))
+        except PeerLeft as error:
+            return str(error)
+        finally:
+            if not results:
+                star.close()
+        return None
+
+    with contextlib.closing(Star(group, timeout.total_seconds())) as star:
+        if broken := next(filter(None, agree(group, doing, attempt)), None):
+            raise CheckpointError(f"{doing} failed. {broken}")
+    return results[0]
+
+
+def collect(group: Group, doing: str, action: Callable[[], T]) -> list[T]:
+    """Like `agree`, but only rank 0 gets the results."""
+    mine = together(group, doing, lambda: pickle.dumps(action()))
+    return with_star(group, doing, lambda star: list(map(pickle.loads, star.gather(mine))))
+
+
+def on_first(group: Group, doing: str, action: Callable[[], T]) -> T:
+    """Rank 0 alone runs the action. All ranks get its result, or raise."""
+    return cast(T, agree(group, doing, lambda: action() if group.rank == 0 else None)[0])

@@ -1,6 +1,7 @@
 """Which part of a whole tensor a rank, or a file, holds."""
 
 import ctypes
+import hashlib
 import math
 from collections.abc import Sequence
 from itertools import combinations
@@ -12,6 +13,9 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from lightning_lockstep.checkpoint.format import CheckpointError
 from lightning_lockstep.torch_compat import local_tensor
+
+# A block stays in a CPU's cache, and is worth a kernel on other devices.
+_HASHED_AT_ONCE_ON_CPU, _HASHED_AT_ONCE = 2**16, 2**20
 
 
 class Box(NamedTuple):
@@ -115,3 +119,22 @@ def as_words(tensor: Tensor) -> Tensor:
     """The tensor's bits, as the widest integers that fit."""
     data = as_bytes(tensor.detach())
     return data if data.numel() % 8 or data.storage_offset() % 8 or not data.numel() else data.view(torch.int64)
+
+
+def hashes(tensors: Sequence[Tensor]) -> list[bytes]:
+    """A multilinear hash of each block, on the tensor's own device: 32-bit words times random 64-bit keys, summed.
+
+    Two different blocks collide with a chance of at most 2^-32, whatever the difference.
+    """
+    keys: dict[torch.device, Tensor] = {}
+    sums = []
+    for tensor in tensors:
+        if tensor.device not in keys:
+            size = _HASHED_AT_ONCE_ON_CPU if tensor.is_cpu else _HASHED_AT_ONCE
+            dice = torch.Generator().manual_seed(0)
+            drawn = torch.empty(size, dtype=torch.int64, device="cpu").random_(-(2**63), None, generator=dice)
+            keys[tensor.device] = drawn.to(tensor.device)
+        data, key = as_bytes(tensor), keys[tensor.device]
+        words = data if len(data) % 4 else (data.clone() if data.storage_offset() % 4 else data).view(torch.int32)
+        sums.append(torch.stack([block.long().mul_(key[: len(block)]).sum() for block in words.split(len(key))]))
+    return [hashlib.sha256(repr(each.tolist()).encode()).digest() for each in sums]

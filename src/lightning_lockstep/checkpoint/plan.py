@@ -1,6 +1,6 @@
 """Who writes what. Rank 0's checkpoint is the one that is saved; the other ranks add their parts of its tensors."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from lightning_lockstep.checkpoint.format import CheckpointError
-from lightning_lockstep.checkpoint.participants import agree
-from lightning_lockstep.checkpoint.pieces import Box, Piece, as_bytes, as_words, is_dense, piece_of, tile
+from lightning_lockstep.checkpoint.layout import DOING, Kind, Layout, Offers, Parts, agree_on_layout
+from lightning_lockstep.checkpoint.participants import agree, together
+from lightning_lockstep.checkpoint.pieces import Box, Piece, as_bytes, hashes, is_dense, memory_of, piece_of
 from lightning_lockstep.checkpoint.stored import StoredTensor, identity, in_memory, release
-from lightning_lockstep.checkpoint.tree import Keys, dotted, leaves, map_leaves
+from lightning_lockstep.checkpoint.tree import Keys, leaves, map_leaves
 from lightning_lockstep.comm import Group
+from lightning_lockstep.comm.star import Star
 
 
 @dataclass(eq=False)
@@ -22,7 +23,7 @@ class Entry:
 
     shape: tuple[int, ...]
     dtype: torch.dtype
-    parts: list[tuple[Box, int]]
+    parts: Parts
     local: Tensor | None
 
     @property
@@ -34,17 +35,44 @@ class Entry:
         local: Tensor = in_memory(self.local) if isinstance(self.local, StoredTensor) else self.local
         return local.cpu()
 
+    def stream(self, star: Star) -> Iterator[Tensor]:
+        """On rank 0, the tensor's bytes in order. The other ranks are in `Plan.send`."""
+
+        def fetch(box: Box, rank: int) -> Tensor:
+            if rank == 0:
+                return as_bytes(self.read())
+            star.receive(rank, memory_of(data := self._room(box)))
+            return data
+
+        return self._in_order(fetch)
+
+    def share(self, group: Group) -> Iterator[Tensor]:
+        """The same on every rank, each of which must run it to its end."""
+
+        def fetch(box: Box, rank: int) -> Tensor:
+            group.broadcast(data := as_bytes(self.read()) if rank == group.rank else self._room(box), rank)
+            return data
+
+        return self._in_order(fetch)
+
+    def _in_order(self, fetch: Callable[[Box, int], Tensor]) -> Iterator[Tensor]:
+        in_order = all(box.is_one_run(self.shape) for box, _ in self.parts)
+        whole = None if in_order else torch.empty(self.shape, dtype=self.dtype, device="cpu")
+        for box, rank in self.parts:
+            data = fetch(box, rank)
+            if whole is None:
+                yield data
+            else:
+                box.view(whole).copy_(data.view(self.dtype).view(box.sizes))
+            release(data)
+        if whole is not None:
+            yield as_bytes(whole)
+
+    def _room(self, box: Box) -> Tensor:
+        return torch.empty(box.numel * self.dtype.itemsize, dtype=torch.uint8, device="cpu")
+
     def __deepcopy__(self, memo: object) -> "Entry":
         return self
-
-
-@dataclass(frozen=True)
-class _Offer:
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    box: Box
-    fingerprint: int | None
-    tied_to: Keys
 
 
 @dataclass(eq=False)
@@ -54,32 +82,22 @@ class Plan:
     entries: list[Entry]
     skeleton: Any
 
-    def stream(self, entry: Entry, group: Group, everywhere: bool = False) -> Iterator[Tensor]:
-        """The tensor's bytes in order, on rank 0 or `everywhere`. Every rank must run it to its end."""
-        receives = everywhere or group.rank == 0
-        in_order = all(box.is_one_run(entry.shape) for box, _ in entry.parts)
-        whole = torch.empty(entry.shape, dtype=entry.dtype, device="cpu") if receives and not in_order else None
-        for box, rank in entry.parts:
-            travels = everywhere or rank != 0
-            if rank == group.rank:
-                data = as_bytes(entry.read())
-            else:
-                data = torch.empty(box.numel * entry.dtype.itemsize if travels else 0, dtype=torch.uint8, device="cpu")
-            if travels:
-                group.broadcast(data, rank)
-            if whole is not None:
-                box.view(whole).copy_(data.view(entry.dtype).view(box.sizes))
-            elif receives:
-                yield data
-            release(data)
-        if whole is not None:
-            yield as_bytes(whole)
+    @property
+    def nbytes(self) -> int:
+        return sum(entry.nbytes for entry in self.entries)
 
-    def gather(self, group: Group, everywhere: bool = False) -> Any:
-        """The whole checkpoint in memory, on rank 0 or `everywhere`."""
+    def send(self, star: Star) -> None:
+        """What this rank supplies, while rank 0 streams all entries in turn."""
+        for entry in self.entries:
+            if entry.local is not None:
+                star.send(memory_of(data := as_bytes(entry.read())))
+                release(data)
+
+    def gather(self, stream: Callable[[Entry], Iterator[Tensor]]) -> Any:
+        """The whole checkpoint in memory."""
         tensors = {}
         for entry in self.entries:
-            if runs := list(self.stream(entry, group, everywhere)):
+            if runs := list(stream(entry)):
                 tensors[entry] = torch.cat(runs).view(entry.dtype).view(entry.shape)
 
         def fill(keys: Keys, leaf: Any) -> Any:
@@ -87,7 +105,7 @@ class Plan:
                 return leaf
             return tensors[leaf] if leaf.parts else torch.empty(leaf.shape, dtype=leaf.dtype, device="cpu")
 
-        return map_leaves(fill, self.skeleton) if everywhere or group.rank == 0 else None
+        return map_leaves(fill, self.skeleton)
 
 
 def make_plan(checkpoint: dict[str, Any], bulk: Collection[str], group: Group, spread: bool) -> Plan:
@@ -95,55 +113,51 @@ def make_plan(checkpoint: dict[str, Any], bulk: Collection[str], group: Group, s
 
     With `spread`, ranks that hold the same data share the work. Otherwise the lowest rank supplies it.
     """
-    pieces: dict[Keys, Piece] = {}
-
-    def make_offers() -> dict[Keys, _Offer]:
-        offers, first_use = {}, dict[object, Keys]()
-        for keys, leaf in leaves(checkpoint):
-            if isinstance(leaf, Piece | DTensor):
-                piece, fingerprint = leaf if isinstance(leaf, Piece) else piece_of(leaf), None
-            elif isinstance(leaf, StoredTensor):
-                piece, fingerprint = Piece(leaf, leaf.shape, (0,) * leaf.ndim), group.rank
-            elif keys[0] in bulk and is_dense(leaf):
-                # Nothing promises that plain tensors agree between ranks.
-                piece = piece_of(leaf)
-                fingerprint = int(as_words(leaf).sum()) if spread and group.size > 1 else group.rank
-            else:
-                continue
-            pieces[keys] = piece
-            tied_to = first_use.setdefault((identity(piece.local), piece.shape), keys)
-            offers[keys] = _Offer(piece.shape, piece.local.dtype, piece.box, fingerprint, tied_to)
-        return offers
-
-    everyone = agree(group, "Collecting the checkpoint", make_offers)
-    entries: dict[Keys, Entry] = {}
-    load = [0] * group.size
-    for keys, wanted in everyone[0].items():
-        if wanted.tied_to != keys:
-            continue
-        holders: dict[Box, list[int]] = {}
-        for rank, offers in enumerate(everyone):
-            offer = offers.get(keys)
-            if offer and offer.box.numel and _describes(offer, wanted):
-                holders.setdefault(offer.box, []).append(rank)
-        if not tile(list(holders), wanted.shape):
-            raise CheckpointError(
-                f"{dotted(keys)} is sharded, but not every rank put its shard into the checkpoint. "
-                "Hooks that add, rename or drop sharded tensors must do so on every rank."
-            )
-        parts = []
-        for box, ranks in sorted(holders.items()):
-            rank = min(ranks, key=load.__getitem__) if spread else ranks[0]
-            load[rank] += box.numel * wanted.dtype.itemsize
-            parts.append((box, rank))
-        local = pieces[keys].local if any(rank == group.rank for _, rank in parts) else None
-        entries[keys] = Entry(wanted.shape, wanted.dtype, parts, local)
+    offers, tensors = together(group, DOING, lambda: make_offers(checkpoint, bulk, group.rank == 0, spread))
+    layout = agree_on_layout(offers, group, spread)
+    entries = {}
+    for keys, parts in layout.parts.items():
+        local = tensors[keys] if keys in layout.supplied_here else None
+        entries[keys] = Entry(layout.kinds[keys].shape, layout.kinds[keys].dtype, parts, local)
+    lent = [keys for keys, parts in layout.parts.items() if layout.kinds[keys].is_plain and parts and parts[0][1]]
+    for keys in _unlike_rank_0s(lent, layout, tensors, group):
+        entry = entries[keys]
+        entry.parts, entry.local = [(entry.parts[0][0], 0)], tensors[keys] if group.rank == 0 else None
 
     def hollow(keys: Keys, leaf: Any) -> Any:
-        return entries[everyone[0][keys].tied_to] if keys in everyone[0] else leaf
+        return entries[layout.kinds[keys].tied_to] if keys in layout.kinds else leaf
 
     return Plan(list(entries.values()), map_leaves(hollow, checkpoint))
 
 
-def _describes(offer: _Offer, wanted: _Offer) -> bool:
-    return (offer.shape, offer.dtype, offer.fingerprint) == (wanted.shape, wanted.dtype, wanted.fingerprint)
+def make_offers(
+    checkpoint: dict[str, Any], bulk: Collection[str], is_first: bool, spread: bool
+) -> tuple[Offers, dict[Keys, Tensor]]:
+    """What this rank could supply, and the tensors themselves."""
+    offers, tensors, first_use = {}, {}, dict[object, Keys]()
+    for keys, leaf in leaves(checkpoint):
+        if isinstance(leaf, Piece | DTensor):
+            piece = leaf if isinstance(leaf, Piece) else piece_of(leaf)
+        elif isinstance(leaf, StoredTensor) and is_first:
+            piece = Piece(leaf, leaf.shape, (0,) * leaf.ndim)
+        elif keys[0] in bulk and is_dense(leaf) and (is_first or spread):
+            piece = piece_of(leaf)
+        else:
+            continue
+        tied_to = first_use.setdefault((identity(piece.local), piece.shape), keys)
+        kind = Kind(piece.shape, piece.local.dtype, not isinstance(leaf, Piece | DTensor), tied_to)
+        offers[keys], tensors[keys] = (kind, piece.box), piece.local
+    return offers, tensors
+
+
+def _unlike_rank_0s(lent: list[Keys], layout: Layout, tensors: dict[Keys, Tensor], group: Group) -> list[Keys]:
+    """Of the plain tensors that other ranks are to write in its place."""
+    if not lent:
+        return []
+
+    def digests() -> dict[int, bytes]:
+        mine = [number for number, keys in enumerate(lent) if group.rank == 0 or keys in layout.supplied_here]
+        return dict(zip(mine, hashes([tensors[lent[number]] for number in mine]), strict=True))
+
+    wanted, *others = agree(group, DOING, digests)
+    return [lent[number] for theirs in others for number, digest in theirs.items() if digest != wanted[number]]

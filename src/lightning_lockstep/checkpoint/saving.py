@@ -11,14 +11,16 @@ from typing import Any
 from torch.distributed.tensor import DTensor
 
 from lightning_lockstep.checkpoint.files import folder_writer, single_file
-from lightning_lockstep.checkpoint.participants import agree, together
+from lightning_lockstep.checkpoint.participants import collect, on_first, together, with_star
 from lightning_lockstep.checkpoint.pieces import is_dense
 from lightning_lockstep.checkpoint.plan import Plan, make_plan
 from lightning_lockstep.checkpoint.storage import staging
 from lightning_lockstep.checkpoint.storage.background import writer
+from lightning_lockstep.checkpoint.storage.choice import storage_of
 from lightning_lockstep.checkpoint.storage.location import Location
 from lightning_lockstep.checkpoint.tree import leaves
 from lightning_lockstep.comm import Group
+from lightning_lockstep.comm.star import Star
 from lightning_lockstep.torch_compat import local_tensor
 
 log = logging.getLogger(__name__)
@@ -91,56 +93,55 @@ def is_being_saved(path: Path) -> bool:
 
 
 def remove(path: Path) -> None:
-    staging.remove(Location.of(path))
+    target = Location.of(path)
+    storage_of(target).remove(target)
 
 
 def link(path: Path, to: Path) -> None:
     """Make `path` a relative link, in one step. On a file system without links it becomes a copy."""
-    place, target = Location.of(path), Location.of(to)
-    with staging.replacing(place) as new:
-        if place.is_local:
-            with contextlib.suppress(OSError):
-                os.symlink(os.path.relpath(target.path, place.parent.path), new.path)
-        if not new.exists():
-            target.fs.copy(target.path, new.path, recursive=target.is_folder())
+    staging.link(Location.of(path), Location.of(to))
+
+
+def try_saving(folder: Path, sharded: bool, group: Group) -> None:
+    """Raise on every rank now, and not after an epoch, if rank 0 cannot save in this folder."""
+
+    def attempt() -> None:
+        place = Location.of(folder)
+        storage_of(place).try_saving(place, sharded)
+
+    on_first(group, f"A trial save to the checkpoint folder {folder}", attempt)
 
 
 def _write_file(plan: Plan, target: Location, group: Group) -> None:
-    tensors = [(entry, plan.stream(entry, group)) for entry in plan.entries]
+    def write(star: Star) -> None:
+        with storage_of(target).new_file(target, plan.nbytes) as stream:
+            single_file.write(stream, plan.skeleton, ((entry, entry.stream(star)) for entry in plan.entries))
 
-    def write() -> None:
-        try:
-            if group.rank == 0:
-                with staging.replacing(target) as new, new.create() as stream:
-                    single_file.write(stream, plan.skeleton, tensors)
-        finally:
-            # Whatever became of the file, the other ranks are still sending.
-            for _, runs in tensors:
-                for _ in runs:
-                    pass
-
-    agree(group, f"Saving {target.name}", write)
+    with_star(group, f"Saving {target.name}", plan.send if group.rank else write)
 
 
 def _write_folder(plan: Plan, target: Location, group: Group) -> None:
-    doing, stage = f"Saving {target.name}", staging.Staging(target)
+    doing, storage = f"Saving {target.name}", storage_of(target)
+    with contextlib.closing(storage.Save(target)) if group.rank == 0 else contextlib.nullcontext() as save:
 
-    def finish() -> None:
-        if group.rank == 0:
-            folder_writer.write_index(folder, plan, written)
-            stage.commit()
-            stage.close()
+        def begin() -> str:
+            assert save is not None
+            save.open()
+            return save.token
 
-    try:
-        token = agree(group, doing, lambda: staging.prepare(stage) if group.rank == 0 else "")[0]
-        folder = staging.staged(target, token)
-        written = agree(group, doing, lambda: folder_writer.write_shards(folder, plan, group.rank))
-        agree(group, doing, finish)
-    finally:
-        if group.rank == 0:
-            stage.close()
+        def finish() -> None:
+            assert save is not None
+            with contextlib.closing(save):  # before the others go on
+                save.commit(folder_writer.write_index(folder, prefix, plan, written))
+
+        token = on_first(group, doing, begin)
+        folder, prefix = together(group, doing, lambda: storage.place_of(target, token))
+        written = collect(group, doing, lambda: folder_writer.write_shards(folder, prefix, plan, group.rank))
+        on_first(group, doing, finish)
 
 
 def _hand_over(write: Callable[[dict[str, Any]], None], plan: Plan, target: Location, group: Group) -> None:
-    checkpoint = plan.gather(group)
-    agree(group, f"Saving {target.name}", lambda: write(checkpoint) if group.rank == 0 else None)
+    def gather_and_write(star: Star) -> None:
+        write(plan.gather(lambda entry: entry.stream(star)))
+
+    with_star(group, f"Saving {target.name}", plan.send if group.rank else gather_and_write)

@@ -51,7 +51,7 @@ class Group:
         self.bytes_sent = 0
         self.overlaps = overlaps
         self.all_ranks: Group | None = None  # of the whole job and for the same device, if this is a smaller one
-        self._health = health
+        self.health = health
         self._worker: ThreadPoolExecutor | None = None
         self._last_job: Pending | None = None
 
@@ -59,7 +59,7 @@ class Group:
         """Reduce in place, by "sum", "mean" (floats only), "max" or "min"."""
         if self.transport and tensor.numel():
             sent = self.all_reduce_bytes(tensor.nbytes)
-            self._run("all_reduce", sent, self.transport.all_reduce, _flat(tensor), op)
+            self.run("all_reduce", sent, self.transport.all_reduce, _flat(tensor), op)
 
     def all_reduce_bytes(self, nbytes: int) -> int:
         return 2 * nbytes * (self.size - 1) // self.size
@@ -68,7 +68,7 @@ class Group:
         """Fill `output` with every rank's `input`, in rank order."""
         if self.transport and input.numel():
             sent = input.nbytes * (self.size - 1)
-            self._run("all_gather", sent, self.transport.all_gather, _flat(output), _flat(input))
+            self.run("all_gather", sent, self.transport.all_gather, _flat(output), _flat(input))
         else:
             _flat(output).copy_(_flat(input))
 
@@ -76,7 +76,7 @@ class Group:
         """Reduce `input`, which may be overwritten, and keep this rank's part of it in `output`."""
         if self.transport and output.numel():
             sent = output.nbytes * (self.size - 1)
-            self._run("reduce_scatter", sent, self.transport.reduce_scatter, _flat(output), _flat(input), op)
+            self.run("reduce_scatter", sent, self.transport.reduce_scatter, _flat(output), _flat(input), op)
         else:
             _flat(output).copy_(_flat(input))
 
@@ -85,32 +85,32 @@ class Group:
         if self.transport is None:
             return _flat(input)
         output, sent = input.new_empty(sum(receives)), (sum(sends) - sends[self.rank]) * input.itemsize
-        self._run("all_to_all", sent, self.transport.all_to_all, output, _flat(input), receives, sends)
+        self.run("all_to_all", sent, self.transport.all_to_all, output, _flat(input), receives, sends)
         return output
 
     def all_gather_each(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
         """One all-gather of many flat tensors, each into its own output. Only where the group `shares_memory`."""
         assert isinstance(self.transport, SharedMemory)
         sent = sum(tensor.nbytes for tensor in inputs) * (self.size - 1)
-        self._run("all_gather", sent, self.transport.all_gather_each, outputs, inputs)
+        self.run("all_gather", sent, self.transport.all_gather_each, outputs, inputs)
 
     def reduce_scatter_each(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], op: Reduction) -> None:
         """One reduce-scatter of many flat tensors. Each counts as padded to `size` times its output's length."""
         assert isinstance(self.transport, SharedMemory)
         sent = sum(output.nbytes for output in outputs) * (self.size - 1)
-        self._run("reduce_scatter", sent, self.transport.reduce_scatter_each, outputs, inputs, op)
+        self.run("reduce_scatter", sent, self.transport.reduce_scatter_each, outputs, inputs, op)
 
     def broadcast(self, tensor: Tensor, source: int = 0) -> None:
         if self.transport and tensor.numel():
             sent = tensor.nbytes * (self.size - 1) if self.rank == source else 0
-            self._run("broadcast", sent, self.transport.broadcast, _flat(tensor), source)
+            self.run("broadcast", sent, self.transport.broadcast, _flat(tensor), source)
 
     def exchange(self, note: bytes) -> list[bytes]:
         """Every rank's note. Except on a channel, they are of one length and at most a kilobyte. CPU groups only."""
         if self.transport is None:
             return [note]
         assert isinstance(self.transport, CpuTransport)
-        return self._run("agreement", len(note) * (self.size - 1), self.transport.exchange, note)
+        return self.run("agreement", len(note) * (self.size - 1), self.transport.exchange, note)
 
     def gather_objects(self, value: Any) -> list[Any]:
         """Every rank's picklable value. CPU groups only."""
@@ -123,7 +123,7 @@ class Group:
         lengths = [int.from_bytes(note, "little") for note in self.exchange(len(data).to_bytes(8, "little"))]
         buffers = [bytearray(data if rank == self.rank else length) for rank, length in enumerate(lengths)]
         pieces = [torch.frombuffer(buffer, dtype=torch.uint8) for buffer in buffers]
-        self._run("agreement", len(data) * (self.size - 1), self.transport.share, pieces)
+        self.run("agreement", len(data) * (self.size - 1), self.transport.share, pieces)
         return buffers
 
     def start(self, kind: str, job: Callable[[], None]) -> Pending | None:
@@ -152,10 +152,11 @@ class Group:
         """After an exception its job may wait for ranks that never come. Then the thread ends when that does."""
         worker, self._worker = self._worker, None
         if worker is not None:
-            worker.shutdown(wait=self._health.failure is not None or not self._health.saw_exception)
+            worker.shutdown(wait=self.health.failure is not None or not self.health.saw_exception)
 
-    def _run(self, kind: str, sent: int, collective: Callable[..., T], *args: Any) -> T:
-        self._health.check()
+    def run(self, kind: str, sent: int, collective: Callable[..., T], *args: Any) -> T:
+        """Count a blocking call, and let the watchdog see it. An exception in it is the group's failure."""
+        self.health.check()
         if self._last_job is not None and not threading.current_thread().name.startswith(_WORKER):
             last_job, self._last_job = self._last_job, None
             last_job.wait()
@@ -167,7 +168,7 @@ class Group:
             return self._wait(kind, collective, *args)
 
     def _wait(self, kind: str, blocking: Callable[..., T], *args: Any) -> T:
-        health, start = self._health, time.monotonic()
+        health, start = self.health, time.monotonic()
         if holds_training_up := in_foreground():
             health.waiting_since = start
         try:

@@ -8,7 +8,7 @@ import socket
 import time
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import psutil
 
@@ -21,6 +21,12 @@ _LOOPBACK = ("127.0.0.1", "::1")
 _ADVICE = "Set NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME to an interface that joins all nodes, and check the firewall."
 
 
+class Address(NamedTuple):
+    host: str
+    port: int
+    secret: str
+
+
 def hops(size: int) -> list[int]:
     return [2**power for power in range((size - 1).bit_length())]
 
@@ -29,37 +35,55 @@ def connect_neighbours(store: Any, rank: int, names: Sequence[int], timeout: tim
     """`names` are the members' global ranks. `rank` and the result's keys are positions among them."""
     neighbours = {(rank + sign * hop) % len(names) for hop in hops(len(names)) for sign in (1, -1)}
     try:
-        (listen_on, reached_at), secret = own_address(), secrets.token_hex(16)
-        listener = socket.create_server((listen_on, 0), family=socket.AF_INET6 if ":" in listen_on else socket.AF_INET)
+        listener, address = listen(len(neighbours))
     except (LockstepError, OSError) as error:
         store.set("verdict", f"Rank {names[rank]} cannot listen for the others: {error} {_ADVICE}")
         _raise_verdict(store, len(names))
     with listener:
-        store.set(str(rank), json.dumps([reached_at, listener.getsockname()[1], secret]))
+        store.set(str(rank), json.dumps(address))
         _wait_for_all(store, names, timeout)
-        sockets = {}
-        for peer in (peer for peer in neighbours if peer < rank):
-            host, port, theirs = json.loads(store.get(str(peer)))
-            try:
-                sockets[peer] = socket.create_connection((host, port), _CONNECT_SECONDS)
-                sockets[peer].sendall(_greeting(theirs, rank))
-            except OSError as error:
-                problem = f"Rank {names[rank]} cannot reach rank {names[peer]} at {host}: {error}."
-                raise LockstepError(f"{problem} {_ADVICE}") from None
-        awaited = {_greeting(secret, peer): peer for peer in neighbours if peer > rank}
-        deadline = time.monotonic() + _CONNECT_SECONDS
-        while awaited and (seconds := deadline - time.monotonic()) > 0:
-            listener.settimeout(seconds)
-            with contextlib.suppress(OSError, KeyError), listener.accept()[0] as caller:  # perhaps a port scanner
-                caller.settimeout(_GREETING_SECONDS)
-                sockets[awaited.pop(caller.recv(_GREETING_BYTES))] = caller.dup()
+        lower, higher = [peer for peer in neighbours if peer < rank], [peer for peer in neighbours if peer > rank]
+        sockets = {peer: call(Address(*json.loads(store.get(str(peer)))), rank, peer, names) for peer in lower}
+        return sockets | answer(listener, address, rank, higher, names)
+
+
+def listen(callers: int) -> tuple[socket.socket, Address]:
+    listen_on, reached_at = own_address()
+    family = socket.AF_INET6 if ":" in listen_on else socket.AF_INET
+    listener = socket.create_server((listen_on, 0), family=family, backlog=max(128, callers))
+    return listener, Address(reached_at, listener.getsockname()[1], secrets.token_hex(16))
+
+
+def call(address: Address, rank: int, peer: int, names: Sequence[int]) -> socket.socket:
+    try:
+        connection = socket.create_connection((address.host, address.port), _CONNECT_SECONDS)
+        connection.sendall(_greeting(address.secret, rank))
+    except OSError as error:
+        problem = f"Rank {names[rank]} cannot reach rank {names[peer]} at {address.host}: {error}."
+        raise LockstepError(f"{problem} {_ADVICE}") from None
+    return _made_ready(connection)
+
+
+def answer(
+    listener: socket.socket, address: Address, rank: int, peers: Sequence[int], names: Sequence[int]
+) -> dict[int, socket.socket]:
+    sockets, awaited = {}, {_greeting(address.secret, peer): peer for peer in peers}
+    deadline = time.monotonic() + _CONNECT_SECONDS
+    while awaited and (seconds := deadline - time.monotonic()) > 0:
+        listener.settimeout(seconds)
+        with contextlib.suppress(OSError, KeyError), listener.accept()[0] as caller:  # perhaps a port scanner
+            caller.settimeout(_GREETING_SECONDS)
+            sockets[awaited.pop(caller.recv(_GREETING_BYTES))] = _made_ready(caller.dup())
     if awaited:
         absent = name_ranks(names[peer] for peer in awaited.values())
-        raise LockstepError(f"{absent.capitalize()} could not reach rank {names[rank]} at {reached_at}. {_ADVICE}")
-    for connection in sockets.values():
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        connection.setblocking(False)
+        raise LockstepError(f"{absent.capitalize()} could not reach rank {names[rank]} at {address.host}. {_ADVICE}")
     return sockets
+
+
+def _made_ready(connection: socket.socket) -> socket.socket:
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    connection.setblocking(False)
+    return connection
 
 
 def keep_alive(connection: socket.socket, seconds: int) -> None:

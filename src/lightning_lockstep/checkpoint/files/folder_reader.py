@@ -1,5 +1,6 @@
 """Reads a Distributed Checkpoint folder, ours or stock Lightning's, without trusting what it says about itself."""
 
+import errno
 import functools
 import io
 import pickle
@@ -12,11 +13,20 @@ from torch import Tensor
 from torch.distributed.checkpoint import metadata as dcp
 
 from lightning_lockstep.checkpoint.files import single_file
-from lightning_lockstep.checkpoint.files.folder_writer import LAYOUT, META, METADATA, TENSOR_MARK
-from lightning_lockstep.checkpoint.files.manifest import MANIFEST, check_inside, read_manifest
+from lightning_lockstep.checkpoint.files.folder_writer import TENSOR_MARK
+from lightning_lockstep.checkpoint.files.manifest import (
+    LAYOUT,
+    MANIFEST,
+    META,
+    METADATA,
+    Manifest,
+    check_inside,
+    read_manifest,
+)
 from lightning_lockstep.checkpoint.format import CheckpointError, Progress, damaged, no_progress
 from lightning_lockstep.checkpoint.pieces import Box, tile
 from lightning_lockstep.checkpoint.storage.location import Location
+from lightning_lockstep.checkpoint.storage.owners import TOKEN
 from lightning_lockstep.checkpoint.stored import StoredTensor
 from lightning_lockstep.checkpoint.tree import Keys, map_leaves
 from lightning_lockstep.torch_compat import StorageInfo
@@ -29,11 +39,10 @@ _STORAGE_CLASSES = ("BytesStorageMetadata", "ChunkStorageMetadata", "TensorStora
 
 def verify(folder: Location, progress: Progress, share: int = 0, shares: int = 1) -> int | None:
     """The format version, or None for a folder that is not ours. It is checked as far as its own checksums go."""
-    if _is_ours(folder):
-        manifest = read_manifest(folder)
+    if (manifest := _manifest_of(folder)) is not None:
         manifest.verify(progress, share, shares)
         return manifest.version
-    index = _Index(folder)
+    index = _Index(folder, None)
     total = sum(length for _, _, length in index.spans)
     for span in sorted(index.spans)[share::shares]:
         index.read_archive(span, check=True)
@@ -45,20 +54,32 @@ def verify(folder: Location, progress: Progress, share: int = 0, shares: int = 1
 
 def read(folder: Location, weights_only: bool | None) -> dict[str, Any]:
     """Its large tensors are `StoredTensor`s."""
-    index = _Index(folder)
-    rest = _load(folder / META, weights_only) if (folder / META).is_file() else {}
-    if not _is_ours(folder):
+    index = _Index(folder, manifest := _manifest_of(folder))
+    prefix = "" if manifest is None else manifest.prefix
+    rest = _load(meta, weights_only) if (meta := folder / (prefix + META)).is_file() else {}
+    if manifest is None:
         return _as_lightning_saves_files({**index.unflatten(weights_only), **rest})
 
     def fill(keys: Keys, leaf: Any) -> Any:
-        marked = isinstance(leaf, str) and leaf.startswith(TENSOR_MARK)
-        return index.tensors[leaf.removeprefix(TENSOR_MARK)] if marked else leaf
+        if not (isinstance(leaf, str) and leaf.startswith(TENSOR_MARK)):
+            return leaf
+        if (name := leaf.removeprefix(TENSOR_MARK)) not in index.tensors:
+            raise damaged((folder / (prefix + METADATA)).name, f"it lacks the tensor {name}, which {LAYOUT} names")
+        return index.tensors[name]
 
-    return {**map_leaves(fill, _load(folder / LAYOUT, weights_only)), **rest}
+    return {**map_leaves(fill, _load(folder / (prefix + LAYOUT), weights_only)), **rest}
 
 
-def _is_ours(folder: Location) -> bool:
-    return (folder / LAYOUT).exists() or (folder / MANIFEST).exists()
+def _manifest_of(folder: Location) -> Manifest | None:
+    """None for a folder that is not ours."""
+    if (folder / MANIFEST).is_file():
+        return read_manifest(folder)
+    names = folder.children()
+    if names and all(map(TOKEN.match, names)):
+        raise FileNotFoundError(errno.ENOENT, f"Checkpoint file not found: no save to {folder.name} has finished.")
+    if any(name.endswith(LAYOUT) for name in names):
+        raise damaged(folder.name, f"{MANIFEST} is missing")
+    return None
 
 
 def _load(file: Location, weights_only: bool | None) -> Any:
@@ -79,11 +100,12 @@ def _as_lightning_saves_files(checkpoint: dict[str, Any]) -> dict[str, Any]:
 class _Index:
     """A folder's `.metadata`, checked against the files: its tensors are never larger than the bytes that are there."""
 
-    def __init__(self, folder: Location) -> None:
-        self._folder, self._file = folder, folder / METADATA
+    def __init__(self, folder: Location, manifest: Manifest | None) -> None:
+        """What a manifest lists has been verified, so that not every rank has to look at every file."""
+        self._folder, self._file = folder, folder / (METADATA if manifest is None else manifest.prefix + METADATA)
         if not self._file.is_file():
             raise CheckpointError(f"{folder.name} is a folder but no checkpoint, or is damaged: {METADATA} is missing.")
-        self._sizes: dict[str, int] = {}
+        self._sizes = {} if manifest is None else {name: size for name, (size, _) in manifest.files.items()}
         self.spans: set[Span] = set()
         self.tensors: dict[str, Tensor] = {}
         self._values: dict[str, Span] = {}
@@ -125,15 +147,19 @@ class _Index:
 
     def _add_items(self, metadata: dcp.Metadata) -> None:
         distinct: dict[object, Tensor] = {}
+        tilings: dict[object, list[Box]] = {}
         for name, item in metadata.state_dict_metadata.items():
             if isinstance(item, dcp.BytesStorageMetadata):
-                self._values[name] = self._span(metadata.storage_data[dcp.MetadataIndex(name)])
+                self._values[name] = self._span(metadata, name, None)
                 continue
             shape, dtype = tuple(item.size), item.properties.dtype
-            boxes = [Box(tuple(chunk.offsets), tuple(chunk.sizes)) for chunk in item.chunks if 0 not in chunk.sizes]
-            if not tile(boxes, shape):
-                raise damaged(self._file.name, f"the chunks of {name} do not make up a tensor of shape {shape}")
-            spans = [self._span(metadata.storage_data[dcp.MetadataIndex(name, box.offsets)]) for box in boxes]
+            if (alike := (id(item.chunks), shape)) not in tilings:
+                boxes = [Box(tuple(each.offsets), tuple(each.sizes)) for each in item.chunks if 0 not in each.sizes]
+                if not tile(boxes, shape):
+                    raise damaged(self._file.name, f"the chunks of {name} do not make up a tensor of shape {shape}")
+                tilings[alike] = boxes
+            boxes = tilings[alike]
+            spans = [self._span(metadata, name, box.offsets) for box in boxes]
             if (same := (shape, dtype, *boxes, *spans)) not in distinct:
                 reads = [functools.partial(self._read_chunk, *pair, dtype) for pair in zip(spans, boxes, strict=True)]
                 distinct[same] = StoredTensor(shape, dtype, list(zip(boxes, reads, strict=True)))
@@ -142,7 +168,9 @@ class _Index:
         if claimed > sum(self._sizes.values()):
             raise damaged(self._file.name, f"it describes {claimed} bytes, more than the folder holds")
 
-    def _span(self, info: StorageInfo) -> Span:
+    def _span(self, metadata: dcp.Metadata, item: str, offsets: tuple[int, ...] | None) -> Span:
+        if (info := metadata.storage_data.get(dcp.MetadataIndex(item, offsets))) is None:
+            raise damaged(self._file.name, f"it does not say where {item} is stored")
         name = info.relative_path
         if name not in self._sizes:
             check_inside(self._file, name)

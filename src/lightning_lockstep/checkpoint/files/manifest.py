@@ -1,64 +1,98 @@
 """The list of a folder's files, with their sizes and checksums."""
 
+import errno
 import hashlib
 import json
 import re
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from lightning_lockstep.checkpoint.format import FORMAT, Progress, check_format, checksum, damaged
+from lightning_lockstep.checkpoint.format import (
+    FORMAT,
+    PREFIXED_FORMAT,
+    Progress,
+    check_format,
+    checksum,
+    damaged,
+)
 from lightning_lockstep.checkpoint.storage.location import Location
 
-MANIFEST = "manifest.json"
-_LARGEST = 64 << 20
+MANIFEST, METADATA, META, LAYOUT = "manifest.json", ".metadata", "meta.pt", "layout.pt"
+INDEX_FILES = {MANIFEST, METADATA, META, LAYOUT}
+# Where the names have a prefix, torch and Lightning still look for these without one.
+FOR_OTHER_READERS = (META, METADATA)
+# That of 1,024 ranks has 160 KB.
+_LARGEST_MIB = 8
 
 Listing = dict[str, tuple[int, str]]
 
 
+class Index(NamedTuple):
+    """What is left to write when all other files of a folder are there."""
+
+    manifest: bytes
+    for_other_readers: dict[str, bytes]
+
+
 @dataclass
 class Manifest:
+    """The names of all `files` begin with `prefix`."""
+
     folder: Location
     version: int
     files: Listing
+    prefix: str
 
     def verify(self, progress: Progress, share: int = 0, shares: int = 1) -> None:
-        """Every file's presence and size, and the content of one share of them."""
+        """One share of the files. A rank gets the shards that it wrote, as it is likely to read those next."""
         total = sum(size for size, _ in self.files.values())
-        by_size = sorted(self.files.items(), key=lambda item: (-item[1][0], item[0]))
-        for index, (name, (size, expected)) in enumerate(by_size):
-            file = self.folder / name
-            if not file.is_file():
+        for index, (name, (size, expected)) in enumerate(self.files.items()):
+            writer = re.search(r"__(\d{1,9})_0\.distcp$", name)
+            if (int(writer[1]) if writer else index) % shares != share:
+                continue
+            if not (file := self.folder / name).is_file():
                 raise damaged(self.folder.name, f"{name} is missing")
             if file.size() != size:
                 raise damaged(file.name, f"it has {file.size()} bytes, not {size}")
-            if index % shares == share:
-                with file.open() as stream:
-                    if checksum(stream, size, lambda done: progress(done, total)) != expected:
-                        raise damaged(file.name, f"its content does not match its checksum in {MANIFEST}")
+            with file.open() as stream:
+                if checksum(stream, size, lambda done: progress(done, total)) != expected:
+                    raise damaged(file.name, f"its content does not match its checksum in {MANIFEST}")
 
 
-def encode(files: Listing, version: int = FORMAT) -> bytes:
+def encode(files: Listing, prefix: str = "") -> bytes:
     listed = {name: {"bytes": size, "sha256": digest} for name, (size, digest) in sorted(files.items())}
-    content = {"lockstep_format": version, "files": listed}
+    head = {"lockstep_format": PREFIXED_FORMAT, "prefix": prefix} if prefix else {"lockstep_format": FORMAT}
+    content = {**head, "files": listed}
     own = hashlib.sha256(json.dumps(content, separators=(",", ":")).encode()).hexdigest()
     return json.dumps({**content, "sha256": own}, indent=1).encode() + b"\n"
 
 
 def read_manifest(folder: Location) -> Manifest:
     file = folder / MANIFEST
-    if not file.is_file():
-        raise damaged(folder.name, f"{MANIFEST} is missing")
-    data = file.read(length=min(file.size(), _LARGEST))
+    if (size := file.size()) > _LARGEST_MIB << 20:
+        raise damaged(file.name, f"it has {size:,} bytes, and the limit for a manifest is {_LARGEST_MIB} MiB")
+    data = file.read(length=_LARGEST_MIB << 20)
     try:
         content = json.loads(data)
-        version = check_format(file.name, content["lockstep_format"])
+        version, prefix = check_format(file.name, content["lockstep_format"]), content.get("prefix", "")
         files = {name: (int(listed["bytes"]), str(listed["sha256"])) for name, listed in content["files"].items()}
+        for name in (*files, prefix + METADATA):
+            check_inside(file, name)
     except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError) as error:
-        raise damaged(file.name, f"it cannot be read ({error!r})") from None
-    for name in files:
-        check_inside(file, name)
-    if encode(files, version) != data:
+        raise damaged(file.name, f"it cannot be read ({repr(error)[:200]})") from None
+    if encode(files, prefix) != data:
         raise damaged(file.name, "its content does not match its checksum")
-    return Manifest(folder, version, files)
+    return Manifest(folder, version, files, prefix)
+
+
+def refuse_other_folders(folder: Location) -> None:
+    """Other folders have a manifest.json too. Only shards tell a checkpoint."""
+    others = set(folder.children()) - INDEX_FILES
+    if others and not any(name.endswith((".distcp", *(f"-{index}" for index in INDEX_FILES))) for name in others):
+        advice = "Choose a path inside it"
+        raise IsADirectoryError(
+            errno.EISDIR, f"{folder.name} is a folder but no checkpoint, and would be lost. {advice}."
+        )
 
 
 def check_inside(referrer: Location, name: object) -> None:

@@ -33,7 +33,7 @@ def whole_state(state: dict[str, Any]) -> dict[str, Any]:
     """Plain tensors on every rank. If any is sharded, every rank must call it, and gets those on the CPU."""
     if any(isinstance(leaf, DTensor) for _, leaf in leaves(state)):
         group = all_ranks("gathering a state dict")
-        state = make_plan(state, (), group, spread=False).gather(group, everywhere=True)
+        state = make_plan(state, (), group, spread=False).gather(lambda entry: entry.share(group))
     return state
 
 

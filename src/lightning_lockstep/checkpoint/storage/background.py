@@ -1,9 +1,11 @@
 """The one thread in which a process writes checkpoints. Jobs run in order, and none runs after one has failed."""
 
+import contextlib
 import logging
 import multiprocessing.util
 import os
 import sys
+import threading
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -73,8 +75,11 @@ class Writer:
                 self.error = error
 
         # Unlike atexit, this runs in ranks that multiprocessing started too. They forget their parent's finalizers.
-        self._finalizer = self._finalizer or multiprocessing.util.Finalize(None, self._fail_exit, exitpriority=-1)
-        # Python waits for an executor's thread before it exits.
+        if self._finalizer is None:
+            self._finalizer = multiprocessing.util.Finalize(None, self._fail_exit, exitpriority=-1)
+            # By the time that Python waits for our thread, it refuses the new ones that a store's client needs.
+            with contextlib.suppress(RuntimeError):  # it is exiting already
+                threading._register_atexit(self._finish)  # type: ignore[attr-defined]
         self._thread = self._thread or ThreadPoolExecutor(1, thread_name_prefix="lockstep-checkpoint")
         self._jobs = [*(job for job in self._jobs if not job.done.done()), _Job(path, self._thread.submit(run))]
 

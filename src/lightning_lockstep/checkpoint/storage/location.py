@@ -1,14 +1,19 @@
-"""A local path or an fsspec URL."""
+"""A local path or an fsspec URL. No call here takes a path for a pattern, or an error for a missing file."""
 
 import contextlib
+import glob
 import os
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import IO, Any
 
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
+
+_OBJECT_STORES = {"s3", "gs", "abfs", "oss"}
+# S3 takes 10,000 parts of at least 5 MiB.
+_MOST_PARTS, _SMALLEST_PART, _MIB = 9000, 5 << 20, 1 << 20
 
 
 @dataclass(frozen=True)
@@ -22,11 +27,8 @@ class Location:
     @classmethod
     def of(cls, path: str | os.PathLike[str]) -> "Location":
         name = os.fspath(path)
-        if "://" not in name:
-            return cls(LocalFileSystem(), os.path.abspath(os.path.expanduser(name)).replace(os.sep, "/"), name)
-        fs, inner = url_to_fs(name)
-        fs.invalidate_cache()  # other ranks may have written since
-        return cls(fs, inner.rstrip("/"), name)
+        fs, inner = url_to_fs(name) if "://" in name else (LocalFileSystem(), os.path.expanduser(name))
+        return cls(fs, _resolved(inner) if type(fs) is LocalFileSystem else inner.rstrip("/"), name)
 
     def __truediv__(self, child: str) -> "Location":
         return Location(self.fs, posixpath.join(self.path, child), posixpath.join(self.name, child))
@@ -43,40 +45,101 @@ class Location:
     def is_local(self) -> bool:
         return type(self.fs) is LocalFileSystem
 
+    @property
+    def is_in_object_store(self) -> bool:
+        """There a file appears whole or not at all, and none can be renamed."""
+        protocols = self.fs.protocol
+        return not _OBJECT_STORES.isdisjoint([protocols] if isinstance(protocols, str) else protocols)
+
     def exists(self) -> bool:
         """True for a link too, even if it leads nowhere."""
-        return os.path.lexists(self.path) if self.is_local else bool(self.fs.exists(self.path))
+        return os.path.lexists(self.path) if self.is_local else self._kind() is not None
 
     def is_file(self) -> bool:
-        return bool(self.fs.isfile(self.path))
+        return os.path.isfile(self.path) if self.is_local else self._kind() == "file"
 
     def is_folder(self) -> bool:
-        return not self.is_file() and bool(self.fs.isdir(self.path))
+        return os.path.isdir(self.path) if self.is_local else self._kind() == "directory"
 
     def is_link(self) -> bool:
         return self.is_local and os.path.islink(self.path)
 
     def size(self) -> int:
-        return os.path.getsize(self.path) if self.is_local else int(self.fs.size(self.path))
+        return os.path.getsize(self.path) if self.is_local else int(self.fs.info(self.path)["size"])
 
     def children(self) -> list[str]:
-        if self.is_local:
-            return os.listdir(self.path)
-        return [posixpath.basename(child.rstrip("/")) for child in self.fs.ls(self.path, detail=False)]
+        return os.listdir(self.path) if self.is_local else [name for name, _ in self.listing()]
+
+    def listing(self) -> list[tuple[str, int | None]]:
+        """Names, with each file's size. In an object store, one name may be a file and a folder at once."""
+        self.fs.invalidate_cache()  # others may have written since
+        try:
+            found = [(entry["name"].rstrip("/"), entry) for entry in self.fs.ls(self.path, detail=True)]
+        except FileNotFoundError:
+            return []
+        inside = ((posixpath.basename(path), entry) for path, entry in found if path != self.path)
+        return [(name, None if entry["type"] == "directory" else int(entry["size"])) for name, entry in inside]
+
+    def files(self) -> dict[str, int]:
+        return {name: size for name, size in self.listing() if size is not None}
 
     def open(self) -> IO[bytes]:
-        return open(self.path, "rb") if self.is_local else self.fs.open(self.path, "rb")
+        """A remote file fetches just what is read, so read much at a time."""
+        return open(self.path, "rb") if self.is_local else self.fs.open(self.path, "rb", cache_type="none")
 
     def read(self, offset: int = 0, length: int = -1) -> bytes:
         with self.open() as stream:
             stream.seek(offset)
             return stream.read(length)
 
+    def part_size(self, size: int) -> int:
+        """An object store uploads a file of `size` bytes in parts of this many."""
+        return max(getattr(self.fs, "default_block_size", _SMALLEST_PART), (size // _MOST_PARTS // _MIB + 1) * _MIB)
+
     @contextlib.contextmanager
-    def create(self) -> Iterator[IO[bytes]]:
-        """A new file, which is on the disk when the block ends."""
+    def create(self, size: int = 0) -> Iterator[IO[bytes]]:
+        """A new file of about `size` bytes, which is on the disk when the block ends."""
+        if self.is_in_object_store:
+            upload = self.fs.open(self.path, "wb", block_size=self.part_size(size))
+            try:
+                yield upload
+                upload.close()
+            except BaseException:
+                with contextlib.suppress(Exception):  # the first error is the one to report
+                    upload.discard()
+                upload.closed = True  # or collecting it would publish what was written so far
+                raise
+            return
         with open(self.path, "xb") if self.is_local else self.fs.open(self.path, "wb") as stream:
             yield stream
             if self.is_local:
                 stream.flush()
                 os.fsync(stream.fileno())
+
+    def write(self, data: bytes) -> None:
+        with self.create(len(data)) as stream:
+            stream.write(data)
+
+    def delete(self, names: Sequence[str]) -> None:
+        """Files in this remote folder. fsspec's calls on several files at once take their paths for patterns."""
+        paths = [posixpath.join(self.path, name) for name in names]
+        if len(paths) > 1 and not any(map(glob.has_magic, paths)):
+            self.fs.rm(paths)
+            return
+        for path in paths:
+            with contextlib.suppress(FileNotFoundError):
+                self.fs.rm_file(path)
+
+    def _kind(self) -> str | None:
+        self.fs.invalidate_cache()
+        try:
+            return str(self.fs.info(self.path)["type"])
+        except FileNotFoundError:
+            return None
+
+
+def _resolved(path: str) -> str:
+    """As the system resolves it, `link/..` included. If the last name is a link, the path stays that of the link."""
+    folder, name = os.path.split(path.rstrip("/") or path)
+    whole = os.path.realpath(path) if name in ("", ".", "..") else os.path.join(os.path.realpath(folder), name)
+    return whole.replace(os.sep, "/")

@@ -1,49 +1,52 @@
-"""A checkpoint is written beside its path, and takes the old one's place in one step.
+"""On a file system, a checkpoint is written beside its path, and takes the old one's place in one step.
 
 Note [Staging]
-`.lockstep-<token>/` holds `lock`, `new/<name>` and at times `old/<name>`. Its writer holds the lock, so an unlocked
-folder is a leftover. No rename replaces a folder, so we ask the kernel to exchange the two. Where it cannot, the old
-checkpoint moves to `old/<name>` first, and whoever finds it there with nothing at its path puts it back.
+`.lockstep-<token>/` holds `new/<name>` and at times `old/<name>`. No rename replaces a folder, so we ask the kernel to
+exchange the two. Where it cannot, the old checkpoint moves to `old/<name>` first, and whoever finds it there with
+nothing at its path puts it back. See also Note [Leftovers].
 """
 
 import contextlib
 import ctypes
 import errno
+import glob
 import os
-import re
-import secrets
 import shutil
 import sys
+import time
 from collections.abc import Iterator
 from typing import IO
 
+from lightning_lockstep.checkpoint.files.manifest import MANIFEST, Index, refuse_other_folders
+from lightning_lockstep.checkpoint.format import CheckpointError
+from lightning_lockstep.checkpoint.storage import owners
 from lightning_lockstep.checkpoint.storage.location import Location
+from lightning_lockstep.checkpoint.storage.owners import PREFIX, Owner, owner_of
 
-_PREFIX = ".lockstep-"
-_INDEX_FILES = {"manifest.json", ".metadata", "meta.pt", "layout.pt"}
+_SECONDS_BETWEEN_RENAMES = 2.0
 
 
-class Staging:
-    """One rank makes it, commits and closes it. Any rank may write to `staged(target, token)` in between."""
+class Save:
+    """One rank makes it, commits and closes it. Any rank may write to `place_of(target, token)` in between."""
 
     def __init__(self, target: Location) -> None:
-        self.target = target
-        self.token = secrets.token_hex(8)
-        self._folder = target.parent / f"{_PREFIX}{self.token}"
-        self._lock: IO[bytes] | None = None
+        self.target, self.token = target, owners.new_token()
+        self._folder = target.parent / f"{PREFIX}{self.token}"
+        self.new = self._folder / "new" / target.basename
 
     def open(self) -> None:
-        fs = self.target.fs
-        fs.makedirs(self._folder.path, exist_ok=True)
-        if self.target.is_local:
-            self._lock = open((self._folder / "lock").path, "wb")  # noqa: SIM115
-            with contextlib.suppress(OSError):  # a file system without locks
-                _lock(self._lock, wait=True)
-        fs.makedirs((self._folder / "new").path, exist_ok=True)
+        for folder in _staging_folders(self.target):
+            if owner_of(folder.basename) is Owner.GONE:
+                with contextlib.suppress(OSError):
+                    _clear(folder)
+        if self.target.is_folder() and not self.target.is_link():
+            refuse_other_folders(self.target)
+        self.target.fs.makedirs(self.new.parent.path, exist_ok=True)
 
-    def commit(self) -> None:
-        new, target = staged(self.target, self.token), self.target
-        target.fs.invalidate_cache()
+    def commit(self, index: Index | None = None) -> None:
+        new, target = self.new, self.target
+        if index is not None:
+            (new / MANIFEST).write(index.manifest)
         is_folder = new.is_folder() and not new.is_link()
         if is_folder:
             _sync(new)
@@ -57,100 +60,89 @@ class Staging:
         _sync(target.parent)
 
     def close(self) -> None:
-        if self._lock is not None:
-            self._lock.close()  # first, as Windows deletes no open file
-        with contextlib.suppress(OSError):  # the next save tries again
-            _clear(self._folder)
+        try:
+            with contextlib.suppress(OSError):  # the next save tries again
+                _clear(self._folder)
+        finally:
+            owners.release(self.token)
 
 
-def staged(target: Location, token: str) -> Location:
-    return target.parent / f"{_PREFIX}{token}" / "new" / target.basename
+def place_of(target: Location, token: str) -> tuple[Location, str]:
+    """The folder for the new files, and what their names begin with."""
+    stage = target.parent / f"{PREFIX}{token}" / "new"
+    if stage.is_local and not stage.exists():
+        raise CheckpointError(
+            'The ranks do not share the folder. state_dict_type="sharded" needs a file system that all of them see; '
+            'without one, use "full".'
+        )
+    target.fs.makedirs((stage / target.basename).path, exist_ok=True)
+    return stage / target.basename, ""
 
 
 @contextlib.contextmanager
-def replacing(target: Location) -> Iterator[Location]:
-    """For one process: what the block puts at the yielded place replaces `target`, unless the block raises."""
-    staging = Staging(target)
-    try:
-        prepare(staging)
-        yield staged(target, staging.token)
-        staging.commit()
-    finally:
-        staging.close()
+def _replacing(target: Location) -> Iterator[Location]:
+    with contextlib.closing(Save(target)) as save:
+        save.open()
+        yield save.new
+        save.commit()
 
 
-def prepare(staging: Staging) -> str:
-    target = staging.target
-    clear_leftovers(target)
-    if target.is_folder() and not target.is_link():
-        # Other folders have a manifest.json too. Only shards tell a checkpoint.
-        others = set(target.children()) - _INDEX_FILES
-        if others and not any(name.endswith(".distcp") for name in others):
-            raise IsADirectoryError(
-                errno.EISDIR,
-                f"{target.name} is a folder but no checkpoint, and would be lost. Choose a path inside it.",
-            )
-    staging.open()
-    return staging.token
+@contextlib.contextmanager
+def new_file(target: Location, size: int) -> Iterator[IO[bytes]]:
+    """What the block writes replaces `target`, unless the block raises."""
+    with _replacing(target) as new, new.create() as stream:
+        yield stream
+
+
+def link(place: Location, target: Location) -> None:
+    """Lightning allows it on local paths only."""
+    with _replacing(place) as new:
+        try:
+            os.symlink(os.path.relpath(target.path, place.parent.path), new.path)
+        except OSError:
+            _copy(target, new)
 
 
 def remove(target: Location) -> None:
     """A folder leaves its path before it is deleted, so that half of one is never found there."""
     if target.is_link() or target.is_file():
         target.fs.rm_file(target.path)
-    elif target.exists() and not target.is_local:
-        target.fs.rm(target.path, recursive=True)
     elif target.exists():
-        with contextlib.closing(Staging(target)) as staging:
-            staging.open()
-            _move(target, staged(target, staging.token))
+        with contextlib.closing(Save(target)) as save:
+            target.fs.makedirs(save.new.parent.path, exist_ok=True)
+            _move(target, save.new)
 
 
-def clear_leftovers(target: Location) -> None:
-    """Undo and delete what killed writers left beside `target`. See Note [Staging]."""
-    for folder in _staging_folders(target):
-        with contextlib.suppress(OSError):
-            if _is_abandoned(folder, target):
-                _clear(folder)
+def try_saving(folder: Location, sharded: bool) -> None:
+    """Make the moves of a save, and leave nothing. A folder that is yet to be made is tried where it would be."""
+    while not folder.exists() and folder.parent.path not in ("", folder.path):
+        folder = folder.parent
+    with contextlib.closing(Save(folder / "trial")) as save:
+        folder.fs.makedirs(save.new.path, exist_ok=True)
+        (save.new / "file").write(b"?")
+        try:
+            _move(save.new / "file", save.new / "renamed")
+            if sharded:
+                _move(save.new, save.new.parent / "renamed")
+        except OSError as error:
+            advice = "Choose another folder. For a bucket that is mounted, give its URL, such as s3://bucket/folder"
+            raise OSError(error.errno, f"Its file system cannot rename ({error.strerror}). {advice}") from error
 
 
 def recover(target: Location) -> None:
-    """Put back what a killed writer had moved aside. A reader deletes nothing: without locks, the writer may live."""
+    """Put back what a killed writer had moved aside. A reader deletes nothing."""
     for folder in () if target.exists() else _staging_folders(target):
-        old = folder / "old" / target.basename
+        old, owner = folder / "old" / target.basename, owner_of(folder.basename)
         with contextlib.suppress(OSError):
-            if old.exists() and _is_abandoned(folder, target):
-                return _move(old, target)
+            if owner is not Owner.ALIVE and old.exists():
+                time.sleep(_SECONDS_BETWEEN_RENAMES if owner is Owner.UNKNOWN else 0)
+                return None if target.exists() else _move(old, target)
     return None
 
 
 def _staging_folders(target: Location) -> list[Location]:
     names = target.parent.children() if target.parent.is_folder() else []
-    return [target.parent / name for name in names if re.fullmatch(re.escape(_PREFIX) + "[0-9a-f]{16}", name)]
-
-
-def _is_abandoned(folder: Location, target: Location) -> bool:
-    if folder.is_local:
-        try:
-            with open((folder / "lock").path, "r+b") as lock:
-                _lock(lock, wait=False)
-            return True
-        except BlockingIOError:
-            return False
-        except FileNotFoundError:
-            return True
-        except OSError:
-            pass
-    # Without locks, it may belong to another job in the same folder, unless it is for the very same path.
-    return any((folder / stage / target.basename).exists() for stage in ("new", "old"))
-
-
-def _lock(file: IO[bytes], wait: bool) -> None:
-    if os.name != "posix":
-        raise OSError(errno.ENOLCK, "This system has no flock")
-    import fcntl
-
-    fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+    return [target.parent / name for name in names if name.startswith(PREFIX)]
 
 
 def _clear(folder: Location) -> None:
@@ -158,24 +150,38 @@ def _clear(folder: Location) -> None:
     for name in old.children() if old.is_folder() else ():
         if not (folder.parent / name).exists():
             _move(old / name, folder.parent / name)
-    if folder.is_local:
-        shutil.rmtree(folder.path)
-    elif folder.exists():
-        folder.fs.rm(folder.path, recursive=True)
+    _delete(folder)
+
+
+def _delete(place: Location) -> None:
+    if place.is_local:
+        shutil.rmtree(place.path)
+    elif place.is_file():
+        place.fs.rm_file(place.path)
+    elif place.exists():
+        for name in place.children():
+            _delete(place / name)
+        with contextlib.suppress(FileNotFoundError):  # on some systems it goes with its last file
+            place.fs.rmdir(place.path)
+
+
+def _copy(source: Location, target: Location) -> None:
+    if source.is_file():
+        source.fs.cp_file(source.path, target.path)
+        return
+    target.fs.makedirs(target.path, exist_ok=True)
+    for name in sorted(source.children(), key=lambda name: name == MANIFEST):
+        _copy(source / name, target / name)
 
 
 def _move(source: Location, target: Location) -> None:
     if source.is_local:
         os.replace(source.path, target.path)
-    elif source.is_file():
+    elif source.is_file() and not glob.has_magic(source.path + target.path):
         source.fs.mv(source.path, target.path)
     else:
-        # An object store moves file by file anyway. This way the manifest arrives last.
-        target.fs.makedirs(target.path, exist_ok=True)
-        for name in sorted(source.children(), key=lambda name: name == "manifest.json"):
-            _move(source / name, target / name)
-        if source.exists():
-            source.fs.rm(source.path, recursive=True)
+        _copy(source, target)
+        _delete(source)
 
 
 def _exchange(one: str, other: str) -> bool:

@@ -32,6 +32,7 @@ from lightning_lockstep.torch_compat import local_tensor
 
 _SERVICE = "_lockstep_service"
 _SOURCE = "_lockstep_source"
+_WHOLE = "_lockstep_whole"
 _IS_GRADIENT = "_lockstep_is_gradient"
 _WHEN_CLEARED = "_lockstep_when_cleared"
 _ADVICE = "A sharded parameter was used outside its module's forward pass, which every rank must then do alike."
@@ -194,6 +195,8 @@ def _call(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any
         return func(args[0], convert(args[1], DTensor, _copy_of), *args[2:], **kwargs)
     if func is torch.autograd.backward:
         return func(*args, **_with_gathered_inputs(kwargs))
+    if func in (Tensor.untyped_storage, Tensor.data_ptr) and _SOURCE in vars(args[0]):
+        return _memory_of_state(func, args[0])
     operator = operator_of(func)
     kind, first = operator.kind, args[0] if args else None
     if kind is Kind.RESHAPING:
@@ -221,6 +224,19 @@ def _call(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any
     return call_on_gathered(func, args, kwargs, _on_demand)
 
 
+def _memory_of_state(func: Callable[[Tensor], Any], tensor: DTensor) -> Any:
+    """For writers that read a state dict's memory, as safetensors does. They get that of a whole copy.
+
+    They ask for the storage first. torch asks for the address alone, and knows a DTensor by its being 0.
+    """
+    if isinstance(tensor, torch.nn.Parameter) or (func is Tensor.data_ptr and _WHOLE not in vars(tensor)):
+        return func(tensor)
+    edits = ParallelContext.current().job.edits
+    if vars(tensor).get(_WHOLE, (None, None))[1] != edits:
+        vars(tensor)[_WHOLE] = _on_demand(tensor).to(tensor.device, copy=True), edits
+    return func(vars(tensor)[_WHOLE][0])
+
+
 def _without_gathering(kind: Kind, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """NotImplemented unless the shards will do. All ranks decide alike."""
     tensors: list[Tensor] = []
@@ -239,6 +255,8 @@ def _without_gathering(kind: Kind, func: Callable[..., Any], args: tuple[Any, ..
         if func is Tensor.detach:
             _inherit_source(result, first)
             note_alias(first, result)
+        elif func is Tensor.cpu and result is not first:
+            _inherit_source(result, first, is_copy=True)
         return NotImplemented if _is_differentiable(result) else convert(result, DTensor, _completed)
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in sharded):
         return NotImplemented

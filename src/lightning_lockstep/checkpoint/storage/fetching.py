@@ -1,0 +1,190 @@
+"""Brings a remote checkpoint to a temporary file that the ranks of a host share, so that no byte is fetched twice.
+
+A single file is fetched at once, a stripe by each rank. A folder gets a sparse file with room for all its files, and
+whichever rank first needs one of them fetches it. The temporary file loses its name as soon as the ranks have opened or
+mapped it, so it goes away with the last of them, however they end.
+"""
+
+import contextlib
+import dataclasses
+import errno
+import io
+import itertools
+import json
+import os
+import posixpath
+import shutil
+import tempfile
+import weakref
+from collections.abc import Iterator
+from typing import IO, Any
+
+from lightning_lockstep.checkpoint.format import Progress, damaged, no_progress
+from lightning_lockstep.checkpoint.participants import agree, together
+from lightning_lockstep.checkpoint.storage.location import Location
+from lightning_lockstep.checkpoint.storage.owners import this_host
+from lightning_lockstep.comm import Group
+
+_REQUEST_BYTES = 16 << 20
+
+
+@contextlib.contextmanager
+def at_hand(source: Location, group: Group, progress: Progress = no_progress) -> Iterator[Location]:
+    """Every rank calls it, perhaps with a path of its own. What is mapped or opened in the block outlives it."""
+    doing = f"Loading {source.name}"
+    places = group.gather_objects((this_host(), source.name))
+    leader = places.index(places[group.rank])
+    with contextlib.ExitStack() as stack:
+
+        def begin() -> _Scratch | None:
+            if source.is_local and not (source.is_file() or source.is_folder()):
+                raise _not_found(source)
+            return _new_scratch(source, stack) if group.rank == leader and not source.is_local else None
+
+        def join(offered: _Scratch | None) -> _Scratch | None:
+            """Ranks in containers may each have a temporary folder of their own."""
+            return offered if offered is None or os.path.exists(offered.path) else _new_scratch(source, stack)
+
+        offered = agree(group, doing, begin)[leader]
+        scratches = agree(group, doing, lambda: join(offered))
+        scratch = scratches[group.rank]
+        peers = [rank for rank, theirs in enumerate(scratches) if theirs == scratch and places[rank] == places[leader]]
+
+        def fetch() -> Location:
+            if scratch is None:
+                return source
+            if scratch.size is None:
+                return dataclasses.replace(source, fs=FetchedFolder(source, scratch.path))
+            start, end = (scratch.size * (peers.index(group.rank) + step) // len(peers) for step in (0, 1))
+            with open(scratch.path, "r+b") as copy:
+                copy.seek(start)
+                _download(source, start, end, copy, lambda done, _: progress(done, end - start))
+            return dataclasses.replace(Location.of(scratch.path), name=source.name)
+
+        yield together(group, doing, fetch)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Scratch:
+    """Only that of a single file has a `size`. A folder's begins with a line that lists its files."""
+
+    path: str
+    size: int | None
+
+
+def _new_scratch(source: Location, stack: contextlib.ExitStack) -> _Scratch:
+    size, files = (source.size(), {}) if source.is_file() else (None, source.files())
+    if size is None and not files:
+        raise _not_found(source)
+    if size is not None and not _has_room(size):
+        advice = "Set TMPDIR to a folder that has"
+        raise OSError(errno.ENOSPC, f"{tempfile.gettempdir()} has no room for a copy of {size} bytes. {advice}.")
+    descriptor, path = tempfile.mkstemp(prefix="lockstep-")
+    stack.callback(_unlink, path)
+    with open(descriptor, "wb") as scratch:
+        scratch.write(b"" if size is not None else json.dumps(files).encode() + b"\n" + bytes(len(files)))
+    return _Scratch(path, size)
+
+
+class FetchedFolder:
+    """As much of a file system as a `Location` needs to read one folder. After the list comes a flag for each file."""
+
+    protocol = "fetched"
+
+    def __init__(self, source: Location, scratch: str) -> None:
+        with open(scratch, "rb") as stream:
+            self._source, self._sizes, flags = source, json.loads(stream.readline()), stream.tell()
+        starts = itertools.accumulate(self._sizes.values(), initial=flags + len(self._sizes))
+        self._places = dict(zip(self._sizes, enumerate(starts, flags), strict=False))
+        self._scratch = open(scratch, "r+b", buffering=0)  # noqa: SIM115
+        weakref.finalize(self, self._scratch.close)
+
+    def invalidate_cache(self) -> None:
+        pass
+
+    def ls(self, path: str, detail: bool) -> list[dict[str, Any]]:
+        return [self.info(posixpath.join(path, name)) for name in self._sizes]
+
+    def info(self, path: str) -> dict[str, Any]:
+        if path == self._source.path:
+            return {"name": path, "type": "directory", "size": 0}
+        if (size := self._sizes.get(posixpath.basename(path))) is None:
+            raise _not_found(self._source / posixpath.basename(path))
+        return {"name": path, "type": "file", "size": size}
+
+    def open(self, path: str, mode: str, cache_type: str) -> IO[bytes]:
+        size, file = self.info(path)["size"], self._source / posixpath.basename(path)
+        flag, start = self._places[file.basename]
+        with _locked(self._scratch, flag):
+            self._scratch.seek(flag)
+            if self._scratch.read(1) != b"\1":
+                if not _has_room(size):
+                    return file.open()
+                self._scratch.seek(start)
+                _download(file, 0, size, self._scratch, no_progress)
+                self._scratch.seek(flag)
+                self._scratch.write(b"\1")
+        return io.BufferedReader(_Window(self._scratch, start, size))
+
+
+class _Window(io.RawIOBase):
+    def __init__(self, file: io.FileIO, start: int, size: int) -> None:
+        self._file, self._start, self._size, self._position = file, start, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = max(0, offset + (0, self._position, self._size)[whence])
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        self._file.seek(self._start + self._position)
+        count = self._file.readinto(memoryview(buffer)[: max(0, self._size - self._position)])
+        self._position += count
+        return count
+
+
+def _download(source: Location, start: int, end: int, copy: IO[bytes], progress: Progress) -> None:
+    if start == end:
+        return
+    with source.open() as stream:
+        stream.seek(start)
+        for position in range(start, end, _REQUEST_BYTES):
+            wanted = min(_REQUEST_BYTES, end - position)
+            if len(block := memoryview(stream.read(wanted))) != wanted:
+                raise damaged(source.name, "it has become shorter while it was read")
+            while block:
+                block = block[copy.write(block) :]
+            progress(wanted, end)
+
+
+@contextlib.contextmanager
+def _locked(file: IO[bytes], position: int) -> Iterator[None]:
+    """Without it, as on Windows, two ranks may both fetch a file, and write the same bytes."""
+    if os.name != "posix":
+        yield
+        return
+    import fcntl
+
+    fcntl.lockf(file, fcntl.LOCK_EX, 1, position)
+    try:
+        yield
+    finally:
+        fcntl.lockf(file, fcntl.LOCK_UN, 1, position)
+
+
+def _has_room(size: int) -> bool:
+    return shutil.disk_usage(tempfile.gettempdir()).free > 1.1 * size
+
+
+def _unlink(path: str) -> None:
+    with contextlib.suppress(PermissionError):  # Windows deletes no open file
+        os.unlink(path)
+
+
+def _not_found(source: Location) -> FileNotFoundError:
+    return FileNotFoundError(errno.ENOENT, f"Checkpoint file not found: {source.name}")

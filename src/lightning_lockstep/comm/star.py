@@ -1,0 +1,100 @@
+"""A connection from each rank straight to the first, for data that only the first needs.
+
+The control channel would relay such data over log N hops. The first rank holds N sockets, so a star lasts for one use.
+"""
+
+import contextlib
+import os
+import socket
+import time
+from collections.abc import Callable
+
+from lightning_lockstep.comm import sockets
+from lightning_lockstep.comm.group import Group
+from lightning_lockstep.comm.health import LinkError
+from lightning_lockstep.comm.polling import READ, WRITE, wait_for
+
+_POLL_SECONDS = 0.2
+
+
+class PeerLeft(Exception):
+    """The other end has closed the star. It may have had an error of its own, so the group is still sound."""
+
+
+class Star:
+    """Every rank of the group makes it, and closes it."""
+
+    def __init__(self, group: Group, timeout: float) -> None:
+        self.rank, self.size, self._group, self._timeout = group.rank, group.size, group, timeout
+        self._sockets: dict[int, socket.socket] = {}
+        if group.size == 1:
+            return
+        if group.rank:
+            address = group.gather_objects(None)[0]
+            self._sockets[0] = group.run("agreement", 0, sockets.call, address, group.rank, 0, group.ranks)
+            return
+        _allow_more_files(group.size)
+        listener, address = group.run("agreement", 0, sockets.listen, group.size)
+        with listener:
+            group.gather_objects(address)
+            others = range(1, group.size)
+            self._sockets = group.run("agreement", 0, sockets.answer, listener, address, 0, others, group.ranks)
+
+    def send(self, data: memoryview) -> None:
+        self._transfer(0, data, self._sockets[0].send, WRITE)
+
+    def receive(self, rank: int, room: memoryview) -> None:
+        self._transfer(rank, room, self._sockets[rank].recv_into, READ)
+
+    def gather(self, data: bytes) -> list[bytes | bytearray]:
+        """Every rank's, on the first. The others get an empty list."""
+        if self.rank:
+            self.send(memoryview(len(data).to_bytes(8, "little") + data))
+            return []
+        everyones: list[bytes | bytearray] = [data]
+        for rank in range(1, self.size):
+            self.receive(rank, memoryview(length := bytearray(8)))
+            everyones.append(bytearray(int.from_bytes(length, "little")))
+            self.receive(rank, memoryview(everyones[-1]))
+        return everyones
+
+    def close(self) -> None:
+        for connection in self._sockets.values():
+            with contextlib.suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)  # a forked child may hold it too
+            connection.close()
+
+    def _transfer(self, peer: int, view: memoryview, move: Callable[[memoryview], int], event: int) -> None:
+        if not self._group.run("broadcast", len(view) * (event == WRITE), self._move_all, peer, view, move, event):
+            raise PeerLeft(f"The connection between ranks {self._group.ranks[self.rank]} and {self._name(peer)} broke.")
+
+    def _move_all(self, peer: int, view: memoryview, move: Callable[[memoryview], int], event: int) -> bool:
+        moved_at = time.monotonic()
+        while view:
+            try:
+                if not (count := move(view)):
+                    return False
+                view, moved_at = view[count:], time.monotonic()
+            except BlockingIOError:
+                self._group.health.check()
+                if time.monotonic() - moved_at > self._timeout:
+                    late = f"The timeout of {self._timeout:g} s ran out while waiting for rank {self._name(peer)}."
+                    raise LinkError(late, timed_out=True) from None
+                wait_for({self._sockets[peer]: event}, _POLL_SECONDS)
+            except OSError:
+                return False
+        return True
+
+    def _name(self, peer: int) -> int:
+        return self._group.ranks[peer]
+
+
+def _allow_more_files(count: int) -> None:
+    """The usual soft limit of 1,024 is too low for a large job."""
+    if os.name == "posix":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = len(os.listdir("/dev/fd")) + 2 * count
+        if 0 <= soft < wanted:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))
