@@ -175,15 +175,14 @@ def test_no_orphan_outlives_rank_zero(start, tmp_path, action, words):
 
 
 @slow
-@pytest.mark.parametrize("name", ["ddp", "ddp_fork"])
-@pytest.mark.parametrize("rank", [0, 1])
-def test_after_sigterm_the_exit_status_is_lightnings(start, tmp_path, name, rank):
-    jobs = [
-        (sys.executable, JOB, "trainer", each, 1, "result", f"terminate rank {rank}")
-        for each in (name, f"stock {name}")
-    ]
-    ours, theirs = (start(*command).wait(240) for command in jobs)
-    assert ours == theirs, (tmp_path / "output").read_text()
+@pytest.mark.parametrize(
+    ("name", "rank", "status"), [("ddp", 0, 0), ("ddp", 1, 1), ("ddp_fork", 0, 1), ("ddp_fork", 1, 1)]
+)
+def test_after_sigterm_the_exit_status_is_lightnings(start, tmp_path, name, rank, status):
+    lightning_hangs = (name, rank) == ("ddp_fork", 0)
+    for strategy in [name] if lightning_hangs else [name, f"stock {name}"]:
+        job = start(sys.executable, JOB, "trainer", strategy, 1, "result", f"terminate rank {rank}")
+        assert job.wait(90) == status, (tmp_path / "output").read_text()
 
 
 @slow

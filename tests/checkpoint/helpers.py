@@ -1,5 +1,9 @@
 """Small states to save without Lightning, and a strict comparison."""
 
+import itertools
+import os
+import signal
+
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
@@ -54,3 +58,20 @@ def whole_number(path, **options):
     checkpoint = load_checkpoint(path)
     assert_same(checkpoint, version(checkpoint["number"], **options))
     return checkpoint["number"]
+
+
+def killed_at(step, action, at_each_change):
+    """Whether a process that runs `action` was killed before its `step`-th change to the storage."""
+    child = os.fork()
+    if child == 0:
+        changes = itertools.count()
+        try:
+            signal.alarm(60)
+            at_each_change(lambda: next(changes) == step and os.kill(os.getpid(), signal.SIGKILL))
+            action()
+            os._exit(0)
+        finally:
+            os._exit(1)
+    code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    assert code in (0, -signal.SIGKILL)
+    return code != 0

@@ -10,6 +10,7 @@ import signal
 import sys
 import tempfile
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -20,7 +21,7 @@ from lightning_lockstep.checkpoint.loading import open_checkpoint
 from lightning_lockstep.checkpoint.participants import all_ranks
 from lightning_lockstep.checkpoint.storage import owners, staging
 from lightning_lockstep.checkpoint.storage.location import Location
-from tests.checkpoint.helpers import FORMS, save, sharded, version, whole_number
+from tests.checkpoint.helpers import FORMS, killed_at, save, sharded, version, whole_number
 from tests.support.ranks import in_process, launch, rank, run_ranks
 from tests.support.training import Task, loader, make_trainer
 
@@ -28,26 +29,8 @@ from tests.support.training import Task, loader, make_trainer
 DISK_EVENTS = {"open", "os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.symlink", "ctypes.dlsym"}
 
 
-def killed_at(step, action):
-    """Whether a process that runs `action` was killed before its `step`-th change to the disk."""
-    child = os.fork()
-    if child == 0:
-        events = itertools.count()
-
-        def watch(event, arguments):
-            if event in DISK_EVENTS and next(events) == step:
-                os.kill(os.getpid(), signal.SIGKILL)
-
-        try:
-            signal.alarm(30)
-            sys.addaudithook(watch)
-            action()
-            os._exit(0)
-        finally:
-            os._exit(1)
-    code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    assert code in (0, -signal.SIGKILL)
-    return code != 0
+def at_each_change(watch):
+    sys.addaudithook(lambda event, arguments: event in DISK_EVENTS and watch())
 
 
 @pytest.mark.parametrize(
@@ -61,7 +44,7 @@ def test_a_kill_at_every_step_of_a_save(tmp_path, monkeypatch, old, new, can_exc
     for step in itertools.count():
         save(version(1), path, old)
         assert os.listdir(tmp_path) == ["last.ckpt"]
-        was_killed = killed_at(step, lambda: save(version(2), path, new))
+        was_killed = killed_at(step, lambda: save(version(2), path, new), at_each_change)
         gaps += not path.exists()
         found.append(whole_number(path))
         if not was_killed:
@@ -79,7 +62,7 @@ def test_a_kill_at_every_step_of_relinking_and_removing(tmp_path):
     for step in itertools.count():
         save(version(1), tmp_path / "1", "sharded")
         saving.link(tmp_path / "last", tmp_path / "1")
-        was_killed = killed_at(step, move_on)
+        was_killed = killed_at(step, move_on, at_each_change)
         whole_number(tmp_path / "last")
         assert not (tmp_path / "1").exists() or whole_number(tmp_path / "1") == 1
         if not was_killed:
@@ -168,8 +151,11 @@ def test_a_folder_of_other_things_is_not_replaced(tmp_path, form, names):
 
 def test_only_staging_folders_count_as_leftovers(tmp_path):
     (tmp_path / ".lockstep-notes").mkdir()
+    for age, token in [(0, "0" * 16), (2 * 24 * 3600, "1" * 16)]:  # of version 0.1.0
+        (folder := tmp_path / f".lockstep-{token}").mkdir()
+        os.utime(folder, (time.time() - age,) * 2)
     save(version(1), tmp_path / "a", "full")
-    assert (tmp_path / ".lockstep-notes").exists()
+    assert sorted(os.listdir(tmp_path)) == [f".lockstep-{'0' * 16}", ".lockstep-notes", "a"]
 
 
 def test_a_reader_that_comes_too_early_leaves_the_save_alone(tmp_path):

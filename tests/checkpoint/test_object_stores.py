@@ -1,8 +1,8 @@
 """Checkpoints on a real S3 server."""
 
+import io
 import itertools
 import os
-import signal
 import subprocess
 import sys
 import tempfile
@@ -20,8 +20,8 @@ from lightning_lockstep.checkpoint.loading import open_checkpoint
 from lightning_lockstep.checkpoint.participants import all_ranks
 from lightning_lockstep.checkpoint.storage import fetching, owners, uploads
 from lightning_lockstep.checkpoint.storage.location import Location
-from lightning_lockstep.checkpoint.stored import in_memory
-from tests.checkpoint.helpers import FORMS, assert_same, save, sharded, version, whole_number
+from lightning_lockstep.checkpoint.stored import copy_into, in_memory
+from tests.checkpoint.helpers import FORMS, assert_same, killed_at, save, sharded, version, whole_number
 from tests.support.platforms import everywhere
 from tests.support.ranks import in_process, rank, run_ranks
 from tests.support.training import Task, loader, make_trainer, seeded, weights
@@ -39,28 +39,15 @@ def barrier():
     all_ranks("a barrier")
 
 
-def killed_at(step, action):
-    """Whether a process that runs `action` was killed before its `step`-th request that changes the store."""
-    child = os.fork()
-    if child == 0:
-        changes, call = itertools.count(), s3fs.S3FileSystem._call_s3
+def at_each_change(watch):
+    call = s3fs.S3FileSystem._call_s3
 
-        async def watched(self, method, *args, **kwargs):
-            if not method.startswith(("list", "head", "get")) and next(changes) == step:
-                os.kill(os.getpid(), signal.SIGKILL)
-            return await call(self, method, *args, **kwargs)
+    async def watched(self, method, *args, **kwargs):
+        if not method.startswith(("list", "head", "get")):
+            watch()
+        return await call(self, method, *args, **kwargs)
 
-        try:
-            signal.alarm(60)
-            s3fs.S3FileSystem._call_s3 = watched
-            s3fs.S3FileSystem.call_s3 = s3fs.core.sync_wrapper(watched)
-            action()
-            os._exit(0)
-        finally:
-            os._exit(1)
-    code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    assert code in (0, -signal.SIGKILL)
-    return code != 0
+    s3fs.S3FileSystem._call_s3, s3fs.S3FileSystem.call_s3 = watched, s3fs.core.sync_wrapper(watched)
 
 
 @pytest.mark.parametrize(
@@ -78,14 +65,11 @@ def test_a_kill_at_every_request_of_a_save(s3, bucket, old, new):
         found = []
         for step in itertools.count():
             save(version(1, rows), path, old)
-            was_killed = killed_at(step, lambda: save(version(2, rows), path, new))
+            was_killed = killed_at(step, lambda: save(version(2, rows), path, new), at_each_change)
             found.append(whole_number(path, rows=rows))
             save(version(3), f"{bucket}/run/other.ckpt", "full")
             form = old if found[-1] == 1 else new
-            # A kill can cost a new folder the two files for other readers, until it is saved again.
-            assert len(s3.keys(bucket)) - 1 in ((1,) if form == "full" else (6, 7, 8)) and not s3.unfinished_uploads(
-                bucket
-            )
+            assert len(s3.keys(bucket)) - 1 == (1 if form == "full" else 8) and not s3.unfinished_uploads(bucket)
             if not was_killed:
                 return found
         return None
@@ -111,8 +95,50 @@ def test_data_travels_once_each_way(s3, bucket, form):
 
     saved, loaded = run_ranks(3, work)[0]
     assert not any(request.is_copy for request in saved) and size < sum(each.uploaded for each in saved) < 1.02 * size
-    assert len(saved) <= (11 if form == "full" else 22), saved
+    assert len(saved) <= (11 if form == "full" else 24), saved
     assert size < sum(request.downloaded for request in loaded) < 1.02 * size
+
+
+def test_each_host_fetches_what_it_needs(s3, bucket):
+    """Small tensors, such as Adam's step counts, lie in every rank's file."""
+
+    def work():
+        owners.socket.gethostname = lambda: f"host {rank()}"
+        checkpoint = sharded(version(1, rows=90_000))
+        checkpoint["state_dict"] |= {f"step{index}": torch.tensor(index) for index in range(9)}
+        save(checkpoint, f"{bucket}/a", "sharded")
+        rank() or s3.take_requests()
+        for name, stored in open_checkpoint(f"{bucket}/a", all_ranks("load"), True)["state_dict"].items():
+            copy_into(checkpoint["state_dict"][name], stored)
+        barrier()
+        return rank() or sum(request.downloaded for request in s3.take_requests())
+
+    assert 1 < run_ranks(3, work)[0] / (3 * 90_000 * 5 * 4) < 1.05
+
+
+def test_a_key_with_two_slashes_is_another_key(bucket):
+    def work():
+        save(version(9), f"{bucket}/run/a", "full")
+        for number, form in enumerate(["full", "sharded", "sharded", "full"]):
+            save(version(number), f"{bucket}/run//a", form)
+            assert whole_number(f"{bucket}/run//a") == number
+        saving.remove(f"{bucket}/run//a")
+        assert whole_number(f"{bucket}/run/a") == 9 and not Location.of(f"{bucket}/run//a").exists()
+
+    in_process(work)
+
+
+def test_a_failure_after_the_commit_is_made_good_by_the_next_save(s3, bucket):
+    def work():
+        save(version(1), path := f"{bucket}/a", "sharded")
+        s3.fail("PUT /[^/]*/a/meta.pt", 503)
+        save(version(2), path, "sharded")
+        s3.heal()
+        save(version(3), f"{bucket}/b", "full")
+        assert whole_number(path) == torch.load(io.BytesIO(Location.of(f"{path}/meta.pt").read()))["number"] == 2
+        assert len(s3.keys(bucket)) == 9
+
+    in_process(work)
 
 
 def test_a_small_file_takes_two_requests(s3, bucket):
@@ -180,7 +206,7 @@ def test_a_save_of_another_host_is_left_alone_even_at_the_same_path(s3, bucket, 
             load_checkpoint(target.name)
         save(version(1), target.name, "sharded")
         assert shard.exists()
-        monkeypatch.setattr(owners, "_LONGEST_SAVE_SECONDS", -1)
+        monkeypatch.setattr(owners, "LONGEST_SAVE_SECONDS", -1)
         save(version(1), f"{bucket}/b", "full")
         assert not shard.exists() and whole_number(target.name) == 1 and len(s3.keys(bucket)) == 9
 
@@ -218,6 +244,8 @@ def test_the_trainer_prunes_and_resumes(s3, bucket, form):
 
     def work():
         tempfile.tempdir = os.getcwd()
+        if form == "sharded":  # what another host's first save has left, whose name must stay in use
+            Location.of(f"{bucket}/run/last.ckpt/{'0' * 12}-1-9999999999-000000-meta.pt").write(b"?")
         train(2)
         assert {key.split("/")[1] for key in s3.keys(bucket)} == {"[epoch=1].ckpt", "last.ckpt"}
         torch.testing.assert_close(train(3, f"{bucket}/run/last.ckpt"), train(3), atol=0, rtol=0)

@@ -395,7 +395,7 @@ def test_a_pretrained_model_with_masked_prompts_follows_one_devices_curve():
         make_trainer(kind, options).fit(task := FineTuner(), loader)
         return torch.tensor(task.curve)
 
-    expected = in_process(work, "ddp", limit=600)
+    expected = in_process(work, "ddp")
     for kind, size in [("ddp", 2), ("fsdp", 3)]:
         torch.testing.assert_close(run_ranks(size, work, kind, limit=600)[0], expected, atol=1e-3, rtol=0)
     unweighted = run_ranks(2, work, "ddp", {"safeguards": {"weigh_losses": False}}, limit=600)[0]

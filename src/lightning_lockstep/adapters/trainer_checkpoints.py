@@ -45,8 +45,7 @@ class TrainerCheckpoints(Checkpoints["DDPStrategy"]):
         self._try_folders(trainer, callbacks)
         for callback in callbacks:
             if hasattr(callback, LINK_METHOD) and not self._has_custom_io():
-                if self._settings.async_save:
-                    patches.wrap(callback, "file_exists", _exists_or_will)
+                patches.wrap(callback, "file_exists", _is_taken)
                 if callback.save_last == "link":
                     patches.set(callback, LINK_METHOD, self._link)
                     self._removals_after_link = []
@@ -136,7 +135,9 @@ class TrainerCheckpoints(Checkpoints["DDPStrategy"]):
             super().remove(self._removals_after_link.pop())
 
 
-def _exists_or_will(file_exists: Callable[[Path, "Trainer"], bool], filepath: Path, trainer: "Trainer") -> bool:
-    """Without this, ModelCheckpoint would give a new checkpoint the name of one that is being written."""
-    will_exist = trainer.strategy.reduce_boolean_decision(saving.is_being_saved(filepath), all=False)
-    return will_exist or file_exists(filepath, trainer)
+def _is_taken(file_exists: Callable[[Path, "Trainer"], bool], filepath: Path, trainer: "Trainer") -> bool:
+    """ModelCheckpoint must not reuse the name of a save under way, nor avoid that of one which never finished."""
+    decide = partial(trainer.strategy.reduce_boolean_decision, all=False)
+    if decide(saving.is_being_saved(filepath)):
+        return True
+    return file_exists(filepath, trainer) and not decide(trainer.is_global_zero and saving.is_unfinished(filepath))

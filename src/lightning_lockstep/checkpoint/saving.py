@@ -14,7 +14,7 @@ from lightning_lockstep.checkpoint.files import folder_writer, single_file
 from lightning_lockstep.checkpoint.participants import collect, on_first, together, with_star
 from lightning_lockstep.checkpoint.pieces import is_dense
 from lightning_lockstep.checkpoint.plan import Plan, make_plan
-from lightning_lockstep.checkpoint.storage import staging
+from lightning_lockstep.checkpoint.storage import staging, uploads
 from lightning_lockstep.checkpoint.storage.background import writer
 from lightning_lockstep.checkpoint.storage.choice import storage_of
 from lightning_lockstep.checkpoint.storage.location import Location
@@ -71,7 +71,7 @@ def after_saves(job: Callable[[], None], background: bool, creates: Path | None 
     def attempt() -> None:
         try:
             job()
-        except OSError as error:  # only this rank would raise, and no checkpoint is at stake
+        except Exception as error:  # only this rank would raise, and no checkpoint is at stake
             log.warning(f"Could not tidy the checkpoint folder: {error}")
 
     return writer.submit(attempt, None if creates is None else Location.of(creates).path)
@@ -90,6 +90,11 @@ def finish_saving() -> None:
 
 def is_being_saved(path: Path) -> bool:
     return writer.is_writing(Location.of(path).path)
+
+
+def is_unfinished(path: Path) -> bool:
+    """In an object store, a first save that was killed leaves a folder that holds no checkpoint."""
+    return (target := Location.of(path)).is_in_object_store and uploads.is_unfinished(target)
 
 
 def remove(path: Path) -> None:

@@ -69,10 +69,6 @@ def local_tensor(tensor: Tensor) -> Tensor:
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
 
 
-def set_local_tensor(tensor: DTensor, local: Tensor) -> None:
-    tensor._local_tensor = local
-
-
 def wrap_like(sharded: DTensor, local: Tensor) -> DTensor:
     if local.dtype == sharded._local_tensor.dtype:
         return DTensor(local, sharded._spec, requires_grad=False)

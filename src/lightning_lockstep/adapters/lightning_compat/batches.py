@@ -50,6 +50,7 @@ class EvenBatches(Safeguard):
         self.set(self._epoch_loop, "_broadcast_sigterm_tensor", lambda: None)
         self.set(trainer._signal_connector, "_sigterm_notifier_fn", self._note_sigterm)
         self.set(trainer._signal_connector, "_slurm_sigusr_handler_fn", self._note_requeue)
+        self.wrap(trainer.fit_loop, "run", self._with_exit_status)
 
     def news(self) -> News:
         """What this rank has to tell at the next sync point."""
@@ -127,6 +128,16 @@ class EvenBatches(Safeguard):
         if News.TERMINATE not in self._signals and launcher is not None:
             launcher.kill(number)
         self._signals |= News.TERMINATE
+
+    def _with_exit_status(self, run: Callable[[], None]) -> None:
+        """Lightning's job fails unless rank 0 got the SIGTERM. After a clean exit, a forking parent waits for ever."""
+        try:
+            run()
+        except SystemExit as leaving:
+            is_clean = News.TERMINATE in self._signals and self.trainer.strategy._start_method == "popen"
+            if self.trainer.received_sigterm and self.trainer.is_global_zero and not is_clean:
+                leaving.code = leaving.code or 1
+            raise
 
     def _note_requeue(self, number: int, frame: Any) -> None:
         self._signals |= News.REQUEUE

@@ -1,8 +1,8 @@
 """Brings a remote checkpoint to a temporary file that the ranks of a host share, so that no byte is fetched twice.
 
 A single file is fetched at once, a stripe by each rank. A folder gets a sparse file with room for all its files, and
-whichever rank first needs one of them fetches it. The temporary file loses its name as soon as the ranks have opened or
-mapped it, so it goes away with the last of them, however they end.
+whichever rank first needs a file, or one chunk of a shard file, fetches that. The temporary file loses its name as soon
+as the ranks have opened or mapped it, so it goes away with the last of them, however they end.
 """
 
 import contextlib
@@ -26,6 +26,7 @@ from lightning_lockstep.checkpoint.storage.owners import this_host
 from lightning_lockstep.comm import Group
 
 _REQUEST_BYTES = 16 << 20
+_FETCHES_AT_ONCE = 10  # the host's other ranks need room too
 
 
 @contextlib.contextmanager
@@ -116,15 +117,39 @@ class FetchedFolder:
         size, file = self.info(path)["size"], self._source / posixpath.basename(path)
         flag, start = self._places[file.basename]
         with _locked(self._scratch, flag):
-            self._scratch.seek(flag)
-            if self._scratch.read(1) != b"\1":
-                if not _has_room(size):
+            if not self._is_set(flag):
+                if not _has_room(_FETCHES_AT_ONCE * size):
                     return file.open()
                 self._scratch.seek(start)
                 _download(file, 0, size, self._scratch, no_progress)
-                self._scratch.seek(flag)
-                self._scratch.write(b"\1")
+                self._write(flag, b"\1")
         return io.BufferedReader(_Window(self._scratch, start, size))
+
+    def cat_file(self, path: str, start: int, end: int | None) -> bytes:
+        """A chunk is a zip archive, which never begins with a zero. So its first byte is its flag."""
+        file, size = self._source / posixpath.basename(path), self.info(path)["size"]
+        length = max(0, (size if end is None else min(end, size)) - start)
+        flag, base = self._places[file.basename]
+        if not (length and path.endswith(".distcp")):
+            with self.open(path, "rb", "none") as stream:
+                stream.seek(start)
+                return stream.read(length)
+        with _locked(self._scratch, position := base + start):
+            if self._is_set(flag) or self._is_set(position):
+                return io.BufferedReader(_Window(self._scratch, position, length)).read(length)
+            chunk = file.read(start, length)
+            if len(chunk) == length and _has_room(_FETCHES_AT_ONCE * length):
+                self._write(position + 1, memoryview(chunk)[1:])
+                self._write(position, chunk[:1])
+            return chunk
+
+    def _is_set(self, position: int) -> bool:
+        self._scratch.seek(position)
+        return self._scratch.read(1) not in (b"", b"\0")
+
+    def _write(self, position: int, data: bytes | memoryview) -> None:
+        self._scratch.seek(position)
+        _write_all(self._scratch, data)
 
 
 class _Window(io.RawIOBase):
@@ -157,9 +182,13 @@ def _download(source: Location, start: int, end: int, copy: IO[bytes], progress:
             wanted = min(_REQUEST_BYTES, end - position)
             if len(block := memoryview(stream.read(wanted))) != wanted:
                 raise damaged(source.name, "it has become shorter while it was read")
-            while block:
-                block = block[copy.write(block) :]
+            _write_all(copy, block)
             progress(wanted, end)
+
+
+def _write_all(file: IO[bytes], data: bytes | memoryview) -> None:
+    while data:
+        data = data[file.write(data) :]
 
 
 @contextlib.contextmanager
@@ -178,7 +207,7 @@ def _locked(file: IO[bytes], position: int) -> Iterator[None]:
 
 
 def _has_room(size: int) -> bool:
-    return shutil.disk_usage(tempfile.gettempdir()).free > 1.1 * size
+    return shutil.disk_usage(tempfile.gettempdir()).free > size
 
 
 def _unlink(path: str) -> None:

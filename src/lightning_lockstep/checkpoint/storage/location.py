@@ -88,6 +88,8 @@ class Location:
         return open(self.path, "rb") if self.is_local else self.fs.open(self.path, "rb", cache_type="none")
 
     def read(self, offset: int = 0, length: int = -1) -> bytes:
+        if not self.is_local:
+            return bytes(self.fs.cat_file(self.path, start=offset, end=None if length < 0 else offset + length))
         with self.open() as stream:
             stream.seek(offset)
             return stream.read(length)
@@ -126,9 +128,12 @@ class Location:
         if len(paths) > 1 and not any(map(glob.has_magic, paths)):
             self.fs.rm(paths)
             return
-        for path in paths:
-            with contextlib.suppress(FileNotFoundError):
-                self.fs.rm_file(path)
+        for name in names:
+            (self / name).unlink()
+
+    def unlink(self) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            self.fs.rm_file(self.path)
 
     def _kind(self) -> str | None:
         self.fs.invalidate_cache()

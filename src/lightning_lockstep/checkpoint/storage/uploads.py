@@ -30,52 +30,60 @@ log = logging.getLogger(__name__)
 
 _LONGEST_NAME = 1024
 
+# Markers that this process is not allowed to clear.
+_forbidden: set[str] = set()
+
 
 class Save:
     """One rank makes it, commits and closes it. Any rank may write to `place_of(target, token)` in between."""
 
     def __init__(self, target: Location) -> None:
         self.target, self.token = target, owners.new_token()
-        self._replaces_file = self._is_marked = False
-        # A commit that seemed to fail may yet arrive, so its files must stay.
-        self._is_in_doubt = False
+        self._marker = target.parent / f"{PREFIX}{self.token}"
+        self._replaces_file = self.is_done = False
+        # Not while a commit that seemed to fail may yet arrive: the marker then leaves the tidying to a later save.
+        self._may_tidy = False
 
     def open(self, is_one_request: bool = False) -> None:
         """A save that `is_one_request` can leave nothing behind, unless it replaces a folder."""
-        beside = []
-        with contextlib.suppress(PermissionError):  # a job may be allowed only to write
-            beside = self.target.parent.listing()
-        for name, size in beside:
-            if name.startswith(PREFIX) and size is not None and owner_of(name) is Owner.GONE:
-                with _tidying(self.target):
-                    _clear(self.target.parent / name)
-        self._replaces_file = any(name == self.target.basename and size is not None for name, size in beside)
-        if replaces_folder := (self.target.basename, None) in beside:
-            refuse_other_folders(self.target)
+        target, name, beside = self.target, self.target.basename, None
+        with contextlib.suppress(PermissionError):  # a job may not be allowed to list
+            beside = target.parent.listing()
+        for found, size in beside or ():
+            if size is not None and found.startswith(PREFIX) and owner_of(found) is Owner.GONE:
+                _clear(target.parent / found)
+        if beside is not None and (target.parent / name).path == target.path:  # a key may hold "//"
+            self._replaces_file = any(found == name and size is not None for found, size in beside)
+            replaces_folder = (name, None) in beside
+        else:
+            replaces_folder = beside is not None and bool(target.children())
+            with contextlib.suppress(PermissionError):  # it is then the answer for a missing file
+                self._replaces_file = target.is_file()
+        if replaces_folder and not INDEX_FILES.isdisjoint(target.children()):  # no other file would be lost
+            refuse_other_folders(target)
         if replaces_folder or not is_one_request:
-            self._is_marked = True
-            self._marker.write(self.target.basename.encode())
+            self._may_tidy = True
+            self._marker.write(name.encode())
 
     def commit(self, index: Index) -> None:
-        self._is_in_doubt = True
+        self._may_tidy = False
         (self.target / MANIFEST).write(index.manifest)
         if self._replaces_file:
-            self.target.parent.delete([self.target.basename])
-        self._is_in_doubt = False
-        for name, content in index.for_other_readers.items():
-            (self.target / name).write(content)
+            self.target.unlink()
+        with _tidying(self._marker):
+            for name, content in index.for_other_readers.items():
+                (self.target / name).write(content)
+            self._may_tidy = self.is_done = True
 
     def close(self) -> None:
         owners.release(self.token)
-        if self._is_marked and not self._is_in_doubt:
-            self._is_marked = False
-            with _tidying(self.target):
+        may_tidy, self._may_tidy = self._may_tidy, False
+        if may_tidy:
+            with _tidying(self._marker):
+                if not self.is_done:
+                    _abort_uploads(self.target, self.token)
                 _tidy(self.target)
-                self.target.parent.delete([self._marker.basename])
-
-    @property
-    def _marker(self) -> Location:
-        return self.target.parent / f"{PREFIX}{self.token}"
+                self._marker.unlink()
 
 
 def place_of(target: Location, token: str) -> tuple[Location, str]:
@@ -90,47 +98,69 @@ def new_file(target: Location, size: int) -> Iterator[IO[bytes]]:
         save.open(is_one_request=size < 0.9 * target.part_size(size))
         with target.create(size) as stream:
             yield stream
+        save.is_done = True
 
 
 def remove(target: Location) -> None:
     """A folder stays whole until its manifest goes."""
-    if names := target.children():
+    names = []
+    with contextlib.suppress(PermissionError):
+        names = target.children()
+    if names:
         with contextlib.closing(Save(target)) as save:
             save.open()
             for name in (name for name in (*FOR_OTHER_READERS, MANIFEST) if name in names):
-                target.delete([name])
+                (target / name).unlink()
             target.delete([name for name in names if _is_ours(name) and not TOKEN.match(name)])
-    target.parent.delete([target.basename])
+            save.is_done = True
+    target.unlink()
 
 
 def try_saving(folder: Location, sharded: bool) -> None:
     with contextlib.closing(Save(folder / f"{PREFIX}trial")) as save:
         save.open()
+        save.is_done = True
+
+
+def is_unfinished(target: Location) -> bool:
+    """Whether all that is there comes from first saves that were never committed."""
+    names = [] if target.is_file() else target.children()
+    return bool(names) and all(map(TOKEN.match, names))
 
 
 @contextlib.contextmanager
-def _tidying(target: Location) -> Iterator[None]:
+def _tidying(marker: Location) -> Iterator[None]:
     try:
         yield
-    except Exception as error:  # no checkpoint is at stake, and the next save tries again
-        log.warning(f"Could not delete what is left over beside {target.name}: {error}")
+    except Exception as error:  # no checkpoint is at stake
+        if isinstance(error, PermissionError):
+            _forbidden.add(marker.path)
+        log.warning(f"Could not tidy the checkpoint folder {marker.parent.name}, and leave it to a later save: {error}")
 
 
 def _clear(marker: Location) -> None:
-    name = marker.read(length=_LONGEST_NAME).decode()
-    if name and "/" not in name and name not in (".", ".."):
-        _tidy(marker.parent / name)
-        _abort_uploads(marker.parent / name, marker.basename.removeprefix(PREFIX))
-    marker.parent.delete([marker.basename])
+    """Finish what an abandoned save has left undone."""
+    if marker.path in _forbidden:
+        return
+    with _tidying(marker):
+        name = marker.read(length=_LONGEST_NAME).decode()
+        if name and "/" not in name and name not in (".", ".."):
+            target = marker.parent / name
+            with contextlib.suppress(FileNotFoundError):
+                if prefix := read_manifest(target).prefix:
+                    for copy in FOR_OTHER_READERS:
+                        (target / copy).write((target / (prefix + copy)).read())
+            _tidy(target)
+            _abort_uploads(target, marker.basename.removeprefix(PREFIX))
+        marker.unlink()
 
 
 def _tidy(target: Location) -> None:
     """Delete the files that neither belong to the checkpoint at `target`, nor to a save that may be under way."""
     if not (names := list(filter(_is_ours, target.files()))):
         return
-    beside = target.parent.files()
-    live = _live_tokens(beside)
-    if target.basename in beside:
+    live = _live_tokens(target.parent.files())
+    if target.is_file():
         kept = {MANIFEST, *FOR_OTHER_READERS} if live else set()
     else:
         try:
@@ -156,6 +186,7 @@ def _abort_uploads(target: Location, token: str) -> None:
     bucket, _, key = target.path.partition("/")
     markers = (target.parent / f"{PREFIX}{live}" for live in _live_tokens(target.parent.files()))
     is_being_saved = any(marker.read(length=_LONGEST_NAME) == target.basename.encode() for marker in markers)
-    for upload in target.fs.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=key).get("Uploads", ()):
-        if upload["Key"].startswith(f"{key}/{token}") or (upload["Key"] == key and not is_being_saved):
-            target.fs.call_s3("abort_multipart_upload", Bucket=bucket, Key=upload["Key"], UploadId=upload["UploadId"])
+    with contextlib.suppress(PermissionError):  # these two take permissions of their own
+        for upload in target.fs.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=key).get("Uploads", ()):
+            if (own := upload["Key"]).startswith(f"{key}/{token}") or (own == key and not is_being_saved):
+                target.fs.call_s3("abort_multipart_upload", Bucket=bucket, Key=own, UploadId=upload["UploadId"])

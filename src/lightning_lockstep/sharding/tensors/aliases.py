@@ -8,11 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 
-from lightning_lockstep import torch_compat
+from lightning_lockstep.torch_compat import local_tensor
 
-_ALIASES = "_lockstep_aliases"
+_ALIASES, _IS_DETACHED = "_lockstep_aliases", "_lockstep_is_detached"
 
 
 class _Aliases(weakref.WeakValueDictionary[int, Tensor]):
@@ -21,19 +20,21 @@ class _Aliases(weakref.WeakValueDictionary[int, Tensor]):
 
 
 def note_alias(tensor: Tensor, alias: Tensor) -> None:
+    """By its local tensor: `Module.to` swaps parameters with their aliases, and refuses one with a weak reference."""
     if isinstance(tensor, nn.Parameter) and not torch.compiler.is_compiling():
         if _ALIASES not in vars(tensor):
             vars(tensor)[_ALIASES] = _Aliases()
-        vars(tensor)[_ALIASES][id(alias)] = alias
+        if (local := local_tensor(alias)) is not local_tensor(tensor):
+            vars(tensor)[_ALIASES][id(local)] = local
 
 
-def detach_aliases(tensor: Tensor) -> list[Tensor]:
-    """Returns them."""
-    if aliases := list(vars(tensor).pop(_ALIASES, {}).values()):
-        old = torch_compat.local_tensor(tensor).detach().clone()
+def detach_aliases(tensor: Tensor) -> None:
+    own = local_tensor(tensor)
+    if aliases := [alias for alias in vars(tensor).pop(_ALIASES, {}).values() if alias is not own]:
+        old = own.detach().clone()
         for alias in aliases:
-            if isinstance(alias, DTensor):
-                torch_compat.set_local_tensor(alias, old)
-            else:
-                alias.data = old
-    return aliases
+            alias.data, vars(alias)[_IS_DETACHED] = old, True
+
+
+def is_detached(alias: Tensor) -> bool:
+    return _IS_DETACHED in vars(local_tensor(alias))

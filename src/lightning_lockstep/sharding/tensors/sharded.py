@@ -23,7 +23,7 @@ from lightning_lockstep import torch_compat
 from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.control import Call
 from lightning_lockstep.replication.state import checksums
-from lightning_lockstep.sharding.tensors.aliases import detach_aliases, note_alias
+from lightning_lockstep.sharding.tensors.aliases import detach_aliases, is_detached, note_alias
 from lightning_lockstep.sharding.tensors.layout import gather_whole, has_empty_shard, like, own_part
 from lightning_lockstep.sharding.tensors.lists import call_by_kind
 from lightning_lockstep.sharding.tensors.operators import Kind, operator_of
@@ -60,7 +60,8 @@ def source_of(tensor: Tensor) -> ParameterService | None:
     """The parameter whose values the tensor has: itself, or one that it was detached or just copied from."""
     service, edits = vars(tensor).get(_SOURCE) or (lambda: service_of(tensor), None)
     found: ParameterService | None = service()
-    return found if found is not None and edits in (None, found.unit.model.context.job.edits) else None
+    is_current = found is not None and edits in (None, found.unit.model.context.job.edits)
+    return found if is_current and not is_detached(tensor) else None
 
 
 def _inherit_source(tensor: Tensor, origin: Tensor, is_copy: bool = False) -> None:
@@ -161,8 +162,7 @@ def _set_attribute(setter: Any, target: Tensor, value: Any) -> None:
     elif (value.shape, value.dtype) != (target.shape, target.dtype):
         raise RuntimeError("A sharded parameter cannot change its shape or dtype. Convert the model before set-up.")
     elif attribute == "data":
-        for alias in detach_aliases(target):
-            vars(alias).pop(_SOURCE, None)
+        detach_aliases(target)
         _call(Tensor.copy_, (target.detach(), value.detach()), {})
     elif _is_laid_out_like(target, value):
         target.grad = value
