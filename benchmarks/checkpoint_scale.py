@@ -3,8 +3,10 @@
 Linux only, as it reads the loopback interface's counter. Nothing else may use that interface meanwhile.
 """
 
+import gc
 import os
 import pickle
+import statistics
 import tempfile
 import time
 from pathlib import Path
@@ -79,7 +81,9 @@ def plan_for(ranks):
         "moments": [{"exp_avg": shard(shape), "exp_avg_sq": shard(shape)} for shape in LLAMA_8B],
     }
     group = FirstOfMany(ranks, make_offers(checkpoint, (), True, True)[0])
-    (first, _), (later, plan) = (timed(make_plan, checkpoint, (), group, True) for _ in range(2))
+    gc.freeze()  # or a collection that walks the imported modules lands in one plan or another
+    first, plan = timed(make_plan, checkpoint, (), group, True)
+    later = statistics.median(timed(make_plan, checkpoint, (), group, True)[0] for _ in range(5))
     room = 2**40
     spans = {number: (number, room // 2**12) for number in range(len(plan.entries))}
     written = [({f"__{rank}_0.distcp": (room, "")}, spans) for rank in range(ranks)]

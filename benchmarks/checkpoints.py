@@ -93,7 +93,8 @@ class Measure(L.Callback):
             strategy.wait_for_saves()  # and for the snapshot's memory, which a real run gets while it trains
         for _ in range(self.laps):
             for mode in ("save", "async") if is_ours else ("save",):
-                strategy._run.settings.async_save = mode == "async"  # one pair of processes, so that the two take turns
+                if is_ours:  # one pair of processes, so that the two take turns
+                    strategy._run.settings.async_save = mode == "async"
                 with measured(self.results, mode, strategy):
                     trainer.save_checkpoint(self.path)
         if is_ours:  # only a snapshot that is not there yet shows as a rise

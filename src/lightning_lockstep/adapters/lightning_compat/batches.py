@@ -50,7 +50,8 @@ class EvenBatches(Safeguard):
         self.set(self._epoch_loop, "_broadcast_sigterm_tensor", lambda: None)
         self.set(trainer._signal_connector, "_sigterm_notifier_fn", self._note_sigterm)
         self.set(trainer._signal_connector, "_slurm_sigusr_handler_fn", self._note_requeue)
-        self.wrap(trainer.fit_loop, "run", self._with_exit_status)
+        for loop in (trainer.fit_loop, trainer.validate_loop, trainer.test_loop):
+            self.wrap(loop, "run", self._with_exit_status)
 
     def news(self) -> News:
         """What this rank has to tell at the next sync point."""
@@ -129,10 +130,10 @@ class EvenBatches(Safeguard):
             launcher.kill(number)
         self._signals |= News.TERMINATE
 
-    def _with_exit_status(self, run: Callable[[], None]) -> None:
+    def _with_exit_status(self, run: Callable[[], Any]) -> Any:
         """Lightning's job fails unless rank 0 got the SIGTERM. After a clean exit, a forking parent waits for ever."""
         try:
-            run()
+            return run()
         except SystemExit as leaving:
             is_clean = News.TERMINATE in self._signals and self.trainer.strategy._start_method == "popen"
             if self.trainer.received_sigterm and self.trainer.is_global_zero and not is_clean:
