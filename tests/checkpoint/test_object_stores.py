@@ -128,6 +128,17 @@ def test_a_key_with_two_slashes_is_another_key(bucket):
     in_process(work)
 
 
+@pytest.mark.parametrize("form", FORMS)
+def test_a_whole_bucket_is_refused_as_a_path(s3, bucket, form):
+    def work():
+        for path in (bucket, f"{bucket}/"):
+            with pytest.raises((ValueError, CheckpointError), match=f"is a whole bucket.*{bucket}/a.ckpt"):
+                save(version(1), path, form)
+
+    run_ranks(2, work)
+    assert not s3.keys(bucket)
+
+
 def test_a_failure_after_the_commit_is_made_good_by_the_next_save(s3, bucket):
     def work():
         save(version(1), path := f"{bucket}/a", "sharded")

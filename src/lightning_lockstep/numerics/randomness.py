@@ -84,22 +84,27 @@ def _state_of(generator: Any) -> Any:
         version, words, gaussian = generator.getstate()
         return version, torch.tensor(words, device="cpu"), gaussian
     is_modern = isinstance(generator, np.random.Generator)
-    return _with_lists(generator.bit_generator.state if is_modern else generator.get_state(legacy=False))
+    return _without_arrays(generator.bit_generator.state if is_modern else generator.get_state(legacy=False))
 
 
 def _set_state(generator: Any, state: Any) -> None:
     if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
+        generator.bit_generator.state = convert(state, torch.Tensor, torch.Tensor.tolist)
     elif hasattr(generator, "setstate"):
         version, words, gaussian = state
         generator.setstate((version, tuple(words.tolist()), gaussian))
-    else:
+    elif isinstance(generator, torch.Generator):
         generator.set_state(state)
+    else:
+        generator.set_state(convert(state, torch.Tensor, torch.Tensor.tolist))
 
 
-def _with_lists(value: Any) -> Any:
+def _without_arrays(value: Any) -> Any:
+    """`weights_only` refuses NumPy's. A save walks lists item by item, so the twister's 624 words become a tensor."""
     if isinstance(value, dict):
-        return {key: _with_lists(item) for key, item in value.items()}
+        return {key: _without_arrays(item) for key, item in value.items()}
+    if isinstance(value, np.ndarray) and value.dtype == np.uint32:
+        return torch.from_numpy(value.astype(np.int64))
     return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
 
 

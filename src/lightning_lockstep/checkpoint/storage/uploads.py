@@ -47,6 +47,8 @@ class Save:
     def open(self, is_one_request: bool = False) -> None:
         """A save that `is_one_request` can leave nothing behind, unless it replaces a folder."""
         target, name, beside = self.target, self.target.basename, None
+        if "/" not in target.path:
+            raise ValueError(f"{target.name} is a whole bucket. Name a path in it, such as {(target / 'a.ckpt').name}.")
         with contextlib.suppress(PermissionError):  # a job may not be allowed to list
             beside = target.parent.listing()
         for found, size in beside or ():
