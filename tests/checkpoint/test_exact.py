@@ -374,6 +374,12 @@ def _fabric_resume(kind, form, loaders):
 
 
 @everywhere
-@pytest.mark.parametrize(("kind", "form", "loaders"), [("fsdp", "full", ["shuffled"]), ("ddp", "sharded", LOADERS)])
-def test_fabric(kind, form, loaders):
-    run_ranks(2, _fabric_resume, kind, form, loaders, init=False)
+@pytest.mark.parametrize(("kind", "form", "data"), [("fsdp", "full", "shuffled"), ("ddp", "sharded", "stateful")])
+def test_fabric(kind, form, data):
+    run_ranks(2, _fabric_resume, kind, form, [data], init=False)
+
+
+@everywhere
+@pytest.mark.parametrize("data", LOADERS)
+def test_fabric_with_each_loader(data):
+    run_ranks(2, _fabric_resume, "ddp", "sharded", [data], init=False)
