@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 from lightning_lockstep import torch_compat
 from lightning_lockstep.sharding.full_params import apply_to_whole
 from lightning_lockstep.sharding.plain import add_method
-from lightning_lockstep.sharding.tensors.sharded import source_of, whole_on_cpu
+from lightning_lockstep.sharding.tensors.gathering import source_of, whole_on_cpu
 
 
 def keep_working(module: nn.Module) -> None:

@@ -12,8 +12,8 @@ from lightning_lockstep import torch_compat
 from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.replication.state import broadcast_tensors
 from lightning_lockstep.sharding.setup.replacements import inherit
+from lightning_lockstep.sharding.tensors.gathering import service_of
 from lightning_lockstep.sharding.tensors.layout import gather_whole, own_part
-from lightning_lockstep.sharding.tensors.sharded import service_of
 from lightning_lockstep.sharding.unit import Unit, outside_inner_units, unit_of
 from lightning_lockstep.torch_compat import local_tensor
 

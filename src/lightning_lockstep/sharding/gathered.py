@@ -14,8 +14,8 @@ from torch import Tensor, nn
 
 from lightning_lockstep import torch_compat
 from lightning_lockstep.sharding.tensors.aliases import detach_aliases, note_alias
+from lightning_lockstep.sharding.tensors.gathering import ParameterService
 from lightning_lockstep.sharding.tensors.layout import own_part
-from lightning_lockstep.sharding.tensors.sharded import ParameterService
 from lightning_lockstep.torch_compat import local_tensor
 
 _DATA: Any = Tensor.data

@@ -16,8 +16,8 @@ from lightning_lockstep.optim.combined import CombinedOptimizer, parameters_of
 from lightning_lockstep.patches import Patches
 from lightning_lockstep.sharding.setup.replacements import replacement_of
 from lightning_lockstep.sharding.stall import StallCheck
+from lightning_lockstep.sharding.tensors.gathering import service_of, whole_on_cpu
 from lightning_lockstep.sharding.tensors.layout import like, own_part
-from lightning_lockstep.sharding.tensors.sharded import service_of, whole_on_cpu
 from lightning_lockstep.torch_compat import local_tensor
 
 # These treat every value on its own, so they need not know that they see a shard. A subclass may not.

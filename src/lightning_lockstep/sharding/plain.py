@@ -11,7 +11,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from lightning_lockstep import torch_compat
-from lightning_lockstep.sharding.tensors.sharded import whole_on_cpu
+from lightning_lockstep.sharding.tensors.gathering import whole_on_cpu
 from lightning_lockstep.sharding.unit import Unit
 
 _MISSING = object()

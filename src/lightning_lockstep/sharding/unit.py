@@ -38,7 +38,8 @@ from lightning_lockstep.replication.outputs import graph_tensors
 from lightning_lockstep.replication.usage import Usage
 from lightning_lockstep.sharding.gathered import Copies
 from lightning_lockstep.sharding.held_back import Placeholders
-from lightning_lockstep.sharding.tensors.sharded import ParameterService, mark_sharded
+from lightning_lockstep.sharding.tensors.gathering import ParameterService
+from lightning_lockstep.sharding.tensors.sharded import mark_sharded
 from lightning_lockstep.sharding.traffic import AllGather, Reducer, ReduceScatter, gather_group
 
 _ATTRIBUTE = "_lockstep_unit"

@@ -9,7 +9,6 @@ we know of it from the operator's schema, or else from the copy's write count. W
 """
 
 import warnings
-import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from types import MethodWrapperType
@@ -21,60 +20,26 @@ from torch.distributed.tensor import DTensor, Replicate
 
 from lightning_lockstep import torch_compat
 from lightning_lockstep.context import ParallelContext
-from lightning_lockstep.control import Call
 from lightning_lockstep.replication.state import checksums
-from lightning_lockstep.sharding.tensors.aliases import detach_aliases, is_detached, note_alias
+from lightning_lockstep.sharding.tensors.aliases import detach_aliases, note_alias
+from lightning_lockstep.sharding.tensors.gathering import (
+    ADVICE,
+    SOURCE,
+    inherit_source,
+    on_demand,
+    service_of,
+    source_of,
+    whole_on_cpu,
+)
 from lightning_lockstep.sharding.tensors.layout import gather_whole, has_empty_shard, like, own_part
 from lightning_lockstep.sharding.tensors.lists import call_by_kind
 from lightning_lockstep.sharding.tensors.operators import Kind, operator_of
 from lightning_lockstep.sharding.tensors.views import WholeView, call_on_gathered, convert
 from lightning_lockstep.torch_compat import local_tensor
 
-_SERVICE = "_lockstep_service"
-_SOURCE = "_lockstep_source"
 _WHOLE = "_lockstep_whole"
 _IS_GRADIENT = "_lockstep_is_gradient"
 _WHEN_CLEARED = "_lockstep_when_cleared"
-_ADVICE = "A sharded parameter was used outside its module's forward pass, which every rank must then do alike."
-
-
-class ParameterService:
-    """Lets a rank ask for a parameter that the others do not need. Its unit keeps it alive."""
-
-    def __init__(self, parameter: DTensor, name: str, unit: Any) -> None:
-        self.parameter, self.name, self.unit, self.number = parameter, name, unit, -1
-        self.copy: Tensor | None = None
-        vars(parameter)[_SERVICE] = weakref.ref(self)
-
-    def serve(self) -> None:
-        gather_whole(self.parameter)
-
-
-def service_of(tensor: Tensor) -> ParameterService | None:
-    """A copy of a parameter has its attributes, but no unit."""
-    service: ParameterService | None = vars(tensor)[_SERVICE]() if _SERVICE in vars(tensor) else None
-    return service if service is not None and service.parameter is tensor else None
-
-
-def source_of(tensor: Tensor) -> ParameterService | None:
-    """The parameter whose values the tensor has: itself, or one that it was detached or just copied from."""
-    service, edits = vars(tensor).get(_SOURCE) or (lambda: service_of(tensor), None)
-    found: ParameterService | None = service()
-    is_current = found is not None and edits in (None, found.unit.model.context.job.edits)
-    return found if is_current and not is_detached(tensor) else None
-
-
-def _inherit_source(tensor: Tensor, origin: Tensor, is_copy: bool = False) -> None:
-    if (service := source_of(origin)) is not None:
-        edits = service.unit.model.context.job.edits if is_copy else vars(origin).get(_SOURCE, (None, None))[1]
-        vars(tensor)[_SOURCE] = (weakref.ref(service), edits)
-
-
-def whole_on_cpu(tensor: DTensor) -> Tensor:
-    """A parameter stays one. For a model's own parameters, one rank may call this alone."""
-    with torch.inference_mode(False), torch.no_grad():
-        whole = _on_demand(tensor).to("cpu", copy=True)  # without the padding
-        return torch.nn.Parameter(whole, tensor.requires_grad) if isinstance(tensor, torch.nn.Parameter) else whole
 
 
 class ShardedTensor(DTensor):
@@ -100,12 +65,12 @@ class ShardedTensor(DTensor):
                 vars(value)[_IS_GRADIENT] = True
             elif attribute == "data":
                 note_alias(args[0], value)
-            return call_on_gathered(func, args, {}, _on_demand) if _is_differentiable(value) else mark_sharded(value)
+            return call_on_gathered(func, args, {}, on_demand) if _is_differentiable(value) else mark_sharded(value)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         copied = self.detach().clone().requires_grad_(self.requires_grad)
         vars(copied).update({name: value for name, value in vars(self).items() if not name.startswith("_lockstep")})
-        _inherit_source(copied, self, is_copy=True)
+        inherit_source(copied, self, is_copy=True)
         memo[id(self)] = copied
         return copied
 
@@ -158,7 +123,7 @@ def _set_attribute(setter: Any, target: Tensor, value: Any) -> None:
         _note_cleared([target.grad] if attribute == "grad" else [])
         setter(target, value)
     elif not isinstance(target, DTensor):
-        setter(target, _on_demand(value))
+        setter(target, on_demand(value))
     elif (value.shape, value.dtype) != (target.shape, target.dtype):
         raise RuntimeError("A sharded parameter cannot change its shape or dtype. Convert the model before set-up.")
     elif attribute == "data":
@@ -195,7 +160,7 @@ def _call(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any
         return func(args[0], convert(args[1], DTensor, _copy_of), *args[2:], **kwargs)
     if func is torch.autograd.backward:
         return func(*args, **_with_gathered_inputs(kwargs))
-    if func in (Tensor.untyped_storage, Tensor.data_ptr) and _SOURCE in vars(args[0]):
+    if func in (Tensor.untyped_storage, Tensor.data_ptr) and SOURCE in vars(args[0]):
         return _memory_of_state(func, args[0])
     operator = operator_of(func)
     kind, first = operator.kind, args[0] if args else None
@@ -212,7 +177,7 @@ def _call(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any
         ParallelContext.latest.job.before_edit()
         _note_cleared(targets if func in torch_compat.ZEROING else [])
     if kind is Kind.LISTS:
-        return convert(_each_completed(call_by_kind(func, args, kwargs, written, _on_demand)), DTensor, mark_sharded)
+        return convert(_each_completed(call_by_kind(func, args, kwargs, written, on_demand)), DTensor, mark_sharded)
     if targets:
         if kind is Kind.POINTWISE and len(written) == 1 and _shard_will_do(targets[0], args, kwargs):
             return _edit_shard(targets[0], func, args, kwargs)
@@ -221,7 +186,7 @@ def _call(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any
         return func(first, *convert(args[1:], DTensor, local_tensor), **kwargs)
     if not written and (result := _without_gathering(kind, func, args, kwargs)) is not NotImplemented:
         return result
-    return call_on_gathered(func, args, kwargs, _on_demand)
+    return call_on_gathered(func, args, kwargs, on_demand)
 
 
 def _memory_of_state(func: Callable[[Tensor], Any], tensor: DTensor) -> Any:
@@ -233,7 +198,7 @@ def _memory_of_state(func: Callable[[Tensor], Any], tensor: DTensor) -> Any:
         return func(tensor)
     edits = ParallelContext.current().job.edits
     if vars(tensor).get(_WHOLE, (None, None))[1] != edits:
-        vars(tensor)[_WHOLE] = _on_demand(tensor).to(tensor.device, copy=True), edits
+        vars(tensor)[_WHOLE] = on_demand(tensor).to(tensor.device, copy=True), edits
     return func(vars(tensor)[_WHOLE][0])
 
 
@@ -253,10 +218,10 @@ def _without_gathering(kind: Kind, func: Callable[..., Any], args: tuple[Any, ..
     if kind is Kind.CONVERSION:
         result = func(*args, **kwargs)
         if func is Tensor.detach:
-            _inherit_source(result, first)
+            inherit_source(result, first)
             note_alias(first, result)
         elif func is Tensor.cpu and result is not first:
-            _inherit_source(result, first, is_copy=True)
+            inherit_source(result, first, is_copy=True)
         return NotImplemented if _is_differentiable(result) else convert(result, DTensor, _completed)
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in sharded):
         return NotImplemented
@@ -279,9 +244,9 @@ def _without_gathering(kind: Kind, func: Callable[..., Any], args: tuple[Any, ..
 def _completed(result: DTensor) -> Tensor:
     """A sum or norm over shards is the whole tensor's, at once. A single number is an ordinary tensor."""
     if result.ndim == 0:
-        return _on_demand(result)
+        return on_demand(result)
     if _is_partial(result):
-        whole, mesh = _on_demand(result).to(result.device), result.device_mesh
+        whole, mesh = on_demand(result).to(result.device), result.device_mesh
         result = torch_compat.wrap_local(whole, mesh, [Replicate()] * mesh.ndim, whole.shape, whole.stride())
     marked: Tensor = mark_sharded(result)
     return marked
@@ -297,7 +262,7 @@ def _each_completed(results: tuple[Tensor, ...] | None) -> tuple[Tensor, ...] | 
     for alike in by_kind.values():
         stacked = torch.stack(list(map(local_tensor, alike)))
         partial = torch_compat.wrap_local(stacked, alike[0].device_mesh, alike[0].placements, stacked.shape, (1,))
-        wholes.update(zip(map(id, alike), _on_demand(partial).to(stacked.device), strict=True))
+        wholes.update(zip(map(id, alike), on_demand(partial).to(stacked.device), strict=True))
     return results and tuple(wholes.get(id(result), result) for result in results)
 
 
@@ -320,45 +285,10 @@ def _local_operand(target: DTensor, operand: Tensor) -> Tensor:
     """The values of `operand` that meet this rank's part of `target`."""
     if _is_laid_out_like(target, operand):
         return local_tensor(operand).detach()
-    whole = (_on_demand(operand) if isinstance(operand, DTensor) else operand).detach()
+    whole = (on_demand(operand) if isinstance(operand, DTensor) else operand).detach()
     if whole.ndim == 0 and whole.is_cpu:
         return whole
     return (own_part(target, whole.expand(target.shape)) if whole.ndim else whole).to(target.device)
-
-
-def _on_demand(tensor: DTensor) -> Tensor:
-    service = source_of(tensor)
-    context = ParallelContext.current()
-    call = f"gathering {service.name if service else f'a sharded tensor of shape {tuple(tensor.shape)}'}"
-    if torch.is_grad_enabled() and tensor.requires_grad:
-        context.job.has_outside_gradients = True
-        context.control.announce(call, _ADVICE)
-        whole: Tensor = _Gather.apply(tensor, call)
-        return whole
-    if service is not None and not torch_compat.in_backward():
-        context.control.announce(Call(call, service.number, alone=True))
-    elif not all(placement.is_replicate() for placement in tensor.placements):
-        context.control.announce(call, _ADVICE)
-    return gather_whole(tensor)
-
-
-class _Gather(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: DTensor, call: str) -> Tensor:
-        ctx.tensor, ctx.call = tensor, call
-        return gather_whole(tensor).detach()
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        mean = gradient.clone(memory_format=torch.contiguous_format)
-        context = ParallelContext.current()
-        context.control.announce(f"the backward pass of {ctx.call}", _ADVICE)
-        context.data_group(mean.device).all_reduce(mean, "mean")
-        if (service := service_of(ctx.tensor)) is not None:
-            service.unit.fsdp.wait_for_reduction()  # the result is added to the same gradient
-            service.unit.model.usage.keep_zeros(service.name)
-        return like(ctx.tensor, own_part(ctx.tensor, mean).to(ctx.tensor.device, copy=True)), None
 
 
 def _shard_will_do(target: DTensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -384,7 +314,7 @@ def _edit_shard(target: DTensor, func: Callable[..., Any], args: tuple[Any, ...]
 def _edit_whole(targets: list[DTensor], func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Rank 0's result counts, as the operation may draw random numbers."""
     context, wholes = ParallelContext.current(), dict[int, Tensor]()
-    context.control.announce(f"{func.__name__} on a sharded tensor of shape {tuple(targets[0].shape)}", _ADVICE)
+    context.control.announce(f"{func.__name__} on a sharded tensor of shape {tuple(targets[0].shape)}", ADVICE)
 
     def gathered(tensor: DTensor) -> Tensor:
         if id(tensor) not in wholes:
