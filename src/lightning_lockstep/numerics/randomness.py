@@ -89,14 +89,12 @@ def _state_of(generator: Any) -> Any:
 
 def _set_state(generator: Any, state: Any) -> None:
     if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = convert(state, torch.Tensor, torch.Tensor.tolist)
+        generator.bit_generator.state = state
     elif hasattr(generator, "setstate"):
         version, words, gaussian = state
         generator.setstate((version, tuple(words.tolist()), gaussian))
-    elif isinstance(generator, torch.Generator):
-        generator.set_state(state)
     else:
-        generator.set_state(convert(state, torch.Tensor, torch.Tensor.tolist))
+        generator.set_state(state)
 
 
 def _without_arrays(value: Any) -> Any:
