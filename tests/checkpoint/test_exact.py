@@ -154,6 +154,26 @@ def test_dropout_and_shuffling_go_on_where_they_were(kind, form):
     run_ranks(2, _resume_from, kind, form, {"shuffled": ["batch 5"]}, init=False)
 
 
+class NotesRestarting(L.Callback):
+    def __init__(self):
+        self.seen = []
+
+    def on_train_start(self, trainer, *arguments):
+        self.seen.append(trainer.fit_loop.restarting)
+
+    on_train_batch_start = on_train_start
+
+
+@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+def test_hooks_see_a_restart_until_the_interrupted_epoch_is_over(kind):
+    def work():
+        _fit(kind, "shuffled", 0, max_epochs=1, callbacks=SaveEverywhere("saved"))
+        _fit(kind, "shuffled", 0, "saved/batch 1", max_epochs=2, callbacks=(notes := NotesRestarting()))
+        return notes.seen
+
+    assert run_ranks(2, work, init=False) == [[True] + [True] * (BATCHES - 1) + [False] * BATCHES] * 2
+
+
 def _stop_and_go_on():
     """`max_steps` ends the epoch early, with all its hooks. Each leg resumes from the one before."""
     for data in ("shuffled", "stateful"):
@@ -365,21 +385,19 @@ def _fabric_run(fabric, data, seed, path=None):
     return weights(task)
 
 
-def _fabric_resume(kind, form, loaders):
+def _fabric_resume(kind, form, data):
     fabric = make_fabric(kind, {"state_dict_type": form})
-    for data in loaders:
-        expected = _fabric_run(fabric, data, 0)
-        for moment in ("batch 1", "batch 6", "batch 8", "epoch end 8"):
-            assert_identical(_fabric_run(fabric, data, 50, moment), expected, (data, moment))
-
-
-@everywhere
-@pytest.mark.parametrize(("kind", "form", "data"), [("fsdp", "full", "shuffled"), ("ddp", "sharded", "stateful")])
-def test_fabric(kind, form, data):
-    run_ranks(2, _fabric_resume, kind, form, [data], init=False)
+    expected = _fabric_run(fabric, data, 0)
+    for moment in ("batch 1", "batch 6", "batch 8", "epoch end 8"):
+        assert_identical(_fabric_run(fabric, data, 50, moment), expected, (data, moment))
 
 
 @everywhere
 @pytest.mark.parametrize("data", LOADERS)
-def test_fabric_with_each_loader(data):
-    run_ranks(2, _fabric_resume, "ddp", "sharded", [data], init=False)
+def test_fabric_under_ddp(data):
+    run_ranks(2, _fabric_resume, "ddp", "sharded", data, init=False)
+
+
+@everywhere
+def test_fabric_under_fsdp():
+    run_ranks(2, _fabric_resume, "fsdp", "full", "shuffled", init=False)
