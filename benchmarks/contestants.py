@@ -24,11 +24,12 @@ class _TakeTurns(L.Callback):
     def __init__(self, worker):
         self.worker = worker
 
-    def on_train_batch_start(self, trainer, *_):
+    def on_train_start(self, trainer, module):
         self.worker.before_step(getattr(trainer.strategy, "comm_stats", None))
 
     def on_train_batch_end(self, trainer, module, outputs, *_):
         self.worker.loss = outputs["loss"]
+        self.worker.before_step(getattr(trainer.strategy, "comm_stats", None))
 
 
 def _fit(worker, model=None, **placement):
@@ -170,9 +171,14 @@ METHODS = {
     "ddp": _ddp,
     "ddp-unguarded": partial(_ddp, guarded=False),
     "ddp-fp16": partial(_ddp, compression="fp16"),
+    "ddp-int8": partial(_ddp, compression="int8"),
+    "ddp-compiled": partial(_ddp, compile_units=True),
     "ddp-powersgd": partial(_powersgd, train=_ddp),
     "full-shard": _fsdp,
     "full-shard-unguarded": partial(_fsdp, guarded=False),
+    "full-shard-node": partial(_fsdp, reshard_after_forward="node"),
+    "full-shard-int8": partial(_fsdp, compression="int8", weight_compression="int8"),
+    "full-shard-compiled": partial(_fsdp, compile_units=True),
     "shard-grad-op": partial(_fsdp, sharding_strategy="SHARD_GRAD_OP"),
     "hybrid-powersgd": partial(_powersgd, train=_fsdp, sharding_strategy="HYBRID_SHARD"),
     "lightning-ddp": _lightning_ddp,

@@ -70,6 +70,11 @@ def bytes_ratio(name, peer, limit=None):
     return Figure(f"{name} / {peer}, bytes on the link", (name, peer), ratio, limit)
 
 
+def loss_gap(name, peer, limit):
+    gap = lap_by_lap(lambda a, b: abs(a.loss - b.loss))
+    return Figure(f"{name} - {peer}, loss", (name, peer), gap, limit)
+
+
 def counting_error(name, limit):
     error = lap_by_lap(lambda turn: abs(turn.counted_bytes / turn.link_bytes - 1))
     return Figure(f"{name}, error of comm_stats against the interface", (name,), error, limit)

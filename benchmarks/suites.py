@@ -9,6 +9,7 @@ from benchmarks.figures import (
     extra_milliseconds,
     growth,
     host_ratio,
+    loss_gap,
     memory_over_estimate,
     memory_over_share,
     outlives,
@@ -76,7 +77,8 @@ def _tenfold(method):
 
 
 _UNGUARDED = ("ddp-unguarded", "full-shard-unguarded")
-_COMPRESSED = ("ddp-fp16", "ddp-powersgd", "hybrid-powersgd")
+_COMPRESSED = ("ddp-fp16", "ddp-int8", "ddp-powersgd", "full-shard-int8", "hybrid-powersgd")
+_COMPILED = ("ddp-compiled", "full-shard-compiled")
 _OPTIONAL_PEERS = ("fsdp1", "zero-2", "zero-3")
 # Less than weights, gradients and moments, which every DDP rank holds whole.
 _MEMORY_CAP = int(0.95 * WIDE.state_bytes())
@@ -90,9 +92,9 @@ SUITES = {
             step_ratio("ddp", "floor", 1.08),
             step_ratio("full-shard", "floor", 1.15),
             step_ratio("shard-grad-op", "floor", 1.05),
-            step_ratio("ddp", "lightning-ddp", 0.95),
+            step_ratio("ddp", "lightning-ddp", 0.90),
             step_ratio("ddp", "lightning-ddp-views"),
-            step_ratio("full-shard", "lightning-fsdp2", 0.60),
+            step_ratio("full-shard", "lightning-fsdp2", 0.58),
             step_ratio("shard-grad-op", "lightning-fsdp2-no-reshard", 0.72),
             step_ratio("full-shard", "fsdp1"),
             step_ratio("shard-grad-op", "zero-2"),
@@ -111,8 +113,8 @@ SUITES = {
         "32 blocks of width 16 on torch's own collectives: the host's work, which a fast GPU would wait for",
         enter(*OURS, *_UNGUARDED, "lightning-ddp", "lightning-fsdp2", work=HOST_BOUND, native=True),
         [
-            step_ratio("full-shard", "lightning-fsdp2", 0.95),
-            step_ratio("ddp", "lightning-ddp", 1.02),
+            step_ratio("full-shard", "lightning-fsdp2", 0.85),
+            step_ratio("ddp", "lightning-ddp", 1.00),
             host_ratio("full-shard", "lightning-fsdp2"),
             host_ratio("ddp", "lightning-ddp"),
             *(step_ratio(method, f"{method}-unguarded") for method in OURS),
@@ -142,18 +144,42 @@ SUITES = {
         "The reference work on two hosts of one rank, 1 Gbit/s apart",
         enter("floor")
         | enter("ddp-powersgd", hosts=2)
-        | enter(*OURS, "ddp-fp16", "hybrid-powersgd", "lightning-ddp", "lightning-fsdp2", hosts=2, laps=9),
+        | enter(*OURS, "ddp-fp16", "ddp-int8", "full-shard-int8", "hybrid-powersgd", hosts=2, laps=9)
+        | enter("lightning-ddp", "lightning-fsdp2", hosts=2, laps=9),
         [
             bytes_ratio("ddp-fp16", "lightning-ddp", 0.51),
             bytes_ratio("ddp-powersgd", "lightning-ddp", 0.02),
             bytes_ratio("hybrid-powersgd", "lightning-ddp", 0.02),
             bytes_ratio("full-shard", "lightning-fsdp2", 0.77),
-            step_ratio("ddp-powersgd", "floor", 1.3),
-            step_over_link_time("full-shard", 1.2),
+            bytes_ratio("ddp-int8", "ddp", 0.27),
+            bytes_ratio("full-shard-int8", "full-shard", 0.27),
+            step_ratio("ddp-powersgd", "floor", 1.25),
+            step_ratio("full-shard", "lightning-fsdp2", 0.50),
+            step_ratio("ddp-int8", "ddp"),
+            step_ratio("full-shard-int8", "full-shard", 0.60),
+            step_over_link_time("full-shard", 1.15),
             step_over_link_time("lightning-fsdp2"),
             *(counting_error(name, 0.05) for name in (*OURS, *_COMPRESSED)),
         ],
         laps=21,
+    ),
+    "link-nodes": Suite(
+        "The reference work on two hosts of two ranks, 1 Gbit/s apart",
+        enter("full-shard", "full-shard-node", "full-shard-int8", ranks=4, hosts=2),
+        [
+            bytes_ratio("full-shard-node", "full-shard", 0.70),
+            loss_gap("full-shard-node", "full-shard", 0),
+            step_ratio("full-shard-node", "full-shard"),
+            bytes_ratio("full-shard-int8", "full-shard", 0.27),
+        ],
+        laps=5,
+    ),
+    "compiled": Suite(
+        "compile_units=True against eager: the host-bound work, and the reference work",
+        enter(*OURS, *_COMPILED, tag="@host-bound", work=HOST_BOUND, native=True) | enter(*OURS, *_COMPILED, laps=15),
+        [step_ratio(f"{method}-compiled{tag}", method + tag) for tag in ("@host-bound", "") for method in OURS],
+        laps=60,
+        warm_up=6,
     ),
     "safeguards-reference": Suite(
         "Default safeguards against none, on the reference work",

@@ -31,6 +31,9 @@ class Mesh:
     shards: DeviceMesh
     replicas: dist.ProcessGroup | None
     whole: DeviceMesh
+    # Whether units are resharded after their forward pass, and among whom: see Note [Secondary shards].
+    reshards: bool = True
+    secondary: dist.ProcessGroup | None = None
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -57,6 +60,10 @@ class Job:
     backward_traffic: "weakref.WeakSet[object]" = field(default_factory=weakref.WeakSet)
     # Counts the edits of shards, after which gathered copies are stale.
     edits: int = 0
+    # Those of them that may have changed weights, and that every rank is sure to have counted.
+    shared_edits: int = 0
+    # Whether user code has been handed a plain shard, which it may edit unseen.
+    has_lent_shards: bool = False
     # The units whose shards a stream may still be reading, for a gather that was begun ahead.
     being_gathered: "weakref.WeakSet[torch_compat.FsdpUnit]" = field(default_factory=weakref.WeakSet)
     # Whether a shard was ever differentiated outside its unit. Such gradients reach `.grad` at any time.
@@ -77,12 +84,13 @@ class Job:
         finally:
             self.shares = before
 
-    def note_edit(self) -> None:
+    def note_edit(self, is_shared: bool = True) -> None:
         self.edits += 1
+        self.shared_edits += is_shared
         self.control.note_edit()
 
-    def before_edit(self) -> None:
-        self.note_edit()
+    def before_edit(self, is_shared: bool = True) -> None:
+        self.note_edit(is_shared)
         while self.being_gathered:
             self.being_gathered.pop().wait_for_gather()
 
@@ -99,6 +107,7 @@ class ParallelContext:
     safeguards: Safeguards = field(default_factory=Safeguards)
     mesh: Mesh | None = None
     data_ranks: dist.ProcessGroup | None = None
+    ranks_per_node: int | None = None  # None stands for one node
 
     # For code that is handed nothing but a module or a tensor: public functions, and torch's calls on a shard.
     latest: ClassVar["ParallelContext | None"] = None
@@ -111,6 +120,7 @@ class ParallelContext:
         timeout: timedelta | None = None,
         shared_memory: bool = True,
         stats: CommStats | None = None,
+        ranks_per_node: int | None = None,
     ) -> "ParallelContext":
         """Connect all ranks anew. Every rank calls it."""
         torch_compat.check_contract()
@@ -121,7 +131,9 @@ class ParallelContext:
         elif cls.latest is not None:
             cls.latest.control.stop_watchdog()
             cls.latest.world.close()
-        cls.latest = cls(last.job if last else Job(Control(connect())), device, safeguards)
+        cls.latest = cls(
+            last.job if last else Job(Control(connect())), device, safeguards, ranks_per_node=ranks_per_node
+        )
         return cls.latest
 
     @classmethod
@@ -152,6 +164,26 @@ class ParallelContext:
 
     def data_group(self, device: torch.device | None = None) -> Group:
         return self.group(device, self.data_ranks)
+
+    def subgroup(self, rows: torch.Tensor, purpose: str = "") -> dist.ProcessGroup:
+        """The row of ranks that this one is in. Every rank calls it.
+
+        Each `purpose` has groups of its own, so that its traffic need not take turns with another's.
+        """
+        world, made = self.world, self.job.subgroups
+        if len(rows) == 1:
+            return world.process_group
+        key = (str(rows.tolist()), purpose, world.timeout)
+        if key not in made:
+            made[key], _ = dist.new_subgroups_by_enumeration(rows.tolist(), timeout=world.timeout)
+        return made[key]
+
+    def own_node(self, purpose: str) -> dist.ProcessGroup | None:
+        """None unless there are several nodes, of several ranks each. Every rank calls it."""
+        size, per_node = self.world.size, self.ranks_per_node or 1
+        if size % per_node or not 1 < per_node < size:
+            return None
+        return self.subgroup(torch.arange(size, device="cpu").view(-1, per_node), purpose)
 
     def gather_by_data(self, name: str, value: Any) -> list[Any]:
         """A sync point that returns one value for each share of the data."""

@@ -42,6 +42,7 @@ from lightning_lockstep.checkpoint.state.modules import load_module_state, modul
 from lightning_lockstep.comm import CommStats
 from lightning_lockstep.comm.backend import choose_backend
 from lightning_lockstep.sharding.clipping import clip_grad_norm_, clip_grad_value_
+from lightning_lockstep.sharding.compilation import compile_blocks
 from lightning_lockstep.sharding.model import ShardedModel, sharded_models
 from lightning_lockstep.sharding.optimizers import adopt_optimizer
 
@@ -225,6 +226,7 @@ class FabricDDP(FabricStrategy):
         "start_method",
     )
     __getstate__ = replicated.picklable_state
+    _compile_units: bool | dict[str, Any]
 
     def wrap_module(self, module: nn.Module) -> nn.Module:
         """Replicate a module, and return what is to be called in its place. Override it to do more."""
@@ -233,6 +235,10 @@ class FabricDDP(FabricStrategy):
         replicated.register_torch_hook(wrapper, replicated.torch_hook_of(self), self._run.context)
         return wrapper
 
+    def setup_module(self, module: nn.Module) -> Any:
+        compile_blocks(module, self._compile_units)
+        return super().setup_module(module)
+
     def __init_subclass__(cls, **kwargs: Any) -> None:
         """A subclass's `setup_module` may build torch's wrapper itself, and Fabric calls nothing of ours after it."""
         super().__init_subclass__(**kwargs)
@@ -240,11 +246,12 @@ class FabricDDP(FabricStrategy):
 
             @functools.wraps(own)
             def setup_module(self: FabricDDP, module: nn.Module) -> Any:
+                compile_blocks(module, self._compile_units)
                 model = own(self, module)
                 replicated.compress_in_own_wrappers(model, self._run, self.precision)
                 return model
 
-            cls.setup_module = setup_module  # type: ignore[assignment, method-assign]
+            cls.setup_module = setup_module  # type: ignore[method-assign]
 
     def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
         with sharing_muons_work(self._live_parts(), optimizer):

@@ -22,7 +22,7 @@ from lightning_lockstep.replication.state import compare_models
 from lightning_lockstep.replication.torch_hooks import TorchHook, picklable
 from lightning_lockstep.replication.wrapper import HOOK_WITH_COMPRESSION, ReplicatedModule
 from lightning_lockstep.sharding.model import sharded_modules
-from lightning_lockstep.sharding.setup.options import refuse_unknown
+from lightning_lockstep.sharding.setup.options import checked_compile_units, refuse_unknown
 from lightning_lockstep.torch_compat import has_comm_hook
 
 _HOOK_ARGUMENTS = ("ddp_comm_state", "ddp_comm_hook", "ddp_comm_wrapper", "model_averaging_period")
@@ -52,6 +52,7 @@ def init_ddp(
     gradient_as_bucket_view: bool | None = None,
     broadcast_buffers: bool | None = None,
     bucket_cap_mb: float | None = None,
+    compile_units: bool | dict[str, Any] = False,
     compression: str | Compressor | None = None,
     shared_memory: bool = True,
     state_dict_type: Literal["full", "sharded"] = "full",
@@ -64,6 +65,7 @@ def init_ddp(
     arguments = {name: value for name, value in locals().items() if name not in ("self", "wrapper_options")}
     refuse_unknown(wrapper_options.keys(), {*WRAPPER_OPTIONS, *arguments})
     hook = {name: arguments.pop(name) for name in _HOOK_ARGUMENTS}
+    self._compile_units = checked_compile_units(arguments.pop("compile_units"))
     self._assemble(*take_common_arguments(arguments, self.namespace))
     vars(self).update({f"_{name}": value for name, value in hook.items()})  # where Lightning's subclasses look
     torch_hook_of(self).warn_of_unused()
@@ -117,6 +119,7 @@ def compress_in_own_wrappers(model: nn.Module, run: Run, precision: Any) -> None
         if has_comm_hook(wrapper):
             raise ValueError(HOOK_WITH_COMPRESSION)
         named, averager = dict(wrapper.module.named_parameters()), run.averager_for(wrapper.module, precision)
+        averager.attach(run.context)
         wrapper.register_comm_hook(Buckets(named, wrapper.process_group, averager, run.context), Buckets.average_alone)
 
 

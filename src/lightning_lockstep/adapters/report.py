@@ -12,7 +12,7 @@ import torch
 from lightning_lockstep.comm import CommStats
 from lightning_lockstep.context import ParallelContext
 
-_MOVING = ("all_reduce", "all_gather", "reduce_scatter", "broadcast")
+_MOVING = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast")
 _WORTH_ADVICE = 0.2
 
 

@@ -94,7 +94,9 @@ class Run:
             if store_outlives_ranks():
                 patches.wrap(dist, "init_process_group", _init_with_fresh_store)
             make_process_group()
-            context = ParallelContext.start(device, safeguards, timeout, settings.shared_memory, strategy.comm_stats)
+            context = ParallelContext.start(
+                device, safeguards, timeout, settings.shared_memory, strategy.comm_stats, strategy.num_processes
+            )
         self.started, context.job.is_running = context, True
         context.group()
         context.control.start_watchdog(
@@ -171,9 +173,14 @@ class Run:
                 stacklevel=2,
             )
 
-    def averager_for(self, module: nn.Module, precision: Any) -> Averager:
-        """Each module has a compressor of its own, for as long as it trains under this strategy."""
-        if module not in averagers or averagers[module].template is not self.settings.compression:
+    def averager_for(self, module: nn.Module, precision: Any, own: Averager | None = None) -> Averager:
+        """Each module has a compressor of its own, for as long as it trains under this strategy.
+
+        `own` is one that the module was given before. It serves unless the strategy compresses.
+        """
+        if own is not None and self.settings.compression is None:
+            averagers[module] = own
+        elif module not in averagers or averagers[module].template is not self.settings.compression:
             averagers[module] = Averager(self.settings.compression)
         averager, scaler, device = averagers[module], getattr(precision, "scaler", None), self.context.device
         averager.loss_scale = lambda: scaler and scaler.scale(torch.ones((), device=device))

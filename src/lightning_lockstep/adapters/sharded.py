@@ -20,17 +20,19 @@ from lightning_lockstep.context import Mesh, ParallelContext
 from lightning_lockstep.control import Safeguards
 from lightning_lockstep.sharding.model import sharded_modules
 from lightning_lockstep.sharding.setup.build import shard_with
-from lightning_lockstep.sharding.setup.mesh import choose_device, mesh_shape, with_mesh
-from lightning_lockstep.sharding.setup.options import ShardingOptions
+from lightning_lockstep.sharding.setup.mesh import choose_device, mesh_shape, size_after_forward, with_mesh
+from lightning_lockstep.sharding.setup.options import ShardingOptions, check_can_scatter
 from lightning_lockstep.sharding.setup.precision import AUTOCAST_DTYPES, Precision
 
 _ATTRIBUTES = ("sharding_strategy", "mixed_precision", "cpu_offload")
+_OF_THE_MODEL = {"sharding_strategy", "device_mesh", "process_group", "reshard_after_forward", "compression"}
 # These are applied when the whole model is set up.
 _OF_THE_ROOT: dict[str, Any] = {
     "auto_wrap_policy": (),
     "activation_checkpointing_policy": None,
     "ignored_modules": None,
     "ignored_states": None,
+    "compile_units": False,
 }
 
 
@@ -61,7 +63,10 @@ def init_fsdp(
     keep_gradients_sharded: bool = False,
     forward_prefetch: bool | None = None,
     backward_prefetch: Any = "BACKWARD_PRE",
+    reshard_after_forward: bool | int | str | None = None,
+    compile_units: bool | dict[str, Any] = False,
     compression: str | Compressor | None = None,
+    weight_compression: str | None = None,
     shared_memory: bool = True,
     async_save: bool = False,
     safeguards: Safeguards | None = None,
@@ -84,7 +89,7 @@ def init_fsdp(
     self.kwargs = {"use_orig_params": True} | {name: value for name, value in others.items() if name not in _ATTRIBUTES}
     self._sharding = Sharding(self)
     if options.mode.name in ("FULL_SHARD", "SHARD_GRAD_OP"):
-        self._sharding.check_compression(options.mode.name)
+        check_can_scatter(self._run.settings.compression, options.mode.name)
 
 
 def _set_state_dict_type(strategy: Any, value: str) -> None:
@@ -121,10 +126,11 @@ class Sharding:
             raise ValueError(f"FSDPPrecision serves FSDP1 only. Pass precision={precision.precision!r} in its place.")
         replicas, shards = mesh_shape(options, self._strategy.num_nodes * ranks_per_node, ranks_per_node)
         if replicas == 1 and shards > 1:
-            self.check_compression(f"{options.mode.name} with one replica")
+            check_can_scatter(self._run.settings.compression, f"{options.mode.name} with one replica")
+        size_after_forward(options, torch.arange(replicas * shards, device="cpu").view(-1, shards), ranks_per_node)
 
     def add_mesh(self) -> Mesh:
-        self._run.started = with_mesh(self._run.context, self.options, self._strategy.num_processes)
+        self._run.started = with_mesh(self._run.context, self.options)
         assert self._run.started.mesh is not None
         return self._run.started.mesh
 
@@ -142,7 +148,7 @@ class Sharding:
                 "compression cannot reach the replicas of a module that fully_shard has put on a 2-D mesh. Give "
                 "fully_shard the mesh's last dimension only, or leave the sharding to this strategy."
             )
-        model.reducer.averager = self._run.averager_for(module, self._precision)
+        model.use(self._run.averager_for(module, self._precision, model.own_averager))
         return module
 
     @contextlib.contextmanager
@@ -150,7 +156,7 @@ class Sharding:
         """Inside, FSDP1's `wrap(module)` shards the module at once, as one unit."""
 
         def wrap(module: nn.Module, **overrides: Any) -> nn.Module:
-            if refused := overrides.keys() & {"sharding_strategy", "device_mesh", "process_group"}:
+            if refused := overrides.keys() & _OF_THE_MODEL:
                 raise ValueError(f"wrap() cannot give one module its own {min(refused)}. Pass it to the strategy.")
             if module in sharded_modules(module):
                 return module
@@ -169,13 +175,6 @@ class Sharding:
         devices, backend = {parameter.device for parameter in module.parameters()}, str(torch.distributed.get_backend())
         if choose_device(device if wanted is None else wanted, devices, backend, rank) != device:
             raise ValueError(f"device_id={wanted!r}, but rank {rank} runs on {device}. Leave device_id out.")
-
-    def check_compression(self, layout: str) -> None:
-        if (compressor := self._run.settings.compression) is not None and not compressor.scatters:
-            raise ValueError(
-                f"{type(compressor).__name__} compresses what replicas exchange, and {layout} has no such "
-                "traffic. Use sharding_strategy='HYBRID_SHARD' with several replicas, DDP, or compression='bf16'."
-            )
 
 
 def refuse_fsdp1(model: nn.Module) -> None:

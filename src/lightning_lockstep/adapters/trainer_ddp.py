@@ -12,6 +12,8 @@ from lightning_lockstep.adapters.modules import sharing_muons_work
 from lightning_lockstep.adapters.trainer import TrainerStrategy
 from lightning_lockstep.replication.batchnorm import disable_cpu_sync_batchnorm
 from lightning_lockstep.replication.wrapper import ReplicatedModule
+from lightning_lockstep.sharding.compilation import compile_blocks
+from lightning_lockstep.sharding.plain import make_plain
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
 class TrainerDDP(TrainerStrategy):
     __init__ = replicated.init_ddp
     __getstate__ = replicated.picklable_state
+    _compile_units: bool | dict[str, Any]
 
     def wrap_module(self, module: nn.Module) -> nn.Module:
         """Replicate a module, and return what is to be called in its place. Override it to do more."""
@@ -44,6 +47,8 @@ class TrainerDDP(TrainerStrategy):
         if trainer.state.fn != "fit" and self.model is not None:
             replicated.check_replicable(self.model, self._run.context, self._ddp_kwargs)
         super().setup(trainer)
+        for block in compile_blocks(self._module, self._compile_units):
+            self._run.patches.callback(make_plain, block)
         if trainer.state.fn == "fit" and self.model is not None:  # an own `configure_ddp` may have left these out
             if not lightning_setup.overrides(self, TrainerDDP, "_register_ddp_hooks"):
                 self._register_ddp_hooks()

@@ -4,9 +4,10 @@ import copy
 
 from lightning_lockstep.compression.casts import DTYPES, Cast
 from lightning_lockstep.compression.compressor import Compressor
+from lightning_lockstep.compression.int8 import Int8
 from lightning_lockstep.compression.powersgd import PowerSGD
 
-_CHOICES = "'fp16', 'bf16', 'powersgd', an instance of a Compressor such as PowerSGD(rank=4), or None"
+_CHOICES = "'fp16', 'bf16', 'int8', 'powersgd', an instance of a Compressor such as PowerSGD(rank=4), or None"
 
 
 def make_compressor(spec: str | Compressor | None) -> Compressor | None:
@@ -19,6 +20,8 @@ def make_compressor(spec: str | Compressor | None) -> Compressor | None:
         return Cast(DTYPES[name])
     if name == "none":
         return None
+    if name == "int8":
+        return Int8()
     if name == "powersgd":
         return PowerSGD()
     raise ValueError(f"There is no compression={spec!r}. Choose {_CHOICES}.")

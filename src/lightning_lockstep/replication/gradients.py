@@ -1,7 +1,7 @@
 """Averaging the gradients of whole parameters, for DDP and for what a sharded model keeps whole."""
 
 import contextlib
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from types import MappingProxyType
 
 import torch
@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from lightning_lockstep.comm import Group
 from lightning_lockstep.compression import Compressor, make_compressor
 from lightning_lockstep.compression.casts import Cast
+from lightning_lockstep.compression.int8 import Int8, Scattered
+from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.replication.state import bundles, unbundle
 
 
@@ -21,6 +23,20 @@ class Averager:
         self.template, self.compressor = template, make_compressor(template)
         self.loss_scale: Callable[[], Tensor | None] = lambda: None
         self.begun = False
+
+    def attach(self, context: ParallelContext, is_sharded: bool = False) -> None:
+        """Tell a compressor that minds where the ranks are. Every rank calls it."""
+        if not isinstance(self.compressor, Int8):
+            return
+        node = context.own_node("gradients")
+
+        def node_of(group: Group) -> Group | None:
+            return context.group(ranks=node) if node is not None and group.size == context.world.size else None
+
+        node_of(context.group())  # its connections are not made in the background
+        self.compressor.node_of = node_of
+        if is_sharded and (mesh := context.mesh) is not None:
+            self.compressor.serve_shards(context.group(ranks=mesh.shards.get_group()), mesh.replicas is not None)
 
     @property
     def compresses_scatters(self) -> bool:
@@ -50,12 +66,15 @@ class Averager:
         with _compressing(flat.device, group, group.all_reduce_bytes(flat.nbytes)):
             _in_place(self.compressor.all_reduce, MappingProxyType(views), group)
 
-    def reduce_scatter(self, output: Tensor, input: Tensor, group: Group) -> None:
+    def reduce_scatter(self, output: Tensor, input: Tensor, layout: Sequence[Scattered], group: Group) -> None:
         if self.compressor is None or not self.compressor.scatters:
             group.reduce_scatter(output, input, "mean")
             return
         with _compressing(input.device, group, output.nbytes * (group.size - 1)):
-            _in_place(self.compressor.reduce_scatter, output, input, group)
+            if isinstance(self.compressor, Int8):
+                self.compressor.scatter_named(output, input, layout, group)
+            else:
+                _in_place(self.compressor.reduce_scatter, output, input, group)
 
     @torch.no_grad()
     def average(self, parameters: Mapping[str, nn.Parameter], group: Group) -> None:

@@ -88,6 +88,7 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
 
     def _attach(self, context: ParallelContext) -> None:
         module, averager, self.context = self.module, self.averager, context
+        averager.attach(context)
         named = {name: p for name, p in module.named_parameters() if name not in self.parameters_to_ignore}
         # A backward pass that bypasses the wrapper, through a submodule say, begins with its first gradient.
         on_backward = weakref.WeakMethod(self._on_backward)

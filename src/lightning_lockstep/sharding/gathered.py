@@ -60,20 +60,29 @@ class Copies:
             torch_compat.share_gradient_hooks(service.parameter, copy)
             self._noted.append((service, copy, torch_compat.write_count(copy), copy.requires_grad))
 
-    def carry_over(self) -> None:
-        """See Note [Edits to copies]."""
-        for service, copy, write_count, required_grad in self._noted:
+    def carry_over(self) -> bool:
+        """See Note [Edits to copies]. Returns whether there may have been any."""
+        has_written = False
+        for index, (service, copy, write_count, required_grad) in enumerate(self._noted):
             if copy.requires_grad != required_grad:
                 service.parameter.requires_grad_(copy.requires_grad)
             if vars(copy).pop("data_was_used", False) or torch_compat.write_count(copy) != write_count:
-                _write_back(service, copy.detach())
+                _write_back(service, copy.detach(), service.unit.all_gather.rounded(index))
+                has_written = True
+        return has_written
 
 
-def _write_back(service: ParameterService, copy: Tensor) -> None:
+def _write_back(service: ParameterService, copy: Tensor, rounded: Tensor | None) -> None:
     shard, rows = local_tensor(service.parameter).data, own_part(service.parameter, copy)
-    if rows.dtype == shard.dtype:
+    if rounded is not None:
+        if not torch.equal(rows.flatten(), rounded[: rows.numel()]):
+            raise RuntimeError(
+                f"{service.name} was edited during a step, where it is a rounded copy of the real weight. Edit it in "
+                "a hook such as on_train_batch_end, or leave weight_compression out."
+            )
+    elif rows.dtype == shard.dtype:
         shard.copy_(rows)
-        service.unit.model.context.job.before_edit()
+        service.unit.model.context.job.before_edit(is_shared=False)  # a use of `.data` may be one rank's alone
     elif not torch.equal(rows, shard.to(rows)):
         raise RuntimeError(
             f"{service.name} was edited during a step, where it is a {rows.dtype} copy of the real weight. Edit it in "

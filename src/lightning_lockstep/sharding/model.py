@@ -39,21 +39,41 @@ class ShardedModel:
         for path, module in root.named_modules():
             if module in sharded:
                 self.units.append(unit_of(module) or Unit(module))
-                self.units[-1].join(self, path, names)
+                self.units[-1].join(self, path, names, quantises=options.weight_compression is not None)
+        if options.reshard_after_forward is not None:  # for those that were sharded before, too
+            for unit in self.units[1:]:
+                unit.fsdp.controls.set_reshard_after_forward(self.mesh.reshards, recurse=False)
         self.usage, self.number = Usage(root, parameters), -1
         # In the order in which they are most likely needed.
         context.control.offer([self, *self.units, *(service for unit in self.units for service in unit.services)])
         context.control.sharded.add(self)
         self._writes = 0
+        self._first_entered: Unit | None = None
         self._last_entered: Unit | None = None
         self._syncs, self._buffers_may_differ = True, False
         self._edits_ordered, self._stretch_of_forward = context.job.edits, -1
         overlaps = context.group(ranks=self.mesh.shards.get_group()).overlaps
         self.prefetches_forward = overlaps if options.forward_prefetch is None else options.forward_prefetch
+        is_beside_compute = overlaps or (context.device.type != "cpu" and self.mesh.shards.size() > 1)
+        self._gathers_early = is_beside_compute and options.forward_prefetch is not False
+        self.own_averager = None if options.compression is None else Averager(options.compression)
+        if self.own_averager is not None:
+            self.use(self.own_averager)
 
     @property
     def averager(self) -> Averager:
         return self.reducer.averager
+
+    def use(self, averager: Averager) -> None:
+        """Every rank calls it."""
+        averager.attach(self.context, is_sharded=True)
+        self.reducer.averager = averager
+
+    def first_units(self) -> list[Unit]:
+        """Those that are worth gathering while the optimizer steps the others. See Note [Early gathers]."""
+        first = self._first_entered
+        units = dict.fromkeys([first, *first.successors()]) if first is not None and self._gathers_early else ()
+        return [unit for unit in units if unit.fsdp.is_ordinary and not unit.fsdp.is_offloaded]
 
     def start(self) -> None:
         self.units[0].fsdp.start_as_root()
@@ -190,7 +210,9 @@ class ShardedModel:
 
     def _learn_order(self, unit: Unit) -> None:
         if unit.services and unit is not self._last_entered:
-            if self._last_entered is not None and unit is not self.units[0]:
+            if self._last_entered is None:
+                self._first_entered = unit
+            elif unit is not self.units[0]:
                 self._last_entered.successor = unit
             self._last_entered = unit
 

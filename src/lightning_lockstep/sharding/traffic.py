@@ -1,7 +1,6 @@
-"""A unit's all-gather and reduce-scatter, plugged into FSDP2 and carried by our groups."""
+"""A unit's reduce-scatter, plugged into FSDP2 and carried by our groups."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_lockstep.comm import Group, Pending
+from lightning_lockstep.compression.int8 import Scattered
 from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.replication.gradients import Averager
 from lightning_lockstep.sharding.tensors.layout import like
@@ -17,30 +17,9 @@ from lightning_lockstep.torch_compat import has_other_users, local_tensor
 _JOBS_AHEAD = 2
 
 
-def gather_group(context: ParallelContext, process_group: dist.ProcessGroup) -> Group:
-    return context.world.second_lane(context.group(ranks=process_group))
-
-
-class _Collective:
+class Collective:
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
         return torch.empty(*size, dtype=dtype, device=device)
-
-
-class AllGather(_Collective):
-    def __init__(self, context: ParallelContext) -> None:
-        self._context = context
-        self._pending: Pending | None = None
-
-    def __call__(
-        self, output_tensor: Tensor, input_tensor: Tensor, group: dist.ProcessGroup, async_op: bool = False
-    ) -> None:
-        ours = gather_group(self._context, group)
-        self._pending = ours.start("all_gather", partial(ours.all_gather, output_tensor, input_tensor))
-
-    def wait(self) -> None:
-        pending, self._pending = self._pending, None
-        if pending is not None:
-            pending.wait()
 
 
 class Reducer:
@@ -54,12 +33,12 @@ class Reducer:
         self.averager, self._context = averager, context
         self._pending: list[Pending] = []
         self._scatter: Pending | None = None
-        self._layout: list[tuple[str, torch.Size, int]] = []
+        self._layout: list[Scattered] = []
         self._in_background = False
         self._outputs: dict[int, Tensor] = {}
 
-    def prepare(self, layout: list[tuple[str, torch.Size, int]], in_background: bool) -> None:
-        """`layout` gives the name, shard shape and padded size of each gradient in the coming reduction."""
+    def prepare(self, layout: list[Scattered], in_background: bool) -> None:
+        """`layout` has the gradients of the coming reduction."""
         self._layout, self._in_background, self._scatter = layout, in_background, None
         # Each waiting job holds a unit's whole gradient.
         self.wait(keep=_JOBS_AHEAD if in_background else 0)
@@ -70,14 +49,14 @@ class Reducer:
             self._pending.pop(0).wait()
 
     def reduce_scatter(self, output: Tensor, input: Tensor, process_group: dist.ProcessGroup, op: Any) -> None:
-        group = self._context.group(output.device, process_group)
+        group, layout = self._context.group(output.device, process_group), self._layout
         # With a sum FSDP2 divides by itself, before and after, and so reads the result at once.
         is_mean = op == dist.ReduceOp.AVG
         self._in_background &= is_mean
 
         def job() -> None:
             if is_mean or op == dist.ReduceOp.SUM:
-                self.averager.reduce_scatter(output, input, group)
+                self.averager.reduce_scatter(output, input, layout, group)
                 if not is_mean:
                     output.mul_(group.size)
             else:
@@ -89,14 +68,14 @@ class Reducer:
         self, parameters: Sequence[Tensor], gradients: Sequence[Tensor], group: Group, has_replicas: bool
     ) -> None:
         """Do FSDP2's whole reduction, from the gradients where they lie."""
-        sizes = [padded for _, _, padded in self._layout]
+        sizes = [each.padded for each in self._layout]
         output = self._output_for(parameters[0], sum(sizes))
         parts = output.split(sizes)
         group.reduce_scatter_each(parts, gradients, "mean")
         if has_replicas:
             self.all_reduce(output)
-        for parameter, (_, shape, _), part in zip(parameters, self._layout, parts, strict=True):
-            shard = part[: shape.numel()].view(shape)
+        for parameter, each, part in zip(parameters, self._layout, parts, strict=True):
+            shard = part[: each.shape.numel()].view(each.shape)
             if parameter.grad is None:
                 parameter.grad = like(parameter, shard)
             else:
@@ -120,8 +99,8 @@ class Reducer:
         def job() -> None:
             if scatter is not None:
                 scatter.future.result()
-            parts = zip(layout, output.split([padded for _, _, padded in layout]), strict=True)
-            views = {name: part[: shape.numel()].view(shape) for (name, shape, _), part in parts}
+            parts = zip(layout, output.split([each.padded for each in layout]), strict=True)
+            views = {each.name: part[: each.shape.numel()].view(each.shape) for each, part in parts}
             self.averager.all_reduce(output, views, group)
 
         # One compressor serves both groups, and is promised one call at a time.
@@ -140,7 +119,7 @@ class Reducer:
         return pending
 
 
-class ReduceScatter(_Collective):
+class ReduceScatter(Collective):
     def __init__(self, reducer: Reducer) -> None:
         self._reducer = reducer
 

@@ -28,19 +28,22 @@ from itertools import compress
 from typing import Any, NamedTuple, Protocol, cast
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from lightning_lockstep import torch_compat
 from lightning_lockstep.comm import Group
+from lightning_lockstep.compression.int8 import Scattered
 from lightning_lockstep.context import Mesh, ParallelContext
 from lightning_lockstep.control import Call
 from lightning_lockstep.replication.outputs import graph_tensors
 from lightning_lockstep.replication.usage import Usage
 from lightning_lockstep.sharding.gathered import Copies
+from lightning_lockstep.sharding.gathers import AllGather, Source
 from lightning_lockstep.sharding.held_back import Placeholders
 from lightning_lockstep.sharding.tensors.gathering import ParameterService
 from lightning_lockstep.sharding.tensors.sharded import mark_sharded
-from lightning_lockstep.sharding.traffic import AllGather, Reducer, ReduceScatter, gather_group
+from lightning_lockstep.sharding.traffic import Reducer, ReduceScatter
 
 _ATTRIBUTE = "_lockstep_unit"
 _FORWARD_PREFETCH = 2
@@ -102,6 +105,7 @@ class Model(Protocol):
 
 class Unit:
     model: Model
+    all_gather: AllGather
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
@@ -114,7 +118,6 @@ class Unit:
         self._depth = 0
         self._shows_gathered = self._suspended = self._gather_is_due = False
         self._before_pass = _BeforePass()
-        self._all_gather: AllGather
         self._copies = Copies()
         self._edits_at_gather = 0
         self._layers: list[nn.Module] = []
@@ -134,9 +137,9 @@ class Unit:
             self._mesh = cast(Any, self.fsdp.parameters[0]).device_mesh
             self._process_group = self._mesh.get_group(self._mesh.ndim - 1)
 
-    def join(self, model: Model, path: str, names: Mapping[int, str]) -> None:
+    def join(self, model: Model, path: str, names: Mapping[int, str], quantises: bool) -> None:
         """Become part of `model`, whose parameters have `names` by their id."""
-        self.model, self._job, self._all_gather = model, model.context.job, AllGather(model.context)
+        self.model, self._job = model, model.context.job
         self._layers = list(outside_inner_units(self.module))
         self.label = f"{path or 'the root'} ({type(self.module).__name__.removeprefix('FSDP')})"
         self.services = [ParameterService(mark_sharded(p), names[id(p)], self) for p in self.fsdp.parameters]
@@ -144,26 +147,44 @@ class Unit:
         self._replay: Callable[[], None] | None = None
         if not self.services:
             return
-        self.fsdp.controls.set_custom_all_gather(self._all_gather)
-        shapes = [torch_compat.local_tensor(parameter).shape for parameter in self.fsdp.parameters]
-        self._layout = list(zip(self._names, shapes, self.fsdp.padded_numels(), strict=True))
+        self._plug_in_gather(model.mesh.secondary, quantises)
+        self._layout = [
+            Scattered(name, torch_compat.local_tensor(parameter).shape, padded, parameter.shape)
+            for name, parameter, padded in zip(
+                self._names, self.fsdp.parameters, self.fsdp.padded_numels(), strict=True
+            )
+        ]
         self.fsdp.controls.set_custom_reduce_scatter(ReduceScatter(model.reducer))
         self._has_replicas = model.mesh.replicas is not None and self._mesh.size() < model.context.world.size
         if self._has_replicas:
             self.fsdp.controls.set_all_reduce_hook(model.reducer.all_reduce)
 
+    def _plug_in_gather(self, secondary: dist.ProcessGroup | None, quantises: bool) -> None:
+        """What was asked for when the unit was sharded on its own still holds."""
+        if (before := vars(self).get("all_gather")) is not None:
+            secondary, quantises = secondary or before.secondary_group, quantises or before.quantises
+        is_on_mesh = self._process_group.size() == self.model.mesh.shards.size()
+        if (secondary is not None or quantises) and not (self.fsdp.is_ordinary and is_on_mesh):
+            raise ValueError(
+                f"{'weight_compression' if quantises else 'reshard_after_forward'} cannot serve {self.label}, which "
+                "fully_shard has laid out in a way of its own. Leave the sharding to lockstep, or the option out."
+            )
+        self.all_gather = AllGather(self.model.context, self.fsdp, self._process_group, secondary, quantises)
+        self.fsdp.controls.set_custom_all_gather(self.all_gather)
+
     def serve(self) -> None:
         self.model.start()
-        shards, group = self.fsdp.gather_inputs(), gather_group(self.model.context, self._process_group)
-        if self._is_direct:
+        if self.gathers_directly:
+            shards, group = self.fsdp.gather_inputs(), self._group
             group.all_gather_each([shard.new_empty(group.size * len(shard)) for shard in shards], shards)
-            return
-        packed = _pack(shards)
-        group.all_gather(packed.new_empty(group.size * len(packed)), packed)
+        else:
+            self.all_gather.serve()
 
     def free_gathered(self) -> None:
         """For when the shards have changed, or a pass is over without its backward."""
-        self._all_gather.wait()
+        if self.services:
+            self.all_gather.wait()
+            self.all_gather.drop_secondary()
         self.fsdp.free_gathered()
         self._shows_gathered = False
 
@@ -199,6 +220,19 @@ class Unit:
         has_run = self.services and self.fsdp.was_ever_gathered
         return list(compress(self._names, self.fsdp.has_gradients())) if has_run else []
 
+    def successors(self) -> list["Unit"]:
+        """Those that are fetched while this one runs, in the order of the last forward pass."""
+        ahead: list[Unit] = []
+        unit = self.successor
+        while unit is not None and len(ahead) < _FORWARD_PREFETCH:
+            ahead.append(unit)
+            unit = unit.successor
+        return ahead
+
+    @property
+    def gathers_directly(self) -> bool:
+        return self._is_direct and self.all_gather.is_plain
+
     @property
     def _group(self) -> Group:
         return self._job.control.world.group(self.model.context.device, self._process_group)
@@ -220,13 +254,9 @@ class Unit:
                 self._check_shards()
         self._depth += 1
         self.model.before_forward(self)
-        ahead: list[nn.Module] = []
-        unit = self.successor
-        while unit is not None and len(ahead) < _FORWARD_PREFETCH and torch.is_grad_enabled():
-            ahead.append(unit.fsdp.controls)
-            unit = unit.successor
         if self.model.prefetches_forward:
-            self.fsdp.controls.set_modules_to_forward_prefetch(ahead)
+            ahead = self.successors() if torch.is_grad_enabled() else []
+            self.fsdp.controls.set_modules_to_forward_prefetch([unit.fsdp.controls for unit in ahead])
 
     def _check_shards(self) -> None:
         if (index := self.fsdp.replaced_parameter()) is not None:
@@ -241,7 +271,8 @@ class Unit:
     def _before_resharding(self, module: nn.Module, args: Any, output: Any) -> Any:
         if torch_compat.in_backward() or not self._shows_gathered:
             return None
-        self._copies.carry_over()
+        if self._copies.carry_over():
+            self.all_gather.follow_edit()
         if not torch.is_grad_enabled():
             return None
         # See Note [Other ways back in].
@@ -277,25 +308,25 @@ class Unit:
     def _gather(self, gather: Callable[..., None], async_op: bool = False) -> None:
         if self._suspended or not self.fsdp.needs_gather:
             return
-        self._gather_is_due, self._edits_at_gather = self._is_direct, self._job.edits
+        self._gather_is_due, self._edits_at_gather = self.gathers_directly, self._job.edits
         if not self._gather_is_due:
-            self._announce_gather()
+            self._announce_gather(self.all_gather.choose_source())
             self.model.order_gather_after_edits(self)
             with _outside_inference_mode():
                 gather(async_op)
             if self.model.context.device.type != "cpu":
                 self._job.being_gathered.add(self.fsdp)
 
-    def _announce_gather(self) -> None:
+    def _announce_gather(self, source: Source = Source.SHARDS) -> None:
         context = self.model.context
-        if not context.safeguards.match_calls or self._process_group.size() == 1:
+        if not context.safeguards.match_calls or self._process_group.size() == 1 or source is Source.EARLY:
             return
         if torch_compat.in_backward():
-            self.model.announce_in_backward(f"gathering {self.label} for the backward pass")
+            origin = " from its secondary shards" if source is Source.SECONDARY else ""
+            self.model.announce_in_backward(f"gathering {self.label}{origin} for the backward pass")
             return
         if self._replay is None and context.control.log.learns:
-            group, like = functools.partial(gather_group, context, self._process_group), self.fsdp.gather_inputs("meta")
-            self._replay = functools.partial(_replay, weakref.ref(self), group, _pack(like), context.device)
+            self._replay = functools.partial(_replay, weakref.ref(self), self.all_gather.blank_service())
         alone = not torch.is_grad_enabled()
         call = Call(f"gathering {self.label}{' without gradients' * alone}", self.number, alone, self._replay)
         context.control.announce(call, UNITS_ADVICE)
@@ -303,7 +334,7 @@ class Unit:
     def _finish_gather(self, finish: Callable[[], None]) -> None:
         if self._suspended:
             return
-        self._all_gather.wait()
+        self.all_gather.wait()
         was_gathered = self.fsdp.is_gathered
         is_due, self._gather_is_due = self._gather_is_due and self.fsdp.needs_gather, False
         if is_due:
@@ -324,8 +355,12 @@ class Unit:
 
     def _leave(self, reshard: Callable[..., Any], module: nn.Module, args: Any, output: Any) -> Any:
         """A unit can call itself, as a step calls `self(x)`. FSDP2 would end its forward pass with the inner call."""
+        if self._depth > 1:
+            return output
         with torch_compat.without_subclass_hooks():
-            return output if self._depth > 1 else reshard(module, args, output)
+            if not self.all_gather.is_plain and self._shows_gathered and _awaits_backward():
+                self.all_gather.keep_secondary()
+            return reshard(module, args, output)
 
     def _reduce(self, reduce: Callable[[], None], *unused: Any) -> None:
         if self._suspended:
@@ -398,19 +433,17 @@ class Unit:
             reducer.reduce_directly(parameters, self.fsdp.take_gradients(), self._group, self._has_replicas)
 
 
-def _pack(shards: list[Tensor]) -> Tensor:
-    """As FSDP2 does."""
-    is_mixed = len({shard.dtype for shard in shards}) > 1
-    return torch.cat([shard.view(torch.uint8) if is_mixed else shard for shard in shards])
-
-
-def _replay(unit: "weakref.ref[Unit]", group: Callable[[], Group], like: Tensor, device: torch.device) -> None:
+def _replay(unit: "weakref.ref[Unit]", serve_blank: Callable[[], None]) -> None:
     """A schedule must not keep a model alive. One rank may collect it sooner than another, and then sends a blank."""
     if (alive := unit()) is not None:
         alive.serve()
     else:
-        blank = torch.zeros_like(like, device=device)
-        group().all_gather(blank.new_empty(group().size * len(blank)), blank)
+        serve_blank()
+
+
+def _awaits_backward() -> bool:
+    """Whether a backward pass may follow this forward pass. Reentrant checkpointing runs one without gradients."""
+    return not torch_compat.in_backward() and (torch.is_grad_enabled() or torch_compat.in_autograd_function())
 
 
 def _note_order(note: Callable[[], None]) -> None:

@@ -103,6 +103,14 @@ def scale_(tensors: Sequence[Tensor], factor: Tensor) -> None:
     torch._foreach_mul_(list(tensors), factor)
 
 
+def step_without_hooks(optimizer: torch.optim.Optimizer) -> Callable[..., Any] | None:
+    """The class's own update. None if anything but torch's hooks and schedulers has been put around it."""
+    step = type(optimizer).step
+    bare, own = getattr(step, "__wrapped__", None), vars(optimizer).get("step")
+    is_stock = own is None or (hasattr(own, "_wrapped_by_lr_sched") and getattr(own, "__wrapped__", None) is step)
+    return bare if is_stock and hasattr(step, "hooked") and not hasattr(bare, "hooked") else None
+
+
 def own_buffers(layers: Iterable[nn.Module]) -> list[Tensor]:
     """`buffers()` would cost a millisecond in a deep model."""
     return [buffer for layer in layers for buffer in layer._buffers.values() if buffer is not None]

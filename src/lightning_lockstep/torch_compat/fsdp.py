@@ -108,6 +108,10 @@ class FsdpUnit:
         )
 
     @property
+    def is_offloaded(self) -> bool:
+        return bool(self._params[0].offload_to_cpu and self._params[0].device.type != "cpu")
+
+    @property
     def was_ever_gathered(self) -> bool:
         return hasattr(self._params[0], "_unsharded_param")
 
@@ -150,10 +154,21 @@ class FsdpUnit:
         if hasattr(self._group.comm_ctx, "all_gather_copy_in_stream"):
             self._group.comm_ctx.all_gather_copy_in_stream.wait_stream(self._group.device_handle.current_stream())
 
+    @contextlib.contextmanager
+    def on_gather_stream(self, input: Tensor) -> Iterator[None]:
+        """For work on `input`, which the current stream has made."""
+        if input.is_cpu:
+            yield
+            return
+        stream = self._group.comm_ctx.all_gather_stream
+        stream.wait_stream(self._group.device_handle.current_stream())
+        input.record_stream(stream)
+        with self._group.device_handle.stream(stream):
+            yield
+
     def wait_for_gather(self) -> None:
         """Make the current stream wait for a gather that is not yet used, and the host for copies of its shards."""
-        is_offloaded = self._params[0].offload_to_cpu and self._params[0].device.type != "cpu"
-        if is_offloaded and hasattr(self._group.comm_ctx, "all_gather_copy_in_stream"):
+        if self.is_offloaded and hasattr(self._group.comm_ctx, "all_gather_copy_in_stream"):
             self._group.comm_ctx.all_gather_copy_in_stream.synchronize()
         fetched = self._group._all_gather_result
         if fetched is not None and fetched.all_gather_event is not None:
@@ -251,6 +266,10 @@ class FsdpUnit:
     def gather_inputs(self, device: str | None = None) -> list[Tensor]:
         """What this rank contributes to the unit's all-gather: flat, padded and cast."""
         return [param._sharded_param_data.to(device or param.device, param.param_dtype) for param in self._params]
+
+    def gathered_rows(self, ranks: int) -> list[Tensor]:
+        """The gathered weights with their padding, a row for each rank's shard."""
+        return [param.all_gather_outputs[0].view(ranks, -1) for param in self._params]
 
     def gather_with(
         self, all_gather: Callable[[list[Tensor], list[Tensor]], None], ranks: int, spare: SpareMemory

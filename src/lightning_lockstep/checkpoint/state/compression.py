@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from lightning_lockstep.checkpoint.format import CheckpointError
 from lightning_lockstep.checkpoint.participants import agree
@@ -18,11 +19,12 @@ from lightning_lockstep.checkpoint.state.modules import plain_name
 from lightning_lockstep.checkpoint.stored import read_box
 from lightning_lockstep.comm import Group
 from lightning_lockstep.compression import Compressor
+from lightning_lockstep.compression.int8 import Int8
 
 
 def residual_pieces(compressor: Compressor, module: nn.Module, group: Group) -> dict[str, Piece]:
     """Every rank of `group` calls it."""
-    parameters = _parameters(module)
+    parameters = _parameters(module, compressor)
     residuals = {plain_name(name): residual for name, residual in compressor.residuals.items()}
 
     def describe() -> dict[str, torch.dtype]:
@@ -48,7 +50,7 @@ def load_compressor(
     group: Group,
 ) -> None:
     """Every rank of `group` calls it. `states` holds each saving rank's `compressor_state`."""
-    parameters = _parameters(module)
+    parameters = _parameters(module, compressor)
     shards = {name: parameters[name][1] for name in saved if name in parameters}
     same_layout = len(states) == group.size and states[group.rank]["layout"] == _layout(module)
     same_layout = all(group.gather_objects(same_layout))
@@ -74,8 +76,18 @@ def compressor_state(compressor: Compressor, module: nn.Module) -> dict[str, Any
     return {"kind": type(compressor).__name__, "layout": _layout(module), "state": compressor.state_dict()}
 
 
-def _parameters(module: nn.Module) -> dict[str, tuple[str, Piece]]:
-    return {plain_name(name): (name, piece_of(parameter)) for name, parameter in module.named_parameters()}
+def _parameters(module: nn.Module, compressor: Compressor | None = None) -> dict[str, tuple[str, Piece]]:
+    """With the part of each that this rank would have the residual of."""
+
+    def piece(parameter: Tensor) -> Piece:
+        shard, is_scattered = piece_of(parameter), isinstance(parameter, DTensor)
+        rows = compressor.residual_rows(shard.shape[0]) if is_scattered and isinstance(compressor, Int8) else None
+        if rows is None:
+            return shard
+        blank = shard.local.new_empty(()).expand(len(rows), *shard.shape[1:])
+        return Piece(blank, shard.shape, (rows.start, *[0] * (parameter.ndim - 1)))
+
+    return {plain_name(name): (name, piece(parameter)) for name, parameter in module.named_parameters()}
 
 
 def _layout(module: nn.Module) -> int:

@@ -14,14 +14,15 @@ from lightning_lockstep import torch_compat
 from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.replication.batchnorm import enable_cpu_sync_batchnorm
 from lightning_lockstep.replication.state import broadcast_tensors, compare_models
+from lightning_lockstep.sharding.compilation import compile_blocks
 from lightning_lockstep.sharding.foreign_code import keep_working
 from lightning_lockstep.sharding.global_hooks import install_for
 from lightning_lockstep.sharding.model import ShardedModel, sharded_models, sharded_modules
 from lightning_lockstep.sharding.plain import copy_as_plain
 from lightning_lockstep.sharding.recomputation import recompute_in_backward
 from lightning_lockstep.sharding.setup.initialise import allocate, initialise
-from lightning_lockstep.sharding.setup.mesh import choose_device, with_mesh
-from lightning_lockstep.sharding.setup.options import ShardingOptions
+from lightning_lockstep.sharding.setup.mesh import choose_device, count_ranks_per_node, with_mesh
+from lightning_lockstep.sharding.setup.options import ShardingOptions, check_can_scatter
 from lightning_lockstep.sharding.setup.placement import move_in_place, place_again, place_metrics
 from lightning_lockstep.sharding.setup.plan import Plan, plan_units
 from lightning_lockstep.sharding.setup.policies import apply_policy, outermost_callables
@@ -39,7 +40,7 @@ M = TypeVar("M", bound=nn.Module)
 def shard(module: M, **options: Any) -> M:
     """Shard `module` in place over the default process group, and return it. Every rank calls it.
 
-    It takes the sharding options of `FSDPStrategy`, and `device_id`.
+    It takes the sharding options of `FSDPStrategy`, `compression` and `device_id`.
     """
     checked = ShardingOptions.from_arguments(options)
     devices = {tensor.device for tensor in named_tensors(module).values()}
@@ -54,7 +55,10 @@ def shard(module: M, **options: Any) -> M:
     context = ParallelContext(job, job.control.together("choosing a device", take_device))
     context.try_device()
     context.control.start_watchdog(None, matches_calls=True)
-    shard_with(module, checked, with_mesh(context, checked), Precision.resolve(checked.mixed_precision, None))
+    context = with_mesh(replace(context, ranks_per_node=count_ranks_per_node(context)), checked)
+    if context.mesh is not None and context.mesh.replicas is None and context.world.size > 1:
+        check_can_scatter(checked.compression, f"{checked.mode.name} with one replica")
+    shard_with(module, checked, context, Precision.resolve(checked.mixed_precision, None))
     return module
 
 
@@ -69,6 +73,7 @@ def shard_with(
         model = sharded_models(root)[0]
         _refuse_other_layout(model, options, context, precision)
         model.context = context
+        compile_blocks(root, options.compile_units, sharded_modules(root))
         together("placing a sharded model", lambda: place_again(root, context.device))
         return model
     _refuse_unshardable(root)
@@ -78,6 +83,7 @@ def shard_with(
     if options.activation_checkpointing_policy is not None:
         for module in apply_policy("activation_checkpointing_policy", options.activation_checkpointing_policy, root):
             recompute_in_backward(module)
+    compile_blocks(root, options.compile_units, [*plan.units, *sharded_modules(root)])
     if context.world.rank == 0 and plan.units:
         log.info(f"{options.mode.name}, {mesh.shape[0]} x {mesh.shape[1]} ranks: {plan.describe(root)}.")
     enable_cpu_sync_batchnorm(root, context.device)
@@ -142,7 +148,7 @@ def _shard_units(
             module,
             mesh=mesh.shards,
             # The root's backward pass begins as its forward pass ends.
-            reshard_after_forward=options.reshards_after_forward and (None if module is root else True),
+            reshard_after_forward=mesh.reshards and (None if module is root else True),
             mp_policy=precision.policy(module, module in outermost),
             offload_policy=options.offload_policy(context.device),
             ignored_params=plan.whole,
@@ -170,6 +176,11 @@ def _match_rank_zero(root: nn.Module, real_there: set[str], meta_there: set[str]
 
 
 def _refuse_unshardable(root: nn.Module) -> None:
+    if any(model.own_averager is not None for model in sharded_models(root)):
+        raise ValueError(
+            "A part of this model was sharded with compression, which serves a model as a whole. Pass it to the "
+            "strategy, or to the outermost call of shard."
+        )
     in_units = {p for module in sharded_modules(root) for p in torch_compat.FsdpUnit(module).parameters}
     for name, parameter in root.named_parameters():
         if replacement_of(parameter) is not parameter or (
@@ -192,6 +203,12 @@ def _refuse_other_layout(
         "device_mesh": (model.mesh.shape, model.context.device) != (context.mesh.shape, context.device),
         "precision": model.precision != precision,
         "cpu_offload": model.options.offloads != options.offloads,
+        "compression": options.compression is not None
+        and type(options.compression) is not type(model.averager.compressor),
+        **{
+            name: repr(getattr(options, name)) not in ("None", repr(getattr(model.options, name)))
+            for name in ("reshard_after_forward", "weight_compression")
+        },
         **{
             name: _picks(model.root, model.options, name) != _picks(model.root, options, name)
             for name in ("auto_wrap_policy", "activation_checkpointing_policy")

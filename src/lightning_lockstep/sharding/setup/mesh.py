@@ -15,9 +15,9 @@ from lightning_lockstep.context import Mesh, ParallelContext
 from lightning_lockstep.sharding.setup.options import ShardingOptions
 
 
-def with_mesh(context: ParallelContext, options: ShardingOptions, ranks_per_node: int | None = None) -> ParallelContext:
+def with_mesh(context: ParallelContext, options: ShardingOptions) -> ParallelContext:
     """Every rank calls it. Groups that are made here get the run's timeout."""
-    device = context.device
+    device, ranks_per_node = context.device, context.ranks_per_node or dist.get_world_size()
     given = options.device_mesh
     if isinstance(given, DeviceMesh):
         if given.device_type != device.type:
@@ -26,16 +26,19 @@ def with_mesh(context: ParallelContext, options: ShardingOptions, ranks_per_node
         check_shape(tuple(layout.shape), dist.get_world_size())
         shard_group, replica_group = given.get_group(given.ndim - 1), given.get_group(0)
     else:
-        shape = mesh_shape(options, dist.get_world_size(), ranks_per_node or _ranks_per_node(context, options))
+        shape = mesh_shape(options, dist.get_world_size(), ranks_per_node)
         layout = torch.arange(dist.get_world_size(), device="cpu").view(shape)
-        shard_group = _my_group(context, layout)
-        replica_group = _my_group(context, layout.T) if len(layout) > 1 else shard_group
+        shard_group = context.subgroup(layout)
+        replica_group = context.subgroup(layout.T) if len(layout) > 1 else shard_group
     shards = DeviceMesh.from_group(shard_group, device.type, mesh_dim_names=("shard",))
+    size = size_after_forward(options, layout, ranks_per_node)
+    secondary = context.subgroup(layout.reshape(-1, size), "secondary") if 1 < size < layout.shape[1] else None
+    reshards = options.reshards_after_forward and (size > 1 or layout.shape[1] == 1)
     if len(layout) == 1:
-        return replace(context, mesh=Mesh(shards, None, shards))
+        return replace(context, mesh=Mesh(shards, None, shards, reshards, secondary))
     groups, names = [replica_group, shard_group], ("replicate", "shard")
     whole = DeviceMesh.from_group(groups, device.type, layout, mesh_dim_names=names)
-    return replace(context, mesh=Mesh(shards, replica_group, whole))
+    return replace(context, mesh=Mesh(shards, replica_group, whole, reshards, secondary))
 
 
 def mesh_shape(options: ShardingOptions, world_size: int, ranks_per_node: int) -> tuple[int, int]:
@@ -50,6 +53,23 @@ def mesh_shape(options: ShardingOptions, world_size: int, ranks_per_node: int) -
     return replicas, shards
 
 
+def size_after_forward(options: ShardingOptions, layout: torch.Tensor, ranks_per_node: int) -> int:
+    """Over how many ranks a unit is sharded between its two passes. `layout` has a row of ranks for each replica."""
+    given, shards = options.reshard_after_forward, layout.shape[1]
+    divisors = [size for size in range(1, shards + 1) if shards % size == 0]
+    if given == "node":
+        nodes = layout // ranks_per_node
+        return max(size for size in divisors if not nodes.reshape(-1, size).diff().any())
+    if given is None or isinstance(given, bool):
+        return shards if options.reshards_after_forward else 1
+    if given not in divisors:
+        raise ValueError(
+            f"reshard_after_forward={given} must divide the number of shards, which is {shards}. Pass 'node', or one "
+            f"of {', '.join(map(str, divisors))}."
+        )
+    return int(given)
+
+
 def check_shape(shape: tuple[int, ...], world_size: int) -> None:
     if shape[0] * shape[1] != world_size:
         fitting = [(world_size // shards, shards) for shards in range(1, world_size + 1) if world_size % shards == 0]
@@ -59,21 +79,10 @@ def check_shape(shape: tuple[int, ...], world_size: int) -> None:
         )
 
 
-def _ranks_per_node(context: ParallelContext, options: ShardingOptions) -> int:
-    if not options.is_hybrid or options.device_mesh is not None:
-        return dist.get_world_size()
+def count_ranks_per_node(context: ParallelContext) -> int:
+    """Where no launcher of Lightning's tells us. Every rank calls it."""
     nodes = context.control.sync("counting the nodes", (socket.gethostname(), os.environ.get("GROUP_RANK")))
     return nodes.count(nodes[0])
-
-
-def _my_group(context: ParallelContext, rows: torch.Tensor) -> dist.ProcessGroup:
-    world, made = context.world, context.job.subgroups
-    if len(rows) == 1:
-        return world.process_group
-    key = (str(rows.tolist()), world.timeout)
-    if key not in made:
-        made[key], _ = dist.new_subgroups_by_enumeration(rows.tolist(), timeout=world.timeout)
-    return made[key]
 
 
 def choose_device(

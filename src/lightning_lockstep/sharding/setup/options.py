@@ -1,6 +1,7 @@
 """How a module is to be sharded. The options check themselves, so that a mistake shows before any rank starts."""
 
 import difflib
+import inspect
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, fields
@@ -19,6 +20,7 @@ from torch.distributed.fsdp import (
     ShardingStrategy,
 )
 
+from lightning_lockstep.compression import Compressor, make_compressor
 from lightning_lockstep.sharding.setup.policies import Policy, checked_policy
 
 _KEEPS_GATHERED = (ShardingStrategy.SHARD_GRAD_OP, ShardingStrategy.NO_SHARD, ShardingStrategy["_HYBRID_SHARD_ZERO2"])
@@ -46,6 +48,11 @@ class ShardingOptions:
     # FSDP2 always does what these two asked FSDP1 for.
     use_orig_params: bool = True
     limit_all_gathers: bool = True
+    reshard_after_forward: bool | int | str | None = None
+    weight_compression: str | None = None
+    compile_units: bool | Mapping[str, Any] = False
+    # Only `shard` passes it. A strategy keeps its own.
+    compression: Compressor | None = None
 
     def __post_init__(self) -> None:
         for name in ("auto_wrap_policy", "activation_checkpointing_policy"):
@@ -59,6 +66,10 @@ class ShardingOptions:
             object.__setattr__(self, "device_mesh", tuple(map(int, re.findall(r"\d+", text))))
         self._check_mesh(self.mode)
         self._check_mixed_precision()
+        object.__setattr__(self, "reshard_after_forward", self._checked_resharding())
+        object.__setattr__(self, "weight_compression", self._checked_weight_compression())
+        object.__setattr__(self, "compile_units", checked_compile_units(self.compile_units))
+        object.__setattr__(self, "compression", make_compressor(self.compression))
         if not isinstance(self.cpu_offload, bool | CPUOffload | OffloadPolicy | None):
             raise TypeError(f"cpu_offload must be a bool or one of torch's offload objects, not {self.cpu_offload!r}.")
         if self.backward_prefetch not in (None, BackwardPrefetch.BACKWARD_PRE, "BACKWARD_PRE"):
@@ -90,7 +101,7 @@ class ShardingOptions:
 
     @property
     def reshards_after_forward(self) -> bool:
-        return self.mode not in _KEEPS_GATHERED
+        return self.mode not in _KEEPS_GATHERED and self.reshard_after_forward is not False
 
     @property
     def offloads(self) -> bool:
@@ -137,6 +148,31 @@ class ShardingOptions:
                 "device_mesh=(replicas, shards), or leave the mesh out."
             )
 
+    def _checked_resharding(self) -> bool | int | str | None:
+        given = value = self.reshard_after_forward
+        if isinstance(given, str):
+            text = given.strip().lower()
+            value = int(text) if text.isdecimal() else {"true": True, "false": False, "none": None}.get(text, text)
+        if value not in (None, "node") and not (isinstance(value, int) and (value is False or value > 0)):
+            raise ValueError(
+                f"reshard_after_forward={given!r} is unknown. Pass True, False, 'node' or a number of ranks."
+            )
+        if value and self.mode in _KEEPS_GATHERED:
+            raise ValueError(
+                f"{self.mode.name} keeps weights whole after the forward pass, so it cannot take reshard_after_forward="
+                f"{given!r}. Leave that out, or pass sharding_strategy='FULL_SHARD' or 'HYBRID_SHARD'."
+            )
+        return value
+
+    def _checked_weight_compression(self) -> str | None:
+        if (name := str(self.weight_compression).strip().lower()) == "none":
+            return None
+        if name != "int8":
+            raise ValueError(f"There is no weight_compression={self.weight_compression!r}. Choose 'int8' or None.")
+        if self.mode is ShardingStrategy.NO_SHARD:
+            raise ValueError("NO_SHARD gathers no weights. Leave weight_compression out, or pass compression='int8'.")
+        return name
+
     def _check_mixed_precision(self) -> None:
         given = self.mixed_precision
         if not isinstance(given, MixedPrecision | MixedPrecisionPolicy | None) and given != "autocast":
@@ -149,6 +185,29 @@ class ShardingOptions:
                 "keep_low_precision_grads=True is not supported: FSDP2 keeps gradients in their parameter's dtype. "
                 "Leave it out, or train with precision='bf16-true'."
             )
+
+
+def checked_compile_units(given: Any) -> bool | dict[str, Any]:
+    if isinstance(given, bool | None):
+        return bool(given)
+    if not isinstance(given, Mapping):
+        raise TypeError(
+            f"compile_units={given!r} must be True, False, or arguments for torch.compile such as {{'dynamic': True}}."
+        )
+    refuse_unknown(given, inspect.signature(torch.compile).parameters.keys() - {"model"})
+    try:
+        torch.compile(lambda: None, **given)
+    except RuntimeError as error:
+        raise ValueError(f"torch.compile refuses compile_units={dict(given)}: {error}") from error
+    return dict(given)
+
+
+def check_can_scatter(compressor: Compressor | None, layout: str) -> None:
+    if compressor is not None and not compressor.scatters:
+        raise ValueError(
+            f"{type(compressor).__name__} compresses what replicas exchange, and {layout} has no such "
+            "traffic. Use sharding_strategy='HYBRID_SHARD' with several replicas, DDP, or compression='bf16'."
+        )
 
 
 def _mixed_precision_from(settings: Mapping[str, Any]) -> MixedPrecision:

@@ -67,6 +67,11 @@ class ShardedTensor(DTensor):
                 note_alias(args[0], value)
             return call_on_gathered(func, args, {}, on_demand) if _is_differentiable(value) else mark_sharded(value)
 
+    def to_local(self, **options: Any) -> Tensor:
+        if ParallelContext.latest is not None and _IS_GRADIENT not in vars(self):
+            ParallelContext.latest.job.has_lent_shards = True
+        return super().to_local(**options)
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         copied = self.detach().clone().requires_grad_(self.requires_grad)
         vars(copied).update({name: value for name, value in vars(self).items() if not name.startswith("_lockstep")})
@@ -174,7 +179,7 @@ def _call(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any
     written = operator.written(args, kwargs)
     if targets := [tensor for tensor in written if isinstance(tensor, DTensor)]:
         assert ParallelContext.latest is not None
-        ParallelContext.latest.job.before_edit()
+        ParallelContext.latest.job.before_edit(is_shared=not all(_IS_GRADIENT in vars(each) for each in targets))
         _note_cleared(targets if func in torch_compat.ZEROING else [])
     if kind is Kind.LISTS:
         return convert(_each_completed(call_by_kind(func, args, kwargs, written, on_demand)), DTensor, mark_sharded)
