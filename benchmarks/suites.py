@@ -163,7 +163,7 @@ SUITES = {
         ],
         laps=21,
     ),
-    "link-nodes": Suite(
+    "nodes": Suite(
         "The reference work on two hosts of two ranks, 1 Gbit/s apart",
         enter("full-shard", "full-shard-node", "full-shard-int8", ranks=4, hosts=2),
         [

@@ -81,12 +81,12 @@ class Int8(Compressor):
                 continue
             shape = (len(self.residual_rows(gradient.whole_shape[0]) or ()), *gradient.whole_shape[1:])
             residual = self._residual(gradient.name, shape, input.device)
-            values = values.to(slot.part.working_dtype).addcmul_(_in_rows(residual, *values.shape), scale)
+            _add_scaled(values := values.to(slot.part.working_dtype), residual, scale)
             slot.write(message, values, leave_errors=True)
             residual.copy_(_from_rows(values.div_(scale), shape))
         received = _send_to_owners(message, group, node)
         for slot, mean in zip(wire.slots, output.split(sizes), strict=True):
-            mean.copy_(_mean(slot.read(received)))
+            mean.copy_(slot.mean(received))
         self._witness([output], group.all_ranks or group)
 
     @torch.no_grad()
@@ -102,20 +102,22 @@ class Int8(Compressor):
         sample, node = next(iter(gradients.values())), self.node_of(group)
         sizes, scale = [slot.part.numel for slot in wire.slots], self._scale(sample, group.size)
         residuals = [self._residual(name, gradient.shape, sample.device) for name, gradient in gradients.items()]
-        corrected = (g.to(scale.dtype).addcmul(r, scale) for g, r in zip(gradients.values(), residuals, strict=True))
-        rows = torch.cat([_in_rows(each, group.size, size) for each, size in zip(corrected, sizes, strict=True)], 1)
-        portion = _averaged_in_node(rows, node)
-        received = _send_to_owners(wire.write(portion.split(sizes, 1), leave_errors=True), group, node)
-        means = torch.cat([_mean(slot.read(received)) for slot in wire.slots]).unsqueeze(0)
-        gathered = wire.blank(group.size, sample.device)
-        group.all_gather(gathered, wire.write(means.split(sizes, 1), leave_errors=True))
-        if node is not None:
-            rows.zero_().chunk(node.size)[node.rank].add_(portion, alpha=node.size)
-        rows[group.rank].add_(means[0], alpha=group.size)
-        errors = rows.div_(scale).split(sizes, 1)
-        for gradient, residual, slot, error in zip(gradients.values(), residuals, wire.slots, errors, strict=True):
-            gradient.copy_(_from_rows(slot.read(gathered), gradient.shape))
-            residual.copy_(_from_rows(error, gradient.shape))
+        # Where they can, these work in the gradients' own memory.
+        rows = [_in_rows(g.to(scale.dtype), group.size, n) for g, n in zip(gradients.values(), sizes, strict=True)]
+        for values, residual in zip(rows, residuals, strict=True):
+            _add_scaled(values, residual, scale)
+        portions = rows if node is None else _averaged_in_node(torch.cat(rows, 1), node).split(sizes, 1)
+        received = _send_to_owners(wire.write(portions, leave_errors=True), group, node)
+        mine, gathered = wire.blank(1, sample.device), wire.blank(group.size, sample.device)
+        for slot, errors, portion, residual in zip(wire.slots, rows, portions, residuals, strict=True):
+            slot.write(mine, mean := slot.mean(received).unsqueeze(0), leave_errors=True)
+            if node is not None:
+                errors.zero_().chunk(node.size)[node.rank].add_(portion, alpha=node.size)
+            errors[group.rank].add_(mean[0], alpha=group.size)
+            residual.copy_(_from_rows(errors.div_(scale), residual.shape))
+        group.all_gather(gathered, mine)
+        for slot, values, gradient in zip(wire.slots, rows, gradients.values(), strict=True):
+            gradient.copy_(_from_rows(slot.read(gathered, values), gradient.shape))
 
     @torch.no_grad()
     def end_backward(self, unused: Collection[str]) -> None:
@@ -170,8 +172,8 @@ def _send_to_owners(message: Tensor, group: Group, node: Group | None) -> Tensor
     return group.all_to_all(message, sends, receives).view(nodes, width)
 
 
-def _mean(rows: Tensor) -> Tensor:
-    return rows.sum(0, dtype=torch.promote_types(rows.dtype, torch.float32)).div_(len(rows))
+def _add_scaled(rows: Tensor, residual: Tensor, scale: Tensor) -> None:
+    rows.addcmul_(_in_rows(residual.to(rows.dtype), *rows.shape), scale)
 
 
 def _in_rows(tensor: Tensor, rows: int, columns: int) -> Tensor:

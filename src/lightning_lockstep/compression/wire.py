@@ -77,6 +77,10 @@ class Slot:
             values = values.to(self.part.dtype).flatten().view(torch.uint8).view(out.shape)
         return values if out is None else out.copy_(values)
 
+    def mean(self, message: Tensor) -> Tensor:
+        """Of the rows, in the working dtype."""
+        return self.read(message).mean(0, dtype=self.part.working_dtype)
+
     def _views(self, message: Tensor) -> tuple[Tensor, Tensor]:
         steps = message[:, self._start : self._middle].view(self.part.working_dtype).unsqueeze(2)
         return steps, message[:, self._middle : self.end].view(torch.int8).unflatten(1, (self._blocks, self._length))
