@@ -1,15 +1,32 @@
-"""The communication hook that averages DDP's buckets by our transports and compressors."""
+"""The communication hooks that average DDP's buckets: by our transports and compressors, or by torch's collectives."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from typing import cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.futures import Future
 
+from lightning_lockstep.comm.backend import backend_for
 from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.replication.gradients import Averager, average_sparse
 from lightning_lockstep.replication.torch_hooks import Bucket
+
+
+def natively(process_group: dist.ProcessGroup, device: torch.device) -> Callable[[Bucket], Future[Tensor]]:
+    """Without any hook the reducer divides each gradient on its own, which costs the host more than a copy."""
+    backend_averages = backend_for(str(dist.get_backend(process_group)), device) == "nccl"
+
+    def average(bucket: Bucket) -> Future[Tensor]:
+        if not backend_averages or (buffer := bucket.buffer()).is_sparse or buffer.is_complex():
+            return allreduce_hook(process_group, cast(dist.GradBucket, bucket))
+        work = dist.all_reduce(buffer, dist.ReduceOp.AVG, process_group, async_op=True)
+        return cast(Future[Tensor], work.get_future().then(lambda done: done.value()[0]))
+
+    return average
 
 
 class Buckets:
@@ -24,13 +41,13 @@ class Buckets:
     ) -> None:
         self._names = {id(parameter): name for name, parameter in parameters.items()}
         self._process_group, self._averager, self._context = process_group, averager, context
-        self._unfinished: list[tuple[Callable[[], None], torch.futures.Future[Tensor], Tensor]] = []
+        self._unfinished: list[tuple[Callable[[], None], Future[Tensor], Tensor]] = []
         self._has_announced = self._has_begun = self._is_late = False
         self._stream: torch.Stream | None = None
 
-    def average(self, bucket: Bucket) -> torch.futures.Future[Tensor]:
+    def average(self, bucket: Bucket) -> Future[Tensor]:
         self._has_begun = True
-        future: torch.futures.Future[Tensor] = torch.futures.Future()
+        future: Future[Tensor] = Future()
         self._unfinished.append((self._start(bucket), future, bucket.buffer()))
         if bucket.is_last():
             self._complete()
@@ -39,7 +56,7 @@ class Buckets:
                 self._averager.end()
         return future
 
-    def average_alone(self, bucket: Bucket) -> torch.futures.Future[Tensor]:
+    def average_alone(self, bucket: Bucket) -> Future[Tensor]:
         """For a wrapper that is not ours, and so never calls `finish`."""
         self._is_late = True
         return self.average(bucket)

@@ -13,14 +13,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 from lightning_lockstep import torch_compat
 from lightning_lockstep.comm import Group, LockstepError, name_ranks
 from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.replication.batchnorm import enable_cpu_sync_batchnorm
 from lightning_lockstep.replication.bucket_gate import BucketGate
-from lightning_lockstep.replication.buckets import Buckets
+from lightning_lockstep.replication.buckets import Buckets, natively
 from lightning_lockstep.replication.gradients import Averager
 from lightning_lockstep.replication.outputs import graph_tensors
 from lightning_lockstep.replication.state import buffer_shapes, sync_buffers
@@ -220,8 +219,8 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
         self._expect_norms()
         if not (self._refuses_unused or self.static_graph):  # or all ranks use the same parameters
             self._gate.close()
-            if self._gate.is_closed and not torch_compat.has_comm_hook(self):
-                self._use_hook(partial(allreduce_hook, self.process_group))
+        if not torch_compat.has_comm_hook(self):
+            self._use_hook(natively(self.process_group, self.device))
         self.context.job.backward_traffic.add(self._gate)
 
     def _expect_norms(self) -> None:

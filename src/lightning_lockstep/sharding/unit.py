@@ -155,6 +155,8 @@ class Unit:
             )
         ]
         self.fsdp.controls.set_custom_reduce_scatter(ReduceScatter(model.reducer))
+        if self._group.overlaps:  # with one gather under way, a network idles until the next is asked for
+            self.fsdp.fetch_two_ahead_in_backward()
         self._has_replicas = model.mesh.replicas is not None and self._mesh.size() < model.context.world.size
         if self._has_replicas:
             self.fsdp.controls.set_all_reduce_hook(model.reducer.all_reduce)

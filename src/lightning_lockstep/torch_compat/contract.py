@@ -45,7 +45,8 @@ TORCH_NAMES = {
     "_state_ctx _training_state",
     f"{_FSDP}._fsdp_state:FSDPStateContext": "iter_forward_root post_backward_final_callback_queued",
     f"{_FSDP}._fsdp_param_group:FSDPCommContext": "all_gather_copy_in_stream all_gather_stream post_forward_order",
-    f"{_FSDP}._fsdp_param_group:FSDPParamGroup": "_all_gather_result _orig_dtype _post_forward_indices "
+    f"{_FSDP}._fsdp_param_group:FSDPParamGroup": "_all_gather_result _backward_prefetch _orig_dtype "
+    "_post_forward_indices _prefetch_unshard "
     "_record_post_forward _reduce_dtype _reshard_after_forward _to_sharded _to_unsharded _training_state "
     "_use_post_forward_mesh _wait_all_gather_streams_on_event _wait_for_post_backward all_reduce_grads comm_ctx "
     "device_handle fsdp_params gradient_divide_factor is_unsharded mp_policy post_backward post_forward reduce_grads "

@@ -195,6 +195,11 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     def _passing_sync_batchnorm_handle(self, module: nn.Module) -> None:
         """All that torch does here is to refuse SyncBatchNorm on CPU."""
 
+    def _register_builtin_comm_hook(self, comm_hook_type: Any) -> None:
+        """torch does not list these, and the reducer takes no second hook."""
+        super()._register_builtin_comm_hook(comm_hook_type)
+        self._comm_hooks.append((cast(Any, comm_hook_type), None))
+
     def log_hook_name(self, name: str) -> None:
         assert self.logger is not None
         self.logger._set_comm_hook_name(name)

@@ -144,6 +144,18 @@ class FsdpUnit:
         group._record_post_forward = functools.partial(note_order, group._record_post_forward)
         group.post_backward = functools.partial(reduce, group.post_backward)
 
+    def fetch_two_ahead_in_backward(self) -> None:
+        """FSDP2 fetches the unit that ran before this one. Its public setter would fix the order for good."""
+        group = self._group
+
+        def fetch() -> None:
+            position = group._post_forward_indices[-1] if group._post_forward_indices and self.awaits_backward else 0
+            type(group)._backward_prefetch(group)
+            if position > 1:
+                group._prefetch_unshard(group.comm_ctx.post_forward_order[position - 2], "backward")
+
+        group._backward_prefetch = fetch
+
     def around_end_of_backward(self, wrapper: Callable[[Callable[[], None]], None]) -> None:
         """The same for the step that ends a backward pass which began at this unit, and reduces what is left."""
         finish = self._state._root_post_backward_final_callback
