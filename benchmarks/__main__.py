@@ -52,7 +52,7 @@ def run(suite, accelerator):
     start = time.monotonic()
     results = run_in_turns(suite.contestants, suite.laps, suite.warm_up, accelerator, suite.fresh)
     readings = [figure.read(results) for figure in suite.figures if set(figure.contestants) <= results.keys()]
-    return report.Outcome(suite.title, results, readings, time.monotonic() - start)
+    return report.Outcome(suite.title, results, readings + suite.study(), time.monotonic() - start)
 
 
 def narrowed(suite, only, laps):
@@ -76,6 +76,8 @@ def on_gpus(suite, gpus):
 def why_skipped(suite, accelerator):
     contestants = suite.contestants.values()
     if accelerator == "cuda":
+        if not contestants:
+            return "it is for CPU"
         if any(contestant.hosts > 1 for contestant in contestants):
             return "GPUs of one machine would talk past the link"
         if (ranks := max(contestant.ranks for contestant in contestants)) > torch.cuda.device_count():
@@ -126,7 +128,7 @@ def parse(arguments):
     if options.plot and importlib.util.find_spec("matplotlib") is None:
         parser.error("--plot needs matplotlib: pip install matplotlib")
     suites = {name: narrowed(suite, options.only, options.laps) for name, suite in suites.items()}
-    options.suites = {name: suite for name, suite in suites.items() if suite.contestants}
+    options.suites = {name: suite for name, suite in suites.items() if suite.contestants or not options.only}
     return options
 
 

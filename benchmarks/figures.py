@@ -25,10 +25,7 @@ class Figure:
         values = self.formula(*(results[name] for name in self.contestants))
         if not values:
             return Reading(self.label, None, None, self.limit, None)
-        value = statistics.median(values)
-        return Reading(
-            self.label, value, _interval(values), self.limit, None if self.limit is None else value <= self.limit
-        )
+        return Reading.of(self.label, statistics.median(values), self.limit, _interval(values))
 
 
 @dataclass
@@ -40,6 +37,10 @@ class Reading:
     interval: tuple[float, float] | None
     limit: float | None
     met: bool | None
+
+    @classmethod
+    def of(cls, label, value, limit=None, interval=None):
+        return cls(label, value, interval, limit, None if limit is None else value <= limit)
 
 
 def lap_by_lap(formula):

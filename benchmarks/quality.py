@@ -22,11 +22,13 @@ from torch.utils.data import DataLoader, Subset
 
 import lightning_lockstep as lockstep
 from benchmarks.contestants import METHODS
+from benchmarks.figures import Reading
 from benchmarks.runner import Contestant, run_in_turns
 from benchmarks.works import REFERENCE
 from examples.gpt import Corpus, LanguageModel, read_text
 
-RANKS, BATCH, WARMUP, VALIDATE_EVERY = 2, 4, 10, 100
+RANKS, BATCH, WARMUP, VALIDATE_EVERY, STEPS, SEEDS = 2, 4, 10, 100, 800, 3
+SHARDED_INT8 = "FULL_SHARD, int8 gradients and gathers"
 
 
 def _ours(rank, seed):
@@ -42,6 +44,8 @@ def _torchs(rank, seed):
 VARIANTS = {
     "dense": (lambda seed: {}, "k-"),
     "fp16": (lambda seed: {"compression": "fp16"}, "C0-"),
+    "int8": (lambda seed: {"compression": "int8"}, "C4-"),
+    SHARDED_INT8: (lambda seed: {"compression": "int8", "weight_compression": "int8"}, "C4:"),
     "PowerSGD rank 16": (partial(_ours, 16), "C2-"),
     "torch's hook, rank 16": (partial(_torchs, 16), "C2:"),
     "PowerSGD rank 4": (partial(_ours, 4), "C1-"),
@@ -66,12 +70,13 @@ def validation_losses(variant, seed, steps):
     torch.manual_seed(seed)
     samples = steps * BATCH * RANKS
     order = torch.cat([torch.randperm(len(corpus.train)) for _ in range(samples // len(corpus.train) + 1)])[:samples]
+    strategy = lockstep.FSDPStrategy if variant == SHARDED_INT8 else lockstep.DDPStrategy
     with tempfile.TemporaryDirectory() as folder:
         curve = _Curve(Path(folder) / "curve.json")
         trainer = L.Trainer(
             accelerator="cpu",
             devices=RANKS,
-            strategy=lockstep.DDPStrategy(start_method="fork", **VARIANTS[variant][0](seed)),
+            strategy=strategy(start_method="fork", **VARIANTS[variant][0](seed)),
             callbacks=curve,
             max_epochs=1,
             val_check_interval=VALIDATE_EVERY,
@@ -86,10 +91,20 @@ def validation_losses(variant, seed, steps):
         return json.loads(curve.path.read_text())
 
 
+def int8_readings():
+    """For the `quality` suite."""
+    logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
+    dense, rounded = (
+        sum(validation_losses(name, seed, STEPS)[-1][1] for seed in range(SEEDS)) for name in ("dense", SHARDED_INT8)
+    )
+    return [Reading.of(f"{SHARDED_INT8} / dense, last validation loss", rounded / dense, 1.01)]
+
+
 def step_seconds(laps):
     """Each variant's median step after its warm-up. Empty where there can be no link."""
     work = replace(REFERENCE, model=LanguageModel, batch=BATCH, steps_per_turn=WARMUP)
-    METHODS.update({name: partial(METHODS["ddp"], **options(0)) for name, (options, _) in VARIANTS.items()})
+    for name, (options, _) in VARIANTS.items():
+        METHODS[name] = partial(METHODS["full-shard" if name == SHARDED_INT8 else "ddp"], **options(0))
     results = run_in_turns({name: Contestant(name, work, RANKS, hosts=RANKS) for name in VARIANTS}, laps)
     for name, result in results.items():
         if result.status == "skipped":
@@ -107,7 +122,7 @@ def _mean_curve(figures, name):
 
 
 def _elapsed(figures, name, step):
-    warmup = 0 if name == "fp16" else WARMUP
+    warmup = WARMUP if "rank" in name else 0
     return warmup * figures["seconds"]["dense"] + (step - warmup) * figures["seconds"][name]
 
 
@@ -147,8 +162,8 @@ def plot(figures, path):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--only", choices=["losses", "times", "plot"])
-    parser.add_argument("--steps", type=int, default=800)
-    parser.add_argument("--seeds", type=int, default=2)
+    parser.add_argument("--steps", type=int, default=STEPS)
+    parser.add_argument("--seeds", type=int, default=SEEDS)
     parser.add_argument("--laps", type=int, default=9)
     parser.add_argument("--figures", type=Path, default=Path("docs/compression.json"))
     parser.add_argument("--plot", type=Path, default=Path("docs/compression.png"))

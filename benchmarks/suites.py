@@ -1,9 +1,12 @@
 """Who is compared with whom, for how long, and the limits that we hold ourselves to on CPU."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
+from benchmarks import quality
 from benchmarks.figures import (
     Figure,
+    Reading,
     bytes_ratio,
     counting_error,
     extra_milliseconds,
@@ -27,7 +30,8 @@ OURS = ("ddp", "full-shard")
 class Suite:
     """With `fresh`, ranks are not forked, and their peak memory counts.
 
-    Where a lap takes many seconds, one `warm_up` turn does: the median sets aside a slow second step.
+    Where a lap takes many seconds, one `warm_up` turn does: the median sets aside a slow second step. A `study` gives
+    readings that do not come from one round of turns.
     """
 
     title: str
@@ -36,6 +40,7 @@ class Suite:
     laps: int
     warm_up: int = 2
     fresh: bool = False
+    study: Callable[[], list[Reading]] = list
 
 
 def enter(*methods, tag="", **setting):
@@ -174,6 +179,7 @@ SUITES = {
         ],
         laps=5,
     ),
+    "quality": Suite("The example's GPT after 800 steps, three seeds", {}, [], 0, study=quality.int8_readings),
     "compiled": Suite(
         "compile_units=True against eager: the host-bound work, and the reference work",
         enter(*OURS, *_COMPILED, tag="@host-bound", work=HOST_BOUND, native=True) | enter(*OURS, *_COMPILED, laps=15),

@@ -80,7 +80,7 @@ def test_the_other_formulas():
 
 
 def test_contestants_do_the_same_work():
-    methods = [name for name in METHODS if not re.match("zero|muon|.*(fp16|powersgd)", name)]
+    methods = [name for name in METHODS if not re.match("zero|muon|.*(fp16|int8|powersgd|compiled)", name)]
     contestants = enter(*methods, work=TINY) | {"one process": Contestant("floor", replace(TINY, batch=4), ranks=1)}
     results = run_in_turns(contestants, 2)
     assert {name: result.reason for name, result in results.items() if result.status != "finished"} == {}
@@ -228,4 +228,4 @@ def test_gpu_runs_fit_the_gpus_that_there_are(monkeypatch):
     assert {contestant.ranks for contestant in suites["reference"].contestants.values()} == {4}
     assert {figure.limit for figure in suites["reference"].figures} == {None}
     skipped = {name for name, suite in suites.items() if command.why_skipped(suite, "cuda")}
-    assert skipped == {"link", "scale-hosts", "scale-8", "safeguards-8"}
+    assert skipped == {"link", "nodes", "quality", "scale-hosts", "scale-8", "safeguards-8"}

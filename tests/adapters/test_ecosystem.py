@@ -130,6 +130,9 @@ trainer:
       activation_checkpointing_policy: [tests.support.training.Block]
       mixed_precision: {param_dtype: bfloat16}
       compression: fp16
+      reshard_after_forward: node
+      weight_compression: int8
+      compile_units: {backend: eager}
       safeguards: {warn_after: 7}
 """,
 }
@@ -160,6 +163,8 @@ def test_options_come_from_yaml_and_the_command_line_and_survive_print_config(ki
             )
         else:
             assert len(lockstep.sharded_modules(cli.model)) == 3
+            given = {"reshard_after_forward": "node", "weight_compression": "int8"}
+            assert strategy.kwargs.items() >= given.items() and strategy.kwargs["compile_units"] == {"backend": "eager"}
             assert cli.model(torch.ones(1, 4)).dtype == torch.bfloat16
 
     in_process(work)

@@ -95,7 +95,7 @@ class Wire:
         for part in parts:
             self.slots.append(Slot(part, _aligned(self.nbytes, max(_ALIGNMENT, part.dtype.itemsize))))
             self.nbytes = self.slots[-1].end
-        self.nbytes = _aligned(self.nbytes, 2 * _ALIGNMENT)
+        self.nbytes = _aligned(self.nbytes or 1, 2 * _ALIGNMENT)
 
     def blank(self, rows: int, device: torch.device) -> Tensor:
         return torch.empty(rows, self.nbytes, dtype=torch.uint8, device=device)
