@@ -83,7 +83,7 @@ class _Processes:
         self.folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
         self.processes, self.pipes = [], []
         cleanup.callback(self.stop)
-        context, port = multiprocessing.get_context(start_method), _free_port()
+        context, port = multiprocessing.get_context(start_method), free_port()
         for rank in range(contestant.ranks):
             ours, theirs = context.Pipe()
             worker = Worker(
@@ -203,7 +203,7 @@ def _largest(values, per=1):
     return max(values) / per if values and None not in values else None
 
 
-def _free_port():
+def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]

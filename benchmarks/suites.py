@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from benchmarks import quality
+from benchmarks import planner, quality
 from benchmarks.figures import (
     Figure,
     Reading,
@@ -206,6 +206,9 @@ SUITES = {
         laps=1,
         fresh=True,
     ),
+    "planner-peaks": Suite("Predicted peaks against those of real runs", {}, [], 0, study=planner.peak_readings),
+    "planner-choices": Suite("The planner's choice against all plans", {}, [], 0, study=planner.choice_readings),
+    "planner-cost": Suite("lockstep plan on a large model", {}, [], 0, study=planner.cost_readings),
     "scale-4": _more_ranks(4),
     "scale-8": _more_ranks(8),
     "scale-hosts": Suite(

@@ -228,4 +228,11 @@ def test_gpu_runs_fit_the_gpus_that_there_are(monkeypatch):
     assert {contestant.ranks for contestant in suites["reference"].contestants.values()} == {4}
     assert {figure.limit for figure in suites["reference"].figures} == {None}
     skipped = {name for name, suite in suites.items() if command.why_skipped(suite, "cuda")}
-    assert skipped == {"link", "nodes", "quality", "scale-hosts", "scale-8", "safeguards-8"}
+    assert skipped - {name for name in SUITES if name.startswith("planner")} == {
+        "link",
+        "nodes",
+        "quality",
+        "scale-hosts",
+        "scale-8",
+        "safeguards-8",
+    }

@@ -1,6 +1,7 @@
 """DDP and fully sharded strategies for PyTorch Lightning that give one device's numbers on many."""
 
 from lightning_lockstep import fabric, registry
+from lightning_lockstep.adapters.estimate import estimate
 from lightning_lockstep.adapters.modules import no_sync
 from lightning_lockstep.adapters.predictions import gather_predictions
 from lightning_lockstep.adapters.uneven import all_gather_uneven
@@ -12,7 +13,6 @@ from lightning_lockstep.numerics.weights import weighted
 from lightning_lockstep.optim.combined import CombinedOptimizer
 from lightning_lockstep.pytorch import DDPStrategy, FSDPStrategy, TimeReport
 from lightning_lockstep.registry import register, unregister
-from lightning_lockstep.sharding.estimate import estimate
 from lightning_lockstep.sharding.full_params import summon_full_params
 from lightning_lockstep.sharding.model import sharded_modules
 from lightning_lockstep.sharding.setup.build import shard

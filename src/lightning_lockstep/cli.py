@@ -1,4 +1,4 @@
-"""The `lockstep` command: inspect, verify and consolidate checkpoints."""
+"""The `lockstep` command: inspect, verify and consolidate checkpoints, and plan a run."""
 
 import argparse
 import contextlib
@@ -12,6 +12,7 @@ from typing import Any
 from torch import Tensor
 from tqdm import tqdm  # type: ignore[import-untyped,unused-ignore]
 
+from lightning_lockstep import plan_command
 from lightning_lockstep.checkpoint import loading
 from lightning_lockstep.checkpoint.files import single_file
 from lightning_lockstep.checkpoint.files.export import write_safetensors
@@ -25,6 +26,7 @@ from lightning_lockstep.checkpoint.storage.location import Location
 from lightning_lockstep.checkpoint.storage.staging import recover
 from lightning_lockstep.checkpoint.stored import identity
 from lightning_lockstep.checkpoint.tree import dotted, leaves
+from lightning_lockstep.planner.rehearsal import Untraceable
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -44,7 +46,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="lockstep", description="Look into, check and convert checkpoints.")
+    parser = argparse.ArgumentParser(
+        prog="lockstep", description="Look into, check and convert checkpoints, or plan a run."
+    )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(name: str, run: Any, summary: str) -> argparse.ArgumentParser:
@@ -63,6 +67,10 @@ def _parser() -> argparse.ArgumentParser:
     consolidate.add_argument("--force", action="store_true", help="replace the output if it exists")
     for sub in (inspect, consolidate):
         sub.add_argument("--trust", action="store_true", help="unpickle any object, which may run code")
+    summary = "find the fastest way of sharding that fits a model onto some devices"
+    plan = commands.add_parser("plan", help=summary, description=summary)
+    plan.set_defaults(run=plan_command.run)
+    plan_command.add_arguments(plan)
     return parser
 
 
@@ -201,6 +209,9 @@ def _progress(doing: str) -> Iterator[Progress]:
 
 
 def _explain(error: Exception, arguments: argparse.Namespace) -> str:
+    if "model" in arguments:
+        is_ours = type(error) in (ValueError, Untraceable)
+        return str(error) if is_ours else f"Could not plan {arguments.model}. {type(error).__name__}: {error}"
     if isinstance(error, pickle.UnpicklingError) and (found := re.search(r"GLOBAL (\S+)", str(error))):
         return (
             f"{arguments.checkpoint} holds a {found[1]}, and unpickling it could run code. "

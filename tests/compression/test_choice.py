@@ -24,7 +24,7 @@ def test_an_instance_is_copied_and_pickles():
 
 @pytest.mark.parametrize(("spec", "error"), [("fp8", ValueError), ("", ValueError), (PowerSGD, TypeError)])
 def test_a_wrong_choice_lists_the_right_ones(spec, error):
-    with pytest.raises(error, match="'fp16', 'bf16', 'powersgd', an instance"):
+    with pytest.raises(error, match="'fp16', 'bf16', 'int8', 'powersgd', an instance"):
         make_compressor(spec)
 
 

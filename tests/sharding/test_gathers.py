@@ -176,6 +176,23 @@ def test_the_first_gathers_begin_during_the_step_which_hooks_see_as_one():
     assert_like_one_process(2, main)
 
 
+@beside_compute
+def test_a_rank_can_run_the_model_alone_between_early_gathers_and_their_use():
+    class Sampling(Task):
+        def training_step(self, batch, batch_idx):
+            if rank() == 0 and batch_idx in (8, 10):
+                with torch.no_grad():
+                    self(batch[0])
+            return self.loss(batch)
+
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            if rank() == 0 and batch_idx == 11:
+                with torch.no_grad():
+                    self(batch[0])
+
+    assert_like_one_process(2, fit, "fsdp", lambda: Sampling(Net(4)), None, 84)
+
+
 def _scale(task):
     with torch.no_grad():
         task.net.stem.weight.mul_(0.5)

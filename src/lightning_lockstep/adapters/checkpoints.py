@@ -114,6 +114,8 @@ class Checkpoints(Generic[S]):
                 return map_leaves(_to_cpu, {**rank_state(), "compressors": states})  # type: ignore[no-any-return]
 
             checkpoint = {**checkpoint, OURS: {"format": FORMAT, "ranks": collect(group, "Saving", own_state)}}
+            if self._run.plan is not None:
+                checkpoint[OURS]["plan"] = self._run.plan
             if compressors:
                 checkpoint[RESIDUALS] = {key: residual_pieces(*pair, group) for key, pair in compressors.items()}
         saving.save(checkpoint, path, bulk, group, options)

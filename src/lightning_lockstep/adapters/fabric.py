@@ -4,10 +4,11 @@ import contextlib
 import functools
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, ClassVar, cast
 
+import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
@@ -27,10 +28,12 @@ from lightning_lockstep.adapters.modules import (
     sync_left_over_gradients,
     unwrap,
 )
+from lightning_lockstep.adapters.planning import Training, explain_out_of_memory
 from lightning_lockstep.adapters.processes import prepare_launch
 from lightning_lockstep.adapters.run import Run
 from lightning_lockstep.adapters.sharded import (
     MIXED_PRECISION_CONFIG,
+    PLAN,
     STATE_DICT_TYPE,
     Sharding,
     init_context,
@@ -41,6 +44,9 @@ from lightning_lockstep.checkpoint.state.loaders import ResumableLoader, is_stat
 from lightning_lockstep.checkpoint.state.modules import load_module_state, module_state, whole_state
 from lightning_lockstep.comm import CommStats
 from lightning_lockstep.comm.backend import choose_backend
+from lightning_lockstep.patches import Patches
+from lightning_lockstep.planner.first_batch import largest_of_first_batches
+from lightning_lockstep.planner.step import Arguments
 from lightning_lockstep.sharding.clipping import clip_grad_norm_, clip_grad_value_
 from lightning_lockstep.sharding.compilation import compile_blocks
 from lightning_lockstep.sharding.model import ShardedModel, sharded_models
@@ -72,6 +78,7 @@ class _SyncControl:
 
 class FabricStrategy(_Lightning):
     namespace: ClassVar[Namespace]
+    _call: tuple[tuple[Any, ...], dict[str, Any]] | None = None  # the arguments of this step's last forward pass
 
     def _assemble(self, settings: Settings, lightning_arguments: dict[str, Any]) -> None:
         super().__init__(**lightning_arguments)
@@ -112,10 +119,10 @@ class FabricStrategy(_Lightning):
         self._run.undo_reseeding()
         # Fabric refuses a bare `loss.backward()` under a strategy that it sees override this method.
         self._run.patches.wrap(self, "backward", self._backward)
-        if self._run.settings.seed_per_rank:
-            self._run.patches.wrap(self.precision, "convert_input", self._before_forward)
+        self._run.patches.wrap(self.precision, "convert_input", self._before_forward)
+        self._run.patches.wrap(self.precision, "forward_context", self._forward_context)
         if (fabric := lightning_setup.calling_fabric(self)) is not None and self._run.numerics is not None:
-            split_fabrics_loaders(fabric, context, self._run.numerics.audit, self._run.patches)
+            split_fabrics_loaders(fabric, context, self._run.numerics.audit, self._run.patches, self._note_loader)
 
     def wrap_module(self, module: nn.Module) -> nn.Module:
         raise NotImplementedError
@@ -139,10 +146,33 @@ class FabricStrategy(_Lightning):
 
     def _before_forward(self, convert_input: Callable[[Any], Any], data: Any) -> Any:
         self._run.take_own_seed()
+        if torch.is_grad_enabled() and type(data) is tuple and list(map(type, data)) == [tuple, dict]:
+            self._call = data
         return convert_input(data)
 
+    @contextlib.contextmanager
+    def _forward_context(self, stock: Callable[[], AbstractContextManager[None]]) -> Iterator[None]:
+        with self._explaining_memory(), stock():
+            yield
+
+    @contextlib.contextmanager
+    def _explaining_memory(self) -> Iterator[None]:
+        try:
+            yield
+        except (RuntimeError, MemoryError) as error:
+            if len(parts := self._live_parts()) == 1 and self._call is not None:  # or we cannot tell whose call it was
+                module = parts[0].root if isinstance(parts[0], ShardedModel) else parts[0].module
+                call = Arguments(args=self._call[0], kwargs=self._call[1])
+                explain_out_of_memory(
+                    error, Training(module, self.precision, lambda: call, self._live_optimizers()), self._run
+                )
+            raise
+
+    def _note_loader(self, loader: Any) -> None:
+        """Only the planner has a use for it."""
+
     def _backward(self, stock: Callable[..., None], tensor: Tensor, module: Any, *args: Any, **kwargs: Any) -> None:
-        with self._run.backward(tensor, args, kwargs):
+        with self._explaining_memory(), self._run.backward(tensor, args, kwargs):
             stock(tensor, module, *args, **kwargs)
 
     def _before_optimizer_step(self, optimizer: Optimizer) -> None:
@@ -151,7 +181,9 @@ class FabricStrategy(_Lightning):
 
     def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
         self._before_optimizer_step(optimizer)
-        output = super().optimizer_step(optimizer, **kwargs)
+        with self._explaining_memory():
+            output = super().optimizer_step(optimizer, **kwargs)
+        self._call = None
         self._checkpoints.after_optimizer_step(optimizer)
         return output
 
@@ -272,12 +304,34 @@ class FabricFSDP(FabricStrategy):
         "state_dict_type device_mesh",
     )
     _sharding: Sharding
-    _state_dict_type, mixed_precision_config = STATE_DICT_TYPE, MIXED_PRECISION_CONFIG
+    _state_dict_type, mixed_precision_config, plan = STATE_DICT_TYPE, MIXED_PRECISION_CONFIG, PLAN
+    _coming_optimizers: Sequence[Optimizer] = ()
+    _first_loader: Any = None
     _fsdp_kwargs = property(lambda self: self.kwargs, lambda self, value: setattr(self, "kwargs", value))
 
     def wrap_module(self, module: nn.Module) -> nn.Module:
         """Shard a module in place, and return it. Override it to do more."""
         return self._sharding.wrap(module)
+
+    def setup_module_and_optimizers(
+        self, module: nn.Module, optimizers: list[Optimizer], *args: Any, **kwargs: Any
+    ) -> Any:
+        with Patches() as patches:
+            patches.set(self, "_coming_optimizers", optimizers)
+            return super().setup_module_and_optimizers(module, optimizers, *args, **kwargs)
+
+    def setup_module(self, module: nn.Module) -> Any:
+        self._sharding.plan(Training(module, self.precision, self._read_batch, self._coming_optimizers))
+        return super().setup_module(module)
+
+    def _note_loader(self, loader: Any) -> None:
+        if self._sharding.plans and self._first_loader is None:
+            self._run.patches.set(self, "_first_loader", loader)
+
+    def _read_batch(self) -> Any:
+        if self._first_loader is None:
+            raise LookupError("setup_dataloaders was not called before the model's set-up")
+        return largest_of_first_batches(self._first_loader, self.root_device)
 
     def setup_environment(self) -> None:
         self._sharding.check()

@@ -57,11 +57,21 @@ class Run:
     needs_own_seed: bool = False
     reseeding: seeds.Reseeding | None = field(default=None, repr=False)
     numerics: Numerics | None = field(default=None, repr=False)
+    # What the planner chose, for checkpoints.
+    plan: dict[str, Any] | None = None
+    # The last batch, to explain running out of memory.
+    batch: Any = field(default=None, repr=False)
+    has_explained_memory: bool = False
     # They are undone when the run ends.
     patches: Patches = field(default_factory=Patches, repr=False)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"started": None, "numerics": None, "patches": Patches()}  # they stay in their process
+        return vars(self) | {
+            "started": None,
+            "numerics": None,
+            "batch": None,
+            "patches": Patches(),
+        }  # they stay in their process
 
     @property
     def context(self) -> ParallelContext:
@@ -123,6 +133,7 @@ class Run:
             self.numerics.before_update(optimizer)
 
     def note_batch(self, batch: Any) -> None:
+        self.batch = batch
         self.take_own_seed()
         if self.numerics is not None:
             self.numerics.audit.note_batch(batch)
@@ -149,7 +160,8 @@ class Run:
     def end(self) -> None:
         """No thread is left. The connections stay, for a model that stays sharded."""
         self.patches.close()
-        self.numerics = None
+        self.numerics = self.batch = None
+        self.has_explained_memory = False
         if self.started is not None:
             self.started.job.is_running = False
             self.started.control.stop_watchdog()

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from dataclasses import fields
+from dataclasses import fields, replace
 from datetime import timedelta
 from typing import Any, Literal, cast
 
@@ -13,19 +13,27 @@ from torch.distributed.fsdp.wrap import enable_wrap
 from torch.distributed.tensor import DTensor
 
 from lightning_lockstep.adapters.arguments import choice, take_common_arguments
+from lightning_lockstep.adapters.planning import Planning, Training
 from lightning_lockstep.adapters.run import Run
 from lightning_lockstep.comm.world import DEFAULT_TIMEOUT
 from lightning_lockstep.compression import Compressor
 from lightning_lockstep.context import Mesh, ParallelContext
 from lightning_lockstep.control import Safeguards
-from lightning_lockstep.sharding.model import sharded_modules
+from lightning_lockstep.planner.limits import MemoryLimit
+from lightning_lockstep.sharding.model import ShardedModel, sharded_modules
 from lightning_lockstep.sharding.setup.build import shard_with
 from lightning_lockstep.sharding.setup.mesh import choose_device, mesh_shape, size_after_forward, with_mesh
-from lightning_lockstep.sharding.setup.options import ShardingOptions, check_can_scatter
+from lightning_lockstep.sharding.setup.options import ShardingOptions, check_can_scatter, is_auto
 from lightning_lockstep.sharding.setup.precision import AUTOCAST_DTYPES, Precision
+from lightning_lockstep.sharding.unit import unit_of
 
 _ATTRIBUTES = ("sharding_strategy", "mixed_precision", "cpu_offload")
 _OF_THE_MODEL = {"sharding_strategy", "device_mesh", "process_group", "reshard_after_forward", "compression"}
+_PLANNED = ("reshard_after_forward", "keep_gradients_sharded")
+_PARTLY_SHARDED = (
+    "sharding_strategy='auto' and memory_limit plan for a whole model, and a part of this one is sharded by wrap(), "
+    "shard() or fully_shard. Name the units with auto_wrap_policy instead, or pass a mode and no memory_limit."
+)
 # These are applied when the whole model is set up.
 _OF_THE_ROOT: dict[str, Any] = {
     "auto_wrap_policy": (),
@@ -56,11 +64,12 @@ def init_fsdp(
     *,
     precision: Any = None,
     start_method: Literal["popen", "spawn", "fork", "forkserver"] = "popen",
+    memory_limit: int | str | None = None,
     ignored_modules: Any = None,
     ignored_states: Any = None,
     param_init_fn: Callable[[nn.Module], None] | None = None,
     sync_module_states: bool = True,
-    keep_gradients_sharded: bool = False,
+    keep_gradients_sharded: bool | None = None,
     forward_prefetch: bool | None = None,
     backward_prefetch: Any = "BACKWARD_PRE",
     reshard_after_forward: bool | int | str | None = None,
@@ -81,15 +90,29 @@ def init_fsdp(
             raise ValueError("Pass activation_checkpointing_policy or activation_checkpointing, not both.")
         arguments["activation_checkpointing_policy"] = [older] if isinstance(older, type) else older
     self._assemble(*take_common_arguments(arguments, self.namespace))
-    options = ShardingOptions.from_arguments(arguments | other_options, known)
+    limit = MemoryLimit.parse(arguments.pop("memory_limit"))
+    options = ShardingOptions.from_arguments(_with_a_mode(arguments | other_options), known)
     # Lightning's attributes. What they hold when the model is set up counts.
     self.sharding_strategy, self.mixed_precision = options.mode, options.mixed_precision
+    if is_auto(sharding_strategy):
+        self.sharding_strategy = "auto"
     self.cpu_offload = CPUOffload(bool(cpu_offload)) if isinstance(cpu_offload, bool | None) else cpu_offload
     others = {f.name: getattr(options, f.name) for f in fields(options) if getattr(options, f.name) is not f.default}
     self.kwargs = {"use_orig_params": True} | {name: value for name, value in others.items() if name not in _ATTRIBUTES}
-    self._sharding = Sharding(self)
-    if options.mode.name in ("FULL_SHARD", "SHARD_GRAD_OP"):
+    self._sharding = Sharding(self, Planning(limit), may_offload=cpu_offload is None)
+    if options.mode.name in ("FULL_SHARD", "SHARD_GRAD_OP") and not is_auto(sharding_strategy):
         check_can_scatter(self._run.settings.compression, options.mode.name)
+
+
+def _with_a_mode(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Until there is a plan, "auto" stands for the mode that saves the most memory on the given mesh."""
+    if not is_auto(arguments["sharding_strategy"]):
+        return arguments
+    try:
+        mode = ShardingOptions(device_mesh=arguments.get("device_mesh")).mode.name
+    except ValueError:
+        mode = "HYBRID_SHARD"
+    return arguments | {"sharding_strategy": mode}
 
 
 def _set_state_dict_type(strategy: Any, value: str) -> None:
@@ -97,18 +120,43 @@ def _set_state_dict_type(strategy: Any, value: str) -> None:
 
 
 STATE_DICT_TYPE = property(lambda strategy: strategy._run.settings.state_dict_type, _set_state_dict_type)
+PLAN = property(lambda strategy: strategy._run.plan and dict(strategy._run.plan["arguments"]))
 MIXED_PRECISION_CONFIG = property(lambda strategy: strategy._sharding.mixed_precision_config())
 
 
 class Sharding:
-    def __init__(self, strategy: Any) -> None:
+    def __init__(self, strategy: Any, planning: Planning, may_offload: bool) -> None:
         self._strategy, self._run = strategy, cast(Run, strategy._run)
+        self.planning, self._may_offload = planning, may_offload
+        self._chosen: dict[str, Any] = {}
         self._is_wrapping = False
 
     @property
     def options(self) -> ShardingOptions:
         attributes = {name: getattr(self._strategy, name) for name in _ATTRIBUTES}
-        return ShardingOptions.from_arguments(attributes | self._strategy.kwargs)
+        return ShardingOptions.from_arguments(_with_a_mode(attributes | self._strategy.kwargs | self._chosen))
+
+    @property
+    def plans(self) -> bool:
+        return is_auto(self._strategy.sharding_strategy) or self.planning.limit != MemoryLimit()
+
+    def plan(self, training: Training, will_train: bool = True) -> None:
+        """Before a whole model is sharded. Every rank calls it."""
+        if not self.plans:
+            return
+        module, self._chosen = training.module, {}
+        options, chooses_mode = self.options, is_auto(self._strategy.sharding_strategy)
+        if (unit := unit_of(module)) is not None:  # an earlier run has sharded it
+            earlier = cast(ShardedModel, unit.model).options
+            left_open = [name for name in _PLANNED if getattr(options, name) is None]
+            left_open += ["sharding_strategy"] * chooses_mode + ["cpu_offload"] * self._may_offload
+            self._chosen = {name: getattr(earlier, name) for name in left_open}
+        elif sharded_modules(module):
+            raise ValueError(_PARTLY_SHARDED)
+        elif will_train:
+            if self._may_offload and not options.offloads:
+                options = replace(options, cpu_offload=None)
+            self._chosen = self.planning.choose(training, self._run, options, chooses_mode)
 
     @property
     def _precision(self) -> Any:
@@ -125,7 +173,7 @@ class Sharding:
         if any(cls.__name__ == "FSDPPrecision" for cls in type(precision).__mro__):
             raise ValueError(f"FSDPPrecision serves FSDP1 only. Pass precision={precision.precision!r} in its place.")
         replicas, shards = mesh_shape(options, self._strategy.num_nodes * ranks_per_node, ranks_per_node)
-        if replicas == 1 and shards > 1:
+        if replicas == 1 and shards > 1 and not (is_auto(self._strategy.sharding_strategy) and not self._chosen):
             check_can_scatter(self._run.settings.compression, f"{options.mode.name} with one replica")
         size_after_forward(options, torch.arange(replicas * shards, device="cpu").view(-1, shards), ranks_per_node)
 
@@ -156,6 +204,8 @@ class Sharding:
         """Inside, FSDP1's `wrap(module)` shards the module at once, as one unit."""
 
         def wrap(module: nn.Module, **overrides: Any) -> nn.Module:
+            if self.plans:
+                raise ValueError(_PARTLY_SHARDED)
             if refused := overrides.keys() & _OF_THE_MODEL:
                 raise ValueError(f"wrap() cannot give one module its own {min(refused)}. Pass it to the strategy.")
             if module in sharded_modules(module):

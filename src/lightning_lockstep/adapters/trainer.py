@@ -19,6 +19,7 @@ from lightning_lockstep.adapters.lightning_compat.metrics import Metrics
 from lightning_lockstep.adapters.lightning_compat.samplers import Samplers
 from lightning_lockstep.adapters.lightning_compat.steps import Steps
 from lightning_lockstep.adapters.modules import Parallel, parallel_parts, sync_left_over_gradients
+from lightning_lockstep.adapters.planning import Training, explain_out_of_memory
 from lightning_lockstep.adapters.processes import prepare_launch
 from lightning_lockstep.adapters.run import Run
 from lightning_lockstep.adapters.trainer_checkpoints import TrainerCheckpoints
@@ -107,6 +108,12 @@ class TrainerStrategy(_Lightning):
 
     def on_exception(self, exception: BaseException) -> None:
         self._is_failing = True
+        if (module := self.lightning_module) is not None and (batch := self._run.batch) is not None and module.training:
+            accumulation = module.trainer.accumulate_grad_batches
+            training = Training(
+                module, self.precision_plugin, lambda: batch, accumulation=accumulation, is_on_device=True
+            )
+            explain_out_of_memory(exception, training, self._run)
         self._run.report(exception)
         super().on_exception(exception)
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -12,10 +12,14 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from lightning_lockstep import torch_compat
+from lightning_lockstep.adapters.checkpoints import OURS
 from lightning_lockstep.adapters.lightning_compat import setup as lightning_setup
+from lightning_lockstep.adapters.lightning_compat.rehearsing import first_batch
+from lightning_lockstep.adapters.planning import Training
 from lightning_lockstep.adapters.run import Run
 from lightning_lockstep.adapters.sharded import (
     MIXED_PRECISION_CONFIG,
+    PLAN,
     STATE_DICT_TYPE,
     Sharding,
     init_context,
@@ -42,7 +46,7 @@ _CANNOT_BE_SHARDED = {
 class TrainerFSDP(TrainerStrategy):
     __init__ = init_fsdp
     _sharding: Sharding
-    _state_dict_type, mixed_precision_config = STATE_DICT_TYPE, MIXED_PRECISION_CONFIG
+    _state_dict_type, mixed_precision_config, plan = STATE_DICT_TYPE, MIXED_PRECISION_CONFIG, PLAN
     # What waits for the model to be sharded. None once it is.
     _late_setups: list[Callable[[], None]] | None = None
 
@@ -81,6 +85,10 @@ class TrainerFSDP(TrainerStrategy):
         for optimizer in self.optimizers:
             adopt_optimizer(optimizer)
 
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        self._sharding.planning.earlier = checkpoint.get(OURS, {}).get("plan")
+        super().load_model_state_dict(checkpoint, strict)
+
     def _prepare_model_for_loading(self) -> None:
         """Shard, once a run: before a checkpoint is loaded if there is one, so that no rank needs all of it."""
         module, late_setups, self._late_setups = self._module, self._late_setups, None
@@ -89,6 +97,10 @@ class TrainerFSDP(TrainerStrategy):
         if module not in sharded_modules(module):
             self._with_synced_batchnorm(module)
             self.precision_plugin.convert_module(module)
+        trainer = module.trainer
+        read_batch = partial(first_batch, trainer, self.root_device)
+        training = Training(module, self.precision_plugin, read_batch, accumulation=trainer.accumulate_grad_batches)
+        self._sharding.plan(training, will_train=trainer.state.fn == "fit")
         self.model = model = self._setup_model(module)
         refuse_fsdp1(model)
         lightning_setup.set_device_mesh(module, self._sharding.add_mesh().whole)

@@ -113,6 +113,8 @@ class Control:
         if not self.log.follow(call):
             self.log.catch_up()
             is_request = call.alone or self.log.take_back(call)
+            if is_request and not call.alone and call.service == NO_SERVICE:  # it needs nothing from the others
+                return
             self._attend(call.name, call.service if is_request else NO_SERVICE, b"", "", advice)
             self.log.add_checked(call)
 

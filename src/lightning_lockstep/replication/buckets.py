@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import cast
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -22,7 +22,7 @@ def natively(process_group: dist.ProcessGroup, device: torch.device) -> Callable
 
     def average(bucket: Bucket) -> Future[Tensor]:
         if not backend_averages or (buffer := bucket.buffer()).is_sparse or buffer.is_complex():
-            return allreduce_hook(process_group, cast(dist.GradBucket, bucket))
+            return allreduce_hook(process_group, cast(Any, bucket))
         work = dist.all_reduce(buffer, dist.ReduceOp.AVG, process_group, async_op=True)
         return cast(Future[Tensor], work.get_future().then(lambda done: done.value()[0]))
 

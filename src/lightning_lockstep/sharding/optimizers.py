@@ -136,7 +136,10 @@ def _step_on_shards(optimizer: optim.Optimizer) -> None:
             def then_swap() -> Any:
                 loss = closure() if closure is not None else None
                 done: set[int] = set()
-                for stage in vars(self).get(_STAGES, ()) if bare_step is not None else ():
+                stages = vars(self).get(_STAGES, ()) if bare_step is not None else ()
+                if stages and not self.state:  # its entries come in the order of the parameters
+                    self.state.update((p, {}) for p in parameters_of(self) if p.grad is not None)
+                for stage in stages:
                     with _plain_shards(self, stage.parameters.__contains__), torch.no_grad():
                         bare_step(self)  # type: ignore[misc]
                         stage.then()

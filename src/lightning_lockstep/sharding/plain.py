@@ -54,7 +54,7 @@ def make_plain(layer: nn.Module) -> None:
 
 
 @contextlib.contextmanager
-def _as_plain(layer: nn.Module) -> Iterator[None]:
+def as_plain(layer: nn.Module) -> Iterator[None]:
     kind, attributes = type(layer), vars(layer)
     make_plain(layer)
     try:
@@ -73,12 +73,12 @@ def _is_ours(value: Any) -> bool:
 
 
 def _reduce(layer: nn.Module, protocol: int) -> Any:
-    with _as_plain(layer):
+    with as_plain(layer):
         make, *rest = cast(tuple[Any, ...], layer.__reduce_ex__(max(protocol, 2)))
     # pickle would compare the class with the layer's own.
     return object.__new__ if getattr(make, "__name__", "") == "__newobj__" else make, *rest
 
 
 def _deepcopy(layer: nn.Module, memo: dict[int, Any]) -> nn.Module:
-    with _as_plain(layer):
+    with as_plain(layer):
         return copy.deepcopy(layer, memo)

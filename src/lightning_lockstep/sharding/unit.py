@@ -321,7 +321,10 @@ class Unit:
 
     def _announce_gather(self, source: Source = Source.SHARDS) -> None:
         context = self.model.context
-        if not context.safeguards.match_calls or self._process_group.size() == 1 or source is Source.EARLY:
+        if not context.safeguards.match_calls or self._process_group.size() == 1:
+            return
+        if source is Source.EARLY:  # nothing is left to send, but all ranks must use it
+            context.control.announce(Call(f"gathering {self.label} ahead of time", replay=_nothing), UNITS_ADVICE)
             return
         if torch_compat.in_backward():
             origin = " from its secondary shards" if source is Source.SECONDARY else ""
@@ -441,6 +444,10 @@ def _replay(unit: "weakref.ref[Unit]", serve_blank: Callable[[], None]) -> None:
         alive.serve()
     else:
         serve_blank()
+
+
+def _nothing() -> None:
+    pass
 
 
 def _awaits_backward() -> bool:

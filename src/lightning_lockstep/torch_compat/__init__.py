@@ -6,3 +6,4 @@ from lightning_lockstep.torch_compat.core import *  # noqa: F403
 from lightning_lockstep.torch_compat.fsdp import *  # noqa: F403
 from lightning_lockstep.torch_compat.graph import *  # noqa: F403
 from lightning_lockstep.torch_compat.storage import *  # noqa: F403
+from lightning_lockstep.torch_compat.tracing import *  # noqa: F403

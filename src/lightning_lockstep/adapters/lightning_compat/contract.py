@@ -17,7 +17,7 @@ TRAINER_NAMES = {
     "_enable_model_averaging _layer_sync _model_averaging_period _process_group_backend _register_ddp_hooks "
     "_setup_model _start_method _timeout",
     "trainer.connectors.checkpoint_connector:_CheckpointConnector": "_get_lightning_module_state_dict dump_checkpoint",
-    "core.module:LightningModule": "_current_fx_name _device _device_mesh",
+    "core.module:LightningModule": "_current_fx_name _device _device_mesh _fabric _trainer",
     "trainer.trainer:Trainer": "_data_connector _logger_connector _results _signal_connector",
     "trainer.connectors.data_connector:_DataConnector": "_prepare_dataloader _requires_distributed_sampler "
     "_resolve_sampler",
@@ -30,7 +30,7 @@ TRAINER_NAMES = {
     "trainer.connectors.logger_connector.result:_ResultMetric": "_forward_cache has_reset is_tensor meta",
     "plugins.precision:Precision": "_clip_gradients",
     "trainer.call:": "_call_strategy_hook",
-    "loops.fit_loop:_FitLoop": "_combined_loader _combined_loader_states_to_load _data_fetcher "
+    "loops.fit_loop:_FitLoop": "_combined_loader _combined_loader_states_to_load _data_fetcher _data_source "
     "_last_train_dl_reload_epoch _load_combined_loader_states _restart_stage _resuming_from_checkpoint max_batches "
     "on_advance_end setup_data update_restart_stage",
     "trainer.setup:_init_debugging_flags": "_val_check_time_interval",

@@ -22,8 +22,11 @@ def splits_plainly(strategy: Any) -> bool:
     return bool(strategy.distributed_sampler_kwargs == usual)
 
 
-def split_fabrics_loaders(fabric: Any, context: ParallelContext, audit: Audit, patches: Patches) -> None:
+def split_fabrics_loaders(
+    fabric: Any, context: ParallelContext, audit: Audit, patches: Patches, on_loader: Callable[[Any], None]
+) -> None:
     def setup(stock: Callable[..., Any], loader: Any, use_distributed_sampler: bool, move_to_device: bool) -> Any:
+        on_loader(loader)
         strategy = fabric.strategy
         is_ours_to_split = use_distributed_sampler and fabric._requires_distributed_sampler(loader)
         _show_data(audit, loader, is_ours_to_split)

@@ -42,7 +42,7 @@ class ShardingOptions:
     ignored_states: Iterable[nn.Module | nn.Parameter | str] | None = None
     param_init_fn: Callable[[nn.Module], None] | None = None
     sync_module_states: bool = True
-    keep_gradients_sharded: bool = False
+    keep_gradients_sharded: bool | None = None
     forward_prefetch: bool | None = None
     backward_prefetch: BackwardPrefetch | str | None = "BACKWARD_PRE"
     # FSDP2 always does what these two asked FSDP1 for.
@@ -90,9 +90,13 @@ class ShardingOptions:
         given = self.sharding_strategy
         if isinstance(given, ShardingStrategy):
             return given
+        if is_auto(given):
+            raise ValueError(
+                "sharding_strategy='auto' needs the Trainer or Fabric. Choose a mode by lockstep.estimate."
+            )
         if not isinstance(given, str) or given.strip().upper() not in ShardingStrategy.__members__:
             names = ", ".join(name for name in ShardingStrategy.__members__ if not name.startswith("_"))
-            raise ValueError(f"sharding_strategy={given!r} is unknown. Choose one of {names}.")
+            raise ValueError(f"sharding_strategy={given!r} is unknown. Choose one of {names}, or 'auto'.")
         return ShardingStrategy[given.strip().upper()]
 
     @property
@@ -185,6 +189,10 @@ class ShardingOptions:
                 "keep_low_precision_grads=True is not supported: FSDP2 keeps gradients in their parameter's dtype. "
                 "Leave it out, or train with precision='bf16-true'."
             )
+
+
+def is_auto(sharding_strategy: object) -> bool:
+    return isinstance(sharding_strategy, str) and sharding_strategy.strip().lower() == "auto"
 
 
 def checked_compile_units(given: Any) -> bool | dict[str, Any]:

@@ -11,7 +11,7 @@ from torch.distributed.fsdp.wrap import CustomPolicy, ModuleWrapPolicy
 
 from lightning_lockstep import torch_compat
 
-Policy: TypeAlias = Collection[type[nn.Module] | str] | Callable[..., bool] | ModuleWrapPolicy | CustomPolicy
+Policy: TypeAlias = Collection[type[nn.Module] | str] | Callable[..., bool] | ModuleWrapPolicy | CustomPolicy | int
 
 # A smaller layer is not worth collectives of its own.
 _LARGE_LAYER = 2**18
@@ -19,6 +19,8 @@ _LARGE_LAYER = 2**18
 
 def checked_policy(option: str, policy: Any) -> Any:
     """A dotted name, as a configuration file gives it, stands for the policy that it imports."""
+    if option == "activation_checkpointing_policy" and str(policy).strip().isdecimal():
+        return int(policy)
     if isinstance(policy, str) and "." in policy:
         policy = pkgutil.resolve_name(policy)
     if isinstance(policy, set | frozenset | list | tuple):
@@ -37,6 +39,10 @@ def checked_policy(option: str, policy: Any) -> Any:
 
 def apply_policy(option: str, policy: Policy, root: nn.Module) -> list[nn.Module]:
     """The picked modules, in the model's order. An empty set picks none; any other policy must pick some."""
+    if isinstance(policy, int):
+        if policy > len(blocks := repeated_blocks(root)):
+            raise ValueError(f"{option}={policy} counts repeated blocks, and the model has only {len(blocks)}.")
+        return blocks[:policy]
     if isinstance(policy, Collection):
         picked = {module for module in root.modules() if any(_is_a(module, entry) for entry in policy)}
     elif (overrides := torch_compat.run_wrap_policy(policy, root)) is not None:

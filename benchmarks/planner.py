@@ -1,0 +1,255 @@
+"""The planner against real runs: its predicted peaks, its choices, and its own cost."""
+
+import itertools
+import multiprocessing
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import lightning as L
+import torch
+from torch.nn import functional as F
+from torch.utils.data import TensorDataset
+
+import lightning_lockstep as lockstep
+from benchmarks.contestants import METHODS
+from benchmarks.figures import Reading, step_ratio
+from benchmarks.runner import Contestant, free_port, run_in_turns
+from benchmarks.worker import RENAMED_GLOO
+from benchmarks.works import Work, gpt
+from lightning_lockstep.sharding.setup.policies import repeated_blocks
+
+RANKS, STEPS, LAPS = 2, 3, 7
+MODES = ("NO_SHARD", "SHARD_GRAD_OP", "FULL_SHARD")
+RECOMPUTE = "activation_checkpointing_policy"
+LLAMA_8B = {
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 8192,
+}
+
+
+class Wrapped(L.LightningModule):
+    def __init__(self, build, loss):
+        super().__init__()
+        self.net, self.loss = build(), loss
+
+    def training_step(self, batch):
+        return self.loss(self.net, *batch)
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters())
+
+
+def _llama():
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 256, "intermediate_size": 704, "num_attention_heads": 4, "num_key_value_heads": 2}
+    return LlamaForCausalLM(LlamaConfig(vocab_size=2048, num_hidden_layers=4, use_cache=False, **sizes))
+
+
+def _vision_transformer():
+    from transformers import ViTConfig, ViTForImageClassification
+
+    sizes = {"hidden_size": 256, "intermediate_size": 1024, "num_attention_heads": 4, "num_hidden_layers": 4}
+    return ViTForImageClassification(ViTConfig(image_size=32, patch_size=4, num_labels=10, **sizes))
+
+
+def _convolutional():
+    from transformers import ResNetConfig, ResNetForImageClassification
+
+    sizes = {"embedding_size": 128, "hidden_sizes": [128, 128, 192, 192], "depths": [2] * 4, "layer_type": "basic"}
+    return ResNetForImageClassification(ResNetConfig(num_labels=10, **sizes))
+
+
+def _next_token(net, tokens):
+    return net(tokens, labels=tokens).loss
+
+
+def _classify(net, images, labels):
+    return F.cross_entropy(net(images).logits, labels)
+
+
+def _tokens():
+    return TensorDataset(torch.randint(2048, (32, 64), generator=torch.Generator().manual_seed(0)))
+
+
+def _images(side):
+    generator = torch.Generator().manual_seed(0)
+    return TensorDataset(torch.randn(32, 3, side, side, generator=generator), torch.arange(32) % 10)
+
+
+WORKS = {
+    "GPT": gpt(4, 256),
+    "Llama": Work(partial(Wrapped, _llama, _next_token), _tokens, 2),
+    "ViT": Work(partial(Wrapped, _vision_transformer, _classify), partial(_images, 32), 2),
+    "ResNet": Work(partial(Wrapped, _convolutional, _classify), partial(_images, 64), 2),
+}
+BATCHES = (2, 12)
+
+
+class _Peak(L.Callback):
+    """The most that torch's allocator has handed out during the steps, from the profiler's record of each call."""
+
+    def on_train_start(self, trainer, module):
+        self.start = time.time_ns()
+
+    def measure(self, train):
+        with torch.profiler.profile(profile_memory=True) as profiler:
+            train()
+        events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
+        events.sort(key=lambda event: event.start_ns())
+        levels = itertools.accumulate(event.nbytes() for event in events)
+        return max(level for level, event in zip(levels, events, strict=True) if event.start_ns() > self.start)
+
+
+def _rank(rank, ranks, nodes, port, results, *arguments):
+    per_node = ranks // nodes
+    values = {"RANK": rank, "WORLD_SIZE": ranks, "LOCAL_RANK": rank % per_node, "GROUP_RANK": rank // per_node}
+    values |= {"LOCAL_WORLD_SIZE": per_node, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "TORCHELASTIC_RUN_ID": 0}
+    os.environ.update({name: str(value) for name, value in values.items()})
+    for descriptor in (1, 2):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+    try:
+        results.put(_train(rank, ranks, nodes, *arguments))
+    except Exception as error:
+        results.put(RuntimeError(f"rank {rank}: {error!r}"))
+
+
+def _train(rank, ranks, nodes, work, options, trainer_options):
+    if options and options.get("process_group_backend") == RENAMED_GLOO:
+        torch.distributed.Backend.register_backend(RENAMED_GLOO, torch.distributed.ProcessGroupGloo, devices=["cpu"])
+    strategy, peak = lockstep.DDPStrategy() if options is None else lockstep.FSDPStrategy(**options), _Peak()
+    trainer = L.Trainer(
+        accelerator="cpu",
+        devices=ranks // nodes,
+        num_nodes=nodes,
+        strategy=strategy,
+        callbacks=peak,
+        max_epochs=1,
+        limit_val_batches=0,
+        use_distributed_sampler=False,
+        logger=False,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+        **trainer_options,
+    )
+    loader = work.loader(rank, ranks, STEPS * trainer.accumulate_grad_batches)
+    return peak.measure(lambda: trainer.fit(work.model(), loader)), getattr(strategy, "plan", None)
+
+
+def measure(work, options, ranks=RANKS, nodes=1, **trainer_options):
+    """The largest rank's peak in a run of its own, and the plan if there was one. Options of None stand for DDP."""
+    context = multiprocessing.get_context("fork")
+    arguments = (ranks, nodes, free_port(), results := context.Queue(), work, options, trainer_options)
+    processes = [context.Process(target=_rank, args=(rank, *arguments)) for rank in range(ranks)]
+    for process in processes:
+        process.start()
+    try:
+        peaks = []
+        for _ in processes:
+            if isinstance(outcome := results.get(timeout=600), Exception):
+                raise outcome
+            peaks.append(outcome[0])
+    finally:
+        for process in processes:
+            process.kill()
+            process.join()
+    return max(peaks), outcome[1]
+
+
+def predicted(work, ranks=RANKS, **options):
+    """In a process of its own, because autograd's threads would not survive the next fork."""
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        return pool.apply(_estimate, (work, ranks, options))
+
+
+def _estimate(work, ranks, options):
+    with torch.device("meta"):
+        module = work.model()
+    example = next(iter(work.loader(0, ranks, 1)))
+    return lockstep.estimate(module, ranks, example=example, accelerator="cpu", **options), len(repeated_blocks(module))
+
+
+def _each_work():
+    for (name, work), batch in itertools.product(WORKS.items(), BATCHES):
+        work.state_bytes()  # imports what the model needs, once for all forks
+        yield f"{name}, batch {batch}", replace(work, batch=batch)
+
+
+def peak_readings():
+    readings = []
+    for name, work in _each_work():
+        estimate, blocks = predicted(work)
+        recomputing, _ = predicted(work, **{RECOMPUTE: blocks // 2})
+        runs = {"DDP": None} | {mode: {"sharding_strategy": mode} for mode in MODES}
+        expected = {mode: estimate[mode].peak for mode in runs} | {"recomputing": recomputing["FULL_SHARD"].peak}
+        measured = [measure(work, options) for options in (*runs.values(), {RECOMPUTE: blocks // 2})]
+        expected["HYBRID_SHARD"] = predicted(work, 4, ranks_per_node=2)[0]["HYBRID_SHARD"].peak
+        measured.append(measure(work, {"sharding_strategy": "HYBRID_SHARD"}, ranks=4, nodes=2))
+        errors = {mode: expected[mode] / peak - 1 for mode, (peak, _) in zip(expected, measured, strict=True)}
+        print(f"{name}: " + ", ".join(f"{mode} {error:+.1%}" for mode, error in errors.items()), flush=True)
+        readings.append(Reading.of(f"{name}: largest error of a predicted peak", max(map(abs, errors.values())), 0.10))
+    return readings
+
+
+def choice_readings():
+    """Every plan is run for its peak and timed in turns. The limits lie between the smallest peak and the largest."""
+    readings, overruns = [], 0
+    for name, work in _each_work():
+        _, blocks = predicted(work)
+        plans = [
+            {"sharding_strategy": mode} | ({RECOMPUTE: n} if n else {}) for mode in MODES for n in range(blocks + 1)
+        ]
+        peaks = [measure(work, plan)[0] for plan in plans]
+        low, high = 1.12 * min(peaks), 1.12 * max(peaks)
+        limits = [round(low + share * (high - low)) for share in (0.05, 0.4, 1)]
+        chosen = [measure(work, {"sharding_strategy": "auto", "memory_limit": limit}) for limit in limits]
+        METHODS.update({str(plan): partial(METHODS["full-shard"], **plan) for plan in plans})
+        results = run_in_turns({str(plan): Contestant(str(plan), work) for plan in plans}, LAPS)
+        seconds = {key: statistics.median(turn.seconds for turn in result.turns) for key, result in results.items()}
+        # The fastest of many looks faster than it is, so it runs against the chosen one again.
+        pairs = []
+        for limit, (peak, plan) in zip(limits, chosen, strict=True):
+            overruns += peak > limit
+            pairs.append(
+                (
+                    str(plan),
+                    min((str(p) for p, peak in zip(plans, peaks, strict=True) if peak <= limit), key=seconds.get),
+                )
+            )
+        results = run_in_turns({key: Contestant(key, work) for pair in pairs for key in pair}, 3 * LAPS)
+        ratios = [step_ratio(*pair).read(results).value for pair in pairs]
+        for limit, (ours, best), ratio in zip(limits, pairs, ratios, strict=True):
+            print(f"{name}, {limit / 1e6:.0f} MB: chose {ours}, fastest {best}, {ratio:.2f}", flush=True)
+        readings.append(Reading.of(f"{name}: chosen plan's step / the fastest's, worst of 3 limits", max(ratios), 1.10))
+    return [*readings, Reading.of("runs that went over their limit", overruns, 0)]
+
+
+def cost_readings():
+    """Of the whole command, with its imports."""
+    from transformers import LlamaConfig
+
+    with tempfile.TemporaryDirectory() as folder:
+        LlamaConfig(**LLAMA_8B).to_json_file(config := Path(folder) / "config.json")
+        options = ["--devices", "64", "--memory", "72GB", "--sequence-length", "8192"]
+        start = time.monotonic()
+        process = subprocess.Popen([sys.executable, "-m", "lightning_lockstep", "plan", config, *options])
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise RuntimeError("lockstep plan failed")
+    return [
+        Reading.of("planning Llama 3 8B for 64 ranks, seconds", time.monotonic() - start, 30),
+        Reading.of("the same, GB of memory", usage.ru_maxrss * 1024 / 1e9, 2),
+    ]

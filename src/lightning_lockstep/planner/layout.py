@@ -1,0 +1,285 @@
+"""What one way of training a model holds and sends, on each rank."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from lightning_lockstep.compression import Compressor, PowerSGD
+from lightning_lockstep.compression.casts import Cast
+from lightning_lockstep.compression.int8 import Int8
+from lightning_lockstep.compression.wire import Part, Slot
+from lightning_lockstep.planner.rehearsal import Event, Segment, Trace, Update
+from lightning_lockstep.sharding.setup.mesh import mesh_shape, size_after_forward
+from lightning_lockstep.sharding.setup.options import ShardingOptions, check_can_scatter
+from lightning_lockstep.sharding.setup.plan import Plan
+from lightning_lockstep.sharding.setup.precision import Precision
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """`is_native` says that torch's collectives carry the tensors, as they do on GPUs."""
+
+    world_size: int
+    ranks_per_node: int
+    is_accelerated: bool
+    is_native: bool
+    shares_memory: bool = True
+
+    @property
+    def nodes(self) -> int:
+        return -(-self.world_size // self.ranks_per_node)
+
+
+@dataclass
+class Traffic:
+    """The bytes that a rank sends, that its node sends to other nodes, and that the rank copies on the way."""
+
+    sent: float = 0
+    between_nodes: float = 0
+    copied: float = 0
+
+
+class _Unit(NamedTuple):
+    """Whole sizes in bytes: of the gathered weights, and of the gradients as they are reduced."""
+
+    gathered: int
+    reduced: int
+
+
+class Layout:
+    """Without a `plan` of units it is DDP's. Bad options raise as they would in a run."""
+
+    def __init__(
+        self,
+        root: nn.Module,
+        plan: Plan | None,
+        options: ShardingOptions,
+        precision: Precision,
+        cluster: Cluster,
+        accumulation: int = 1,
+    ) -> None:
+        self._options, self._cluster, self._accumulation = options, cluster, accumulation
+        self.is_replicated, self._compressor = plan is None, options.compression
+        ranks, per_node = cluster.world_size, cluster.ranks_per_node
+        self._replicas, self.shards = (ranks, 1) if plan is None else mesh_shape(options, ranks, per_node)
+        if self._replicas == 1 and ranks > 1:
+            check_can_scatter(self._compressor, options.mode.name)
+        rows = torch.arange(ranks, device="cpu").view(-1, self.shards)
+        self._secondary = 1 if plan is None else size_after_forward(options, rows, per_node)
+        self._reshards = options.reshards_after_forward and (self._secondary > 1 or self.shards == 1)
+        on_ours = not cluster.is_native and self.shards > 1
+        self._shares_memory = on_ours and cluster.shares_memory and self.shards <= per_node
+        self._is_networked = on_ours and not self._shares_memory
+        self._is_mixed = precision.inner.param_dtype is not None
+        self._is_offloaded = plan is not None and options.offloads and cluster.is_accelerated
+
+        self.forward, self.backward, self.reduction = Traffic(), Traffic(), Traffic()
+        self._units = {"": _Unit(0, 0)}
+        self._homes: dict[str, tuple[str, int]] = {}  # each gradient's unit, and its bytes as it arrives
+        self._own: dict[str, tuple[int, bool]] = {}  # each parameter's bytes on this rank, and whether it trains
+        self._residuals = 0.0
+        self._buffers = sum(buffer.nbytes for buffer in root.buffers())
+        self._names = {id(parameter): name for name, parameter in root.named_parameters()}
+        paths = {module: path for path, module in root.named_modules()}
+        for module, parameters in plan.units.items() if plan else ():
+            self._add_unit(paths[module], parameters, precision)
+        for parameter in plan.whole if plan else root.parameters():
+            self._own[self._names[id(parameter)]] = (parameter.nbytes, parameter.requires_grad)
+            self._add_average(parameter, parameter.numel(), parameter.dtype, ranks, 1)
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether traffic runs beside the computing."""
+        cluster = self._cluster
+        return cluster.is_accelerated or (not cluster.is_native and (cluster.nodes > 1 or not cluster.shares_memory))
+
+    @property
+    def holds_gradients(self) -> bool:
+        return self._accumulation > 1 and not self.is_replicated and not self._options.keep_gradients_sharded
+
+    @property
+    def traffic(self) -> Traffic:
+        """Of a step with one batch."""
+        parts = (vars(part).values() for part in (self.forward, self.backward, self.reduction))
+        return Traffic(*map(sum, zip(*parts, strict=True)))
+
+    def state(self, states: Mapping[str, float]) -> int:
+        """On the device: weights, gradients, the optimizer's `states` and the compressor's residuals."""
+        sizes = ((name, size, trains) for name, (size, trains) in self._own.items())
+        own = sum(size * (1 + trains * (1 + states.get(name, 0))) for name, size, trains in sizes)
+        return round(self._residuals + (0 if self._is_offloaded else own))
+
+    def peak(self, trace: Trace | None, update: Update) -> int:
+        """The most that a rank's tensors take. Without a trace there are no activations."""
+        trace = self._bare_trace() if trace is None else trace
+        gradients = sum(size for size, trains in self._own.values() if trains)
+        left = sum(segment.reading.change for segment in trace)
+        in_update = left + (0 if self._is_offloaded else update.temporaries / self.shards) + self._between_passes()
+        if self.is_replicated:  # it builds its buckets anew in the second step
+            in_passes = max(activation_peak(trace), gradients * (activation_peak(trace) > 0))
+        else:
+            in_passes = self._peak_in_passes(trace)
+        return round(self.state(update.states) + self._buffers + max(in_passes, in_update))
+
+    def _add_unit(self, path: str, parameters: list[nn.Parameter], precision: Precision) -> None:
+        shards, policy, gathered, reduced, message = self.shards, precision.inner, 0, 0, 0
+        for parameter in parameters:
+            name, values = self._names[id(parameter)], -(-len(parameter) // shards) * parameter.shape[1:].numel()
+            dtype = policy.param_dtype if policy.param_dtype and parameter.is_floating_point() else parameter.dtype
+            self._own[name] = (values * parameter.itemsize, parameter.requires_grad)
+            gathered += shards * values * dtype.itemsize
+            message += _as_sent(Int8() if self._options.weight_compression else None, parameter, values, dtype)
+            if parameter.requires_grad:
+                self._homes[name], dtype = (path, parameter.numel() * dtype.itemsize), policy.reduce_dtype or dtype
+                reduced += shards * values * dtype.itemsize
+                self._add_scatter(parameter, values, dtype)
+                self._add_average(parameter, values, dtype, self._replicas, shards)
+        self._units[path] = _Unit(gathered, reduced)
+        copies = 1 if self._shares_memory else 3
+        self._add(self.forward, message, shards, copied=copies * gathered)
+        self.reduction.copied += copies * reduced
+        if path and self._reshards:
+            size = message if self._secondary == shards else gathered / self._secondary
+            self._add(self.backward, size, self._secondary, copied=copies * gathered)
+
+    def _add_scatter(self, parameter: Tensor, values: int, dtype: torch.dtype) -> None:
+        compressor, cluster = self._compressor, self._cluster
+        if isinstance(compressor, Int8) and self._replicas == 1 and self.shards > 1:
+            portions = cluster.ranks_per_node if cluster.nodes > 1 else 1
+            self._residuals += 2 * parameter.numel() / portions * Part.of(parameter.shape, values, dtype).is_quantised
+        elif not isinstance(compressor, Cast):
+            compressor = None
+        self._add(self.reduction, _as_sent(compressor, parameter, values, dtype), self.shards)
+
+    def _add_average(self, parameter: Tensor, values: int, dtype: torch.dtype, ranks: int, stride: int) -> None:
+        """An all-reduce between `ranks` that are `stride` apart."""
+        if ranks == 1 or not parameter.requires_grad:
+            return
+        size = _as_sent(self._compressor, parameter, values, dtype)
+        if size < values * dtype.itemsize:
+            self._residuals += values * {Int8: 2, PowerSGD: 8}.get(type(self._compressor), 0)  # type: ignore[arg-type]
+        self._add(self.reduction, 2 * size / ranks, ranks, stride)
+
+    def _add(self, traffic: Traffic, piece: float, ranks: int, stride: int = 1, copied: float = 0) -> None:
+        """A collective in which each of `ranks` has a piece for every other. A node sends each byte once."""
+        per_node = self._cluster.ranks_per_node
+        nodes = min(ranks, -(-ranks * stride // per_node))
+        traffic.sent += piece * (ranks - 1)
+        traffic.between_nodes += piece * ranks * (nodes - 1) / nodes * min(stride, per_node)
+        traffic.copied += copied
+
+    def _bare_trace(self) -> Trace:
+        paths = [path for path in self._units if path]
+        arrivals: dict[str, list[Segment]] = {path: [] for path in self._units}
+        for name, (path, _) in self._homes.items():
+            arrivals[path].append(Segment(Event.GRADIENT, name))
+        forward = [Segment(event, path) for path in paths for event in (Event.FORWARD, Event.LEAVE)]
+        backward = [
+            each for path in ("", *paths[::-1]) for each in (Segment(Event.BACKWARD, path), *arrivals.get(path, ()))
+        ]
+        return [Segment(Event.FORWARD, ""), *forward, *backward]
+
+    def _largest_inner(self) -> int:
+        return max((unit.gathered for path, unit in self._units.items() if path), default=0)
+
+    def _between_passes(self) -> float:
+        """The early gathers, or the memory that is spared for the next unit."""
+        if self._shares_memory:
+            return self._units[""].gathered
+        is_early = self.shards > 1 and self.overlaps and not self._is_offloaded
+        return (self._units[""].gathered + 2 * self._largest_inner()) * is_early
+
+    def _peak_in_passes(self, trace: Trace) -> float:
+        """Above the state. It follows FSDP2, which gathers a unit, and reduces it once its gradients are there."""
+        units, options, largest = self._units, self._options, self._largest_inner()
+        is_direct = self._shares_memory and options.weight_compression is None and self._secondary in (1, self.shards)
+        packs = not self._shares_memory or self._is_mixed or options.compression is not None
+        prefetches = self._is_networked if options.forward_prefetch is None else options.forward_prefetch
+        has_messages = not is_direct and self.shards > 1
+        ahead_in_forward = largest * (1 + 2 * prefetches) * has_messages
+        ahead_in_backward = largest * (1 + self._is_networked) * (has_messages and self._reshards)
+        # Compressing takes room, and over a network several units wait their turn.
+        in_flight = packs * (1 + 2 * self._is_networked + 0.5 * (options.compression is not None))
+        held = sum(unit.reduced for unit in units.values()) * self.holds_gradients
+        keeps_all = self.holds_gradients and not self._reshards
+        # Gradient shards count as state, but `zero_grad` frees them before the backward pass.
+        is_freed = packs and not self._is_offloaded and (self._accumulation == 1 or self.holds_gradients)
+        shard_of = Counter[str]()
+        for name, (path, _) in self._homes.items():
+            shard_of[path] += self._own[name][0] * is_freed
+        last = {
+            self._homes[s.name][0]: i
+            for i, s in enumerate(trace)
+            if s.event is Event.GRADIENT and s.name in self._homes
+        }
+
+        gathered = {path: float(unit.gathered) for path, unit in units.items() if keeps_all or not path}
+        arrived, absent = Counter[str](), Counter[str]()
+        level, peak, spare, packed, in_backward = 0.0, 0.0, 0, 0.0, False
+
+        def total() -> float:
+            ahead = ahead_in_backward if in_backward else ahead_in_forward
+            return level + held + sum(gathered.values()) + arrived.total() - absent.total() + spare + packed + ahead
+
+        def release(path: str) -> int:
+            if not keeps_all:
+                gathered.pop(path, None)
+            return units[path].gathered * is_direct
+
+        def reduce(path: str) -> float:
+            nonlocal spare, packed
+            spare, packed = release(path), units[path].reduced * in_flight
+            absent.pop(path, None)
+            highest = total()
+            arrived.pop(path, None)
+            return highest
+
+        for index, (event, name, reading) in enumerate(trace):
+            if event is Event.GRADIENT and name in self._homes:
+                path, size = self._homes[name]
+                arrived[path] += size * (self._is_mixed or not self.holds_gradients)
+                if path and last[path] == index:
+                    peak = max(peak, reduce(path))
+            elif event is Event.LEAVE and name in units and self._reshards:
+                spare = release(name)
+                if self._secondary < self.shards:
+                    gathered[name] = units[name].gathered / self._secondary
+            elif event in (Event.FORWARD, Event.BACKWARD) and name in units:
+                if event is Event.BACKWARD and not in_backward:
+                    absent = shard_of.copy()
+                in_backward = event is Event.BACKWARD
+                if in_backward:  # frozen ones are done with
+                    done = [p for p in gathered if p and p not in last and not name.startswith(p) and self._reshards]
+                    spare = max([spare, *(release(p) for p in done if gathered[p] == units[p].gathered)])
+                spare *= gathered.get(name) == units[name].gathered
+                gathered[name] = units[name].gathered
+            peak = max(peak, total() + reading.rise)
+            level += reading.change
+        ahead_in_backward = 0
+        return max(peak, reduce(""))
+
+
+def activation_peak(trace: Trace) -> float:
+    level = peak = 0.0
+    for segment in trace:
+        peak = max(peak, level + segment.reading.rise)
+        level += segment.reading.change
+    return peak
+
+
+def _as_sent(compressor: Compressor | None, parameter: Tensor, values: int, dtype: torch.dtype) -> int:
+    """The bytes for so many values of a parameter. A compressor of the user's own counts as none."""
+    if isinstance(compressor, Int8):
+        return Slot(Part.of(parameter.shape, values, dtype), 0).end
+    if isinstance(compressor, Cast):
+        return values * min(dtype.itemsize, 2)
+    if isinstance(compressor, PowerSGD) and parameter.ndim > 1 and (columns := math.prod(parameter.shape[1:])):
+        factors = compressor.rank * (values // columns + columns)
+        if factors * compressor.min_compression <= values:
+            return factors * (2 if compressor.factor_dtype else 4)
+    return values * dtype.itemsize

@@ -1,0 +1,77 @@
+"""Counts the bytes of the tensors that torch's operators make, for as long as they live, and the operators' work."""
+
+import weakref
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_lockstep import torch_compat
+
+
+class TooLarge(Exception):
+    """A real run was stopped at its budget."""
+
+
+class Reading(NamedTuple):
+    """`rise` and `change` are the highest and the last number of bytes, over those at the last reading."""
+
+    rise: float = 0
+    change: float = 0
+    flops: float = 0
+    moved: float = 0
+    operations: float = 0
+
+
+class Meter(torch_compat.DispatchMode):
+    """It leaves out any operator that would write to a `protected` tensor."""
+
+    def __init__(self, budget: float = float("inf"), protected: Iterable[Tensor] = ()) -> None:
+        super().__init__()
+        self._budget, self._protected = budget, [tensor.untyped_storage() for tensor in protected]
+        self._protected_ids = set(map(id, self._protected))
+        self._live = self._start = self._peak = self._flops = self._moved = self._operations = 0
+        self._counted: set[int] = set()
+
+    def read(self) -> Reading:
+        start, self._start = self._start, self._live
+        reading = Reading(self._peak - start, self._live - start, self._flops, self._moved, self._operations)
+        self._peak, self._flops, self._moved, self._operations = self._live, 0, 0, 0
+        return reading
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.namespace == "prim":
+            return func(*args, **kwargs or {})
+        if "c10d" in func.namespace:
+            raise RuntimeError("the step calls torch.distributed, which needs the other ranks")
+        written = _dense(torch_compat.written_first(func, args))
+        if any(id(tensor.untyped_storage()) in self._protected_ids for tensor in written):
+            return args[0] if isinstance(args[0], Tensor) else None
+        result = func(*args, **kwargs or {})
+        if not func.is_view:
+            self._count(_dense((args, kwargs)), _dense(result))
+            self._flops += torch_compat.count_flops(func, args, kwargs or {}, result)
+        return result
+
+    def _count(self, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+        given = [tensor.untyped_storage() for tensor in inputs]
+        for storage in (tensor.untyped_storage() for tensor in outputs):
+            if id(storage) not in self._counted and not any(storage is other for other in given):
+                self._counted.add(id(storage))
+                self._live += storage.nbytes()
+                weakref.finalize(storage, self._free, id(storage), storage.nbytes())
+        self._peak = max(self._peak, self._live)
+        self._moved += sum(tensor.numel() * tensor.itemsize for tensor in (*inputs, *outputs))
+        self._operations += 1
+        if self._live > self._budget:
+            raise TooLarge
+
+    def _free(self, key: int, nbytes: int) -> None:
+        self._counted.discard(key)
+        self._live -= nbytes
+
+
+def _dense(tree: Any) -> list[Tensor]:
+    leaves = torch_compat.tree_leaves(tree)
+    return [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.layout is torch.strided]

@@ -1,0 +1,88 @@
+"""Lets the user's code run on stand-ins for a model's tensors, and takes back whatever it does to the model."""
+
+import contextlib
+import copy
+import random
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torchmetrics import Metric
+
+from lightning_lockstep import torch_compat
+from lightning_lockstep.patches import Patches
+from lightning_lockstep.sharding.plain import as_plain
+
+_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+
+
+@contextlib.contextmanager
+def standing_in(root: nn.Module, make: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    """Inside, the layers are unsharded, and have attributes of their own, with what `make` gives for each tensor."""
+    made: dict[int, Tensor] = {}
+
+    def convert(value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return _own_copy(value)
+        if id(value) not in made:
+            tensor = make(value)
+            made[id(value)] = nn.Parameter(tensor, value.requires_grad) if isinstance(value, nn.Parameter) else tensor
+        return made[id(value)]
+
+    with contextlib.ExitStack() as stack:
+        for layer in list(root.modules()):
+            stack.enter_context(as_plain(layer))
+            stack.enter_context(torch_compat.as_if_not_sharded(layer))
+            vars(layer).update(torch_compat.copied_attributes(vars(layer), convert))
+        yield
+
+
+def keep_to_one_rank(root: nn.Module, device: torch.device) -> None:
+    """For a model of stand-ins. Metrics look at values and take little memory, so they are left out."""
+    for layer in root.modules():
+        if isinstance(layer, nn.SyncBatchNorm):
+            vars(layer)["forward"] = torch_compat.BatchNorm.forward.__get__(layer)
+        elif isinstance(layer, Metric) and not (layer.is_differentiable and list(layer.parameters())):
+            vars(layer).update(dict.fromkeys(("forward", "update", "compute"), lambda *_, **__: _zero(device)))
+
+
+def _zero(device: torch.device) -> Tensor:
+    return torch.zeros((), device=device)
+
+
+@contextlib.contextmanager
+def undoing_changes(owner: object) -> Iterator[None]:
+    """To the owner's attributes, and to the containers and random generators among them."""
+    attributes = vars(owner)
+    object.__setattr__(owner, "__dict__", {name: _own_copy(value) for name, value in attributes.items()})
+    try:
+        yield
+    finally:
+        object.__setattr__(owner, "__dict__", attributes)
+
+
+def _own_copy(value: Any) -> Any:
+    if isinstance(value, torch.Generator):
+        return value.clone_state()
+    if isinstance(value, _GENERATORS) and not isinstance(value, random.SystemRandom):
+        return copy.deepcopy(value)
+    return copy.copy(value) if isinstance(value, dict | list | set) else value
+
+
+def as_on_cuda() -> Patches:
+    """Where the CPU keeps other tensors: CUDA's attention is fused with dropout too, and its autocast widens more."""
+
+    def attend(stock: Callable[..., Tensor], *args: Any, dropout_p: float = 0.0, **kwargs: Any) -> Tensor:
+        return stock(*args[:4], *[0.0] * (len(args) > 4), *args[5:], **kwargs)
+
+    def widen(stock: Callable[..., Tensor], input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return stock(input.float() if torch.is_autocast_enabled("cpu") else input, *args, **kwargs)
+
+    patches = Patches()
+    patches.wrap(F, "scaled_dot_product_attention", attend)
+    for name in ("layer_norm", "group_norm", "softmax", "log_softmax"):
+        patches.wrap(F, name, widen)
+    return patches

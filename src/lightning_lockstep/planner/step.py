@@ -1,0 +1,109 @@
+"""What a training step runs: a module on an example, a loss, and optimizers."""
+
+import contextlib
+import copy
+import inspect
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from lightning_utilities import apply_to_collection
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_lockstep.optim.combined import parts_of
+from lightning_lockstep.replication.outputs import graph_tensors
+
+
+class Step:
+    """Of a plain module, whose example holds the arguments of `forward`. Subclasses know other ways to run one."""
+
+    def __init__(self, module: nn.Module, example: Any = None, optimizers: Sequence[Optimizer] = ()) -> None:
+        self.module, self.example = module, example
+        self.source = ""  # of the example, if that is no batch of the data
+        self.is_on_device = False
+        self.precision: Callable[[], AbstractContextManager[Any]] = contextlib.nullcontext
+        self.convert_input: Callable[[Any], Any] = lambda batch: batch
+        self._names = {id(parameter): name for name, parameter in module.named_parameters()}
+        self._optimizers = [part for optimizer in optimizers for part in parts_of(optimizer)]
+
+    @property
+    def batch_size(self) -> int | None:
+        """The most common first dimension."""
+        lengths = Counter(len(tensor) for tensor in tensors_in(self.example) if tensor.ndim)
+        return lengths.most_common(1)[0][0] if lengths else None
+
+    def batch(self, size: int | None, make: Callable[[Tensor], Tensor]) -> Any:
+        """The example, with its rows repeated or cut to `size`."""
+        rows = self.batch_size
+
+        def resized(tensor: Tensor) -> Tensor:
+            tensor = make(tensor)
+            if size in (None, rows) or not tensor.ndim or len(tensor) != rows:
+                return tensor
+            return tensor[torch.arange(size or 0, device=tensor.device) % rows]
+
+        return apply_to_collection(self.example, Tensor, resized, allow_frozen=True)
+
+    # The rest is called while the module holds stand-ins.
+
+    def prepare(self, device: torch.device) -> None:
+        """Keep the module's code from reaching anything outside it."""
+
+    def optimizers(self) -> list[Optimizer]:
+        parameters, twins = dict(self.module.named_parameters()), list(map(copy.copy, self._optimizers))
+        for twin in twins:
+            twin.state, groups, twin.param_groups = defaultdict(dict), twin.param_groups, []
+            for group in groups:
+                own = [parameters[self._names[id(p)]] for p in group["params"] if id(p) in self._names]
+                twin.param_groups.append(group | {"params": own})
+        return twins
+
+    def loss(self, batch: Any) -> Tensor | None:
+        """None if there is no backward pass left to run."""
+        if isinstance(batch, Arguments):
+            return _loss_of(self.module(*batch["args"], **batch["kwargs"]))
+        if isinstance(batch, Mapping):
+            return _loss_of(self.module(**batch) if _binds(self.module, batch) else self.module(batch))
+        if not isinstance(batch, tuple | list):
+            return _loss_of(self.module(batch))
+        # The rest of a batch, such as its labels, may be for the loss.
+        count = next((n for n in range(len(batch), 0, -1) if _binds(self.module, {}, *batch[:n])), len(batch))
+        return _loss_of(self.module(*batch[:count]))
+
+
+class Arguments(dict[str, Any]):
+    """An example that has the very "args" and "kwargs" of a call."""
+
+
+def tensors_in(example: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    apply_to_collection(example, Tensor, found.append, allow_frozen=True)
+    return found
+
+
+def size_of(example: Any) -> int:
+    return sum(tensor.numel() for tensor in tensors_in(example))
+
+
+def _binds(module: nn.Module, kwargs: Mapping[str, Any], *args: Any) -> bool:
+    try:
+        inspect.signature(module.forward).bind(*args, **kwargs)
+    except TypeError:
+        return False
+    return True
+
+
+def _loss_of(output: Any) -> Tensor:
+    """The model's own, or else a cross-entropy of its first output: with a large vocabulary that sets the peak."""
+    loss = output.get("loss") if isinstance(output, Mapping) else None
+    first = next(iter(graph_tensors(output if loss is None else loss)), None)
+    if first is None:
+        raise ValueError("no output of the model has a gradient")
+    if first.ndim < 2:
+        return first.mean()
+    logits = first.flatten(0, -2)
+    return F.cross_entropy(logits, torch.zeros(len(logits), dtype=torch.long, device=logits.device))

@@ -1,0 +1,50 @@
+"""The private names of fake tensors and dispatch modes."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+from torch._functorch import config as _functorch_config
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.distributed._composable_state import _module_state_mapping
+from torch.utils import _python_dispatch, _pytree, flop_counter
+
+DispatchMode = _python_dispatch.TorchDispatchMode
+tree_leaves = _pytree.tree_leaves
+
+
+@contextlib.contextmanager
+def fake_tensors() -> Iterator[None]:
+    """Inside, new tensors have no data. A kernel outside torch that asks for its address gets an error."""
+    with _functorch_config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
+        mode = FakeTensorMode(allow_non_fake_inputs=True)
+    with mode:
+        yield
+
+
+def count_flops(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> int:
+    formula = flop_counter.flop_registry.get(operator._overloadpacket)
+    return int(formula(*args, **kwargs, out_val=result)) if formula else 0
+
+
+def written_first(operator: Any, args: Sequence[Any]) -> list[Tensor]:
+    """The tensors of its first argument, if the operator changes them in place."""
+    alias = operator._schema.arguments[0].alias_info if args else None
+    return tree_leaves(args[0]) if alias is not None and alias.is_write else []
+
+
+def copied_attributes(attributes: dict[str, Any], convert: Callable[[Any], Any]) -> dict[str, Any]:
+    """A module's `__dict__` with its parameters and buffers converted, and then every attribute."""
+    tensors = {key: {n: convert(t) for n, t in attributes[key].items()} for key in ("_parameters", "_buffers")}
+    return {name: convert(value) for name, value in attributes.items()} | tensors
+
+
+@contextlib.contextmanager
+def as_if_not_sharded(module: nn.Module) -> Iterator[None]:
+    state = _module_state_mapping.pop(module, None)
+    try:
+        yield
+    finally:
+        if state is not None:
+            _module_state_mapping[module] = state

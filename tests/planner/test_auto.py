@@ -1,0 +1,258 @@
+"""`sharding_strategy="auto"`, and what running out of memory says."""
+
+import contextlib
+import io
+import random
+import re
+from dataclasses import replace
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, IterableDataset
+
+import lightning_lockstep as lockstep
+from benchmarks import planner as benchmark
+from benchmarks.works import gpt
+from tests.support.platforms import everywhere, on, on_devices
+from tests.support.ranks import launch, rank, run_ranks, world_size
+from tests.support.training import (
+    Block,
+    Net,
+    Task,
+    assert_like_one_process,
+    dataset,
+    fit,
+    is_reference,
+    loader,
+    make_fabric,
+    make_trainer,
+    seeded,
+    weights,
+)
+
+RECOMPUTE = "activation_checkpointing_policy"
+ROWS = 600
+
+
+def auto(limit="1GB", **options):
+    return {"sharding_strategy": "auto", "memory_limit": limit, **options}
+
+
+def deep():
+    return Task(Net(6))
+
+
+def large_batches(**options):
+    """All but the activations is small beside them."""
+    return DataLoader(dataset(4 * ROWS), 2 * ROWS // world_size(), **options)
+
+
+def planned(options, build=deep, data=large_batches, **arguments):
+    task, trainer = seeded(build), make_trainer("fsdp", options, **arguments)
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        trainer.fit(task, data())
+    return task, trainer, printed.getvalue()
+
+
+@everywhere
+def test_a_tight_limit_makes_some_blocks_recompute_and_changes_no_number():
+    class Noisy(torch.utils.data.Dataset):
+        def __init__(self):
+            self.rows, self.generator = dataset(4 * ROWS), random.Random(0)
+
+        def __len__(self):
+            return len(self.rows)
+
+        def __getitem__(self, index):
+            return self.rows[index][0] + self.generator.random() + random.random(), self.rows[index][1]
+
+    def data():
+        random.seed(0)
+        return DataLoader(Noisy(), ROWS, shuffle=True, generator=torch.Generator().manual_seed(1))
+
+    def main():
+        task, trainer, printed = planned(auto("400kB"), data=data)
+        state, plan = torch.get_rng_state(), trainer.strategy.plan
+        assert 0 < plan[RECOMPUTE] < 6
+        assert bool(printed) == (rank() == 0)
+        pasted = trainer.strategy.broadcast(printed and re.search(r"FSDPStrategy\((.*)\)", printed)[1])
+        assert eval(f"dict({pasted})") == plan
+        torch.testing.assert_close(weights(planned(plan, data=data)[0]), weights(task), atol=0, rtol=0)
+        assert torch.equal(torch.get_rng_state(), state)
+        return plan
+
+    first, second = run_ranks(2, main, init=False)
+    assert first == second
+
+
+@everywhere
+def test_it_trains_as_one_process_in_both_front_ends():
+    def main():
+        fabric, task = make_fabric("fsdp", auto("400kB")), seeded(deep)
+        data = fabric.setup_dataloaders(large_batches())
+        model, optimizer = fabric.setup(task, task.configure_optimizers())
+        for batch in data:
+            fabric.backward(model.training_step(batch, 0))
+            optimizer.step()
+            optimizer.zero_grad()
+        assert is_reference() or fabric.strategy.plan[RECOMPUTE] > 0
+        return weights(task), weights(planned(auto("400kB"), accumulate_grad_batches=2)[0])
+
+    assert_like_one_process(2, main)
+
+
+def test_a_run_stays_under_its_limit():
+    work = replace(gpt(4, 64), batch=3)
+    limit = round(0.7 * benchmark.predicted(work)[0]["FULL_SHARD"].peak)
+    peak, plan = benchmark.measure(work, auto(limit))
+    assert 0.7 * limit < peak <= limit
+    assert plan[RECOMPUTE] < 4
+
+
+def test_what_the_user_has_set_is_kept():
+    def main():
+        def plan(options):
+            return planned(options, limit_train_batches=1)[1].strategy.plan
+
+        assert plan(auto("400kB", sharding_strategy="shard_grad_op"))["sharding_strategy"] == "SHARD_GRAD_OP"
+        assert RECOMPUTE not in plan(auto("400kB", **{RECOMPUTE: {Block}}))
+        assert plan(auto(compression="powersgd")) == {"sharding_strategy": "NO_SHARD"}
+        assert plan(auto(weight_compression="int8", reshard_after_forward=True)) == {"sharding_strategy": "FULL_SHARD"}
+        with pytest.raises(ValueError, match="No plan fits"):
+            plan(auto("400kB", **{RECOMPUTE: set()}))
+
+    run_ranks(2, main, init=False)
+
+
+def wide():
+    task = Task(Net(8))
+    for block in task.net.blocks:
+        block.up, block.down = nn.Linear(8, 4000), nn.Linear(4000, 8)
+    return task
+
+
+@on("cpu", "native")
+def test_when_nothing_fits_every_rank_says_what_would():
+    def main(build, limit, data):
+        with pytest.raises(ValueError, match=r"No plan fits memory_limit=.* needs \d") as caught:
+            planned(auto(limit, cpu_offload=False), build, data)
+        return str(caught.value)
+
+    [message] = set(run_ranks(2, main, deep, "100kB", large_batches, init=False))
+    rows = int(re.search(r"with a batch of (\d+) a rank in place of 600", message)[1])
+    run_ranks(2, lambda: planned(auto("100kB"), data=lambda: DataLoader(dataset(2 * rows), rows))[2], init=False)
+    [message] = set(run_ranks(2, main, wide, "3.8MB", loader, init=False))
+    assert re.search(r"It would fit on [3-9] ranks", message)
+
+
+@on_devices
+def test_offloading_is_the_last_resort():
+    def main():
+        return [planned(auto(limit), wide, loader)[1].strategy.plan.get("cpu_offload") for limit in ("6MB", "3MB")]
+
+    assert run_ranks(2, main, init=False)[0] == [None, True]
+
+
+def test_several_nodes_add_their_modes():
+    def main():
+        return planned(auto(), wide, lambda: DataLoader(dataset(4)), devices=2, num_nodes=2)[2]
+
+    printed = run_ranks(4, main, init=False, nodes=2)[0]
+    assert "HYBRID_SHARD" in printed and 'reshard_after_forward="node"' in printed
+
+
+class Stream(IterableDataset):
+    def __init__(self):
+        self.rows = (dataset()[index] for index in range(12))
+
+    def __iter__(self):
+        return self.rows
+
+
+def test_a_stream_is_left_alone_and_the_plan_says_what_it_is_for():
+    def with_example():
+        task = deep()
+        task.example_input_array = torch.ones(ROWS, 4)
+        return task
+
+    def main():
+        with pytest.warns(match="state alone.*example_input_array") if rank() == 0 else contextlib.nullcontext():
+            _, trainer, printed = planned(auto(), data=lambda: DataLoader(Stream(), 3))
+        assert trainer.global_step == 4
+        return printed, planned(auto("400kB"), with_example, lambda: DataLoader(Stream(), 3))[2]
+
+    without, with_one = run_ranks(2, main, init=False)[0]
+    assert "the model's state alone" in without
+    assert "a batch of 600, from example_input_array" in with_one and RECOMPUTE in with_one
+
+
+def test_a_step_that_needs_the_other_ranks_gets_the_most_frugal_mode():
+    class Talking(Task):
+        def training_step(self, batch, batch_idx):
+            if not is_reference():
+                lockstep.all_gather_uneven(batch[2])
+                torch.distributed.barrier()
+            return self.loss(batch)
+
+    def main():
+        with pytest.warns(match="needs the other ranks") if rank() == 0 else contextlib.nullcontext():
+            return planned(auto(), Talking, loader)[1].strategy.plan
+
+    assert run_ranks(2, main, init=False) == [{"sharding_strategy": "FULL_SHARD"}] * 2
+
+
+def test_the_plan_is_kept_in_the_checkpoint_for_the_same_world_size(tmp_path):
+    def first():
+        task, trainer, _ = planned(auto("400kB"))
+        trainer.save_checkpoint(tmp_path / "a.ckpt")
+        trainer.validate(task, loader(), verbose=False)
+        make_trainer("fsdp", auto()).test(task, loader(), verbose=False)
+        return trainer.strategy.plan
+
+    def resume():
+        trainer = make_trainer("fsdp", auto("1GB"), max_epochs=2)
+        trainer.fit(seeded(deep), large_batches(), ckpt_path=tmp_path / "a.ckpt")
+        return trainer.strategy.plan
+
+    plan = run_ranks(2, first, init=False)[0]
+    assert lockstep.load_checkpoint(tmp_path / "a.ckpt")["lockstep"]["plan"] == {"world_size": 2, "arguments": plan}
+    assert run_ranks(2, resume, init=False)[0] == plan
+    assert RECOMPUTE not in run_ranks(3, resume, init=False)[0]
+
+
+class Starving(Task):
+    """Its first real step fails as torch's allocator does, in the backward pass."""
+
+    def __init__(self):
+        super().__init__(Net(6))
+
+    def forward(self, x):
+        x = self.net.stem(x)
+        if type(x) is torch.Tensor:
+            x.register_hook(lambda _: torch.empty(2**60, dtype=torch.uint8))
+        for block in self.net.blocks:
+            x = block(x)
+        return self.net.head(x)
+
+
+@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+@pytest.mark.parametrize("front", ["trainer", "fabric"])
+def test_running_out_of_memory_says_what_would_have_fitted(kind, front):
+    def main():
+        if front == "trainer":
+            make_trainer(kind).fit(seeded(Starving), large_batches())
+        fabric = make_fabric(kind)
+        fabric.backward(fabric.setup(seeded(Starving))(torch.ones(ROWS, 4)).sum())
+
+    errors = [outcome.error for outcome in launch(2, main, init=False) if "LockstepError" not in outcome.error]
+    assert errors
+    for error in errors:
+        assert re.search(r"can't allocate memory.*\nlockstep: .*A batch of 5\d\d a rank, in place of 600", error)
+        assert re.search(rf"FSDPStrategy\(.*{RECOMPUTE}=\d", error)
+
+
+def test_the_number_of_recomputed_blocks_can_be_given():
+    assert_like_one_process(2, fit, "fsdp", deep, {RECOMPUTE: " 4"})
+    with pytest.raises(ValueError, match="has only 2"):
+        lockstep.estimate(Net(), 2, example=torch.ones(1, 4), **{RECOMPUTE: 3})

@@ -1,0 +1,53 @@
+"""`lockstep plan`."""
+
+import contextlib
+import io
+import json
+
+import pytest
+
+from lightning_lockstep.cli import main
+from tests.support.ranks import in_process
+
+LLAMA = {"model_type": "llama", "hidden_size": 2048, "num_hidden_layers": 3, "num_attention_heads": 16}
+
+
+def plan(*lines):
+    def run(line):
+        with contextlib.redirect_stdout(text := io.StringIO()), contextlib.redirect_stderr(text):
+            return main(["plan", *line.split()]), text.getvalue()
+
+    return in_process(lambda: list(map(run, lines)))
+
+
+def test_a_hugging_face_config_gets_a_table_and_a_plan(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA))
+    [(roomy, table)] = plan(f"{tmp_path} --devices 16 --memory 4GB")
+    rows = {line.split("  ")[0]: line.split() for line in table.splitlines()}
+    assert (roomy, "no" in rows["NO_SHARD"], "yes" in rows["FULL_SHARD, by node"]) == (0, True, True)
+    assert "LlamaForCausalLM" in table and "1 x 2048" in table and "FSDPStrategy(sharding_strategy=" in table
+
+
+def test_an_importable_model_is_planned_with_or_without_an_input():
+    common = "examples.gpt:LanguageModel --devices 4 --memory 1GiB"
+    (_, alone), (_, traced), (code, refusal) = plan(
+        common, f"{common} --sequence-length 64 --batch-size 8", f"{common} --sequence-length 64 --batch-size 99999"
+    )
+    assert "its state alone" in alone
+    assert "a batch of 8 x 64" in traced
+    assert code == 1 and "No plan fits" in refusal and "with a batch of" in refusal
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("absent.json --devices 8 --memory 80GB", "There is no file absent.json"),
+        ("examples.gpt:GPT --devices 12 --memory 80GB", "Pass --devices-per-node"),
+        ("examples.gpt:GPT --devices 8 --memory 80", "--memory='80' is not an amount"),
+        ("examples.gpt:read_text --devices 8 --memory 80GB", "gave a str"),
+        ("examples.gpt:Absent --devices 8 --memory 80GB", "has no attribute 'Absent'"),
+    ],
+)
+def test_mistakes_are_named(line, message):
+    [(code, text)] = plan(line)
+    assert code == 1 and message in text
