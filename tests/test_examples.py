@@ -193,3 +193,20 @@ def test_finetune_hf_starts_from_the_plain_models_loss(tmp_path):
 def test_finetune_hf_on_published_models(model, tmp_path):
     output = check_fine_tuning(model, "--muon", "--export", tmp_path, limit=1800)
     assert number_after("differ by at most", output) < 1e-3
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's memory cap")
+def test_auto_trains_under_a_cap_that_kills_ddp():
+    def run(strategy):
+        def main():
+            sys.path.insert(0, str(EXAMPLES))
+            sys.argv = ["fit_in_memory.py", "--strategy", strategy]
+            runpy.run_path(str(EXAMPLES / sys.argv[0]), run_name="__main__")
+
+        return launch(2, main, init=False, limit=240)
+
+    assert any('sharding_strategy="auto" finds such a plan' in outcome.error for outcome in run("ddp"))
+    first, second = run("auto")
+    assert (first.error, second.error) == (None, None)
+    assert number_after("Training loss", first.output) < math.log(256)

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from lightning_lockstep.adapters.estimate import step_for
 from lightning_lockstep.adapters.run import Run
+from lightning_lockstep.comm import LockstepError
 from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.patches import Patches
 from lightning_lockstep.planner.choice import Planner
@@ -137,7 +138,7 @@ def explain_out_of_memory(error: BaseException, training: Training, run: Run) ->
     is_memory = isinstance(error, MemoryError) or (
         isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(str(error))
     )
-    if not is_memory or run.started is None or run.has_explained_memory:
+    if not is_memory or isinstance(error, LockstepError) or run.started is None or run.has_explained_memory:
         return
     run.has_explained_memory = True  # a loop may catch many
     try:

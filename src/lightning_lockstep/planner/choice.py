@@ -103,11 +103,12 @@ class Planner:
             mode = "FULL_SHARD" if self._chooses_mode else options.mode
             return self.predictor.peak(replace(options, sharding_strategy=mode), larger) <= self._room
 
-        try:
-            place = bisect.bisect_left(sizes, True, key=fits)
-        except ValueError:  # the user's mesh fixes the number of ranks
-            return None
-        return sizes[place] if place < len(sizes) else None
+        # Padding makes far too many ranks as bad as too few, so the search begins at the near end.
+        with contextlib.suppress(ValueError):  # the user's mesh may fix the number of ranks
+            for end in (2**power for power in range(len(sizes).bit_length())):
+                if fits(sizes[end - 1]):
+                    return sizes[bisect.bisect_left(sizes, True, end // 2, end - 1, key=fits)]
+        return None
 
     def _ways(self) -> Iterator[dict[str, Any]]:
         cluster, given = self.predictor.cluster, self._given

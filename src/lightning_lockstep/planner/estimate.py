@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass, replace
 
-from lightning_lockstep.planner.layout import activation_peak
+from lightning_lockstep.planner.passes import activation_peak
 from lightning_lockstep.planner.predictor import Predictor
 from lightning_lockstep.sharding.setup.options import ShardingOptions
 
 
 @dataclass(frozen=True)
 class Needs:
-    """Bytes for one rank, and its largest batch. docs/choosing.md describes each field."""
+    """Bytes for one rank, and its largest batch. docs/memory.md describes each field."""
 
     state: int
     peak: int

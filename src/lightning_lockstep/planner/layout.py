@@ -1,10 +1,8 @@
 """What one way of training a model holds and sends, on each rank."""
 
 import math
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +11,7 @@ from lightning_lockstep.compression import Compressor, PowerSGD
 from lightning_lockstep.compression.casts import Cast
 from lightning_lockstep.compression.int8 import Int8
 from lightning_lockstep.compression.wire import Part, Slot
+from lightning_lockstep.planner.passes import Habits, UnitSizes, activation_peak, peak_in_passes
 from lightning_lockstep.planner.rehearsal import Event, Segment, Trace, Update
 from lightning_lockstep.sharding.setup.mesh import mesh_shape, size_after_forward
 from lightning_lockstep.sharding.setup.options import ShardingOptions, check_can_scatter
@@ -44,13 +43,6 @@ class Traffic:
     copied: float = 0
 
 
-class _Unit(NamedTuple):
-    """Whole sizes in bytes: of the gathered weights, and of the gradients as they are reduced."""
-
-    gathered: int
-    reduced: int
-
-
 class Layout:
     """Without a `plan` of units it is DDP's. Bad options raise as they would in a run."""
 
@@ -76,10 +68,14 @@ class Layout:
         self._shares_memory = on_ours and cluster.shares_memory and self.shards <= per_node
         self._is_networked = on_ours and not self._shares_memory
         self._is_mixed = precision.inner.param_dtype is not None
+        self._casts_gradients = (precision.inner.reduce_dtype or precision.inner.param_dtype) not in (
+            None,
+            torch.float32,
+        )
         self._is_offloaded = plan is not None and options.offloads and cluster.is_accelerated
 
         self.forward, self.backward, self.reduction = Traffic(), Traffic(), Traffic()
-        self._units = {"": _Unit(0, 0)}
+        self._units = {"": UnitSizes(0, 0, 0)}
         self._homes: dict[str, tuple[str, int]] = {}  # each gradient's unit, and its bytes as it arrives
         self._own: dict[str, tuple[int, bool]] = {}  # each parameter's bytes on this rank, and whether it trains
         self._residuals = 0.0
@@ -121,9 +117,9 @@ class Layout:
         left = sum(segment.reading.change for segment in trace)
         in_update = left + (0 if self._is_offloaded else update.temporaries / self.shards) + self._between_passes()
         if self.is_replicated:  # it builds its buckets anew in the second step
-            in_passes = max(activation_peak(trace), gradients * (activation_peak(trace) > 0))
+            in_passes = max(activation_peak(trace), gradients) if activation_peak(trace) else 0
         else:
-            in_passes = self._peak_in_passes(trace)
+            in_passes = peak_in_passes(trace, self._units, self._homes, self._habits())
         return round(self.state(update.states) + self._buffers + max(in_passes, in_update))
 
     def _add_unit(self, path: str, parameters: list[nn.Parameter], precision: Precision) -> None:
@@ -139,7 +135,8 @@ class Layout:
                 reduced += shards * values * dtype.itemsize
                 self._add_scatter(parameter, values, dtype)
                 self._add_average(parameter, values, dtype, self._replicas, shards)
-        self._units[path] = _Unit(gathered, reduced)
+        own = sum(self._own[self._names[id(p)]][0] for p in parameters if p.requires_grad)
+        self._units[path] = UnitSizes(gathered, reduced, own)
         copies = 1 if self._shares_memory else 3
         self._add(self.forward, message, shards, copied=copies * gathered)
         self.reduction.copied += copies * reduced
@@ -194,82 +191,26 @@ class Layout:
         is_early = self.shards > 1 and self.overlaps and not self._is_offloaded
         return (self._units[""].gathered + 2 * self._largest_inner()) * is_early
 
-    def _peak_in_passes(self, trace: Trace) -> float:
-        """Above the state. It follows FSDP2, which gathers a unit, and reduces it once its gradients are there."""
-        units, options, largest = self._units, self._options, self._largest_inner()
+    def _habits(self) -> Habits:
+        options, cluster, largest = self._options, self._cluster, self._largest_inner()
         is_direct = self._shares_memory and options.weight_compression is None and self._secondary in (1, self.shards)
-        packs = not self._shares_memory or self._is_mixed or options.compression is not None
+        packs = not self._shares_memory or self._casts_gradients or options.compression is not None
         prefetches = self._is_networked if options.forward_prefetch is None else options.forward_prefetch
-        has_messages = not is_direct and self.shards > 1
-        ahead_in_forward = largest * (1 + 2 * prefetches) * has_messages
-        ahead_in_backward = largest * (1 + self._is_networked) * (has_messages and self._reshards)
-        # Compressing takes room, and over a network several units wait their turn.
-        in_flight = packs * (1 + 2 * self._is_networked + 0.5 * (options.compression is not None))
-        held = sum(unit.reduced for unit in units.values()) * self.holds_gradients
-        keeps_all = self.holds_gradients and not self._reshards
-        # Gradient shards count as state, but `zero_grad` frees them before the backward pass.
-        is_freed = packs and not self._is_offloaded and (self._accumulation == 1 or self.holds_gradients)
-        shard_of = Counter[str]()
-        for name, (path, _) in self._homes.items():
-            shard_of[path] += self._own[name][0] * is_freed
-        last = {
-            self._homes[s.name][0]: i
-            for i, s in enumerate(trace)
-            if s.event is Event.GRADIENT and s.name in self._homes
-        }
-
-        gathered = {path: float(unit.gathered) for path, unit in units.items() if keeps_all or not path}
-        arrived, absent = Counter[str](), Counter[str]()
-        level, peak, spare, packed, in_backward = 0.0, 0.0, 0, 0.0, False
-
-        def total() -> float:
-            ahead = ahead_in_backward if in_backward else ahead_in_forward
-            return level + held + sum(gathered.values()) + arrived.total() - absent.total() + spare + packed + ahead
-
-        def release(path: str) -> int:
-            if not keeps_all:
-                gathered.pop(path, None)
-            return units[path].gathered * is_direct
-
-        def reduce(path: str) -> float:
-            nonlocal spare, packed
-            spare, packed = release(path), units[path].reduced * in_flight
-            absent.pop(path, None)
-            highest = total()
-            arrived.pop(path, None)
-            return highest
-
-        for index, (event, name, reading) in enumerate(trace):
-            if event is Event.GRADIENT and name in self._homes:
-                path, size = self._homes[name]
-                arrived[path] += size * (self._is_mixed or not self.holds_gradients)
-                if path and last[path] == index:
-                    peak = max(peak, reduce(path))
-            elif event is Event.LEAVE and name in units and self._reshards:
-                spare = release(name)
-                if self._secondary < self.shards:
-                    gathered[name] = units[name].gathered / self._secondary
-            elif event in (Event.FORWARD, Event.BACKWARD) and name in units:
-                if event is Event.BACKWARD and not in_backward:
-                    absent = shard_of.copy()
-                in_backward = event is Event.BACKWARD
-                if in_backward:  # frozen ones are done with
-                    done = [p for p in gathered if p and p not in last and not name.startswith(p) and self._reshards]
-                    spare = max([spare, *(release(p) for p in done if gathered[p] == units[p].gathered)])
-                spare *= gathered.get(name) == units[name].gathered
-                gathered[name] = units[name].gathered
-            peak = max(peak, total() + reading.rise)
-            level += reading.change
-        ahead_in_backward = 0
-        return max(peak, reduce(""))
-
-
-def activation_peak(trace: Trace) -> float:
-    level = peak = 0.0
-    for segment in trace:
-        peak = max(peak, level + segment.reading.rise)
-        level += segment.reading.change
-    return peak
+        message = largest * (not is_direct and self.shards > 1)
+        copies = cluster.is_native and not cluster.is_accelerated  # gloo copies what it is given
+        return Habits(
+            reshards=self._reshards,
+            kept_share=1 / self._secondary if self._reshards and self._secondary < self.shards else 0,
+            spares_memory=is_direct,
+            is_mixed=self._is_mixed,
+            holds_gradients=self.holds_gradients,
+            frees_shards=packs and not self._is_offloaded and (self._accumulation == 1 or self.holds_gradients),
+            # Compressing takes room, and over a network several units wait their turn.
+            in_flight=packs * (1 + copies + 2 * self._is_networked + 0.5 * (options.compression is not None)),
+            ahead_in_forward=message * (1 + copies + 2 * prefetches),
+            ahead_in_backward=message * (1 + copies + self._is_networked) * self._reshards,
+            early=self._between_passes() * (not self._shares_memory),
+        )
 
 
 def _as_sent(compressor: Compressor | None, parameter: Tensor, values: int, dtype: torch.dtype) -> int:

@@ -8,7 +8,8 @@ from dataclasses import replace
 import torch
 from torch import nn
 
-from lightning_lockstep.planner.layout import Cluster, Layout, activation_peak
+from lightning_lockstep.planner.layout import Cluster, Layout
+from lightning_lockstep.planner.passes import activation_peak
 from lightning_lockstep.planner.rehearsal import Rehearsal, Trace, Untraceable, Update, interpolated, spliced
 from lightning_lockstep.planner.step import Step
 from lightning_lockstep.sharding.setup.options import ShardingOptions
