@@ -174,7 +174,10 @@ def main():
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
 
     figures = json.loads(options.figures.read_text()) if options.figures.exists() else {"losses": {}, "seconds": {}}
+    if figures["seconds"].keys() != VARIANTS.keys():
+        figures["seconds"] = {}
     if options.only in (None, "losses"):
+        figures["losses"] = {}
         for name in VARIANTS:
             figures["losses"][name] = [validation_losses(name, seed, options.steps) for seed in range(options.seeds)]
             print(name, [round(run[-1][1], 4) for run in figures["losses"][name]], flush=True)

@@ -16,6 +16,7 @@ from lightning_lockstep.adapters.estimate import predict_offline
 from lightning_lockstep.planner.choice import Choice, Planner
 from lightning_lockstep.planner.estimate import table
 from lightning_lockstep.planner.limits import MemoryLimit, in_words
+from lightning_lockstep.planner.rehearsal import Untraceable
 from lightning_lockstep.planner.speeds import Speeds
 from lightning_lockstep.planner.step import tensors_in
 from lightning_lockstep.sharding.setup.options import ShardingOptions
@@ -65,10 +66,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    if MemoryLimit.parse(arguments.memory, "--memory").share is not None:
-        raise ValueError(
-            f"--memory {arguments.memory} is a share of a device that is not here. Give a size, such as 72GB."
-        )
+    MemoryLimit.parse(arguments.memory, "--memory", takes_shares=False)
     devices, per_node = arguments.devices, min(arguments.devices, arguments.devices_per_node)
     if devices % per_node:
         raise ValueError(f"{devices} devices do not fill nodes of {per_node}. Pass --devices-per-node.")
@@ -93,7 +91,17 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.batch_size:
         step.example = step.batch(arguments.batch_size, lambda tensor: tensor)
     planner = Planner(predictor, limit, Speeds(flops=1e12 * arguments.tflops, network=1e9 * arguments.network / 8))
-    choices = planner.best_of_each()
+    workload = _describe(step.example)
+    try:
+        choices = planner.best_of_each()
+    except Untraceable as error:
+        workload = (
+            f"its state alone.\nActivations are not counted, as it does not run on {workload}, without data "
+            f"({error.__cause__ or error}).\nCheck --input-shape or --sequence-length, or call lockstep.estimate with "
+            "an example of your own."
+        )
+        step.example = None
+        choices = planner.best_of_each()
     best = planner.choose() if any(map(planner.fits, choices)) else None
 
     def row(choice: Choice) -> tuple[str, ...]:
@@ -118,7 +126,7 @@ def run(arguments: argparse.Namespace) -> None:
         )
 
     count = sum(parameter.numel() for parameter in module.parameters())
-    print(f"{type(module).__name__}, {count:,} parameters, {arguments.precision}, {_describe(step.example)}")
+    print(f"{type(module).__name__}, {count:,} parameters, {arguments.precision}, {workload}")
     print(f"{devices} devices of {in_words(limit)}, {per_node} a node\n")
     print(table([("", "state", "blocks recomputed", "peak", "fits", "step time", "largest batch"), *map(row, choices)]))
     print("\nSizes are for one device. The largest batches are with no block, and with every block, recomputed.")
@@ -129,6 +137,8 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _build(arguments: argparse.Namespace) -> tuple[nn.Module, Any]:
     name = arguments.model.strip()
+    if re.search(r"\.py(:|$)", name):
+        raise ValueError(f"{name} names a file. Name a module and a class or function in it, as in my_models.gpt:GPT.")
     if not re.fullmatch(r"[\w.]+:[\w.]+", name):
         return _from_config(os.path.expanduser(name), arguments)
     sys.path.insert(0, os.getcwd())  # as under `python -m`
@@ -149,7 +159,7 @@ def _from_config(name: str, arguments: argparse.Namespace) -> tuple[nn.Module, A
     if name.endswith(".json") and not Path(name).exists():
         raise ValueError(f"There is no file {name}.")
     config: Any = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    config.use_cache = False  # it serves generation, and cannot be recomputed
+    config.use_cache = False  # it serves generation, and keeps tensors of blocks that recompute
     kind = getattr(transformers, next(iter(config.architectures or ()), ""), None)
     if kind is None:
         is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
@@ -158,7 +168,8 @@ def _from_config(name: str, arguments: argparse.Namespace) -> tuple[nn.Module, A
     if module.main_input_name == "input_ids":
         length = min(getattr(config, "max_position_embeddings", _LONGEST_DEFAULT), _LONGEST_DEFAULT)
         tokens = _input(arguments, arguments.sequence_length or length, arguments.input_shape)
-        return module, {"input_ids": tokens} | ({"labels": tokens} if module.can_generate() else {})
+        names = ["input_ids", *["decoder_input_ids"] * config.is_encoder_decoder, *["labels"] * module.can_generate()]
+        return module, dict.fromkeys(names, tokens)
     side = getattr(config, "image_size", None)
     shape = (getattr(config, "num_channels", 3), side, side) if isinstance(side, int) else None
     inputs = _input(arguments, arguments.sequence_length, arguments.input_shape or shape)

@@ -2,12 +2,15 @@
 
 import contextlib
 import io
+import os
 import random
 import re
 from dataclasses import replace
 
+import lightning as L
 import pytest
 import torch
+from lightning.pytorch.callbacks import BaseFinetuning
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
@@ -15,7 +18,7 @@ import lightning_lockstep as lockstep
 from benchmarks import planner as benchmark
 from benchmarks.works import gpt
 from tests.support.platforms import everywhere, on, on_devices
-from tests.support.ranks import launch, rank, run_ranks, world_size
+from tests.support.ranks import in_process, launch, rank, run_ranks, world_size
 from tests.support.training import (
     Block,
     Net,
@@ -163,11 +166,15 @@ def test_several_nodes_add_their_modes():
 
 
 class Stream(IterableDataset):
+    """It has a byte for each row in a pipe, which can be read only once."""
+
     def __init__(self):
-        self.rows = (dataset()[index] for index in range(12))
+        self.pipe, end = os.pipe()
+        os.write(end, bytes(range(12)))
+        os.close(end)
 
     def __iter__(self):
-        return self.rows
+        return (dataset()[index[0]] for index in iter(lambda: os.read(self.pipe, 1), b""))
 
 
 def test_a_stream_is_left_alone_and_the_plan_says_what_it_is_for():
@@ -185,6 +192,62 @@ def test_a_stream_is_left_alone_and_the_plan_says_what_it_is_for():
     without, with_one = run_ranks(2, main, init=False)[0]
     assert "the model's state alone" in without
     assert "a batch of 600, from example_input_array" in with_one and RECOMPUTE in with_one
+
+
+def test_an_example_that_stands_in_for_a_failing_step_is_named():
+    class Late(Task):
+        def on_fit_start(self):
+            self.scale = 1.0
+
+        def training_step(self, batch, batch_idx):
+            return self.scale * self.loss(batch)
+
+    def main():
+        task = seeded(Late)
+        task.example_input_array = torch.ones(1, 4)
+        with (
+            pytest.warns(match="a batch of 1 from.*could not rehearse.*scale")
+            if rank() == 0
+            else contextlib.nullcontext()
+        ):
+            return planned(auto(), lambda: task, loader)[1].global_step
+
+    assert run_ranks(2, main, init=False)[0] > 0
+
+
+def test_a_callback_that_unfreezes_layers_is_warned_of():
+    class Thaw(BaseFinetuning):
+        def freeze_before_training(self, module):
+            self.freeze(module.net.stem)
+
+        def finetune_function(self, module, epoch, optimizer):
+            pass
+
+    def main():
+        with pytest.warns(match="may unfreeze more") if rank() == 0 else contextlib.nullcontext():
+            return planned(auto(), data=loader, callbacks=[Thaw()])[1].global_step
+
+    assert run_ranks(2, main, init=False)[0] > 0
+
+
+@everywhere
+def test_the_limit_holds_for_a_fit_after_an_evaluation():
+    def after_validation(limit):
+        task, trainer = seeded(deep), make_trainer("fsdp", auto(limit))
+        trainer.validate(task, loader(), verbose=False)
+        trainer.fit(task, large_batches())
+        return task, trainer.strategy
+
+    def main():
+        task, strategy = after_validation("400kB")
+        if not is_reference():
+            assert strategy.plan["sharding_strategy"] == "FULL_SHARD"
+            assert sum("forward" in vars(block) for block in task.net.blocks) == strategy.plan[RECOMPUTE] > 0
+            with pytest.raises(ValueError, match="No plan fits"):
+                after_validation("100kB")
+        return weights(task)
+
+    assert_like_one_process(2, main)
 
 
 def test_a_step_that_needs_the_other_ranks_gets_the_most_frugal_mode():
@@ -250,6 +313,21 @@ def test_running_out_of_memory_says_what_would_have_fitted(kind, front):
     for error in errors:
         assert re.search(r"can't allocate memory.*\nlockstep: .*A batch of 5\d\d a rank, in place of 600", error)
         assert re.search(rf"FSDPStrategy\(.*{RECOMPUTE}=\d", error)
+
+
+def test_the_advice_reaches_the_parent_of_forked_ranks():
+    def main():
+        trainer = L.Trainer(
+            strategy=lockstep.DDPStrategy(start_method="fork"),
+            accelerator="cpu",
+            devices=2,
+            barebones=True,
+            max_epochs=1,
+        )
+        with pytest.raises(Exception, match=r"can't allocate memory.*\nlockstep: this step needs"):
+            trainer.fit(seeded(Starving), DataLoader(dataset(2 * ROWS), ROWS))
+
+    in_process(main)
 
 
 def test_the_number_of_recomputed_blocks_can_be_given():

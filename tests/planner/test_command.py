@@ -38,12 +38,24 @@ def test_an_importable_model_is_planned_with_or_without_an_input():
     assert code == 1 and "No plan fits" in refusal and "with a batch of" in refusal
 
 
+def test_an_input_that_the_model_refuses_leaves_the_state_and_an_encoder_decoder_gets_both_inputs(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "t5", "num_layers": 2}))
+    (code, refused), (_, t5) = plan(
+        "examples.gpt:GPT --devices 4 --memory 1GiB --input-shape 3,8,8",
+        f"{tmp_path} --devices 8 --memory 8GB --sequence-length 16",
+    )
+    assert code == 0 and "Activations are not counted" in refused and "FULL_SHARD" in refused
+    assert "a batch of 1 x 16" in t5 and "not counted" not in t5
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
         ("absent.json --devices 8 --memory 80GB", "There is no file absent.json"),
         ("examples.gpt:GPT --devices 12 --memory 80GB", "Pass --devices-per-node"),
         ("examples.gpt:GPT --devices 8 --memory 80", "--memory='80' is not an amount"),
+        ("examples.gpt:GPT --devices 8 --memory 80%", "such as '400MB' or '70 GiB'."),
+        ("examples/gpt.py:GPT --devices 8 --memory 80GB", "Name a module"),
         ("examples.gpt:read_text --devices 8 --memory 80GB", "gave a str"),
         ("examples.gpt:Absent --devices 8 --memory 80GB", "has no attribute 'Absent'"),
     ],

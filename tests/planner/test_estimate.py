@@ -1,9 +1,12 @@
 """`lockstep.estimate` with an example, against the allocator's record of real runs."""
 
+import functools
 import random
+from collections import deque
 from dataclasses import replace
 
 import lightning as L
+import numpy as np
 import pytest
 import torch
 import torchmetrics
@@ -120,6 +123,64 @@ def test_it_leaves_the_model_and_the_random_state_alone(kind):
 
     measured, traced = in_process(main)
     assert measured == pytest.approx(traced, rel=0.05)
+
+
+@functools.lru_cache
+def table(width):
+    return torch.arange(width)
+
+
+class Schedule:
+    def __init__(self):
+        self.steps, self.counts, self.mean = 0, np.zeros(2), torch.zeros(4)
+        self.history = {"recent": deque(maxlen=3), "all": [[]]}
+
+
+class Helped(Task):
+    """It keeps its state at some distance, and looks at its optimizer and its logger."""
+
+    def __init__(self, needs_values):
+        super().__init__()
+        self.schedule, self.needs_values = Schedule(), needs_values
+
+    def training_step(self, batch, batch_idx):
+        schedule, loss = self.schedule, self(batch + table(4)).sum()
+        schedule.steps += 1
+        schedule.counts[0] += 1
+        schedule.mean.add_(batch.mean(0))
+        schedule.history["recent"].append(loss.detach())
+        schedule.history["all"][0].append(loss.item() if self.needs_values else loss.detach())
+        rates = self.optimizers().param_groups[0]["lr"], self.trainer.optimizers[0].param_groups[0]["lr"]
+        self.logger.experiment.add_scalar("rate", max(rates))
+        return loss
+
+
+@pytest.mark.parametrize("needs_values", [False, True])
+def test_it_leaves_helpers_and_caches_alone(needs_values):
+    def main():
+        task = Helped(needs_values)
+        assert lockstep.estimate(task, 2, example=torch.ones(5, 4))["DDP"].activations > 0
+        schedule = task.schedule
+        assert (schedule.steps, schedule.counts.tolist(), schedule.mean.tolist()) == (0, [0] * 2, [0] * 4)
+        assert schedule.history == {"recent": deque(), "all": [[]]}
+        assert table(4).tolist() == [0, 1, 2, 3]
+
+    in_process(main)
+
+
+def test_a_tensor_that_the_step_left_in_a_global_says_where_it_is_from():
+    cache = {}
+
+    class Caching(Net):
+        def forward(self, x):
+            return super().forward(x + cache.setdefault("offset", torch.ones(4)))
+
+    def main():
+        lockstep.estimate(net := Caching(), 2, example=torch.ones(5, 4))
+        with pytest.raises(RuntimeError, match=r"while lockstep was planning.*Keep it on the module"):
+            net(torch.ones(5, 4))
+
+    in_process(main)
 
 
 def test_a_step_that_needs_values_is_refused_where_there_are_none():

@@ -331,7 +331,7 @@ class FabricFSDP(FabricStrategy):
     def _read_batch(self) -> Any:
         if self._first_loader is None:
             raise LookupError("setup_dataloaders was not called before the model's set-up")
-        return largest_of_first_batches(self._first_loader, self.root_device)
+        return largest_of_first_batches(self._first_loader)
 
     def setup_environment(self) -> None:
         self._sharding.check()

@@ -5,11 +5,13 @@ import logging
 import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
 from lightning_lockstep.adapters.estimate import step_for
@@ -46,6 +48,8 @@ class Training:
     accumulation: int | None = None
     # Whether the batch has been through Lightning's transfer hooks.
     is_on_device: bool = False
+    # Why the first step may not be the largest.
+    caveats: Sequence[str] = ()
 
 
 @dataclass
@@ -70,8 +74,10 @@ class Planning:
         outcome: Any = None
         if context.world.rank == sizes.index(max(sizes)):
             try:
-                with _alone(context):
-                    outcome = self._decide(training, run, steps, why_none, options, chooses_mode, limit, speeds)
+                is_sharded = bool(sharded_models(training.module))
+                planner = partial(Planner, limit=limit, speeds=speeds, chooses_mode=chooses_mode, is_sharded=is_sharded)
+                with _alone(context), _blank(training.module) if is_sharded else contextlib.nullcontext():
+                    outcome = self._decide(training, run, steps, why_none, options, planner, limit, is_sharded)
             except ValueError as error:
                 outcome = str(error)
         outcome = next(filter(None, context.control.sync("choosing a plan", outcome)))
@@ -94,43 +100,51 @@ class Planning:
         steps: list[Step],
         why_none: str,
         options: ShardingOptions,
-        chooses_mode: bool,
+        new_planner: Callable[..., Planner],
         limit: int,
-        speeds: Speeds,
+        is_sharded: bool,
     ) -> tuple[dict[str, Any], int, str, str]:
-        earlier = (
-            self.earlier["arguments"] if self.earlier and self.earlier["world_size"] == run.context.world.size else None
-        )
+        may_keep = self.earlier and self.earlier["world_size"] == run.context.world.size and not is_sharded
+        earlier = self.earlier["arguments"] if self.earlier and may_keep else None
         failures: list[Untraceable] = []
         for step in steps:
             if step.example is None and failures:  # we cannot tell what fits, so we take what most likely does
-                chooses_mode, earlier = False, None
-            planner = Planner(_predictor(training, step, run, options, limit), limit, speeds, chooses_mode)
+                new_planner, earlier = partial(new_planner, chooses_mode=False), None
+            planner = new_planner(_predictor(training, step, run, options, limit))
             try:
                 choice = planner.choose(earlier)
                 break
             except Untraceable as error:
                 failures.append(error)
         reason = planner.reason(choice)
-        if training.accumulation is None and options.keep_gradients_sharded is None:
+        if is_sharded:
+            reason += " An earlier run has sharded the model, so its mode stays."
+        elif training.accumulation is None and options.keep_gradients_sharded is None:
             planner.predictor.accumulation = 2
             if planner.predictor.peak(planner.options(choice.arguments)) > planner.predictor.room_in(limit):
                 choice = replace(choice, arguments=choice.arguments | {"keep_gradients_sharded": True})
-        basis, caveat = f"a batch of {step.batch_size}" if step.batch_size else "its example", ""
-        if step.example is None:
-            basis = "the model's state alone"
-            cause = (
-                failures[0]
-                if failures
-                else f"There is no example batch ({why_none}). Give the model an example_input_array."
-            )
-            caveat = f"The plan counts the model's state alone, and activations come on top of it. {cause}"
-        elif step.source:
-            basis += f", from {step.source}"
+        basis, caveats = _basis(step, failures, why_none)
+        caveat = " ".join([*caveats, *training.caveats])
         verb = "keeps the checkpoint's plan" if choice.arguments == earlier else "chose"
         text = f"lockstep {verb} for {run.context.world.size} ranks and {basis}:\n  FSDPStrategy({choice})\n{reason}"
         state = planner.predictor.layout(planner.options(choice.arguments)).state(planner.predictor.update.states)
         return choice.arguments, state, text, caveat
+
+
+def _basis(step: Step, failures: list[Untraceable], why_none: str) -> tuple[str, list[str]]:
+    """What the plan was made for, and what the user should know if that is not the real step."""
+    cause = f"The planner could not rehearse the step. {failures[0]}" if failures else ""
+    if step.example is None:
+        return "the model's state alone", [
+            "The plan counts the model's state alone, and activations come on top of it.",
+            cause or f"There is no example batch ({why_none}).",
+            "To count them, give the model an example_input_array that forward takes, as large as a real batch.",
+        ]
+    basis = f"a batch of {step.batch_size}" if step.batch_size else "its example"
+    if not step.source:
+        return basis, []
+    caveat = f"The plan is for {basis} from {step.source}, and a larger batch may not fit."
+    return f"{basis}, from {step.source}", [caveat, cause] if cause else []
 
 
 def explain_out_of_memory(error: BaseException, training: Training, run: Run) -> None:
@@ -153,7 +167,6 @@ def explain_out_of_memory(error: BaseException, training: Training, run: Run) ->
 def _what_would_fit(training: Training, run: Run) -> str:
     context, root = run.context, training.module
     model = next(iter(sharded_models(root)), None)
-    dtypes = {id(p): model.usage.parameters.get(name, p).dtype for name, p in root.named_parameters()} if model else {}
     step = _steps(training, context)[0][0]
     failed = model.options if model else None
     open_again = {
@@ -165,11 +178,7 @@ def _what_would_fit(training: Training, run: Run) -> str:
     options = replace(failed or ShardingOptions(), **open_again, ignored_states=None, keep_gradients_sharded=None)  # type: ignore[arg-type]
     if isinstance(options.activation_checkpointing_policy, int):
         options = replace(options, activation_checkpointing_policy=None)
-
-    def blank(tensor: Tensor) -> Tensor:
-        return torch.empty(tensor.shape, dtype=dtypes.get(id(tensor), tensor.dtype), device="meta")
-
-    with standing_in(root, blank):
+    with _blank(root):
         predictor = _predictor(training, step, run, options, 0)
         failed = failed and replace(failed, ignored_states=None, compression=predictor.options.compression)
         needed, state = predictor.peak(failed), predictor.layout(failed).state(predictor.update.states)
@@ -187,6 +196,13 @@ def _what_would_fit(training: Training, run: Run) -> str:
             advice
             + f'FSDPStrategy({choice}) needs {in_words(choice.peak)}, and sharding_strategy="auto" finds such a plan.'
         )
+
+
+def _blank(root: nn.Module) -> AbstractContextManager[None]:
+    """Inside, the model is unsharded and on the meta device, even if it is in mid-pass."""
+    model = next(iter(sharded_models(root)), None)
+    dtypes = {id(p): model.usage.parameters.get(name, p).dtype for name, p in root.named_parameters()} if model else {}
+    return standing_in(root, lambda t: torch.empty(t.shape, dtype=dtypes.get(id(t), t.dtype), device="meta"))
 
 
 def _steps(training: Training, context: ParallelContext) -> tuple[list[Step], str]:

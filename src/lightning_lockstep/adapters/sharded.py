@@ -64,7 +64,7 @@ def init_fsdp(
     *,
     precision: Any = None,
     start_method: Literal["popen", "spawn", "fork", "forkserver"] = "popen",
-    memory_limit: int | str | None = None,
+    memory_limit: int | float | str | None = None,
     ignored_modules: Any = None,
     ignored_states: Any = None,
     param_init_fn: Callable[[nn.Module], None] | None = None,
@@ -151,6 +151,11 @@ class Sharding:
             left_open = [name for name in _PLANNED if getattr(options, name) is None]
             left_open += ["sharding_strategy"] * chooses_mode + ["cpu_offload"] * self._may_offload
             self._chosen = {name: getattr(earlier, name) for name in left_open}
+            if will_train and self._run.plan is None:  # only recomputation is still open
+                policy = earlier.activation_checkpointing_policy or options.activation_checkpointing_policy
+                fixed = replace(earlier, activation_checkpointing_policy=policy, ignored_states=None)
+                chosen = self.planning.choose(training, self._run, fixed, chooses_mode=False)
+                self._chosen |= {name: value for name, value in chosen.items() if name != "sharding_strategy"}
         elif sharded_modules(module):
             raise ValueError(_PARTLY_SHARDED)
         elif will_train:

@@ -101,19 +101,27 @@ class TrainerStrategy(_Lightning):
         assert self.model is not None and self._installed is not None
         if not self._module.automatic_optimization:
             self._installed.wrap(self.precision_plugin, "clip_gradients", self._clip_after_averaging)
+        # `on_exception` would not do: under "fork" and "spawn" it runs in the parent process.
+        self._installed.wrap(trainer.fit_loop, "run", self._explaining_memory)
         self._parts = parallel_parts(self.model)
         self._checkpoints.setup(trainer, self._installed)
         if self._run.settings.safeguards.match_logs and self.world_size > 1:
             self._installed.enter_context(Metrics(trainer, self._run.context))
 
+    def _explaining_memory(self, fit: Callable[[], None]) -> None:
+        try:
+            return fit()
+        except (RuntimeError, MemoryError) as error:
+            if (batch := self._run.batch) is not None and (module := self._module).training:
+                accumulation = module.trainer.accumulate_grad_batches
+                training = Training(
+                    module, self.precision_plugin, lambda: batch, accumulation=accumulation, is_on_device=True
+                )
+                explain_out_of_memory(error, training, self._run)
+            raise
+
     def on_exception(self, exception: BaseException) -> None:
         self._is_failing = True
-        if (module := self.lightning_module) is not None and (batch := self._run.batch) is not None and module.training:
-            accumulation = module.trainer.accumulate_grad_batches
-            training = Training(
-                module, self.precision_plugin, lambda: batch, accumulation=accumulation, is_on_device=True
-            )
-            explain_out_of_memory(exception, training, self._run)
         self._run.report(exception)
         super().on_exception(exception)
 

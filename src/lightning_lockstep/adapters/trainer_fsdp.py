@@ -36,6 +36,10 @@ from lightning_lockstep.sharding.tensors.layout import gather_whole
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
 
+_UNFREEZES = (
+    "The plan is for the layers that train now, and a fine-tuning callback may unfreeze more. To plan for those too, "
+    "run once without the callback, and pass the printed plan."
+)
 _CANNOT_BE_SHARDED = {
     "StochasticWeightAveraging": "Use the WeightAveraging callback, which averages shards.",
     "ModelPruning": "Prune under strategy='ddp', or prune a model loaded from the checkpoint.",
@@ -100,6 +104,8 @@ class TrainerFSDP(TrainerStrategy):
         trainer = module.trainer
         read_batch = partial(first_batch, trainer, self.root_device)
         training = Training(module, self.precision_plugin, read_batch, accumulation=trainer.accumulate_grad_batches)
+        if any(isinstance(each, self.namespace.find("callbacks:BaseFinetuning")) for each in trainer.callbacks):  # type: ignore[attr-defined]
+            training.caveats = [_UNFREEZES]
         self._sharding.plan(training, will_train=trainer.state.fn == "fit")
         self.model = model = self._setup_model(module)
         refuse_fsdp1(model)

@@ -29,10 +29,16 @@ class Choice:
 
 
 class Planner:
-    """It keeps the predictor's options, and chooses the mode if `chooses_mode`, and any option that is None."""
+    """It keeps the predictor's options, and chooses the mode if `chooses_mode`, and any option that is None.
 
-    def __init__(self, predictor: Predictor, limit: int, speeds: Speeds, chooses_mode: bool = True) -> None:
+    For a model that `is_sharded` already, it chooses only how many blocks recompute.
+    """
+
+    def __init__(
+        self, predictor: Predictor, limit: int, speeds: Speeds, chooses_mode: bool = True, is_sharded: bool = False
+    ) -> None:
         self.predictor, self.limit, self._speeds, self._chooses_mode = predictor, limit, speeds, chooses_mode
+        self._is_sharded = is_sharded
         self._room, self._given = predictor.room_in(limit), predictor.options
         # Why some numbers of recomputed blocks could not be considered.
         self.obstacle: Untraceable | None = None
@@ -53,6 +59,8 @@ class Planner:
 
     def best_of_each(self) -> list[Choice]:
         """For each way of sharding, the fastest plan that fits, or else the smallest."""
+        if self._is_sharded:
+            return [self._with_least_recomputation({"sharding_strategy": self._given.mode.name})]
         choices = []
         for arguments in self._ways():
             variants = [self._with_least_recomputation(arguments)]
@@ -83,9 +91,11 @@ class Planner:
         size, fixes = predictor.step.batch_size, []
         if (ranks := self._ranks_that_fit(options)) is not None:
             fixes.append(f"on {ranks} ranks")
-        if predictor.has_example and (rows := predictor.largest_batch(options, self.limit)):
+        if rows := predictor.largest_batch(options, self.limit):
             fixes.append(f"with a batch of {rows} a rank in place of {size}")
-        advice = f"It would fit {', or '.join(fixes)}." if fixes else "Neither more ranks nor a smaller batch would do."
+        advice = "Neither more ranks nor a smaller batch would do." if rows == 0 else "More ranks would not do."
+        if fixes:
+            advice = f"It would fit {', or '.join(fixes)}."
         return (
             f"No plan fits memory_limit={in_words(self.limit).replace(' ', '')}. The smallest, {smallest}, needs "
             f"{in_words(smallest.peak / predictor.room_in(1))} a rank with its margin. {advice}"
@@ -144,6 +154,7 @@ class Planner:
     def _with_least_recomputation(self, arguments: dict[str, Any]) -> Choice:
         predictor = self.predictor
         is_open = predictor.has_example and self._given.activation_checkpointing_policy is None
+        is_open &= not (self._is_sharded and self._given.compile_units is not False)
         count = len(predictor.blocks) * is_open
 
         def priced(count: int) -> Choice:

@@ -1,48 +1,87 @@
-"""Looks at the first batches of a loader, without the loader noticing."""
+"""Looks at the first batches of a loader, without the loader noticing.
 
-import io
+They are read in a forked process, as a loader's workers read them. So whatever reading changes in a dataset, in a
+collate function or in a global variable is thrown away, and the data is not copied.
+"""
+
+import contextlib
+import copy
+import gc
 import itertools
+import multiprocessing
+import os
 import pickle
-import types
-from typing import Any
+import signal
+import warnings
+from multiprocessing.connection import Connection
+from typing import Any, NoReturn
 
-import numpy as np
 import torch
-from torch import Tensor, nn
+from lightning_utilities import apply_to_collection
+from torch import Tensor
 from torch.utils.data import DataLoader
 
-from lightning_lockstep.numerics.randomness import keeping_random_state
 from lightning_lockstep.planner.step import size_of
 
 _BATCHES = 4
-# Data and code, which reading does not change.
-_SHARED = (Tensor, np.ndarray, nn.Module, type, types.FunctionType, types.MethodType, types.ModuleType)
+# The fork has none of the threads that a loader may wait for.
+_PATIENCE_SECONDS = 60
 
 
-def largest_of_first_batches(loader: Any, device: torch.device) -> Any:
-    """It reads from a copy. A loader that holds an open file, a queue or a running generator cannot be copied."""
-    twin = _private_copy(loader)
-    if isinstance(twin, DataLoader):
-        twin.num_workers, twin.timeout, twin.pin_memory = 0, 0, False
-    with keeping_random_state(device):
-        return max(itertools.islice(twin, _BATCHES), key=size_of)
+def largest_of_first_batches(loader: Any) -> Any:
+    if not hasattr(os, "fork"):
+        raise RuntimeError("this system cannot fork a process")
+    receiver, sender = multiprocessing.Pipe(duplex=False)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)  # about threads, which the time limit covers
+        reader = os.fork()
+    if not reader:
+        _send_batches(loader, sender)
+    sender.close()
+    batches, obstacle = [], f"it gave no batch, or none within {_PATIENCE_SECONDS} s"
+    try:
+        with receiver, contextlib.suppress(EOFError):
+            while receiver.poll(_PATIENCE_SECONDS):
+                batch, error = pickle.loads(receiver.recv_bytes())
+                batches += [] if error else [batch]
+                obstacle = error or obstacle
+    finally:
+        os.kill(reader, signal.SIGKILL)
+        os.waitpid(reader, 0)
+    if not batches:
+        raise RuntimeError(obstacle)
+    return max(batches, key=size_of)
 
 
-def _private_copy(value: Any) -> Any:
-    """A deep copy would take all of a dataset's arrays along."""
-    shared: list[Any] = []
+def _send_batches(loader: Any, sender: Connection) -> NoReturn:
+    try:
+        gc.freeze()  # the parent's garbage may own files and processes
+        _cut_off_descriptors(keep={1, 2, sender.fileno()})
+        torch.set_num_threads(1)
+        for batch in itertools.islice(_with_one_new_worker(loader), _BATCHES):
+            # A view would take its whole dataset along.
+            own = apply_to_collection(batch, Tensor, Tensor.clone, allow_frozen=True)
+            sender.send_bytes(pickle.dumps((own, "")))
+    except Exception as error:
+        cause = str(error).strip().rpartition("\n")[2]  # a worker's error begins with its traceback
+        sender.send_bytes(pickle.dumps((None, f"in a process of its own it fails with {cause!r}")))
+    finally:
+        os._exit(0)
 
-    class Writer(pickle.Pickler):
-        def persistent_id(self, item: Any) -> int | None:
-            if not isinstance(item, _SHARED):
-                return None
-            shared.append(item)
-            return len(shared) - 1
 
-    class Reader(pickle.Unpickler):
-        def persistent_load(self, place: int) -> Any:
-            return shared[place]
+def _cut_off_descriptors(keep: set[int]) -> None:
+    """Reading a file, a pipe or a socket that the parent has open would take the data from it."""
+    unreadable = os.open("/", os.O_RDONLY)
+    for descriptor in set(map(int, os.listdir("/dev/fd"))) - keep - {unreadable}:
+        os.dup2(unreadable, descriptor)
 
-    Writer(stream := io.BytesIO()).dump(value)
-    stream.seek(0)
-    return Reader(stream).load()
+
+def _with_one_new_worker(loader: Any) -> Any:
+    """A dataset may count on `worker_init_fn` and `get_worker_info`, so a loader with workers keeps one."""
+    if not isinstance(loader, DataLoader):
+        return loader
+    twin = copy.copy(loader)
+    vars(twin).update(num_workers=min(loader.num_workers, 1), persistent_workers=False, pin_memory=False)
+    if twin.num_workers:
+        twin.multiprocessing_context = "fork"
+    return twin

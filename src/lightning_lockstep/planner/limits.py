@@ -22,19 +22,19 @@ class MemoryLimit:
     share: float | None = None
 
     @classmethod
-    def parse(cls, given: object, option: str = "memory_limit") -> "MemoryLimit":
+    def parse(cls, given: object, option: str = "memory_limit", takes_shares: bool = True) -> "MemoryLimit":
         if given is None:
             return cls()
         if match := _AMOUNT.fullmatch(str(given).strip().lower()):
             number, unit, prefix, is_binary = float(match[1].replace("_", "")), *match.group(2, 3, 4)
             nbytes = number * (1024 if is_binary else 1000) ** " kmgt".index(prefix or " ")
-            if unit == "%" and 0 < number <= 100:
+            if unit == "%" and takes_shares and 0 < number <= 100:
                 return cls(share=number / 100)
             if unit != "%" and 1000 <= nbytes < math.inf:  # a small bare number was hardly meant as bytes
                 return cls(nbytes=round(nbytes))
         raise ValueError(
             f"{option}={given!r} is not an amount of memory for one rank. Pass a number of bytes, or text such as "
-            "'400MB', '70 GiB' or '80%'."
+            + ("'400MB', '70 GiB' or '80%'." if takes_shares else "'400MB' or '70 GiB'.")
         )
 
     def on(self, device: torch.device, ranks_per_node: int, weights: int = 0) -> int:

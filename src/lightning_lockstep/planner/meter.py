@@ -27,9 +27,10 @@ class Reading(NamedTuple):
 class Meter(torch_compat.DispatchMode):
     """It leaves out any operator that would write to a `protected` tensor."""
 
-    def __init__(self, budget: float = float("inf"), protected: Iterable[Tensor] = ()) -> None:
+    def __init__(self, budget: float = float("inf"), protected: Iterable[object] = ()) -> None:
         super().__init__()
-        self._budget, self._protected = budget, [tensor.untyped_storage() for tensor in protected]
+        tensors = _dense([value for value in protected if isinstance(value, Tensor)])
+        self._budget, self._protected = budget, [tensor.untyped_storage() for tensor in tensors]
         self._protected_ids = set(map(id, self._protected))
         self._live = self._start = self._peak = self._flops = self._moved = self._operations = 0
         self._counted: set[int] = set()

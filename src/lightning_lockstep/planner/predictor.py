@@ -37,13 +37,16 @@ class Predictor:
     ) -> None:
         self.step, self.options, self.cluster, self.accumulation = step, options, cluster, accumulation
         root, self._precision = step.module, precision
-        self.has_example = step.example is not None
         self._plan = plan_units(root, options, precision, not getattr(root, "automatic_optimization", True))
         self.blocks = repeated_blocks(root)
         self._rehearsal = Rehearsal(step, device, cluster.is_accelerated, budget, {*self._plan.units, *self.blocks})
         self._paths = {module: path for path, module in root.named_modules()}
         self._traces: dict[object, Trace | Untraceable] = {}
         self._far_size = 0
+
+    @property
+    def has_example(self) -> bool:
+        return self.step.example is not None
 
     @functools.cached_property
     def update(self) -> Update:

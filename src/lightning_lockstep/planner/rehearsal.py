@@ -27,6 +27,7 @@ from lightning_lockstep.patches import Patches
 from lightning_lockstep.planner.meter import Meter, Reading, TooLarge
 from lightning_lockstep.planner.stand_ins import as_on_cuda, keep_to_one_rank, standing_in
 from lightning_lockstep.planner.step import Step, tensors_in
+from lightning_lockstep.planner.undoing import held_by
 from lightning_lockstep.replication.outputs import graph_tensors
 from lightning_lockstep.sharding.recomputation import recompute_in_backward
 from lightning_lockstep.sharding.setup.precision import Precision
@@ -88,7 +89,7 @@ class Rehearsal:
             raise Untraceable(
                 f"The step cannot run without data ({self._why_real}), and the model or the example is on the meta "
                 "device. Give them real values, or take .item() and shapes that depend on values out of the step."
-            )
+            ) from RuntimeError(self._why_real)
         try:
             trace = attempt(is_real=True)
         except TooLarge:
@@ -147,7 +148,7 @@ class Rehearsal:
         held = sum(p.nbytes + (p.numel() * dtype.itemsize if dtype and id(p) in gathered else 0) for p in weights)
         if held > self.budget:
             raise TooLarge
-        meter = Meter(self.budget - held if is_real else float("inf"), weights)
+        meter = Meter(self.budget - held, [*weights, *held_by(root.modules())]) if is_real else Meter()
         with self._on_stand_ins(make, is_real), torch.inference_mode(False), torch.enable_grad():
             precision.cast_buffers(root)
             for module in recomputed:

@@ -1,12 +1,9 @@
 """Lets the user's code run on stand-ins for a model's tensors, and takes back whatever it does to the model."""
 
 import contextlib
-import copy
-import random
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -14,9 +11,8 @@ from torchmetrics import Metric
 
 from lightning_lockstep import torch_compat
 from lightning_lockstep.patches import Patches
+from lightning_lockstep.planner.undoing import undoing_changes
 from lightning_lockstep.sharding.plain import as_plain
-
-_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
 
 @contextlib.contextmanager
@@ -26,17 +22,19 @@ def standing_in(root: nn.Module, make: Callable[[Tensor], Tensor]) -> Iterator[N
 
     def convert(value: Any) -> Any:
         if not isinstance(value, Tensor):
-            return _own_copy(value)
+            return value
         if id(value) not in made:
             tensor = make(value)
             made[id(value)] = nn.Parameter(tensor, value.requires_grad) if isinstance(value, nn.Parameter) else tensor
         return made[id(value)]
 
     with contextlib.ExitStack() as stack:
-        for layer in list(root.modules()):
+        layers = list(root.modules())
+        for layer in layers:
             stack.enter_context(as_plain(layer))
             stack.enter_context(torch_compat.as_if_not_sharded(layer))
             vars(layer).update(torch_compat.copied_attributes(vars(layer), convert))
+        stack.enter_context(undoing_changes(*layers))
         yield
 
 
@@ -51,25 +49,6 @@ def keep_to_one_rank(root: nn.Module, device: torch.device) -> None:
 
 def _zero(device: torch.device) -> Tensor:
     return torch.zeros((), device=device)
-
-
-@contextlib.contextmanager
-def undoing_changes(owner: object) -> Iterator[None]:
-    """To the owner's attributes, and to the containers and random generators among them."""
-    attributes = vars(owner)
-    object.__setattr__(owner, "__dict__", {name: _own_copy(value) for name, value in attributes.items()})
-    try:
-        yield
-    finally:
-        object.__setattr__(owner, "__dict__", attributes)
-
-
-def _own_copy(value: Any) -> Any:
-    if isinstance(value, torch.Generator):
-        return value.clone_state()
-    if isinstance(value, _GENERATORS) and not isinstance(value, random.SystemRandom):
-        return copy.deepcopy(value)
-    return copy.copy(value) if isinstance(value, dict | list | set) else value
 
 
 def as_on_cuda() -> Patches:

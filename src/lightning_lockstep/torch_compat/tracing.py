@@ -1,12 +1,14 @@
 """The private names of fake tensors and dispatch modes."""
 
 import contextlib
+import functools
+import gc
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 from torch._functorch import config as _functorch_config
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.distributed._composable_state import _module_state_mapping
 from torch.utils import _python_dispatch, _pytree, flop_counter
 
@@ -19,8 +21,27 @@ def fake_tensors() -> Iterator[None]:
     """Inside, new tensors have no data. A kernel outside torch that asks for its address gets an error."""
     with _functorch_config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
         mode = FakeTensorMode(allow_non_fake_inputs=True)
-    with mode:
-        yield
+    try:
+        with mode:
+            yield
+    finally:
+        vars(mode)["dispatch"] = _refuse_leftover  # or it would turn all that it touches into tensors without data
+        _clear_caches_of_fake_tensors()
+
+
+def _refuse_leftover(*args: Any, **kwargs: Any) -> None:
+    raise RuntimeError(
+        "This tensor has no data: the model's code made it while lockstep was planning, and kept it in a global or "
+        "class variable. Keep it on the module or in a functools.lru_cache, or pass the printed plan in place of "
+        "sharding_strategy='auto' and memory_limit."
+    )
+
+
+def _clear_caches_of_fake_tensors() -> None:
+    kind = type(functools.cache(int))
+    for cache in [item for item in gc.get_objects() if type(item) is kind]:
+        if any(type(leaf) is FakeTensor for leaf in tree_leaves(gc.get_referents(cache))):
+            cache.cache_clear()
 
 
 def count_flops(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> int:

@@ -1,8 +1,8 @@
 """Runs a LightningModule's step for the planner, away from its Trainer, its loggers and the other ranks."""
 
 import inspect
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Callable, Mapping
+from functools import cache
 from typing import Any
 
 import torch
@@ -15,13 +15,13 @@ from lightning_lockstep import torch_compat
 from lightning_lockstep.numerics.randomness import keeping_random_state
 from lightning_lockstep.optim.combined import parts_of
 from lightning_lockstep.planner.first_batch import largest_of_first_batches
-from lightning_lockstep.planner.stand_ins import undoing_changes
 from lightning_lockstep.planner.step import Step
+from lightning_lockstep.planner.undoing import undoing_changes
 
 _LEFT_OUT = ("log", "log_dict", "print", "clip_gradients")
 _TRANSFER_HOOKS = ("on_before_batch_transfer", "on_after_batch_transfer")
 # Asking the real Trainer for the number of steps would make it load the data.
-_ANSWERS = {"estimated_stepping_batches": 1000, "logger": None, "loggers": (), "training": True}
+_ANSWERS = {"estimated_stepping_batches": 1000, "loggers": (), "training": True}
 _WITHOUT_TRAINER: dict[str, Any] = {
     "global_step": 0,
     "current_epoch": 0,
@@ -50,7 +50,7 @@ def first_batch(trainer: Any, device: torch.device) -> Any:
         combined = trainer.strategy.namespace.find("utilities.combined_loader:CombinedLoader")
         loaders = loaders if isinstance(loaders, combined) else combined(loaders)
         batches = combined(loaders.iterables)
-        batches.flattened = [largest_of_first_batches(loader, device) for loader in loaders.flattened]
+        batches.flattened = [largest_of_first_batches(loader) for loader in loaders.flattened]
         return batches.iterables
 
 
@@ -63,12 +63,14 @@ class LightningStep(Step):
         self._trainer = vars(module)["_trainer"]
 
     def prepare(self, device: torch.device) -> None:
-        self._bystander = _Bystander(self._trainer, self._world_size, self.module)
+        configured = cache(self._idle_optimizers)  # most steps never ask
+        bystander = _Bystander(self._trainer, self._world_size, self.module, lambda: configured()[0])
+        vars(self.module).update(
+            optimizers=lambda *_, **__: _one_or_all(configured()[0]), lr_schedulers=lambda: _one_or_all(configured()[1])
+        )
         for inner in filter(is_lightning_module, self.module.modules()):
-            vars(inner).update(
-                dict.fromkeys(_LEFT_OUT, _nothing), _trainer=self._bystander, _fabric=None, _device=device
-            )
-            vars(inner).update(all_gather=self._bystander.all_gather, manual_backward=Tensor.backward)
+            vars(inner).update(dict.fromkeys(_LEFT_OUT, _nothing), _trainer=bystander, _fabric=None, _device=device)
+            vars(inner).update(all_gather=bystander.all_gather, manual_backward=Tensor.backward)
 
     def optimizers(self) -> list[Optimizer]:
         if (given := super().optimizers()) or not has_own(self.module, "configure_optimizers"):
@@ -83,8 +85,6 @@ class LightningStep(Step):
             owner = self._trainer.datamodule if has_own(self._trainer.datamodule, hook) else module
             with undoing_changes(owner):
                 batch = getattr(owner, hook)(batch, 0)
-        if not module.automatic_optimization:
-            self._hand_out_optimizers()
         takes_index = len(inspect.signature(module.training_step).parameters) > 1
         output = module.training_step(batch, *[0] * takes_index)
         if not module.automatic_optimization:
@@ -98,27 +98,28 @@ class LightningStep(Step):
         leaves = torch_compat.tree_leaves(self.module.configure_optimizers())  # type: ignore[operator]
         return [[leaf for leaf in leaves if isinstance(leaf, kind)] for kind in kinds]
 
-    def _hand_out_optimizers(self) -> None:
+    def _idle_optimizers(self) -> list[list[Any]]:
+        """With the schedulers. Their steps are rehearsed apart from the passes."""
         optimizers, schedulers = self._configured(Optimizer, LRScheduler)
         for optimizer in optimizers:
             vars(optimizer)["step"] = lambda closure=None, **_: closure and closure()
         for scheduler in schedulers:
             vars(scheduler)["step"] = _nothing
-        self._bystander.optimizers = optimizers
-        vars(self.module).update(
-            optimizers=partial(_one_or_all, optimizers), lr_schedulers=partial(_one_or_all, schedulers)
-        )
+        return [optimizers, schedulers]
 
 
 class _Bystander:
     """Stands in for the Trainer and its strategy. It lets the module read, and keeps what the module writes."""
 
-    def __init__(self, trainer: Any, world_size: int, module: nn.Module) -> None:
-        vars(self).update(_ANSWERS if trainer is not None else _ANSWERS | _WITHOUT_TRAINER)
+    def __init__(self, trainer: Any, world_size: int, module: nn.Module, optimizers: Callable[[], list[Any]]) -> None:
+        vars(self).update(_ANSWERS if trainer is not None else _ANSWERS | _WITHOUT_TRAINER, logger=_NoLogger())
         self._trainer, self.world_size, self.lightning_module, self.strategy = trainer, world_size, module, self
-        self.optimizers: list[Optimizer] = []
-        self.barrier = _nothing
+        self._optimizers, self.barrier = optimizers, _nothing
         self.reduce = self.broadcast = lambda value, *_, **__: value
+
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        return self._optimizers()
 
     def __getattr__(self, name: str) -> Any:
         if self._trainer is None:
@@ -132,9 +133,24 @@ class _Bystander:
         return apply_to_collection(data, Tensor, stacked)
 
 
+class _NoLogger:
+    """It takes any call, and is false for code that asks whether there is a logger."""
+
+    def __getattr__(self, name: str) -> "_NoLogger":
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return self
+
+    def __call__(self, *args: Any, **kwargs: Any) -> "_NoLogger":
+        return self
+
+    def __bool__(self) -> bool:
+        return False
+
+
 def _nothing(*args: Any, **kwargs: Any) -> None:
     pass
 
 
-def _one_or_all(items: list[Any], *args: Any, **kwargs: Any) -> Any:
+def _one_or_all(items: list[Any]) -> Any:
     return items[0] if len(items) == 1 else items or None

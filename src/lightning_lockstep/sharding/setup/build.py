@@ -72,6 +72,11 @@ def shard_with(
     if unit_of(root) is not None:
         model = sharded_models(root)[0]
         _refuse_other_layout(model, options, context, precision)
+        if model.options.activation_checkpointing_policy is None:
+            _recompute(root, options)
+            model.options = replace(
+                model.options, activation_checkpointing_policy=options.activation_checkpointing_policy
+            )
         model.context = context
         compile_blocks(root, options.compile_units, sharded_modules(root))
         together("placing a sharded model", lambda: place_again(root, context.device))
@@ -80,9 +85,7 @@ def shard_with(
     together("placing metrics", lambda: place_metrics(root, context.device))
     quantise_on(root, context.device)
     plan = plan_units(root, options, precision, split_root)
-    if options.activation_checkpointing_policy is not None:
-        for module in apply_policy("activation_checkpointing_policy", options.activation_checkpointing_policy, root):
-            recompute_in_backward(module)
+    _recompute(root, options)
     compile_blocks(root, options.compile_units, [*plan.units, *sharded_modules(root)])
     if context.world.rank == 0 and plan.units:
         log.info(f"{options.mode.name}, {mesh.shape[0]} x {mesh.shape[1]} ranks: {plan.describe(root)}.")
@@ -119,6 +122,12 @@ def shard_with(
     torch_compat.hide_fsdp_from_generate(root)
     install_for(model)
     return model
+
+
+def _recompute(root: nn.Module, options: ShardingOptions) -> None:
+    if options.activation_checkpointing_policy is not None:
+        for module in apply_policy("activation_checkpointing_policy", options.activation_checkpointing_policy, root):
+            recompute_in_backward(module)
 
 
 def _shard_units(
@@ -215,6 +224,8 @@ def _refuse_other_layout(
             if getattr(options, name) is not None
         },
     }
+    if model.options.activation_checkpointing_policy is None and model.options.compile_units is False:
+        differences.pop("activation_checkpointing_policy", None)  # it can be added
     for name, differs in differences.items():
         if differs:
             raise ValueError(
