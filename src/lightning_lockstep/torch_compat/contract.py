@@ -28,6 +28,8 @@ TORCH_NAMES = {
     "torch._C:_functions.DivBackward0": "_saved_other",
     "torch._ops:OpOverload": "_overloadpacket _schema",
     "torch._functorch.config": "fake_tensor_allow_unsafe_data_ptr_access",
+    "torch._subclasses.fake_tensor": "FakeTensor",
+    "torch._subclasses.fake_tensor:FakeTensorMode": "dispatch",
     "torch.utils.flop_counter": "flop_registry",
     "torch._C._distributed_c10d": "_dump_fr_trace",
     "torch.optim._muon": "_adjust_lr _zeropower_via_newtonschulz",
