@@ -1,6 +1,7 @@
 """`lockstep.estimate` with an example, against the allocator's record of real runs."""
 
 import functools
+import gc
 import random
 from collections import deque
 from dataclasses import replace
@@ -158,6 +159,7 @@ class Helped(Task):
 @pytest.mark.parametrize("needs_values", [False, True])
 def test_it_leaves_helpers_and_caches_alone(needs_values):
     def main():
+        gc.unfreeze()  # what the suite froze, unlike a user's program
         task = Helped(needs_values)
         assert lockstep.estimate(task, 2, example=torch.ones(5, 4))["DDP"].activations > 0
         schedule = task.schedule

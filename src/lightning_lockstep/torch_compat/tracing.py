@@ -32,12 +32,13 @@ def fake_tensors() -> Iterator[None]:
 def _refuse_leftover(*args: Any, **kwargs: Any) -> None:
     raise RuntimeError(
         "This tensor has no data: the model's code made it while lockstep was planning, and kept it in a global or "
-        "class variable. Keep it on the module or in a functools.lru_cache, or pass the printed plan in place of "
-        "sharding_strategy='auto' and memory_limit."
+        "class variable. Keep it on the module, or pass the printed plan in place of sharding_strategy='auto' and "
+        "memory_limit."
     )
 
 
 def _clear_caches_of_fake_tensors() -> None:
+    """`gc.freeze` hides a cache from this. Its tensors then raise the error above."""
     kind = type(functools.cache(int))
     for cache in [item for item in gc.get_objects() if type(item) is kind]:
         if any(type(leaf) is FakeTensor for leaf in tree_leaves(gc.get_referents(cache))):
