@@ -332,5 +332,9 @@ def test_the_advice_reaches_the_parent_of_forked_ranks():
 
 def test_the_number_of_recomputed_blocks_can_be_given():
     assert_like_one_process(2, fit, "fsdp", deep, {RECOMPUTE: " 4"})
-    with pytest.raises(ValueError, match="has only 2"):
-        lockstep.estimate(Net(), 2, example=torch.ones(1, 4), **{RECOMPUTE: 3})
+
+    def too_many():
+        with pytest.raises(ValueError, match="has only 2"):
+            lockstep.estimate(Net(), 2, example=torch.ones(1, 4), **{RECOMPUTE: 3})
+
+    in_process(too_many)
