@@ -40,6 +40,10 @@ class SamplesAlone(Task):
 
     on_train_batch_start = on_train_batch_end = on_before_backward = on_before_optimizer_step = sample
 
+    def training_step(self, batch, batch_idx):
+        self.sample()  # the first blocks may have been fetched ahead by now
+        return super().training_step(batch, batch_idx)
+
 
 @on_every_transport
 @pytest.mark.parametrize("options", [{}, {"forward_prefetch": True}, {"sharding_strategy": "SHARD_GRAD_OP"}], ids=str)

@@ -78,7 +78,7 @@ class Backward:
 class _BeforePass(NamedTuple):
     """A pass without gradients leaves a unit as it was. One rank may make it alone, and all must gather alike after."""
 
-    was_gathered: bool = False
+    was_gathered: bool = False  # or fetched ahead by a pass with gradients
     edits_at_gather: int = 0
     handled_exception: BaseException | None = None
 
@@ -116,7 +116,7 @@ class Unit:
         self._placeholders = Placeholders(self.fsdp)
         self._is_second_order = False
         self._depth = 0
-        self._shows_gathered = self._suspended = self._gather_is_due = False
+        self._shows_gathered = self._suspended = self._gather_is_due = self._is_gathered_for_training = False
         self._before_pass = _BeforePass()
         self._copies = Copies()
         self._edits_at_gather = 0
@@ -251,7 +251,8 @@ class Unit:
         if self._depth == 0:
             if self.fsdp.backward_is_unfinished:  # it raised, and the user's loop went on
                 self.model.abandon_backward()
-            self._before_pass = _BeforePass(self.fsdp.is_gathered, self._edits_at_gather, sys.exc_info()[1])
+            was_gathered = self.fsdp.is_gathered or (self._is_gathered_for_training and not self.fsdp.needs_gather)
+            self._before_pass = _BeforePass(was_gathered, self._edits_at_gather, sys.exc_info()[1])
             if not self._suspended and not self._shows_gathered:
                 self._check_shards()
         self._depth += 1
@@ -311,6 +312,7 @@ class Unit:
         if self._suspended or not self.fsdp.needs_gather:
             return
         self._gather_is_due, self._edits_at_gather = self.gathers_directly, self._job.edits
+        self._is_gathered_for_training = torch.is_grad_enabled()
         if not self._gather_is_due:
             self._announce_gather(self.all_gather.choose_source())
             self.model.order_gather_after_edits(self)
@@ -363,6 +365,10 @@ class Unit:
         if self._depth > 1:
             return output
         with torch_compat.without_subclass_hooks():
+            is_borrowed = self._before_pass.was_gathered and self._is_gathered_for_training
+            if is_borrowed and not (_awaits_backward() or torch_compat.in_backward()):
+                with self.fsdp.staying_gathered():
+                    return reshard(module, args, output)
             if not self.all_gather.is_plain and self._shows_gathered and _awaits_backward():
                 self.all_gather.keep_secondary()
             return reshard(module, args, output)

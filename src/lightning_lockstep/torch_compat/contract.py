@@ -54,7 +54,7 @@ TORCH_NAMES = {
     "_record_post_forward _reduce_dtype _reshard_after_forward _to_sharded _to_unsharded _training_state "
     "_use_post_forward_mesh _wait_all_gather_streams_on_event _wait_for_post_backward all_reduce_grads comm_ctx "
     "device_handle fsdp_params gradient_divide_factor is_unsharded mp_policy post_backward post_forward reduce_grads "
-    "reshard_after_backward unshard unshard_in_backward wait_for_unshard",
+    "reshard reshard_after_backward unshard unshard_in_backward wait_for_unshard",
     f"{_FSDP}._fsdp_param:ParamModuleInfo": "module param_name",
     f"{_FSDP}._fsdp_param:FSDPParam": "_module_info _setattr_on_modules _sharded_param_data _unsharded_param "
     "accumulate_unsharded_grad_if_needed all_gather_outputs alloc_all_gather_outputs device init_all_gather_outputs "

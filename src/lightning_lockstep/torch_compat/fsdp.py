@@ -202,6 +202,14 @@ class FsdpUnit:
     def keep_gathered_after_forward(self) -> None:
         self.controls.set_reshard_after_forward(False, recurse=False)
 
+    @contextlib.contextmanager
+    def staying_gathered(self) -> Iterator[None]:
+        self._group.reshard = lambda: None
+        try:
+            yield
+        finally:
+            del self._group.reshard
+
     @property
     def awaits_backward(self) -> bool:
         return bool(self._group._training_state == TrainingState.PRE_BACKWARD)
