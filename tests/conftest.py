@@ -30,15 +30,13 @@ def pytest_collection_finish():
 @pytest.fixture(autouse=True, scope="session")
 def no_backward_pass_in_this_process():
     """Autograd counts the devices at its first pass, so every later test on the simulated device would fail."""
-    run_backward, process = torch.autograd._engine_run_backward, os.getpid()
 
-    def in_forks_only(*args, **kwargs):
-        if os.getpid() == process:
-            pytest.fail("This test runs a backward pass in pytest's own process. Use in_process or run_ranks.")
-        return run_backward(*args, **kwargs)
+    def refuse(*args, **kwargs):
+        pytest.fail("This test runs a backward pass in pytest's own process. Use in_process or run_ranks.")
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(torch.autograd, "_engine_run_backward", in_forks_only)
+        patch.setattr(torch.autograd, "_engine_run_backward", refuse)
+        os.register_at_fork(after_in_child=patch.undo)
         yield
 
 
