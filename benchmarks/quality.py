@@ -153,7 +153,7 @@ def plot(figures, path):
     by_step.set(xlabel="steps", ylabel="validation loss (nats a byte)")
     by_time.set(xlabel="seconds across a 1 Gbit/s link (steps times median step time)")
     by_time.set_visible(bool(figures["seconds"]))
-    by_step.legend(frameon=False)
+    by_step.legend(frameon=False, fontsize=8, loc="upper right")
     for axes in (by_step, by_time):
         axes.grid(alpha=0.3)
     canvas.savefig(path, dpi=110)
