@@ -7,7 +7,6 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -75,9 +74,10 @@ class Planning:
         if context.world.rank == sizes.index(max(sizes)):
             try:
                 is_sharded = bool(sharded_models(training.module))
-                planner = partial(Planner, limit=limit, speeds=speeds, chooses_mode=chooses_mode, is_sharded=is_sharded)
                 with _alone(context), _blank(training.module) if is_sharded else contextlib.nullcontext():
-                    outcome = self._decide(training, run, steps, why_none, options, planner, limit, is_sharded)
+                    outcome = self._decide(
+                        training, run, steps, why_none, options, chooses_mode, limit, speeds, is_sharded
+                    )
             except ValueError as error:
                 outcome = str(error)
         outcome = next(filter(None, context.control.sync("choosing a plan", outcome)))
@@ -100,17 +100,19 @@ class Planning:
         steps: list[Step],
         why_none: str,
         options: ShardingOptions,
-        new_planner: Callable[..., Planner],
+        chooses_mode: bool,
         limit: int,
+        speeds: Speeds,
         is_sharded: bool,
     ) -> tuple[dict[str, Any], int, str, str]:
-        may_keep = self.earlier and self.earlier["world_size"] == run.context.world.size and not is_sharded
-        earlier = self.earlier["arguments"] if self.earlier and may_keep else None
+        earlier = None
+        if self.earlier and self.earlier["world_size"] == run.context.world.size and not is_sharded:
+            earlier = self.earlier["arguments"]
         failures: list[Untraceable] = []
         for step in steps:
             if step.example is None and failures:  # we cannot tell what fits, so we take what most likely does
-                new_planner, earlier = partial(new_planner, chooses_mode=False), None
-            planner = new_planner(_predictor(training, step, run, options, limit))
+                chooses_mode, earlier = False, None
+            planner = Planner(_predictor(training, step, run, options, limit), limit, speeds, chooses_mode, is_sharded)
             try:
                 choice = planner.choose(earlier)
                 break
