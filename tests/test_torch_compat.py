@@ -11,9 +11,11 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecision, MixedPrecisionPolicy, fully_shard, wrap
 
+import lightning_lockstep as lockstep
 from lightning_lockstep import torch_compat
-from lightning_lockstep.torch_compat import contract
+from lightning_lockstep.torch_compat import Feature, contract
 from tests.support.ranks import in_process, rank, run_ranks
+from tests.support.training import Task, assert_like_one_process, fit, is_reference
 
 SOURCE = inspect.getsource(torch_compat.fsdp)
 OWNERS = {"param": "param", "self._params[0]": "param", "params[0]": "param", "self._params[index]": "param"}
@@ -49,19 +51,43 @@ def test_fsdp2_has(fsdp_has, owner, name):
 
 
 def test_the_list_that_is_checked_at_first_use_has_every_name_of_fsdp2s():
-    listed = {name for names in contract.TORCH_NAMES.values() for name in names.split()}
+    listed = {name for names in contract.TORCH_NAMES[Feature.FSDP].values() for name in names.split()}
     assert {name for _, name in FSDP_NAMES} <= listed
-    assert contract.missing_names(contract.TORCH_NAMES) == []
 
 
-def test_an_untested_torch_gets_a_warning_or_an_error_that_names_what_it_lacks(monkeypatch):
-    monkeypatch.setattr(torch, "__version__", "9.1.0")
-    with pytest.warns(UserWarning, match=r"untested with 9\.1\.0\. Install torch 2\.11"):
-        contract.check_contract.__wrapped__()
-    monkeypatch.delattr(nn.Module, "_apply")
-    monkeypatch.setitem(contract.TORCH_NAMES, "torch.gone:Class", "_name")
-    with pytest.raises(RuntimeError, match=r"lacks: torch\.nn:Module\._apply, torch\.gone:Class\. Install"):
-        contract.check_contract.__wrapped__()
+@pytest.mark.parametrize("feature", Feature)
+def test_this_torch_has_the_names_of(feature):
+    assert contract.missing_names(contract.TORCH_NAMES[feature]) == []
+
+
+def pose_as_a_torch_that_lacks_a_name_of(*features):
+    torch.__version__ = type(torch.__version__)("9.1.0")
+    contract.lacking.cache_clear()
+    for feature in features:
+        contract.TORCH_NAMES[feature] |= {"torch.gone:Class": "_name", "torch.nn:Module": "_apply _gone"}
+
+
+@pytest.mark.parametrize(("kind", "other"), [("ddp", "fsdp"), ("fsdp", "ddp")])
+def test_a_name_that_torch_lacks_stops_only_the_feature_that_needs_it(kind, other):
+    def work():
+        pose_as_a_torch_that_lacks_a_name_of(Feature[other.upper()], Feature.PLANNER, Feature.MUON)
+        if is_reference():
+            return fit(kind, WithMuon)
+        with pytest.warns(UserWarning, match=r"untested with 9\.1\.0\. Install torch 2\.11"):
+            trained = fit(kind, WithMuon)
+        lacks = r"relies on private names that torch 9\.1\.0 lacks: .*torch\.gone:Class"
+        with pytest.raises(RuntimeError, match=f"planner {lacks}"):
+            lockstep.estimate(Task(), world_size=2)
+        with pytest.raises(RuntimeError, match=f"{other.upper()} {lacks}") as refusal:
+            fit(other)
+        assert "torch.nn:Module._gone" in str(refusal.value) and "_apply" not in str(refusal.value)
+        return trained
+
+    class WithMuon(Task):
+        def configure_optimizers(self):
+            return torch.optim.Muon([self.net.stem.weight], lr=0.01)
+
+    assert_like_one_process(2, work)
 
 
 def test_the_flight_recorder_lists_a_collective_that_waits():

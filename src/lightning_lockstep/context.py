@@ -123,7 +123,9 @@ class ParallelContext:
         ranks_per_node: int | None = None,
     ) -> "ParallelContext":
         """Connect all ranks anew. Every rank calls it."""
-        torch_compat.check_contract()
+        torch_compat.require(torch_compat.Feature.EVERY_RUN)
+        if cls.latest is None:
+            torch_compat.warn_if_untested()
         connect = partial(World, timeout, shared_memory, stats)
         if (last := cls.existing()) is not None:
             last.control.reconnect(connect)

@@ -55,8 +55,14 @@ class _Matrix(NamedTuple):
 
 
 def share_work(optimizer: Optimizer, patches: Patches, replicated: Container[int] = ()) -> None:
-    """For sharded parameters, and for those whose id is in `replicated`. A subclass's own step is left alone."""
-    if isinstance(optimizer, Muon) and inspect.unwrap(type(optimizer).step) is inspect.unwrap(Muon.step):
+    """For sharded parameters, and for those whose id is in `replicated`.
+
+    torch's own step gives the same result more slowly. It stays for a subclass that overrides it, and on a torch whose
+    Muon is built in another way.
+    """
+    if not isinstance(optimizer, Muon) or torch_compat.lacking(torch_compat.Feature.MUON):
+        return
+    if inspect.unwrap(type(optimizer).step) is inspect.unwrap(Muon.step):
         patches.wrap(optimizer, torch_compat.MUON_LISTS_GROUP, _list_the_rest, optimizer, replicated)
 
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 import torch
 from torch import nn
 
+from lightning_lockstep import torch_compat
 from lightning_lockstep.planner.layout import Cluster, Layout
 from lightning_lockstep.planner.passes import activation_peak
 from lightning_lockstep.planner.rehearsal import Rehearsal, Trace, Untraceable, Update, interpolated, spliced
@@ -35,6 +36,7 @@ class Predictor:
         budget: int,
         accumulation: int = 1,
     ) -> None:
+        torch_compat.require(torch_compat.Feature.PLANNER)
         self.step, self.options, self.cluster, self.accumulation = step, options, cluster, accumulation
         root, self._precision = step.module, precision
         self._plan = plan_units(root, options, precision, not getattr(root, "automatic_optimization", True))

@@ -52,6 +52,7 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
         find_unused_parameters: bool | None = None,
         **options: Any,
     ) -> None:
+        torch_compat.require(torch_compat.Feature.DDP)
         enable_cpu_sync_batchnorm(module, context.device)
         self._gate = BucketGate(context.job.backward_traffic)  # before torch's mixed precision registers its hook
         self.context, self.averager, self.has_users_hook = context, averager, False

@@ -1,4 +1,7 @@
-"""Every private name of torch that we touch. `contract.py` checks them at first use."""
+"""Every private name of torch that we touch. `contract.py` lists them by feature.
+
+A name that only one feature needs is looked up when it is used, so that its absence stops no other feature.
+"""
 
 from lightning_lockstep.torch_compat.collectives import *  # noqa: F403
 from lightning_lockstep.torch_compat.contract import *  # noqa: F403

@@ -11,7 +11,6 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp.wrap import _Policy
 from torch.distributed.tensor import DTensor, Placement
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
-from torch.optim import _muon
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
 InstanceNorm = nn.modules.instancenorm._InstanceNorm
@@ -21,7 +20,6 @@ MAX_OF_EACH = torch._foreach_max
 # An optimizer calls it between its update and its hooks.
 BEFORE_POST_HOOKS = "_optimizer_step_code"
 COPY_EACH = torch._foreach_copy_
-orthogonalise, adjusted_muon_rate = _muon._zeropower_via_newtonschulz, _muon._adjust_lr
 # Muon's step calls it for each group, to list the parameters that it then updates, their gradients and their momenta.
 MUON_LISTS_GROUP = "_init_group"
 ZEROING = (Tensor.zero_, torch.zero_, torch._foreach_zero_)
@@ -101,6 +99,18 @@ def norms(tensors: Sequence[Tensor], order: float) -> Sequence[Tensor]:
 
 def scale_(tensors: Sequence[Tensor], factor: Tensor) -> None:
     torch._foreach_mul_(list(tensors), factor)
+
+
+def orthogonalise(matrix: Tensor, coefficients: tuple[float, float, float], steps: int, eps: float) -> Tensor:
+    from torch.optim._muon import _zeropower_via_newtonschulz
+
+    return _zeropower_via_newtonschulz(matrix, coefficients, steps, eps)
+
+
+def adjusted_muon_rate(rate: float, rule: str | None, shape: torch.Size) -> float:
+    from torch.optim._muon import _adjust_lr
+
+    return _adjust_lr(rate, rule, shape)
 
 
 def step_without_hooks(optimizer: torch.optim.Optimizer) -> Callable[..., Any] | None:

@@ -7,9 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
-from torch._functorch import config as _functorch_config
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.distributed._composable_state import _module_state_mapping
+from torch.distributed import _composable_state
 from torch.utils import _python_dispatch, _pytree, flop_counter
 
 DispatchMode = _python_dispatch.TorchDispatchMode
@@ -19,7 +17,10 @@ tree_leaves = _pytree.tree_leaves
 @contextlib.contextmanager
 def fake_tensors() -> Iterator[None]:
     """Inside, new tensors have no data. A kernel outside torch that asks for its address gets an error."""
-    with _functorch_config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
+    from torch._functorch import config
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    with config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
         mode = FakeTensorMode(allow_non_fake_inputs=True)
     try:
         with mode:
@@ -39,6 +40,8 @@ def _refuse_leftover(*args: Any, **kwargs: Any) -> None:
 
 def _clear_caches_of_fake_tensors() -> None:
     """`gc.freeze` hides a cache from this. Its tensors then raise the error above."""
+    from torch._subclasses.fake_tensor import FakeTensor
+
     kind = type(functools.cache(int))
     for cache in [item for item in gc.get_objects() if type(item) is kind]:
         if any(type(leaf) is FakeTensor for leaf in tree_leaves(gc.get_referents(cache))):
@@ -64,9 +67,9 @@ def copied_attributes(attributes: dict[str, Any], convert: Callable[[Any], Any])
 
 @contextlib.contextmanager
 def as_if_not_sharded(module: nn.Module) -> Iterator[None]:
-    state = _module_state_mapping.pop(module, None)
+    state = _composable_state._module_state_mapping.pop(module, None)
     try:
         yield
     finally:
         if state is not None:
-            _module_state_mapping[module] = state
+            _composable_state._module_state_mapping[module] = state

@@ -65,6 +65,7 @@ def shard(module: M, **options: Any) -> M:
 def shard_with(
     root: nn.Module, options: ShardingOptions, context: ParallelContext, precision: Precision, split_root: bool = False
 ) -> ShardedModel:
+    torch_compat.require(torch_compat.Feature.FSDP)
     assert context.mesh is not None
     mesh, together = context.mesh, context.control.together
     if context.safeguards.compare_models:
