@@ -8,51 +8,40 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecision, MixedPrecisionPolicy, fully_shard, wrap
+from torch.distributed.fsdp import FSDPModule, MixedPrecision, wrap
 
 import lightning_lockstep as lockstep
 from lightning_lockstep import torch_compat
 from lightning_lockstep.torch_compat import Feature, contract
 from tests.support.ranks import in_process, rank, run_ranks
-from tests.support.training import Task, assert_like_one_process, fit, is_reference
-
-SOURCE = inspect.getsource(torch_compat.fsdp)
-OWNERS = {"param": "param", "self._params[0]": "param", "params[0]": "param", "self._params[index]": "param"}
-OWNERS |= {"self._group": "group", "group": "group", "self._state": "state", "self._state._state_ctx": "context"}
-OWNERS |= {"self._group.comm_ctx": "streams", "param._module_info": "place"}
-FSDP_NAMES = sorted(
-    {
-        (OWNERS[ast.unparse(node.value)], node.attr)
-        for node in ast.walk(ast.parse(SOURCE))
-        if isinstance(node, ast.Attribute) and ast.unparse(node.value) in OWNERS
-    }
-)
+from tests.support.training import Net, Task, assert_like_one_process, fit, is_reference, shard
 
 
-@pytest.fixture(scope="module")
-def fsdp_has():
+def test_fsdp2s_private_names_are_few_and_all_listed():
+    """Whatever is read of FSDP2's own objects, and any other name with an underscore that is not ours."""
+    tree = ast.parse(inspect.getsource(torch_compat.fsdp))
+    attributes = [node for node in ast.walk(tree) if isinstance(node, ast.Attribute)]
+    owners = {"state", "group", "param", "self._state", "self._group", "FSDPModule", "_composable_state"}
+    theirs = [node for node in attributes if ast.unparse(node.value) in owners]
+    used = {node.attr for node in theirs}
+    assert all(isinstance(node.ctx, ast.Load) for node in theirs)
+    not_ours = {node.attr for node in attributes if ast.unparse(node.value) != "self"}
+    assert {name for name in not_ours if re.match("_[a-z]", name)} <= used
+    listed = {name for _, name, _ in contract.FSDP2_NAMES} | {"_root_post_backward_final_callback"}
+    assert used == listed and len(listed) <= 15
+
+
+def test_no_method_of_fsdp2s_objects_is_replaced():
     def work():
-        layer = nn.Linear(2, 2)
-        fully_shard(layer, mesh=init_device_mesh("cpu", (2,)), mp_policy=MixedPrecisionPolicy(torch.bfloat16))
-        layer(torch.ones(1, 2)).sum().backward()
-        state = layer._get_fsdp_state()
-        group = state._fsdp_param_group
-        objects = {"state": state, "context": state._state_ctx, "group": group, "param": group.fsdp_params[0]}
-        objects |= {"streams": group.comm_ctx, "place": group.fsdp_params[0]._module_info}
-        return {owner: set(dir(value)) for owner, value in objects.items()}
+        net = shard(Net(), forward_prefetch=True)
+        net(torch.ones(1, 4)).sum().backward()
+        with lockstep.summon_full_params(net):
+            states = [FSDPModule._get_fsdp_state(unit) for unit in lockstep.sharded_modules(net)]
+            groups = [state._fsdp_param_group for state in states]
+            objects = [*states, *groups, *(param for group in groups for param in group.fsdp_params)]
+            return [name for each in objects for name in vars(each) if callable(getattr(type(each), name, None))]
 
-    return run_ranks(2, work)[0]
-
-
-@pytest.mark.parametrize(("owner", "name"), FSDP_NAMES)
-def test_fsdp2_has(fsdp_has, owner, name):
-    assert name in fsdp_has[owner]
-
-
-def test_the_list_that_is_checked_at_first_use_has_every_name_of_fsdp2s():
-    listed = {name for names in contract.TORCH_NAMES[Feature.FSDP].values() for name in names.split()}
-    assert {name for _, name in FSDP_NAMES} <= listed
+    assert run_ranks(2, work) == [[]] * 2
 
 
 @pytest.mark.parametrize("feature", Feature)
@@ -164,33 +153,29 @@ def test_buffers_and_write_counts():
     assert torch_compat.write_count(layer.cache.zero_()) > before
 
 
-def test_hooks_and_views():
+def test_gradient_hooks_and_views():
     source, target = torch.ones(2, requires_grad=True), torch.ones(2, requires_grad=True)
     source.register_hook(torch.neg)
     source.register_post_accumulate_grad_hook(lambda tensor: setattr(tensor, "grad", 2 * tensor.grad))
     torch_compat.share_gradient_hooks(source, target, after_accumulation=True)
     assert in_process(lambda: (target[0].backward(), target.grad)[1]).tolist() == [-2, 0]
-    assert (torch_compat.is_view(source[0]), torch_compat.is_view(source + 1)) == (True, False)
-    layer = nn.ReLU()
-    assert not torch_compat.has_forward_hooks(layer)
-    layer.register_forward_hook(print)
-    assert torch_compat.has_forward_hooks(layer)
+    assert torch_compat.base_of(source[0]) is torch_compat.base_of(source) is source
+    assert (torch_compat.has_accumulation_hooks([source]), torch_compat.has_accumulation_hooks([source + 1])) == (1, 0)
 
 
-def test_who_uses_a_tensors_memory():
-    tensor = torch.ones(4)
-    view = tensor[:2].detach()
-    assert torch_compat.has_other_users(tensor)
-    del view
-    assert not torch_compat.has_other_users(tensor)
+def test_autograd_tells_which_nodes_and_leaves_a_pass_reaches():
+    def work():
+        x, unused, answers = torch.ones(1, requires_grad=True), torch.ones(1, requires_grad=True), []
+        used, aside = 2 * x, 3 * x * unused
+        loss = used + 1
+        nodes = used.grad_fn, aside.grad_fn
+        loss.register_hook(lambda _: answers.extend(map(torch_compat.will_run, nodes)))
+        loss.register_hook(lambda _: answers.extend(map(torch_compat.will_reach_any, ([unused, x], [unused]))))
+        loss.backward(retain_graph=True)
+        torch.autograd.grad(loss, x)
+        return answers
 
-
-@pytest.mark.skipif(torch.__version__ < "2.13", reason="needs a newer torch")
-def test_spare_memory_passes_to_a_tensor_of_its_size():
-    spare, old, other, new = torch_compat.SpareMemory(), torch.full([4], 7.0), torch.zeros(3), torch.zeros(4)
-    spare.take_from([old])
-    spare.give_to([other, new])
-    assert (old.untyped_storage().nbytes(), other.tolist(), new.tolist()) == (0, [0] * 3, [7] * 4)
+    assert in_process(work) == [True, False] * 4
 
 
 def test_policies_and_compiled_modules():

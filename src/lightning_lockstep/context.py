@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 import torch
 import torch.distributed as dist
@@ -49,6 +49,10 @@ class Shares(enum.Enum):
     ONLY_PADDING = enum.auto()  # at the end of an evaluation that had no other batch
 
 
+class Gathers(Protocol):
+    def wait_for_gathers(self) -> None: ...
+
+
 @dataclass(eq=False)
 class Job:
     """What lasts as long as torch's default process group. A model that one run sets up may be used in the next."""
@@ -62,10 +66,8 @@ class Job:
     edits: int = 0
     # Those of them that may have changed weights, and that every rank is sure to have counted.
     shared_edits: int = 0
-    # Whether user code has been handed a plain shard, which it may edit unseen.
-    has_lent_shards: bool = False
-    # The units whose shards a stream may still be reading, for a gather that was begun ahead.
-    being_gathered: "weakref.WeakSet[torch_compat.FsdpUnit]" = field(default_factory=weakref.WeakSet)
+    # For each model whose shards a stream may still be reading, for a gather that was begun ahead.
+    being_gathered: "weakref.WeakSet[Gathers]" = field(default_factory=weakref.WeakSet)
     # Whether a shard was ever differentiated outside its unit. Such gradients reach `.grad` at any time.
     has_outside_gradients: bool = False
     # Whether `autograd.grad` was asked for a shard's gradient. It returns this rank's own.
@@ -92,7 +94,7 @@ class Job:
     def before_edit(self, is_shared: bool = True) -> None:
         self.note_edit(is_shared)
         while self.being_gathered:
-            self.being_gathered.pop().wait_for_gather()
+            self.being_gathered.pop().wait_for_gathers()
 
 
 @dataclass(frozen=True)
@@ -208,8 +210,8 @@ class ParallelContext:
             return
         self.control.sync("trying the backend")
         seconds = min(_START_UP_SECONDS * (1 + self.world.size / 500), self.world.timeout.total_seconds())
-        outcomes = self.control.sync("having tried the backend", try_collective(self.device, seconds))
-        if problems := {rank: problem for rank, problem in enumerate(outcomes) if problem}:
+        trials = self.control.sync("having tried the backend", try_collective(self.device, seconds))
+        if problems := {rank: trial.problem for rank, trial in enumerate(trials) if trial.problem}:
             raise self.world.health.error(
                 f"The ranks reach each other, but a first collective on {dist.get_backend()} failed on "
                 f"{name_ranks(problems)}: {problems[min(problems)]}. Check NCCL_SOCKET_IFNAME, NCCL_IB_HCA and "
@@ -217,3 +219,11 @@ class ParallelContext:
                 "NCCL_P2P_DISABLE=1 rules a transport out."
             )
         self.job.tried_devices.add(self.device)
+        if unrecorded := [rank for rank, trial in enumerate(trials) if not trial.was_recorded]:
+            self.warn_once(
+                "flight recorder",
+                f"torch's flight recorder does not list the collectives of {dist.get_backend()} on "
+                f"{name_ranks(unrecorded)}. So deadlocks inside them will not be named, and end only at the timeout of "
+                f"{self.world.timeout.total_seconds():g} s. If TORCH_FR_BUFFER_SIZE or TORCH_NCCL_TRACE_BUFFER_SIZE is "
+                "0, unset it.",
+            )

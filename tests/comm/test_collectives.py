@@ -140,29 +140,6 @@ def test_objects_integers_and_a_half_precision_mean_near_the_limit(transport, si
     run_ranks(size, work)
 
 
-@pytest.mark.parametrize("size", [2, 3])
-def test_collectives_of_many_tensors_match_those_of_each(size):
-    def work():
-        group, choices = open_group("SharedMemory"), random.Random(0)
-        torch.manual_seed(rank())
-        for _ in range(20):
-            lengths = [int(2 ** choices.uniform(0, 12)) for _ in range(choices.randrange(1, 6))]
-            shards = [torch.randn(length).to(choices.choice(FLOATS)) for length in lengths]
-            gathered = [shard.new_empty(size * len(shard)) for shard in shards]
-            group.all_gather_each(gathered, shards)
-            wholes = [torch.randn(choices.randint(1, size * length)) for length in lengths]
-            reduced = [torch.zeros(length) for length in lengths]
-            group.reduce_scatter_each(reduced, wholes, "mean")
-            for shard, result, whole, mean in zip(shards, gathered, wholes, reduced, strict=True):
-                everyones = [torch.empty_like(shard) for _ in range(size)]
-                dist.all_gather(everyones, shard)
-                assert torch.equal(result, torch.cat(everyones))
-                padded = torch.nn.functional.pad(whole, (0, size * len(mean) - len(whole)))
-                assert_rounded_from(mean, reduced_by_torch(padded, "mean").chunk(size)[rank()])
-
-    run_ranks(size, work)
-
-
 def test_background_jobs_keep_their_order_among_blocking_calls():
     def work():
         group = open_group("Network")

@@ -10,8 +10,8 @@ import torch
 import lightning_lockstep as lockstep
 from lightning_lockstep.adapters import replicated
 from lightning_lockstep.replication.buckets import Buckets
-from lightning_lockstep.sharding.traffic import Reducer
-from lightning_lockstep.torch_compat import FsdpUnit
+from lightning_lockstep.sharding.running.reducing import Reduction
+from lightning_lockstep.sharding.running.streams import GatherStreams
 from tests.support import simulator
 from tests.support.platforms import on, on_devices
 from tests.support.ranks import launch, run_ranks
@@ -49,10 +49,10 @@ MUTANTS = {
     "before a bucket": (Buckets._on_side_stream, "stream.wait_stream(torch", "(torch", "ddp", Task, CASTS),
     "after a bucket": (Buckets._on_side_stream, ".wait_stream(stream)", "", "ddp", Task, CASTS),
     "after wrapping": (replicated._on_side_stream, "main.wait_stream", "", "ddp", Task, {}),
-    "record_stream": (Reducer.all_reduce, "output.record_stream", "", "fsdp", Task, REPLICAS),
-    "reduction": (FsdpUnit.wait_for_reduction, "._wait_for_post_backward()", "", "fsdp", UsesWeightsOutside, {}),
-    "gather after an edit": (FsdpUnit.gather_after_current_stream, ".wait_stream", ", ", "fsdp", EditsAhead, {}),
-    "edit after a gather": (FsdpUnit.wait_for_gather, ".wait_event", ", ", "fsdp", EditsAhead, PREFETCH),
+    "record_stream": (Reduction._after_scatter, "output.record_stream", "", "fsdp", Task, REPLICAS),
+    "reduction": (Reduction.wait, ".wait_stream", ", ", "fsdp", UsesWeightsOutside, {}),
+    "gather after an edit": (GatherStreams.before_gathers, ".wait_stream", ", ", "fsdp", EditsAhead, {}),
+    "edit after a gather": (GatherStreams.wait_for_gathers, ".wait_stream", ", ", "fsdp", EditsAhead, PREFETCH),
 }
 
 
@@ -71,6 +71,8 @@ def test_weights_that_are_used_or_edited_outside_their_unit():
 @on("sim")
 @pytest.mark.parametrize("mutant", MUTANTS)
 def test_the_simulator_finds_a_wait_that_is_taken_out_of_the_product(mutant):
+    if mutant == "record_stream" and torch.__version__ >= "2.16":
+        pytest.skip("from torch 2.16 on, FSDP2 keeps that buffer alive by itself")
     function, old, new, kind, build, options = MUTANTS[mutant]
     function = inspect.unwrap(function)
     source = textwrap.dedent(inspect.getsource(function))

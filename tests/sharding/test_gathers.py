@@ -1,7 +1,6 @@
-"""Gathers from secondary shards, in 8 bits, and during the optimizer's step."""
+"""Gathers from secondary shards and in 8 bits, and gathers that are begun ahead."""
 
 import copy
-from collections import Counter
 
 import lightning as L
 import pytest
@@ -9,7 +8,7 @@ import torch
 from torch import nn
 
 import lightning_lockstep as lockstep
-from lightning_lockstep.sharding.gathers import AllGather, Source
+from lightning_lockstep.sharding.running import gathering
 from tests.support.platforms import everywhere, on, on_every_transport
 from tests.support.ranks import rank, run_ranks
 from tests.support.training import (
@@ -32,16 +31,11 @@ from tests.support.training import (
 beside_compute = on("network", "sim", "cuda")
 
 
-def count_sources():
-    """Of the gathers from now on, in this process."""
-    counts, gather = Counter(), AllGather.__call__
-
-    def counting(self, *args, **kwargs):
-        counts[self._source] += 1
-        gather(self, *args, **kwargs)
-
-    AllGather.__call__ = counting
-    return counts
+def note_secondary_gathers():
+    """From now on, in this process."""
+    taken, take = [], gathering._Secondary.take
+    gathering._Secondary.take = lambda self: taken.append(self.edits) or take(self)
+    return taken
 
 
 def deep():
@@ -51,13 +45,13 @@ def deep():
 @everywhere
 def test_the_backward_pass_gathers_inside_the_node():
     def main():
-        counts, options = count_sources(), {"reshard_after_forward": "node"}
+        taken, options = note_secondary_gathers(), {"reshard_after_forward": "node"}
         nodes = {} if is_reference() else {"devices": 2, "num_nodes": 2}
         task = seeded(deep)
         data = torch.utils.data.DataLoader(loader().dataset, 12 if is_reference() else 3)
         recomputing = options | {"activation_checkpointing_policy": {Block}}
         make_trainer("fsdp", recomputing, accumulate_grad_batches=2, max_epochs=2, **nodes).fit(task, data)
-        assert is_reference() or counts[Source.SECONDARY] == 6 * 4
+        assert is_reference() or len(taken) == 6 * 4
         return weights(task)
 
     assert_like_one_process(4, main, nodes=2)
@@ -166,18 +160,12 @@ class Counted(Task):
 
 
 @beside_compute
-def test_the_first_gathers_begin_during_the_step_which_hooks_see_as_one():
-    def main():
-        counts = count_sources()
-        result = fit("fsdp", Counted, gradient_clip_val=0.5)
-        assert is_reference() or counts[Source.EARLY] == 5 * 3
-        return result
-
-    assert_like_one_process(2, main)
+def test_an_optimizers_hooks_see_the_real_parameters_and_one_step():
+    assert_like_one_process(2, lambda: fit("fsdp", Counted, gradient_clip_val=0.5))
 
 
 @beside_compute
-def test_a_rank_can_run_the_model_alone_between_early_gathers_and_their_use():
+def test_a_rank_can_run_the_model_alone_between_gathers_ahead_and_their_use():
     class Sampling(Task):
         def training_step(self, batch, batch_idx):
             if rank() == 0 and batch_idx in (8, 10):
@@ -190,7 +178,7 @@ def test_a_rank_can_run_the_model_alone_between_early_gathers_and_their_use():
                 with torch.no_grad():
                     self(batch[0])
 
-    assert_like_one_process(2, fit, "fsdp", lambda: Sampling(Net(4)), None, 84)
+    assert_like_one_process(2, fit, "fsdp", lambda: Sampling(Net(4)), {"forward_prefetch": True}, 84)
 
 
 def _scale(task):

@@ -232,11 +232,7 @@ def test_inputs_may_be_nested_with_or_without_gradients(size):
 @pytest.mark.parametrize(("policy", "units"), [(set(), 1), ({Block}, 4), ({Block, nn.LayerNorm}, 7)])
 @pytest.mark.parametrize("shared_memory", [True, False])
 def test_traffic_is_exactly_what_is_needed(policy, units, shared_memory):
-    calls = (
-        ("all_gather_each", "reduce_scatter_each", "all_reduce")
-        if shared_memory
-        else ("all_gather", "reduce_scatter", "all_reduce")
-    )
+    calls = ("all_gather", "reduce_scatter", "all_reduce")
 
     def work():
         transport = type(open_world(shared_memory=shared_memory).group(torch.device("cpu")).transport)

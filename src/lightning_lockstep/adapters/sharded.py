@@ -20,12 +20,12 @@ from lightning_lockstep.compression import Compressor
 from lightning_lockstep.context import Mesh, ParallelContext
 from lightning_lockstep.control import Safeguards
 from lightning_lockstep.planner.limits import MemoryLimit
-from lightning_lockstep.sharding.model import ShardedModel, sharded_modules
+from lightning_lockstep.sharding.model import sharded_modules
+from lightning_lockstep.sharding.running.unit import unit_of
 from lightning_lockstep.sharding.setup.build import shard_with
 from lightning_lockstep.sharding.setup.mesh import choose_device, mesh_shape, size_after_forward, with_mesh
 from lightning_lockstep.sharding.setup.options import ShardingOptions, check_can_scatter, is_auto
 from lightning_lockstep.sharding.setup.precision import AUTOCAST_DTYPES, Precision
-from lightning_lockstep.sharding.unit import unit_of
 
 _ATTRIBUTES = ("sharding_strategy", "mixed_precision", "cpu_offload")
 _OF_THE_MODEL = {"sharding_strategy", "device_mesh", "process_group", "reshard_after_forward", "compression"}
@@ -147,7 +147,7 @@ class Sharding:
         module, self._chosen = training.module, {}
         options, chooses_mode = self.options, is_auto(self._strategy.sharding_strategy)
         if (unit := unit_of(module)) is not None:  # an earlier run has sharded it
-            earlier = cast(ShardedModel, unit.model).options
+            earlier = unit.model.options
             left_open = [name for name in _PLANNED if getattr(options, name) is None]
             left_open += ["sharding_strategy"] * chooses_mode + ["cpu_offload"] * self._may_offload
             self._chosen = {name: getattr(earlier, name) for name in left_open}

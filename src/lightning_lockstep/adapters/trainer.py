@@ -28,7 +28,6 @@ from lightning_lockstep.checkpoint.state.modules import whole_state
 from lightning_lockstep.comm import CommStats
 from lightning_lockstep.comm.backend import choose_backend
 from lightning_lockstep.patches import Patches
-from lightning_lockstep.sharding.model import ShardedModel
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
@@ -92,9 +91,7 @@ class TrainerStrategy(_Lightning):
                 install(ExactEvaluation(trainer, context))
             batches = install(EvenBatches(trainer, context)) if on.even_batches else None
             if logs or batches or on.skip_together or on.weigh_losses:
-                install(
-                    Steps(trainer, context, batches, logs, numerics, self._forget_forward_pass, self._sharded_parts)
-                )
+                install(Steps(trainer, context, batches, logs, numerics, self._forget_forward_pass))
 
     def setup(self, trainer: "Trainer") -> None:
         super().setup(trainer)
@@ -159,9 +156,6 @@ class TrainerStrategy(_Lightning):
     def _sync_buffers(self) -> None:
         for part in self._parts if self._run.settings.safeguards.sync_buffers else ():
             part.sync_buffers()
-
-    def _sharded_parts(self) -> list[ShardedModel]:
-        return [part for part in self._parts if isinstance(part, ShardedModel)]
 
     def _forget_forward_pass(self) -> None:
         """The ranks have agreed to drop the one that they just made."""

@@ -88,18 +88,6 @@ class Group:
         self.run("all_to_all", sent, self.transport.all_to_all, output, _flat(input), receives, sends)
         return output
 
-    def all_gather_each(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
-        """One all-gather of many flat tensors, each into its own output. Only where the group `shares_memory`."""
-        assert isinstance(self.transport, SharedMemory)
-        sent = sum(tensor.nbytes for tensor in inputs) * (self.size - 1)
-        self.run("all_gather", sent, self.transport.all_gather_each, outputs, inputs)
-
-    def reduce_scatter_each(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], op: Reduction) -> None:
-        """One reduce-scatter of many flat tensors. Each counts as padded to `size` times its output's length."""
-        assert isinstance(self.transport, SharedMemory)
-        sent = sum(output.nbytes for output in outputs) * (self.size - 1)
-        self.run("reduce_scatter", sent, self.transport.reduce_scatter_each, outputs, inputs, op)
-
     def broadcast(self, tensor: Tensor, source: int = 0) -> None:
         if self.transport and tensor.numel():
             sent = tensor.nbytes * (self.size - 1) if self.rank == source else 0

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -63,8 +63,18 @@ class Native(Transport):
         return _OPS[op]
 
 
-def try_collective(device: torch.device, seconds: float) -> str | None:
-    """What went wrong with one tiny all-reduce, if anything. nccl makes its connections then, and may hang."""
+class Trial(NamedTuple):
+    """What went wrong, if anything, and whether the flight recorder saw it. The watchdog finds deadlocks by that."""
+
+    problem: str | None
+    was_recorded: bool
+
+
+def try_collective(device: torch.device, seconds: float) -> Trial:
+    """Make one tiny all-reduce. nccl makes its connections then, and may hang."""
+    group = dist.group.WORLD
+    assert group is not None
+    before = torch_compat.latest_recorded().get(group.group_name)
     problem: list[str | None] = [f"no answer in {seconds:.0f} s"]
 
     def attempt() -> None:
@@ -77,7 +87,9 @@ def try_collective(device: torch.device, seconds: float) -> str | None:
             problem[0] = f"{type(error).__name__}: {error}"
 
     _finishes(attempt, seconds)
-    return problem[0]
+    if problem[0] is not None:
+        return Trial(problem[0], was_recorded=False)
+    return Trial(None, was_recorded=torch_compat.latest_recorded().get(group.group_name) != before)
 
 
 def abort_if_stuck(device: torch.device) -> None:

@@ -21,7 +21,7 @@ from lightning_lockstep.control.watchdog import Watchdog
 
 T = TypeVar("T")
 
-_HEADER = struct.Struct("<8sqIq??")
+_HEADER = struct.Struct("<8sqI???")
 _STANDING_BY = "standing by"
 _DISTURBED = (
     "A rank ran the model alone while the others edited weights or called torch.distributed. Put a barrier after its "
@@ -45,7 +45,7 @@ class _Header(NamedTuple):
     tag: bytes
     request: int
     log_hash: int
-    disturbances: int
+    was_disturbed: bool
     has_caught_up: bool
     is_regular: bool
 
@@ -99,11 +99,12 @@ class Control:
         `direct` promises that no hook of the user's runs until `end_direct_calls`, so that no rank can run the
         model alone there. `detail` and `advice` go into the error, and need not be the same on all ranks.
         """
-        headers, notes = self._attend(name, NO_SERVICE, pickle.dumps(value), detail, advice)
-        was_disturbed = any(header.disturbances for header in headers)
+        count = self._count_disturbances()
+        headers, notes = self._attend(name, NO_SERVICE, pickle.dumps(value), detail, advice, count)
+        was_disturbed = any(header.was_disturbed for header in headers)
         self.log.begin_stretch(name, was_disturbed, direct or not self._next_service)
         self.stretches += 1
-        self.forgive_edits()
+        self._undisturbed = count
         return [pickle.loads(note[_HEADER.size :]) for note in notes]
 
     def announce(self, call: Call | str, advice: str = ADVICE) -> None:
@@ -171,14 +172,16 @@ class Control:
         return self._edits + self.world.count_foreign_collectives()
 
     def _attend(
-        self, name: str, wanted: int, value: bytes, detail: str, advice: str
+        self, name: str, wanted: int, value: bytes, detail: str, advice: str, count: int | None = None
     ) -> tuple[set[_Header], list[bytes]]:
+        """`count` is that of the disturbances. It walks all parameters, so only a sync point brings it."""
         world, log, health = self.world, self.log, self.world.health
         while True:
             health.call = name + detail
             log.catch_up()
-            disturbances = self._count_disturbances() - self._undisturbed if log.is_regular else 0
-            mine = _Header(_tag(name), wanted, log.hash, disturbances, log.has_caught_up, log.is_regular)
+            is_regular = log.is_regular
+            was_disturbed = is_regular and count not in (None, self._undisturbed)
+            mine = _Header(_tag(name), wanted, log.hash, was_disturbed, log.has_caught_up, is_regular)
             notes = self._exchange(_HEADER.pack(*mine) + value)
             headers = {_Header(*_HEADER.unpack(header)) for header in {note[: _HEADER.size] for note in notes}}
             if len({header.log_hash for header in headers}) > 1:  # collectives wait on the device, for good
@@ -189,7 +192,8 @@ class Control:
             log.hash, log.unchecked, log.has_caught_up = 0, 0, False
             if any(header.has_caught_up for header in headers):
                 log.mark_irregular()
-                if len({header.disturbances for header in headers}) > 1:
+                disturbances = self._count_disturbances() - self._undisturbed if is_regular else 0
+                if len(set(world.channel.gather_objects(disturbances))) > 1:
                     raise health.error(self._describe_mismatch(name + detail, _DISTURBED))
             first = min(requests - {NO_SERVICE}, default=NO_SERVICE)
             if first == wanted == NO_SERVICE and len(tags := {header.tag for header in headers}) > 1:

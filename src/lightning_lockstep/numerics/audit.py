@@ -19,6 +19,7 @@ from lightning_lockstep.numerics.randomness import torch_digest
 from lightning_lockstep.numerics.weights import Reading
 from lightning_lockstep.replication.state import checksums
 from lightning_lockstep.replication.wrapper import ReplicatedModule
+from lightning_lockstep.sharding.running.exits import EXIT_NODE
 
 _MOST_PASSES, _MOST_NODES, _HASHED_VALUES = 16, 256, 2**16
 _LINEAR = tuple(f"{name}Backward" for name in ("Add", "Sub", "Neg", "Mul", "Div", "Clone", "ToCopy", "View", "Stack"))
@@ -187,7 +188,7 @@ def _means_in(last: Node | None) -> list[tuple[Node, float, float]]:
         elif node.name() == "DivBackward0":
             if edges[1][0] is None and isinstance(divisor, Tensor) and divisor.numel() == 1:
                 waiting.append((edges[0][0], denominator * float(divisor)))
-        elif is_reduction or node.name().startswith(_LINEAR):
+        elif is_reduction or node.name().startswith((*_LINEAR, EXIT_NODE)):
             waiting += [(edge[0], denominator) for edge in edges if is_small(edge)]
     return found
 

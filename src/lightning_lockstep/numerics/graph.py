@@ -6,7 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from lightning_lockstep import torch_compat
-from lightning_lockstep.sharding.gathered import parameter_of
+from lightning_lockstep.sharding.running.exits import EXIT_NODE
+from lightning_lockstep.sharding.running.weights import parameter_of
 
 Node = Any
 
@@ -18,11 +19,11 @@ _NEUTRAL_ON_ONE = ("MeanBackward", "SumBackward")
 
 
 def last_operation(loss: Tensor) -> Node | None:
-    """Past those that leave the value as it is, as the wrappers of DDP and Fabric add them."""
+    """Past those that leave the value as it is, as DDP, Fabric and sharded units add them."""
     node: Node = loss.grad_fn
     output = loss.output_nr
     while node is not None:
-        if node.name() == "_DDPSinkBackward":
+        if node.name() in ("_DDPSinkBackward", EXIT_NODE):
             node, output = node.next_functions[output]
         elif node.name().startswith(_NEUTRAL + _NEUTRAL_ON_ONE) and is_small(node.next_functions[0], most=1):
             node, output = node.next_functions[0]

@@ -39,13 +39,9 @@ class Averager:
             self.compressor.serve_shards(context.group(ranks=mesh.shards.get_group()), mesh.replicas is not None)
 
     @property
-    def compresses_scatters(self) -> bool:
-        return self.compressor is not None and self.compressor.scatters
-
-    @property
     def needs_turns(self) -> bool:
         """Whether a scatter must wait for an all-reduce in the background. A cast has no state to share."""
-        return self.compresses_scatters and not isinstance(self.compressor, Cast)
+        return self.compressor is not None and self.compressor.scatters and not isinstance(self.compressor, Cast)
 
     def begin(self) -> None:
         """Call before each reduction. Only a backward pass's first call does anything."""

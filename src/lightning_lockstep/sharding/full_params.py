@@ -11,10 +11,10 @@ from torch.distributed.tensor import DTensor
 from lightning_lockstep import torch_compat
 from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.replication.state import broadcast_tensors
+from lightning_lockstep.sharding.running.unit import Unit, outside_inner_units, unit_of
 from lightning_lockstep.sharding.setup.replacements import inherit
 from lightning_lockstep.sharding.tensors.gathering import service_of
 from lightning_lockstep.sharding.tensors.layout import gather_whole, own_part
-from lightning_lockstep.sharding.unit import Unit, outside_inner_units, unit_of
 from lightning_lockstep.torch_compat import local_tensor
 
 
@@ -56,13 +56,9 @@ def summon_full_params(
 
 def apply_to_whole(module: nn.Module, fn: Callable[[nn.Module], None]) -> nn.Module:
     """`module.apply`, with one unit whole at a time. Rank 0's results count, as ranks may be seeded differently."""
-    kind = type(module)
-    with whole_own_parameters(module):
-        module.__class__ = torch_compat.original_class(module)  # an initialiser may test `type(layer) is Block`
-        try:
-            return kind.apply(module, fn)
-        finally:
-            module.__class__ = kind
+    # An initialiser may test `type(layer) is Block`.
+    with whole_own_parameters(module), torch_compat.in_original_class(module):
+        return type(module).apply(module, fn)
 
 
 def whole_own_parameters(module: nn.Module) -> contextlib.AbstractContextManager[None]:
@@ -85,7 +81,7 @@ def _summon(
     context.control.sync(f"summoning the parameters of {type(module).__name__}")
     with contextlib.ExitStack() as stack:
         for unit in _units_of(layers):
-            stack.enter_context(unit.suspended(changes_shards=write is not None))
+            stack.enter_context(unit.summoned(changes_shards=write is not None))
         summoned = _parameters_of(layers)
         for entry in summoned:
             stack.callback(entry.put, entry.original)

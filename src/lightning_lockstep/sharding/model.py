@@ -1,8 +1,8 @@
 """A sharded module as a whole: its units, the parameters that stay whole, and what spans a forward or backward pass."""
 
 import contextlib
-from collections.abc import Callable, Iterator
-from typing import cast
+from collections import defaultdict
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
@@ -13,10 +13,14 @@ from lightning_lockstep.control import Call
 from lightning_lockstep.replication.gradients import Averager
 from lightning_lockstep.replication.state import buffer_shapes, sync_buffers
 from lightning_lockstep.replication.usage import Usage
+from lightning_lockstep.sharding.running.backward import Backward
+from lightning_lockstep.sharding.running.held_back import set_gradient
+from lightning_lockstep.sharding.running.passes import UNITS_ADVICE, Pass, Passes, Purpose
+from lightning_lockstep.sharding.running.reducing import BackgroundJobs
+from lightning_lockstep.sharding.running.streams import GatherStreams
+from lightning_lockstep.sharding.running.unit import Unit, unit_of
 from lightning_lockstep.sharding.setup.options import ShardingOptions
 from lightning_lockstep.sharding.setup.precision import Precision
-from lightning_lockstep.sharding.traffic import Reducer
-from lightning_lockstep.sharding.unit import UNITS_ADVICE, Backward, Unit, unit_of
 
 
 class ShardedModel:
@@ -31,128 +35,126 @@ class ShardedModel:
             inner.usage.close()
         assert context.mesh is not None
         self.root, self.options, self.precision, self.context = root, options, precision, context
-        self.mesh, self.reducer = context.mesh, Reducer(Averager(None), context)
-        self.spare_memory, self.backward = torch_compat.SpareMemory(), Backward()
-        parameters, sharded = dict(root.named_parameters()), set(sharded_modules(root))
-        names = {id(parameter): name for name, parameter in parameters.items()}
-        self.units: list[Unit] = []
-        for path, module in root.named_modules():
-            if module in sharded:
-                self.units.append(unit_of(module) or Unit(module))
-                self.units[-1].join(self, path, names, quantises=options.weight_compression is not None)
+        self.mesh = context.mesh
+        self.averager = Averager(None)
+        self.syncs = True
+        self.number = -1
+        self._has_started = False
+        self._buffers_may_differ = False
+        self._stretch_of_forward = -1
+        self._writes = 0
+
+        # With one gather under way, a network idles until the next is asked for.
+        gathers_over_network = context.group(ranks=self.mesh.shards.get_group()).overlaps
+        self.prefetches_forward = gathers_over_network if options.forward_prefetch is None else options.forward_prefetch
+        self.reduces_over_network = gathers_over_network or context.group().overlaps
+        self.passes = Passes()
+        self.backward = Backward(self, units_ahead=2 if gathers_over_network else 1)
+        self.reductions = BackgroundJobs()
+
+        parameters = dict(root.named_parameters())
+        self.units = self._take_units({id(parameter): name for name, parameter in parameters.items()})
+        gathers = any(unit.weights.shards and unit.shard_group.size() > 1 for unit in self.units)
+        self.streams = GatherStreams(context.job, context.device if gathers else torch.device("cpu"))
         if options.reshard_after_forward is not None:  # for those that were sharded before, too
             for unit in self.units[1:]:
                 unit.fsdp.controls.set_reshard_after_forward(self.mesh.reshards, recurse=False)
-        self.usage, self.number = Usage(root, parameters), -1
+        self.usage = Usage(root, parameters)
         # In the order in which they are most likely needed.
-        context.control.offer([self, *self.units, *(service for unit in self.units for service in unit.services)])
+        services = (service for unit in self.units for service in unit.weights.services)
+        context.control.offer([self, *self.units, *services])
         context.control.sharded.add(self)
-        self._writes = 0
-        self._first_entered: Unit | None = None
-        self._last_entered: Unit | None = None
-        self._syncs, self._buffers_may_differ = True, False
-        self._edits_ordered, self._stretch_of_forward = context.job.edits, -1
-        overlaps = context.group(ranks=self.mesh.shards.get_group()).overlaps
-        self.prefetches_forward = overlaps if options.forward_prefetch is None else options.forward_prefetch
-        is_beside_compute = overlaps or (context.device.type != "cpu" and self.mesh.shards.size() > 1)
-        self._gathers_early = is_beside_compute and options.forward_prefetch is not False
         self.own_averager = None if options.compression is None else Averager(options.compression)
         if self.own_averager is not None:
             self.use(self.own_averager)
 
+    def _take_units(self, names: dict[int, str]) -> list[Unit]:
+        """The root comes first."""
+        paths = {module: path for path, module in self.root.named_modules()}
+        together: defaultdict[int, list[nn.Module]] = defaultdict(list)
+        for module in sharded_modules(self.root):
+            together[torch_compat.FsdpUnit(module).key].append(module)
+        units = [unit_of(modules[0]) or Unit(modules) for modules in together.values()]
+        for unit in units:
+            unit.join(self, paths[unit.modules[0]], names)
+        return units
+
     @property
-    def averager(self) -> Averager:
-        return self.reducer.averager
+    def is_training(self) -> bool:
+        """Whether it is inside a pass that all ranks make."""
+        return torch_compat.in_backward() or (bool(self.passes.running) and not self.passes.may_be_alone)
 
     def use(self, averager: Averager) -> None:
         """Every rank calls it."""
         averager.attach(self.context, is_sharded=True)
-        self.reducer.averager = averager
-
-    def first_units(self) -> list[Unit]:
-        """Those that are worth gathering while the optimizer steps the others. See Note [Early gathers]."""
-        first = self._first_entered
-        units = dict.fromkeys([first, *first.successors()]) if first is not None and self._gathers_early else ()
-        return [unit for unit in units if unit.fsdp.is_ordinary and not unit.fsdp.is_offloaded]
+        self.averager = averager
 
     def start(self) -> None:
-        self.units[0].fsdp.start_as_root()
+        """Tell FSDP2 which unit is the root, before any runs. From then on the model can join no larger one."""
+        if self._has_started:
+            return
+        with contextlib.ExitStack() as stack:
+            for unit in self.units:  # FSDP2 takes over whatever is on the modules
+                stack.enter_context(unit.weights.showing_shards())
+            with torch_compat.without_subclass_hooks():
+                self.units[0].fsdp.start_as_root()
+        self._has_started = True
 
-    def before_forward(self, unit: Unit) -> None:
-        self.start()
-        if torch.is_grad_enabled():
-            if self._last_entered is None:
-                self.context.job.backward_traffic.add(self)
+    def before_forward(self, forward: Pass) -> None:
+        if forward.purpose is Purpose.TRAINING:
+            self.context.job.backward_traffic.add(self)
             self._stretch_of_forward = self.context.control.stretches
-            self._learn_order(unit)
-        if unit is self.units[0] and self._buffers_may_differ and not self.root.training:
+        if forward.unit is self.units[0] and self._buffers_may_differ and not self.root.training:
             if self.context.safeguards.sync_buffers and next(self.root.buffers(), None) is not None:
                 self.context.announce(Call("syncing buffers", self.number, alone=True))
                 self.serve()
             self._buffers_may_differ = False
 
+    def after_backward(self) -> None:
+        self.passes.end_step()
+        self._buffers_may_differ = True
+
     def serve(self) -> None:
-        """All ranks are here. A sync point would begin a new stretch in the middle of a lone pass."""
+        """Broadcast rank 0's buffers, because a rank is about to evaluate, perhaps alone.
+
+        This uses the raw channel. A sync point would reset the call log in the middle of that rank's pass.
+        """
         self.sync_buffers(self.context.world.channel.gather_objects(buffer_shapes(self.root.modules())))
 
     def count_new_writes(self) -> int:
-        before, self._writes = self._writes, sum(unit.fsdp.count_writes() for unit in self.units)
+        shards = [shard for unit in self.units for shard in unit.weights.shards]
+        before, self._writes = self._writes, torch_compat.count_local_writes(shards)
         return self._writes - before
 
     def announce_in_backward(self, name: str) -> None:
         """A rank cannot catch up with a backward pass, so a sync point comes before it. The Trainer's will do."""
         control = self.context.control
         if self._stretch_of_forward == control.stretches and control.log.learns and self.context.safeguards.match_calls:
-            kind = "" if self._syncs else " under no_sync"
+            kind = "" if self.syncs else " under no_sync"
             control.sync(f"the start of the backward pass{kind}", direct=True, advice=UNITS_ADVICE)
         self.context.announce(name, UNITS_ADVICE)
-
-    def order_gather_after_edits(self, unit: Unit) -> None:
-        if self._edits_ordered != self.context.job.edits:
-            self._edits_ordered = self.context.job.edits
-            unit.fsdp.gather_after_current_stream()
-
-    def end_backward(self, reduce_the_rest: Callable[[], None]) -> None:
-        """See Note [Unused parameters]. The units that are left, such as the root, can wait for the bitmap."""
-        control, backward, usage = self.context.control, self.backward, self.usage
-        reduces = self._syncs and not backward.builds_graph
-        backward.is_ending = True
-        try:
-            if reduces and (self.context.safeguards.match_calls or usage.whole):
-                here = [*backward.used_here, *usage.unsynced(), *(n for unit in self.units for n in unit.unreduced())]
-                backward.used, _ = usage.agree(
-                    control, "the end of the backward pass", here, direct=control.steps_next, advice=UNITS_ADVICE
-                )
-            else:
-                control.end_direct_calls()
-            reduce_the_rest()
-        finally:
-            self.backward = Backward()
-        self._last_entered, self._buffers_may_differ = None, True
-        self.reducer.wait()
-        if reduces:
-            used = backward.used or set()
-            self.averager.average({n: p for n, p in usage.whole.items() if n in used}, self.context.data_group())
-            self.averager.end(usage.take_back_zeros(used))
-            usage.clear(control.steps_next)
-        else:
-            self.backward.used_here = backward.used_here
 
     def gradients(self) -> list[tuple[Tensor, Tensor]]:
         """Parameters, with this rank's part of their gradients and with those that no-sync holds back."""
         with torch_compat.without_subclass_hooks():
             parameters = self.usage.parameters.values()
             shown = [(p, torch_compat.local_tensor(p.grad)) for p in parameters if p.grad is not None]
-        return [*shown, *(pair for unit in self.units for pair in unit.fsdp.whole_gradients())]
+        return [*shown, *self._whole_gradients()]
 
     def unsynced_parameters(self) -> list[nn.Parameter]:
-        held_back = (self.usage.parameters[name] for unit in self.units for name in unit.unreduced())
-        return [*held_back, *self.usage.unsynced().values()]
+        return [*(shard for shard, _ in self._whole_gradients()), *self.usage.unsynced().values()]
+
+    def _whole_gradients(self) -> list[tuple[nn.Parameter, Tensor]]:
+        """The gradients that have not been reduced, each with its sharded parameter."""
+        pairs = (pair for unit in self.units for pair in zip(unit.weights.shards, unit.weights.copies, strict=False))
+        return [(shard, copy.grad) for shard, copy in pairs if copy.grad is not None]
 
     def sync_gradients(self) -> None:
         """Reduce what no backward pass has, as when the last batch of an accumulation was skipped."""
         self.start()
-        self.units[0].fsdp.finish_backward()
+        if self.backward.is_unfinished and not torch_compat.in_backward():
+            self.abandon_backward()
+        self.backward.run_empty()
 
     def sync_buffers(self, shapes: list[int] | None = None) -> None:
         self._buffers_may_differ = False
@@ -163,6 +165,7 @@ class ShardedModel:
         """The shards have changed, so copies that were kept gathered are stale."""
         for unit in self.units:
             if not unit.is_running:
+                unit.unpin()
                 unit.free_gathered()
 
     def end(self) -> None:
@@ -175,20 +178,40 @@ class ShardedModel:
         self.has_ended = True
 
     def forget_pass(self) -> None:
-        """The last forward pass will get no backward pass."""
-        self._last_entered, self.backward = None, Backward()
-        for unit in self.units:
-            unit.fsdp.forget_pass()
+        """The last forward pass will get no backward pass, or either was cut short. The gradients so far stay."""
+        self.backward.forget()
+        self.passes.end_step()
+        self.passes.running.clear()
+        if self._has_started:
+            self._reset_fsdp()
         self.free_gathered()
 
+    def _reset_fsdp(self) -> None:
+        tensors = [tensor for unit in self.units for tensor in (*unit.weights.shards, *unit.weights.copies)]
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch_compat.without_subclass_hooks())
+            for unit in self.units:
+                stack.enter_context(unit.fsdp.reduces.off())
+            for tensor in tensors:
+                stack.callback(set_gradient, tensor, tensor.grad)
+                tensor.grad = None
+            self.units[0].fsdp.reset_as_root()
+        for unit in self.units:
+            unit.after_reset()
+
     def abandon_backward(self) -> None:
+        """Go on after a backward pass that raised, perhaps inside a forward pass."""
         self.context.control.sync("going on after a backward pass that raised")
-        self.reducer.wait()
+        self.reductions.wait()
         self.usage.take_back_zeros(self.usage.parameters)
         self.averager.begun = False
+        running = list(self.passes.running)
         self.forget_pass()
+        self.passes.running.extend(running)
         for unit in self.units:
-            unit.drop_unseen_gradients()
+            unit.held_back.drop_others()
+            if unit.is_running:
+                unit.resume()
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -197,35 +220,19 @@ class ShardedModel:
             yield
             return
         self.start()
-        before = {unit: unit.fsdp.sync_settings for unit in self.units if unit.services}
-        synced, self._syncs = self._syncs, False
-        try:
-            for unit in before:
-                _set_sync(unit, False, False, before[unit][2] and unit.fsdp.reshards_after_forward)
+        with contextlib.ExitStack() as stack:
+            stack.callback(setattr, self, "syncs", self.syncs)
+            self.syncs = False
+            for unit in self.units:
+                stack.enter_context(unit.fsdp.reduces.off())
+                if not unit.fsdp.reshards_after_forward.is_on:
+                    stack.enter_context(unit.fsdp.reshards_after_backward.off())
             yield
-        finally:
-            self._syncs = synced
-            for unit, settings in before.items():
-                _set_sync(unit, *settings)
-
-    def _learn_order(self, unit: Unit) -> None:
-        if unit.services and unit is not self._last_entered:
-            if self._last_entered is None:
-                self._first_entered = unit
-            elif unit is not self.units[0]:
-                self._last_entered.successor = unit
-            self._last_entered = unit
-
-
-def _set_sync(unit: Unit, reduce: bool, all_reduce: bool, reshard: bool) -> None:
-    unit.fsdp.controls.set_requires_gradient_sync(reduce, recurse=False)
-    unit.fsdp.controls.set_requires_all_reduce(all_reduce, recurse=False)
-    unit.fsdp.controls.set_reshard_after_backward(reshard, recurse=False)
 
 
 def sharded_models(module: nn.Module) -> list[ShardedModel]:
     """The sharded models that have a unit in `module`."""
-    return list(dict.fromkeys(cast(ShardedModel, unit.model) for unit in map(unit_of, module.modules()) if unit))
+    return list(dict.fromkeys(unit.model for unit in map(unit_of, module.modules()) if unit))
 
 
 def sharded_modules(module: nn.Module, root_only: bool = False) -> list[nn.Module]:

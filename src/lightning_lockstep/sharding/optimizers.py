@@ -4,10 +4,9 @@ import contextlib
 import functools
 import types
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any
 
-import torch
 from torch import Tensor, optim
 from torch.distributed.tensor import DTensor
 
@@ -26,14 +25,7 @@ _ELEMENTWISE = (
     *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
     *(optim.Adadelta, optim.Adagrad, optim.RMSprop, optim.Rprop),
 )
-_ADOPTED, _STAGES = "_lockstep_adopted", "_lockstep_stages"
-
-
-class Stage(NamedTuple):
-    """Some parameters, by their id, and what is to happen once they have been stepped."""
-
-    parameters: set[int]
-    then: Callable[[], None]
+_ADOPTED = "_lockstep_adopted"
 
 
 def adopt_optimizer(optimizer: optim.Optimizer) -> None:
@@ -116,16 +108,9 @@ def after_step(optimizer: optim.Optimizer, args: Any, kwargs: Any) -> None:
     vars(optimizer)[_ADOPTED].after_step(optimizer)
 
 
-def stepping_first(optimizer: optim.Optimizer, stages: Sequence[Stage]) -> Patches:
-    """Inside, a step takes `stages` before the rest, if the optimizer is sure not to mind. Hooks see one step."""
-    patches = Patches()
-    patches.set(optimizer, _STAGES, stages)
-    return patches
-
-
 def _step_on_shards(optimizer: optim.Optimizer) -> None:
     """DTensor's dispatch costs more than the update of a shard. The closure and hooks see the real parameters."""
-    original, bare_step = optimizer.step, torch_compat.step_without_hooks(optimizer)
+    original = optimizer.step
 
     # A bound method with the original's attributes is what schedulers expect to find.
     @functools.wraps(getattr(original, "__func__", original))
@@ -135,16 +120,7 @@ def _step_on_shards(optimizer: optim.Optimizer) -> None:
 
             def then_swap() -> Any:
                 loss = closure() if closure is not None else None
-                done: set[int] = set()
-                stages = vars(self).get(_STAGES, ()) if bare_step is not None else ()
-                if stages and not self.state:  # its entries come in the order of the parameters
-                    self.state.update((p, {}) for p in parameters_of(self) if p.grad is not None)
-                for stage in stages:
-                    with _plain_shards(self, stage.parameters.__contains__), torch.no_grad():
-                        bare_step(self)  # type: ignore[misc]
-                        stage.then()
-                    done |= stage.parameters
-                stack.enter_context(_plain_shards(self, lambda key: key not in done))
+                stack.enter_context(_plain_shards(self))
                 return loss
 
             return original(then_swap)
@@ -153,8 +129,8 @@ def _step_on_shards(optimizer: optim.Optimizer) -> None:
 
 
 @contextlib.contextmanager
-def _plain_shards(optimizer: optim.Optimizer, is_due: Callable[[int], bool]) -> Iterator[None]:
-    """Show the optimizer this rank's part of each parameter that has a gradient and whose id is due, and its state."""
+def _plain_shards(optimizer: optim.Optimizer) -> Iterator[None]:
+    """Show the optimizer this rank's part of each parameter that has a gradient, and of its state."""
     groups, real_state = optimizer.param_groups, optimizer.state
     real_lists, shard_lists = [group["params"] for group in groups], []
     shard_state: defaultdict[Tensor, Any] = defaultdict(dict)
@@ -163,7 +139,7 @@ def _plain_shards(optimizer: optim.Optimizer, is_due: Callable[[int], bool]) -> 
         for parameters in real_lists:
             shards = []
             for parameter in parameters:
-                if is_due(id(parameter)) and (gradient := parameter.grad) is not None:
+                if (gradient := parameter.grad) is not None:
                     shards.append(shard := local_tensor(parameter).detach())
                     shard.grad = local_tensor(gradient)
                     real = real_state[parameter]

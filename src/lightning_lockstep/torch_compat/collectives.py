@@ -25,27 +25,57 @@ def collectives_begun(process_group: dist.ProcessGroup, device: torch.device) ->
         return 0
 
 
-def collectives_begun_by_group() -> dict[str, int]:
-    """For the process groups that this rank is in, by name."""
-    return {
-        str(name): max((collectives_begun(group, device) for device in group._device_types), default=0)
-        for group, name in list(c10d._world.pg_names.items())
-    }
-
-
 def backends_of(names: Collection[str]) -> list[Any]:
     groups = [group for group, name in list(c10d._world.pg_names.items()) if name in names]
     return [group._get_backend(device) for group in groups for device in group._device_types]
 
 
+def latest_recorded() -> dict[str, int]:
+    """The number of each process group's last collective, as the flight recorder counts. It may have forgotten some."""
+    latest: dict[str, int] = {}
+    for entry in _recorded(only_active=False):
+        group = entry["process_group"][0]
+        latest[group] = max(entry["collective_seq_id"], latest.get(group, 0))
+    return latest
+
+
+def collectives_begun_by_group() -> dict[str, int]:
+    """For the process groups that this rank is in, by name, and numbered as in `unfinished_collectives`.
+
+    Where a hook does the recording, it keeps a count of its own, which need not be the backend's.
+    """
+    counted = {
+        str(name): max((collectives_begun(group, device) for device in group._device_types), default=0)
+        for group, name in list(c10d._world.pg_names.items())
+    }
+    recorded = latest_recorded()
+    return {name: recorded.get(name, count) for name, count in counted.items()}
+
+
 def unfinished_collectives() -> list[tuple[str, int, str]]:
     """The group, number and operation of each that training has begun. Other threads may have their own."""
-    dumps = [getattr(native, name) for name in ("_dump_fr_trace", "_dump_nccl_trace") if hasattr(native, name)]
-    entries = [entry for dump in dumps for entry in pickle.loads(dump(True, False, True)).get("entries", ())]
     training = str(threading.main_thread().ident)
     return [
         (entry["process_group"][0], entry["collective_seq_id"], entry["profiling_name"].partition(":")[2])
-        for entry in entries
-        if not (entry["retired"] or entry["is_p2p"] or entry["state"] == "completed")
+        for entry in _recorded(only_active=True)
+        if not (entry["retired"] or entry["state"] == "completed")
         and (entry["thread_id"] == training or entry["thread_name"].startswith("pt_autograd"))
     ]
+
+
+def _recorded(only_active: bool) -> list[dict[str, Any]]:
+    """The collectives in all flight recorders.
+
+    Up to torch 2.14, gloo and nccl each record their own. Later a hook records them, in one recorder for each backend.
+    That goes by the backend's own name, which is "nccl2" where the user has asked for "nccl".
+    """
+    arguments = (True, False, only_active)  # with collectives, without stack traces
+    dump: Any = native._dump_fr_trace
+    try:
+        names = {backend.name() for backend in backends_of(set(c10d._world.pg_names.values()))}
+        dumps = [dump(*arguments, backend=name) for name in names]
+    except TypeError:
+        dumps = [dump(*arguments)]
+    if hasattr(native, "_dump_nccl_trace"):
+        dumps.append(native._dump_nccl_trace(*arguments))
+    return [entry for each in dumps for entry in pickle.loads(each).get("entries", ()) if not entry["is_p2p"]]

@@ -11,8 +11,9 @@ from typing import Any
 
 import torch
 from packaging.version import Version
+from torch.distributed.fsdp import FSDPModule
 
-TESTED_VERSIONS = ("2.11", "2.13", "2.14")
+TESTED_VERSIONS = ("2.11", "2.13", "2.16")
 
 
 class Feature(enum.Enum):
@@ -43,32 +44,40 @@ _DDP = {
     "torch.distributed:Reducer": "_rebuild_buckets prepare_for_backward",
 }
 _FSDP = "torch.distributed.fsdp._fully_shard"
+_STATE = f"{_FSDP}._fsdp_state:FSDPState"
+_GROUP = f"{_FSDP}._fsdp_param_group:FSDPParamGroup"
+_PARAM = f"{_FSDP}._fsdp_param:FSDPParam"
+# All that we use of FSDP2 beyond its public calls. We assign to none of its attributes.
+FSDP2_NAMES = [
+    ("torch.distributed._composable_state", "_module_state_mapping", "tells what is sharded, and lets it be undone"),
+    ("torch.distributed.fsdp:FSDPModule", "_get_fsdp_state", "serves a layer that has been given its own class back"),
+    (_STATE, "_fsdp_param_group", "leads to a unit's parameters and settings"),
+    (_STATE, "_lazy_init", "names the root; FSDP2 would take the first unit that runs"),
+    (_STATE, "_mp_policy", "has the casts for a unit that calls itself; there is no getter"),
+    (_STATE, "_pre_backward", "opens a unit that a backward pass enters by none of its outputs"),
+    (_STATE, "_states_to_backward_prefetch", "shows an order that the user has set; there is no getter"),
+    (_GROUP, "fsdp_params", "has the order in which the collectives lay the parameters out"),
+    (_GROUP, "is_unsharded", "says whether a unit is gathered; there is no getter"),
+    (_GROUP, "reduce_grads", "is what set_requires_gradient_sync sets; there is no getter"),
+    (_GROUP, "reshard_after_backward", "is what its setter sets; there is no getter"),
+    (_GROUP, "_reshard_after_forward", "is what its setter sets; there is no getter"),
+    (_PARAM, "mp_policy", "has the dtypes in which a parameter travels; there is no getter"),
+    (_PARAM, "sharded_param", "is the parameter itself"),
+]
+if not hasattr(FSDPModule, "reset_iter_state"):
+    FSDP2_NAMES.append((_STATE, "_root_post_backward_final_callback", "stands in for reset_iter_state in torch 2.11"))
 _SHARDING = {
     "torch": "_amp_foreach_non_finite_check_and_unscale_ _foreach_copy_ _foreach_max _foreach_zero_",
-    "torch._C": "_dispatch_has_kernel _is_fwd_grad_enabled _storage_Use_Count",
+    "torch._C": "_dispatch_has_kernel _is_fwd_grad_enabled _will_engine_execute_node",
     "torch._ops:OpOverload": "_schema",
-    "torch:Tensor": "_backward_hooks _is_view _post_accumulate_grad_hooks _version",
+    "torch.autograd": "_unsafe_preserve_version_counter",
+    "torch:Tensor": "_backward_hooks _base _post_accumulate_grad_hooks _version",
     "torch.nn:Module": "_apply _forward_hooks _forward_hooks_always_called _forward_hooks_with_kwargs "
     "_forward_pre_hooks _forward_pre_hooks_with_kwargs _load_state_dict_post_hooks _load_state_dict_pre_hooks "
     "_parameters _state_dict_pre_hooks",
     "torch.optim:Optimizer": "_optimizer_step_code",
     "torch.distributed.tensor:DTensor": "_local_tensor _spec",
-    "torch.distributed._composable_state": "_get_module_state _module_state_mapping",
-    f"{_FSDP}._fsdp_state:FSDPState": "_fsdp_param_group _lazy_init _pre_backward _root_post_backward_final_callback "
-    "_state_ctx _training_state",
-    f"{_FSDP}._fsdp_state:FSDPStateContext": "iter_forward_root post_backward_final_callback_queued",
-    f"{_FSDP}._fsdp_param_group:FSDPCommContext": "all_gather_copy_in_stream all_gather_stream post_forward_order",
-    f"{_FSDP}._fsdp_param_group:FSDPParamGroup": "_all_gather_result _backward_prefetch _orig_dtype "
-    "_post_forward_indices _prefetch_unshard "
-    "_record_post_forward _reduce_dtype _reshard_after_forward _to_sharded _to_unsharded _training_state "
-    "_use_post_forward_mesh _wait_all_gather_streams_on_event _wait_for_post_backward all_reduce_grads comm_ctx "
-    "device_handle fsdp_params gradient_divide_factor is_unsharded mp_policy post_backward post_forward reduce_grads "
-    "reshard reshard_after_backward unshard unshard_in_backward wait_for_unshard",
-    f"{_FSDP}._fsdp_param:ParamModuleInfo": "module param_name",
-    f"{_FSDP}._fsdp_param:FSDPParam": "_module_info _setattr_on_modules _sharded_param_data _unsharded_param "
-    "accumulate_unsharded_grad_if_needed all_gather_outputs alloc_all_gather_outputs device init_all_gather_outputs "
-    "init_unsharded_param offload_to_cpu orig_dtype padded_sharded_param_size param_dtype reduce_dtype "
-    "reset_sharded_param sharded_param to_accumulated_grad_if_needed to_unsharded unsharded_accumulated_grad",
+    **{owner: " ".join(name for its, name, _ in FSDP2_NAMES if its == owner) for owner, _, _ in FSDP2_NAMES},
 }
 _MUON = {
     "torch": "_foreach_copy_",

@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp.wrap import _Policy
 from torch.distributed.tensor import DTensor, Placement
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+from torch.utils import _pytree
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
 InstanceNorm = nn.modules.instancenorm._InstanceNorm
@@ -113,14 +114,6 @@ def adjusted_muon_rate(rate: float, rule: str | None, shape: torch.Size) -> floa
     return _adjust_lr(rate, rule, shape)
 
 
-def step_without_hooks(optimizer: torch.optim.Optimizer) -> Callable[..., Any] | None:
-    """The class's own update. None if anything but torch's hooks and schedulers has been put around it."""
-    step = type(optimizer).step
-    bare, own = getattr(step, "__wrapped__", None), vars(optimizer).get("step")
-    is_stock = own is None or (hasattr(own, "_wrapped_by_lr_sched") and getattr(own, "__wrapped__", None) is step)
-    return bare if is_stock and hasattr(step, "hooked") and not hasattr(bare, "hooked") else None
-
-
 def own_buffers(layers: Iterable[nn.Module]) -> list[Tensor]:
     """`buffers()` would cost a millisecond in a deep model."""
     return [buffer for layer in layers for buffer in layer._buffers.values() if buffer is not None]
@@ -150,21 +143,44 @@ def share_gradient_hooks(source: Tensor, target: Tensor, after_accumulation: boo
         target._post_accumulate_grad_hooks = source._post_accumulate_grad_hooks
 
 
-def has_other_users(tensor: Tensor) -> bool:
-    """Whether any other tensor shares its memory. The tensor and its Python storage object count two."""
-    return bool(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2)
+def share_each_ones_gradient_hooks(sources: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
+    for index, source in enumerate(sources):
+        if source._backward_hooks:
+            share_gradient_hooks(source, targets[index])
 
 
-def is_view(tensor: Tensor) -> bool:
-    return tensor._is_view()
+def has_accumulation_hooks(tensors: Iterable[Tensor]) -> bool:
+    return any(tensor._post_accumulate_grad_hooks for tensor in tensors)
 
 
-def has_forward_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_hooks)
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor that this is a view of, or else itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """A copy of nested tuples, lists and dicts, with other tensors."""
+    return _pytree.tree_map_only(Tensor, function, value)
 
 
 def write_count(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
+
+
+def write_counts(tensors: Iterable[Tensor]) -> list[int]:
+    """None of them may have been made in inference mode."""
+    return [tensor._version for tensor in tensors]
+
+
+def count_local_writes(sharded: Iterable[Any]) -> int:
+    """To this rank's parts of some DTensors."""
+    shards = [tensor._local_tensor for tensor in sharded]
+    return sum([shard._version for shard in shards if not shard.is_inference()])
+
+
+def keeping_write_count(tensor: Tensor) -> AbstractContextManager[None]:
+    """For an operation that counts as a write, but changes no value."""
+    return torch.autograd._unsafe_preserve_version_counter(tensor)
 
 
 def converted_attributes(attributes: dict[str, Any], convert: Callable[[Any], Any]) -> dict[str, Any]:
@@ -172,13 +188,6 @@ def converted_attributes(attributes: dict[str, Any], convert: Callable[[Any], An
     buffers = {name: convert(buffer) for name, buffer in attributes["_buffers"].items()}
     own = {name: convert(value) for name, value in attributes.items() if name not in _OF_EVERY_MODULE}
     return attributes | own | {"_buffers": buffers}
-
-
-def hide_fsdp_from_generate(module: nn.Module) -> None:
-    """Hugging Face's `generate` sees this flag and then makes collectives of its own, which we cannot check."""
-    for inner in module.modules():
-        if hasattr(type(inner), "generate"):
-            vars(inner).pop("_is_fsdp_managed_module", None)
 
 
 def uncompiled(module: nn.Module) -> nn.Module:

@@ -1,11 +1,28 @@
 """The private names of autograd's nodes."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 
 _MEAN, _SUM = 1, 2  # ATen's numbers for a loss's `reduction`
+
+
+def will_run(node: Any) -> bool:
+    """Whether the current backward pass goes through this node, before or after now."""
+    return bool(torch._C._will_engine_execute_node(node))
+
+
+def will_reach_any(leaves: Iterable[Tensor]) -> bool:
+    """Whether the current backward pass computes a gradient for any of these."""
+    nodes = [get_gradient_edge(leaf).node for leaf in leaves if leaf.requires_grad]
+    try:
+        return any(map(will_run, nodes))
+    except RuntimeError:  # torch's answer for an input of `autograd.grad`
+        return True
 
 
 def output_size(node: Any, output: int) -> int:

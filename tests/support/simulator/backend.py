@@ -12,6 +12,7 @@ from tests.support.simulator.runtime import on_stream
 _COLLECTIVES = """allreduce_ allreduce_coalesced_ broadcast_ reduce_ gather_ scatter_ barrier send recv_ alltoall_
     alltoall_base_ allgather_ _allgather_base_ allgather_into_tensor_coalesced_ reduce_scatter_ _reduce_scatter_base_
     reduce_scatter_tensor_coalesced_"""
+_RECORDER_HOOK = getattr(torch._C._distributed_c10d, "FlightRecorderHook", None)
 _backends = []  # keeps their Python halves alive
 
 
@@ -25,7 +26,7 @@ class Backend(dist.ProcessGroupGloo):
         self.on_host = dist.ProcessGroup(store, rank, size)
         self.on_host._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO, self)
         self.on_host._set_default_backend(dist.ProcessGroup.BackendType.GLOO)
-        self.stream = None
+        self.stream = self.recorder = None
         _backends.append(self)
 
     def perform_nocolor_split(self, device):
@@ -36,6 +37,8 @@ def install(name):
     if name == "nccl":
         c10d = dist.distributed_c10d
         c10d._NCCL_AVAILABLE, c10d.ProcessGroupNCCL = True, Backend
+        if _RECORDER_HOOK:  # such a torch looks nccl up among the registered backends
+            dist.Backend.register_backend(name, Backend, devices=["sim"])
         torch.cuda.nccl.version = lambda: (2, 27, 0)  # torch asks when a collective raises
         dist.Backend.backend_capability[name], dist.Backend.default_device_backend_map["sim"] = ["sim"], name
     else:
@@ -53,7 +56,11 @@ def _kernel_for(operator):
     @torch.no_grad()
     def kernel(*args):
         given = {a.name: args[i] if i < len(args) else a.default_value for i, a in enumerate(schema.arguments)}
-        backend = dist.ProcessGroup.unbox(given["process_group"])._get_backend(torch.device("sim"))
+        group = dist.ProcessGroup.unbox(given["process_group"])
+        backend = group._get_backend(torch.device("sim"))
+        if _RECORDER_HOOK and backend.recorder is None:  # torch's hook runs in the kernel that this one replaces
+            backend.on_host._set_group_name(group.group_name)
+            backend.recorder = _RECORDER_HOOK.attach(backend.on_host, dist.get_process_group_ranks(group))
         every = _tensors(given)
         device = every[0].device
         backend.stream = backend.stream or torch.Stream(device)

@@ -8,12 +8,11 @@ Hooks between the first and the optimizer's step can log, or run the model on on
 comes after them. Manual optimization has the first after its backward passes.
 """
 
-import contextlib
 import enum
 import functools
 import operator
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -24,8 +23,6 @@ from lightning_lockstep.adapters.lightning_compat.safeguard import Safeguard
 from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.numerics.step import Numerics
 from lightning_lockstep.numerics.weights import PLAIN, Reading
-from lightning_lockstep.sharding.early_gathers import EarlyGathers
-from lightning_lockstep.sharding.model import ShardedModel
 
 _UNEVEN_EVALUATION = (
     "Where the ranks' own loaders have unequal numbers of evaluation batches, a step or batch hook must make no "
@@ -42,17 +39,12 @@ class _Hooks(enum.IntFlag):
     BEFORE_BACKWARD = enum.auto()
     AFTER_BACKWARD = enum.auto()
     IN_OPTIMIZER_STEP = enum.auto()
-    BEFORE_BATCH = enum.auto()
-
-
-_AFTER_FORWARD = ~_Hooks.BEFORE_BATCH
 
 
 _HOOK_NAMES = {
     _Hooks.BEFORE_BACKWARD: ("on_before_zero_grad", "optimizer_zero_grad", "on_before_backward", "backward"),
     _Hooks.AFTER_BACKWARD: ("on_after_backward", "on_before_optimizer_step"),
     _Hooks.IN_OPTIMIZER_STEP: ("configure_gradient_clipping", "optimizer_step"),
-    _Hooks.BEFORE_BATCH: ("on_train_batch_start",),
 }
 
 
@@ -65,13 +57,9 @@ class Steps(Safeguard):
         logs: Logs | None,
         numerics: Numerics,
         on_skip: Callable[[], None],
-        sharded_models: Callable[[], Iterable[ShardedModel]],
     ) -> None:
         super().__init__(trainer, context)
         self._batches, self._logs, self._numerics, self._on_skip = batches, logs, numerics, on_skip
-        self._sharded_models, self._early_gathers = sharded_models, EarlyGathers(context)
-        self._until_end_of_step = contextlib.ExitStack()
-        self.callback(self._early_gathers.forget)
         self._form = PLAIN  # of the last loss, on any rank
         self._call_strategy_hook = trainer.strategy.namespace.find("trainer.call:_call_strategy_hook")
         self._epoch_loop = epoch_loop = trainer.fit_loop.epoch_loop
@@ -106,28 +94,20 @@ class Steps(Safeguard):
             self.context.control.log.expect_nothing()
         elif reading is not None:
             self._numerics.weigh(reading, self._form, trainer.accumulate_grad_batches)
-        self.context.control.steps_next = not self._hooks & _AFTER_FORWARD
+        self.context.control.steps_next = not self._hooks
         return loop.output_result_cls.from_training_step_output(output, trainer.accumulate_grad_batches)
 
     def _name_of_step(self) -> str:
         """The backward pass that follows has another schedule while it accumulates."""
         return "the end of training_step" + (", accumulating" if self._epoch_loop._should_accumulate() else "")
 
-    def _before_optimizer_step(
-        self, clip: Callable[..., None], model: Any, optimizer: Any, *args: Any, **kwargs: Any
-    ) -> None:
-        is_automatic = self.trainer.lightning_module.automatic_optimization
-        if self._hooks & _AFTER_FORWARD and is_automatic:
+    def _before_optimizer_step(self, clip: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        if self._hooks and self.trainer.lightning_module.automatic_optimization:
             self._share("the optimizer's step", direct=_Hooks.IN_OPTIMIZER_STEP not in self._hooks)
-        clip(model, optimizer, *args, **kwargs)
-        # Such hooks could edit weights where the ranks do not compare notes. See Note [Early gathers].
-        may_edit_unseen = self._hooks & (_Hooks.IN_OPTIMIZER_STEP | _Hooks.BEFORE_BATCH)
-        if is_automatic and self._batches and self.context.safeguards.match_calls and not may_edit_unseen:
-            self._until_end_of_step.enter_context(self._early_gathers.during_step(self._sharded_models(), optimizer))
+        clip(*args, **kwargs)
 
     def _optimize(self, run: Callable[..., Any], *args: Any) -> Any:
-        with self._until_end_of_step:
-            result = run(*args)
+        result = run(*args)
         self.context.control.end_direct_calls()
         if _Hooks.IN_OPTIMIZER_STEP in self._hooks:  # before ModelCheckpoint reads what they logged
             self._share("the end of a training step")
@@ -136,7 +116,6 @@ class Steps(Safeguard):
     def _then_share(self, call: str, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         result = method(*args, **kwargs)
         self._share(call)
-        self._early_gathers.drop()  # more hooks follow
         return result
 
     def _end_batch(self, end_batch: Callable[[], None]) -> None:
@@ -163,12 +142,9 @@ class Steps(Safeguard):
             logs.step_checksum() if logs else 0,
             int(self._own_hooks),
             PLAIN if loss is None else loss.form,
-            self._early_gathers.is_stale,
         )
-        everyones, checksums, hooks, forms, stale = zip(*self.context.control.sync(call, note, **options), strict=True)
+        everyones, checksums, hooks, forms = zip(*self.context.control.sync(call, note, **options), strict=True)
         self._hooks = _Hooks(functools.reduce(operator.or_, hooks))
-        if any(stale) or _Hooks.BEFORE_BATCH in self._hooks:
-            self._early_gathers.drop()
         self._form = max(forms)
         if logs:
             logs.sync_step_values(checksums, loss if min(forms) != PLAIN else None)

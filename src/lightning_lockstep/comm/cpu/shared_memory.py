@@ -5,7 +5,7 @@ Data moves in rounds: write, barrier, read. Rounds alternate between the halves 
 half again has passed the barrier of the round in between, which its peers enter only after reading that half.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -17,10 +17,7 @@ _CACHE_LINE = 64
 
 
 class SharedMemory(CpuTransport):
-    """Its two moves also take many tensors at once, wherever they lie, which spares the caller packing them.
-
-    Copies go through memoryviews, which cost a twentieth of a tensor to slice.
-    """
+    """Copies go through memoryviews, which cost a twentieth of a tensor to slice."""
 
     def __init__(self, link: HostLink) -> None:
         self.rank, self.size = link.rank, link.size
@@ -38,11 +35,32 @@ class SharedMemory(CpuTransport):
             super().all_reduce(block, op)
 
     def share(self, pieces: Sequence[Tensor]) -> None:
-        views = [bytes_of(piece) for piece in pieces]
-        self._share([views], [views[self.rank]])
+        views, width = [bytes_of(piece) for piece in pieces], self._slot_bytes(self.size)
+        for first in range(0, max(map(len, views)), width):
+            base, cut = self._half, slice(first, first + width)
+            self._write(base + self.rank * width, views[self.rank][cut])
+            self._end_writing()
+            for rank in self._others:
+                part, start = views[rank][cut], base + rank * width
+                part[:] = self._memory[start : start + len(part)]
 
     def collect(self, output: Tensor, pieces: Sequence[Tensor], op: Reduction) -> None:
-        self._collect([output], [pieces[self.rank]], [[bytes_of(piece) for piece in pieces]], op)
+        views, width = [bytes_of(piece) for piece in pieces], self._slot_bytes(self.size**2)
+        for first in range(0, max(map(len, views)), width):
+            base, cut = self._half, slice(first, first + width)
+            for rank in self._others:
+                self._write(base + (rank * self.size + self.rank) * width, views[rank][cut])
+            self._end_writing()
+            values = slice(cut.start // output.itemsize, cut.stop // output.itemsize)
+            if count := len(own := pieces[self.rank][values]):
+                start = base + self.rank * self.size * width
+                parts = [
+                    own
+                    if rank == self.rank
+                    else torch.frombuffer(self._memory, dtype=output.dtype, count=count, offset=start + rank * width)
+                    for rank in range(self.size)
+                ]
+                reduce_parts(output[values], parts, op)
 
     def all_to_all(self, output: Tensor, input: Tensor, receives: list[int], sends: list[int]) -> None:
         outgoing, incoming = list(map(bytes_of, input.split(sends))), list(map(bytes_of, output.split(receives)))
@@ -57,54 +75,6 @@ class SharedMemory(CpuTransport):
                 part, start = piece[cut], base + (self.rank * self.size + rank) * width
                 part[:] = self._memory[start : start + len(part)]
 
-    def all_gather_each(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
-        pieces = [self._cut(output, tensor.nbytes) for output, tensor in zip(outputs, inputs, strict=True)]
-        self._share(pieces, [bytes_of(tensor) for tensor in inputs])
-
-    def reduce_scatter_each(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], op: Reduction) -> None:
-        inputs = [tensor.to(outputs[0].dtype) for tensor in inputs]
-        pairs = list(zip(outputs, inputs, strict=True))
-        mine = [tensor[self.rank * output.numel() : (self.rank + 1) * output.numel()] for output, tensor in pairs]
-        self._collect(outputs, mine, [self._cut(tensor, output.nbytes) for output, tensor in pairs], op)
-
-    def _share(self, tensors: Sequence[Sequence[memoryview]], sources: Sequence[memoryview]) -> None:
-        """Fill each tensor's pieces, this rank's own from its source."""
-        width = self._slot_bytes(self.size)
-        for cuts in _rounds(tensors, width):
-            base = self._half
-            for index, cut, offset in cuts:
-                self._write(base + self.rank * width + offset, sources[index][cut])
-            self._end_writing()
-            for index, cut, offset in cuts:
-                for rank, piece in enumerate(tensors[index]):
-                    if piece is not sources[index]:
-                        part, start = piece[cut], base + rank * width + offset
-                        part[:] = self._memory[start : start + len(part)]
-
-    def _collect(
-        self, outputs: Sequence[Tensor], own: Sequence[Tensor], tensors: Sequence[Sequence[memoryview]], op: Reduction
-    ) -> None:
-        """`own` are this rank's pieces again, as tensors."""
-        width, dtype = self._slot_bytes(self.size**2), outputs[0].dtype
-        for cuts in _rounds(tensors, width):
-            base = self._half
-            for index, cut, offset in cuts:
-                for rank in self._others:
-                    self._write(base + (rank * self.size + self.rank) * width + offset, tensors[index][rank][cut])
-            self._end_writing()
-            for index, cut, offset in cuts:
-                first, count = cut.start // dtype.itemsize, len(tensors[index][self.rank][cut]) // dtype.itemsize
-                if count == 0:
-                    continue
-                start = base + self.rank * self.size * width + offset
-                parts = [
-                    own[index][first : first + count]
-                    if rank == self.rank
-                    else torch.frombuffer(self._memory, dtype=dtype, count=count, offset=start + rank * width)
-                    for rank in range(self.size)
-                ]
-                reduce_parts(outputs[index][first : first + count], parts, op)
-
     def _write(self, start: int, data: memoryview) -> None:
         self._memory[start : start + len(data)] = data
 
@@ -115,23 +85,3 @@ class SharedMemory(CpuTransport):
 
     def _slot_bytes(self, slots: int) -> int:
         return len(self._memory) // 2 // slots // _CACHE_LINE * _CACHE_LINE
-
-    def _cut(self, tensor: Tensor, piece_bytes: int) -> list[memoryview]:
-        whole = bytes_of(tensor)
-        return [whole[rank * piece_bytes : (rank + 1) * piece_bytes] for rank in range(self.size)]
-
-
-def _rounds(tensors: Iterable[Sequence[memoryview]], capacity: int) -> Iterator[list[tuple[int, slice, int]]]:
-    """What fills a slot in each round: a tensor's index, the cut of its pieces, and the offset in the slot."""
-    cuts, filled = [], 0
-    for index, pieces in enumerate(tensors):
-        start, length = 0, max(map(len, pieces))
-        while start < length:
-            count = min(length - start, capacity - filled)
-            cuts.append((index, slice(start, start + count), filled))
-            start, filled = start + count, filled + count
-            if filled == capacity:
-                yield cuts
-                cuts, filled = [], 0
-    if cuts:
-        yield cuts

@@ -20,6 +20,7 @@ from lightning_lockstep.sharding.global_hooks import install_for
 from lightning_lockstep.sharding.model import ShardedModel, sharded_models, sharded_modules
 from lightning_lockstep.sharding.plain import copy_as_plain
 from lightning_lockstep.sharding.recomputation import recompute_in_backward
+from lightning_lockstep.sharding.running.unit import unit_of
 from lightning_lockstep.sharding.setup.initialise import allocate, initialise
 from lightning_lockstep.sharding.setup.mesh import choose_device, count_ranks_per_node, with_mesh
 from lightning_lockstep.sharding.setup.options import ShardingOptions, check_can_scatter
@@ -30,7 +31,6 @@ from lightning_lockstep.sharding.setup.precision import Precision
 from lightning_lockstep.sharding.setup.quantised import quantise_on, take_first_ranks_scales
 from lightning_lockstep.sharding.setup.replacements import named_tensors, note_replacement, replacement_of
 from lightning_lockstep.sharding.tensors.sharded import ShardedTensor
-from lightning_lockstep.sharding.unit import unit_of
 
 log = logging.getLogger(__name__)
 
@@ -109,9 +109,8 @@ def shard_with(
 
     offloaded = torch.device("cpu") if options.offloads else context.device
     allocate(root, on_meta, lambda tensor: offloaded if isinstance(tensor, DTensor) else context.device)
-    for module in root.modules():
-        if torch_compat.is_fully_sharded(module):
-            torch_compat.FsdpUnit(module).adopt_module_parameters()
+    torch_compat.let_fsdp_adopt_parameters(root)
+    torch_compat.learn_marks(mesh.shards)
     model = ShardedModel(root, options, precision, context)
     if on_meta:
         initialise(root, context, on_meta, options.param_init_fn)

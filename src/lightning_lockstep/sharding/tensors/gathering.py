@@ -90,6 +90,6 @@ class _Gather(torch.autograd.Function):
         context.control.announce(f"the backward pass of {ctx.call}", ADVICE)
         context.data_group(mean.device).all_reduce(mean, "mean")
         if (service := service_of(ctx.tensor)) is not None:
-            service.unit.fsdp.wait_for_reduction()  # the result is added to the same gradient
+            service.unit.reduction.wait()  # the result is added to the same gradient
             service.unit.model.usage.keep_zeros(service.name)
         return like(ctx.tensor, own_part(ctx.tensor, mean).to(ctx.tensor.device, copy=True)), None

@@ -1,5 +1,6 @@
 """Between a whole tensor and this rank's part of it."""
 
+import math
 from typing import Any
 
 import torch
@@ -25,6 +26,14 @@ def own_part(sharded: DTensor, whole: Tensor) -> Tensor:
             start = min(rows * sharded.device_mesh.get_local_rank(dim), length)
             whole = whole.narrow(placement.dim, start, min(rows, length - start))
     return whole
+
+
+def padded_numel(tensor: Any) -> int:
+    """How many values of a parameter each rank contributes to a gather. The last ranks add zeros."""
+    shape, cut = list(tensor.shape), tensor.placements[-1]
+    if isinstance(cut, Shard):
+        shape[cut.dim] = -(-shape[cut.dim] // tensor.device_mesh.size(-1))
+    return math.prod(shape)
 
 
 def has_empty_shard(tensor: DTensor) -> bool:

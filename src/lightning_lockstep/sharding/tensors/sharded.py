@@ -67,11 +67,6 @@ class ShardedTensor(DTensor):
                 note_alias(args[0], value)
             return call_on_gathered(func, args, {}, on_demand) if _is_differentiable(value) else mark_sharded(value)
 
-    def to_local(self, **options: Any) -> Tensor:
-        if ParallelContext.latest is not None and _IS_GRADIENT not in vars(self):
-            ParallelContext.latest.job.has_lent_shards = True
-        return super().to_local(**options)
-
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         copied = self.detach().clone().requires_grad_(self.requires_grad)
         vars(copied).update({name: value for name, value in vars(self).items() if not name.startswith("_lockstep")})

@@ -1,0 +1,88 @@
+"""The record of a model's forward passes: which units are running, and in which order they usually do."""
+
+import enum
+import weakref
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from lightning_lockstep import torch_compat
+
+if TYPE_CHECKING:
+    from lightning_lockstep.sharding.running.unit import Unit
+
+UNITS_ADVICE = (
+    "All ranks must run the same sharded units in training. If some ranks skip a module, pass an auto_wrap_policy that "
+    "picks a module around it instead; auto_wrap_policy=set() makes one unit of the whole model. To skip a batch, "
+    "return None after the forward pass."
+)
+_FORWARD_PREFETCH = 2
+
+
+class Purpose(enum.Enum):
+    """What a forward pass is for."""
+
+    TRAINING = enum.auto()
+    INFERENCE = enum.auto()  # without gradients; one rank may make it alone
+    REENTRANT = enum.auto()  # without gradients, inside a reentrant checkpoint that will repeat it
+    RECOMPUTATION = enum.auto()  # inside a backward pass
+
+    @classmethod
+    def now(cls) -> "Purpose":
+        if torch_compat.in_backward():
+            return cls.RECOMPUTATION
+        if torch.is_grad_enabled():
+            return cls.TRAINING
+        return cls.REENTRANT if torch_compat.in_autograd_function() else cls.INFERENCE
+
+
+@dataclass(eq=False)
+class Pass:
+    """One call of a unit. Its autograd nodes keep it alive, and it refers to them weakly."""
+
+    unit: "Unit"
+    purpose: Purpose
+    # FSDP2 is not told of a unit that calls itself, nor of one whose parameters are summoned.
+    is_told_to_fsdp: bool = True
+    # `Job.edits` at the gather of the weights that it found there, or None if it found none.
+    edits_of_found_weights: int | None = None
+    # The node on its inputs, where FSDP2 reduces, and those on its outputs. See Note [Exits].
+    entry: "weakref.ref[Any] | None" = None
+    exits: "list[weakref.ref[Any]]" = field(default_factory=list)
+    # The passes inside it that have no nodes to keep them alive.
+    inner: "list[Pass]" = field(default_factory=list)
+
+    @property
+    def has_gradients(self) -> bool:
+        return self.purpose in (Purpose.TRAINING, Purpose.RECOMPUTATION)
+
+
+class Passes:
+    def __init__(self) -> None:
+        self.running: list[Pass] = []  # the outermost first
+        self._successors: dict[Unit, Unit] = {}
+        self._last_entered: Unit | None = None
+
+    @property
+    def may_be_alone(self) -> bool:
+        """Whether the innermost pass is one that the other ranks need not make."""
+        return bool(self.running) and not self.running[-1].has_gradients
+
+    def is_running(self, unit: "Unit") -> bool:
+        return any(forward.unit is unit for forward in self.running)
+
+    def learn_order(self, unit: "Unit", is_root: bool) -> list["Unit"]:
+        """Note that a unit with parameters begins to train. Returns those that followed it the last time."""
+        if self._last_entered is not None and unit is not self._last_entered and not is_root:
+            self._successors[self._last_entered] = unit
+        self._last_entered = unit
+        ahead: list[Unit] = []
+        while len(ahead) < _FORWARD_PREFETCH and unit in self._successors:
+            unit = self._successors[unit]
+            ahead.append(unit)
+        return ahead
+
+    def end_step(self) -> None:
+        """The next unit to run follows no other."""
+        self._last_entered = None

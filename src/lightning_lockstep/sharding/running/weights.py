@@ -1,0 +1,186 @@
+"""A unit's parameters in their two forms: this rank's shards, and the whole copies that FSDP2 gathers.
+
+Note [Shards outside]
+FSDP2 leaves the copies on a module for as long as it keeps them, so that `parameters()` yields temporaries, which an
+optimizer, `zero_grad` or `requires_grad_` would act on in vain. Here a module holds them only while it computes.
+
+Note [Edits to copies]
+A step may edit weights in place, as a momentum encoder does, or freeze them. FSDP2 would throw that away with the copy.
+We notice it by the copy's write count, or by a use of `.data`, which the count misses, and carry it over to the shard.
+"""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_lockstep import torch_compat
+from lightning_lockstep.sharding.tensors.aliases import detach_aliases, note_alias
+from lightning_lockstep.sharding.tensors.gathering import ParameterService
+from lightning_lockstep.sharding.tensors.layout import own_part
+from lightning_lockstep.torch_compat import local_tensor
+
+_DATA: Any = Tensor.data
+
+_originals: weakref.WeakValueDictionary[int, ParameterService] = weakref.WeakValueDictionary()
+
+
+def parameter_of(tensor: Tensor) -> Tensor:
+    """The sharded parameter of which this is the whole copy, or else the tensor itself."""
+    service = _originals.get(id(tensor))
+    return service.parameter if service is not None and service.copy is tensor else tensor
+
+
+class _Copy(nn.Parameter):
+    @property
+    def data(self) -> Any:
+        if (service := _originals.get(id(self))) is not None:
+            service.unit.weights.used_through_data.add(service)
+        note_alias(self, alias := _DATA.__get__(self))
+        return alias
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        detach_aliases(self)
+        self.data.copy_(value)  # FSDP2 gathers into this very storage
+
+
+class Weights:
+    """`copies` is empty until the first gather. From then on they are the same objects, whose memory comes and goes."""
+
+    def __init__(self, modules: Iterable[nn.Module], shards: Sequence[nn.Parameter]) -> None:
+        self.shards = shards
+        self.copies: list[nn.Parameter] = []
+        self.services: list[ParameterService] = []
+        self.used_through_data: set[ParameterService] = set()
+        self._places = _find_places(modules, shards)
+        self._dtypes: list[torch.dtype] = []
+        self._write_counts: list[int] = []
+        self._required_grad: list[bool] = []
+
+    def name(self, services: list[ParameterService]) -> None:
+        """Give each shard the service that knows its name in the model."""
+        self.services = services
+        self._tell_services()
+
+    def find_copies(self) -> None:
+        """Learn the copies from the modules, where FSDP2's first gather has put them."""
+        if self.copies:
+            return
+        self.copies = self._shown()
+        self._dtypes = [local_tensor(shard).dtype for shard in self.shards]
+        for copy in self.copies:
+            if type(copy) is nn.Parameter:
+                copy.__class__ = _Copy
+        self._tell_services()
+
+    def show_shards(self) -> None:
+        """See Note [Shards outside]."""
+        self.find_copies()
+        self._show(self.shards)
+
+    def show_copies(self) -> None:
+        """Put the copies on the modules, as trainable as their shards and with their gradient hooks."""
+        self.find_copies()
+        layer, name = self._places[0][0]
+        with torch_compat.without_subclass_hooks():
+            if torch_compat.own_parameters(layer)[name] is not self.copies[0]:
+                self._show(self.copies)
+            for shard, copy in zip(self.shards, self.copies, strict=True):
+                if copy.requires_grad != shard.requires_grad:
+                    copy.requires_grad_(shard.requires_grad)
+        self.share_gradient_hooks()
+
+    def share_gradient_hooks(self) -> None:
+        with torch_compat.without_subclass_hooks():
+            torch_compat.share_each_ones_gradient_hooks(self.shards, self.copies)
+
+    @contextlib.contextmanager
+    def showing_shards(self) -> Iterator[None]:
+        """In place of whatever the modules hold."""
+        shown = self._shown()
+        self._show(self.shards)
+        try:
+            yield
+        finally:
+            self._show(shown)
+
+    def check_in_place(self) -> None:
+        """Raise if a module holds something else than a parameter's shard or copy, or if its dtype has changed."""
+        for index, shown in enumerate(self._shown()):
+            shard = self.shards[index]
+            is_replaced = shown is not shard and not (self.copies and shown is self.copies[index])
+            if is_replaced or (self.copies and local_tensor(shard).dtype != self._dtypes[index]):
+                raise RuntimeError(
+                    f"{self.services[index].name} was replaced or converted after the model was sharded, which "
+                    "gathering would undo. Copy new values into it, with copy_ or load_state_dict, or change it before "
+                    "set-up."
+                )
+
+    def watch_for_edits(self) -> None:
+        self._write_counts = torch_compat.write_counts(self.copies)
+        self._required_grad = [copy.requires_grad for copy in self.copies]
+
+    def carry_edits_over(self, rounded: Callable[[int], Tensor | None]) -> bool:
+        """See Note [Edits to copies]. Returns whether any values may have changed since `watch_for_edits`.
+
+        `rounded` gives a shard as it arrives, if it is quantised on the way.
+        """
+        counts, requires_grad = self._write_counts, self._required_grad
+        self.watch_for_edits()
+        if requires_grad != self._required_grad:
+            for shard, before, now in zip(self.shards, requires_grad, self._required_grad, strict=True):
+                if before != now:
+                    shard.requires_grad_(now)
+        if counts == self._write_counts and not self.used_through_data:
+            return False
+        for index, service in enumerate(self.services):
+            if service in self.used_through_data or counts[index] != self._write_counts[index]:
+                _write_back(service, self.copies[index].detach(), rounded(index))
+        self.used_through_data.clear()
+        return True
+
+    def _shown(self) -> list[Any]:
+        return [torch_compat.own_parameters(layer).get(name) for (layer, name), *_ in self._places]
+
+    def _show(self, parameters: Sequence[nn.Parameter]) -> None:
+        for parameter, places in zip(parameters, self._places, strict=True):
+            for layer, name in places:
+                torch_compat.set_parameter(layer, name, parameter)
+
+    def _tell_services(self) -> None:
+        for service, copy in zip(self.services, self.copies, strict=False):
+            service.copy = copy
+            _originals[id(copy)] = service
+
+
+def _find_places(modules: Iterable[nn.Module], shards: Sequence[Tensor]) -> list[list[tuple[nn.Module, str]]]:
+    """For each shard, the layers that hold it and its name there. A tied weight has several places."""
+    places: dict[int, list[tuple[nn.Module, str]]] = {id(shard): [] for shard in shards}
+    for module in modules:
+        for layer in module.modules():
+            for name, parameter in torch_compat.own_parameters(layer).items():
+                if id(parameter) in places:
+                    places[id(parameter)].append((layer, name))
+    return list(places.values())
+
+
+def _write_back(service: ParameterService, copy: Tensor, rounded: Tensor | None) -> None:
+    shard, rows = local_tensor(service.parameter).data, own_part(service.parameter, copy)
+    if rounded is not None:
+        if not torch.equal(rows.flatten(), rounded[: rows.numel()]):
+            raise RuntimeError(
+                f"{service.name} was edited during a step, where it is a rounded copy of the real weight. Edit it in "
+                "a hook such as on_train_batch_end, or leave weight_compression out."
+            )
+    elif rows.dtype == shard.dtype:
+        shard.copy_(rows)
+        service.unit.model.context.job.before_edit(is_shared=False)  # a use of `.data` may be one rank's alone
+    elif not torch.equal(rows, shard.to(rows)):
+        raise RuntimeError(
+            f"{service.name} was edited during a step, where it is a {rows.dtype} copy of the real weight. Edit it in "
+            "a hook such as on_train_batch_end, or pass mixed_precision='autocast' to gather in full precision."
+        )
