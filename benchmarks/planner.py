@@ -129,7 +129,9 @@ def _rank(rank, ranks, nodes, port, results, *arguments):
 def _train(rank, ranks, nodes, work, options, trainer_options):
     if options and options.get("process_group_backend") == RENAMED_GLOO:
         torch.distributed.Backend.register_backend(RENAMED_GLOO, torch.distributed.ProcessGroupGloo, devices=["cpu"])
-    strategy, peak = lockstep.DDPStrategy() if options is None else lockstep.FSDPStrategy(**options), _Peak()
+    # DDP's first broadcast is left out: gloo's own thread may be the one to free its buffer, which the profiler misses.
+    strategy = lockstep.DDPStrategy(init_sync=False) if options is None else lockstep.FSDPStrategy(**options)
+    peak = _Peak()
     trainer = L.Trainer(
         accelerator="cpu",
         devices=ranks // nodes,

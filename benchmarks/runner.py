@@ -32,7 +32,7 @@ class Contestant:
     """`method` is a key of `METHODS`. With `laps`, it retires early: for a slow one whose figure needs less precision.
 
     `memory_cap` is what each rank may allocate beyond its imports, in bytes. With `native`, CPU tensors travel by
-    torch's own collectives, as those of a GPU do.
+    torch's own collectives, as those of a GPU do, and `pinned` then gives each rank cores of its own.
     """
 
     method: str
@@ -42,6 +42,7 @@ class Contestant:
     laps: int | None = None
     memory_cap: int | None = None
     native: bool = False
+    pinned: bool = True
 
 
 @dataclass
@@ -98,6 +99,7 @@ class _Processes:
                 turns=turns,
                 memory_cap=contestant.memory_cap,
                 backend=RENAMED_GLOO if contestant.native and accelerator == "cpu" else None,
+                pinned=contestant.pinned,
                 runner=theirs,
                 log=self.folder / f"rank {rank}",
             )

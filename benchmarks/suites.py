@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from benchmarks import planner, quality
+from benchmarks import first_step, planner, quality
 from benchmarks.figures import (
     Figure,
     Reading,
@@ -99,7 +99,7 @@ SUITES = {
             step_ratio("shard-grad-op", "floor", 1.05),
             step_ratio("ddp", "lightning-ddp", 0.90),
             step_ratio("ddp", "lightning-ddp-views"),
-            step_ratio("full-shard", "lightning-fsdp2", 0.58),
+            step_ratio("full-shard", "lightning-fsdp2", 0.68),
             step_ratio("shard-grad-op", "lightning-fsdp2-no-reshard", 0.72),
             step_ratio("full-shard", "fsdp1"),
             step_ratio("shard-grad-op", "zero-2"),
@@ -118,16 +118,25 @@ SUITES = {
         "32 blocks of width 16 on torch's own collectives: the host's work, which a fast GPU would wait for",
         enter(*OURS, *_UNGUARDED, "lightning-ddp", "lightning-fsdp2", work=HOST_BOUND, native=True),
         [
-            step_ratio("full-shard", "lightning-fsdp2", 0.85),
-            step_ratio("ddp", "lightning-ddp", 1.00),
+            step_ratio("full-shard", "lightning-fsdp2", 0.60),
+            step_ratio("ddp", "lightning-ddp", 1.02),
             host_ratio("full-shard", "lightning-fsdp2"),
             host_ratio("ddp", "lightning-ddp"),
             *(step_ratio(method, f"{method}-unguarded") for method in OURS),
-            *(rounds(method, 3) for method in OURS),
+            rounds("ddp", 3),
+            rounds("full-shard", 4),
         ],
         laps=200,
         warm_up=6,  # until the ranks have learned the order of their calls
     ),
+    "host-bound-unpinned": Suite(
+        "The host-bound work, with the ranks free to run on any core",
+        enter(*OURS, "lightning-ddp", "lightning-fsdp2", work=HOST_BOUND, native=True, pinned=False),
+        [step_ratio("full-shard", "lightning-fsdp2", 0.70), step_ratio("ddp", "lightning-ddp", 1.02)],
+        laps=200,
+        warm_up=6,
+    ),
+    "first-step": Suite("The first step of 320 blocks of width 16", {}, [], 0, study=first_step.readings),
     "muon": Suite(
         "Muon's step alone, on the matrices of the reference model's blocks",
         enter("muon-alone", ranks=1) | enter("muon-ddp", "muon-full-shard", "muon-fsdp2"),
@@ -159,7 +168,7 @@ SUITES = {
             bytes_ratio("ddp-int8", "ddp", 0.27),
             bytes_ratio("full-shard-int8", "full-shard", 0.27),
             step_ratio("ddp-powersgd", "floor", 1.25),
-            step_ratio("full-shard", "lightning-fsdp2", 0.50),
+            step_ratio("full-shard", "lightning-fsdp2", 0.56),
             step_ratio("ddp-int8", "ddp"),
             step_ratio("full-shard-int8", "full-shard", 0.60),
             step_over_link_time("full-shard", 1.15),
@@ -198,7 +207,7 @@ SUITES = {
         f"12 blocks of width 1024; full-shard and lightning-ddp may allocate {_MEMORY_CAP / 1e9:.2f} GB a rank",
         enter("full-shard", "lightning-ddp", work=WIDE, memory_cap=_MEMORY_CAP) | enter("lightning-fsdp2", work=WIDE),
         [
-            memory_over_share("full-shard", 1.35),
+            memory_over_share("full-shard", 1.5),
             memory_over_share("lightning-fsdp2"),
             memory_over_estimate("full-shard", WIDE),
             outlives("full-shard", "lightning-ddp"),

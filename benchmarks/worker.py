@@ -18,7 +18,6 @@ from benchmarks.contestants import METHODS
 from benchmarks.link import Host
 from benchmarks.scheduling import spare_gloo_its_spinning, take_own_cores
 from benchmarks.works import Work
-from lightning_lockstep.context import ParallelContext
 
 # Our strategies know nothing of a backend by this name, so they leave all tensors to it.
 RENAMED_GLOO = "vendor"
@@ -51,6 +50,7 @@ class Worker:
     turns: int
     memory_cap: int | None
     backend: str | None
+    pinned: bool
     runner: Connection
     log: Path
 
@@ -102,7 +102,8 @@ class Worker:
             self.host.enter()
         if self.backend:
             spare_gloo_its_spinning()
-            take_own_cores(self.rank, self.ranks)
+            if self.pinned:
+                take_own_cores(self.rank, self.ranks)
             dist.Backend.register_backend(self.backend, dist.ProcessGroupGloo, devices=["cpu"])
         torch.set_num_threads(1)
         torch.manual_seed(0)
@@ -130,11 +131,8 @@ class Worker:
 
     def _report(self, comm_stats):
         host_seconds = time.thread_time() - self._host_before
-        # Gathers for the next step may be under way, and must not get the pause for free.
         if self.device.type == "cuda":
             torch.cuda.synchronize()
-        elif self.hosts > 1 and (context := ParallelContext.existing()):
-            context.world.end_threads()
         ended = time.monotonic()
         counted_bytes = comm_stats and comm_stats.bytes - self._counts_before[0]
         rounds = comm_stats and comm_stats.agreement.calls - self._counts_before[1]

@@ -68,10 +68,6 @@ class Layout:
         self._shares_memory = on_ours and cluster.shares_memory and self.shards <= per_node
         self._is_networked = on_ours and not self._shares_memory
         self._is_mixed = precision.inner.param_dtype is not None
-        self._casts_gradients = (precision.inner.reduce_dtype or precision.inner.param_dtype) not in (
-            None,
-            torch.float32,
-        )
         self._is_offloaded = plan is not None and options.offloads and cluster.is_accelerated
 
         self.forward, self.backward, self.reduction = Traffic(), Traffic(), Traffic()
@@ -115,7 +111,7 @@ class Layout:
         trace = self._bare_trace() if trace is None else trace
         gradients = sum(size for size, trains in self._own.values() if trains)
         left = sum(segment.reading.change for segment in trace)
-        in_update = left + (0 if self._is_offloaded else update.temporaries / self.shards) + self._between_passes()
+        in_update = left + (0 if self._is_offloaded else update.temporaries / self.shards)
         if self.is_replicated:  # it builds its buckets anew in the second step
             in_passes = max(activation_peak(trace), gradients) if activation_peak(trace) else 0
         else:
@@ -137,7 +133,7 @@ class Layout:
                 self._add_average(parameter, values, dtype, self._replicas, shards)
         own = sum(self._own[self._names[id(p)]][0] for p in parameters if p.requires_grad)
         self._units[path] = UnitSizes(gathered, reduced, own)
-        copies = 1 if self._shares_memory else 3
+        copies = 2 if self._shares_memory else 3
         self._add(self.forward, message, shards, copied=copies * gathered)
         self.reduction.copied += copies * reduced
         if path and self._reshards:
@@ -184,32 +180,37 @@ class Layout:
     def _largest_inner(self) -> int:
         return max((unit.gathered for path, unit in self._units.items() if path), default=0)
 
-    def _between_passes(self) -> float:
-        """The early gathers, or the memory that is spared for the next unit."""
-        if self._shares_memory:
-            return self._units[""].gathered
-        is_early = self.shards > 1 and self.overlaps and not self._is_offloaded
-        return (self._units[""].gathered + 2 * self._largest_inner()) * is_early
-
     def _habits(self) -> Habits:
-        options, cluster, largest = self._options, self._cluster, self._largest_inner()
-        is_direct = self._shares_memory and options.weight_compression is None and self._secondary in (1, self.shards)
-        packs = not self._shares_memory or self._casts_gradients or options.compression is not None
+        options, cluster = self._options, self._cluster
+        message = self._largest_inner() if self.shards > 1 else 0
+        gloo_copies = cluster.is_native and not cluster.is_accelerated  # it copies what it is given
         prefetches = self._is_networked if options.forward_prefetch is None else options.forward_prefetch
-        message = largest * (not is_direct and self.shards > 1)
-        copies = cluster.is_native and not cluster.is_accelerated  # gloo copies what it is given
+
+        in_flight = 1.0  # FSDP2's packed buffer
+        in_forward = in_backward = 1
+        if gloo_copies:
+            in_flight += 1
+            in_forward += 1
+            in_backward += 1
+        if self._is_networked:  # several units wait for the link
+            in_flight += 2
+            in_backward += 1
+        if options.compression is not None:
+            in_flight += 0.5
+        if prefetches:
+            in_forward += 2
+
+        keeps_buffers = self._shares_memory or self._is_networked
+        starts_without_gradients = self._accumulation == 1 or self.holds_gradients
         return Habits(
             reshards=self._reshards,
             kept_share=1 / self._secondary if self._reshards and self._secondary < self.shards else 0,
-            spares_memory=is_direct,
             is_mixed=self._is_mixed,
             holds_gradients=self.holds_gradients,
-            frees_shards=packs and not self._is_offloaded and (self._accumulation == 1 or self.holds_gradients),
-            # Compressing takes room, and over a network several units wait their turn.
-            in_flight=packs * (1 + copies + 2 * self._is_networked + 0.5 * (options.compression is not None)),
-            ahead_in_forward=message * (1 + copies + 2 * prefetches),
-            ahead_in_backward=message * (1 + copies + self._is_networked) * self._reshards,
-            early=self._between_passes() * (not self._shares_memory),
+            frees_shards=starts_without_gradients and not (keeps_buffers or self._is_offloaded),
+            in_flight=in_flight,
+            ahead_in_forward=message * in_forward,
+            ahead_in_backward=message * in_backward if self._reshards else 0,
         )
 
 

@@ -22,15 +22,13 @@ class Habits(NamedTuple):
 
     reshards: bool
     kept_share: float  # of its weights, as secondary shards
-    spares_memory: bool  # for the next unit, when it is resharded
     is_mixed: bool
     holds_gradients: bool  # whole, while they accumulate
     frees_shards: bool  # of the gradients, before the backward pass
     in_flight: float  # copies of its gradients, from its reduction until the next
-    # The bytes of messages: for the coming units, and from the gathers during the optimizer's step.
+    # The bytes of the messages for the coming units.
     ahead_in_forward: float
     ahead_in_backward: float
-    early: float
 
 
 def activation_peak(trace: Trace) -> float:
@@ -69,14 +67,14 @@ class _Rank:
         self._keeps_all = habits.holds_gradients and not habits.reshards
         self._gathered = {path: float(unit.gathered) for path, unit in units.items() if self._keeps_all}
         self._arrived, self._freed = Counter[str](), Counter[str]()
-        self.activations = self._spare = self._in_flight = 0.0
-        self._ahead, self._early, self._in_backward = 0.0, habits.early, False
+        self.activations = self._in_flight = self._ahead = 0.0
+        self._in_backward = False
         # `.grad` shows zeros meanwhile. They take the place of the last gradients, unless those keep their memory.
         held = (unit.reduced + unit.shard * (not habits.frees_shards) for unit in units.values())
         self._held = sum(held) * habits.holds_gradients
 
     def total(self) -> float:
-        weights = sum(self._gathered.values()) + self._spare + self._ahead + self._early
+        weights = sum(self._gathered.values()) + self._ahead
         gradients = self._held + self._arrived.total() + self._in_flight - self._freed.total()
         return self.activations + weights + gradients
 
@@ -87,11 +85,8 @@ class _Rank:
         for done in self._frozen & self._gathered.keys() if in_backward and habits.reshards else ():
             if self._gathered[done] == self._units[done].gathered and not path.startswith(f"{done}."):
                 self._release(done)
-        if self._gathered.get(path) != size:
-            self._spare = 0
         self._gathered[path], self._in_backward = size, in_backward
         self._ahead = habits.ahead_in_backward if in_backward else habits.ahead_in_forward
-        self._early = max(self._early - size, 0) * (not in_backward)
 
     def leave(self, path: str) -> None:
         if self._habits.reshards:
@@ -105,15 +100,14 @@ class _Rank:
     def reduce(self, path: str) -> float:
         """Returns the most that is held meanwhile."""
         habits, reduced = self._habits, self._units[path].reduced
-        cast = self.total() + reduced * (habits.is_mixed and not habits.in_flight)
+        before = self.total()
         self._release(path)
         self._in_flight = reduced * habits.in_flight
         self._freed.pop(path, None)
         packed = self.total()
         self._arrived.pop(path, None)
-        return max(cast, packed)
+        return max(before, packed)
 
     def _release(self, path: str) -> None:
         if not self._keeps_all:
             self._gathered.pop(path, None)
-            self._spare = self._units[path].gathered * self._habits.spares_memory

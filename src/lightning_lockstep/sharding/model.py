@@ -14,6 +14,7 @@ from lightning_lockstep.replication.gradients import Averager
 from lightning_lockstep.replication.state import buffer_shapes, sync_buffers
 from lightning_lockstep.replication.usage import Usage
 from lightning_lockstep.sharding.running.backward import Backward
+from lightning_lockstep.sharding.running.buffers import Buffers
 from lightning_lockstep.sharding.running.held_back import set_gradient
 from lightning_lockstep.sharding.running.passes import UNITS_ADVICE, Pass, Passes, Purpose
 from lightning_lockstep.sharding.running.reducing import BackgroundJobs
@@ -44,13 +45,15 @@ class ShardedModel:
         self._stretch_of_forward = -1
         self._writes = 0
 
+        shards = context.group(ranks=self.mesh.shards.get_group())
         # With one gather under way, a network idles until the next is asked for.
-        gathers_over_network = context.group(ranks=self.mesh.shards.get_group()).overlaps
+        gathers_over_network = shards.overlaps
         self.prefetches_forward = gathers_over_network if options.forward_prefetch is None else options.forward_prefetch
         self.reduces_over_network = gathers_over_network or context.group().overlaps
         self.passes = Passes()
         self.backward = Backward(self, units_ahead=2 if gathers_over_network else 1)
         self.reductions = BackgroundJobs()
+        self.buffers = Buffers(keeps=shards.transport_is_ours)
 
         parameters = dict(root.named_parameters())
         self.units = self._take_units({id(parameter): name for name, parameter in parameters.items()})
@@ -112,6 +115,7 @@ class ShardedModel:
 
     def after_backward(self) -> None:
         self.passes.end_step()
+        self.buffers.clear()
         self._buffers_may_differ = True
 
     def serve(self) -> None:
@@ -181,6 +185,7 @@ class ShardedModel:
         """The last forward pass will get no backward pass, or either was cut short. The gradients so far stay."""
         self.backward.forget()
         self.passes.end_step()
+        self.buffers.clear()
         self.passes.running.clear()
         if self._has_started:
             self._reset_fsdp()

@@ -68,7 +68,7 @@ if not hasattr(FSDPModule, "reset_iter_state"):
     FSDP2_NAMES.append((_STATE, "_root_post_backward_final_callback", "stands in for reset_iter_state in torch 2.11"))
 _SHARDING = {
     "torch": "_amp_foreach_non_finite_check_and_unscale_ _foreach_copy_ _foreach_max _foreach_zero_",
-    "torch._C": "_dispatch_has_kernel _is_fwd_grad_enabled _will_engine_execute_node",
+    "torch._C": "_dispatch_has_kernel _is_fwd_grad_enabled _storage_Use_Count _will_engine_execute_node",
     "torch._ops:OpOverload": "_schema",
     "torch.autograd": "_unsafe_preserve_version_counter",
     "torch:Tensor": "_backward_hooks _base _post_accumulate_grad_hooks _version",

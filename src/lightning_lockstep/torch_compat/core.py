@@ -153,6 +153,11 @@ def has_accumulation_hooks(tensors: Iterable[Tensor]) -> bool:
     return any(tensor._post_accumulate_grad_hooks for tensor in tensors)
 
 
+def has_other_users(tensor: Tensor) -> bool:
+    """Whether any other tensor shares its memory. The tensor and its Python storage object count two."""
+    return bool(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2)
+
+
 def base_of(tensor: Tensor) -> Tensor:
     """The tensor that this is a view of, or else itself."""
     return tensor if tensor._base is None else tensor._base

@@ -6,6 +6,7 @@ import gc
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.distributed import _composable_state
 from torch.utils import _python_dispatch, _pytree, flop_counter
@@ -20,6 +21,7 @@ def fake_tensors() -> Iterator[None]:
     from torch._functorch import config
     from torch._subclasses.fake_tensor import FakeTensorMode
 
+    _let_autograd_count_devices()
     with config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
         mode = FakeTensorMode(allow_non_fake_inputs=True)
     try:
@@ -28,6 +30,12 @@ def fake_tensors() -> Iterator[None]:
     finally:
         vars(mode)["dispatch"] = _refuse_leftover  # or it would turn all that it touches into tensors without data
         _clear_caches_of_fake_tensors()
+
+
+def _let_autograd_count_devices() -> None:
+    """It starts a thread for each at its first pass. Where there are no GPUs, fake tensors pretend to have some."""
+    with torch.inference_mode(False), torch.enable_grad():
+        torch.zeros((), device="cpu", requires_grad=True).backward()
 
 
 def _refuse_leftover(*args: Any, **kwargs: Any) -> None:

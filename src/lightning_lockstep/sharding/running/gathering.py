@@ -49,14 +49,15 @@ class _Secondary:
 
 
 class _Arrival(dist.Work):
-    """A gather that goes on in the background, for FSDP2 to wait for."""
+    """A gather on CPU, which may go on in the background. FSDP2 waits for it, and then frees its buffer at once."""
 
-    def __init__(self, pending: Pending) -> None:
+    def __init__(self, pending: Pending | None) -> None:
         super().__init__()
         self._pending = pending
 
     def wait(self, timeout: Any = None) -> bool:
-        self._pending.wait()
+        if self._pending is not None:
+            self._pending.wait()
         return True
 
 
@@ -72,7 +73,7 @@ class AllGather:
 
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
         self._model.streams.note_copy(self._is_offloaded)
-        return torch.empty(*size, dtype=dtype, device=device)
+        return self._model.buffers.take(size, dtype, device)
 
     def __call__(
         self, output_tensor: Tensor, input_tensor: Tensor, group: dist.ProcessGroup, async_op: bool = False
@@ -95,7 +96,7 @@ class AllGather:
             lane = _lane(context, group)
             job = functools.partial(lane.all_gather, output_tensor, input_tensor)
         pending = lane.start("all_gather", job)
-        return None if pending is None else _Arrival(pending)
+        return _Arrival(pending) if output_tensor.is_cpu else None
 
     def serve(self) -> None:
         """Give this rank's shards to a gather whose result only other ranks need."""

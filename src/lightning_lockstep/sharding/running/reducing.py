@@ -18,6 +18,7 @@ from torch import Tensor
 from lightning_lockstep import torch_compat
 from lightning_lockstep.comm import Group, Pending
 from lightning_lockstep.compression.int8 import Scattered
+from lightning_lockstep.sharding.running.buffers import Buffers
 from lightning_lockstep.sharding.running.held_back import HeldBack, set_gradient
 from lightning_lockstep.sharding.tensors.layout import padded_numel
 from lightning_lockstep.torch_compat import local_tensor
@@ -52,6 +53,10 @@ class _Coming:
     in_background: bool
     scatter: Pending | None = None
 
+    @property
+    def length(self) -> int:
+        return sum(each.padded for each in self.layout)
+
 
 class Reduction:
     """Averages a unit's gradients: within the shard group, then across the replicas."""
@@ -65,6 +70,7 @@ class Reduction:
             for name, shard in zip(self._names, self._weights.shards, strict=True)
         ]
         self._coming: _Coming | None = None
+        self._results = Buffers(self._model.buffers.keeps)
         self._stream: torch.Stream | None = None  # on which FSDP2 last wrote the shards' gradients
 
         mesh = unit.device_mesh
@@ -107,7 +113,9 @@ class Reduction:
             torch.accelerator.current_stream(self._stream.device).wait_stream(self._stream)
 
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
-        return torch.empty(*size, dtype=dtype, device=device)
+        """FSDP2 asks for the whole gradients' buffer, and then for the smaller one that becomes `.grad`."""
+        is_result = self._coming is not None and size[0] == self._coming.length
+        return (self._results if is_result else self._model.buffers).take(size, dtype, device)
 
     def __call__(
         self, output_tensor: Tensor, input_tensor: Tensor, group: dist.ProcessGroup, op: Any, async_op: bool = False

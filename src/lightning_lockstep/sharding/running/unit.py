@@ -138,6 +138,7 @@ class Unit:
         with _outside_inference_mode(), torch_compat.without_subclass_hooks(), trainable(training):
             self.fsdp.controls.unshard()
         self.weights.show_copies()
+        self.weights.match_trainability()
 
     def let_train(self, shards: Sequence[nn.Parameter]) -> None:
         """Get ready to reduce these. FSDP2 fixes its dtypes at the first pass, when they may have been frozen."""

@@ -86,13 +86,16 @@ class Weights:
         """Put the copies on the modules, as trainable as their shards and with their gradient hooks."""
         self.find_copies()
         layer, name = self._places[0][0]
+        if torch_compat.own_parameters(layer)[name] is not self.copies[0]:  # or FSDP2 has just done it
+            self._show(self.copies)
+            self.match_trainability()
+        self.share_gradient_hooks()
+
+    def match_trainability(self) -> None:
         with torch_compat.without_subclass_hooks():
-            if torch_compat.own_parameters(layer)[name] is not self.copies[0]:
-                self._show(self.copies)
             for shard, copy in zip(self.shards, self.copies, strict=True):
                 if copy.requires_grad != shard.requires_grad:
                     copy.requires_grad_(shard.requires_grad)
-        self.share_gradient_hooks()
 
     def share_gradient_hooks(self) -> None:
         with torch_compat.without_subclass_hooks():
