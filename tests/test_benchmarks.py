@@ -229,6 +229,7 @@ def test_gpu_runs_fit_the_gpus_that_there_are(monkeypatch):
     assert {figure.limit for figure in suites["reference"].figures} == {None}
     skipped = {name for name, suite in suites.items() if command.why_skipped(suite, "cuda")}
     assert skipped - {name for name in SUITES if name.startswith("planner")} == {
+        "first-step",
         "link",
         "nodes",
         "quality",

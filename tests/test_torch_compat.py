@@ -2,7 +2,9 @@
 
 import ast
 import inspect
+import pickle
 import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,7 +15,8 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecision, wrap
 import lightning_lockstep as lockstep
 from lightning_lockstep import torch_compat
 from lightning_lockstep.torch_compat import Feature, contract
-from tests.support.ranks import in_process, rank, run_ranks
+from tests.support.platforms import on
+from tests.support.ranks import in_process, launch, rank, run_ranks
 from tests.support.training import Net, Task, assert_like_one_process, fit, is_reference, shard
 
 
@@ -93,6 +96,40 @@ def test_the_flight_recorder_lists_a_collective_that_waits():
 
     group, unfinished, begun = run_ranks(2, work)[0]
     assert unfinished == [(group, begun, "all_reduce")]
+
+
+@on("native", "sim")
+@pytest.mark.parametrize("size", ["0", None])
+def test_a_flight_recorder_that_misses_the_trial_collective_is_reported(size, monkeypatch):
+    if size is not None:
+        monkeypatch.setenv("TORCH_FR_BUFFER_SIZE", size)
+    first, second = launch(2, fit, "ddp", init=False)
+    assert first.error is second.error is None
+    assert ("deadlocks inside them will not be named" in first.output) == (size == "0")
+
+
+@pytest.mark.skipif(not hasattr(torch._C._distributed_c10d, "FlightRecorderHook"), reason="needs a newer torch")
+def test_a_backend_with_a_recorder_of_its_own_is_read():
+    """As torch's nccl is from 2.15 on. The recorder goes by the backend's own name, and not by the registered one."""
+
+    def work():
+        dist.init_process_group("fake", rank=0, world_size=2, store=dist.HashStore())
+        group = dist.group.WORLD
+        hook = torch._C._distributed_c10d.FlightRecorderHook.attach(group, [0, 1])
+        for _ in range(3):
+            dist.all_reduce(torch.ones(1))
+        in_gloos = pickle.loads(torch._C._distributed_c10d._dump_fr_trace()).get("entries", [])
+        ours = torch_compat.latest_recorded()[group.group_name]
+        hook.remove()
+        return len(in_gloos), ours
+
+    assert in_process(work) == (0, 3)
+
+
+def test_the_readme_and_the_extra_name_the_tested_versions():
+    root, (*older, newest) = Path(__file__).parents[1], contract.TESTED_VERSIONS
+    assert f"tested with torch {', '.join(older)} and {newest}." in (root / "README.md").read_text()
+    assert f'"torch>={newest}"' in (root / "pyproject.toml").read_text()
 
 
 def test_converting_a_modules_tensors():
@@ -176,6 +213,14 @@ def test_autograd_tells_which_nodes_and_leaves_a_pass_reaches():
         return answers
 
     assert in_process(work) == [True, False] * 4
+
+
+def test_who_uses_a_tensors_memory():
+    tensor = torch.ones(4)
+    view = tensor[:2].detach()
+    assert torch_compat.has_other_users(tensor)
+    del view
+    assert not torch_compat.has_other_users(tensor)
 
 
 def test_policies_and_compiled_modules():

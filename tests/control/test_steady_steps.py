@@ -5,6 +5,7 @@ import itertools
 import re
 import weakref
 from datetime import timedelta
+from unittest import mock
 
 import lightning as L
 import pytest
@@ -14,10 +15,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
+import lightning_lockstep as lockstep
 from lightning_lockstep import Safeguards
 from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.control import call_log
 from lightning_lockstep.control.call_log import Call, CallLog
+from lightning_lockstep.sharding.model import ShardedModel
 from tests.support.platforms import on
 from tests.support.ranks import launch, rank, run_ranks
 from tests.support.training import (
@@ -116,6 +119,20 @@ def test_the_rounds_of_a_loop_of_the_users_own(kind, expected):
         return rounds() - before
 
     assert run_ranks(2, work, init=kind == "shard") == [expected] * 2
+
+
+def test_a_checked_collective_does_not_walk_the_parameters():
+    """That would make the first step's time grow with the square of the number of units."""
+
+    def walks(blocks):
+        net = shard(Net(blocks))
+        with mock.patch.object(ShardedModel, "count_new_writes", return_value=0) as count:
+            net(ones(1, 4)).sum().backward()
+        lockstep.unshard(net)
+        return count.call_count
+
+    for few, many in run_ranks(2, lambda: (walks(2), walks(8))):
+        assert 0 < few == many
 
 
 def sample(module):

@@ -18,7 +18,7 @@ from torch.distributed.tensor import DTensor
 import lightning_lockstep as lockstep
 from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.sharding.setup.mesh import choose_device
-from tests.support.platforms import everywhere, on_cpu_and_native
+from tests.support.platforms import everywhere, on, on_cpu_and_native
 from tests.support.ranks import launch, open_world, rank, run_ranks, world_size
 from tests.support.training import (
     Block,
@@ -257,6 +257,26 @@ def test_traffic_is_exactly_what_is_needed(policy, units, shared_memory):
         "SHARD_GRAD_OP": [(n, n, 0)] * 2 + [(n, 0, 0), (0, 0, 0), (0, n, 0)],
     }
     assert run_ranks(2, work) == [expected] * 2
+
+
+@on("cpu", "network")
+def test_a_buffer_is_reused_only_when_nobody_holds_it():
+    """Its gradients are large enough to lie in buffers that we keep."""
+
+    def work():
+        net = shard(
+            seeded(lambda: nn.Sequential(*(nn.Linear(300, 300) for _ in range(4)))), auto_wrap_policy={nn.Linear}
+        )
+        kept, addresses = [], []
+        for step in range(4):
+            net.zero_grad()
+            net(torch.full((1, 300), step + 1.0)).sum().backward()
+            kept += [net[0].weight.grad] * (step == 1)
+            addresses.append(0 if is_reference() else net[0].weight.grad.to_local().data_ptr())
+        assert is_reference() or addresses[0] == addresses[1] != addresses[2] == addresses[3]
+        return [gradient.tolist() for gradient in (*kept, *(layer.bias.grad for layer in net))]
+
+    like_one_process(2, work)
 
 
 def test_both_of_torchs_mixed_precision_objects_set_the_types():
