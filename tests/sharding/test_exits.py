@@ -1,7 +1,6 @@
 """A backward pass finds each unit gathered, by whichever tensor it comes in. See Note [Exits]."""
 
 import dataclasses
-import pickle
 
 import pytest
 import torch
@@ -69,17 +68,6 @@ class OnlyPenalties(WithPenalties):
         return sum(penalties)
 
 
-class OnlyPenaltiesByHand(OnlyPenalties):
-    def __init__(self):
-        super().__init__()
-        self.automatic_optimization = False
-
-    def training_step(self, batch, batch_idx):
-        self.optimizers().zero_grad()
-        self.manual_backward(self.loss(batch))
-        self.optimizers().step()
-
-
 def gathers():
     return 0 if is_reference() else ParallelContext.current().world.stats.all_gather.calls
 
@@ -99,13 +87,13 @@ def train(net, loss_of):
 def test_a_side_loss_in_a_list(task):
     def work():
         recomputing = {"activation_checkpointing_policy": {nn.LayerNorm}}
-        return fit("fsdp", task), fabric_fit("fsdp", task, recomputing, accumulate=2), fit("fsdp", OnlyPenaltiesByHand)
+        return fit("fsdp", task), fabric_fit("fsdp", task, recomputing, accumulate=2)
 
     assert_like_one_process(2, work)
 
 
 @everywhere
-def test_a_bare_backward_pass_from_what_hooks_and_attributes_have_kept():
+def test_a_bare_backward_pass_from_what_hooks_attributes_and_lists_have_kept():
     class Keeping(Block):
         def forward(self, x):
             self.hidden = self.up(x)
@@ -116,7 +104,21 @@ def test_a_bare_backward_pass_from_what_hooks_and_attributes_have_kept():
         hooked.blocks[1].up.register_forward_hook(lambda layer, args, output: kept.append(output))
         keeping.blocks[0] = Keeping()
         shard(hooked), shard(keeping, auto_wrap_policy={Block})
+        listing = shard(seeded(penalised_net))
+
+        def of_two_passes(x, y):
+            """The block's inputs need no gradient, and only its earlier output is used."""
+            first, _ = (listing.blocks[0](inputs.repeat(1, 2)) for inputs in (x, -x))
+            return first.square().mean() + penalties[1]
+
+        def slope(x):
+            listing(x.requires_grad_())
+            return torch.autograd.grad(penalties[-1], x)
+
         return (
+            train(listing, lambda x, y: (listing(x), sum(penalties))[1]),
+            train(listing, of_two_passes),
+            slope(ones(1, 4)),
             train(hooked, lambda x, y: (hooked(x), kept.pop().square().mean())[1]),
             train(keeping, lambda x, y: (keeping(x), keeping.blocks[0].hidden.square().mean())[1]),
         )
@@ -145,24 +147,6 @@ def test_forward_hooks_change_no_gather(watcher):
         return weights(task)
 
     assert_like_one_process(2, work)
-
-
-def look_only(*args):
-    pass
-
-
-def test_our_hook_goes_with_the_users_and_is_in_no_pickle():
-    def work():
-        net = shard(Net())
-        layer = net.blocks[0].down
-        handle = layer.register_forward_hook(look_only)
-        net(ones(1, 4))
-        counts = [len(layer._forward_hooks), len(pickle.loads(pickle.dumps(layer))._forward_hooks)]
-        handle.remove()
-        net(ones(1, 4))
-        return [*counts, len(layer._forward_hooks)]
-
-    assert run_ranks(2, work) == [[2, 1, 0]] * 2
 
 
 @on_cpu_and_native

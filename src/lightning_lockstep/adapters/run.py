@@ -1,8 +1,8 @@
 """Starting and ending a run of the ranks."""
 
-import contextlib
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, Protocol
@@ -28,7 +28,6 @@ from lightning_lockstep.numerics.step import Numerics
 from lightning_lockstep.patches import Patches
 from lightning_lockstep.replication.gradients import Averager
 from lightning_lockstep.sharding import global_hooks
-from lightning_lockstep.sharding.model import ShardedModel
 
 
 class Strategy(Protocol):
@@ -120,17 +119,10 @@ class Run:
             step_plateaus_together(context, parts, self.patches)
         return context
 
-    @contextlib.contextmanager
-    def backward(self, loss: Tensor, args: Any, kwargs: Any, divided_by: int = 1) -> Iterator[None]:
+    def backward(self, loss: Tensor, args: Any, kwargs: Any, divided_by: int = 1) -> AbstractContextManager[None]:
         """`args` and `kwargs` are those for `loss.backward`."""
         is_scaled = (args[0] if args else kwargs.get("gradient")) is not None
-        with contextlib.ExitStack() as stack:
-            if self.numerics is not None:
-                stack.enter_context(self.numerics.backward(loss, divided_by, is_scaled))
-                for part in self.numerics.parts():
-                    if isinstance(part, ShardedModel):
-                        stack.enter_context(part.backward.begin_at(loss))
-            yield
+        return nullcontext() if self.numerics is None else self.numerics.backward(loss, divided_by, is_scaled)
 
     def check_drift(self) -> None:
         if self.numerics is not None:

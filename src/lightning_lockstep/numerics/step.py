@@ -29,19 +29,19 @@ class Numerics:
         optimizers: Callable[[], Sequence[Optimizer]],
         patches: Patches,
     ) -> None:
-        self._context, self.parts, self._optimizers = context, parts, optimizers
+        self._context, self._parts, self._optimizers = context, parts, optimizers
         self.audit, self._weights = Audit(context), LossWeights(context, patches)
         self._steps: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
         self._most_steps = 0
         self._hooks: contextlib.ExitStack | None = None
 
     def read(self, loss: Tensor) -> Reading:
-        return self._weights.read(loss, self.parts())
+        return self._weights.read(loss, self._parts())
 
     def weigh(self, reading: Reading, form: int, divided_by: int) -> None:
         """For the next `backward`, right after a sync point at which the ranks have agreed on the `form`."""
         self._hooks = contextlib.ExitStack()
-        counts = self._weights.apply(reading, form, self.parts(), self._optimizers(), divided_by, self._hooks)
+        counts = self._weights.apply(reading, form, self._parts(), self._optimizers(), divided_by, self._hooks)
         self.audit.note_loss(reading, counts, self._hooks)
 
     def weighed(self, loss: Tensor) -> Tensor:
@@ -52,8 +52,8 @@ class Numerics:
     @contextlib.contextmanager
     def backward(self, loss: Tensor, divided_by: int, is_scaled: bool) -> Iterator[None]:
         if self._hooks is None:
-            reading = self._weights.read(loss, self.parts(), is_scaled)
-            self.weigh(reading, self._weights.agree(reading, self.parts()), divided_by)
+            reading = self._weights.read(loss, self._parts(), is_scaled)
+            self.weigh(reading, self._weights.agree(reading, self._parts()), divided_by)
         hooks, self._hooks = self._hooks, None
         with hooks or contextlib.nullcontext():
             yield
@@ -64,7 +64,7 @@ class Numerics:
         self.audit.end_window()
         if not self._is_shared(optimizer):
             return
-        parts = self.parts()
+        parts = self._parts()
         for part in parts:
             part.usage.forget_averaged(parameters_of(optimizer))
         steps = self._steps[optimizer] = self._steps.get(optimizer, 0) + 1
@@ -79,8 +79,8 @@ class Numerics:
             self.check_drift()
 
     def check_drift(self) -> None:
-        check_drift(self._context, self.parts(), filter(self._is_shared, self._optimizers()))
+        check_drift(self._context, self._parts(), filter(self._is_shared, self._optimizers()))
 
     def _is_shared(self, optimizer: Optimizer) -> bool:
         """Any other may exist on one rank alone."""
-        return any(part.usage.holds_any(parameters_of(optimizer)) for part in self.parts())
+        return any(part.usage.holds_any(parameters_of(optimizer)) for part in self._parts())

@@ -1,15 +1,18 @@
 """What a sharded model needs of torch as a whole. It is there for as long as such a model is."""
 
+import contextlib
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from lightning_lockstep import torch_compat
 from lightning_lockstep.patches import Patches
 from lightning_lockstep.sharding import optimizers
 from lightning_lockstep.sharding.full_params import summon_full_params
@@ -25,6 +28,7 @@ def install_for(model: ShardedModel) -> None:
         # These reach every optimizer of sharded parameters, whoever built it and whenever.
         _installed.callback(register_optimizer_step_pre_hook(optimizers.before_step).remove)
         _installed.callback(register_optimizer_step_post_hook(optimizers.after_step).remove)
+        _installed.wrap(torch.autograd, torch_compat.RUN_BACKWARD, _run_backward)
         summon = _for_our_models(FullyShardedDataParallel.summon_full_params)
         _installed.set(FullyShardedDataParallel, "summon_full_params", staticmethod(summon))
     _models.add(model)
@@ -34,6 +38,26 @@ def remove_unless_needed(*gone: ShardedModel) -> None:
     _models.difference_update(gone)
     if not _models:
         _installed.close()
+
+
+@torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
+def _run_backward(run: Callable[..., Any], roots: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
+    """Let the models look at a backward pass before its first node. See Note [Exits].
+
+    torch has no hook for that, and a loss need not pass through anything that we could put one on.
+    """
+    with contextlib.ExitStack() as hooks:
+        for root in roots:
+            node = root.grad_fn if isinstance(root, Tensor) else root.node
+            if node is not None:
+                hooks.enter_context(node.register_prehook(_begin_backward))
+        return run(roots, *args, **kwargs)
+
+
+def _begin_backward(_: Any) -> None:
+    for model in sorted(_models, key=lambda model: model.number):  # in one order on all ranks
+        if model.units[0].model is model:  # or a larger model has taken its units
+            model.backward.begin_if_entered()
 
 
 def _for_our_models(fsdp1s: Callable[..., Any]) -> Callable[..., Any]:

@@ -11,7 +11,6 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from lightning_lockstep import torch_compat
-from lightning_lockstep.sharding.running.exits import KeptTensors
 from lightning_lockstep.sharding.running.unit import Unit
 from lightning_lockstep.sharding.tensors.gathering import whole_on_cpu
 
@@ -70,8 +69,7 @@ def _become(layer: nn.Module, kind: type, attributes: dict[str, Any]) -> None:
 
 
 def _is_ours(value: Any) -> bool:
-    is_hook = inspect.ismethod(value) and isinstance(value.__self__, Unit | KeptTensors)
-    return is_hook or isinstance(value, _Addition | Unit)
+    return isinstance(value, _Addition | Unit) or (inspect.ismethod(value) and isinstance(value.__self__, Unit))
 
 
 def _reduce(layer: nn.Module, protocol: int) -> Any:

@@ -3,7 +3,7 @@
 import pickle
 import threading
 from collections.abc import Collection
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -70,7 +70,7 @@ def _recorded(only_active: bool) -> list[dict[str, Any]]:
     That goes by the backend's own name, which is "nccl2" where the user has asked for "nccl".
     """
     arguments = (True, False, only_active)  # with collectives, without stack traces
-    dump: Any = native._dump_fr_trace
+    dump = cast(Any, native)._dump_fr_trace
     try:
         names = {backend.name() for backend in backends_of(set(c10d._world.pg_names.values()))}
         dumps = [dump(*arguments, backend=name) for name in names]

@@ -70,7 +70,8 @@ _SHARDING = {
     "torch": "_amp_foreach_non_finite_check_and_unscale_ _foreach_copy_ _foreach_max _foreach_zero_",
     "torch._C": "_dispatch_has_kernel _is_fwd_grad_enabled _storage_Use_Count _will_engine_execute_node",
     "torch._ops:OpOverload": "_schema",
-    "torch.autograd": "_unsafe_preserve_version_counter",
+    "torch.autograd": "_engine_run_backward",
+    "torch.autograd.grad_mode": "_unsafe_preserve_version_counter",
     "torch:Tensor": "_backward_hooks _base _post_accumulate_grad_hooks _version",
     "torch.nn:Module": "_apply _forward_hooks _forward_hooks_always_called _forward_hooks_with_kwargs "
     "_forward_pre_hooks _forward_pre_hooks_with_kwargs _load_state_dict_post_hooks _load_state_dict_pre_hooks "

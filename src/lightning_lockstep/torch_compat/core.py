@@ -20,11 +20,14 @@ _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 MAX_OF_EACH = torch._foreach_max
 # An optimizer calls it between its update and its hooks.
 BEFORE_POST_HOOKS = "_optimizer_step_code"
+# `backward` and `grad` both call it, in `torch.autograd`, with the tensors that the pass starts from.
+RUN_BACKWARD = "_engine_run_backward"
 COPY_EACH = torch._foreach_copy_
 # Muon's step calls it for each group, to list the parameters that it then updates, their gradients and their momenta.
 MUON_LISTS_GROUP = "_init_group"
 ZEROING = (Tensor.zero_, torch.zero_, torch._foreach_zero_)
 
+T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -163,9 +166,9 @@ def base_of(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
-def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+def map_tensors(function: Callable[[Tensor], Tensor], value: T) -> T:
     """A copy of nested tuples, lists and dicts, with other tensors."""
-    return _pytree.tree_map_only(Tensor, function, value)
+    return cast(T, _pytree.tree_map_only(Tensor, function, value))
 
 
 def write_count(tensor: Tensor) -> int:
@@ -185,7 +188,7 @@ def count_local_writes(sharded: Iterable[Any]) -> int:
 
 def keeping_write_count(tensor: Tensor) -> AbstractContextManager[None]:
     """For an operation that counts as a write, but changes no value."""
-    return torch.autograd._unsafe_preserve_version_counter(tensor)
+    return torch.autograd.grad_mode._unsafe_preserve_version_counter(tensor)
 
 
 def converted_attributes(attributes: dict[str, Any], convert: Callable[[Any], Any]) -> dict[str, Any]:

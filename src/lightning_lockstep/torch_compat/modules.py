@@ -4,7 +4,7 @@ import contextlib
 import inspect
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -26,6 +26,11 @@ _HOOK_OPTIONS = {
 }
 
 
+class ForwardHooks(NamedTuple):
+    before: Hook
+    after: Hook
+
+
 def own_parameters(layer: nn.Module) -> dict[str, nn.Parameter | None]:
     return layer._parameters
 
@@ -38,15 +43,11 @@ def set_parameter(layer: nn.Module, name: str, parameter: nn.Parameter) -> None:
         setattr(layer, name, parameter)
 
 
-def forward_hooks(layer: nn.Module) -> dict[int, Hook]:
-    return layer._forward_hooks
-
-
-def take_place_of_fsdps_hooks(module: nn.Module, before: Hook, after: Hook) -> tuple[Hook, Hook]:
+def take_place_of_fsdps_hooks(module: nn.Module, before: Hook, after: Hook) -> ForwardHooks:
     """Put two hooks where FSDP2's forward hooks were, and return those. `after` also runs when the pass raises."""
     (before_key,) = _keys_of_fsdps(module._forward_pre_hooks)
     (after_key,) = _keys_of_fsdps(module._forward_hooks)
-    fsdps = module._forward_pre_hooks[before_key], module._forward_hooks[after_key]
+    fsdps = ForwardHooks(module._forward_pre_hooks[before_key], module._forward_hooks[after_key])
     module._forward_pre_hooks[before_key] = before
     module._forward_hooks[after_key] = after
     module._forward_hooks_always_called[after_key] = True

@@ -13,6 +13,7 @@ import contextlib
 import functools
 import itertools
 import weakref
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -36,8 +37,7 @@ class _Progress:
     """How far one backward pass has come."""
 
     builds_graph: bool
-    # The forward passes that it goes through, and those of them that it has reached by an exit.
-    passes: set[Pass] = field(default_factory=set)
+    # The forward passes that it has reached by an exit.
     reached: set[Pass] = field(default_factory=set)
     # The units that it has yet to reach by an exit, the next one last.
     coming: list["Unit"] = field(default_factory=list)
@@ -57,6 +57,9 @@ class Backward:
         # In the order in which they ended.
         self._passes: weakref.WeakValueDictionary[int, Pass] = weakref.WeakValueDictionary()
         self._numbers = itertools.count()
+        # The latest passes that had no entry, by unit. Unlike those that are still alive, all ranks count the same.
+        self._without_entry: Counter[Unit] = Counter()
+        self._has_ended_since = False
         self._progress: _Progress | None = None
         self._plain_reads: Any = None
 
@@ -85,31 +88,28 @@ class Backward:
             forward.exits = running[0].exits
             running[0].inner.append(forward)
         self._passes[next(self._numbers)] = forward
+        if self._has_ended_since:
+            self._has_ended_since = False
+            self._without_entry.clear()
+        if forward.entry is None and forward.purpose is Purpose.TRAINING:
+            self._without_entry[forward.unit] += 1
 
-    def begin_at(self, loss: Tensor) -> contextlib.AbstractContextManager[object]:
-        """Inside, a backward pass from `loss` first gathers the units that it enters by no exit."""
-        if not loss.requires_grad:
-            return contextlib.nullcontext()
-        return loss.register_hook(lambda _: self._begin_if_entered())
+    def begin_if_entered(self) -> None:
+        """Autograd is about to run the first node of a pass, which may have nothing to do with this model."""
+        if self._progress is None:
+            progress = self._survey()
+            if progress.coming or progress.without_exit:
+                self._start(progress)
 
     def reach_exit(self, forward: Pass, _: Tensor) -> None:
         """It runs before FSDP2's hook on the same tensor."""
         progress, unit = self._begin(forward), forward.unit
-        progress.passes.add(forward)
         if forward not in progress.reached:
             progress.reached.add(forward)
             _drop_from_last(unit, progress.coming)
         self._open(unit, ahead=list(itertools.islice(reversed(progress.coming), self._units_ahead)))
         if not forward.is_told_to_fsdp or len(unit.modules) > 1:  # FSDP2 has no hook here
             unit.fsdp.begin_backward()
-
-    def reach_kept_tensor(self, forward: Pass, _: Tensor) -> None:
-        """The survey finds a pass by its entry. One that has none can hide behind another pass of its unit."""
-        self._begin_if_entered()
-        progress = self._progress
-        if progress is not None and forward.entry is None and forward not in progress.passes:
-            progress.passes.add(forward)
-            self._open_without_exit(forward.unit)
 
     def note_used(self, names: Iterable[str]) -> set[str]:
         """Add to the parameters that this rank has used in this pass, and return all of them."""
@@ -125,15 +125,12 @@ class Backward:
             token.backward()
 
     def forget(self) -> None:
-        """The pass will not reach its end."""
+        """The pass is over, or will not reach its end."""
+        self._has_ended_since = True
         progress, self._progress = self._progress, None
         if progress is not None:
             progress.until_the_rest.close()
             progress.until_the_end.close()
-
-    def _begin_if_entered(self) -> None:
-        if self._progress is None and (progress := self._survey()).passes:
-            self._start(progress)
 
     def _begin(self, reached: Pass | None = None) -> _Progress:
         return self._progress or self._start(self._survey(reached))
@@ -141,17 +138,20 @@ class Backward:
     def _survey(self, reached: Pass | None = None) -> _Progress:
         """Ask autograd which units the pass will go through."""
         progress = _Progress(builds_graph=torch.is_grad_enabled())
+        unexplained = self._without_entry.copy()
         for forward in list(self._passes.values()):
             if forward is reached or any(map(_will_run, forward.exits)):
-                progress.passes.add(forward)
                 progress.coming.append(forward.unit)
+                if forward.entry is None:
+                    unexplained[forward.unit] -= 1
             elif _will_run(forward.entry):
                 progress.without_exit.append(forward)
+        # A pass that has no entry shows only by its weights.
         entered = {*progress.coming, *(forward.unit for forward in progress.without_exit)}
         for unit in self._model.units:
-            if unit not in entered and torch_compat.will_reach_any(unit.weights.copies):
-                progress.without_exit.append(Pass(unit, Purpose.TRAINING))  # in place of one without an entry
-        progress.passes.update(progress.without_exit)
+            may_hide_a_pass = unit not in entered or unexplained[unit] > 0
+            if may_hide_a_pass and torch_compat.will_reach_any(unit.weights.copies):
+                progress.without_exit.append(Pass(unit, Purpose.TRAINING))
         return progress
 
     def _start(self, progress: _Progress) -> _Progress:

@@ -6,28 +6,21 @@ tensor of the unit, whose nodes would then read freed memory. So each output pas
 Autograd runs newer nodes first, which puts the exit, and so the gather, before every other node of the unit.
 
 That leaves a backward pass that enters a unit but none of its exits, because the output is not part of the loss.
-`Backward` asks autograd for those units when it begins. It begins at the first exit of any unit, or at the loss that a
-strategy was given. For a bare `backward()` that meets neither, it also begins at the tensors that we can see being
-kept: those in a layer's attributes, and those that a layer's forward hooks were shown.
+`Backward` asks autograd for those units before the pass runs its first node, and gathers them at once.
 """
 
 import dataclasses
 import functools
 import weakref
 from collections.abc import Callable, MutableMapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 
 from lightning_lockstep import torch_compat
-from lightning_lockstep.replication.outputs import graph_tensors
 from lightning_lockstep.sharding.running.passes import Pass
 from lightning_lockstep.sharding.running.weights import parameter_of
-
-if TYPE_CHECKING:
-    from lightning_lockstep.sharding.running.unit import Unit
 
 EXIT_NODE = "_ExitBackward"
 _MAX_DEPTH = 6
@@ -111,43 +104,3 @@ def _attributes(value: Any) -> list[tuple[Any, Any]]:
     if dataclasses.is_dataclass(value):  # it may have slots
         return [(field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value)]
     return list(getattr(value, "__dict__", {}).items())
-
-
-class KeptTensors:
-    """Hooks the tensors that a unit's layers are seen to keep. See Note [Exits]."""
-
-    def __init__(self, unit: "Unit", layers: list[nn.Module]) -> None:
-        self._unit, self._layers = unit, layers
-        self._watches: dict[nn.Module, RemovableHandle] = {}
-
-    def watch_hooked_layers(self) -> None:
-        """Before a forward pass. A layer has a hook of ours for as long as it has one of the user's."""
-        for layer in self._layers:
-            if not (hooks := torch_compat.forward_hooks(layer)):
-                continue
-            is_watched = layer in self._watches
-            is_hooked = len(hooks) > is_watched + (layer in self._unit.modules)
-            if is_hooked and not is_watched:
-                self._watches[layer] = layer.register_forward_hook(self._after_layer, prepend=True)
-            elif is_watched and not is_hooked:
-                self._watches.pop(layer).remove()
-
-    def hook_attributes(self, forward: Pass) -> None:
-        """After a forward pass."""
-        kept = [value for layer in self._layers for value in vars(layer).values() if isinstance(value, Tensor)]
-        if kept:
-            _hook(forward, kept)
-
-    def _after_layer(self, layer: nn.Module, args: Any, output: Any) -> None:
-        if torch.compiler.is_compiling() or not torch.is_grad_enabled():
-            return
-        running = self._unit.model.passes.running
-        if running and running[-1].unit is self._unit:
-            _hook(running[-1], (args, output))
-
-
-def _hook(forward: Pass, kept: Any) -> None:
-    reach = functools.partial(forward.unit.model.backward.reach_kept_tensor, forward)
-    for tensor in graph_tensors(kept):
-        base = torch_compat.base_of(tensor)  # an edit in place would take the hook off a view
-        (tensor if base.is_leaf else base).register_hook(reach)

@@ -10,7 +10,7 @@ leaves the unit as it found it: sharded, or gathered with weights that count as 
 import contextlib
 import enum
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -20,7 +20,7 @@ from torch.distributed.tensor import DTensor, Shard
 
 from lightning_lockstep import torch_compat
 from lightning_lockstep.replication.usage import trainable
-from lightning_lockstep.sharding.running.exits import KeptTensors, lead_out
+from lightning_lockstep.sharding.running.exits import lead_out
 from lightning_lockstep.sharding.running.gathering import AllGather
 from lightning_lockstep.sharding.running.held_back import HeldBack
 from lightning_lockstep.sharding.running.passes import Pass, Purpose
@@ -32,6 +32,8 @@ from lightning_lockstep.torch_compat import local_tensor
 
 if TYPE_CHECKING:
     from lightning_lockstep.sharding.model import ShardedModel
+
+T = TypeVar("T")
 
 _ATTRIBUTE = "_lockstep_unit"
 
@@ -70,8 +72,6 @@ class Unit:
         self.number = -1
         self.weights = Weights(modules, [mark_sharded(shard) for shard in self.fsdp.parameters])
         self.held_back = HeldBack(self.weights, [policy.reduce_dtype for policy in self.fsdp.parameter_policies()])
-        self._layers = [layer for module in modules for layer in outside_inner_units(module)]
-        self._kept_tensors = KeptTensors(self, self._layers)
         self._edits_at_gather = 0
         self._pin: contextlib.ExitStack | None = None
         self._training_shard: nn.Parameter | None = None
@@ -218,8 +218,8 @@ class Unit:
                 self.free_gathered()
                 self.state = UnitState.SUMMONED
                 stack.callback(self._end_summons)
-                stack.enter_context(torch_compat.loading_unseen_by_fsdp(self._layers))
-                for module in self.modules:  # or FSDP2 would take the parameters over after `module.to`
+                for module in self.modules:  # or FSDP2 would take them over after `load_state_dict` or `to`
+                    stack.enter_context(torch_compat.loading_unseen_by_fsdp(outside_inner_units(module)))
                     stack.enter_context(torch_compat.in_original_class(module))
             if changes_shards:
                 job.before_edit()
@@ -264,7 +264,7 @@ class Unit:
         model.streams.before_gathers(fsdp_waits=is_outermost and forward.purpose is not Purpose.RECOMPUTATION)
         self.state = UnitState.COMPUTING
         with _outside_inference_mode():
-            inputs: tuple[Any, Any] = self._fsdps_hooks[module][0](module, args, kwargs)
+            inputs: tuple[Any, Any] = self._fsdps_hooks[module].before(module, args, kwargs)
         if self.fsdp.is_gathered:
             self.weights.show_copies()
         else:
@@ -272,7 +272,6 @@ class Unit:
         self.weights.watch_for_edits()
         if torch.is_grad_enabled():
             model.backward.hook_entry(forward, inputs)
-            self._kept_tensors.watch_hooked_layers()
         return inputs
 
     def _check_weights(self, forward: Pass) -> None:
@@ -311,8 +310,6 @@ class Unit:
                 self._carry_edits_over()
             output, with_exits = lead_out(forward, output)
             hidden = [] if isinstance(output, Tensor) else with_exits
-            if forward.has_gradients:
-                self._kept_tensors.hook_attributes(forward)
         finally:
             running.pop()
             output = self._end_pass(forward, module, args, output, hidden)
@@ -330,7 +327,8 @@ class Unit:
         is_borrowed = purpose is Purpose.INFERENCE and found is not None  # see Note [Lone passes]
         with self.fsdp.reshards_after_forward.off() if is_borrowed else contextlib.nullcontext():
             # FSDP2 hooks the tensors that it finds, and it does not look into every kind of object.
-            output, _ = self._fsdps_hooks[module][1](module, args, (output, hidden))
+            shown = (output, hidden)
+            output, _ = self._fsdps_hooks[module].after(module, args, shown) or shown
         if not forward.has_gradients:
             if found is not None:
                 self._edits_at_gather = found
@@ -346,13 +344,13 @@ class Unit:
         if self.weights.carry_edits_over(self.all_gather.rounded):
             self.all_gather.follow_edit()
 
-    def _to_own_device(self, inputs: Any) -> Any:
+    def _to_own_device(self, inputs: T) -> T:
         """As FSDP2 does where a forward pass begins. Summoned parameters may lie on the CPU."""
         device = next((p.device for p in self.modules[0].parameters()), self.model.context.device)
         return torch_compat.map_tensors(lambda tensor: tensor.to(device), inputs)
 
 
-def _cast(value: Any, dtype: torch.dtype | None) -> Any:
+def _cast(value: T, dtype: torch.dtype | None) -> T:
     if dtype is None:
         return value
     return torch_compat.map_tensors(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor, value)
