@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import lightning_lockstep as lockstep
 from lightning_lockstep.context import ParallelContext
+from lightning_lockstep.sharding.running.unit import unit_of
 from tests.support.platforms import everywhere, on, on_cpu_and_native, on_every_transport
 from tests.support.ranks import device, in_process, rank, run_ranks, world_size
 from tests.support.training import (
@@ -166,6 +167,59 @@ def test_hidden_states_of_transformers_leave_the_blocks_sharded():
         assert is_reference() or counts == [2 * 4 - 2, 2 * 4 - 1], counts
         sgd(model.parameters()).step()
         return weights(model)
+
+    assert_like_one_process(2, work, init=True)
+
+
+@everywhere
+def test_an_output_that_is_also_used_inside_keeps_its_whole_gradient():
+    class Featured(Net):
+        def forward(self, x):
+            features = self.blocks[1](self.blocks[0](self.stem(x)))
+            return self.head(features), features, features[:, 0]
+
+    def work():
+        net = shard(seeded(Featured))
+
+        def loss_of(x, y):
+            output, features, column = net(x.requires_grad_())
+            features.register_hook(torch.neg)
+            return (output - y).square().mean() + column.sin().mean()
+
+        output, features, _ = net(ones(1, 4).requires_grad_())
+        (slope,) = torch.autograd.grad(output.sum() + features.square().sum(), features)
+        unrelated = torch.func.grad(lambda tensor: tensor.sin().sum())(ones(2))
+        return slope, unrelated, train(net, loss_of)
+
+    assert_like_one_process(2, work, init=True)
+
+
+@everywhere
+def test_side_losses_leave_one_block_gathered_at_a_time():
+    def work():
+        net, gathered = shard(penalised_net()), []
+        units = [unit_of(block) for block in net.blocks]
+        loss = net(ones(1, 4)).sum() + sum(penalties)
+        for penalty in penalties:
+            penalty.register_hook(lambda _: gathered.append([unit.fsdp.is_gathered for unit in units]))
+        loss.backward()
+        return gathered
+
+    assert run_ranks(2, work) == [[[False, False, True], [False, True, False], [True, False, False]]] * 2
+
+
+@everywhere
+def test_a_shared_block_under_reentrant_checkpoints():
+    class Shared(Net):
+        def forward(self, x):
+            x = self.stem(x)
+            for index in (0, 1, 0, 1):
+                x = checkpoint(self.blocks[index], x, use_reentrant=True)
+            return self.head(x)
+
+    def work():
+        net = shard(seeded(Shared))
+        return train(net, lambda x, y: (net(x) - y).square().mean())
 
     assert_like_one_process(2, work, init=True)
 

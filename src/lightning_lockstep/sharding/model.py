@@ -15,8 +15,8 @@ from lightning_lockstep.replication.state import buffer_shapes, sync_buffers
 from lightning_lockstep.replication.usage import Usage
 from lightning_lockstep.sharding.running.backward import Backward
 from lightning_lockstep.sharding.running.buffers import Buffers
+from lightning_lockstep.sharding.running.calls import UNITS_ADVICE, Calls, Purpose, UnitCall
 from lightning_lockstep.sharding.running.held_back import set_gradient
-from lightning_lockstep.sharding.running.passes import UNITS_ADVICE, Pass, Passes, Purpose
 from lightning_lockstep.sharding.running.reducing import BackgroundJobs
 from lightning_lockstep.sharding.running.streams import GatherStreams
 from lightning_lockstep.sharding.running.unit import Unit, unit_of
@@ -50,7 +50,7 @@ class ShardedModel:
         gathers_over_network = shards.overlaps
         self.prefetches_forward = gathers_over_network if options.forward_prefetch is None else options.forward_prefetch
         self.reduces_over_network = gathers_over_network or context.group().overlaps
-        self.passes = Passes()
+        self.calls = Calls()
         self.backward = Backward(self, units_ahead=2 if gathers_over_network else 1)
         self.reductions = BackgroundJobs()
         self.buffers = Buffers(keeps=shards.transport_is_ours)
@@ -85,7 +85,7 @@ class ShardedModel:
     @property
     def is_training(self) -> bool:
         """Whether it is inside a pass that all ranks make."""
-        return torch_compat.in_backward() or (bool(self.passes.running) and not self.passes.may_be_alone)
+        return torch_compat.in_backward() or (bool(self.calls.running) and not self.calls.may_be_alone)
 
     def use(self, averager: Averager) -> None:
         """Every rank calls it."""
@@ -103,18 +103,26 @@ class ShardedModel:
                 self.units[0].fsdp.start_as_root()
         self._has_started = True
 
-    def before_forward(self, forward: Pass) -> None:
-        if forward.purpose is Purpose.TRAINING:
+    def before_forward(self, call: UnitCall) -> None:
+        if call.purpose is Purpose.TRAINING:
+            if len(self.calls.running) == 1:
+                self.backward.routes.begin_forward_pass()
             self.context.job.backward_traffic.add(self)
             self._stretch_of_forward = self.context.control.stretches
-        if forward.unit is self.units[0] and self._buffers_may_differ and not self.root.training:
+        if call.unit is self.units[0] and self._buffers_may_differ and not self.root.training:
             if self.context.safeguards.sync_buffers and next(self.root.buffers(), None) is not None:
                 self.context.announce(Call("syncing buffers", self.number, alone=True))
                 self.serve()
             self._buffers_may_differ = False
 
+    def after_forward(self, call: UnitCall) -> None:
+        running = self.calls.running
+        is_in_training = bool(running) and running[0].purpose is Purpose.TRAINING  # and so made by all ranks
+        if call.purpose is Purpose.TRAINING or (call.purpose is Purpose.REENTRANT and is_in_training):
+            self.backward.routes.add(call)
+
     def after_backward(self) -> None:
-        self.passes.end_step()
+        self.calls.end_step()
         self.buffers.clear()
         self._buffers_may_differ = True
 
@@ -184,9 +192,9 @@ class ShardedModel:
     def forget_pass(self) -> None:
         """The last forward pass will get no backward pass, or either was cut short. The gradients so far stay."""
         self.backward.forget()
-        self.passes.end_step()
+        self.calls.end_step()
         self.buffers.clear()
-        self.passes.running.clear()
+        self.calls.running.clear()
         if self._has_started:
             self._reset_fsdp()
         self.free_gathered()
@@ -210,9 +218,9 @@ class ShardedModel:
         self.reductions.wait()
         self.usage.take_back_zeros(self.usage.parameters)
         self.averager.begun = False
-        running = list(self.passes.running)
+        running = list(self.calls.running)
         self.forget_pass()
-        self.passes.running.extend(running)
+        self.calls.running.extend(running)
         for unit in self.units:
             unit.held_back.drop_others()
             if unit.is_running:

@@ -54,7 +54,7 @@ FSDP2_NAMES = [
     (_STATE, "_fsdp_param_group", "leads to a unit's parameters and settings"),
     (_STATE, "_lazy_init", "names the root; FSDP2 would take the first unit that runs"),
     (_STATE, "_mp_policy", "has the casts for a unit that calls itself; there is no getter"),
-    (_STATE, "_pre_backward", "opens a unit that a backward pass enters by none of its outputs"),
+    (_STATE, "_pre_backward", "opens a unit for a backward pass, which need not come by its output"),
     (_STATE, "_states_to_backward_prefetch", "shows an order that the user has set; there is no getter"),
     (_GROUP, "fsdp_params", "has the order in which the collectives lay the parameters out"),
     (_GROUP, "is_unsharded", "says whether a unit is gathered; there is no getter"),
@@ -68,9 +68,11 @@ if not hasattr(FSDPModule, "reset_iter_state"):
     FSDP2_NAMES.append((_STATE, "_root_post_backward_final_callback", "stands in for reset_iter_state in torch 2.11"))
 _SHARDING = {
     "torch": "_amp_foreach_non_finite_check_and_unscale_ _foreach_copy_ _foreach_max _foreach_zero_",
-    "torch._C": "_dispatch_has_kernel _is_fwd_grad_enabled _storage_Use_Count _will_engine_execute_node",
+    "torch._C": "_are_functorch_transforms_active _dispatch_has_kernel _is_fwd_grad_enabled _storage_Use_Count "
+    "_will_engine_execute_node",
     "torch._ops:OpOverload": "_schema",
-    "torch.autograd": "_engine_run_backward",
+    "torch.autograd": "_engine_run_backward _get_sequence_nr",
+    "torch._C:_functions.AddBackward0": "_sequence_nr",
     "torch.autograd.grad_mode": "_unsafe_preserve_version_counter",
     "torch:Tensor": "_backward_hooks _base _post_accumulate_grad_hooks _version",
     "torch.nn:Module": "_apply _forward_hooks _forward_hooks_always_called _forward_hooks_with_kwargs "

@@ -18,11 +18,27 @@ def will_run(node: Any) -> bool:
 
 def will_reach_any(leaves: Iterable[Tensor]) -> bool:
     """Whether the current backward pass computes a gradient for any of these."""
-    nodes = [get_gradient_edge(leaf).node for leaf in leaves if leaf.requires_grad]
+    if in_function_transform():  # it differentiates tensors of its own
+        return False
+    return any(_will_reach(leaf) for leaf in leaves if leaf.requires_grad)
+
+
+def _will_reach(leaf: Tensor) -> bool:
+    node = get_gradient_edge(leaf).node
     try:
-        return any(map(will_run, nodes))
+        return will_run(node)
     except RuntimeError:  # torch's answer for an input of `autograd.grad`
         return True
+
+
+def is_newest_node(node: Any) -> bool:
+    """Whether this thread has made no other since."""
+    return bool(node._sequence_nr() + 1 == torch.autograd._get_sequence_nr())
+
+
+def in_function_transform() -> bool:
+    """Whether this is inside `vmap`, `grad` or another transform of `torch.func`."""
+    return torch._C._are_functorch_transforms_active()
 
 
 def output_size(node: Any, output: int) -> int:

@@ -1,7 +1,8 @@
 """A sharded model's backward pass. FSDP2 gathers and reduces in it, and we act just before and after each such step.
 
-A unit is *open* from its gather to its reduction. FSDP2 opens it at an exit, and closes it at the node on its inputs.
-It closes those that are left, such as the root, in a callback when the pass ends. See Note [Exits].
+A unit is *open* from its gather to its reduction. We open it before the first node of one of its calls: see Note
+[Exits]. FSDP2 closes it at that call's *entry*, the node on its inputs. It closes the units that are left, such as the
+root, in a callback when the pass ends.
 
 Note [Second-order passes]
 A backward pass with `create_graph` builds a graph that reads the weights, and that has no exits. On a device its nodes
@@ -12,108 +13,72 @@ that it opens. Until the optimizer steps, they stay gathered and reduce only whe
 import contextlib
 import functools
 import itertools
-import weakref
-from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
 
 from lightning_lockstep import torch_compat
-from lightning_lockstep.replication.outputs import graph_tensors
-from lightning_lockstep.sharding.running.passes import UNITS_ADVICE, Pass, Purpose
+from lightning_lockstep.sharding.running.calls import UNITS_ADVICE, UnitCall
+from lightning_lockstep.sharding.running.route import Route, RouteFinder
 
 if TYPE_CHECKING:
     from lightning_lockstep.sharding.model import ShardedModel
     from lightning_lockstep.sharding.running.unit import Unit
-
-_HOOKED = "lockstep"
 
 
 @dataclass
 class _Progress:
     """How far one backward pass has come."""
 
+    route: Route
     builds_graph: bool
-    # The forward passes that it has reached by an exit.
-    reached: set[Pass] = field(default_factory=set)
-    # The units that it has yet to reach by an exit, the next one last.
-    coming: list["Unit"] = field(default_factory=list)
-    # The passes that it enters by no exit, and has yet to leave.
-    without_exit: list[Pass] = field(default_factory=list)
+    # The calls whose output or entry it has passed.
+    reached: set[UnitCall] = field(default_factory=set)
     open: set["Unit"] = field(default_factory=set)
     closed: set["Unit"] = field(default_factory=set)
     # The parameters that this rank has reduced a gradient of.
     used_here: set[str] = field(default_factory=set)
-    until_the_rest: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
-    until_the_end: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+    # FSDP2's settings that are switched off until its callback, and until after it.
+    until_callback: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+    until_end: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
 
 
 class Backward:
     def __init__(self, model: "ShardedModel", units_ahead: int) -> None:
         self._model, self._units_ahead = model, units_ahead
-        # In the order in which they ended.
-        self._passes: weakref.WeakValueDictionary[int, Pass] = weakref.WeakValueDictionary()
-        self._numbers = itertools.count()
-        # The latest passes that had no entry, by unit. Unlike those that are still alive, all ranks count the same.
-        self._without_entry: Counter[Unit] = Counter()
-        self._has_ended_since = False
+        self.routes = RouteFinder()
         self._progress: _Progress | None = None
-        self._plain_reads: Any = None
+        self._plain_reads = contextlib.ExitStack()
 
     @property
     def is_unfinished(self) -> bool:
         return self._progress is not None
 
-    def hook_entry(self, forward: Pass, inputs: Any) -> None:
-        """Act around the node that FSDP2 has put on a pass's inputs, if any of them needs a gradient."""
-        for tensor in graph_tensors(inputs):
-            node: Any = tensor.grad_fn
-            if forward.unit.fsdp.is_reducing_node(node) and _HOOKED not in node.metadata:
-                node.metadata[_HOOKED] = True
-                node.register_prehook(functools.partial(self._before_closing, forward))
-                node.register_hook(functools.partial(self._after_closing, forward))
-                forward.entry = weakref.ref(node)
-                return
-
-    def expect(self, forward: Pass) -> None:
-        """A forward pass has ended, and a backward pass may go through it."""
-        running = self._model.passes.running
-        if forward.purpose is Purpose.REENTRANT:
-            if not running:
-                return
-            # It will be reached if the outermost pass is.
-            forward.exits = running[0].exits
-            running[0].inner.append(forward)
-        self._passes[next(self._numbers)] = forward
-        if self._has_ended_since:
-            self._has_ended_since = False
-            self._without_entry.clear()
-        if forward.entry is None and forward.purpose is Purpose.TRAINING:
-            self._without_entry[forward.unit] += 1
+    def watch_entry(self, call: UnitCall, node: Any) -> None:
+        node.register_prehook(functools.partial(self._before_closing, call))
+        node.register_hook(functools.partial(self._after_closing, call))
 
     def begin_if_entered(self) -> None:
         """Autograd is about to run the first node of a pass, which may have nothing to do with this model."""
-        if self._progress is None:
-            progress = self._survey()
-            if progress.coming or progress.without_exit:
-                self._start(progress)
+        if self._progress is None and (route := self.routes.find(self._model.units)).is_entered:
+            self._begin(route)
 
-    def reach_exit(self, forward: Pass, _: Tensor) -> None:
-        """It runs before FSDP2's hook on the same tensor."""
-        progress, unit = self._begin(forward), forward.unit
-        if forward not in progress.reached:
-            progress.reached.add(forward)
-            _drop_from_last(unit, progress.coming)
-        self._open(unit, ahead=list(itertools.islice(reversed(progress.coming), self._units_ahead)))
-        if not forward.is_told_to_fsdp or len(unit.modules) > 1:  # FSDP2 has no hook here
-            unit.fsdp.begin_backward()
+    def reach(self, call: UnitCall) -> None:
+        """The pass has come to one of the call's outputs."""
+        progress = self._current()
+        if call not in progress.reached:
+            progress.reached.add(call)
+            self._open_and_fetch_ahead(call.unit)
+
+    def after_recomputation(self, unit: "Unit") -> None:
+        if unit not in self._current().open:
+            self._open_and_fetch_ahead(unit)
 
     def note_used(self, names: Iterable[str]) -> set[str]:
         """Add to the parameters that this rank has used in this pass, and return all of them."""
-        used_here = self._begin().used_here
+        used_here = self._current().used_here
         used_here.update(names)
         return used_here
 
@@ -121,97 +86,79 @@ class Backward:
         """A backward pass that computes nothing. Its end reduces the gradients that the units hold."""
         with torch.inference_mode(False), torch.enable_grad():
             token = torch.zeros((), device="cpu", requires_grad=True)
-            token.register_hook(lambda _: self._open_without_exit(self._model.units[0]))
+            token.register_hook(lambda _: self._open(self._model.units[0]))
             token.backward()
 
     def forget(self) -> None:
         """The pass is over, or will not reach its end."""
-        self._has_ended_since = True
         progress, self._progress = self._progress, None
+        self._plain_reads = contextlib.ExitStack()  # after an exception, autograd has restored the thread's state
         if progress is not None:
-            progress.until_the_rest.close()
-            progress.until_the_end.close()
+            progress.until_callback.close()
+            progress.until_end.close()
 
-    def _begin(self, reached: Pass | None = None) -> _Progress:
-        return self._progress or self._start(self._survey(reached))
+    def _current(self) -> _Progress:
+        """The pass under way. One that did not show in the model's weights or entries begins only now."""
+        return self._progress or self._begin(self.routes.find(self._model.units))
 
-    def _survey(self, reached: Pass | None = None) -> _Progress:
-        """Ask autograd which units the pass will go through."""
-        progress = _Progress(builds_graph=torch.is_grad_enabled())
-        unexplained = self._without_entry.copy()
-        for forward in list(self._passes.values()):
-            if forward is reached or any(map(_will_run, forward.exits)):
-                progress.coming.append(forward.unit)
-                if forward.entry is None:
-                    unexplained[forward.unit] -= 1
-            elif _will_run(forward.entry):
-                progress.without_exit.append(forward)
-        # A pass that has no entry shows only by its weights.
-        entered = {*progress.coming, *(forward.unit for forward in progress.without_exit)}
-        for unit in self._model.units:
-            may_hide_a_pass = unit not in entered or unexplained[unit] > 0
-            if may_hide_a_pass and torch_compat.will_reach_any(unit.weights.copies):
-                progress.without_exit.append(Pass(unit, Purpose.TRAINING))
-        return progress
-
-    def _start(self, progress: _Progress) -> _Progress:
-        model, until_the_end = self._model, progress.until_the_end
-        self._progress = progress
-        torch_compat.after_backward(self._before_the_rest)  # it comes before FSDP2's own callback
-        for forward in model.passes.running:  # the backward pass is inside these
-            until_the_end.enter_context(forward.unit.fsdp.reshards_after_backward.off())
+    def _begin(self, route: Route) -> _Progress:
+        model = self._model
+        progress = self._progress = _Progress(route, builds_graph=torch.is_grad_enabled())
+        torch_compat.after_backward(self._before_callback)  # FSDP2 queues its own when the first unit opens
+        for call in model.calls.running:  # the backward pass is inside these
+            progress.until_end.enter_context(call.unit.fsdp.reshards_after_backward.off())
             if progress.builds_graph:
-                forward.unit.pin()
+                call.unit.pin()
         for unit in model.units:  # see Note [Second-order passes]
             if progress.builds_graph:
-                until_the_end.enter_context(unit.fsdp.reduces.off())
+                progress.until_end.enter_context(unit.fsdp.reduces.off())
             elif unit.is_pinned:
-                progress.until_the_rest.enter_context(unit.fsdp.reduces.off())
-        for forward in progress.without_exit:
-            self._open_without_exit(forward.unit)
+                progress.until_callback.enter_context(unit.fsdp.reduces.off())
+        for unit in route.open_at_once:
+            self._open(unit)
         return progress
 
-    def _open(self, unit: "Unit", ahead: list["Unit"]) -> None:
-        progress = self._begin()
+    def _open_and_fetch_ahead(self, unit: "Unit") -> None:
+        """All ranks fetch ahead here, even if a hook on some of them has made those open the unit earlier."""
+        route = self._current().route
+        route.advance_to(unit)
+        self._open(unit, list(itertools.islice(reversed(route.coming), self._units_ahead)))
+
+    def _open(self, unit: "Unit", ahead: Iterable["Unit"] = ()) -> None:
+        progress = self._current()
         progress.open.add(unit)
         progress.closed.discard(unit)
         if progress.builds_graph:
             unit.pin()
-        unit.before_backward(ahead)
+        unit.begin_backward(ahead)
 
-    def _open_without_exit(self, unit: "Unit") -> None:
-        if unit not in self._begin().open:
-            self._open(unit, ahead=[])
-            unit.fsdp.begin_backward()
-
-    def _before_closing(self, forward: Pass, _: Any) -> None:
-        self._begin()
-        forward.unit.reduction.prepare()
+    def _before_closing(self, call: UnitCall, _: Any) -> None:
+        call.unit.reduction.prepare()
+        with torch_compat.without_subclass_hooks():
+            has_hooks = torch_compat.has_accumulation_hooks(call.unit.weights.shards)
         # FSDP2's own reads of the shards are cheaper so. The user's hooks must see them as whole tensors.
-        plain_reads = torch_compat.without_subclass_hooks()
-        plain_reads.__enter__()  # if the node raises, autograd restores the thread's state
-        if torch_compat.has_accumulation_hooks(forward.unit.weights.shards):
-            plain_reads.__exit__(None, None, None)
-        else:
-            self._plain_reads = plain_reads
+        if not has_hooks:
+            self._plain_reads.enter_context(torch_compat.without_subclass_hooks())
 
-    def _after_closing(self, forward: Pass, *_: Any) -> None:
-        plain_reads, self._plain_reads = self._plain_reads, None
-        if plain_reads is not None:
-            plain_reads.__exit__(None, None, None)
-        progress, unit = self._begin(), forward.unit
+    def _after_closing(self, call: UnitCall, *_: Any) -> None:
+        self._plain_reads.close()
+        progress, unit = self._current(), call.unit
+        progress.reached.add(call)
         progress.open.discard(unit)
         progress.closed.add(unit)
         unit.settle()
-        if forward in progress.without_exit:
-            progress.without_exit.remove(forward)
-        if unit.is_pinned or any(other.unit is unit for other in progress.without_exit):
-            self._open_without_exit(unit)
+        if unit.is_pinned or unit in progress.route.stay_open:
+            self._open(unit)
+        for earlier in progress.route.open_after.get(call, ()):
+            self._open(earlier)
 
-    def _before_the_rest(self) -> None:
+    def _before_callback(self) -> None:
         """See Note [Unused parameters]. The units that are left, such as the root, can wait for the bitmap."""
-        model, progress = self._model, self._begin()
-        progress.until_the_rest.close()
+        model, progress = self._model, self._current()
+        if not progress.open and not progress.closed:  # `autograd.grad` has stopped at an output
+            self.forget()
+            return
+        progress.until_callback.close()
         control, usage = model.context.control, model.usage
         units = [unit for unit in model.units if unit.weights.shards]
         reduces = model.syncs and not progress.builds_graph
@@ -219,8 +166,8 @@ class Backward:
         if reduces and (model.context.safeguards.match_calls or usage.whole):
             unreduced = (name for unit in units for name in unit.reduction.unreduced())
             here = [*progress.used_here, *usage.unsynced(), *unreduced]
-            call = "the end of the backward pass"
-            used, _ = usage.agree(control, call, here, direct=control.steps_next, advice=UNITS_ADVICE)
+            name = "the end of the backward pass"
+            used, _ = usage.agree(control, name, here, direct=control.steps_next, advice=UNITS_ADVICE)
         else:
             control.end_direct_calls()
         for unit in units:
@@ -241,16 +188,3 @@ class Backward:
             model.averager.average({n: p for n, p in usage.whole.items() if n in used}, model.context.data_group())
             model.averager.end(usage.take_back_zeros(used))
             usage.clear(model.context.control.steps_next)
-
-
-def _drop_from_last(unit: "Unit", units: list["Unit"]) -> None:
-    """Cut the list off before the last place that `unit` has in it, if it has any."""
-    for index in reversed(range(len(units))):
-        if units[index] is unit:
-            del units[index:]
-            return
-
-
-def _will_run(node: "weakref.ref[Any] | None") -> bool:
-    alive = None if node is None else node()
-    return alive is not None and torch_compat.will_run(alive)

@@ -24,7 +24,7 @@ from lightning_lockstep.comm import Group, Pending
 from lightning_lockstep.compression.wire import Part, Wire
 from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.control import Call
-from lightning_lockstep.sharding.running.passes import UNITS_ADVICE
+from lightning_lockstep.sharding.running.calls import UNITS_ADVICE
 from lightning_lockstep.sharding.tensors.layout import padded_numel
 from lightning_lockstep.torch_compat import local_tensor
 
@@ -142,7 +142,7 @@ class AllGather:
             return
         if self._replay is None and control.log.learns:
             self._replay = functools.partial(_replay, weakref.ref(unit), self._blank_service())
-        alone = self._model.passes.may_be_alone
+        alone = self._model.calls.may_be_alone
         name = f"gathering {unit.label} without gradients" if alone else f"gathering {unit.label}"
         control.announce(Call(name, unit.number, alone, self._replay), UNITS_ADVICE)
 

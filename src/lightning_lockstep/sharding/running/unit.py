@@ -9,7 +9,8 @@ leaves the unit as it found it: sharded, or gathered with weights that count as 
 
 import contextlib
 import enum
-from collections.abc import Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
@@ -19,11 +20,12 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
 from lightning_lockstep import torch_compat
+from lightning_lockstep.replication.outputs import graph_tensors
 from lightning_lockstep.replication.usage import trainable
-from lightning_lockstep.sharding.running.exits import lead_out
+from lightning_lockstep.sharding.running.calls import Purpose, UnitCall
+from lightning_lockstep.sharding.running.exits import detach_from_weights, watch_outputs
 from lightning_lockstep.sharding.running.gathering import AllGather
 from lightning_lockstep.sharding.running.held_back import HeldBack
-from lightning_lockstep.sharding.running.passes import Pass, Purpose
 from lightning_lockstep.sharding.running.reducing import Reduction
 from lightning_lockstep.sharding.running.weights import Weights
 from lightning_lockstep.sharding.tensors.gathering import ParameterService
@@ -112,7 +114,7 @@ class Unit:
     @property
     def is_running(self) -> bool:
         """Whether it is inside its forward pass."""
-        return self.model.passes.is_running(self)
+        return self.model.calls.is_running(self)
 
     @property
     def needs_gather(self) -> bool:
@@ -198,15 +200,15 @@ class Unit:
         if pin is not None:
             pin.close()
 
-    def before_backward(self, ahead: Sequence["Unit"]) -> None:
-        """FSDP2 is about to gather the unit for its backward pass, and then to fetch those `ahead`."""
+    def begin_backward(self, ahead: Iterable["Unit"]) -> None:
+        """Have FSDP2 gather the unit for its backward pass, and then fetch those `ahead`."""
         self.model.streams.before_gathers()
         self.fsdp.prefetch_in_backward([unit.fsdp for unit in ahead if unit.needs_gather])
         self.state = UnitState.COMPUTING
+        with torch_compat.without_subclass_hooks():
+            self.fsdp.begin_backward()
         if self.fsdp.is_gathered:
             self.weights.show_copies()
-        elif self.weights.copies:
-            self.weights.share_gradient_hooks()
 
     @contextlib.contextmanager
     def summoned(self, changes_shards: bool) -> Iterator[None]:
@@ -239,29 +241,27 @@ class Unit:
 
     @torch_compat.never_compiled
     def _before_forward(self, module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
-        model, forward = self.model, Pass(self, Purpose.now())
-        is_outermost, is_nested = not model.passes.running, self.is_running
-        if forward.purpose is not Purpose.RECOMPUTATION and model.backward.is_unfinished:
+        model, purpose = self.model, Purpose.now()
+        is_outermost, is_nested = not model.calls.running, self.is_running
+        if purpose is not Purpose.RECOMPUTATION and model.backward.is_unfinished:
             model.abandon_backward()  # it raised, and the user's loop went on
-        model.passes.running.append(forward)
-        if forward.purpose is not Purpose.RECOMPUTATION:
-            model.before_forward(forward)
+        call = model.calls.begin(self, purpose)
+        if purpose is not Purpose.RECOMPUTATION:
+            model.before_forward(call)
 
         if self.state is UnitState.SUMMONED:
-            forward.is_told_to_fsdp = False
             return self._to_own_device((args, kwargs)) if is_outermost else (args, kwargs)
-        if is_nested:  # as a step calls `self(x)`. FSDP2 would end its forward pass with the inner call.
-            forward.is_told_to_fsdp = False
+        if is_nested:  # as a step calls `self(x)`. FSDP2 is not told, as it would end its pass with the inner call.
             if self.weights.shards and not self.fsdp.is_gathered:
                 self.resume()
             policy = self.fsdp.policy
             return _cast((args, kwargs), policy.param_dtype if policy.cast_forward_inputs else None)
 
         model.start()
-        if self.weights.shards and forward.purpose is not Purpose.RECOMPUTATION:
-            self._check_weights(forward)
-        self._choose_prefetch(forward)
-        model.streams.before_gathers(fsdp_waits=is_outermost and forward.purpose is not Purpose.RECOMPUTATION)
+        if self.weights.shards and purpose is not Purpose.RECOMPUTATION:
+            self._check_weights(call)
+        self._choose_prefetch(call)
+        model.streams.before_gathers(fsdp_waits=is_outermost and purpose is not Purpose.RECOMPUTATION)
         self.state = UnitState.COMPUTING
         with _outside_inference_mode():
             inputs: tuple[Any, Any] = self._fsdps_hooks[module].before(module, args, kwargs)
@@ -271,72 +271,81 @@ class Unit:
             self.gather()
         self.weights.watch_for_edits()
         if torch.is_grad_enabled():
-            model.backward.hook_entry(forward, inputs)
+            self._find_entry(call, inputs)
         return inputs
 
-    def _check_weights(self, forward: Pass) -> None:
+    def _find_entry(self, call: UnitCall, inputs: Any) -> None:
+        """FSDP2 has put one node on all inputs that need a gradient, if there are any."""
+        for tensor in graph_tensors(inputs):
+            node: Any = tensor.grad_fn
+            if self.fsdp.is_reducing_node(node) and _ATTRIBUTE not in node.metadata:
+                node.metadata[_ATTRIBUTE] = True  # an input may come straight from an earlier call's entry
+                call.entry = weakref.ref(node)
+                self.model.backward.watch_entry(call, node)
+                return
+
+    def _check_weights(self, call: UnitCall) -> None:
         """Refuse weights that were replaced, and drop gathered ones that are stale."""
         edits = self.model.context.job.edits
         if self.fsdp.is_gathered:
             self.weights.find_copies()  # the user may have called `unshard`
         self.weights.check_in_place()
         if not self.needs_gather:
-            forward.edits_of_found_weights = self._edits_at_gather
+            call.edits_of_found_weights = self._edits_at_gather
             if self._edits_at_gather != edits:
                 self.free_gathered()
         self._edits_at_gather = edits
 
-    def _choose_prefetch(self, forward: Pass) -> None:
+    def _choose_prefetch(self, call: UnitCall) -> None:
         if not self.model.prefetches_forward:
             return
         ahead = []
-        if forward.purpose is Purpose.TRAINING and self.weights.shards:
-            ahead = self.model.passes.learn_order(self, is_root=self is self.model.units[0])
+        if call.purpose is Purpose.TRAINING and self.weights.shards:
+            ahead = self.model.calls.learn_order(self, is_root=self is self.model.units[0])
         self.fsdp.prefetch_in_forward([unit.fsdp for unit in ahead if unit.needs_gather])
 
     @torch_compat.never_compiled
     def _after_forward(self, module: nn.Module, args: Any, output: Any) -> Any:
         """It also runs when the pass raises, with None for the output."""
-        running = self.model.passes.running
+        running = self.model.calls.running
         if not running or running[-1].unit is not self:  # an earlier hook raised
             return None
-        forward = running[-1]
+        call = self.model.calls.end()
         if self.state is UnitState.SUMMONED:
-            running.pop()
             return None
-        hidden: list[Tensor] = []
         try:
-            if forward.purpose is not Purpose.RECOMPUTATION:
+            if call.purpose is not Purpose.RECOMPUTATION:
                 self._carry_edits_over()
-            output, with_exits = lead_out(forward, output)
-            hidden = [] if isinstance(output, Tensor) else with_exits
+            output = detach_from_weights(output)
+            if call.purpose is Purpose.TRAINING:
+                watch_outputs(call, output)
+            self.model.after_forward(call)
         finally:
-            running.pop()
-            output = self._end_pass(forward, module, args, output, hidden)
+            if self.is_running:
+                output = _cast(output, self.fsdp.policy.output_dtype)
+            else:
+                output = self._end_fsdps_pass(call, module, args, output)
+        if call.purpose is Purpose.RECOMPUTATION:
+            self.model.backward.after_recomputation(self)
         return output
 
-    def _end_pass(self, forward: Pass, module: nn.Module, args: Any, output: Any, hidden: list[Tensor]) -> Any:
-        purpose, found = forward.purpose, forward.edits_of_found_weights
-        if purpose is not Purpose.INFERENCE:
-            self.model.backward.expect(forward)
-        if not forward.is_told_to_fsdp:
-            return _cast(output, self.fsdp.policy.output_dtype)
-
+    def _end_fsdps_pass(self, call: UnitCall, module: nn.Module, args: Any, output: Any) -> Any:
+        purpose, found = call.purpose, call.edits_of_found_weights
         if purpose in (Purpose.TRAINING, Purpose.REENTRANT) and self.fsdp.is_gathered:
             self.all_gather.keep_secondary()
         is_borrowed = purpose is Purpose.INFERENCE and found is not None  # see Note [Lone passes]
+        # FSDP2 would hook the output once more. It is shown it only to cast it, or to follow it through `torch.func`.
+        needs_output = self.fsdp.policy.output_dtype is not None or torch_compat.in_function_transform()
         with self.fsdp.reshards_after_forward.off() if is_borrowed else contextlib.nullcontext():
-            # FSDP2 hooks the tensors that it finds, and it does not look into every kind of object.
-            shown = (output, hidden)
-            output, _ = self._fsdps_hooks[module].after(module, args, shown) or shown
-        if not forward.has_gradients:
+            replaced = self._fsdps_hooks[module].after(module, args, output if needs_output else None)
+        if not call.has_gradients:
             if found is not None:
                 self._edits_at_gather = found
             elif self.fsdp.is_gathered:
                 self.fsdp.reshard()
         if purpose is not Purpose.RECOMPUTATION:
             self.settle()
-        return output
+        return output if replaced is None else replaced
 
     def _carry_edits_over(self) -> None:
         if self.state is not UnitState.COMPUTING or not (self.weights.copies and self.fsdp.is_gathered):

@@ -1,8 +1,9 @@
-"""The record of a model's forward passes: which units are running, and in which order they usually do."""
+"""The record of the calls of a model's units: which are running, and in which order they usually come."""
 
 import enum
+import itertools
 import weakref
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -21,7 +22,7 @@ _FORWARD_PREFETCH = 2
 
 
 class Purpose(enum.Enum):
-    """What a forward pass is for."""
+    """What a call is for."""
 
     TRAINING = enum.auto()
     INFERENCE = enum.auto()  # without gradients; one rank may make it alone
@@ -38,39 +39,48 @@ class Purpose(enum.Enum):
 
 
 @dataclass(eq=False)
-class Pass:
+class UnitCall:
     """One call of a unit. Its autograd nodes keep it alive, and it refers to them weakly."""
 
     unit: "Unit"
     purpose: Purpose
-    # FSDP2 is not told of a unit that calls itself, nor of one whose parameters are summoned.
-    is_told_to_fsdp: bool = True
+    # Its beginning and its end, numbered among those of the model's other calls.
+    began: int
+    ended: int = -1
     # `Job.edits` at the gather of the weights that it found there, or None if it found none.
     edits_of_found_weights: int | None = None
-    # The node on its inputs, where FSDP2 reduces, and those on its outputs. See Note [Exits].
+    # The node on its inputs, where FSDP2 reduces, and the one on its output. See Note [Exits].
     entry: "weakref.ref[Any] | None" = None
-    exits: "list[weakref.ref[Any]]" = field(default_factory=list)
-    # The passes inside it that have no nodes to keep them alive.
-    inner: "list[Pass]" = field(default_factory=list)
+    exit: "weakref.ref[Any] | None" = None
 
     @property
     def has_gradients(self) -> bool:
         return self.purpose in (Purpose.TRAINING, Purpose.RECOMPUTATION)
 
 
-class Passes:
+class Calls:
     def __init__(self) -> None:
-        self.running: list[Pass] = []  # the outermost first
+        self.running: list[UnitCall] = []  # the outermost first
+        self._clock = itertools.count()
         self._successors: dict[Unit, Unit] = {}
         self._last_entered: Unit | None = None
 
     @property
     def may_be_alone(self) -> bool:
-        """Whether the innermost pass is one that the other ranks need not make."""
+        """Whether the innermost call is one that the other ranks need not make."""
         return bool(self.running) and not self.running[-1].has_gradients
 
+    def begin(self, unit: "Unit", purpose: Purpose) -> UnitCall:
+        self.running.append(UnitCall(unit, purpose, began=next(self._clock)))
+        return self.running[-1]
+
+    def end(self) -> UnitCall:
+        call = self.running.pop()
+        call.ended = next(self._clock)
+        return call
+
     def is_running(self, unit: "Unit") -> bool:
-        return any(forward.unit is unit for forward in self.running)
+        return any(call.unit is unit for call in self.running)
 
     def learn_order(self, unit: "Unit", is_root: bool) -> list["Unit"]:
         """Note that a unit with parameters begins to train. Returns those that followed it the last time."""
