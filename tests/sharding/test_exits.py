@@ -224,6 +224,29 @@ def test_a_shared_block_under_reentrant_checkpoints():
     assert_like_one_process(2, work, init=True)
 
 
+@on_cpu_and_native
+def test_a_backward_pass_that_a_compiler_traces_is_left_alone():
+    def work():
+        net, activation = shard(seeded(Net)), torch.compile(torch.sin, backend="aot_eager")
+        return train(net, lambda x, y: (activation(net(x)) - y).square().mean())
+
+    assert_like_one_process(2, work, init=True)
+
+
+@everywhere
+def test_a_plain_loop_never_steps_on_gradients_that_are_held_back():
+    def work():
+        net = shard(seeded(Net))
+        optimizer = sgd(net.parameters())
+        for x, y, _ in batches(18):
+            optimizer.zero_grad()
+            (net(x) - y).square().mean().backward(create_graph=True)
+            optimizer.step()
+        return weights(net)
+
+    assert_like_one_process(2, work, init=True)
+
+
 @dataclasses.dataclass(frozen=True, slots=True)
 class Result:
     value: torch.Tensor

@@ -87,6 +87,8 @@ def before_step(optimizer: optim.Optimizer, args: Any, kwargs: Any) -> None:
     adopt_optimizer(optimizer)
     if _ADOPTED not in vars(optimizer):
         return
+    if not (any(args[1:]) or kwargs.get("closure")):  # with a closure, the gradients are not complete yet
+        _reduce_held_back(optimizer)
     vars(optimizer)[_ADOPTED].before_step(optimizer)
     # torch's fused steps copy their scalars to the parameters' device without waiting, and a CPU reads them too early.
     fused = [group for group in optimizer.param_groups if group.get("fused")]
@@ -98,11 +100,23 @@ def before_step(optimizer: optim.Optimizer, args: Any, kwargs: Any) -> None:
             raise ValueError("With cpu_offload the optimizer steps on the CPU. Pass lr as a number or a CPU tensor.")
 
 
+def _reduce_held_back(optimizer: optim.Optimizer) -> None:
+    """Or the optimizer would step on the zeros that stand in for them. The strategies have seen to it by now."""
+    parameters = set(map(id, parameters_of(optimizer)))
+    for model in _models_of(optimizer):
+        if not parameters.isdisjoint(map(id, model.unsynced_parameters())):
+            model.sync_gradients()
+
+
+def _models_of(optimizer: optim.Optimizer) -> list[Any]:
+    services = map(service_of, parameters_of(optimizer))
+    return list(dict.fromkeys(service.unit.model for service in services if service is not None))
+
+
 def after_step(optimizer: optim.Optimizer, args: Any, kwargs: Any) -> None:
     if _ADOPTED not in vars(optimizer):
         return
-    services = map(service_of, parameters_of(optimizer))
-    for model in {service.unit.model for service in services if service is not None}:
+    for model in _models_of(optimizer):
         model.context.job.note_edit()
         model.free_gathered()
     vars(optimizer)[_ADOPTED].after_step(optimizer)
@@ -115,6 +129,8 @@ def _step_on_shards(optimizer: optim.Optimizer) -> None:
     # A bound method with the original's attributes is what schedulers expect to find.
     @functools.wraps(getattr(original, "__func__", original))
     def step(self: optim.Optimizer, closure: Callable[[], Any] | None = None) -> Any:
+        if closure is None:  # `before_step` will see the one below
+            _reduce_held_back(self)
         with Patches() as stack:
             stack.set(self, torch_compat.BEFORE_POST_HOOKS, stack.close)
 

@@ -73,6 +73,7 @@ _SHARDING = {
     "torch._ops:OpOverload": "_schema",
     "torch.autograd": "_engine_run_backward _get_sequence_nr",
     "torch._C:_functions.AddBackward0": "_sequence_nr",
+    "torch.utils._python_dispatch": "_disable_current_modes",
     "torch.autograd.grad_mode": "_unsafe_preserve_version_counter",
     "torch:Tensor": "_backward_hooks _base _post_accumulate_grad_hooks _version",
     "torch.nn:Module": "_apply _forward_hooks _forward_hooks_always_called _forward_hooks_with_kwargs "

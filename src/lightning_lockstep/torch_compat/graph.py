@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
+from torch.utils import _python_dispatch
 
 _MEAN, _SUM = 1, 2  # ATen's numbers for a loss's `reduction`
 
@@ -20,7 +21,8 @@ def will_reach_any(leaves: Iterable[Tensor]) -> bool:
     """Whether the current backward pass computes a gradient for any of these."""
     if in_function_transform():  # it differentiates tensors of its own
         return False
-    return any(_will_reach(leaf) for leaf in leaves if leaf.requires_grad)
+    with _python_dispatch._disable_current_modes():  # the pass may be one that a compiler is tracing
+        return any(_will_reach(leaf) for leaf in leaves if leaf.requires_grad)
 
 
 def _will_reach(leaf: Tensor) -> bool:
