@@ -259,8 +259,8 @@ def test_outputs_that_are_edited_in_place_or_are_views_of_weights():
             super().__init__()
             self.table = nn.Parameter(torch.randn(5, 8) / 10)
 
-        def forward(self):
-            return self.table[1]
+        def forward(self, row):
+            return self.table[row]
 
     class Boxing(Block):
         def forward(self, x):
@@ -273,7 +273,7 @@ def test_outputs_that_are_edited_in_place_or_are_views_of_weights():
             self.blocks[0].register_forward_hook(lambda block, args, output: penalties.append(output))
 
         def forward(self, x):
-            x = self.blocks[0](self.stem(x) + self.positions())
+            x = self.blocks[0](self.stem(x) + self.positions(1))
             x.relu_()  # the hook has kept this very tensor
             y = self.boxing(x).value
             y += x
@@ -283,7 +283,7 @@ def test_outputs_that_are_edited_in_place_or_are_views_of_weights():
         net = shard(seeded(Odd), auto_wrap_policy={Block, Positions})
         trained = train(net, lambda x, y: (net(x) - y).square().mean())
         with torch.no_grad():
-            return trained, net.positions() + 0
+            return trained, net.positions(1) + 0
 
     assert_like_one_process(2, work, init=True)
 

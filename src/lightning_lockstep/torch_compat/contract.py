@@ -113,6 +113,8 @@ def missing_names(wanted: Mapping[str, str]) -> list[str]:
         except (ImportError, AttributeError):
             missing.append(path)
             continue
+        if owner is torch.nn.Module:  # the compiler hides its `__init__`
+            owner = owner()
         missing += [f"{path}.{name}" for name in names.split() if not (hasattr(owner, name) or _sets(owner, name))]
     return missing
 
