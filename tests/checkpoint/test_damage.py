@@ -198,7 +198,8 @@ def test_stock_checkpoints_are_checked_by_their_own_checksums(tmp_path):
     torch.save(version(1), tmp_path / "old", _use_new_zipfile_serialization=False)
     dcp.save(version(1), checkpoint_id=tmp_path / "folder")
     for name in ("file", "old", "folder"):
-        assert_same(load_checkpoint(tmp_path / name), version(1))
+        is_trusted = name == "old" and torch.__version__ >= "2.16"  # which reads that format in no other way
+        assert_same(load_checkpoint(tmp_path / name, weights_only=False if is_trusted else None), version(1))
     weights = version(1)["state_dict"]["layer1"].numpy().tobytes()
     for path, file in [("file", "file"), ("folder", "folder/__0_0.distcp")]:
         flip(tmp_path / file, (tmp_path / file).read_bytes().index(weights))

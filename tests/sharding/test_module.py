@@ -16,6 +16,7 @@ from torch.distributed.fsdp import MixedPrecision, MixedPrecisionPolicy, fully_s
 from torch.distributed.tensor import DTensor
 
 import lightning_lockstep as lockstep
+from lightning_lockstep import torch_compat
 from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.sharding.setup.mesh import choose_device
 from tests.support.platforms import everywhere, on, on_cpu_and_native
@@ -277,6 +278,22 @@ def test_a_buffer_is_reused_only_when_nobody_holds_it():
         return [gradient.tolist() for gradient in (*kept, *(layer.bias.grad for layer in net))]
 
     like_one_process(2, work)
+
+
+@pytest.mark.skipif(not torch_compat.CAN_SWAP_MEMORY, reason="needs a newer torch")
+def test_units_take_turns_with_one_piece_of_memory():
+    def work():
+        layers = [nn.Linear(200, 200) for _ in range(3)]
+        net, addresses = shard(nn.Sequential(*layers), auto_wrap_policy={nn.Linear}), []
+        net(torch.ones(1, 200)).sum().backward()
+        for layer in layers:
+            layer.register_forward_pre_hook(lambda layer, _: addresses.append(layer.weight.data_ptr()))
+            layer.register_forward_hook(lambda *_: obstacles.append(torch.empty(200, 200)))
+        obstacles = []  # they would take memory that had been freed
+        net(torch.ones(1, 200))
+        return len(set(addresses))
+
+    assert run_ranks(2, work) == [1, 1]
 
 
 def test_both_of_torchs_mixed_precision_objects_set_the_types():

@@ -14,7 +14,7 @@ from lightning_lockstep.replication.gradients import Averager
 from lightning_lockstep.replication.state import buffer_shapes, sync_buffers
 from lightning_lockstep.replication.usage import Usage
 from lightning_lockstep.sharding.running.backward import Backward
-from lightning_lockstep.sharding.running.buffers import Buffers
+from lightning_lockstep.sharding.running.buffers import Buffers, SpareWeights
 from lightning_lockstep.sharding.running.calls import UNITS_ADVICE, Calls, Purpose, UnitCall
 from lightning_lockstep.sharding.running.held_back import set_gradient
 from lightning_lockstep.sharding.running.reducing import BackgroundJobs
@@ -54,6 +54,7 @@ class ShardedModel:
         self.backward = Backward(self, units_ahead=2 if gathers_over_network else 1)
         self.reductions = BackgroundJobs()
         self.buffers = Buffers(keeps=shards.transport_is_ours)
+        self.spare_weights = SpareWeights(keeps=shards.transport_is_ours)
 
         parameters = dict(root.named_parameters())
         self.units = self._take_units({id(parameter): name for name, parameter in parameters.items()})
@@ -124,6 +125,7 @@ class ShardedModel:
     def after_backward(self) -> None:
         self.calls.end_step()
         self.buffers.clear()
+        self.spare_weights.clear()
         self._buffers_may_differ = True
 
     def serve(self) -> None:
@@ -194,6 +196,7 @@ class ShardedModel:
         self.backward.forget()
         self.calls.end_step()
         self.buffers.clear()
+        self.spare_weights.clear()
         self.calls.running.clear()
         if self._has_started:
             self._reset_fsdp()

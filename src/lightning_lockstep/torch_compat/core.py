@@ -22,6 +22,7 @@ MAX_OF_EACH = torch._foreach_max
 BEFORE_POST_HOOKS = "_optimizer_step_code"
 # `backward` and `grad` both call it, in `torch.autograd`, with the tensors that the pass starts from.
 RUN_BACKWARD = "_engine_run_backward"
+CAN_SWAP_MEMORY = hasattr(torch.UntypedStorage, "_swap_data_ptr_")  # not in torch 2.11
 COPY_EACH = torch._foreach_copy_
 # Muon's step calls it for each group, to list the parameters that it then updates, their gradients and their momenta.
 MUON_LISTS_GROUP = "_init_group"
@@ -159,6 +160,11 @@ def has_accumulation_hooks(tensors: Iterable[Tensor]) -> bool:
 def has_other_users(tensor: Tensor) -> bool:
     """Whether any other tensor shares its memory. The tensor and its Python storage object count two."""
     return bool(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2)
+
+
+def swap_memory(first: Any, second: torch.UntypedStorage) -> None:
+    """Only if `CAN_SWAP_MEMORY`."""
+    first._swap_data_ptr_(second)
 
 
 def base_of(tensor: Tensor) -> Tensor:

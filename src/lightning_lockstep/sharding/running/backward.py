@@ -50,7 +50,7 @@ class Backward:
         self._model, self._units_ahead = model, units_ahead
         self.routes = RouteFinder()
         self._progress: _Progress | None = None
-        self._plain_reads = contextlib.ExitStack()
+        self._closing = contextlib.ExitStack()  # it spans the node in which FSDP2 closes a unit
 
     @property
     def is_unfinished(self) -> bool:
@@ -92,7 +92,7 @@ class Backward:
     def forget(self) -> None:
         """The pass is over, or will not reach its end."""
         progress, self._progress = self._progress, None
-        self._plain_reads = contextlib.ExitStack()  # after an exception, autograd has restored the thread's state
+        self._closing = contextlib.ExitStack()  # after an exception, autograd has restored the thread's state
         if progress is not None:
             progress.until_callback.close()
             progress.until_end.close()
@@ -134,14 +134,15 @@ class Backward:
 
     def _before_closing(self, call: UnitCall, _: Any) -> None:
         call.unit.reduction.prepare()
+        self._closing.enter_context(call.unit.resharding(call.unit.fsdp.reshards_after_backward))
         with torch_compat.without_subclass_hooks():
             has_hooks = torch_compat.has_accumulation_hooks(call.unit.weights.shards)
         # FSDP2's own reads of the shards are cheaper so. The user's hooks must see them as whole tensors.
         if not has_hooks:
-            self._plain_reads.enter_context(torch_compat.without_subclass_hooks())
+            self._closing.enter_context(torch_compat.without_subclass_hooks())
 
     def _after_closing(self, call: UnitCall, *_: Any) -> None:
-        self._plain_reads.close()
+        self._closing.close()
         progress, unit = self._current(), call.unit
         progress.reached.add(call)
         progress.open.discard(unit)

@@ -1,7 +1,7 @@
-"""The buffers that FSDP2 asks for, to pack weights and gradients in.
+"""Memory that passes from one unit to the next: FSDP2's packed buffers, and the gathered weights.
 
 A device's allocator keeps freed memory for the next request. The CPU's hands it back to the system, or cuts it up for
-small tensors. So our CPU transports keep a few buffers, and hand them out again when nobody else holds them.
+small tensors, so that the process grows. Beside our CPU transports we therefore keep a little, and use it again.
 """
 
 import math
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from lightning_lockstep import torch_compat
+from lightning_lockstep.sharding.running.weights import Weights
 
 _SMALLEST_KEPT = 2**17  # bytes; the C library reuses smaller ones well
 
@@ -35,3 +36,28 @@ class Buffers:
 
     def clear(self) -> None:
         self._kept = []
+
+
+class SpareWeights:
+    """The memory of the gathered weights that were freed last, for the next unit to gather into."""
+
+    def __init__(self, keeps: bool) -> None:
+        self._keeps = keeps and torch_compat.CAN_SWAP_MEMORY
+        self._spares: list[torch.UntypedStorage] = []
+
+    def take_from(self, weights: Weights) -> None:
+        """FSDP2 is about to free them. If it does not, `give_to` puts each one's memory back."""
+        if self._keeps and weights.copies and max(weights.nbytes) >= _SMALLEST_KEPT:
+            self._spares = [torch.UntypedStorage(0) for _ in weights.copies]
+            for spare, copy in zip(self._spares, weights.copies, strict=True):
+                torch_compat.swap_memory(spare, copy.untyped_storage())
+
+    def give_to(self, weights: Weights) -> None:
+        """FSDP2 allocates only for the copies that have no memory."""
+        spares, self._spares = self._spares, []
+        for spare, copy, nbytes in zip(spares, weights.copies, weights.nbytes, strict=False):
+            if spare.nbytes() == nbytes and not copy.untyped_storage().nbytes():
+                torch_compat.swap_memory(spare, copy.untyped_storage())
+
+    def clear(self) -> None:
+        self._spares = []

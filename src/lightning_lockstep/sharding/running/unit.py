@@ -73,6 +73,7 @@ class Unit:
         self.label = ""
         self.number = -1
         self.weights = Weights(modules, [mark_sharded(shard) for shard in self.fsdp.parameters])
+        self.is_ordinary = all(map(_is_cut_by_rows, self.weights.shards))
         self.held_back = HeldBack(self.weights, [policy.reduce_dtype for policy in self.fsdp.parameter_policies()])
         self._edits_at_gather = 0
         self._pin: contextlib.ExitStack | None = None
@@ -92,7 +93,6 @@ class Unit:
             return
         self.device_mesh: DeviceMesh = cast(DTensor, self.weights.shards[0]).device_mesh
         self.shard_group: dist.ProcessGroup = self.device_mesh.get_group(self.device_mesh.ndim - 1)
-        self.is_ordinary = all(map(_is_cut_by_rows, self.weights.shards))
         self._plug_in_gather()
         self.reduction = Reduction(self, self.held_back)
 
@@ -153,6 +153,23 @@ class Unit:
             self._training_shard = shards[0]
             self.gather()
 
+    def _begin_computing(self) -> None:
+        self.state = UnitState.COMPUTING
+        if self.is_ordinary and not self.fsdp.is_gathered:
+            self.model.spare_weights.give_to(self.weights)
+
+    @contextlib.contextmanager
+    def resharding(self, setting: torch_compat.Switch) -> Iterator[None]:
+        """Inside, FSDP2 frees the gathered weights if the `setting` is on. Their memory then goes to the next unit."""
+        frees = self.is_ordinary and setting.is_on and self.fsdp.is_gathered
+        if frees:
+            self.model.spare_weights.take_from(self.weights)
+        try:
+            yield
+        finally:
+            if frees and self.fsdp.is_gathered:
+                self.model.spare_weights.give_to(self.weights)
+
     def settle(self) -> None:
         """FSDP2 has ended a pass, and may have kept the copies. See Note [Shards outside]."""
         if self.state not in (UnitState.COMPUTING, UnitState.CACHED) or self.is_running:
@@ -204,7 +221,7 @@ class Unit:
         """Have FSDP2 gather the unit for its backward pass, and then fetch those `ahead`."""
         self.model.streams.before_gathers()
         self.fsdp.prefetch_in_backward([unit.fsdp for unit in ahead if unit.needs_gather])
-        self.state = UnitState.COMPUTING
+        self._begin_computing()
         with torch_compat.without_subclass_hooks():
             self.fsdp.begin_backward()
         if self.fsdp.is_gathered:
@@ -262,7 +279,7 @@ class Unit:
             self._check_weights(call)
         self._choose_prefetch(call)
         model.streams.before_gathers(fsdp_waits=is_outermost and purpose is not Purpose.RECOMPUTATION)
-        self.state = UnitState.COMPUTING
+        self._begin_computing()
         with _outside_inference_mode():
             inputs: tuple[Any, Any] = self._fsdps_hooks[module].before(module, args, kwargs)
         if self.fsdp.is_gathered:
@@ -336,7 +353,8 @@ class Unit:
         is_borrowed = purpose is Purpose.INFERENCE and found is not None  # see Note [Lone passes]
         # FSDP2 would hook the output once more. It is shown it only to cast it, or to follow it through `torch.func`.
         needs_output = self.fsdp.policy.output_dtype is not None or torch_compat.in_function_transform()
-        with self.fsdp.reshards_after_forward.off() if is_borrowed else contextlib.nullcontext():
+        reshards = self.fsdp.reshards_after_forward
+        with reshards.off() if is_borrowed else self.resharding(reshards):
             replaced = self._fsdps_hooks[module].after(module, args, output if needs_output else None)
         if not call.has_gradients:
             if found is not None:

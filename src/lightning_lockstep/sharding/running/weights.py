@@ -54,6 +54,7 @@ class Weights:
     def __init__(self, modules: Iterable[nn.Module], shards: Sequence[nn.Parameter]) -> None:
         self.shards = shards
         self.copies: list[nn.Parameter] = []
+        self.nbytes: list[int] = []  # of each copy's memory
         self.services: list[ParameterService] = []
         self.used_through_data: set[ParameterService] = set()
         self._places = _find_places(modules, shards)
@@ -71,6 +72,7 @@ class Weights:
         if self.copies:
             return
         self.copies = self._shown()
+        self.nbytes = [local_tensor(copy).untyped_storage().nbytes() for copy in self.copies]
         self._dtypes = [local_tensor(shard).dtype for shard in self.shards]
         for copy in self.copies:
             if type(copy) is nn.Parameter:
