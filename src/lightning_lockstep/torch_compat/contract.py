@@ -71,7 +71,8 @@ _SHARDING = {
     "torch._C": "_are_functorch_transforms_active _dispatch_has_kernel _is_fwd_grad_enabled _storage_Use_Count "
     "_will_engine_execute_node",
     "torch._ops:OpOverload": "_schema",
-    "torch.autograd": "_engine_run_backward _get_sequence_nr",
+    "torch.autograd": "_engine_run_backward",
+    "torch._C._autograd": "_get_sequence_nr",
     "torch._C:_functions.AddBackward0": "_sequence_nr",
     "torch.utils._python_dispatch": "_disable_current_modes",
     "torch.autograd.grad_mode": "_unsafe_preserve_version_counter",

@@ -35,7 +35,7 @@ def _will_reach(leaf: Tensor) -> bool:
 
 def is_newest_node(node: Any) -> bool:
     """Whether this thread has made no other since."""
-    return bool(node._sequence_nr() + 1 == torch.autograd._get_sequence_nr())
+    return bool(node._sequence_nr() + 1 == torch._C._autograd._get_sequence_nr())
 
 
 def in_function_transform() -> bool:
