@@ -205,6 +205,7 @@ class Layout:
         return Habits(
             reshards=self._reshards,
             kept_share=1 / self._secondary if self._reshards and self._secondary < self.shards else 0,
+            keeps_memory=keeps_buffers,
             is_mixed=self._is_mixed,
             holds_gradients=self.holds_gradients,
             frees_shards=starts_without_gradients and not (keeps_buffers or self._is_offloaded),

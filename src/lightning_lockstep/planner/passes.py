@@ -22,6 +22,7 @@ class Habits(NamedTuple):
 
     reshards: bool
     kept_share: float  # of its weights, as secondary shards
+    keeps_memory: bool  # of a buffer or of gathered weights, for the next unit
     is_mixed: bool
     holds_gradients: bool  # whole, while they accumulate
     frees_shards: bool  # of the gradients, before the backward pass
@@ -67,16 +68,19 @@ class _Rank:
         self._keeps_all = habits.holds_gradients and not habits.reshards
         self._gathered = {path: float(unit.gathered) for path, unit in units.items() if self._keeps_all}
         self._arrived, self._freed = Counter[str](), Counter[str]()
-        self.activations = self._in_flight = self._ahead = 0.0
+        self.activations = self._in_flight = self._ahead = self._spare = 0.0
         self._in_backward = False
         # `.grad` shows zeros meanwhile. They take the place of the last gradients, unless those keep their memory.
         held = (unit.reduced + unit.shard * (not habits.frees_shards) for unit in units.values())
         self._held = sum(held) * habits.holds_gradients
 
     def total(self) -> float:
-        weights = sum(self._gathered.values()) + self._ahead
-        gradients = self._held + self._arrived.total() + self._in_flight - self._freed.total()
-        return self.activations + weights + gradients
+        weights = sum(self._gathered.values()) + self._spare
+        gradients = self._held + self._arrived.total() - self._freed.total()
+        buffers = self._ahead + self._in_flight
+        if self._habits.keeps_memory:
+            buffers = max(buffers, self._habits.ahead_in_forward)
+        return self.activations + weights + gradients + buffers
 
     def enter(self, path: str, in_backward: bool) -> None:
         habits, size = self._habits, self._units[path].gathered
@@ -85,6 +89,8 @@ class _Rank:
         for done in self._frozen & self._gathered.keys() if in_backward and habits.reshards else ():
             if self._gathered[done] == self._units[done].gathered and not path.startswith(f"{done}."):
                 self._release(done)
+        if self._gathered.get(path) != size:
+            self._spare = 0
         self._gathered[path], self._in_backward = size, in_backward
         self._ahead = habits.ahead_in_backward if in_backward else habits.ahead_in_forward
 
@@ -111,3 +117,4 @@ class _Rank:
     def _release(self, path: str) -> None:
         if not self._keeps_all:
             self._gathered.pop(path, None)
+            self._spare = self._units[path].gathered if self._habits.keeps_memory else 0
