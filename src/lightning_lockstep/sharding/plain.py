@@ -11,6 +11,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from lightning_lockstep import torch_compat
+from lightning_lockstep.sharding.running.forward import UnitHooks
 from lightning_lockstep.sharding.running.unit import Unit
 from lightning_lockstep.sharding.tensors.gathering import whole_on_cpu
 
@@ -69,7 +70,7 @@ def _become(layer: nn.Module, kind: type, attributes: dict[str, Any]) -> None:
 
 
 def _is_ours(value: Any) -> bool:
-    return isinstance(value, _Addition | Unit) or (inspect.ismethod(value) and isinstance(value.__self__, Unit))
+    return isinstance(value, _Addition | Unit) or (inspect.ismethod(value) and isinstance(value.__self__, UnitHooks))
 
 
 def _reduce(layer: nn.Module, protocol: int) -> Any:

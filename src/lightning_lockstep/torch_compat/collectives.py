@@ -66,7 +66,7 @@ def unfinished_collectives() -> list[tuple[str, int, str]]:
 def _recorded(only_active: bool) -> list[dict[str, Any]]:
     """The collectives in all flight recorders.
 
-    Up to torch 2.14, gloo and nccl each record their own. Later a hook records them, in one recorder for each backend.
+    In torch 2.13, gloo and nccl each record their own. In 2.16 a hook records them, in one recorder for each backend.
     That goes by the backend's own name, which is "nccl2" where the user has asked for "nccl".
     """
     arguments = (True, False, only_active)  # with collectives, without stack traces

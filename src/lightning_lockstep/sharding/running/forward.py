@@ -1,0 +1,169 @@
+"""What happens around a unit's forward pass. Our two hooks stand where FSDP2's stood, and call those.
+
+Note [Lone passes]
+One rank may run a unit alone, without gradients. All ranks must make the same gathers afterwards, so such a pass
+leaves the unit as it found it: sharded, or gathered with weights that count as no newer than they were.
+"""
+
+import contextlib
+import weakref
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+from torch import nn
+
+from lightning_lockstep import torch_compat
+from lightning_lockstep.replication.outputs import graph_tensors
+from lightning_lockstep.sharding.running.calls import Purpose, UnitCall
+from lightning_lockstep.sharding.running.exits import detach_from_weights, watch_outputs
+
+if TYPE_CHECKING:
+    from lightning_lockstep.sharding.running.unit import Unit
+
+T = TypeVar("T")
+
+_CLAIMED = "lockstep"
+
+
+class UnitHooks:
+    """The module keeps it alive."""
+
+    def __init__(self, unit: "Unit", module: nn.Module) -> None:
+        self._unit = unit
+        self._fsdps = torch_compat.take_place_of_fsdps_hooks(module, self._before_forward, self._after_forward)
+
+    @torch_compat.never_compiled
+    def _before_forward(self, module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        unit = self._unit
+        model, purpose = unit.model, Purpose.now()
+        is_outermost, is_nested = not model.calls.running, unit.is_running
+        if purpose is not Purpose.RECOMPUTATION and model.backward.is_unfinished:
+            model.abandon_backward()  # it raised, and the user's loop went on
+        call = model.calls.begin(unit, purpose)
+        if purpose is not Purpose.RECOMPUTATION:
+            model.before_forward(call)
+
+        if unit.is_summoned:
+            return self._to_own_device((args, kwargs)) if is_outermost else (args, kwargs)
+        if is_nested:  # as a step calls `self(x)`. FSDP2 is not told, as it would end its pass with the inner call.
+            if unit.weights.shards and not unit.fsdp.is_gathered:
+                unit.resume()
+            policy = unit.fsdp.policy
+            return _cast((args, kwargs), policy.param_dtype if policy.cast_forward_inputs else None)
+
+        model.start()
+        if unit.weights.shards and purpose is not Purpose.RECOMPUTATION:
+            self._check_weights(call)
+        self._choose_prefetch(call)
+        model.streams.before_gathers(fsdp_waits=is_outermost and purpose is not Purpose.RECOMPUTATION)
+        unit.begin_computing()
+        with outside_inference_mode():
+            inputs: tuple[Any, Any] = self._fsdps.before(module, args, kwargs)
+        if unit.fsdp.is_gathered:
+            unit.weights.show_copies()
+        else:
+            unit.gather()
+        unit.weights.watch_for_edits()
+        if torch.is_grad_enabled():
+            self._find_entry(call, inputs)
+        return inputs
+
+    def _find_entry(self, call: UnitCall, inputs: Any) -> None:
+        """FSDP2 has put one node on all inputs that need a gradient, if there are any."""
+        unit = self._unit
+        for tensor in graph_tensors(inputs):
+            node: Any = tensor.grad_fn
+            if unit.fsdp.is_reducing_node(node) and _CLAIMED not in node.metadata:
+                node.metadata[_CLAIMED] = True  # an input may come straight from an earlier call's entry
+                call.entry = weakref.ref(node)
+                unit.model.backward.watch_entry(call, node)
+                return
+
+    def _check_weights(self, call: UnitCall) -> None:
+        """Refuse weights that were replaced, and drop gathered ones that are stale."""
+        unit = self._unit
+        edits = unit.model.context.job.edits
+        if unit.fsdp.is_gathered:
+            unit.weights.find_copies()  # the user may have called `unshard`
+        unit.weights.check_in_place()
+        if not unit.needs_gather:
+            call.edits_of_found_weights = unit.edits_at_gather
+            if unit.edits_at_gather != edits:
+                unit.free_gathered()
+        unit.edits_at_gather = edits
+
+    def _choose_prefetch(self, call: UnitCall) -> None:
+        unit = self._unit
+        if not unit.model.prefetches_forward:
+            return
+        ahead = []
+        if call.purpose is Purpose.TRAINING and unit.weights.shards:
+            ahead = unit.model.calls.learn_order(unit, is_root=unit is unit.model.units[0])
+        unit.fsdp.prefetch_in_forward([later.fsdp for later in ahead if later.needs_gather])
+
+    @torch_compat.never_compiled
+    def _after_forward(self, module: nn.Module, args: Any, output: Any) -> Any:
+        """It also runs when the pass raises, with None for the output."""
+        unit = self._unit
+        running = unit.model.calls.running
+        if not running or running[-1].unit is not unit:  # an earlier hook raised
+            return None
+        call = unit.model.calls.end()
+        if unit.is_summoned:
+            return None
+        try:
+            if call.purpose is not Purpose.RECOMPUTATION:
+                unit.carry_edits_over()
+            output = detach_from_weights(output)
+            if call.purpose is Purpose.TRAINING:
+                watch_outputs(call, output)
+            unit.model.after_forward(call)
+        finally:
+            if unit.is_running:
+                output = _cast(output, unit.fsdp.policy.output_dtype)
+            else:
+                output = self._end_fsdps_pass(call, module, args, output)
+        if call.purpose is Purpose.RECOMPUTATION:
+            unit.model.backward.after_recomputation(unit)
+        return output
+
+    def _end_fsdps_pass(self, call: UnitCall, module: nn.Module, args: Any, output: Any) -> Any:
+        unit = self._unit
+        purpose, found = call.purpose, call.edits_of_found_weights
+        if purpose in (Purpose.TRAINING, Purpose.REENTRANT) and unit.fsdp.is_gathered:
+            unit.all_gather.keep_secondary()
+        is_borrowed = purpose is Purpose.INFERENCE and found is not None  # see Note [Lone passes]
+        # FSDP2 would hook the output once more. It is shown it only to cast it, or to follow it through `torch.func`.
+        needs_output = unit.fsdp.policy.output_dtype is not None or torch_compat.in_function_transform()
+        reshards = unit.fsdp.reshards_after_forward
+        with reshards.off() if is_borrowed else unit.resharding(reshards):
+            replaced = self._fsdps.after(module, args, output if needs_output else None)
+        if not call.has_gradients:
+            if found is not None:
+                unit.edits_at_gather = found
+            elif unit.fsdp.is_gathered:
+                unit.fsdp.reshard()
+        if purpose is not Purpose.RECOMPUTATION:
+            unit.settle()
+        return output if replaced is None else replaced
+
+    def _to_own_device(self, inputs: T) -> T:
+        """As FSDP2 does where a forward pass begins. Summoned parameters may lie on the CPU."""
+        unit = self._unit
+        device = next((p.device for p in unit.modules[0].parameters()), unit.model.context.device)
+        return torch_compat.map_tensors(lambda tensor: tensor.to(device), inputs)
+
+
+def _cast(value: T, dtype: torch.dtype | None) -> T:
+    if dtype is None:
+        return value
+    return torch_compat.map_tensors(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor, value)
+
+
+def outside_inference_mode() -> contextlib.AbstractContextManager[object]:
+    """FSDP2 keeps the tensors of its first gather for good, and training could not use inference tensors."""
+    stack = contextlib.ExitStack()
+    if torch.is_inference_mode_enabled():
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.no_grad())
+    return stack
