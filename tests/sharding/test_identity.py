@@ -235,7 +235,8 @@ def test_qlora(form, tmp_path):
     def work():
         (trainer := make_trainer("fsdp")).fit(task := seeded(build), loader())
         packed = task.net.base_model.model.model.layers[0].mlp.up_proj.base_layer.weight
-        assert is_reference() or local_tensor(packed).numel() * (1 if form == "int8" else 2) == packed.numel()
+        stays_whole = form == "int8" or (packed.dtype == torch.uint8 and torch.__version__ < "2.13")
+        assert is_reference() or local_tensor(packed).numel() * (1 if stays_whole else 2) == packed.numel()
         trainer.save_checkpoint("all.ckpt")
         task.net.save_pretrained("adapter", is_main_process=rank() == 0)
         trainer.strategy.barrier()

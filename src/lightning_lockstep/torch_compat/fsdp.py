@@ -5,11 +5,14 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, cast
 
+import torch
 from torch import nn
 from torch.distributed import _composable_state
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
+# torch 2.11 makes every shard trainable for a moment, which integers cannot be.
+SHARDS_INTEGERS = torch.__version__ >= "2.13"
 # The attributes that `fully_shard` puts on a module, and whether each is a mere flag.
 _marks: dict[str, bool] = {}
 

@@ -74,7 +74,8 @@ def plan_units(root: nn.Module, options: ShardingOptions, precision: Precision, 
 def _can_shard(layer: nn.Module, parameter: nn.Parameter) -> bool:
     """Not a scalar, nor a table with sparse gradients or with rows that each rank renormalises for itself."""
     is_special = isinstance(layer, nn.Embedding | nn.EmbeddingBag) and (layer.sparse or layer.max_norm is not None)
-    return parameter.ndim > 0 and not is_special
+    is_integer = not (parameter.is_floating_point() or parameter.is_complex())
+    return parameter.ndim > 0 and not is_special and (torch_compat.SHARDS_INTEGERS or not is_integer)
 
 
 def _of_metrics_alone(root: nn.Module) -> set[nn.Parameter]:
