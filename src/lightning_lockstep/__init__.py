@@ -1,14 +1,12 @@
 """DDP and fully sharded strategies for PyTorch Lightning that give one device's numbers on many."""
 
-from lightning_lockstep import fabric, registry
-from lightning_lockstep.adapters.estimate import estimate
-from lightning_lockstep.adapters.modules import no_sync
-from lightning_lockstep.adapters.predictions import gather_predictions
-from lightning_lockstep.adapters.uneven import all_gather_uneven
+from lightning_lockstep import fabric, registry, stored_names
 from lightning_lockstep.checkpoint import CheckpointError, load_checkpoint
 from lightning_lockstep.comm import LockstepError
 from lightning_lockstep.compression import Compressor, PowerSGD
 from lightning_lockstep.control import Safeguards
+from lightning_lockstep.evaluation.gathers import all_gather_uneven
+from lightning_lockstep.evaluation.predictions import gather_predictions
 from lightning_lockstep.numerics.weights import weighted
 from lightning_lockstep.optim.combined import CombinedOptimizer
 from lightning_lockstep.pytorch import DDPStrategy, FSDPStrategy, TimeReport
@@ -18,6 +16,8 @@ from lightning_lockstep.sharding.model import sharded_modules
 from lightning_lockstep.sharding.setup.build import shard
 from lightning_lockstep.sharding.setup.pretrained import load_pretrained
 from lightning_lockstep.sharding.unshard import unshard
+from lightning_lockstep.strategies.models import no_sync
+from lightning_lockstep.strategies.planning.estimate import estimate
 
 __all__ = [
     "CheckpointError",
@@ -46,3 +46,4 @@ __all__ = [
 ]
 
 registry.add_own_names()
+stored_names.provide_old_modules()

@@ -2,8 +2,8 @@
 
 from lightning_fabric.strategies.ddp import DDPStrategy as _LightningDDPStrategy
 
-from lightning_lockstep.adapters.fabric import FabricDDP, FabricFSDP
-from lightning_lockstep.adapters.lightning_compat.contract import NAMESPACES
+from lightning_lockstep.strategies.contract import NAMESPACES
+from lightning_lockstep.strategies.fabric.strategy import FabricDDP, FabricFSDP
 
 __all__ = ["DDPStrategy", "FSDPStrategy"]
 

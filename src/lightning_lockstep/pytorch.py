@@ -3,10 +3,10 @@
 from lightning.pytorch import Callback
 from lightning.pytorch.strategies.ddp import DDPStrategy as _LightningDDPStrategy
 
-from lightning_lockstep.adapters.lightning_compat.contract import NAMESPACES
-from lightning_lockstep.adapters.report import Reporting
-from lightning_lockstep.adapters.trainer_ddp import TrainerDDP
-from lightning_lockstep.adapters.trainer_fsdp import TrainerFSDP
+from lightning_lockstep.strategies.contract import NAMESPACES
+from lightning_lockstep.strategies.trainer.ddp import TrainerDDP
+from lightning_lockstep.strategies.trainer.fsdp import TrainerFSDP
+from lightning_lockstep.strategies.trainer.report import Reporting
 
 __all__ = ["DDPStrategy", "FSDPStrategy", "TimeReport"]
 

@@ -5,11 +5,11 @@ from dataclasses import fields
 from typing import Any
 
 from lightning_lockstep import fabric, lightning_fabric, pytorch, pytorch_lightning
-from lightning_lockstep.adapters.lightning_compat.setup import allow_fsdp_names_on_cpu, strategy_registry
-from lightning_lockstep.adapters.replicated import WRAPPER_OPTIONS, init_ddp
-from lightning_lockstep.adapters.sharded import init_fsdp
 from lightning_lockstep.patches import Patches
 from lightning_lockstep.sharding.setup.options import ShardingOptions, refuse_unknown
+from lightning_lockstep.strategies.ddp import WRAPPER_OPTIONS, init_ddp
+from lightning_lockstep.strategies.fsdp import init_fsdp
+from lightning_lockstep.strategies.lightning_compat import allow_fsdp_names_on_cpu, strategy_registry
 
 _BINDINGS: tuple[Any, ...] = (pytorch, fabric, pytorch_lightning, lightning_fabric)
 

@@ -5,8 +5,8 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 import lightning_lockstep as lockstep
-from lightning_lockstep.adapters.modules import compressor_of
 from lightning_lockstep.checkpoint.pieces import piece_of
+from lightning_lockstep.strategies.models import compressor_of
 from tests.checkpoint.helpers import assert_same
 from tests.checkpoint.test_fabric import step
 from tests.support.platforms import everywhere

@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 from lightning_lockstep import torch_compat
-from lightning_lockstep.adapters.lightning_compat.resuming import BEFORE_FIRST_ITERATOR, LINK_METHOD, FitLoop
+from lightning_lockstep.strategies.trainer.fit_loop import BEFORE_FIRST_ITERATOR, LINK_METHOD, FitLoop
 from tests.support.training import QUIET
 
 

@@ -8,8 +8,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lightning_lockstep.adapters.modules import compressor_of
 from lightning_lockstep.compression.wire import Part, Wire
+from lightning_lockstep.strategies.models import compressor_of
 from tests.compression.test_strategies import EVENTFUL, agreed
 from tests.compression.training import FRONTS, Job, distance, make_strategy, train, train_alone
 from tests.support.oracles import oracle

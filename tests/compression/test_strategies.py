@@ -13,10 +13,10 @@ from torch.utils.data import DataLoader
 
 import lightning_lockstep as lockstep
 from benchmarks.link import LinkUnavailable, two_hosts
-from lightning_lockstep.adapters.modules import compressor_of
 from lightning_lockstep.comm import CommStats, Group
 from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.replication.gradients import Averager
+from lightning_lockstep.strategies.models import compressor_of
 from tests.compression.training import (
     FRONTS,
     Job,

@@ -8,10 +8,10 @@ import pytest
 import torch
 
 import lightning_lockstep as lockstep
-from lightning_lockstep.adapters import replicated
 from lightning_lockstep.replication.buckets import Buckets
 from lightning_lockstep.sharding.running.reducing import Reduction
 from lightning_lockstep.sharding.running.streams import GatherStreams
+from lightning_lockstep.strategies import ddp as replicated
 from tests.support import simulator
 from tests.support.platforms import on, on_devices
 from tests.support.ranks import launch, run_ranks

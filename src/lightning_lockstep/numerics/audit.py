@@ -12,10 +12,10 @@ from torch import Tensor, nn
 
 from lightning_lockstep import torch_compat
 from lightning_lockstep.context import ParallelContext
+from lightning_lockstep.data.randomness import torch_digest
 from lightning_lockstep.numerics import Parallel
 from lightning_lockstep.numerics.drift import numbered
 from lightning_lockstep.numerics.graph import Node, is_small
-from lightning_lockstep.numerics.randomness import torch_digest
 from lightning_lockstep.numerics.weights import Reading
 from lightning_lockstep.replication.state import checksums
 from lightning_lockstep.replication.wrapper import ReplicatedModule

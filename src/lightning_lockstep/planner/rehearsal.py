@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_lockstep import torch_compat
-from lightning_lockstep.numerics.randomness import keeping_random_state
+from lightning_lockstep.data.randomness import keeping_random_state
 from lightning_lockstep.optim.combined import parameters_of
 from lightning_lockstep.patches import Patches
 from lightning_lockstep.planner.meter import Meter, Reading, TooLarge

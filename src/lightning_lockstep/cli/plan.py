@@ -1,0 +1,200 @@
+"""`lockstep plan`: which way of sharding fits a model onto some devices, worked out without them."""
+
+import argparse
+import contextlib
+import os
+import pkgutil
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from lightning_lockstep.planner.choice import Choice, Planner
+from lightning_lockstep.planner.estimate import table
+from lightning_lockstep.planner.limits import MemoryLimit, in_words
+from lightning_lockstep.planner.rehearsal import Untraceable
+from lightning_lockstep.planner.speeds import Speeds
+from lightning_lockstep.planner.step import tensors_in
+from lightning_lockstep.sharding.setup.options import ShardingOptions
+from lightning_lockstep.strategies.planning.estimate import predict_offline
+
+_PRECISIONS = ("bf16-mixed", "16-mixed", "bf16-true", "32-true")
+_LONGEST_DEFAULT = 2048
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", help="a Hugging Face config.json, its folder or its name, or module:callable that builds a model")
+    add("--devices", type=_count, required=True, metavar="N", help="the number of devices in all")
+    add("--memory", required=True, metavar="SIZE", help="what each device may use, such as 72GB")
+    add("--devices-per-node", type=_count, default=8, metavar="N", help="(default: 8)")
+    add("--batch-size", type=_count, metavar="N", help="for each device (default: 1, or that of example_input_array)")
+    shape = parser.add_mutually_exclusive_group().add_argument
+    shape(
+        "--sequence-length",
+        type=_count,
+        metavar="N",
+        help=f"for tokens (default: the config's, up to {_LONGEST_DEFAULT})",
+    )
+    shape("--input-shape", type=_shape, metavar="SHAPE", help="for floats: one sample's, such as 3,224,224")
+    add("--precision", type=str.lower, choices=_PRECISIONS, default="bf16-mixed", help="(default: bf16-mixed)")
+    add("--accumulate-grad-batches", type=_count, default=1, metavar="N")
+    add(
+        "--accelerator",
+        type=str.lower,
+        choices=("cuda", "cpu"),
+        default="cuda",
+        help="(default: cuda, which needs no GPU)",
+    )
+    add(
+        "--tflops",
+        type=_count,
+        default=round(Speeds.flops / 1e12),
+        metavar="N",
+        help="what a device achieves (default: %(default)s)",
+    )
+    add(
+        "--network",
+        type=_count,
+        default=round(8 * Speeds.network / 1e9),
+        metavar="GBIT",
+        help="a node's Gbit/s (default: %(default)s)",
+    )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    MemoryLimit.parse(arguments.memory, "--memory", takes_shares=False)
+    devices, per_node = arguments.devices, min(arguments.devices, arguments.devices_per_node)
+    if devices % per_node:
+        raise ValueError(f"{devices} devices do not fill nodes of {per_node}. Pass --devices-per-node.")
+    with torch.device("meta"):
+        module, example = _build(arguments)
+    if arguments.precision == "bf16-true":
+        module.to(torch.bfloat16)
+    precision = None if arguments.precision.endswith("true") else arguments.precision
+    predictor, limit = predict_offline(
+        module,
+        example,
+        ShardingOptions(),
+        devices,
+        per_node,
+        precision,
+        arguments.accelerator,
+        arguments.memory,
+        arguments.accumulate_grad_batches,
+        is_batch=False,
+    )
+    step = predictor.step
+    if arguments.batch_size:
+        step.example = step.batch(arguments.batch_size, lambda tensor: tensor)
+    planner = Planner(predictor, limit, Speeds(flops=1e12 * arguments.tflops, network=1e9 * arguments.network / 8))
+    workload = _describe(step.example)
+    try:
+        choices = planner.best_of_each()
+    except Untraceable as error:
+        workload = (
+            f"its state alone.\nActivations are not counted, as it does not run on {workload}, without data "
+            f"({error.__cause__ or error}).\nCheck --input-shape or --sequence-length, or call lockstep.estimate with "
+            "an example of your own."
+        )
+        step.example = None
+        choices = planner.best_of_each()
+    best = planner.choose() if any(map(planner.fits, choices)) else None
+
+    def row(choice: Choice) -> tuple[str, ...]:
+        options, chosen = planner.options(choice.arguments), choice.arguments
+        name = (
+            chosen["sharding_strategy"]
+            + ", by node" * ("reshard_after_forward" in chosen)
+            + ", offloaded" * options.offloads
+        )
+        has_time = best is not None and planner.fits(choice) and not options.offloads
+        batches = (
+            predictor.largest_batch(predictor.recomputing(options, n), limit) for n in (0, len(predictor.blocks))
+        )
+        return (
+            name,
+            in_words(predictor.layout(options).state(predictor.update.states)),
+            f"{chosen.get('activation_checkpointing_policy', 0)} of {len(predictor.blocks)}",
+            in_words(choice.peak),
+            "yes" if planner.fits(choice) else "no",
+            f"{choice.seconds / best.seconds:.2f}" if best and has_time else "",
+            " / ".join("?" if rows is None else f"{rows:,}" for rows in batches) if predictor.has_example else "",
+        )
+
+    count = sum(parameter.numel() for parameter in module.parameters())
+    print(f"{type(module).__name__}, {count:,} parameters, {arguments.precision}, {workload}")
+    print(f"{devices} devices of {in_words(limit)}, {per_node} a node\n")
+    print(table([("", "state", "blocks recomputed", "peak", "fits", "step time", "largest batch"), *map(row, choices)]))
+    print("\nSizes are for one device. The largest batches are with no block, and with every block, recomputed.")
+    if best is None:
+        raise ValueError(planner.shortfall(min(choices, key=lambda choice: choice.peak)))
+    print(f"The fastest plan that fits is\n  FSDPStrategy({best})")
+
+
+def _build(arguments: argparse.Namespace) -> tuple[nn.Module, Any]:
+    name = arguments.model.strip()
+    if re.search(r"\.py(:|$)", name):
+        raise ValueError(f"{name} names a file. Name a module and a class or function in it, as in my_models.gpt:GPT.")
+    if not re.fullmatch(r"[\w.]+:[\w.]+", name):
+        return _from_config(os.path.expanduser(name), arguments)
+    sys.path.insert(0, os.getcwd())  # as under `python -m`
+    found = pkgutil.resolve_name(name)
+    module = found if isinstance(found, nn.Module) else found()
+    if not isinstance(module, nn.Module):
+        raise ValueError(f"{name} gave a {type(module).__name__}. Name a model's class, or a function that builds one.")
+    getattr(module, "configure_model", tuple)()
+    example = _input(arguments, arguments.sequence_length, arguments.input_shape)
+    return module, getattr(module, "example_input_array", None) if example is None else example
+
+
+def _from_config(name: str, arguments: argparse.Namespace) -> tuple[nn.Module, Any]:
+    try:
+        import transformers
+    except ImportError:
+        raise ValueError("A Hugging Face config needs `pip install transformers`.") from None
+    if name.endswith(".json") and not Path(name).exists():
+        raise ValueError(f"There is no file {name}.")
+    config: Any = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    config.use_cache = False  # it serves generation, and keeps tensors of blocks that recompute
+    kind = getattr(transformers, next(iter(config.architectures or ()), ""), None)
+    if kind is None:
+        is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        kind = (transformers.AutoModelForCausalLM if is_causal else transformers.AutoModel).from_config
+    module = kind(config).float().train()
+    if module.main_input_name == "input_ids":
+        length = min(getattr(config, "max_position_embeddings", _LONGEST_DEFAULT), _LONGEST_DEFAULT)
+        tokens = _input(arguments, arguments.sequence_length or length, arguments.input_shape)
+        names = ["input_ids", *["decoder_input_ids"] * config.is_encoder_decoder, *["labels"] * module.can_generate()]
+        return module, dict.fromkeys(names, tokens)
+    side = getattr(config, "image_size", None)
+    shape = (getattr(config, "num_channels", 3), side, side) if isinstance(side, int) else None
+    inputs = _input(arguments, arguments.sequence_length, arguments.input_shape or shape)
+    return module, inputs if inputs is None else {module.main_input_name: inputs}
+
+
+def _input(arguments: argparse.Namespace, length: int | None, shape: tuple[int, ...] | None) -> torch.Tensor | None:
+    rows, dtype = arguments.batch_size or 1, torch.bfloat16 if arguments.precision == "bf16-true" else torch.float32
+    if length and not arguments.input_shape:
+        return torch.zeros(rows, length, dtype=torch.long)
+    return torch.zeros(rows, *shape, dtype=dtype) if shape else None
+
+
+def _describe(example: Any) -> str:
+    if example is None:
+        return "its state alone. To count activations, pass --sequence-length or --input-shape."
+    return f"a batch of {' x '.join(map(str, tensors_in(example)[0].shape))} a device"
+
+
+def _count(text: str) -> int:
+    with contextlib.suppress(ValueError):
+        if (count := int(text)) > 0:
+            return count
+    raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+
+
+def _shape(text: str) -> tuple[int, ...]:
+    return tuple(map(_count, re.split(r"[,x ]+", text.lower().strip("()[] "))))

@@ -1,0 +1,76 @@
+"""Takes the padding out of an evaluation set, as far as that leaves each rank batches that Lightning could have made.
+
+Note [Padding]
+Lightning repeats rows until all ranks have equally many, and users' code relies on the shapes that this gives.
+A rank has at most one such row. We drop it, and let a batch that becomes too small borrow a row from the one before.
+If there is none to borrow, a batch of nothing but padding is spare: it is loaded, but runs only if the user's code
+needs it, and then counts for nothing that we combine. Any other batch keeps its padding.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch.utils.data import DataLoader, DistributedSampler
+
+from lightning_lockstep.data.order import DealtBatches, Share, length_of
+from lightning_lockstep.data.splitting import only_groups_in_order
+from lightning_lockstep.patches import reduced_to
+
+# Code such as `output.squeeze()` or BatchNorm breaks on a single row.
+_SAFE_ROWS = 2
+
+
+def is_padded(sampler: DistributedSampler[Any]) -> bool:
+    rows = _rows_of(sampler)
+    return rows is not None and sampler.total_size > rows
+
+
+def _rows_of(sampler: DistributedSampler[Any]) -> int | None:
+    return length_of(sampler.source_sampler if isinstance(sampler, Share) else sampler.dataset)
+
+
+class Unpadded:
+    """Stands in for the batch sampler of a loader whose `sampler` has just been made, and is padded."""
+
+    def __init__(self, loader: DataLoader[Any], sampler: DistributedSampler[Any]) -> None:
+        self._batches, self._sampler = loader.batch_sampler, sampler
+        self.rows = _rows_of(sampler) or 0
+        has_padding = sampler.rank + (len(sampler) - 1) * sampler.num_replicas >= self.rows
+        self.limit: float = float("inf")
+        # Its batches are paired with those of other loaders, and must keep their size.
+        self.is_paired = False
+        # The index of the batch that still has the padding, and whether it has nothing else.
+        self.padded_batch: int | None = None
+        self.is_spare = False
+        if has_padding and (
+            self._batches is None or isinstance(self._batches, DealtBatches)
+        ):  # it deals out whole batches
+            self.padded_batch, self.is_spare = len(sampler) - 1, True
+        elif has_padding and only_groups_in_order(self._batches):
+            vars(loader)["batch_sampler"] = self  # a loader refuses the assignment
+        elif has_padding:
+            self.padded_batch = 0
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._batches, name)
+
+    def __reduce__(self) -> Any:
+        return reduced_to(self._batches)
+
+    def __len__(self) -> int:
+        return len(self._batches)  # type: ignore[arg-type]
+
+    def __iter__(self) -> Iterator[list[Any]]:
+        assert self._batches is not None
+        batches = [list(batch) for batch in self._batches]
+        was_dropped = sum(map(len, batches)) < len(self._sampler)
+        self.padded_batch, self.is_spare = None if was_dropped else len(batches) - 1, False
+        if self.padded_batch is not None and self.padded_batch < self.limit:
+            last = batches[-1]
+            can_borrow = len(batches) > 1 and len(batches[-2]) > min(len(last), _SAFE_ROWS)
+            if not (self.drop_last or self.is_paired) and (len(last) > _SAFE_ROWS or can_borrow):
+                batches[-1] = ([batches[-2].pop()] if len(last) <= _SAFE_ROWS else []) + last[:-1]
+                self.padded_batch = None
+            else:
+                self.is_spare = len(last) == 1
+        yield from batches

@@ -1,0 +1,140 @@
+"""The DDP strategy's arguments, and how it wraps a module."""
+
+import contextlib
+import inspect
+import weakref
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from typing import Any, Literal
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from lightning_lockstep.comm.world import DEFAULT_TIMEOUT
+from lightning_lockstep.compression import Compressor
+from lightning_lockstep.context import ParallelContext
+from lightning_lockstep.control import Safeguards
+from lightning_lockstep.replication.buckets import Buckets
+from lightning_lockstep.replication.state import compare_models
+from lightning_lockstep.replication.torch_hooks import TorchHook, picklable
+from lightning_lockstep.replication.wrapper import HOOK_WITH_COMPRESSION, ReplicatedModule
+from lightning_lockstep.sharding.model import sharded_modules
+from lightning_lockstep.sharding.setup.options import checked_compile_units, refuse_unknown
+from lightning_lockstep.strategies.options import take_common_arguments
+from lightning_lockstep.strategies.run import Run
+from lightning_lockstep.torch_compat import has_comm_hook
+
+_HOOK_ARGUMENTS = ("ddp_comm_state", "ddp_comm_hook", "ddp_comm_wrapper", "model_averaging_period")
+WRAPPER_OPTIONS = inspect.signature(DistributedDataParallel).parameters.keys() - {"module", "device_ids"}
+
+_compressing: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+
+
+def init_ddp(
+    self: Any,
+    accelerator: Any = None,
+    parallel_devices: Any = None,
+    cluster_environment: Any = None,
+    checkpoint_io: Any = None,
+    precision_plugin: Any = None,
+    ddp_comm_state: Any = None,
+    ddp_comm_hook: Callable[..., Any] | None = None,
+    ddp_comm_wrapper: Callable[..., Any] | None = None,
+    model_averaging_period: int | None = None,
+    process_group_backend: str | None = None,
+    timeout: timedelta | float | str | None = DEFAULT_TIMEOUT,
+    start_method: Literal["popen", "spawn", "fork", "forkserver"] = "popen",
+    *,
+    precision: Any = None,
+    find_unused_parameters: bool | None = None,
+    static_graph: bool | None = None,
+    gradient_as_bucket_view: bool | None = None,
+    broadcast_buffers: bool | None = None,
+    bucket_cap_mb: float | None = None,
+    compile_units: bool | dict[str, Any] = False,
+    compression: str | Compressor | None = None,
+    shared_memory: bool = True,
+    state_dict_type: Literal["full", "sharded"] = "full",
+    async_save: bool = False,
+    safeguards: Safeguards | None = None,
+    seed_per_rank: bool = False,
+    **wrapper_options: Any,
+) -> None:
+    """docs/options.md describes each argument. Those not named here go to `DistributedDataParallel`."""
+    arguments = {name: value for name, value in locals().items() if name not in ("self", "wrapper_options")}
+    refuse_unknown(wrapper_options.keys(), {*WRAPPER_OPTIONS, *arguments})
+    hook = {name: arguments.pop(name) for name in _HOOK_ARGUMENTS}
+    self._compile_units = checked_compile_units(arguments.pop("compile_units"))
+    self._assemble(*take_common_arguments(arguments, self.namespace))
+    vars(self).update({f"_{name}": value for name, value in hook.items()})  # where Lightning's subclasses look
+    torch_hook_of(self).warn_of_unused()
+    if self._run.settings.compression and (ddp_comm_hook is not None or wrapper_options.get("mixed_precision")):
+        raise ValueError("compression cannot be combined with ddp_comm_hook or mixed_precision. Pass one of them.")
+    # The rest are torch's. They are spelt out for LightningCLI, which takes only named arguments under `init_args`.
+    self._ddp_kwargs = wrapper_options | {name: value for name, value in arguments.items() if value is not None}
+
+
+def torch_hook_of(strategy: Any) -> TorchHook:
+    return TorchHook(*(getattr(strategy, f"_{name}") for name in _HOOK_ARGUMENTS))
+
+
+def picklable_state(strategy: Any) -> dict[str, Any]:
+    return {**vars(strategy), "_ddp_comm_state": picklable(strategy._ddp_comm_state)}
+
+
+def replicate(module: nn.Module, run: Run, precision: Any, options: dict[str, Any]) -> ReplicatedModule:
+    context, averager = run.context, run.averager_for(module, precision)
+    check_replicable(module, context, options)
+    with _on_side_stream(context.device):
+        return ReplicatedModule(module, averager=averager, context=context, **options)
+
+
+def check_replicable(module: nn.Module, context: ParallelContext, options: dict[str, Any]) -> None:
+    if sharded_modules(module):
+        raise ValueError("This model is sharded. Use strategy='fsdp', or load its checkpoint into a new model.")
+    if context.safeguards.compare_models and "process_group" not in options:
+        compare_models(module, context)
+
+
+def register_torch_hook(model: nn.Module, hook: TorchHook, context: ParallelContext) -> None:
+    for wrapper in _wrappers_in(model) if hook.hook is not None else ():
+        if isinstance(wrapper, ReplicatedModule):
+            if not wrapper.has_users_hook:
+                wrapper.register_torch_hook(hook)
+        elif not has_comm_hook(wrapper):
+            hook.register(wrapper, context)
+
+
+def compress_in_own_wrappers(model: nn.Module, run: Run, precision: Any) -> None:
+    """A subclass may have built torch's wrapper itself. That stays torch's, and gets our hook if it is to compress."""
+    if run.settings.compression is None:
+        return
+    if not (wrappers := _wrappers_in(model)):
+        raise ValueError("compression needs a DistributedDataParallel, and the strategy's subclass has made none.")
+    for wrapper in (wrapper for wrapper in wrappers if not isinstance(wrapper, ReplicatedModule)):
+        if wrapper in _compressing:
+            continue
+        _compressing.add(wrapper)
+        if has_comm_hook(wrapper):
+            raise ValueError(HOOK_WITH_COMPRESSION)
+        named, averager = dict(wrapper.module.named_parameters()), run.averager_for(wrapper.module, precision)
+        averager.attach(run.context)
+        wrapper.register_comm_hook(Buckets(named, wrapper.process_group, averager, run.context), Buckets.average_alone)
+
+
+def _wrappers_in(model: nn.Module) -> list[DistributedDataParallel]:
+    return [module for module in model.modules() if isinstance(module, DistributedDataParallel)]
+
+
+@contextlib.contextmanager
+def _on_side_stream(device: torch.device) -> Iterator[None]:
+    """As in Lightning: CUDA graphs need DDP to be built on a side stream."""
+    if device.type == "cpu":
+        yield
+        return
+    main, side = torch.accelerator.current_stream(device), torch.Stream(device)
+    side.wait_stream(main)
+    with side:
+        yield
+    main.wait_stream(side)

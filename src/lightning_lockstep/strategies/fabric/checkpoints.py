@@ -1,0 +1,131 @@
+"""`fabric.save` and `fabric.load`."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from lightning_lockstep.checkpoint.saving import Path
+from lightning_lockstep.checkpoint.state.modules import module_state, parameter_names
+from lightning_lockstep.checkpoint.state.optimizers import load_optimizer_state, with_names
+from lightning_lockstep.checkpoint.stored import in_memory
+from lightning_lockstep.data.position import (
+    ResumableLoader,
+    is_stateful,
+    warn_of_new_random_numbers,
+    warn_of_shared_state,
+    without_random_state,
+)
+from lightning_lockstep.data.randomness import random_state, set_random_state, takes_first_state
+from lightning_lockstep.strategies.checkpoints import OURS, RESIDUALS, Checkpoints
+from lightning_lockstep.strategies.models import unwrap
+
+if TYPE_CHECKING:
+    from lightning.fabric.strategies.ddp import DDPStrategy  # noqa: F401
+
+
+class FabricCheckpoints(Checkpoints["DDPStrategy"]):
+    def save(
+        self,
+        path: Path,
+        state: dict[str, Any],
+        storage_options: Any,
+        filter: dict[str, Callable[[str, Any], bool]] | None,
+        own_module_state: Callable[[nn.Module], dict[str, Any]] | None,
+    ) -> None:
+        """Unless a subclass has `own_module_state`, shards are gathered one at a time, as they are written."""
+        modules, optimizers, loaders = _only(nn.Module, state), _only(Optimizer, state), _loaders(state)
+        checkpoint = {}
+        for key, value in state.items():
+            if key in modules:
+                value = own_module_state(value) if own_module_state else module_state(unwrap(value))
+            elif key in optimizers:
+                value = with_names(self._strategy.get_optimizer_state(value), value, _names(value, modules))
+            elif is_stateful(value):
+                value = value.state_dict()
+            if filter and key in filter and isinstance(value, dict):
+                value = {name: item for name, item in value.items() if filter[key](name, item)}
+            checkpoint[key] = value
+
+        def rank_state() -> dict[str, Any]:
+            return {
+                "random": random_state(self._strategy.root_device),
+                "loaders": {key: checkpoint[key] for key in loaders},
+            }
+
+        resumable = rank_state if optimizers or loaders else None
+        self._save(checkpoint, path, storage_options, {*modules, *optimizers}, modules, resumable)
+
+    def load(self, path: Path, state: Any, strict: bool, weights_only: bool | None) -> dict[str, Any]:
+        checkpoint = self._load(path, weights_only)
+        if isinstance(state, nn.Module):
+            self._strategy.load_module_state_dict(state, checkpoint, strict)
+            return {}
+        if isinstance(state, Optimizer):
+            load_optimizer_state(state, checkpoint, None)
+            return {}
+        if state:
+            self._restore(state, checkpoint, strict)
+        if isinstance(checkpoint, dict):
+            checkpoint.pop(OURS, None)
+            checkpoint.pop(RESIDUALS, None)
+        remainder: dict[str, Any] = in_memory(checkpoint)
+        return remainder
+
+    def _restore(self, state: dict[str, Any], checkpoint: dict[str, Any], strict: bool) -> None:
+        if strict and (absent := [key for key in state if key not in checkpoint]):
+            raise KeyError(
+                f"The requested state contains a key '{absent[0]}' that does not exist in the loaded checkpoint. "
+                "To disable strict loading, set `strict=False`."
+            )
+        found = {key: value for key, value in state.items() if key in checkpoint}
+        modules, optimizers, loaders = _only(nn.Module, found), _only(Optimizer, found), _loaders(found)
+        ranks = checkpoint.get(OURS, {}).get("ranks", [])
+        ranks, rank = in_memory(ranks), self._strategy.global_rank
+        own = ranks[rank] if len(ranks) == self._strategy.world_size else None
+        saved, present = [each["random"] for each in ranks], [found[key] for key in loaders]
+        takes_first = own is None and bool(ranks) and takes_first_state(saved, self._run.context, present)
+        for key, module in modules.items():
+            self._strategy.load_module_state_dict(module, checkpoint.pop(key), strict)
+        for key, optimizer in optimizers.items():
+            load_optimizer_state(optimizer, checkpoint.pop(key), _names(optimizer, _only(nn.Module, state)))
+        for key in [key for key in found if key in checkpoint]:
+            value = in_memory(checkpoint.pop(key))
+            if key in loaders and own is not None:
+                value = own["loaders"].get(key, value)
+            elif isinstance(found[key], ResumableLoader):
+                value = value if takes_first or rank == 0 else without_random_state(value)
+            elif key in loaders and ranks:
+                warn_of_shared_state(len(ranks), self._strategy.world_size)
+            if is_stateful(found[key]):
+                found[key].load_state_dict(value)
+            else:
+                state[key] = value
+        # Loading weights alone begins something new. With an optimizer or a loader, it resumes.
+        if ranks and optimizers:
+            self._restore_compressors(checkpoint, modules)
+        if (optimizers or loaders) and self._settings.safeguards.exact_resume:
+            if own is None:
+                warn_of_new_random_numbers(len(ranks), self._strategy.world_size)
+            if own is not None or takes_first:
+                set_random_state((own or ranks[0])["random"], self._strategy.root_device)
+
+
+def _only(kind: type, state: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in state.items() if isinstance(value, kind)}
+
+
+def _loaders(state: Mapping[str, Any]) -> list[str]:
+    iterables = _only(Iterable, state).items()
+    return [key for key, value in iterables if is_stateful(value) and not isinstance(value, nn.Module)]
+
+
+def _names(optimizer: Optimizer, modules: Mapping[str, nn.Module]) -> dict[Any, str] | None:
+    """Where one optimizer trains several modules, names begin with the module's key."""
+    trained = {parameter for group in optimizer.param_groups for parameter in group["params"]}
+    named = {key: parameter_names(unwrap(module)) for key, module in modules.items()}
+    owners = {key: names for key, names in named.items() if not trained.isdisjoint(names)}
+    if len(owners) <= 1:
+        return next(iter(owners.values()), None)
+    return {parameter: f"{key}.{name}" for key in sorted(owners) for parameter, name in owners[key].items()}

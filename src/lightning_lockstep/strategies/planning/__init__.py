@@ -1,0 +1,1 @@
+"""The planner, applied to a LightningModule and inside a run."""

@@ -1,0 +1,122 @@
+"""`lockstep.estimate`, for a plain module or a LightningModule."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from lightning_lockstep.planner.estimate import Estimate, estimate_modes
+from lightning_lockstep.planner.layout import Cluster
+from lightning_lockstep.planner.limits import MemoryLimit
+from lightning_lockstep.planner.predictor import Predictor
+from lightning_lockstep.planner.rehearsal import Update
+from lightning_lockstep.planner.step import Step
+from lightning_lockstep.sharding.model import sharded_modules
+from lightning_lockstep.sharding.setup.options import ShardingOptions
+from lightning_lockstep.sharding.setup.policies import Policy
+from lightning_lockstep.sharding.setup.precision import AUTOCAST_DTYPES, Precision
+from lightning_lockstep.strategies.planning.lightning_step import LightningStep, has_own, is_lightning_module
+
+
+def estimate(
+    module: nn.Module,
+    world_size: int,
+    *,
+    ranks_per_node: int | None = None,
+    optimizer_states: int | None = None,
+    precision: str | None = None,
+    auto_wrap_policy: Policy | None = None,
+    example: Any = None,
+    memory_limit: int | str | None = None,
+    accelerator: str = "auto",
+    accumulate_grad_batches: int = 1,
+    **options: Any,
+) -> Estimate:
+    """Estimate what an unsharded module, real or on the meta device, would need. It takes no process group.
+
+    Args:
+        ranks_per_node: Adds HYBRID_SHARD, sharded within each node.
+        optimizer_states: The values that the optimizer keeps for each weight: 2 for Adam, 1 for SGD with momentum.
+            With an example, the default is what a LightningModule's own optimizer keeps. Otherwise it is 2.
+        precision: "bf16-mixed" or "16-mixed". For a "-true" precision, convert the module first.
+        example: One rank's batch, as `training_step` or else `forward` takes it. It adds activations and the
+            optimizer's temporary tensors.
+        memory_limit: Adds the largest batch that fits it.
+        accelerator: "cpu" or "cuda". "auto" is this machine's, and "cuda" needs no GPU.
+        options: Any of `FSDPStrategy`'s sharding and compression options, but the mode and the mesh.
+    """
+    if optimizer_states is not None and optimizer_states < 0:
+        raise ValueError("optimizer_states must be at least 0.")
+    if fixed := options.keys() & {"sharding_strategy", "device_mesh"}:
+        raise TypeError(
+            f"estimate lists every mode, so it takes no {min(fixed)}. For HYBRID_SHARD, pass ranks_per_node."
+        )
+    if memory_limit is not None and example is None:
+        raise ValueError("To find the largest batch that fits memory_limit, pass an example batch too.")
+    checked = ShardingOptions.from_arguments(options | {"auto_wrap_policy": auto_wrap_policy})
+    predictor, limit = predict_offline(
+        module,
+        example,
+        checked,
+        world_size,
+        ranks_per_node,
+        precision,
+        accelerator,
+        memory_limit,
+        accumulate_grad_batches,
+    )
+    if example is None or optimizer_states is not None:
+        names, count = (
+            [name for name, _ in module.named_parameters()],
+            2 if optimizer_states is None else optimizer_states,
+        )
+        has_temporaries = example is not None and count > 1  # SGD has none
+        predictor.update = Update(dict.fromkeys(names, count), predictor.update.temporaries if has_temporaries else 0)
+    return estimate_modes(predictor, ranks_per_node is not None, None if memory_limit is None else limit)
+
+
+def predict_offline(
+    module: nn.Module,
+    example: Any,
+    options: ShardingOptions,
+    world_size: int,
+    ranks_per_node: int | None,
+    precision: str | None,
+    accelerator: str,
+    memory_limit: int | str | None,
+    accumulation: int,
+    is_batch: bool = True,
+) -> tuple[Predictor, int]:
+    """With the limit in bytes."""
+    if min(world_size, 1 if ranks_per_node is None else ranks_per_node, accumulation) < 1:
+        raise ValueError("world_size, ranks_per_node and accumulate_grad_batches must be at least 1.")
+    if precision not in (None, "32-true", *AUTOCAST_DTYPES):
+        raise ValueError(f"precision={precision!r} is unknown. Pass 'bf16-mixed' or '16-mixed', or convert the module.")
+    if accelerator not in ("auto", "cpu", "cuda", "gpu"):
+        raise ValueError(f"accelerator={accelerator!r} is unknown. Choose 'auto', 'cpu' or 'cuda'.")
+    if example is not None and sharded_modules(module):
+        raise ValueError("This model is sharded already. Estimate a new one, built under torch.device('meta').")
+    here = None if accelerator == "cpu" else torch.accelerator.current_accelerator(check_available=True)
+    device = torch.device("cpu") if here is None else torch.device(here.type, torch.accelerator.current_device_index())
+    is_accelerated = here is not None or accelerator in ("cuda", "gpu")
+    wanted, per_node = MemoryLimit.parse(memory_limit), min(ranks_per_node or world_size, world_size)
+    if wanted.share is not None and is_accelerated and here is None:
+        raise ValueError(f"memory_limit={memory_limit!r} is a share of a GPU, and there is none here. Give it in GB.")
+    step, dtype = step_for(module, example, world_size, is_batch), AUTOCAST_DTYPES.get(precision)
+    step.precision = partial(torch.autocast, device.type, dtype, enabled=dtype is not None)
+    cluster = Cluster(world_size, per_node, is_accelerated, is_native=is_accelerated)
+    dtypes, budget = Precision.resolve(options.mixed_precision, dtype), MemoryLimit().on(device, 1)
+    return Predictor(step, options, dtypes, cluster, device, budget, accumulation), wanted.on(device, per_node)
+
+
+def step_for(
+    module: nn.Module, example: Any, world_size: int, is_batch: bool = True, optimizers: Sequence[Optimizer] = ()
+) -> Step:
+    """Unless `is_batch`, the example is for `forward`, even if there is a `training_step`."""
+    if not is_lightning_module(module):
+        return Step(module, example, optimizers)
+    is_batch &= has_own(module, "training_step")
+    return LightningStep(module, example, world_size, is_batch, optimizers=optimizers)

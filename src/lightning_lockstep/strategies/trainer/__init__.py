@@ -1,0 +1,1 @@
+"""The strategies for the Trainer. `loop.py` says what happens in which order."""

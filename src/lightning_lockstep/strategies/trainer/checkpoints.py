@@ -1,0 +1,143 @@
+"""`trainer.save_checkpoint`, `ckpt_path=` and ModelCheckpoint."""
+
+import contextlib
+import os
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Any
+from warnings import warn
+
+from torch import nn
+
+from lightning_lockstep.checkpoint import saving
+from lightning_lockstep.checkpoint.participants import all_ranks
+from lightning_lockstep.checkpoint.saving import Path
+from lightning_lockstep.checkpoint.state.modules import load_module_state, module_state, parameter_names
+from lightning_lockstep.checkpoint.state.optimizers import load_optimizer_state, with_names
+from lightning_lockstep.checkpoint.stored import in_memory
+from lightning_lockstep.patches import Patches
+from lightning_lockstep.strategies.checkpoints import OURS, RESIDUALS, Checkpoints
+from lightning_lockstep.strategies.models import unwrap
+from lightning_lockstep.strategies.trainer.fit_loop import LINK_METHOD
+from lightning_lockstep.strategies.trainer.position import FitPosition
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+    from lightning.pytorch.strategies import DDPStrategy  # noqa: F401
+
+# WeightAveraging keeps the trained weights under "current_model_state".
+_BULK = ("state_dict", "optimizer_states", "current_model_state", RESIDUALS)
+
+
+class TrainerCheckpoints(Checkpoints["DDPStrategy"]):
+    position: FitPosition | None = None
+    _is_fitting = False
+    _removals_after_link: list[Path] | None = None
+
+    def setup(self, trainer: "Trainer", patches: Patches) -> None:
+        self._save_options("", None)  # a plugin that cannot be used is refused before training
+        if trainer.state.fn != "fit":
+            return
+        self._is_fitting = True
+        is_exact = self._settings.safeguards.exact_resume
+        self.position = FitPosition(trainer, self._run.context, patches) if is_exact else None
+        callbacks: list[Any] = trainer.checkpoint_callbacks
+        self._try_folders(trainer, callbacks)
+        for callback in callbacks:
+            if hasattr(callback, LINK_METHOD) and not self._has_custom_io():
+                patches.wrap(callback, "file_exists", _is_taken)
+                if callback.save_last == "link":
+                    patches.set(callback, LINK_METHOD, self._link)
+                    self._removals_after_link = []
+
+    def teardown(self, is_failing: bool) -> None:
+        try:
+            # The writer has logged its error, which must not hide the one that ends the run.
+            with contextlib.suppress(Exception) if is_failing else contextlib.nullcontext():
+                self._remove_what_waited()
+                saving.finish_saving()
+            if self._settings.async_save and self._is_fitting and not is_failing:
+                self._strategy.barrier("the end of the background saves")  # rank 0 links and prunes last
+        finally:
+            self._removals_after_link, self._stepped, self._is_fitting = None, None, False
+
+    def module_state(self) -> dict[str, Any]:
+        """Sharded tensors stay sharded: they are gathered one at a time, while the file is written."""
+        return module_state(self._plain_module())
+
+    def save(self, checkpoint: dict[str, Any], path: Path, storage_options: Any) -> None:
+        def rank_state() -> dict[str, Any]:
+            return {"position": None if self.position is None else self.position.state_dict()}
+
+        self._remove_what_waited()
+        states, optimizers = checkpoint.get("optimizer_states"), self._strategy.optimizers
+        if isinstance(states, list) and states and len(states) == len(optimizers):
+            named = map(partial(with_names, names=parameter_names(self._plain_module())), states, optimizers)
+            checkpoint = checkpoint | {"optimizer_states": list(named)}
+        resumable = rank_state if "optimizer_states" in checkpoint else None
+        self._save(checkpoint, path, storage_options, _BULK, self._wrapped_modules(), resumable)
+
+    def remove(self, path: Path) -> None:
+        if self._removals_after_link is None:
+            super().remove(path)
+        else:
+            # ModelCheckpoint deletes the old checkpoint first, and only then turns the link away from it.
+            self._removals_after_link.append(path)
+
+    def load(self, path: Path, weights_only: bool | None) -> dict[str, Any]:
+        checkpoint: dict[str, Any] = self._load(path, weights_only)
+        # What hooks and callbacks keep must not depend on the file.
+        checkpoint.update(in_memory({key: value for key, value in checkpoint.items() if key not in _BULK}))
+        return checkpoint
+
+    def restore_module(self, checkpoint: Mapping[str, Any], strict: bool) -> None:
+        load_module_state(self._plain_module(), checkpoint["state_dict"], strict)
+
+    def restore_training(self, checkpoint: Mapping[str, Any]) -> None:
+        states, optimizers = checkpoint["optimizer_states"], self._strategy.optimizers
+        if len(states) != len(optimizers):
+            warn(f"The checkpoint has {len(states)} optimizers, and this run {len(optimizers)}.", stacklevel=2)
+        for optimizer, state in zip(optimizers, states, strict=False):
+            load_optimizer_state(optimizer, state, parameter_names(self._plain_module()))
+        if OURS in checkpoint:
+            self._restore_compressors(checkpoint, self._wrapped_modules())
+        if self.position is not None:
+            ranks = checkpoint[OURS]["ranks"] if OURS in checkpoint else [{}]
+            self.position.load_state_dicts([rank.get("position") for rank in ranks])
+
+    def _try_folders(self, trainer: Any, callbacks: list[Any]) -> None:
+        if trainer.fast_dev_run or self._has_custom_io():
+            return
+        savers = (each for each in callbacks if getattr(each, "save_top_k", 0) or getattr(each, "save_last", None))
+        group, sharded = all_ranks("trying the checkpoint folders"), self._settings.state_dict_type == "sharded"
+        for folder in group.gather_objects([str(each.dirpath) for each in savers if each.dirpath])[0]:
+            saving.try_saving(folder, sharded, group)
+
+    def _is_interrupted(self) -> bool:
+        return (module := self._strategy.lightning_module) is not None and module.trainer.interrupted
+
+    def _plain_module(self) -> nn.Module:
+        assert self._strategy.lightning_module is not None
+        return unwrap(self._strategy.lightning_module)
+
+    def _wrapped_modules(self) -> dict[str, nn.Module]:
+        return {} if self._strategy.model is None else {"state_dict": self._strategy.model}
+
+    def _link(self, trainer: "Trainer", filepath: str, linkpath: str) -> None:
+        """Lightning deletes the old link first, and would point the new one at a save that is still under way."""
+        if trainer.is_global_zero and os.path.abspath(filepath) != os.path.abspath(linkpath):
+            saving.after_saves(partial(saving.link, linkpath, filepath), self._saves_in_background(), linkpath)
+        self._remove_what_waited()
+        self._strategy.barrier()
+
+    def _remove_what_waited(self) -> None:
+        while self._removals_after_link:
+            super().remove(self._removals_after_link.pop())
+
+
+def _is_taken(file_exists: Callable[[Path, "Trainer"], bool], filepath: Path, trainer: "Trainer") -> bool:
+    """ModelCheckpoint must not reuse the name of a save under way, nor avoid that of one which never finished."""
+    decide = partial(trainer.strategy.reduce_boolean_decision, all=False)
+    if decide(saving.is_being_saved(filepath)):
+        return True
+    return file_exists(filepath, trainer) and not decide(trainer.is_global_zero and saving.is_unfinished(filepath))

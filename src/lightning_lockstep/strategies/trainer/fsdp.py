@@ -1,0 +1,206 @@
+"""What the Trainer's FSDP strategy adds to `TrainerStrategy`."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+
+from lightning_lockstep import torch_compat
+from lightning_lockstep.patches import Patches
+from lightning_lockstep.sharding.clipping import clip_grad_norm_, clip_grad_value_
+from lightning_lockstep.sharding.model import ShardedModel, sharded_models, sharded_modules
+from lightning_lockstep.sharding.optimizers import adopt_optimizer
+from lightning_lockstep.sharding.tensors.layout import gather_whole
+from lightning_lockstep.strategies import lightning_compat as lightning_setup
+from lightning_lockstep.strategies.checkpoints import OURS
+from lightning_lockstep.strategies.fsdp import (
+    MIXED_PRECISION_CONFIG,
+    PLAN,
+    STATE_DICT_TYPE,
+    Sharding,
+    init_context,
+    init_fsdp,
+    refuse_fsdp1,
+)
+from lightning_lockstep.strategies.planning.choosing import Training
+from lightning_lockstep.strategies.planning.lightning_step import first_batch
+from lightning_lockstep.strategies.run import Run
+from lightning_lockstep.strategies.trainer.strategy import TrainerStrategy
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+
+_UNFREEZES = (
+    "The plan is for the layers that train now, and a fine-tuning callback may unfreeze more. To plan for those too, "
+    "run once without the callback, and pass the printed plan."
+)
+_CANNOT_BE_SHARDED = {
+    "StochasticWeightAveraging": "Use the WeightAveraging callback, which averages shards.",
+    "ModelPruning": "Prune under strategy='ddp', or prune a model loaded from the checkpoint.",
+    "ServableModuleValidator": "Validate a model loaded from the checkpoint, on one device.",
+}
+
+
+class TrainerFSDP(TrainerStrategy):
+    __init__ = init_fsdp
+    _sharding: Sharding
+    _state_dict_type, mixed_precision_config, plan = STATE_DICT_TYPE, MIXED_PRECISION_CONFIG, PLAN
+    # What waits for the model to be sharded. None once it is.
+    _late_setups: list[Callable[[], None]] | None = None
+
+    def wrap_module(self, module: nn.Module) -> nn.Module:
+        """Shard a module in place, and return it. Override it to do more."""
+        split_root = not getattr(module, "automatic_optimization", True)
+        return self._sharding.wrap(module, split_root)
+
+    def _setup_model(self, model: nn.Module) -> Any:
+        return self.wrap_module(model)
+
+    def model_sharded_context(self) -> Any:
+        return self._sharding.wrapping(self._with_synced_batchnorm)
+
+    def setup_environment(self) -> None:
+        callbacks = self.lightning_module.trainer.callbacks if self.lightning_module else ()  # type: ignore[attr-defined]
+        kinds = [(callback, cls.__name__) for callback in callbacks for cls in type(callback).__mro__]
+        for name in (name for _, name in kinds if name in _CANNOT_BE_SHARDED):
+            raise ValueError(f"{name} cannot work on a sharded model. {_CANNOT_BE_SHARDED[name]}")
+        self._sharding.check()
+        super().setup_environment()
+        lightning_setup.set_device_mesh(self.lightning_module, self._sharding.add_mesh().whole)
+        assert self._installed is not None
+        late_setups = self._late_setups = []
+        # Weight averaging copies the model in `setup`. Later, it copies shards.
+        for callback in (callback for callback, name in kinds if name == "WeightAveraging"):
+            self._installed.wrap(callback, "setup", _postpone, late_setups)
+        clip_by_norm = partial(clip_grad_norm_, self._run.context)
+        self._installed.wrap(self.precision_plugin, "clip_grad_by_norm", self._clip, clip_by_norm)
+        self._installed.wrap(self.precision_plugin, "clip_grad_by_value", self._clip, clip_grad_value_)
+
+    def setup(self, trainer: "Trainer") -> None:
+        self._prepare_model_for_loading()
+        with lightning_setup.model_already_set_up(self):
+            super().setup(trainer)
+        for optimizer in self.optimizers:
+            adopt_optimizer(optimizer)
+
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        self._sharding.planning.earlier = checkpoint.get(OURS, {}).get("plan")
+        super().load_model_state_dict(checkpoint, strict)
+
+    def _prepare_model_for_loading(self) -> None:
+        """Shard, once a run: before a checkpoint is loaded if there is one, so that no rank needs all of it."""
+        module, late_setups, self._late_setups = self._module, self._late_setups, None
+        if late_setups is None:
+            return
+        if module not in sharded_modules(module):
+            self._with_synced_batchnorm(module)
+            self.precision_plugin.convert_module(module)
+        trainer = module.trainer
+        read_batch = partial(first_batch, trainer, self.root_device)
+        training = Training(module, self.precision_plugin, read_batch, accumulation=trainer.accumulate_grad_batches)
+        if any(isinstance(each, self.namespace.find("callbacks:BaseFinetuning")) for each in trainer.callbacks):  # type: ignore[attr-defined]
+            training.caveats = [_UNFREEZES]
+        self._sharding.plan(training, will_train=trainer.state.fn == "fit")
+        self.model = model = self._setup_model(module)
+        refuse_fsdp1(model)
+        lightning_setup.set_device_mesh(module, self._sharding.add_mesh().whole)
+        lightning_setup.set_device(self.namespace, module, self.root_device)
+        with warnings.catch_warnings(), Patches() as patches:
+            patches.set(module, "configure_model", lambda: None)  # WeightAveraging would build the model again
+            warnings.filterwarnings("ignore", message=".*WeightAveraging doesn't support sharding")
+            for late_setup in late_setups:
+                late_setup()
+
+    def _with_synced_batchnorm(self, module: nn.Module) -> nn.Module:
+        plain = {m for m in module.modules() if isinstance(m, torch_compat.BatchNorm)}
+        sharded = {m for unit in sharded_modules(module) for m in unit.modules()}
+        if self._layer_sync is None or all(isinstance(m, nn.SyncBatchNorm) for m in plain):
+            return module
+        if any(not isinstance(m, nn.SyncBatchNorm) for m in plain & sharded):
+            raise ValueError(
+                "sync_batchnorm=True cannot convert layers that are already sharded. Call "
+                "torch.nn.SyncBatchNorm.convert_sync_batchnorm on the model before you shard it."
+            )
+        with Patches() as patches:
+            for unit in sharded_modules(module, root_only=True):  # torch would rebuild their layers too
+                patches.set(unit, "named_children", tuple)
+            return self._layer_sync.apply(module)
+
+    def _forget_forward_pass(self) -> None:
+        for model in sharded_models(self._module) if self._parts else ():
+            model.forget_pass()
+
+    def _clip(self, clip: Callable[..., Any], stock: Any, optimizer: Optimizer, limit: float) -> None:
+        clip(self.precision_plugin.main_params(optimizer), limit)
+
+    def tensor_init_context(self, empty_init: bool | None = None) -> Any:
+        return init_context(empty_init, self.precision_plugin.tensor_init_context())
+
+    @contextlib.contextmanager
+    def block_backward_sync(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for part in self._parts:
+                stack.enter_context(part.no_sync())
+            yield
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        if any(isinstance(part, ShardedModel) and part.has_ended for part in self._parts):
+            raise RuntimeError(
+                "The model was unsharded while it trains, so each rank would now train a model of its own. Call "
+                "lockstep.unshard when training is over, and use summon_full_params until then."
+            )
+        if not self._module.automatic_optimization:
+            # The step runs backward passes and optimizers itself, which cannot happen inside the root's forward pass.
+            return super().training_step(*args, **kwargs)
+        return self._as_forward("training_step", self.precision_plugin.train_step_context(), args, kwargs)
+
+    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._as_forward("validation_step", self.precision_plugin.val_step_context(), args, kwargs)
+
+    def test_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._as_forward("test_step", self.precision_plugin.test_step_context(), args, kwargs)
+
+    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._as_forward("predict_step", self.precision_plugin.predict_step_context(), args, kwargs)
+
+    def _as_forward(self, step: str, precision: AbstractContextManager[Any], args: Any, kwargs: Any) -> Any:
+        """Run a step as the root's forward pass, so that the root's parameters are gathered once for all of it."""
+        assert self.model is not None
+        with precision:
+            return lightning_setup.call_as_forward(self.model, self._module, step, args, kwargs)
+
+    def teardown(self) -> None:
+        returns_weights = self._start_method != "popen" and self._installed is not None and not self._has_failed
+        super().teardown()
+        if returns_weights and self._module.trainer.state.fn == "fit":
+            # The launcher hands `state_dict()` to the parent process. This process ends right after.
+            self._module.register_state_dict_post_hook(partial(_gather_state, self._run, self.local_rank == 0))
+
+    def _end_together(self) -> None:
+        self._late_setups = None
+        try:
+            self._forget_forward_pass()
+        finally:
+            super()._end_together()
+
+    def _release_model(self, lightnings_teardown: Callable[[], None]) -> None:
+        with lightning_setup.model_stays_in_place(self):
+            lightnings_teardown()
+
+
+def _postpone(queue: list[Callable[[], None]], setup: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    queue.append(partial(setup, *args, **kwargs))
+
+
+def _gather_state(run: Run, keep: bool, module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
+    run.context.control.sync("returning the weights to the parent process")
+    for name, value in state.items():
+        if isinstance(value, DTensor):
+            whole = gather_whole(value)
+            state[name] = whole.cpu() if keep else None
