@@ -21,10 +21,10 @@ from lightning_lockstep.checkpoint import layout
 from lightning_lockstep.checkpoint.files import folder_reader, folder_writer
 from lightning_lockstep.checkpoint.loading import open_checkpoint
 from lightning_lockstep.checkpoint.participants import all_ranks
-from lightning_lockstep.checkpoint.pieces import Box
 from lightning_lockstep.checkpoint.plan import make_offers, make_plan
 from lightning_lockstep.checkpoint.storage.location import Location
 from lightning_lockstep.checkpoint.stored import in_memory
+from lightning_lockstep.layout import Box
 from tests.checkpoint.helpers import FORMS, save, sharded, version
 from tests.support import s3
 from tests.support.ranks import rank, run_ranks

@@ -7,6 +7,7 @@ peak resident set over what it holds anyway, mapped files included. Linux only, 
 import argparse
 import contextlib
 import ctypes
+import dataclasses
 import gc
 import re
 import statistics
@@ -94,7 +95,7 @@ class Measure(L.Callback):
         for _ in range(self.laps):
             for mode in ("save", "async") if is_ours else ("save",):
                 if is_ours:  # one pair of processes, so that the two take turns
-                    strategy._run.settings.async_save = mode == "async"
+                    strategy._run.options = dataclasses.replace(strategy._run.options, async_save=mode == "async")
                 with measured(self.results, mode, strategy):
                     trainer.save_checkpoint(self.path)
         if is_ours:  # only a snapshot that is not there yet shows as a rise

@@ -1,115 +1,39 @@
 """The `ParallelContext`: all that the parts of a run need to know about the ranks. It is made once and passed down."""
 
-import contextlib
-import enum
-import itertools
 import warnings
-import weakref
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from functools import partial
-from typing import Any, ClassVar, Protocol
+from typing import ClassVar, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh
 
 from lightning_lockstep import torch_compat
 from lightning_lockstep.comm import CommStats, Group, World, name_ranks
 from lightning_lockstep.comm.native import try_collective
+from lightning_lockstep.comm.subgroups import ProcessGroups, Rows
 from lightning_lockstep.control import Call, Control, Safeguards
 from lightning_lockstep.control.call_log import ADVICE
+from lightning_lockstep.dims import MeshShape, ParallelDims, Ranks, grid_of
+
+T = TypeVar("T")
 
 _START_UP_SECONDS = 60.0
 
 
 @dataclass(frozen=True)
-class Mesh:
-    """FSDP2 is shown `shards` alone. The mean over `replicas` is ours to take, so that it can be compressed."""
-
-    shards: DeviceMesh
-    replicas: dist.ProcessGroup | None
-    whole: DeviceMesh
-    # Whether units are resharded after their forward pass, and among whom: see Note [Secondary shards].
-    reshards: bool = True
-    secondary: dist.ProcessGroup | None = None
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.whole.size() // self.shards.size(), self.shards.size()
-
-
-class Shares(enum.Enum):
-    """What the data that this rank is working on is like. See Note [Padding]."""
-
-    EVEN = enum.auto()
-    UNEVEN = enum.auto()  # from an evaluation that has lost its padding, until training goes on
-    PADDING = enum.auto()  # in a spare batch
-    ONLY_PADDING = enum.auto()  # at the end of an evaluation that had no other batch
-
-
-class Gathers(Protocol):
-    def wait_for_gathers(self) -> None: ...
-
-
-@dataclass(eq=False)
-class Job:
-    """What lasts as long as torch's default process group. A model that one run sets up may be used in the next."""
+class ParallelContext:
+    """Each run makes one. `control` and `process_groups` pass from run to run, because a sharded model does."""
 
     control: Control
-    subgroups: dict[object, dist.ProcessGroup] = field(default_factory=dict)
-    tried_devices: set[torch.device] = field(default_factory=set)
-    # What will, or may, make collective calls in a backward pass. See Note [Late buckets].
-    backward_traffic: "weakref.WeakSet[object]" = field(default_factory=weakref.WeakSet)
-    # Counts the edits of shards, after which gathered copies are stale.
-    edits: int = 0
-    # Those of them that may have changed weights, and that every rank is sure to have counted.
-    shared_edits: int = 0
-    # For each model whose shards a stream may still be reading, for a gather that was begun ahead.
-    being_gathered: "weakref.WeakSet[Gathers]" = field(default_factory=weakref.WeakSet)
-    # Whether a shard was ever differentiated outside its unit. Such gradients reach `.grad` at any time.
-    has_outside_gradients: bool = False
-    # Whether `autograd.grad` was asked for a shard's gradient. It returns this rank's own.
-    has_local_gradients: bool = False
-    has_weighted_losses: bool = False
-    shares: Shares = Shares.EVEN
-    warned: set[str] = field(default_factory=set)
-    is_running: bool = False
-    loader_numbers: Iterator[int] = field(default_factory=itertools.count)
-
-    @contextlib.contextmanager
-    def showing(self, shares: Shares) -> Iterator[None]:
-        before, self.shares = self.shares, shares
-        try:
-            yield
-        finally:
-            self.shares = before
-
-    def note_edit(self, is_shared: bool = True) -> None:
-        self.edits += 1
-        self.shared_edits += is_shared
-        self.control.note_edit()
-
-    def before_edit(self, is_shared: bool = True) -> None:
-        self.note_edit(is_shared)
-        while self.being_gathered:
-            self.being_gathered.pop().wait_for_gathers()
-
-
-@dataclass(frozen=True)
-class ParallelContext:
-    """Calls are matched among all ranks. Gradients, samples and logged values are shared out among `data_ranks`.
-
-    Today those are all ranks too, which None stands for. Ranks that split one layer would have the same data.
-    """
-
-    job: Job
+    process_groups: ProcessGroups
+    dims: ParallelDims
     device: torch.device
-    safeguards: Safeguards = field(default_factory=Safeguards)
-    mesh: Mesh | None = None
-    data_ranks: dist.ProcessGroup | None = None
-    ranks_per_node: int | None = None  # None stands for one node
+    safeguards: Safeguards
+    # The causes that this run has warned of.
+    _warned: set[str] = field(default_factory=set)
 
     # For code that is handed nothing but a module or a tensor: public functions, and torch's calls on a shard.
     latest: ClassVar["ParallelContext | None"] = None
@@ -123,30 +47,41 @@ class ParallelContext:
         shared_memory: bool = True,
         stats: CommStats | None = None,
         ranks_per_node: int | None = None,
+        ranks_per_layer: int = 1,
     ) -> "ParallelContext":
-        """Connect all ranks anew. Every rank calls it."""
+        """Connect all ranks anew, as replicas of each other. Every rank calls it."""
         torch_compat.require(torch_compat.Feature.EVERY_RUN)
-        if cls.latest is None:
-            torch_compat.warn_if_untested()
-        connect = partial(World, timeout, shared_memory, stats)
-        if (last := cls.existing()) is not None:
-            last.control.reconnect(connect)
-            last.job.shares, last.job.warned, last.job.loader_numbers = Shares.EVEN, set(), itertools.count()
-        elif cls.latest is not None:
-            cls.latest.control.stop_watchdog()
-            cls.latest.world.close()
-        cls.latest = cls(
-            last.job if last else Job(Control(connect())), device, safeguards, ranks_per_node=ranks_per_node
-        )
+        control, process_groups = cls._connect(partial(World, timeout, shared_memory, stats))
+        world = control.world
+        if world.size % ranks_per_layer:
+            raise ValueError(f"{world.size} ranks cannot be divided into groups of {ranks_per_layer} for each layer.")
+        grid = grid_of(MeshShape(replicate=world.size // ranks_per_layer, layer=ranks_per_layer))
+        split = partial(process_groups.split, timeout=world.timeout)
+        dims = ParallelDims.build(grid, device.type, ranks_per_node or world.size, split)
+        cls.latest = cls(control, process_groups, dims, device, safeguards)
         return cls.latest
 
     @classmethod
+    def _connect(cls, connect: Callable[[], World]) -> tuple[Control, ProcessGroups]:
+        last = cls.latest
+        if last is None:
+            torch_compat.warn_if_untested()
+        elif last is cls.existing():
+            last.control.reconnect(connect)
+            return last.control, last.process_groups
+        else:
+            last.control.stop_watchdog()
+            last.world.close()
+        return Control(connect()), ProcessGroups()
+
+    @classmethod
     def existing(cls) -> "ParallelContext | None":
-        """The latest, unless its process group has been destroyed since."""
+        """The latest context, unless its process group has been destroyed since."""
         return cls.latest if cls.latest is not None and cls.latest.world.process_group is dist.group.WORLD else None
 
     @classmethod
     def current(cls) -> "ParallelContext":
+        """The latest context, or a new one for a process group that the user has made."""
         if not dist.is_initialized():
             raise RuntimeError("There is no process group. Call torch.distributed.init_process_group() first.")
         return cls.existing() or cls.start(torch.device("cpu"), Safeguards())
@@ -155,75 +90,73 @@ class ParallelContext:
         return self
 
     @property
-    def control(self) -> Control:
-        return self.job.control
+    def world(self) -> World:
+        return self.control.world
 
     @property
-    def world(self) -> World:
-        return self.job.control.world
+    def speaks_for_all(self) -> bool:
+        """Whether this is the one rank that prints what all ranks have in common."""
+        return self.world.rank == 0
 
-    def group(self, device: torch.device | None = None, ranks: dist.ProcessGroup | None = None) -> Group:
-        """Of all ranks and for this run's device, unless others are given."""
-        return self.job.control.world.group(device or self.device, ranks)
+    def sharded_on(self, grid: torch.Tensor, given: dict[Rows, dist.ProcessGroup]) -> "ParallelContext":
+        """This context with a shard axis. It makes the process groups that are not `given`. Every rank calls it."""
 
-    def data_group(self, device: torch.device | None = None) -> Group:
-        return self.group(device, self.data_ranks)
+        def split(rows: Rows) -> dist.ProcessGroup:
+            return given.get(rows) or self.split(rows)
 
-    def subgroup(self, rows: torch.Tensor, purpose: str = "") -> dist.ProcessGroup:
-        """The row of ranks that this one is in. Every rank calls it.
+        dims = ParallelDims.build(grid, self.device.type, self.dims.ranks_per_node, split, is_sharded=True)
+        return replace(self, dims=dims)
 
-        Each `purpose` has groups of its own, so that its traffic need not take turns with another's.
-        """
-        world, made = self.world, self.job.subgroups
-        if len(rows) == 1:
-            return world.process_group
-        key = (str(rows.tolist()), purpose, world.timeout)
-        if key not in made:
-            made[key], _ = dist.new_subgroups_by_enumeration(rows.tolist(), timeout=world.timeout)
-        return made[key]
+    def split(self, rows: Rows, purpose: str = "") -> dist.ProcessGroup:
+        """The process group of this rank's row, with the run's timeout. Every rank calls it."""
+        return self.process_groups.split(rows, self.world.timeout, purpose)
 
-    def own_node(self, purpose: str) -> dist.ProcessGroup | None:
-        """None unless there are several nodes, of several ranks each. Every rank calls it."""
-        size, per_node = self.world.size, self.ranks_per_node or 1
-        if size % per_node or not 1 < per_node < size:
-            return None
-        return self.subgroup(torch.arange(size, device="cpu").view(-1, per_node), purpose)
+    def group(self, ranks: Ranks | dist.ProcessGroup, device: torch.device | None = None) -> Group:
+        """What carries collectives between these ranks, for tensors on `device` or else on the run's device."""
+        process_group = ranks.process_group if isinstance(ranks, Ranks) else ranks
+        if process_group is None:
+            return self.world.alone()
+        return self.world.group(device or self.device, process_group)
 
-    def gather_by_data(self, name: str, value: Any) -> list[Any]:
-        """A sync point that returns one value for each share of the data."""
-        values = self.control.sync(name, value)
-        return [values[rank] for rank in self.data_group().ranks]
+    def gather(self, ranks: Ranks, name: str, value: T) -> list[T]:
+        """A sync point of all ranks. It returns one picklable value for each place in a group of `ranks`."""
+        return ranks.pick(self.control.sync(name, value))
 
     def announce(self, call: Call | str, advice: str = ADVICE) -> None:
+        """Say which collective comes next, so that ranks in different ones are found and named."""
         if self.safeguards.match_calls:
-            self.job.control.announce(call, advice)
+            self.control.announce(call, advice)
 
     def warn_once(self, cause: str, message: str) -> None:
-        """On rank 0, once a run."""
-        if self.world.rank == 0 and cause not in self.job.warned:
-            self.job.warned.add(cause)
+        """Warn on one rank, and once in a run for each cause."""
+        if self.speaks_for_all and cause not in self._warned:
+            self._warned.add(cause)
             warnings.warn(message, stacklevel=3)
 
     def try_device(self) -> None:
         """Make sure that the device's backend works, before a run can hang in it. Every rank calls it."""
-        if self.group().transport_is_ours or self.world.size == 1 or self.device in self.job.tried_devices:
+        world = self.world
+        tried = self.process_groups.tried_devices
+        if world.group(self.device).transport_is_ours or world.size == 1 or self.device in tried:
             return
         self.control.sync("trying the backend")
-        seconds = min(_START_UP_SECONDS * (1 + self.world.size / 500), self.world.timeout.total_seconds())
+        seconds = min(_START_UP_SECONDS * (1 + world.size / 500), world.timeout.total_seconds())
         trials = self.control.sync("having tried the backend", try_collective(self.device, seconds))
-        if problems := {rank: trial.problem for rank, trial in enumerate(trials) if trial.problem}:
-            raise self.world.health.error(
+        problems = {rank: trial.problem for rank, trial in enumerate(trials) if trial.problem}
+        if problems:
+            raise world.health.error(
                 f"The ranks reach each other, but a first collective on {dist.get_backend()} failed on "
                 f"{name_ranks(problems)}: {problems[min(problems)]}. Check NCCL_SOCKET_IFNAME, NCCL_IB_HCA and "
                 "CUDA_VISIBLE_DEVICES on those nodes. NCCL_DEBUG=INFO shows what nccl tries, and NCCL_IB_DISABLE=1 or "
                 "NCCL_P2P_DISABLE=1 rules a transport out."
             )
-        self.job.tried_devices.add(self.device)
-        if unrecorded := [rank for rank, trial in enumerate(trials) if not trial.was_recorded]:
+        tried.add(self.device)
+        unrecorded = [rank for rank, trial in enumerate(trials) if not trial.was_recorded]
+        if unrecorded:
             self.warn_once(
                 "flight recorder",
                 f"torch's flight recorder does not list the collectives of {dist.get_backend()} on "
                 f"{name_ranks(unrecorded)}. So deadlocks inside them will not be named, and end only at the timeout of "
-                f"{self.world.timeout.total_seconds():g} s. If TORCH_FR_BUFFER_SIZE or TORCH_NCCL_TRACE_BUFFER_SIZE is "
+                f"{world.timeout.total_seconds():g} s. If TORCH_FR_BUFFER_SIZE or TORCH_NCCL_TRACE_BUFFER_SIZE is "
                 "0, unset it.",
             )

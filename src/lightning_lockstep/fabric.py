@@ -3,7 +3,8 @@
 from lightning.fabric.strategies.ddp import DDPStrategy as _LightningDDPStrategy
 
 from lightning_lockstep.strategies.contract import NAMESPACES
-from lightning_lockstep.strategies.fabric.strategy import FabricDDP, FabricFSDP
+from lightning_lockstep.strategies.fabric.ddp import FabricDDP
+from lightning_lockstep.strategies.fabric.fsdp import FabricFSDP
 
 __all__ = ["DDPStrategy", "FSDPStrategy"]
 

@@ -2,11 +2,11 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 
-def reduced_to(value: Any) -> Any:
+def reduced_to(value: object) -> tuple[Any, ...]:
     """For `__reduce__`: a pickle or a copy of the object is one of `value`."""
     return next, (iter([value]),)
 
@@ -16,15 +16,15 @@ class _Replacement(functools.partial[Any]):
 
     __wrapped__: Any
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[Any, ...]:
         return reduced_to(self.__wrapped__)
 
 
 class Patches(contextlib.ExitStack):
     """`close`, or the end of a `with` block, undoes them."""
 
-    def set(self, target: Any, name: str, value: Any) -> None:
-        """On an object, a class or a Python module."""
+    def set(self, target: object, name: str, value: object) -> None:
+        """Set an attribute of an object, a class or a Python module."""
         if isinstance(target, type):
             self.callback(setattr, target, name, vars(target)[name])
             setattr(target, name, value)
@@ -33,14 +33,55 @@ class Patches(contextlib.ExitStack):
             self.callback(vars(target).update, {name: vars(target)[name]})
         else:
             self.callback(vars(target).pop, name, None)
-        vars(target)[name] = replacement(target, name, value) if callable(value) else value
+        vars(target)[name] = _replacement(target, name, value) if callable(value) else value
 
-    def wrap(self, target: Any, name: str, wrapper: Callable[..., Any], *args: Any) -> None:
-        """`wrapper` gets `args`, then the original method, then that method's arguments."""
+    def wrap(self, target: object, name: str, wrapper: Callable[..., Any], *args: object) -> None:
+        """Replace a method. `wrapper` gets `args`, then the original method, then that method's arguments."""
         self.set(target, name, functools.partial(wrapper, *args, getattr(target, name)))
 
 
-def replacement(target: Any, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+def wrap_for_good(target: object, name: str, wrapper: Callable[..., Any], *args: object) -> None:
+    """Like `Patches.wrap`, for as long as the object lives. A second call takes the place of the first."""
+    method = getattr(target, name)
+    if isinstance(method, _Replacement):
+        method = vars(target)[name] = method.__wrapped__
+    vars(target)[name] = _replacement(target, name, functools.partial(wrapper, *args, method))
+
+
+class SharedPatch:
+    """Wraps a method of a class while anything needs it. Its users may end in any order."""
+
+    def __init__(self, target: type, name: str, wrapper: Callable[..., Any]) -> None:
+        """`wrapper` gets the original function, then that function's arguments."""
+        self._target = target
+        self._name = name
+        self._wrapper = wrapper
+        self._patches = Patches()
+        self._users = 0
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        if self._users == 0:
+            self._install()
+        self._users += 1
+        try:
+            yield
+        finally:
+            self._users -= 1
+            if self._users == 0:
+                self._patches.close()
+
+    def _install(self) -> None:
+        original = getattr(self._target, self._name)
+
+        @functools.wraps(original)
+        def method(*args: Any, **kwargs: Any) -> Any:
+            return self._wrapper(original, *args, **kwargs)
+
+        self._patches.set(self._target, self._name, method)
+
+
+def _replacement(target: object, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     replacing = _Replacement(function)
     replacing.__wrapped__ = getattr(target, name)
     return replacing

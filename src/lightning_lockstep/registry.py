@@ -1,22 +1,22 @@
 """Which strategies Lightning's names stand for."""
 
-import inspect
 from dataclasses import fields
 from typing import Any
 
 from lightning_lockstep import fabric, lightning_fabric, pytorch, pytorch_lightning
 from lightning_lockstep.patches import Patches
 from lightning_lockstep.sharding.setup.options import ShardingOptions, refuse_unknown
-from lightning_lockstep.strategies.ddp import WRAPPER_OPTIONS, init_ddp
-from lightning_lockstep.strategies.fsdp import init_fsdp
+from lightning_lockstep.strategies.ddp import WRAPPER_OPTIONS, ReplicatedStrategy
+from lightning_lockstep.strategies.fsdp import ShardedStrategy
 from lightning_lockstep.strategies.lightning_compat import allow_fsdp_names_on_cpu, strategy_registry
+from lightning_lockstep.strategies.options import argument_names
 
 _BINDINGS: tuple[Any, ...] = (pytorch, fabric, pytorch_lightning, lightning_fabric)
 
 _OWN_NAMES = ("lockstep_ddp", "lockstep_fsdp")
-_SHARDING_OPTIONS = {*inspect.signature(init_fsdp).parameters, *(field.name for field in fields(ShardingOptions))}
+_SHARDING_OPTIONS = {*argument_names(ShardedStrategy.__init__), *(field.name for field in fields(ShardingOptions))}
 # torch's DDP wrapper has a `mixed_precision` and a `device_mesh` too, of other kinds than people mean.
-_DDP_OPTIONS = {*inspect.signature(init_ddp).parameters, *(WRAPPER_OPTIONS - _SHARDING_OPTIONS)}
+_DDP_OPTIONS = {*argument_names(ReplicatedStrategy.__init__), *(WRAPPER_OPTIONS - _SHARDING_OPTIONS)}
 
 _takeover: Patches | None = None
 
@@ -36,13 +36,13 @@ def register(**options: Any) -> None:
     global _takeover
     if _takeover is not None and not options:
         return
-    refuse_unknown(options, (_DDP_OPTIONS | _SHARDING_OPTIONS) - {"self", "wrapper_options", "other_options"})
+    refuse_unknown(options, _DDP_OPTIONS | _SHARDING_OPTIONS)
     for_ddp = {name: value for name, value in options.items() if name in _DDP_OPTIONS}
     for_fsdp = {name: value for name, value in options.items() if name in _SHARDING_OPTIONS}
     # A mistake shows here, and not inside a framework. PowerSGD is none, as long as "fsdp" is not used.
     if options:
         pytorch.DDPStrategy(**for_ddp)
-        pytorch.FSDPStrategy(**for_fsdp | {"compression": None})
+        pytorch.FSDPStrategy(**{name: value for name, value in for_fsdp.items() if name != "compression"})
     unregister()
     _takeover = Patches()
     for binding in _BINDINGS:

@@ -8,11 +8,11 @@ import sys
 from types import ModuleType
 
 from lightning_lockstep.control import Safeguards
-from lightning_lockstep.strategies.trainer.metrics import _sync
+from lightning_lockstep.numerics.metrics import sync_metric
 
 _MOVED: dict[str, object] = {
     "agreement.safeguards.Safeguards": Safeguards,
-    "adapters.lightning_compat.metrics._sync": _sync,
+    "adapters.lightning_compat.metrics._sync": sync_metric,
 }
 
 

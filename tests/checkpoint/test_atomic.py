@@ -151,11 +151,11 @@ def test_a_folder_of_other_things_is_not_replaced(tmp_path, form, names):
 
 def test_only_staging_folders_count_as_leftovers(tmp_path):
     (tmp_path / ".lockstep-notes").mkdir()
-    for age, token in [(0, "0" * 16), (2 * 24 * 3600, "1" * 16)]:  # of version 0.1.0
-        (folder := tmp_path / f".lockstep-{token}").mkdir()
-        os.utime(folder, (time.time() - age,) * 2)
+    under_way, abandoned = (f".lockstep-{'0' * 12}-1-{int(time.time()) - age}-000000" for age in (0, 2 * 24 * 3600))
+    for name in (under_way, abandoned):  # of another host
+        (tmp_path / name).mkdir()
     save(version(1), tmp_path / "a", "full")
-    assert sorted(os.listdir(tmp_path)) == [f".lockstep-{'0' * 16}", ".lockstep-notes", "a"]
+    assert sorted(os.listdir(tmp_path)) == [under_way, ".lockstep-notes", "a"]
 
 
 def test_a_reader_that_comes_too_early_leaves_the_save_alone(tmp_path):

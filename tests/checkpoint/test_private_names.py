@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 from lightning_lockstep import torch_compat
-from lightning_lockstep.strategies.trainer.fit_loop import BEFORE_FIRST_ITERATOR, LINK_METHOD, FitLoop
+from lightning_lockstep.strategies.trainer.fit_loop import FitLoop
 from tests.support.training import QUIET
 
 
@@ -43,12 +43,12 @@ def test_module_versions():
 
 @pytest.mark.parametrize("lightning", [L.pytorch, pytorch_lightning])
 def test_lightnings_names(lightning):
-    link = getattr(lightning.callbacks.ModelCheckpoint, LINK_METHOD)
+    link = lightning.callbacks.ModelCheckpoint._link_checkpoint
     assert list(inspect.signature(link).parameters) == ["trainer", "filepath", "linkpath"]
     trainer = lightning.Trainer(accelerator="cpu", **QUIET)
     fit = trainer.fit_loop
     source = inspect.getsource(fit.setup_data)
-    assert source.index(f"self.{BEFORE_FIRST_ITERATOR}()") < source.index("iter(self._data_fetcher)")
+    assert source.index("self._load_combined_loader_states()") < source.index("iter(self._data_fetcher)")
     # Assigning to a name that has moved would do nothing, in silence.
     assert {
         "_combined_loader",

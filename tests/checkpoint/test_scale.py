@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from lightning_lockstep.checkpoint import layout, load_checkpoint
 from lightning_lockstep.checkpoint.participants import all_ranks
-from lightning_lockstep.checkpoint.pieces import hashes
+from lightning_lockstep.checksums import checksums
 from tests.checkpoint.helpers import assert_same, save, sharded, version, whole_number
 from tests.support.platforms import everywhere, on
 from tests.support.ranks import device, rank, run_ranks
@@ -65,7 +65,7 @@ def test_any_flipped_bits_change_the_hash(size, data):
     changed, bit = original.clone(), 1 << data.draw(st.integers(0, 7))
     for place in data.draw(st.sets(st.integers(0, size - 1), min_size=1, max_size=2)):
         changed[place] ^= bit
-    same, also, other = hashes([original, original.clone(), changed])
+    same, also, other = checksums([original, original.clone(), changed])
     assert same == also != other
 
 

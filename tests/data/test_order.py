@@ -15,8 +15,8 @@ from torch.utils.data import BatchSampler, DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import lightning_lockstep as lockstep
+from lightning_lockstep.comm import bulletin
 from lightning_lockstep.context import ParallelContext
-from lightning_lockstep.control import bulletin
 from lightning_lockstep.data import order
 from tests.support.oracles import oracle
 from tests.support.platforms import on
@@ -168,7 +168,7 @@ def test_an_order_travels_in_chunks_and_leaves_nothing_in_the_store(monkeypatch)
         for _ in range(4):
             next(iter(loader))
             fabric.barrier()
-            keys.add(ParallelContext.current().world.bulletin.num_keys())
+            keys.add(ParallelContext.current().world.bulletin.store.num_keys())
             fabric.barrier()
         assert len(keys) == 1
 

@@ -8,8 +8,8 @@ import pytest
 import torch
 from lightning_utilities import apply_to_collection
 
-from lightning_lockstep.checkpoint.tree import leaves
 from lightning_lockstep.data.randomness import keeping_random_state, random_state, set_random_state
+from lightning_lockstep.trees import leaves
 
 CPU = torch.device("cpu")
 

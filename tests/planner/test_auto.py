@@ -301,7 +301,7 @@ class Starving(Task):
 
 @pytest.mark.parametrize("kind", ["ddp", "fsdp"])
 @pytest.mark.parametrize("front", ["trainer", "fabric"])
-def test_running_out_of_memory_says_what_would_have_fitted(kind, front):
+def test_running_out_of_memory_points_to_the_planner(kind, front):
     def main():
         if front == "trainer":
             make_trainer(kind).fit(seeded(Starving), large_batches())
@@ -311,8 +311,8 @@ def test_running_out_of_memory_says_what_would_have_fitted(kind, front):
     errors = [outcome.error for outcome in launch(2, main, init=False) if "LockstepError" not in outcome.error]
     assert errors
     for error in errors:
-        assert re.search(r"can't allocate memory.*\nlockstep: .*A batch of 5\d\d a rank, in place of 600", error)
-        assert re.search(rf"FSDPStrategy\(.*{RECOMPUTE}=\d", error)
+        assert re.search(r"can't allocate memory.*\nlockstep: `lockstep plan`", error)
+        assert error.count("lockstep plan") == error.count("RuntimeError: ") == 1
 
 
 def test_the_advice_reaches_the_parent_of_forked_ranks():

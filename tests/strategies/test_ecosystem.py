@@ -152,12 +152,12 @@ def test_options_come_from_yaml_and_the_command_line_and_survive_print_config(ki
         strategy = cli.trainer.strategy
         assert (
             strategy._timeout.seconds,
-            strategy._run.settings.safeguards.warn_after,
-            strategy._run.settings.async_save,
+            strategy._run.options.safeguards.warn_after,
+            strategy._run.options.async_save,
         ) == (300, 7, True)
         cli.trainer.fit(cli.model)
         if kind == "ddp":
-            assert (strategy._run.settings.compression.rank, strategy._ddp_kwargs) == (
+            assert (strategy._run.options.compression.rank, strategy._ddp_kwargs) == (
                 3,
                 {"bucket_cap_mb": 2, "init_sync": True},
             )

@@ -195,7 +195,7 @@ def test_other_options_as_people_type_them():
     for mesh in ("2,2", "(2, 2)", "2x2", [2, 2]):
         options = {"sharding_strategy": "hybrid_shard", "compression": "FP16", "state_dict_type": "Sharded"}
         strategy = lockstep.FSDPStrategy(device_mesh=mesh, safeguards={"warn_after": 3}, **options)
-        settings = strategy._run.settings
+        settings = strategy._run.options
         assert tuple(strategy._sharding.options.device_mesh) == (2, 2)
         assert (settings.compression.dtype, settings.state_dict_type) == (torch.float16, "sharded")
         assert settings.safeguards == lockstep.Safeguards(warn_after=3)
@@ -212,17 +212,17 @@ def test_an_unknown_option_is_answered_with_each_name_once(build):
 def test_register_gives_each_name_the_options_that_it_has(front_end, ours, registered):
     lockstep.register(compression="bf16", bucket_cap_mb=3, sharding_strategy="SHARD_GRAD_OP")
     ddp, fsdp = resolve(front_end, "auto"), resolve(front_end, "fsdp")
-    assert {strategy._run.settings.compression.dtype for strategy in (ddp, fsdp)} == {torch.bfloat16}
+    assert {strategy._run.options.compression.dtype for strategy in (ddp, fsdp)} == {torch.bfloat16}
     assert (ddp._ddp_kwargs, fsdp.sharding_strategy.name) == ({"bucket_cap_mb": 3}, "SHARD_GRAD_OP")
-    assert ours.DDPStrategy()._run.settings.compression is None
+    assert ours.DDPStrategy()._run.options.compression is None
     lockstep.unregister()
-    assert resolve(front_end, "lockstep_ddp")._run.settings.compression is None
+    assert resolve(front_end, "lockstep_ddp")._run.options.compression is None
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_strategies_pickle(strategy):
     copied = pickle.loads(pickle.dumps(strategy(compression="bf16", safeguards=lockstep.Safeguards(warn_after=3))))
-    assert (type(copied), copied._run.settings.safeguards.warn_after) == (strategy, 3)
+    assert (type(copied), copied._run.options.safeguards.warn_after) == (strategy, 3)
 
 
 def test_extra_arguments_reach_the_wrapper_and_subclasses_see_it():

@@ -10,9 +10,10 @@ import torch
 
 from lightning_lockstep.checkpoint.format import CheckpointError
 from lightning_lockstep.checkpoint.participants import on_first
-from lightning_lockstep.checkpoint.pieces import Box, tile
-from lightning_lockstep.checkpoint.tree import Keys, dotted
+from lightning_lockstep.checkpoint.pieces import tile
 from lightning_lockstep.comm import Group
+from lightning_lockstep.layout import Box
+from lightning_lockstep.trees import Keys, dotted
 
 Parts = Sequence[tuple[Box, int]]
 """Boxes, each with the rank that supplies it. Tensors that are laid out alike share one such object."""

@@ -1,7 +1,6 @@
 """The ranks that save or load together: all of them, or one process alone."""
 
 import contextlib
-import errno
 import pickle
 import time
 from collections.abc import Callable
@@ -10,9 +9,10 @@ from typing import TypeVar, cast
 import torch.distributed as dist
 
 from lightning_lockstep.checkpoint.format import CheckpointError
-from lightning_lockstep.comm import CommStats, Group, LockstepError, World, name_ranks
+from lightning_lockstep.comm import CommStats, Group, World
 from lightning_lockstep.comm.health import Health
 from lightning_lockstep.comm.star import PeerLeft, Star
+from lightning_lockstep.comm.together import own_result, results_of_all
 from lightning_lockstep.comm.world import DEFAULT_TIMEOUT
 from lightning_lockstep.context import ParallelContext
 
@@ -20,8 +20,6 @@ T = TypeVar("T")
 
 _ARRIVAL_SECONDS = 10.0
 _POLL_SECONDS = 0.05
-# The clients of object stores raise these without a number.
-_NUMBERS: dict[type, int] = {FileNotFoundError: errno.ENOENT, PermissionError: errno.EACCES}
 
 
 def alone() -> Group:
@@ -34,7 +32,8 @@ def all_ranks(call: str, context: ParallelContext | None = None) -> Group:
         return alone()
     context = context or ParallelContext.current()
     context.control.sync(call)
-    return context.group() if context.group().transport_is_ours else context.world.channel
+    group = context.world.group(context.device)
+    return group if group.transport_is_ours else context.world.channel
 
 
 def on_rank_0_alone(world: World, action: Callable[[], None]) -> None:
@@ -61,35 +60,13 @@ def on_rank_0_alone(world: World, action: Callable[[], None]) -> None:
 
 
 def agree(group: Group, doing: str, action: Callable[[], T]) -> list[T]:
-    """Every rank's picklable result. If the action raises on any rank, all raise.
-
-    Unlike `Control.together`, this works in any thread, and `except OSError` catches a full disk on every rank.
-    """
-    try:
-        result = action()
-    except LockstepError:
-        raise
-    except Exception as error:
-        if isinstance(error, OSError):
-            number = error.errno or _NUMBERS.get(type(error), errno.EIO)
-            reason = str(error).removeprefix(f"[Errno {number}] ")
-            group.gather_objects((None, (number, reason)))
-            raise OSError(number, f"{doing} failed. {reason}") from error
-        group.gather_objects((None, (None, f"{type(error).__name__}: {error}")))
-        raise
-    reports = group.gather_objects((result, None))
-    if failed := [rank for rank, (_, failure) in enumerate(reports) if failure]:
-        number, reason = reports[failed[0]][1]
-        message = f"{doing} failed on {name_ranks(failed)}. {reason}"
-        raise OSError(number, message) if number else CheckpointError(message)
-    return [result for result, _ in reports]
+    """Every rank's picklable result of an action. If it raises on any rank, all raise. It works in any thread."""
+    return results_of_all(group.gather_objects, doing, action, CheckpointError)
 
 
 def together(group: Group, doing: str, action: Callable[[], T]) -> T:
     """Like `agree`, but the result stays on its rank."""
-    results: list[T] = []
-    agree(group, doing, lambda: results.append(action()))
-    return results[0]
+    return own_result(group.gather_objects, doing, action, CheckpointError)
 
 
 def with_star(group: Group, doing: str, action: Callable[[Star], T]) -> T:

@@ -10,11 +10,13 @@ from torch.distributed.tensor import DTensor
 
 from lightning_lockstep.checkpoint.layout import DOING, Kind, Layout, Offers, Parts, agree_on_layout
 from lightning_lockstep.checkpoint.participants import agree, together
-from lightning_lockstep.checkpoint.pieces import Box, Piece, as_bytes, hashes, is_dense, memory_of, piece_of
+from lightning_lockstep.checkpoint.pieces import Piece, is_dense, memory_of, piece_of
 from lightning_lockstep.checkpoint.stored import StoredTensor, identity, in_memory, release
-from lightning_lockstep.checkpoint.tree import Keys, leaves, map_leaves
+from lightning_lockstep.checksums import as_bytes, checksums
 from lightning_lockstep.comm import Group
 from lightning_lockstep.comm.star import Star
+from lightning_lockstep.layout import Box
+from lightning_lockstep.trees import Keys, leaves, map_leaves
 
 
 @dataclass(eq=False)
@@ -157,7 +159,7 @@ def _unlike_rank_0s(lent: list[Keys], layout: Layout, tensors: dict[Keys, Tensor
 
     def digests() -> dict[int, bytes]:
         mine = [number for number, keys in enumerate(lent) if group.rank == 0 or keys in layout.supplied_here]
-        return dict(zip(mine, hashes([tensors[lent[number]] for number in mine]), strict=True))
+        return dict(zip(mine, checksums([tensors[lent[number]] for number in mine]), strict=True))
 
     wanted, *others = agree(group, DOING, digests)
     return [lent[number] for theirs in others for number, digest in theirs.items() if digest != wanted[number]]

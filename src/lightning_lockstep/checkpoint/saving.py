@@ -18,10 +18,10 @@ from lightning_lockstep.checkpoint.storage import staging, uploads
 from lightning_lockstep.checkpoint.storage.background import writer
 from lightning_lockstep.checkpoint.storage.choice import storage_of
 from lightning_lockstep.checkpoint.storage.location import Location
-from lightning_lockstep.checkpoint.tree import leaves
 from lightning_lockstep.comm import Group
 from lightning_lockstep.comm.star import Star
 from lightning_lockstep.torch_compat import local_tensor
+from lightning_lockstep.trees import leaves
 
 log = logging.getLogger(__name__)
 

@@ -16,8 +16,9 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
 
-from lightning_lockstep.checkpoint.pieces import Box, is_dense, piece_of
-from lightning_lockstep.checkpoint.tree import map_leaves
+from lightning_lockstep.checkpoint.pieces import is_dense, piece_of
+from lightning_lockstep.layout import Box
+from lightning_lockstep.trees import map_leaves
 
 Chunk = tuple[Box, Callable[[], Tensor]]
 

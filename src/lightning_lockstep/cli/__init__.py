@@ -24,9 +24,9 @@ from lightning_lockstep.checkpoint.storage.fetching import at_hand
 from lightning_lockstep.checkpoint.storage.location import Location
 from lightning_lockstep.checkpoint.storage.staging import recover
 from lightning_lockstep.checkpoint.stored import identity
-from lightning_lockstep.checkpoint.tree import dotted, leaves
 from lightning_lockstep.cli import plan as plan_command
 from lightning_lockstep.planner.rehearsal import Untraceable
+from lightning_lockstep.trees import dotted, leaves
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -8,6 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from lightning_lockstep import torch_compat
@@ -51,6 +52,7 @@ class Group:
         self.bytes_sent = 0
         self.overlaps = overlaps
         self.all_ranks: Group | None = None  # of the whole job and for the same device, if this is a smaller one
+        self.process_group: dist.ProcessGroup | None = None  # torch's, of the same ranks
         self.health = health
         self._worker: ThreadPoolExecutor | None = None
         self._last_job: Pending | None = None

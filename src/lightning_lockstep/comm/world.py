@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from lightning_lockstep import torch_compat
 from lightning_lockstep.comm.backend import backend_for, carries
+from lightning_lockstep.comm.bulletin import Bulletin
 from lightning_lockstep.comm.channel import Channel
 from lightning_lockstep.comm.cpu.host_link import link_hosts
 from lightning_lockstep.comm.cpu.network import Network, abort_gloo
@@ -56,7 +57,7 @@ class World:
         self._token = str(self._store.add(f"lockstep/runs of rank {self.rank}", 1))
         self.channel = self.new_channel("control", range(self.size), self.health)
         self._token = self.channel.exchange(secrets.token_hex(8).encode())[0].decode()
-        self.bulletin = self._new_store("bulletin", [0])[1]
+        self.bulletin = Bulletin(self._new_store("bulletin", [0])[1], self.rank, self.health, self.timeout)
 
     @property
     def is_native(self) -> bool:
@@ -74,9 +75,14 @@ class World:
         key = (device.type, process_group or self.process_group)
         if key not in self._groups:
             self._groups[key] = self._new_group(device, key[1])
+            self._groups[key].process_group = key[1]
             if self._groups[key].size < self.size:
                 self._groups[key].all_ranks = self._groups.get((device.type, self.process_group))
         return self._groups[key]
+
+    def alone(self) -> Group:
+        """The group of this rank alone. Its collectives move nothing."""
+        return Group([self.rank], 0, None, self.health, self.stats)
 
     def second_lane(self, group: Group) -> Group:
         """A twin of a group that spans a network, to keep the link busy while the first adds up or waits."""
@@ -117,7 +123,7 @@ class World:
         ranks, backends = dist.get_process_group_ranks(process_group), str(dist.get_backend(process_group))
         backend = backend_for(backends, device)
         if len(ranks) == 1:
-            return Group(ranks, 0, None, self.health, self.stats)
+            return self.alone()
         if device.type == "cpu" and backend == "gloo":
             return self._new_cpu_group("tensors", ranks)
         if device.type == "cpu" and not carries(backends, device):

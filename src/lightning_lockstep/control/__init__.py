@@ -1,7 +1,8 @@
 """What the ranks tell each other: which calls they make, who has data, who is gone."""
 
 from lightning_lockstep.control.call_log import Call
+from lightning_lockstep.control.phases import Hooks, Phase
 from lightning_lockstep.control.safeguards import Safeguards
 from lightning_lockstep.control.sync_points import Control
 
-__all__ = ["Call", "Control", "Safeguards"]
+__all__ = ["Call", "Control", "Hooks", "Phase", "Safeguards"]

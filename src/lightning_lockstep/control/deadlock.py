@@ -9,7 +9,7 @@ from lightning_lockstep.control.call_log import CallLog, call_site
 _OURS = ""
 
 
-class Stall(NamedTuple):
+class Standstill(NamedTuple):
     """How far a rank has come with the collectives of each of torch's process groups, and of our own log.
 
     `unfinished` has the group, the number and the operation of each that the rank waits for.
@@ -20,19 +20,19 @@ class Stall(NamedTuple):
     unfinished: list[tuple[str, int, str]]
 
     @classmethod
-    def of(cls, health: Health, log: CallLog) -> "Stall":
+    def of(cls, health: Health, log: CallLog) -> "Standstill":
         unfinished = torch_compat.unfinished_collectives()
         if health.waiting_since is not None and not health.is_at_sync_point:
             unfinished.append((_OURS, log.unchecked, ""))
         return cls(health.rounds, torch_compat.collectives_begun_by_group() | {_OURS: log.unchecked}, unfinished)
 
-    def is_deadlocked_with(self, other: "Stall") -> bool:
+    def is_deadlocked_with(self, other: "Standstill") -> bool:
         theirs = {(group, number): operation for group, number, operation in other.unfinished}
         if any(theirs.get((group, number), operation) != operation for group, number, operation in self.unfinished):
             return True
         return self._waits_for(other) and other._waits_for(self)
 
-    def _waits_for(self, other: "Stall") -> bool:
+    def _waits_for(self, other: "Standstill") -> bool:
         if self.rounds % 2 and other.rounds < self.rounds:  # at a sync point that the other has not reached
             return True
         is_comparable = self.rounds // 2 == other.rounds // 2  # our log's count starts anew at each sync point

@@ -24,7 +24,7 @@ from lightning_lockstep.comm.health import LinkError
 from lightning_lockstep.comm.native import release_from_collectives
 from lightning_lockstep.comm.sockets import keep_alive
 from lightning_lockstep.control.call_log import ADVICE, CallLog, describe_places
-from lightning_lockstep.control.deadlock import Stall, describe_stall
+from lightning_lockstep.control.deadlock import Standstill, describe_stall
 
 log = logging.getLogger(__name__)
 
@@ -145,7 +145,7 @@ class Watchdog:
         elif kind == "waiting":
             self._waiting.add(peer)
         elif kind == "stalled" and time.monotonic() - self._still_since >= _STALL_SECONDS:
-            if Stall.of(self._health, self._calls).is_deadlocked_with(Stall(*content)):
+            if Standstill.of(self._health, self._calls).is_deadlocked_with(Standstill(*content)):
                 self._spread_place(self._world.rank, describe_stall(self._health))
         elif kind == "place":
             self._spread_place(*content)
@@ -171,11 +171,12 @@ class Watchdog:
         while not (self._stopped.wait(_TICK_SECONDS) or self._news or self._places):
             if self._world.was_destroyed:
                 self.stop()
+                self._world.end_threads()
             since, now = self._health.waiting_since, time.monotonic()
             if position != (position := self._position()):
                 self._still_since, self._late, next_look, next_warning = now, set(), _STALL_SECONDS, self._warn_after
             if self._finds_deadlocks and now - self._still_since >= next_look:
-                self._tell(self._sockets, "stalled", *Stall.of(self._health, self._calls))
+                self._tell(self._sockets, "stalled", *Standstill.of(self._health, self._calls))
                 next_look *= 2
             if since is not None and now - since >= next_warning:
                 self._name_late_ranks(since)

@@ -17,7 +17,6 @@ from torch.distributed import DistNetworkError
 from torch.utils.data import DistributedSampler
 
 from lightning_lockstep.context import ParallelContext
-from lightning_lockstep.control import bulletin
 from lightning_lockstep.patches import reduced_to
 
 # A chunk has this many indices for each rank, up to a limit for all ranks together.
@@ -26,7 +25,7 @@ _AWAITED = "rank 0 to draw the order of a data loader. No other rank can go thro
 _ALONE = "Rank 0 has exited, so this rank goes on in an order of its own. End the script with a barrier to avoid that."
 
 
-class Share(DistributedSampler[Any]):
+class DealtSampler(DistributedSampler[Any]):
     """Every N-th item of a sampler or a batch sampler. See Note [One order].
 
     The last round is filled up with the first items, unless `drop_last` leaves it out.
@@ -36,14 +35,16 @@ class Share(DistributedSampler[Any]):
         self, source: Iterable[Any], dataset: Any, context: ParallelContext, *, of_batches: bool, drop_last: bool
     ) -> None:
         self.dataset, self.source_sampler, self.drop_last = dataset, source, drop_last
-        self.num_replicas, self.rank, self.epoch = context.world.size, context.world.rank, 0
+        self.num_replicas, self.rank, self.epoch = context.dims.batch.size, context.dims.batch.rank, 0
         self.seed, self.shuffle, self.of_batches = 0, False, of_batches
         # Lightning's own sampler, for passes that cannot be shared and for runs from a checkpoint of version 0.1.0.
         self.stock_sampler: DistributedSampler[Any] | None = None
         self.follows_stock = False
         # For when rank 0 may come to a pass too late for the others.
         self.draws_alone = False
-        self._context, self._world, self._number = context, context.world, next(context.job.loader_numbers)
+        self._context = context
+        self._bulletin = context.world.bulletin
+        self._topic = self._bulletin.new_topic()
         self._last_pass = (-1, 0)
         self._unread: str | None = None
 
@@ -89,7 +90,7 @@ class Share(DistributedSampler[Any]):
         if topic is None:
             for chunk in chunks:
                 yield from chunk[self.rank :: self.num_replicas]
-        elif self.rank == 0:
+        elif self._context.dims.model.rank == 0:
             yield from self._lead(topic, chunks)
         else:
             yield from self._follow(topic, chunks)
@@ -99,7 +100,7 @@ class Share(DistributedSampler[Any]):
         mine: list[Any] = []
         for index, chunk in enumerate(itertools.chain(chunks, [[]])):
             shares = [chunk[rank :: self.num_replicas] for rank in range(self.num_replicas)]
-            bulletin.post(self._world, f"{topic}/{index}", shares)
+            self._bulletin.post(f"{topic}/{index}", self._context.dims.batch.deal(shares))
             yield from mine
             mine = shares[0]
 
@@ -107,9 +108,9 @@ class Share(DistributedSampler[Any]):
         padded = itertools.chain(chunks, itertools.repeat([]))
         for index, (own, _) in enumerate(itertools.pairwise(padded)):
             try:
-                mine = bulletin.take(self._world, f"{topic}/{index}", self._context.safeguards.warn_after, _AWAITED)
+                mine = self._bulletin.take(f"{topic}/{index}", self._context.safeguards.warn_after, _AWAITED)
                 if self._unread is not None and not self._unread.startswith(f"{topic}/"):
-                    bulletin.discard(self._world, self._unread)
+                    self._bulletin.discard(self._unread)
             except DistNetworkError:  # the store has gone with rank 0, which need not have failed
                 if mine := own[self.rank :: self.num_replicas]:
                     warnings.warn(_ALONE, stacklevel=2)
@@ -136,13 +137,13 @@ class Share(DistributedSampler[Any]):
     def _name_pass(self) -> str | None:
         """None if there is nobody to share it with, as when the run is over."""
         context = self._context
-        if self.draws_alone or context.world is not self._world or not context.job.is_running:
+        if self.draws_alone or context.world.bulletin is not self._bulletin or not context.control.is_in_run:
             return None
         if threading.current_thread() is not threading.main_thread():  # to it, sync points come at any time
             return None
-        stretch = context.control.stretches
+        stretch = context.control.sync_points
         self._last_pass = (stretch, self._last_pass[1] + 1 if self._last_pass[0] == stretch else 0)
-        return f"order/{self._number}/{self._last_pass}"
+        return f"order/{self._topic}/{self._last_pass}"
 
 
 class DealtBatches:
@@ -152,7 +153,7 @@ class DealtBatches:
         vars(self).update(_batch_sampler=batch_sampler, _share=share)
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(cast(Share, self._share))
+        return iter(cast(DealtSampler, self._share))
 
     def __len__(self) -> int:
         return len(self._share)
@@ -174,6 +175,6 @@ def length_of(source: object) -> int | None:
         return None
 
 
-def share_of(loader: object) -> Share | None:
+def dealt_sampler_of(loader: object) -> DealtSampler | None:
     samplers = (getattr(loader, "sampler", None), getattr(getattr(loader, "batch_sampler", None), "sampler", None))
-    return next((sampler for sampler in samplers if isinstance(sampler, Share)), None)
+    return next((sampler for sampler in samplers if isinstance(sampler, DealtSampler)), None)

@@ -14,7 +14,7 @@ from warnings import warn
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from lightning_lockstep.data.order import share_of
+from lightning_lockstep.data.order import dealt_sampler_of
 from lightning_lockstep.data.randomness import keeping_random_state, random_state, set_random_state
 
 log = logging.getLogger(__name__)
@@ -133,12 +133,12 @@ class ResumableLoader:
     def state_dict(self) -> dict[str, Any]:
         current = self._current and dict(self._current)
         state = {"passes": self._passes, "current": current, "length": self._length(), "random": self._random_state()}
-        return state | {"one_order": (share := share_of(self._loader)) is None or not share.follows_stock}
+        return state | {"one_order": (share := dealt_sampler_of(self._loader)) is None or not share.follows_stock}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._passes, self._current = state["passes"], state["current"] and dict(state["current"])
         self._restored = self._resume = True
-        if not state.get("one_order") and (share := share_of(self._loader)) is not None:
+        if not state.get("one_order") and (share := dealt_sampler_of(self._loader)) is not None:
             share.follow_stock()
         if self._current and state["length"] and (length := self._length()) and length != state["length"]:
             self._current["batches"] = self._current["batches"] * length // state["length"]

@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import Dataset, Sampler
 
 from lightning_lockstep.context import ParallelContext
-from lightning_lockstep.sharding.tensors.views import convert
+from lightning_lockstep.trees import map_type
 
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
@@ -59,13 +59,14 @@ def takes_first_state(saved: Sequence[Any], context: ParallelContext, loaders: I
     def digest(state: dict[str, Any]) -> int:
         return digest_of([state["torch"], state["loaders"]])
 
-    present = context.control.sync("resuming the random state", digest(random_state(context.device, loaders)))
+    batch = context.dims.batch
+    present = context.gather(batch, "resuming the random state", digest(random_state(context.device, loaders)))
     were_alike = len({state and digest(state) for state in saved}) == 1
-    return context.world.rank == 0 or (were_alike and present[context.world.rank] == present[0])
+    return batch.rank == 0 or (were_alike and present[batch.rank] == present[0])
 
 
 def digest_of(state: object) -> int:
-    return zlib.crc32(repr(convert(state, torch.Tensor, torch.Tensor.tolist)).encode())
+    return zlib.crc32(repr(map_type(state, torch.Tensor, torch.Tensor.tolist)).encode())
 
 
 @contextlib.contextmanager

@@ -1,11 +1,12 @@
-"""The ranks' random streams.
+"""The ranks' random streams over a run.
 
 After `seed_everything`, Lightning seeds the ranks again as they connect, where one process would go on. The `setup`
-hooks must see that seed, or a `random_split` there would differ between `fit` and `test`.
+hooks must see that seed, or a `random_split` there would differ between `fit` and `test`. So we undo it after them.
 """
 
 import os
 import random
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,37 +17,78 @@ from lightning_lockstep.data.randomness import digest_of, random_state, set_rand
 _HOST = torch.device("cpu")
 
 
-class Reseeding:
-    def __init__(self) -> None:
-        self._before, self._after = random_state(_HOST), -1
+class _Seeding(NamedTuple):
+    seed: str | None
+    # The state before the ranks connected. None if numbers were drawn since.
+    state: dict[str, Any] | None
 
-    def has_happened(self) -> None:
-        self._after = _digest()
 
-    def undo(self, context: ParallelContext) -> None:
-        """Unless numbers were drawn since. Ranks with one seed are left with one state, the one that rank 0 had."""
+def host_random_state() -> dict[str, Any]:
+    return random_state(_HOST)
+
+
+class Seeds:
+    """Make one as soon as the ranks have connected. `before` is the `host_random_state` from before that."""
+
+    def __init__(self, context: ParallelContext, before: dict[str, Any], per_rank: bool) -> None:
+        self._context = context
+        self._before: dict[str, Any] | None = before
+        self._digest_after = digest_of(host_random_state())
+        self._per_rank = per_rank
+        self._needs_own_seed = False
+
+    def after_setup_hooks(self) -> None:
+        """Undo Lightning's second seeding, once. Every rank calls it."""
+        before, self._before = self._before, None
+        if before is None:
+            return
+        if self._context.safeguards.keep_order:
+            self._undo_reseeding(before)
+        self._follow_first_of_layer()
+
+    def compare(self) -> None:
+        """Find out whether this rank draws the same numbers as one that has other samples. Every rank calls it."""
+        self._follow_first_of_layer()
+        self._needs_own_seed = self._per_rank and self._draws_like_first_rank()
+
+    def before_training(self) -> None:
+        """Take a seed of this rank's own, if it needs one. Earlier, the ranks could split their data differently."""
+        if not self._needs_own_seed:
+            return
+        self._needs_own_seed = False
+        device = self._context.device
+        seed = digest_of([random_state(device), self._context.dims.batch.rank])
+        random.seed(seed)
+        np.random.seed(seed)
+        torch.default_generator.manual_seed(seed)
+        if device.type != "cpu":
+            torch.get_device_module(device).manual_seed(seed)
+
+    def _undo_reseeding(self, before: dict[str, Any]) -> None:
+        """Ranks with one seed are left with one state: the one that rank 0 had."""
+        context = self._context
         seed = os.environ.get("PL_GLOBAL_SEED")
-        mine = (seed, self._before if seed and self._after == _digest() else None) if context.world.rank == 0 else None
-        first_seed, first_state = context.control.sync("agreeing on a random state", mine)[0]
-        if seed is not None and first_state is not None:
-            set_random_state(first_state if seed == first_seed else self._before, _HOST)
+        is_untouched = bool(seed) and self._digest_after == digest_of(host_random_state())
+        mine = _Seeding(seed, before if is_untouched else None)
+        first: _Seeding = context.control.sync(
+            "agreeing on a random state", mine if context.dims.model.rank == 0 else None
+        )[0]
+        if seed is not None and first.state is not None:
+            set_random_state(first.state if seed == first.seed else before, _HOST)
 
+    def _follow_first_of_layer(self) -> None:
+        """Ranks that work on one batch must draw the same dropout masks and augmentations."""
+        context = self._context
+        layer = context.dims.layer
+        if layer.size > 1:
+            mine = random_state(context.device) if layer.rank == 0 else None
+            everyones = context.control.sync("sharing a random state within each layer", mine)
+            set_random_state(everyones[layer.members[0]], context.device)
 
-def _digest() -> int:
-    return digest_of(random_state(_HOST))
-
-
-def draws_like_rank_0(context: ParallelContext) -> bool:
-    """Every rank calls it. Rank 0 keeps its streams, and so one process's order of the data."""
-    mine = {name: digest_of(value) for name, value in random_state(context.device).items() if name != "loaders"}
-    first = context.control.sync("comparing random states", mine if context.world.rank == 0 else None)[0]
-    return context.world.rank != 0 and bool(mine.items() & first.items())
-
-
-def take_own_seed(context: ParallelContext) -> None:
-    seed = digest_of([random_state(context.device), context.world.rank])
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.default_generator.manual_seed(seed)
-    if context.device.type != "cpu":
-        torch.get_device_module(context.device).manual_seed(seed)
+    def _draws_like_first_rank(self) -> bool:
+        """The first rank keeps its streams, and so one process's order of the data."""
+        context = self._context
+        batch = context.dims.batch
+        mine = {name: digest_of(value) for name, value in random_state(context.device).items() if name != "loaders"}
+        first = context.gather(batch, "comparing random states", mine if batch.rank == 0 else {})[0]
+        return batch.rank != 0 and bool(mine.items() & first.items())

@@ -13,7 +13,7 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Seque
 
 from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.data.fingerprint import fingerprint
-from lightning_lockstep.data.order import DealtBatches, Share, length_of
+from lightning_lockstep.data.order import DealtBatches, DealtSampler, length_of
 from lightning_lockstep.data.randomness import keeping_random_state, random_state, set_random_state
 
 _KNOW_NO_RANKS = (data.SequentialSampler, data.RandomSampler, data.WeightedRandomSampler)
@@ -55,15 +55,15 @@ def split_loader(
     )
     # Padding could fill a batch that one process drops. Yet the batches that the caller counts on must not go.
     grouping: Any = None if of_batches else loader.batch_sampler
-    ranks = context.world.size
+    ranks = context.dims.batch.size
     drops = getattr(grouping, "drop_last", False) and (
         length is None or length >= fewest_batches * grouping.batch_size * ranks
     )
     sampler: DistributedSampler[Any]
     if type(source) is SequentialSampler and length == length_of(loader.dataset) and not names_its_rank:
-        sampler = DistributedSampler(loader.dataset, ranks, context.world.rank, shuffle=False, drop_last=drops)
+        sampler = DistributedSampler(loader.dataset, ranks, context.dims.batch.rank, shuffle=False, drop_last=drops)
     else:
-        everyones = context.control.sync(f"splitting a loader with a {type(source).__name__}", mine)
+        everyones = context.gather(context.dims.batch, f"splitting a loader with a {type(source).__name__}", mine)
         if all(each.names_its_rank for each in everyones):
             return loader
         lengths = [each.length or 0 for each in everyones]
@@ -72,7 +72,7 @@ def split_loader(
             return loader
         if len(set(everyones)) > 1 or not mine.has_steady_length:
             return None
-        sampler = Share(source, loader.dataset, context, of_batches=of_batches, drop_last=drops)
+        sampler = DealtSampler(source, loader.dataset, context, of_batches=of_batches, drop_last=drops)
         if batches is None and length is not None:
             sampler.stock_sampler = stock_sampler()
     if batches is None:
@@ -96,7 +96,9 @@ def _names_this_rank(sampler: object, context: ParallelContext) -> bool:
     def has(names: tuple[str, ...], value: int) -> bool:
         return any(type(found := getattr(sampler, name, None)) is int and found == value for name in names)
 
-    if isinstance(sampler, DistributedSampler) or (has(_RANKS, context.world.rank) and has(_SIZES, context.world.size)):
+    if isinstance(sampler, DistributedSampler) or (
+        has(_RANKS, context.dims.batch.rank) and has(_SIZES, context.dims.batch.size)
+    ):
         return True
     inner = [value for name, value in getattr(sampler, "__dict__", {}).items() if name.endswith("sampler")]
     return any(_names_this_rank(each, context) for each in inner if each is not sampler)
@@ -112,8 +114,8 @@ def _yields_own_samples(
     if ranks == 1 or sum(lengths) >= rows + ranks:
         return False
     mine = _probe(loader, source, of_batches, context)
-    (first, batch_size), (second, _) = context.control.sync(
-        "comparing samplers", mine if context.world.rank < 2 else None
+    (first, batch_size), (second, _) = context.gather(
+        context.dims.batch, "comparing samplers", mine if context.dims.batch.rank < 2 else (set(), 1)
     )[:2]
     if not (first and second) or len(first & second) > (sum(lengths) > rows):  # one may be padding
         return False

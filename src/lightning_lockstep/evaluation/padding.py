@@ -12,7 +12,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, DistributedSampler
 
-from lightning_lockstep.data.order import DealtBatches, Share, length_of
+from lightning_lockstep.data.order import DealtBatches, DealtSampler, length_of
 from lightning_lockstep.data.splitting import only_groups_in_order
 from lightning_lockstep.patches import reduced_to
 
@@ -26,7 +26,7 @@ def is_padded(sampler: DistributedSampler[Any]) -> bool:
 
 
 def _rows_of(sampler: DistributedSampler[Any]) -> int | None:
-    return length_of(sampler.source_sampler if isinstance(sampler, Share) else sampler.dataset)
+    return length_of(sampler.source_sampler if isinstance(sampler, DealtSampler) else sampler.dataset)
 
 
 class Unpadded:

@@ -22,7 +22,8 @@ def gather_predictions(batches: Sequence[Any] | None) -> list[Any]:
     if not dist.is_initialized():
         return split()
     context = ParallelContext.current()
-    shares = context.gather_by_data("gather_predictions", context.control.together("gather_predictions", split))
+    mine = context.control.together("gather_predictions", split)
+    shares = context.gather(context.dims.batch, "gather_predictions", mine)
     missing = object()
     return [sample for row in zip_longest(*shares, fillvalue=missing) for sample in row if sample is not missing]
 

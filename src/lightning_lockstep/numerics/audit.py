@@ -3,7 +3,7 @@
 import contextlib
 import math
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,15 +11,16 @@ import torch
 from torch import Tensor, nn
 
 from lightning_lockstep import torch_compat
+from lightning_lockstep.checksums import checksums
 from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.data.randomness import torch_digest
 from lightning_lockstep.numerics import Parallel
 from lightning_lockstep.numerics.drift import numbered
 from lightning_lockstep.numerics.graph import Node, is_small
-from lightning_lockstep.numerics.weights import Reading
-from lightning_lockstep.replication.state import checksums
+from lightning_lockstep.numerics.weights import LossReading
 from lightning_lockstep.replication.wrapper import ReplicatedModule
 from lightning_lockstep.sharding.running.exits import EXIT_NODE
+from lightning_lockstep.trees import search
 
 _MOST_PASSES, _MOST_NODES, _HASHED_VALUES = 16, 256, 2**16
 _LINEAR = tuple(f"{name}Backward" for name in ("Add", "Sub", "Neg", "Mul", "Div", "Clone", "ToCopy", "View", "Stack"))
@@ -62,7 +63,7 @@ class Notes:
     data_sets: list[bytes] = field(default_factory=list)
     means: list[list[tuple[float, float]]] = field(default_factory=list)
     random_states: list[int] = field(default_factory=list)
-    buffers: dict[str, int] = field(default_factory=dict)
+    buffers: dict[str, bytes] = field(default_factory=dict)
     batch_norm: str | None = None
     has_uneven_terms: bool = False
 
@@ -70,7 +71,7 @@ class Notes:
 class Audit:
     def __init__(self, context: ParallelContext) -> None:
         self._context, self._notes = context, Notes()
-        self.is_on = context.safeguards.audit and context.world.size > 1
+        self.is_on = context.safeguards.audit and context.dims.batch.size > 1
         self._batch: int | None = None
         self._random_state: int | None = None
         self._proportions: Tensor | None = None
@@ -86,7 +87,7 @@ class Audit:
             self._batch = zlib.crc32(b"".join(parts)) if parts else None
             self._random_state = torch_digest(self._context.device)
 
-    def note_loss(self, reading: Reading, counts: Tensor | None, hooks: contextlib.ExitStack) -> None:
+    def note_loss(self, reading: LossReading, counts: Tensor | None, hooks: contextlib.ExitStack) -> None:
         notes = self._notes
         if not self.is_on or len(notes.means) == _MOST_PASSES:
             return
@@ -126,7 +127,9 @@ class Audit:
         return self._notes
 
     def report(self, everyones: Sequence[Notes]) -> None:
-        for name, text in _findings(everyones) if self._context.world.rank == 0 else ():
+        if not self._context.speaks_for_all:
+            return
+        for name, text in _findings(self._context.dims.batch.pick(everyones)):
             if name not in self._context.safeguards.silence:
                 how = f"To silence this, pass safeguards=lockstep.Safeguards(silence=[{name!r}])."
                 self._context.warn_once(name, f"The numbers will differ from one device's: {text} {how}")
@@ -198,14 +201,11 @@ def _normalises_alone(layer: Any) -> bool:
     return layer.training and has_run and not isinstance(layer, nn.SyncBatchNorm)
 
 
-def _contents(batch: Any, depth: int = 4) -> Iterator[bytes]:
-    if isinstance(batch, Tensor):
-        if type(batch) is Tensor and batch.layout == torch.strided and not (batch.is_nested or batch.is_meta):
-            values = batch.detach().reshape(-1)
+def _contents(batch: object) -> Iterator[bytes]:
+    """The batch's texts, and a sample of the values of each of its tensors."""
+    for item in search(batch, (Tensor, str)):
+        if isinstance(item, str):
+            yield item.encode(errors="replace")
+        elif type(item) is Tensor and item.layout == torch.strided and not (item.is_nested or item.is_meta):
+            values = item.detach().reshape(-1)
             yield repr(values[:: len(values) // _HASHED_VALUES + 1].tolist()).encode()
-    elif isinstance(batch, str):
-        yield batch.encode(errors="replace")
-    elif depth:
-        inner = batch.values() if isinstance(batch, Mapping) else batch if isinstance(batch, list | tuple) else ()
-        for item in inner:
-            yield from _contents(item, depth - 1)

@@ -1,17 +1,19 @@
 """Finds replicas that have drifted apart, which nothing in a step would show."""
 
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
+from lightning_lockstep.checksums import checksums
 from lightning_lockstep.comm import LockstepError
+from lightning_lockstep.comm.subgroups import Rows
 from lightning_lockstep.context import ParallelContext
+from lightning_lockstep.dims import ParallelDims
+from lightning_lockstep.layout import TensorLayout
 from lightning_lockstep.numerics import Parallel
-from lightning_lockstep.replication.state import checksums
-from lightning_lockstep.sharding.model import ShardedModel
 
 _RATE_CAUSES = (
     "A scheduler is stepped on a value that differs between the ranks, or on some ranks only. Average the value first, "
@@ -23,36 +25,30 @@ _WEIGHT_CAUSES = (
 )
 
 
+class _Comparison(NamedTuple):
+    """Values by their names, which must be equal within each row of ranks."""
+
+    rows: Rows
+    values: dict[str, float | bytes]
+    causes: str
+
+
 def check_drift(context: ParallelContext, parts: Sequence[Parallel], optimizers: Iterable[Optimizer]) -> None:
-    """Every rank calls it. It warns once a run."""
+    """Compare the learning rates, and each weight among the ranks that hold it. Every rank calls it."""
+    dims = context.dims
     parts = [part for part in parts if part.keeps_ranks_equal]
-    if not (context.safeguards.check_drift and parts and context.world.size > 1):
+    if not (context.safeguards.check_drift and parts and dims.model.size > 1):
         return
-    rates = {
-        f"learning rate of group {index} of {type(optimizer).__name__}{numbered('optimizer', number)}": float(
-            group["lr"]
-        )
-        for number, optimizer in enumerate(optimizers)
-        for index, group in enumerate(optimizer.param_groups)
-        if isinstance(group.get("lr"), float | int | Tensor)
-    }
-    whole = _named(part.usage.whole for part in parts)
-    hybrids = [part for part in parts if isinstance(part, ShardedModel) and part.mesh.shape[0] > 1]
-    shards = {
-        name: p for name, p in _named(part.usage.parameters for part in hybrids).items() if isinstance(p, DTensor)
-    }
-    # Each table is the same on all ranks with one key: shards only among the replicas that hold the same rows.
-    tables = [(0, rates), (0, _sums(whole)), (hybrids[0].mesh.shards.get_local_rank() if hybrids else 0, _sums(shards))]
-    digests = [(key, zlib.crc32(repr(table).encode())) for key, table in tables]
-    everyones = context.control.meet("comparing the replicas", digests) or [digests]
-    for kind, (_, table) in enumerate(tables):
-        first_with: dict[int, int] = {}
-        for rank, theirs in enumerate(everyones):
-            if theirs[kind] != everyones[other := first_with.setdefault(theirs[kind][0], rank)][kind]:
-                pair = context.world.channel.gather_objects(table if context.world.rank in (other, rank) else None)
-                name = next((name for name, value in pair[other].items() if pair[rank].get(name) != value), "model")
-                _report(context, f"the {name} differs between ranks {other} and {rank}", kind == 0)
-                return
+    comparisons = [_Comparison(dims.model.rows, _learning_rates(optimizers), _RATE_CAUSES), *_weights(parts, dims)]
+    digests = [zlib.crc32(repr(comparison.values).encode()) for comparison in comparisons]
+    everyones = context.control.try_sync("comparing the replicas", digests)
+    if everyones is None:
+        return
+    for index, comparison in enumerate(comparisons):
+        pair = _differing_pair(comparison.rows, [theirs[index] for theirs in everyones])
+        if pair is not None:
+            _report(context, comparison, pair)
+            return
 
 
 def numbered(kind: str, number: int) -> str:
@@ -60,16 +56,46 @@ def numbered(kind: str, number: int) -> str:
     return f" ({kind} {number + 1})" if number else ""
 
 
-def _named(models: Iterable[Mapping[str, Tensor]]) -> dict[str, Tensor]:
-    return {name + numbered("model", number): p for number, own in enumerate(models) for name, p in own.items()}
+def _learning_rates(optimizers: Iterable[Optimizer]) -> dict[str, float | bytes]:
+    rates: dict[str, float | bytes] = {}
+    for number, optimizer in enumerate(optimizers):
+        name = type(optimizer).__name__ + numbered("optimizer", number)
+        for index, group in enumerate(optimizer.param_groups):
+            if isinstance(group.get("lr"), float | int | Tensor):
+                rates[f"learning rate of group {index} of {name}"] = float(group["lr"])
+    return rates
 
 
-def _sums(parameters: Mapping[str, Tensor]) -> dict[str, float]:
-    return {f"parameter {name}": each for name, each in zip(parameters, checksums(parameters.values()), strict=True)}
+def _weights(parts: Sequence[Parallel], dims: ParallelDims) -> list[_Comparison]:
+    by_holders: dict[Rows, dict[str, Tensor]] = {}
+    for number, part in enumerate(parts):
+        for name, parameter in part.usage.parameters.items():
+            holders = TensorLayout.of(parameter).holders(dims)
+            if holders.size > 1:
+                by_holders.setdefault(holders.rows, {})[f"parameter {name}{numbered('model', number)}"] = parameter
+    return [
+        _Comparison(rows, dict(zip(named, checksums(named.values()), strict=True)), _WEIGHT_CAUSES)
+        for rows, named in by_holders.items()
+    ]
 
 
-def _report(context: ParallelContext, difference: str, is_rate: bool) -> None:
-    message = f"THE RANKS TRAIN DIFFERENT MODELS: {difference}. {_RATE_CAUSES if is_rate else _WEIGHT_CAUSES}"
+def _differing_pair(rows: Rows, digests: Sequence[int]) -> tuple[int, int] | None:
+    for first, *others in rows:
+        for other in others:
+            if digests[other] != digests[first]:
+                return first, other
+    return None
+
+
+def _report(context: ParallelContext, comparison: _Comparison, pair: tuple[int, int]) -> None:
+    """Name the first value in which the two ranks differ, in an error or in a warning that comes once a run."""
+    everyones = context.world.channel.gather_objects(comparison.values if context.dims.model.rank in pair else None)
+    first, other = (everyones[rank] for rank in pair)
+    name = next((name for name, value in first.items() if other.get(name) != value), "model")
+    message = (
+        f"THE RANKS TRAIN DIFFERENT MODELS: the {name} differs between ranks {pair[0]} and {pair[1]}. "
+        f"{comparison.causes}"
+    )
     if context.safeguards.raise_on_drift:
         raise LockstepError(message)
     options = "Safeguards(raise_on_drift=True) makes this an error, and check_drift=False silences it."

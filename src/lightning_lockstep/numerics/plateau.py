@@ -18,7 +18,7 @@ def step_plateaus_together(context: ParallelContext, parts: Callable[[], Sequenc
     @functools.wraps(stock)
     def step(scheduler: ReduceLROnPlateau, metrics: Any, *args: Any, **kwargs: Any) -> None:
         if any(part.usage.holds_any(parameters_of(scheduler.optimizer)) for part in parts()):
-            values = context.control.meet("stepping ReduceLROnPlateau", float(metrics))
+            values = context.control.try_sync("stepping ReduceLROnPlateau", float(metrics))
             metrics = sum(values) / len(values) if values and len(set(values)) > 1 else metrics
         stock(scheduler, metrics, *args, **kwargs)
 

@@ -12,7 +12,7 @@ from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.numerics import Parallel
 from lightning_lockstep.numerics.audit import Audit
 from lightning_lockstep.numerics.drift import check_drift
-from lightning_lockstep.numerics.weights import LossWeights, Reading
+from lightning_lockstep.numerics.weights import LossReading, LossWeights
 from lightning_lockstep.optim.combined import parameters_of
 from lightning_lockstep.patches import Patches
 
@@ -35,10 +35,10 @@ class Numerics:
         self._most_steps = 0
         self._hooks: contextlib.ExitStack | None = None
 
-    def read(self, loss: Tensor) -> Reading:
+    def read(self, loss: Tensor) -> LossReading:
         return self._weights.read(loss, self._parts())
 
-    def weigh(self, reading: Reading, form: int, divided_by: int) -> None:
+    def weigh(self, reading: LossReading, form: int, divided_by: int) -> None:
         """For the next `backward`, right after a sync point at which the ranks have agreed on the `form`."""
         self._hooks = contextlib.ExitStack()
         counts = self._weights.apply(reading, form, self._parts(), self._optimizers(), divided_by, self._hooks)
@@ -73,7 +73,7 @@ class Numerics:
         self._most_steps = steps
         if self.audit.is_on:
             self.audit.is_on = steps < _FIRST_STEPS
-            if everyones := self._context.control.meet("the audit", self.audit.notes(parts)):
+            if everyones := self._context.control.try_sync("the audit", self.audit.notes(parts)):
                 self.audit.report(everyones)
         if 1 < steps <= _FIRST_STEPS + 1 or steps % _PERIOD == 0:
             self.check_drift()

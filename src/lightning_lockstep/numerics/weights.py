@@ -7,6 +7,7 @@ also weighs the accumulated batches: see Note [Running mean].
 import contextlib
 import itertools
 import warnings
+import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -16,7 +17,6 @@ from torch.optim import Optimizer
 
 from lightning_lockstep import torch_compat
 from lightning_lockstep.context import ParallelContext
-from lightning_lockstep.control import Call
 from lightning_lockstep.numerics import Parallel
 from lightning_lockstep.numerics.graph import Node, arithmetic_before, last_operation, parameters_before
 from lightning_lockstep.numerics.windows import Windows
@@ -33,6 +33,8 @@ _ADVICE = (
 _PAST_THE_SUM, _LEAD_ON = 3, ("Sum", "Mean", "Mul", "Div", "Neg")
 _TINY = 1e-300
 _made = itertools.count()
+# The nodes of `weighted` whose graphs are alive. Without any, no loss is searched for them.
+_living_terms: "weakref.WeakSet[Node]" = weakref.WeakSet()
 
 
 @torch_compat.never_compiled
@@ -47,9 +49,8 @@ def weighted(loss: Tensor, count: Tensor | float) -> Tensor:
     if count.numel() != 1 if isinstance(count, Tensor) else not count >= 0:
         raise ValueError(f"weighted takes as count one number that is not negative, such as mask.sum(), not {count!r}.")
     context = ParallelContext.existing()
-    if context is None or not context.job.is_running or not (loss.requires_grad and torch.is_grad_enabled()):
+    if context is None or not context.control.is_in_run or not (loss.requires_grad and torch.is_grad_enabled()):
         return loss
-    context.job.has_weighted_losses = True
     if isinstance(count, Tensor) and count.device == loss.device:
         count = count.detach().reshape(()).double()
     else:
@@ -62,6 +63,7 @@ class _Term(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, loss: Tensor, count: Tensor) -> Tensor:
         ctx.count, ctx.factor, ctx.number = count, None, next(_made)
+        _living_terms.add(ctx)
         return torch.where(count > 0, loss, 0)
 
     @staticmethod
@@ -80,7 +82,7 @@ def is_term(node: Node) -> bool:
     return bool(node.name() == "_TermBackward")
 
 
-class Reading(NamedTuple):
+class LossReading(NamedTuple):
     """What a loss is made of. `denominator` is set if the whole loss is one mean, and we know of how many items."""
 
     loss: Tensor
@@ -100,35 +102,30 @@ class LossWeights:
         # What this rank's last loss counts for, where the usual is 1.
         self.share: Tensor | float = 1.0
 
-    def read(self, loss: Tensor, parts: Sequence[Parallel], is_scaled: bool = False) -> Reading:
-        context, last = self._context, last_operation(loss)
-        nodes = arithmetic_before(last, is_term) if context.job.has_weighted_losses else ()
+    def read(self, loss: Tensor, parts: Sequence[Parallel], is_scaled: bool = False) -> LossReading:
+        last = last_operation(loss)
+        nodes = arithmetic_before(last, is_term) if _living_terms else ()
         if terms := sorted(filter(is_term, nodes), key=lambda term: term.number):
-            return Reading(loss, last, terms, last.count if last is not None and is_term(last) else None)
+            return LossReading(loss, last, terms, last.count if last is not None and is_term(last) else None)
         looks = last is not None and not is_scaled and self._weighs_unasked(parts)
-        return Reading(loss, last, [], torch_compat.target_count(last) if looks else None)
+        return LossReading(loss, last, [], torch_compat.target_count(last) if looks else None)
 
-    def agree(self, reading: Reading, parts: Sequence[Parallel]) -> int:
+    def agree(self, reading: LossReading, parts: Sequence[Parallel]) -> int:
         """The form to go by, where no sync point has carried it. It never falls, so the ranks seldom have to talk."""
         control = self._context.control
         if (self._form != PLAIN or not self._has_agreed or reading.form != PLAIN) and _is_of_no_part(reading, parts):
             return PLAIN
         if reading.form > self._form or (not self._has_agreed and self._weighs_unasked(parts)):
             self._form, self._has_agreed = max(self._form, *control.sync(_CALL, reading.form, advice=_ADVICE)), True
-        elif self._form == PLAIN:
-            pass
-        elif sharded := [part for part in parts if isinstance(part, ShardedModel)]:
-            sharded[0].announce_in_backward(_CALL)
-        elif control.log.learns:
-            control.log.add_unchecked(Call(_CALL))
-        else:
-            self._context.announce(_CALL, _ADVICE)
+        elif self._form != PLAIN and parts:
+            first = min(parts, key=lambda part: not isinstance(part, ShardedModel))  # a sharded one, if there is any
+            first.announce_in_backward(_CALL, _ADVICE)
         return self._form
 
     @torch.no_grad()
     def apply(
         self,
-        reading: Reading,
+        reading: LossReading,
         form: int,
         parts: Sequence[Parallel],
         optimizers: Sequence[Optimizer],
@@ -139,7 +136,7 @@ class LossWeights:
         self.share = 1.0
         if form == PLAIN:
             return None
-        group, is_mean = self._context.data_group(), reading.form == TARGET_MEAN
+        group, is_mean = self._context.group(self._context.dims.loss), reading.form == TARGET_MEAN
         mine = torch.zeros(3 + form, dtype=torch.float64, device=self._context.device)
         mine[0].fill_(not is_mean)
         if is_mean and reading.denominator is not None:
@@ -165,11 +162,11 @@ class LossWeights:
         return sums[3:]
 
     def _weighs_unasked(self, parts: Sequence[Parallel]) -> bool:
-        is_wanted = self._context.safeguards.weigh_losses and self._context.world.size > 1
+        is_wanted = self._context.safeguards.weigh_losses and self._context.dims.loss.size > 1
         return is_wanted and bool(parts) and all(part.keeps_ranks_equal for part in parts)
 
 
-def _is_of_no_part(reading: Reading, parts: Sequence[Parallel]) -> bool:
+def _is_of_no_part(reading: LossReading, parts: Sequence[Parallel]) -> bool:
     """As that of a probe which one rank trains alone. The search ends at the first parameter that is set up."""
     leaves = parameters_before(reading.loss)
     first = next(leaves, None)

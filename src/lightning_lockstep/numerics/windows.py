@@ -28,7 +28,7 @@ from lightning_lockstep.patches import Patches
 Owner = Optimizer | Parallel
 
 
-class _Window(NamedTuple):
+class _Accumulated(NamedTuple):
     parameters: set[int]
     items: Tensor | float = 0.0
     passes: Tensor | float = 0.0
@@ -38,7 +38,7 @@ class Windows:
     """A model's parameters that no optimizer of the strategy holds have a window too."""
 
     def __init__(self, patches: Patches) -> None:
-        self._open: weakref.WeakKeyDictionary[Owner, _Window] = weakref.WeakKeyDictionary()
+        self._open: weakref.WeakKeyDictionary[Owner, _Accumulated] = weakref.WeakKeyDictionary()
         self._patches, self._sees_steps = patches, False
 
     def join(
@@ -57,8 +57,10 @@ class Windows:
         joined = []
         for owner, parameters in _reached(loss, parts, optimizers).items():
             gradients = _gradients(parts, parameters) if owner in self._open else []
-            _, items, passes = self._open[owner] if gradients else _Window(parameters)  # `zero_grad` may have ended it
-            window = self._open[owner] = _Window(parameters, items + count, passes + counts.double())
+            _, items, passes = (
+                self._open[owner] if gradients else _Accumulated(parameters)
+            )  # `zero_grad` may have ended it
+            window = self._open[owner] = _Accumulated(parameters, items + count, passes + counts.double())
             share = torch.where(count + items > 0, count / window.items, 1 / window.passes)
             joined.append((parameters, torch.where(counts, share, 1), bool(gradients)))
         if not joined:

@@ -15,12 +15,13 @@ from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Muon, Optimizer
 
 from lightning_lockstep import torch_compat
 from lightning_lockstep.comm import Group
 from lightning_lockstep.context import ParallelContext
+from lightning_lockstep.layout import TensorLayout, own_rows
 from lightning_lockstep.patches import Patches
 from lightning_lockstep.torch_compat import local_tensor
 
@@ -54,20 +55,28 @@ class _Matrix(NamedTuple):
         self.weight.add_(update.view(self.weight.shape).to(self.weight.device), alpha=-adjusted)
 
 
-def share_work(optimizer: Optimizer, patches: Patches, replicated: Container[int] = ()) -> None:
-    """For sharded parameters, and for those whose id is in `replicated`.
+def share_work(
+    optimizer: Optimizer, patches: Patches, replicated: Container[int] = (), before_edit: Callable[[], object] = tuple
+) -> None:
+    """Divide Muon's work on sharded parameters, and on those whose id is in `replicated`, between the ranks.
 
+    `before_edit` is called before shards are written.
     torch's own step gives the same result more slowly. It stays for a subclass that overrides it, and on a torch whose
     Muon is built in another way.
     """
     if not isinstance(optimizer, Muon) or torch_compat.lacking(torch_compat.Feature.MUON):
         return
     if inspect.unwrap(type(optimizer).step) is inspect.unwrap(Muon.step):
-        patches.wrap(optimizer, torch_compat.MUON_LISTS_GROUP, _list_the_rest, optimizer, replicated)
+        patches.wrap(optimizer, torch_compat.MUON_LISTS_GROUP, _list_the_rest, optimizer, replicated, before_edit)
 
 
 def _list_the_rest(
-    optimizer: Muon, replicated: Container[int], list_group: Callable[..., bool], group: dict[str, Any], *lists: Any
+    optimizer: Muon,
+    replicated: Container[int],
+    before_edit: Callable[[], object],
+    list_group: Callable[..., bool],
+    group: dict[str, Any],
+    *lists: Any,
 ) -> bool:
     """Updates the shared matrices of all groups along with the first. torch is left with the others."""
     with torch_compat.without_subclass_hooks():
@@ -78,10 +87,12 @@ def _list_the_rest(
                 listed: tuple[list[Tensor], ...] = ([], [], [])
                 list_group({**settings, "params": shared}, *listed)
                 for weight, gradient, momentum in zip(*listed, strict=True):
-                    mesh = weight.device_mesh if isinstance(weight, DTensor) else None
+                    mesh = TensorLayout.of(weight).mesh
                     rows = local_tensor(weight).detach(), local_tensor(gradient), local_tensor(momentum)
                     by_ranks[mesh].append(_Matrix(weight.shape, *rows, settings))
             for mesh, matrices in by_ranks.items():
+                if mesh is not None:
+                    before_edit()
                 _update(matrices, mesh)
         rest = [p for p in group["params"] if not _is_shared(p, group, replicated)]
     return list_group({**group, "params": rest}, *lists)
@@ -90,24 +101,19 @@ def _list_the_rest(
 def _is_shared(parameter: Tensor, settings: dict[str, Any], replicated: Container[int]) -> bool:
     if parameter.dtype == torch.bfloat16 and not settings["nesterov"]:  # torch then normalises the momentum itself
         return False
-    if not isinstance(parameter, DTensor):
-        return id(parameter) in replicated
-    *outer, inner = parameter.placements
-    return inner == Shard(0) and all(placement.is_replicate() for placement in outer)
+    return id(parameter) in replicated or TensorLayout.of(parameter).is_cut_into_rows
 
 
-def _update(matrices: list[_Matrix], mesh: Any) -> None:
+def _update(matrices: list[_Matrix], mesh: DeviceMesh | None) -> None:
     context = ParallelContext.current()
     device = matrices[0].weight.device if mesh is None else torch.device(mesh.device_type)
     if device.type == context.device.type:
         device = context.device
-    if mesh is not None:
-        context.job.before_edit()
-    context.control.announce(f"Muon's step on {len(matrices)} matrices", _ADVICE)
+    context.announce(f"Muon's step on {len(matrices)} matrices", _ADVICE)
     if mesh is None:
-        _update_replicas(matrices, context.data_group(device), device)
+        _update_replicas(matrices, context.group(context.dims.loss, device), device)
     else:
-        _update_shards(matrices, context.group(device, mesh.get_group(mesh.ndim - 1)), device)
+        _update_shards(matrices, context.group(mesh.get_group(mesh.ndim - 1), device), device)
 
 
 def _update_replicas(matrices: list[_Matrix], group: Group, device: torch.device) -> None:
@@ -149,8 +155,7 @@ def _update_shards(matrices: list[_Matrix], group: Group, device: torch.device) 
 
 
 def _shard_size(shape: torch.Size, rank: int, ranks: int) -> int:
-    rows = -(-shape[0] // ranks)
-    return max(0, min(rows, shape[0] - rank * rows)) * shape[1]
+    return len(own_rows(shape[0], ranks, rank)) * shape[1]
 
 
 def _owners(matrices: Sequence[_Matrix], ranks: int) -> list[int]:

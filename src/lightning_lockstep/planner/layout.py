@@ -11,9 +11,10 @@ from lightning_lockstep.compression import Compressor, PowerSGD
 from lightning_lockstep.compression.casts import Cast
 from lightning_lockstep.compression.int8 import Int8
 from lightning_lockstep.compression.wire import Part, Slot
+from lightning_lockstep.layout import padded_rows
 from lightning_lockstep.planner.passes import Habits, UnitSizes, activation_peak, peak_in_passes
 from lightning_lockstep.planner.rehearsal import Event, Segment, Trace, Update
-from lightning_lockstep.sharding.setup.mesh import mesh_shape, size_after_forward
+from lightning_lockstep.sharding.setup.mesh import shape_of_mesh, size_after_forward
 from lightning_lockstep.sharding.setup.options import ShardingOptions, check_can_scatter
 from lightning_lockstep.sharding.setup.plan import Plan
 from lightning_lockstep.sharding.setup.precision import Precision
@@ -58,7 +59,7 @@ class Layout:
         self._options, self._cluster, self._accumulation = options, cluster, accumulation
         self.is_replicated, self._compressor = plan is None, options.compression
         ranks, per_node = cluster.world_size, cluster.ranks_per_node
-        self._replicas, self.shards = (ranks, 1) if plan is None else mesh_shape(options, ranks, per_node)
+        self._replicas, self.shards = (ranks, 1) if plan is None else shape_of_mesh(options, ranks, per_node)[:2]
         if self._replicas == 1 and ranks > 1:
             check_can_scatter(self._compressor, options.mode.name)
         rows = torch.arange(ranks, device="cpu").view(-1, self.shards)
@@ -121,7 +122,7 @@ class Layout:
     def _add_unit(self, path: str, parameters: list[nn.Parameter], precision: Precision) -> None:
         shards, policy, gathered, reduced, message = self.shards, precision.inner, 0, 0, 0
         for parameter in parameters:
-            name, values = self._names[id(parameter)], -(-len(parameter) // shards) * parameter.shape[1:].numel()
+            name, values = self._names[id(parameter)], padded_rows(len(parameter), shards) * parameter.shape[1:].numel()
             dtype = policy.param_dtype if policy.param_dtype and parameter.is_floating_point() else parameter.dtype
             self._own[name] = (values * parameter.itemsize, parameter.requires_grad)
             gathered += shards * values * dtype.itemsize

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_lockstep import torch_compat
+from lightning_lockstep.trees import leaves_of_type
 
 
 class TooLarge(Exception):
@@ -74,5 +75,4 @@ class Meter(torch_compat.DispatchMode):
 
 
 def _dense(tree: Any) -> list[Tensor]:
-    leaves = torch_compat.tree_leaves(tree)
-    return [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.layout is torch.strided]
+    return [tensor for tensor in leaves_of_type(tree, Tensor) if tensor.layout is torch.strided]

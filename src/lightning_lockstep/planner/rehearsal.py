@@ -28,9 +28,9 @@ from lightning_lockstep.planner.meter import Meter, Reading, TooLarge
 from lightning_lockstep.planner.stand_ins import as_on_cuda, keep_to_one_rank, standing_in
 from lightning_lockstep.planner.step import Step, tensors_in
 from lightning_lockstep.planner.undoing import held_by
-from lightning_lockstep.replication.outputs import graph_tensors
 from lightning_lockstep.sharding.recomputation import recompute_in_backward
 from lightning_lockstep.sharding.setup.precision import Precision
+from lightning_lockstep.trees import graph_tensors
 
 
 class Untraceable(ValueError):

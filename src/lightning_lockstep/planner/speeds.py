@@ -1,5 +1,6 @@
 """How fast the ranks compute and send, and how long a step takes at those speeds."""
 
+import math
 import statistics
 import time
 from collections.abc import Callable
@@ -53,9 +54,11 @@ class Speeds:
 
 def measure_speeds(context: ParallelContext, dtype: torch.dtype, limit: int) -> Speeds:
     """With a small part of `limit` bytes. Every rank calls it, and gets the same."""
-    device, world = context.device, context.group()
-    node = world if (ranks := context.own_node("")) is None else context.group(ranks=ranks)
-    nbytes = max(min(limit // 32, 2**23 if device.type == "cpu" else 2**26), world.size)
+    device, dims = context.device, context.dims
+    everyone = context.group(dims.model)
+    ranks_by_node = dims.nodes()
+    node = everyone if ranks_by_node is None else context.group(context.split(ranks_by_node))
+    nbytes = max(min(limit // 32, 2**23 if device.type == "cpu" else 2**26), everyone.size)
     side = min(int((nbytes / dtype.itemsize) ** 0.5) + 1, 256 if device.type == "cpu" else 4096)
     whole = torch.zeros(nbytes, dtype=torch.uint8, device=device)
     other, matrix = torch.empty_like(whole), torch.ones(side, side, dtype=dtype, device=device)
@@ -75,11 +78,11 @@ def measure_speeds(context: ParallelContext, dtype: torch.dtype, limit: int) -> 
         piece = nbytes // group.size
         return nbytes / seconds(lambda: group.all_gather(whole[: piece * group.size], other[:piece]))
 
-    nodes = -(-world.size // (context.ranks_per_node or world.size))
+    nodes = math.ceil(everyone.size / dims.ranks_per_node)
     mine = Speeds(
         flops=2 * side**3 / seconds(lambda: matrix @ matrix),
         memory=2 * nbytes / seconds(lambda: other.copy_(whole)),
         link=gathering(node) * max(node.size - 1, 1) / node.size,
-        network=gathering(world) * max(nodes - 1, 1) / nodes,
+        network=gathering(everyone) * max(nodes - 1, 1) / nodes,
     )
     return Speeds(*map(statistics.median, zip(*context.control.sync("sharing speeds", astuple(mine)), strict=True)))

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_lockstep.optim.combined import parts_of
-from lightning_lockstep.replication.outputs import graph_tensors
+from lightning_lockstep.trees import graph_tensors, search
 
 
 class Step:
@@ -24,7 +24,6 @@ class Step:
     def __init__(self, module: nn.Module, example: Any = None, optimizers: Sequence[Optimizer] = ()) -> None:
         self.module, self.example = module, example
         self.source = ""  # of the example, if that is no batch of the data
-        self.is_on_device = False
         self.precision: Callable[[], AbstractContextManager[Any]] = contextlib.nullcontext
         self.convert_input: Callable[[Any], Any] = lambda batch: batch
         self._names = {id(parameter): name for name, parameter in module.named_parameters()}
@@ -64,8 +63,6 @@ class Step:
 
     def loss(self, batch: Any) -> Tensor | None:
         """None if there is no backward pass left to run."""
-        if isinstance(batch, Arguments):
-            return _loss_of(self.module(*batch["args"], **batch["kwargs"]))
         if isinstance(batch, Mapping):
             return _loss_of(self.module(**batch) if _binds(self.module, batch) else self.module(batch))
         if not isinstance(batch, tuple | list):
@@ -75,14 +72,8 @@ class Step:
         return _loss_of(self.module(*batch[:count]))
 
 
-class Arguments(dict[str, Any]):
-    """An example that has the very "args" and "kwargs" of a call."""
-
-
-def tensors_in(example: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-    apply_to_collection(example, Tensor, found.append, allow_frozen=True)
-    return found
+def tensors_in(example: object) -> list[Tensor]:
+    return list(search(example, Tensor))
 
 
 def size_of(example: Any) -> int:

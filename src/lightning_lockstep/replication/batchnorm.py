@@ -45,8 +45,8 @@ class SyncBatchNorm(nn.SyncBatchNorm):
     def _normalise(self, input: Tensor) -> Tensor:
         values = input.to(torch.promote_types(input.dtype, torch.float32))
         context = ParallelContext.current()  # a layer is copied and pickled, so it cannot hold one
-        context.control.announce(f"SyncBatchNorm of {self.num_features} channels")
-        group = context.group(input.device, self.process_group or context.data_ranks)
+        context.announce(f"SyncBatchNorm of {self.num_features} channels")
+        group = context.group(self.process_group or context.dims.loss, input.device)
         mean, variance, count = _statistics(values.detach(), group)
         if count <= 1:
             raise ValueError(f"Expected more than 1 value per channel over all ranks when training, got {count}.")
@@ -99,9 +99,7 @@ class _Standardise(torch.autograd.Function):
         standardised, scale = ctx.saved_tensors
         dims = _other_dims(gradient)
         sums = torch.stack([gradient.sum(dims, keepdim=True), (gradient * standardised).sum(dims, keepdim=True)])
-        ParallelContext.current().control.announce(
-            f"the backward pass of a SyncBatchNorm of {gradient.shape[1]} channels"
-        )
+        ParallelContext.current().announce(f"the backward pass of a SyncBatchNorm of {gradient.shape[1]} channels")
         sums = sums.contiguous()
         ctx.group.all_reduce(sums)
         through_mean, through_variance = sums / ctx.count

@@ -80,7 +80,7 @@ class Buckets:
         buffer = bucket.buffer()
         if buffer.is_sparse:
             return partial(self._announced, partial(average_sparse, buffer, self._process_group))
-        group = self._context.group(buffer.device, self._process_group)
+        group = self._context.group(self._process_group, buffer.device)
         views = {} if self._averager.compressor is None else self._gradients(buffer, bucket.parameters())
         self._averager.begin()
         job = partial(self._averager.all_reduce, buffer, views, group)

@@ -28,15 +28,17 @@ class Averager:
         """Tell a compressor that minds where the ranks are. Every rank calls it."""
         if not isinstance(self.compressor, Int8):
             return
-        node = context.own_node("gradients")
+        dims = context.dims
+        nodes = dims.nodes()
+        node = None if nodes is None else context.split(nodes, "gradients")
 
         def node_of(group: Group) -> Group | None:
-            return context.group(ranks=node) if node is not None and group.size == context.world.size else None
+            return context.group(node) if node is not None and group.size == dims.model.size else None
 
-        node_of(context.group())  # its connections are not made in the background
+        node_of(context.group(dims.model))  # its connections are not made in the background
         self.compressor.node_of = node_of
-        if is_sharded and (mesh := context.mesh) is not None:
-            self.compressor.serve_shards(context.group(ranks=mesh.shards.get_group()), mesh.replicas is not None)
+        if is_sharded:
+            self.compressor.serve_shards(context.group(dims.shard), dims.replicate.size > 1)
 
     @property
     def needs_turns(self) -> bool:
@@ -81,7 +83,7 @@ class Averager:
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
             if parameter.grad.is_sparse:
-                average_sparse(parameter.grad, None)
+                average_sparse(parameter.grad, group.process_group)
             else:
                 gradients.append(parameter.grad)
                 names[id(parameter.grad)] = name
@@ -94,7 +96,9 @@ class Averager:
 
 
 def average_sparse(gradient: Tensor, process_group: dist.ProcessGroup | None) -> None:
-    dist.all_reduce(gradient.div_(dist.get_world_size(process_group)), group=process_group)
+    """By torch's own collective. A rank without a process group is alone."""
+    if process_group is not None:
+        dist.all_reduce(gradient.div_(process_group.size()), group=process_group)
 
 
 def _in_place(method: Callable[..., object], *arguments: object) -> None:

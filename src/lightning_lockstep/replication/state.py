@@ -14,7 +14,6 @@ from lightning_lockstep.comm import Group, LockstepError
 from lightning_lockstep.context import ParallelContext
 
 _BUNDLE_BYTES = 2**22
-_WORDS = {1: torch.int8, 2: torch.int16}
 
 
 def compare_models(module: nn.Module, context: ParallelContext) -> None:
@@ -26,7 +25,7 @@ def compare_models(module: nn.Module, context: ParallelContext) -> None:
     other = next((rank for rank, checksum in enumerate(checksums) if checksum != checksums[0]), None)
     if other is None:
         return
-    models = context.control.sync("comparing two models", entries if context.world.rank in (0, other) else None)
+    models = context.control.sync("comparing two models", entries if context.dims.model.rank in (0, other) else None)
     pairs = zip_longest(models[0], models[other], fillvalue="nothing more")
     ours, theirs = next(pair for pair in pairs if pair[0] != pair[1])
     raise LockstepError(
@@ -45,16 +44,6 @@ def _describe(kind: str, name: str, tensor: Tensor) -> str:
 def buffer_shapes(layers: Iterable[nn.Module]) -> int:
     """A checksum, which is 0 for no buffers."""
     return zlib.crc32("".join(str(buffer.shape) for buffer in torch_compat.own_buffers(layers)).encode())
-
-
-def checksums(tensors: Iterable[Tensor]) -> list[int]:
-    """Sums of the bits of this rank's values, so that the smallest change shows. The host waits for the device."""
-    sums = []
-    for tensor in map(torch_compat.local_tensor, tensors):
-        values = (tensor.coalesce().values() if tensor.is_sparse else tensor).detach().contiguous().view(-1)
-        words = values.view(_WORDS.get(values.itemsize, torch.int32)) if len(values) else values.int()
-        sums.append(words.sum(dtype=words.dtype).int())
-    return torch.stack([each.to(sums[0].device) for each in sums]).tolist() if sums else []
 
 
 def sync_buffers(
@@ -76,8 +65,9 @@ def sync_buffers(
     if len(set(shapes)) > 1:
         buffers = [buffer for name, buffer in torch_compat.persistent_buffers(module) if name not in ignored]
     context.announce(f"syncing {sum(buffer.numel() for buffer in buffers)} buffer values")
+    ranks = group or context.dims.model
     for device in dict.fromkeys(buffer.device for buffer in buffers):
-        broadcast_tensors([buffer for buffer in buffers if buffer.device == device], context.group(device, group))
+        broadcast_tensors([buffer for buffer in buffers if buffer.device == device], context.group(ranks, device))
 
 
 def broadcast_tensors(tensors: Iterable[Tensor], group: Group) -> None:

@@ -154,7 +154,7 @@ def in_order(
     # DDP judges a hook by its name and annotations: it refuses bf16 without nccl, and annotations in quotes.
     def run(state: Any, bucket: Bucket) -> Future[Tensor]:
         if waits and bucket.index() == 0:  # or a rank that is elsewhere would leave this one waiting
-            context.control.announce("averaging gradients")
+            context.announce("averaging gradients")
         future = hook(state, bucket)
         if not isinstance(future, torch.Future):
             raise TypeError(f"The DDP hook {name} must return a Future of a tensor, not {type(future).__name__}.")
@@ -181,10 +181,10 @@ def picklable(state: object) -> object:
 
 def _average_weights(weights: list[Tensor], process_group: dist.ProcessGroup | None, context: ParallelContext) -> None:
     """In place. torch's averager makes them contiguous, and so breaks a fused optimizer's channels_last state."""
-    context.control.announce(f"averaging {len(weights)} of the replicas' weights after an optimizer step")
+    context.announce(f"averaging {len(weights)} of the replicas' weights after an optimizer step")
     for bundle in bundles(weights):
         flat = torch.cat([weight.reshape(-1) for weight in bundle])
-        context.group(flat.device, process_group).all_reduce(flat, "mean")
+        context.group(process_group or context.dims.loss, flat.device).all_reduce(flat, "mean")
         unbundle(flat, bundle)
 
 
@@ -240,7 +240,7 @@ def _ensure_subgroup(state: PostLocalSGDState, context: ParallelContext) -> None
         members: dict[tuple[str, str], list[int]] = {}
         for rank, theirs in enumerate(context.control.sync("finding post-localSGD's subgroups", node)):
             members.setdefault(theirs, []).append(rank)
-        state.subgroup, _ = dist.new_subgroups_by_enumeration(list(members.values()))
+        state.subgroup = context.split(tuple(map(tuple, members.values())), "local SGD")
 
 
 def _refuse_distributed(optimizer: Optimizer) -> None:

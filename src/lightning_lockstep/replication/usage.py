@@ -14,11 +14,13 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 
+from lightning_lockstep.checksums import checksums
 from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.control import Control
-from lightning_lockstep.replication.state import broadcast_tensors, checksums
+from lightning_lockstep.control.call_log import ADVICE
+from lightning_lockstep.layout import is_sharded
+from lightning_lockstep.replication.state import broadcast_tensors
 
 
 class Usage:
@@ -49,7 +51,7 @@ class Usage:
             if not (parameter.is_floating_point() or parameter.is_complex()):
                 continue
             self.parameters[name], self._bits[name] = parameter, 1 << len(self._bits)
-            if not isinstance(parameter, DTensor):
+            if not is_sharded(parameter):
                 self.whole[name] = parameter
                 note = functools.partial(_note, name, self._on_first, self.since_sync, self.this_pass)
                 with trainable([parameter]):
@@ -70,12 +72,12 @@ class Usage:
         self._before_zeros.pop(name, None)
 
     def agree(
-        self, control: Control, call: str, used_here: Iterable[str], note: Any = None, **options: Any
+        self, control: Control, call: str, used_here: Iterable[str], note: Any = None, advice: str = ADVICE
     ) -> tuple[set[str], list[Any]]:
         """A sync point. Returns what any rank has used, and every rank's `note`."""
         used, everything = set(used_here), (1 << len(self._bits)) - 1
         mine = everything if len(used) == len(self._bits) else sum(map(self._bits.__getitem__, used))
-        bitmaps, notes = zip(*control.sync(call, (mine, note), **options), strict=True)
+        bitmaps, notes = zip(*control.sync(call, (mine, note), advice=advice), strict=True)
         anywhere = functools.reduce(operator.or_, bitmaps)
         self._used = used if anywhere == mine else {name for name, bit in self._bits.items() if anywhere & bit}
         return self._used, list(notes)
@@ -97,7 +99,7 @@ class Usage:
             return False
         context.control.sync("taking in " + ", ".join(f"{name} {tuple(p.shape)}" for name, p in found.items()))
         for parameter in found.values():
-            broadcast_tensors([parameter], context.group(parameter.device))
+            broadcast_tensors([parameter], context.group(context.dims.model, parameter.device))
         context.warn_once(
             "newcomers",
             f"{next(iter(found))} was added to the model after set-up. All ranks take rank 0's values now and average "
@@ -112,11 +114,11 @@ class Usage:
     def holds_any(self, parameters: Iterable[Tensor]) -> bool:
         return not self._seen.isdisjoint(map(id, parameters))
 
-    def clear(self, steps_next: bool = False) -> None:
-        """The gradients have been averaged."""
+    def clear(self, may_be_edited: bool = True) -> None:
+        """The gradients have been averaged. `may_be_edited` says that the user's code runs before they are used."""
         self.since_sync.clear()
         self.this_pass.clear()
-        if steps_next:
+        if not may_be_edited:
             self._averaged = None
             return
         # `autograd.grad` ends a pass too, and averages nothing.
@@ -141,7 +143,7 @@ class Usage:
         if not gradients:
             return {}
         mine = dict(zip(gradients, checksums(gradients.values()), strict=True))
-        everyones = control.meet("comparing assigned gradients", mine) or [mine]
+        everyones = control.try_sync("comparing assigned gradients", mine) or [mine]
         return {name: p for name, p in self.whole.items() if len({theirs.get(name) for theirs in everyones}) > 1}
 
 

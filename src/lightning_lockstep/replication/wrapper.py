@@ -21,10 +21,10 @@ from lightning_lockstep.replication.batchnorm import enable_cpu_sync_batchnorm
 from lightning_lockstep.replication.bucket_gate import BucketGate
 from lightning_lockstep.replication.buckets import Buckets, natively
 from lightning_lockstep.replication.gradients import Averager
-from lightning_lockstep.replication.outputs import graph_tensors
-from lightning_lockstep.replication.state import buffer_shapes, sync_buffers
+from lightning_lockstep.replication.state import broadcast_tensors, buffer_shapes, sync_buffers
 from lightning_lockstep.replication.torch_hooks import TorchHook, in_order
 from lightning_lockstep.replication.usage import Usage, trainable
+from lightning_lockstep.trees import graph_tensors
 
 _ATTACHED = ("context", "usage", "_bucketed", "_sparse", "_buckets", "_gate", "_pass", "_layers")
 _SETTINGS = ("averager", "has_users_hook", "_safeguards", "_torch_hook", "_refuses_unused")
@@ -54,13 +54,17 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
     ) -> None:
         torch_compat.require(torch_compat.Feature.DDP)
         enable_cpu_sync_batchnorm(module, context.device)
-        self._gate = BucketGate(context.job.backward_traffic)  # before torch's mixed precision registers its hook
+        self._gate = BucketGate(context.control.backward_traffic)  # before torch's mixed precision registers its hook
         self.context, self.averager, self.has_users_hook = context, averager, False
         with trainable(_one_if_all_frozen(module)):
-            super().__init__(module, **{"process_group": context.data_ranks, **options})
+            super().__init__(module, **{"process_group": context.dims.loss.process_group, **options})
             self._safeguards, self._torch_hook = context.safeguards, TorchHook()
             self._refuses_unused = find_unused_parameters is False and not self.static_graph
             self._attach(context)
+        if options.get("init_sync", True):  # torch has done it among the replicas
+            tensors = (*module.named_parameters(), *module.named_buffers())
+            shared = [tensor for name, tensor in tensors if name not in self.parameters_to_ignore]
+            broadcast_tensors(shared, context.group(context.dims.layer))
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy starts afresh, as torch's does."""
@@ -79,7 +83,7 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         context = replace(ParallelContext.current(), safeguards=state["_safeguards"])
-        anew = {"averager": Averager(state["averager"]), "_gate": BucketGate(context.job.backward_traffic)}
+        anew = {"averager": Averager(state["averager"]), "_gate": BucketGate(context.control.backward_traffic)}
         with trainable(_one_if_all_frozen(state["_modules"]["module"])):
             super().__setstate__(state | anew | {"find_unused_parameters": False, "has_users_hook": False})
             self._attach(context)
@@ -154,7 +158,11 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
     @property
     def keeps_ranks_equal(self) -> bool:
         """Not under local SGD, nor with a process group of only some ranks."""
-        return not self._torch_hook.lets_replicas_differ and self.process_group.size() == self.context.world.size
+        return not self._torch_hook.lets_replicas_differ and self.process_group.size() == self.context.dims.loss.size
+
+    def announce_in_backward(self, name: str, advice: str) -> None:
+        if self.context.safeguards.match_calls:
+            self.context.control.announce_among_buckets(name, advice)
 
     def gradients(self) -> list[tuple[Tensor, Tensor]]:
         return [(parameter, parameter.grad) for parameter in self.usage.whole.values() if parameter.grad is not None]
@@ -170,7 +178,7 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
         self.usage.clear()
 
     def _group(self) -> Group:
-        return self.context.group(self.device, self.process_group)
+        return self.context.group(self.process_group, self.device)
 
     @torch_compat.never_compiled
     def _before_forward(self) -> None:
@@ -222,10 +230,10 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
             self._gate.close()
         if not torch_compat.has_comm_hook(self):
             self._use_hook(natively(self.process_group, self.device))
-        self.context.job.backward_traffic.add(self._gate)
+        self.context.control.backward_traffic.add(self._gate)
 
     def _expect_norms(self) -> None:
-        traffic = self.context.job.backward_traffic
+        traffic = self.context.control.backward_traffic
         (traffic.update if any(norm.training for norm in self._norms) else traffic.difference_update)(self._norms[:1])
 
     def _after_backward(self) -> None:
@@ -233,7 +241,7 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
             self._gate.open()
             self._finish_pass()
         finally:
-            self.context.job.backward_traffic.discard(self._gate)
+            self.context.control.backward_traffic.discard(self._gate)
             self._pass.has_begun = False
 
     def _finish_pass(self) -> None:
@@ -260,7 +268,7 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
         trains = len(used_here) + sum(usage.whole[name].requires_grad for name in usage.whole.keys() - used_here)
         call = f"the end of the backward pass, with {trains} trainable tensors"
         note = (refused, buffer_shapes(self._layers))
-        self.context.control.log.mark_irregular()  # see Note [Schedules]
+        self.context.control.note_buckets()
         used, notes = usage.agree(self.context.control, call, used_here, note)
         self._buffer_shapes = [shapes for _, shapes in notes]
         _refuse_unused([names for names, _ in notes])
@@ -271,7 +279,7 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
         if self.static_graph and self.gradient_as_bucket_view:  # a view gets the result, used or not
             dropped = {name for name in dropped if self._bucketed[name].grad is None}
         self.averager.end(dropped)
-        usage.clear(self.context.control.steps_next)
+        usage.clear(may_be_edited=self.context.control.step_has_hooks)
 
     def _feed_zeros(self, parameters: list[nn.Parameter]) -> None:
         zeros = [torch.zeros_like(p).to_sparse(1) if id(p) in self._sparse else torch.zeros_like(p) for p in parameters]

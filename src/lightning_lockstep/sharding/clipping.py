@@ -29,7 +29,7 @@ def clip_grad_norm_(
         for gradient in (parameter.grad for parameter in parameters if parameter.grad is not None):
             layout = (gradient.device_mesh, gradient.placements) if isinstance(gradient, DTensor) else (None, ())
             by_mesh[(*layout, gradient.device)].append(local_tensor(gradient))
-    context.control.announce("clipping gradients")
+    context.announce("clipping gradients")
     if not by_mesh:
         return torch.tensor(0.0)
     norms = [_norm(context, shards, norm_type, *layout) for layout, shards in by_mesh.items()]
@@ -53,7 +53,7 @@ def _norm(
     norm: Tensor = torch.linalg.vector_norm(torch.stack(list(torch_compat.norms(filled, order))).to(dtype), order)
     for dim, placement in enumerate(placements):
         if not placement.is_replicate():
-            group = context.group(device, mesh.get_group(dim))
+            group = context.group(mesh.get_group(dim), device)
             everyones = norm.new_empty(group.size)
             group.all_gather(everyones, norm)
             norm = torch.linalg.vector_norm(everyones, order)

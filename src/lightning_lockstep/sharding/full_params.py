@@ -10,11 +10,12 @@ from torch.distributed.tensor import DTensor
 
 from lightning_lockstep import torch_compat
 from lightning_lockstep.context import ParallelContext
+from lightning_lockstep.layout import TensorLayout, own_part
 from lightning_lockstep.replication.state import broadcast_tensors
 from lightning_lockstep.sharding.running.unit import Unit, outside_inner_units, unit_of
 from lightning_lockstep.sharding.setup.replacements import inherit
 from lightning_lockstep.sharding.tensors.gathering import service_of
-from lightning_lockstep.sharding.tensors.layout import gather_whole, own_part
+from lightning_lockstep.sharding.tensors.whole import gather_whole
 from lightning_lockstep.torch_compat import local_tensor
 
 
@@ -48,7 +49,7 @@ def summon_full_params(
     if not any(isinstance(p, DTensor) for p in module.parameters()) and not any(map(unit_of, module.modules())):
         yield
         return
-    keeps = not rank0_only or ParallelContext.current().world.rank == 0
+    keeps = not rank0_only or ParallelContext.current().dims.model.rank == 0
     write = _write_own_rows if writeback else None
     with _summon(module, list(module.modules()), write, keeps, torch.device("cpu") if offload_to_cpu else None):
         yield
@@ -121,16 +122,16 @@ def _parameters_of(layers: Iterable[nn.Module]) -> list[_Summoned]:
 
 
 def _write_rank_zeros(context: ParallelContext, original: Tensor, whole: Tensor) -> None:
-    broadcast_tensors([whole], context.group(whole.device))
-    local_tensor(original).data.copy_(own_part(original, whole) if isinstance(original, DTensor) else whole)
+    broadcast_tensors([whole], context.group(context.dims.model, whole.device))
+    local_tensor(original).data.copy_(own_part(original, whole))
 
 
 def _write_own_rows(context: ParallelContext, original: Tensor, whole: Tensor) -> None:
-    if not isinstance(original, DTensor):
-        _write_rank_zeros(context, original, whole)
-        return
-    shard = local_tensor(original).data
-    shard.copy_(own_part(original, whole))
-    if original.device_mesh.size() < context.world.size or original.device_mesh.ndim > 1:
-        whole = gather_whole(original)
-        _write_rank_zeros(context, original, whole)
+    """Where several ranks hold the same rows, the first one's edits count."""
+    layout = TensorLayout.of(original)
+    holders = layout.holders(context.dims)
+    rows = layout.own_part(whole)
+    if holders.size > 1:
+        rows = rows.to(layout.mesh.device_type if layout.mesh else rows.device, copy=True)  # it may be offloaded
+        broadcast_tensors([rows], context.group(holders, rows.device))
+    local_tensor(original).data.copy_(rows)

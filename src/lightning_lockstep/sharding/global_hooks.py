@@ -1,7 +1,6 @@
 """What a sharded model needs of torch as a whole. It is there for as long as such a model is."""
 
 import contextlib
-import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -16,14 +15,14 @@ from lightning_lockstep import torch_compat
 from lightning_lockstep.patches import Patches
 from lightning_lockstep.sharding import optimizers
 from lightning_lockstep.sharding.full_params import summon_full_params
+from lightning_lockstep.sharding.living import living_models
 from lightning_lockstep.sharding.model import ShardedModel
 
-_models: weakref.WeakSet[ShardedModel] = weakref.WeakSet()
 _installed = Patches()
 
 
 def install_for(model: ShardedModel) -> None:
-    if not _models:
+    if not living_models:
         _installed.close()
         # These reach every optimizer of sharded parameters, whoever built it and whenever.
         _installed.callback(register_optimizer_step_pre_hook(optimizers.before_step).remove)
@@ -31,12 +30,12 @@ def install_for(model: ShardedModel) -> None:
         _installed.wrap(torch.autograd, torch_compat.RUN_BACKWARD, _run_backward)
         summon = _for_our_models(FullyShardedDataParallel.summon_full_params)
         _installed.set(FullyShardedDataParallel, "summon_full_params", staticmethod(summon))
-    _models.add(model)
+    living_models.add(model)
 
 
 def remove_unless_needed(*gone: ShardedModel) -> None:
-    _models.difference_update(gone)
-    if not _models:
+    living_models.difference_update(gone)
+    if not living_models:
         _installed.close()
 
 
@@ -55,7 +54,7 @@ def _run_backward(run: Callable[..., Any], roots: Sequence[Any], *args: Any, **k
 
 
 def _begin_backward(_: Any) -> None:
-    for model in sorted(_models, key=lambda model: model.number):  # in one order on all ranks
+    for model in sorted(living_models, key=lambda model: model.number):  # in one order on all ranks
         if model.units[0].model is model:  # or a larger model has taken its units
             model.backward.begin_if_entered()
 

@@ -20,6 +20,7 @@ from lightning_lockstep.sharding.running.held_back import set_gradient
 from lightning_lockstep.sharding.running.reducing import BackgroundJobs
 from lightning_lockstep.sharding.running.streams import GatherStreams
 from lightning_lockstep.sharding.running.unit import Unit, unit_of
+from lightning_lockstep.sharding.setup.mesh import Resharding
 from lightning_lockstep.sharding.setup.options import ShardingOptions
 from lightning_lockstep.sharding.setup.precision import Precision
 
@@ -29,27 +30,35 @@ class ShardedModel:
     has_ended, keeps_ranks_equal = False, True
 
     def __init__(
-        self, root: nn.Module, options: ShardingOptions, precision: Precision, context: ParallelContext
+        self,
+        root: nn.Module,
+        options: ShardingOptions,
+        precision: Precision,
+        resharding: Resharding,
+        context: ParallelContext,
     ) -> None:
         """`root` and its units have been through `fully_shard`, by us or by the user."""
         for inner in sharded_models(root):  # this one takes over its units
             inner.usage.close()
-        assert context.mesh is not None
         self.root, self.options, self.precision, self.context = root, options, precision, context
-        self.mesh = context.mesh
+        self.dims = context.dims
+        self.resharding = resharding
         self.averager = Averager(None)
         self.syncs = True
         self.number = -1
         self._has_started = False
         self._buffers_may_differ = False
-        self._stretch_of_forward = -1
+        # Whether a shard was differentiated outside its unit. Such gradients reach `.grad` at any time.
+        self.has_outside_gradients = False
+        # Whether `autograd.grad` was asked for a shard's gradient. It returns this rank's own.
+        self.has_local_gradients = False
         self._writes = 0
 
-        shards = context.group(ranks=self.mesh.shards.get_group())
+        shards = context.group(self.dims.shard)
         # With one gather under way, a network idles until the next is asked for.
         gathers_over_network = shards.overlaps
         self.prefetches_forward = gathers_over_network if options.forward_prefetch is None else options.forward_prefetch
-        self.reduces_over_network = gathers_over_network or context.group().overlaps
+        self.reduces_over_network = gathers_over_network or context.group(self.dims.loss).overlaps
         self.calls = Calls()
         self.backward = Backward(self, units_ahead=2 if gathers_over_network else 1)
         self.reductions = BackgroundJobs()
@@ -59,15 +68,14 @@ class ShardedModel:
         parameters = dict(root.named_parameters())
         self.units = self._take_units({id(parameter): name for name, parameter in parameters.items()})
         gathers = any(unit.weights.shards and unit.shard_group.size() > 1 for unit in self.units)
-        self.streams = GatherStreams(context.job, context.device if gathers else torch.device("cpu"))
+        self.streams = GatherStreams(context.device if gathers else torch.device("cpu"))
         if options.reshard_after_forward is not None:  # for those that were sharded before, too
             for unit in self.units[1:]:
-                unit.fsdp.controls.set_reshard_after_forward(self.mesh.reshards, recurse=False)
+                unit.fsdp.controls.set_reshard_after_forward(resharding.after_forward, recurse=False)
         self.usage = Usage(root, parameters)
         # In the order in which they are most likely needed.
         services = (service for unit in self.units for service in unit.weights.services)
-        context.control.offer([self, *self.units, *services])
-        context.control.sharded.add(self)
+        context.control.add_sharded(self, [self, *self.units, *services])
         self.own_averager = None if options.compression is None else Averager(options.compression)
         if self.own_averager is not None:
             self.use(self.own_averager)
@@ -108,8 +116,8 @@ class ShardedModel:
         if call.purpose is Purpose.TRAINING:
             if len(self.calls.running) == 1:
                 self.backward.routes.begin_forward_pass()
-            self.context.job.backward_traffic.add(self)
-            self._stretch_of_forward = self.context.control.stretches
+            self.context.control.backward_traffic.add(self)
+            self.context.control.note_forward_pass()
         if call.unit is self.units[0] and self._buffers_may_differ and not self.root.training:
             if self.context.safeguards.sync_buffers and next(self.root.buffers(), None) is not None:
                 self.context.announce(Call("syncing buffers", self.number, alone=True))
@@ -140,13 +148,9 @@ class ShardedModel:
         before, self._writes = self._writes, torch_compat.count_local_writes(shards)
         return self._writes - before
 
-    def announce_in_backward(self, name: str) -> None:
-        """A rank cannot catch up with a backward pass, so a sync point comes before it. The Trainer's will do."""
-        control = self.context.control
-        if self._stretch_of_forward == control.stretches and control.log.learns and self.context.safeguards.match_calls:
-            kind = "" if self.syncs else " under no_sync"
-            control.sync(f"the start of the backward pass{kind}", direct=True, advice=UNITS_ADVICE)
-        self.context.announce(name, UNITS_ADVICE)
+    def announce_in_backward(self, name: str, advice: str = UNITS_ADVICE) -> None:
+        if self.context.safeguards.match_calls:
+            self.context.control.announce_in_backward(name, advice, is_reducing=self.syncs)
 
     def gradients(self) -> list[tuple[Tensor, Tensor]]:
         """Parameters, with this rank's part of their gradients and with those that no-sync holds back."""
@@ -188,7 +192,7 @@ class ShardedModel:
             self.sync_gradients()
         self.forget_pass()
         self.usage.close()
-        self.context.control.sharded.discard(self)
+        self.context.control.remove_sharded(self)
         self.has_ended = True
 
     def forget_pass(self) -> None:

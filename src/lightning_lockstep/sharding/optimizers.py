@@ -11,13 +11,14 @@ from torch import Tensor, optim
 from torch.distributed.tensor import DTensor
 
 from lightning_lockstep import torch_compat
+from lightning_lockstep.layout import laid_out_like, own_part
 from lightning_lockstep.optim import muon
 from lightning_lockstep.optim.combined import CombinedOptimizer, parameters_of
 from lightning_lockstep.patches import Patches
 from lightning_lockstep.sharding.setup.replacements import replacement_of
 from lightning_lockstep.sharding.stall import StallCheck
+from lightning_lockstep.sharding.tensors.edits import edits
 from lightning_lockstep.sharding.tensors.gathering import service_of, whole_on_cpu
-from lightning_lockstep.sharding.tensors.layout import like, own_part
 from lightning_lockstep.torch_compat import local_tensor
 
 # These treat every value on its own, so they need not know that they see a shard. A subclass may not.
@@ -51,10 +52,10 @@ def adopt_optimizer(optimizer: optim.Optimizer) -> None:
     for parameter, state in optimizer.state.items():  # Lightning moves the state of offloaded shards to the GPU
         for key, value in state.items():
             if isinstance(value, DTensor) and value.device != parameter.device:
-                state[key] = like(value, local_tensor(value).to(parameter.device))
+                state[key] = laid_out_like(value, local_tensor(value).to(parameter.device))
     if type(optimizer) in _ELEMENTWISE:
         _step_on_shards(optimizer)
-    muon.share_work(optimizer, Patches())
+    muon.share_work(optimizer, Patches(), before_edit=edits.before_edit)
 
 
 def _state_for(parameter: Tensor, key: str, value: Any) -> Any:
@@ -63,7 +64,7 @@ def _state_for(parameter: Tensor, key: str, value: Any) -> Any:
     if value.is_meta:
         raise ValueError(f"The optimizer's {key!r} was built on the meta device. Build the optimizer after set-up.")
     if isinstance(parameter, DTensor) and value.shape == parameter.shape:
-        return like(parameter, own_part(parameter, value).to(parameter.device, copy=True).contiguous())
+        return laid_out_like(parameter, own_part(parameter, value).to(parameter.device, copy=True).contiguous())
     return value.to(parameter.device)
 
 
@@ -117,7 +118,7 @@ def after_step(optimizer: optim.Optimizer, args: Any, kwargs: Any) -> None:
     if _ADOPTED not in vars(optimizer):
         return
     for model in _models_of(optimizer):
-        model.context.job.note_edit()
+        edits.note_edit()
         model.free_gathered()
     vars(optimizer)[_ADOPTED].after_step(optimizer)
 
@@ -176,6 +177,6 @@ def _plain_shards(optimizer: optim.Optimizer) -> Iterator[None]:
             for key, value in state.items():
                 if key not in shown or value is not shown[key]:
                     is_shard = isinstance(parameter, DTensor) and isinstance(value, Tensor) and value.ndim
-                    real[key] = like(parameter, value) if is_shard else value
+                    real[key] = laid_out_like(parameter, value) if is_shard else value
             if not real:  # plain SGD keeps no state
                 del real_state[parameter]

@@ -7,7 +7,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from lightning_lockstep import torch_compat
-from lightning_lockstep.replication.state import checksums
+from lightning_lockstep.checksums import checksums
 from lightning_lockstep.torch_compat import local_tensor
 
 _IDLE_STEPS, _WATCHED_STEPS = 3, 20
@@ -18,7 +18,7 @@ class StallCheck:
 
     def __init__(self) -> None:
         self._watched: list[tuple[Tensor, dict[str, object]]] = []
-        self._checksum: list[int] | None = None
+        self._checksum: list[bytes] | None = None
         self._steps_left, self._idle_steps = _WATCHED_STEPS, 0
 
     def before_step(self, optimizer: Optimizer) -> None:
@@ -42,7 +42,7 @@ class StallCheck:
                 stacklevel=2,
             )
 
-    def _sums(self) -> list[int]:
+    def _sums(self) -> list[bytes]:
         return checksums(parameter for parameter, _ in self._watched)
 
     def _had_reason_to_move(self) -> bool:

@@ -16,7 +16,7 @@ from lightning_lockstep.sharding.model import sharded_models
 from lightning_lockstep.sharding.optimizers import follow_unsharded
 from lightning_lockstep.sharding.plain import make_plain
 from lightning_lockstep.sharding.setup.replacements import note_replacement, replacement_of
-from lightning_lockstep.sharding.tensors.layout import gather_whole
+from lightning_lockstep.sharding.tensors.whole import gather_whole
 
 M = TypeVar("M", bound=nn.Module)
 

@@ -12,7 +12,6 @@ from warnings import warn
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from lightning_lockstep.checkpoint import saving
@@ -22,11 +21,13 @@ from lightning_lockstep.checkpoint.participants import all_ranks, alone, collect
 from lightning_lockstep.checkpoint.saving import Path
 from lightning_lockstep.checkpoint.state.compression import compressor_state, load_compressor, residual_pieces
 from lightning_lockstep.checkpoint.storage.location import Location
-from lightning_lockstep.checkpoint.tree import leaves, map_leaves
 from lightning_lockstep.comm import Group, LockstepError
+from lightning_lockstep.layout import has_sharded_parameters, is_sharded
 from lightning_lockstep.sharding.plain import whole_copy
 from lightning_lockstep.strategies.models import compressor_of, parallel_parts, unwrap
+from lightning_lockstep.strategies.options import StrategyOptions
 from lightning_lockstep.strategies.run import Run
+from lightning_lockstep.trees import leaves, map_leaves
 
 log = logging.getLogger(__name__)
 
@@ -46,9 +47,14 @@ S = TypeVar("S", bound=Strategy)
 
 class Checkpoints(Generic[S]):
     def __init__(self, strategy: S, run: Run) -> None:
-        self._strategy, self._run, self._settings = strategy, run, run.settings
+        self._strategy = strategy
+        self._run = run
         # The optimizers that have stepped under `async_save`, and whether they had state by then.
         self._stepped: weakref.WeakKeyDictionary[Optimizer, bool] | None = None
+
+    @property
+    def _options(self) -> StrategyOptions:
+        return self._run.options
 
     def remove(self, path: Path) -> None:
         remove = self._strategy.checkpoint_io.remove_checkpoint if self._has_custom_io() else saving.remove
@@ -57,15 +63,15 @@ class Checkpoints(Generic[S]):
 
     def after_optimizer_step(self, optimizer: Optimizer, module: nn.Module | None = None) -> None:
         """Now the state's size is known. Fresh memory would make the first save block several times as long."""
-        if not self._settings.async_save:
+        if not self._options.async_save:
             return
         stepped = self._stepped = self._stepped or weakref.WeakKeyDictionary()
         if stepped.get(optimizer) != (has_state := bool(optimizer.state)):
             stepped[optimizer] = has_state
             state = [[] if module is None else list(module.parameters()), *((o.param_groups, o.state) for o in stepped)]
-            is_spread = self._settings.state_dict_type == "sharded"
+            is_spread = self._options.state_dict_type == "sharded"
             saving.reserve_snapshot(
-                state, 1 / self._run.context.world.size if is_spread else self._strategy.is_global_zero
+                state, 1 / self._run.context.dims.model.size if is_spread else self._strategy.is_global_zero
             )
 
     def _save(
@@ -81,7 +87,7 @@ class Checkpoints(Generic[S]):
         save = partial(self._save_with, checkpoint, path, storage_options, bulk, modules, rank_state)
         if (group := self._ranks_to_save()) is not None:
             save(group)
-        elif any(isinstance(leaf, DTensor) for _, leaf in leaves(checkpoint)):
+        elif any(is_sharded(leaf) for _, leaf in leaves(checkpoint)):
             if self._strategy.is_global_zero:
                 log.error(f"{path} was not saved: the model is sharded, and not all ranks are there with their shards.")
         else:
@@ -114,6 +120,8 @@ class Checkpoints(Generic[S]):
                 return map_leaves(_to_cpu, {**rank_state(), "compressors": states})  # type: ignore[no-any-return]
 
             checkpoint = {**checkpoint, OURS: {"format": FORMAT, "ranks": collect(group, "Saving", own_state)}}
+            if group.size > 1 and self._run.context.dims.layer.size > 1:
+                checkpoint[OURS]["batch_ranks"] = list(self._run.context.dims.batch.rows[0])
             if self._run.plan is not None:
                 checkpoint[OURS]["plan"] = self._run.plan
             if compressors:
@@ -165,7 +173,7 @@ class Checkpoints(Generic[S]):
         return False
 
     def _save_options(self, path: Path, storage_options: Any) -> saving.SaveOptions:
-        sharded = self._settings.state_dict_type == "sharded"
+        sharded = self._options.state_dict_type == "sharded"
         # On SLURM, Lightning requeues the job as soon as this save returns.
         background = self._saves_in_background() and not os.path.basename(path).startswith("hpc_ckpt_")
         if not self._has_custom_io():
@@ -186,11 +194,18 @@ class Checkpoints(Generic[S]):
         return saving.SaveOptions(sharded, background, write)
 
     def _saves_in_background(self) -> bool:
-        return self._settings.async_save and not self._run.is_alone
+        return self._options.async_save and not self._run.is_alone
 
     def _has_custom_io(self) -> bool:
         kind = type(self._strategy.checkpoint_io)
         return not (kind.__name__ == "TorchCheckpointIO" and kind.__module__.endswith(".plugins.io.torch_io"))
+
+
+def states_by_batch(checkpoint: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """What one saving rank for each share of the data needs to resume. A checkpoint that is not ours has none."""
+    ours = checkpoint.get(OURS, {})
+    states = ours.get("ranks", [])
+    return [states[rank] for rank in ours.get("batch_ranks", range(len(states)))]
 
 
 def _is_our_folder(path: Path) -> bool:
@@ -200,7 +215,7 @@ def _is_our_folder(path: Path) -> bool:
 
 def _without_shards(is_kept: bool, keys: object, value: Any) -> Any:
     """A network among the hyperparameters is the very one that has been sharded."""
-    if not isinstance(value, nn.Module) or not any(isinstance(p, DTensor) for p in value.parameters()):
+    if not isinstance(value, nn.Module) or not has_sharded_parameters(value):
         return value
     copied = whole_copy(value)
     return copied if is_kept else None

@@ -1,18 +1,25 @@
-"""The collectives that users and Lightning call on a strategy. `stock` is Lightning's own method."""
+"""The collectives that users and Lightning call on a strategy. `stock` is Lightning's own method.
+
+Without a group of the user's, a tensor is gathered from the ranks that read other samples, and reduced over those that
+sum a loss.
+"""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_lockstep.context import Shares
+from lightning_lockstep.comm.transport import Reduction
+from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.evaluation.gathers import padded_alike
 from lightning_lockstep.replication.bucket_gate import communicates_in_backward
 from lightning_lockstep.strategies.run import Run
 
-_REDUCTIONS: dict[Any, Any] = {None: "sum", "sum": "sum", "mean": "mean", "avg": "mean", "max": "max", "min": "min"}
+T = TypeVar("T")
+
+_REDUCTIONS: dict[str, Reduction] = {"sum": "sum", "mean": "mean", "avg": "mean", "max": "max", "min": "min"}
 _SHAPE_ADVICE = (
     "Every rank must make this call, with tensors of one shape and dtype. lockstep.all_gather_uneven joins tensors "
     "that differ in length."
@@ -26,12 +33,12 @@ def barrier(run: Run, name: str | None, stock: Callable[[], None]) -> None:
             stock()  # waits for the device too
 
 
-def broadcast(run: Run, value: Any, source: int) -> Any:
+def broadcast(run: Run, value: T, source: int) -> T:
     if not run.is_connected:
         return value
-    is_source = run.context.world.rank == source
-    received = run.context.control.sync(f"broadcast from rank {source}", value if is_source else None)
-    return value if is_source else received[source]
+    is_source = run.context.dims.model.rank == source
+    everyones: list[T] = run.context.control.sync(f"broadcast from rank {source}", value if is_source else None)
+    return value if is_source else everyones[source]
 
 
 def decide(run: Run, decision: bool, unanimously: bool) -> bool:
@@ -39,40 +46,61 @@ def decide(run: Run, decision: bool, unanimously: bool) -> bool:
     return all(votes) if unanimously else any(votes)
 
 
-def all_gather(run: Run, tensor: Tensor, group: Any, sync_grads: bool, stock: Callable[..., Tensor]) -> Tensor:
+def all_gather(
+    run: Run, tensor: Tensor, group: dist.ProcessGroup | None, sync_grads: bool, stock: Callable[..., Tensor]
+) -> Tensor:
     if not run.is_connected:
         return tensor
-    if (among_all := group in (None, dist.group.WORLD)) and run.context.job.shares is not Shares.EVEN:
-        tensor = padded_alike(run.context, "all_gather", tensor)
-    elif among_all:
-        run.context.announce(f"all_gather of {_describe(tensor)}", _SHAPE_ADVICE)
-    if sync_grads or not among_all:
-        stacked = stock(tensor, group, sync_grads)
-        if stacked.grad_fn is not None and (gather := stacked.grad_fn.next_functions[0][0]) is not None:
-            communicates_in_backward(gather, run.context.job.backward_traffic)
-        return stacked
-    ranks = run.context.group(tensor.device)
+    context = run.context
+    if _is_users_own(group):
+        return _gather_by_lightning(context, tensor, group, sync_grads, stock)
+    if _expects_uneven_shapes(run):
+        tensor = padded_alike(context, "all_gather", tensor)
+    else:
+        context.announce(f"all_gather of {_describe(tensor)}", _SHAPE_ADVICE)
+    if sync_grads:
+        return _gather_by_lightning(context, tensor, context.dims.batch.process_group, sync_grads, stock)
+    ranks = context.group(context.dims.batch, tensor.device)
     gathered = tensor.new_empty((ranks.size, *tensor.shape))
     ranks.all_gather(gathered, tensor.contiguous())
     return gathered
 
 
-def all_reduce(run: Run, tensor: Any, group: Any, reduce_op: Any, stock: Callable[..., Tensor]) -> Any:
+def all_reduce(
+    run: Run, tensor: T, group: dist.ProcessGroup | None, reduce_op: object, stock: Callable[..., Tensor]
+) -> T | Tensor:
     if not isinstance(tensor, Tensor) or not run.is_connected:
         return tensor
-    if group not in (None, dist.group.WORLD):
+    if _is_users_own(group):
         return stock(tensor, group, reduce_op)
-    name = reduce_op.lower() if isinstance(reduce_op, str) else getattr(reduce_op, "name", str(reduce_op)).lower()
-    op = _REDUCTIONS.get(None if reduce_op is None else name)
-    if run.context.job.shares is not Shares.EVEN and tensor.ndim and not tensor.is_sparse:
-        padded = padded_alike(run.context, "all_reduce", tensor)
-        with run.context.job.showing(Shares.EVEN):
-            reduced = all_reduce(run, padded, group, reduce_op, stock)
+    if _expects_uneven_shapes(run) and tensor.ndim and not tensor.is_sparse:
+        reduced = _reduce(run.context, padded_alike(run.context, "all_reduce", tensor), reduce_op, stock)
         return reduced[tuple(map(slice, tensor.shape))]
-    run.context.announce(f"all_reduce ({op or name}) of {_describe(tensor)}", _SHAPE_ADVICE)
+    return _reduce(run.context, tensor, reduce_op, stock)
+
+
+def _gather_by_lightning(
+    context: ParallelContext,
+    tensor: Tensor,
+    group: dist.ProcessGroup | None,
+    sync_grads: bool,
+    stock: Callable[..., Tensor],
+) -> Tensor:
+    stacked = stock(tensor, group, sync_grads)
+    gather = None if stacked.grad_fn is None else stacked.grad_fn.next_functions[0][0]
+    if gather is not None:
+        communicates_in_backward(gather, context.control.backward_traffic)
+    return stacked
+
+
+def _reduce(context: ParallelContext, tensor: Tensor, reduce_op: object, stock: Callable[..., Tensor]) -> Tensor:
+    name = "sum" if reduce_op is None else str(getattr(reduce_op, "name", reduce_op)).lower()
+    op = _REDUCTIONS.get(name)
+    context.announce(f"all_reduce ({op or name}) of {_describe(tensor)}", _SHAPE_ADVICE)
     if op is None or tensor.is_sparse:
-        return stock(tensor, group, reduce_op)
-    ranks, result = run.context.group(tensor.device), tensor.detach().contiguous()
+        return stock(tensor, context.dims.loss.process_group, reduce_op)
+    ranks = context.group(context.dims.loss, tensor.device)
+    result = tensor.detach().contiguous()
     if op == "mean" and not (tensor.is_floating_point() or tensor.is_complex()):
         # Lightning writes the mean back into the integers, and so rounds it down.
         total = result.to(torch.int64, copy=True)
@@ -82,6 +110,15 @@ def all_reduce(run: Run, tensor: Any, group: Any, reduce_op: Any, stock: Callabl
     if not tensor.is_contiguous():
         tensor.detach().copy_(result)
     return tensor
+
+
+def _is_users_own(group: dist.ProcessGroup | None) -> bool:
+    """Lightning passes the default group where the user has passed none."""
+    return group not in (None, dist.group.WORLD)
+
+
+def _expects_uneven_shapes(run: Run) -> bool:
+    return run.uneven_shapes is not None and run.uneven_shapes.are_expected
 
 
 def _describe(tensor: Tensor) -> str:

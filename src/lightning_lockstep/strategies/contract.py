@@ -14,14 +14,15 @@ TESTED_VERSION = Version("2.6.6")
 # By module and class. A name is an attribute of the class, or one that its code sets.
 TRAINER_NAMES = {
     "strategies.ddp:DDPStrategy": "_configure_launcher _ddp_comm_hook _ddp_comm_state _ddp_comm_wrapper _ddp_kwargs "
-    "_enable_model_averaging _layer_sync _model_averaging_period _process_group_backend _register_ddp_hooks "
+    "_enable_model_averaging _launcher _layer_sync _model_averaging_period _process_group_backend _register_ddp_hooks "
     "_setup_model _start_method _timeout",
+    "strategies.ddp:": "_init_dist_connection",
     "trainer.connectors.checkpoint_connector:_CheckpointConnector": "_get_lightning_module_state_dict dump_checkpoint",
     "core.module:LightningModule": "_current_fx_name _device _device_mesh _fabric _trainer",
-    "trainer.trainer:Trainer": "_data_connector _logger_connector _results _signal_connector",
+    "trainer.trainer:Trainer": "_checkpoint_connector _data_connector _logger_connector _results _signal_connector",
     "trainer.connectors.data_connector:_DataConnector": "_prepare_dataloader _requires_distributed_sampler "
     "_resolve_sampler",
-    "trainer.connectors.data_connector:": "_get_distributed_sampler",
+    "trainer.connectors.data_connector:": "_auto_add_worker_init_fn _get_distributed_sampler",
     "utilities.data:": "_update_dataloader",
     "trainer.connectors.signal_connector:_SignalConnector": "_sigterm_notifier_fn _slurm_sigusr_handler_fn",
     "trainer.connectors.logger_connector.logger_connector:_LoggerConnector": "_callback_metrics epoch_end_reached "
@@ -46,10 +47,11 @@ TRAINER_NAMES = {
     "utilities.combined_loader:CombinedLoader": "_iterator",
 }
 FABRIC_NAMES = {
-    "strategies.ddp:DDPStrategy": "_backward_sync_control _configure_launcher _ddp_kwargs _process_group_backend "
-    "_determine_ddp_device_ids _start_method _timeout",
-    "fabric:": "_do_nothing",
-    "fabric:Fabric": "_get_distributed_sampler _requires_distributed_sampler _setup_dataloader _strategy",
+    "strategies.ddp:DDPStrategy": "_backward_sync_control _configure_launcher _ddp_kwargs _launcher "
+    "_process_group_backend _determine_ddp_device_ids _set_world_ranks _setup_distributed _start_method _timeout",
+    "strategies.ddp:": "_init_dist_connection",
+    "fabric:": "_auto_add_worker_init_fn _do_nothing",
+    "fabric:Fabric": "_get_distributed_sampler _requires_distributed_sampler _setup_dataloader",
     "utilities.data:": "_update_dataloader",
     "connector:": "_FSDP_ALIASES",
 }

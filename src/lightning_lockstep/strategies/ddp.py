@@ -21,66 +21,100 @@ from lightning_lockstep.replication.torch_hooks import TorchHook, picklable
 from lightning_lockstep.replication.wrapper import HOOK_WITH_COMPRESSION, ReplicatedModule
 from lightning_lockstep.sharding.model import sharded_modules
 from lightning_lockstep.sharding.setup.options import checked_compile_units, refuse_unknown
-from lightning_lockstep.strategies.options import take_common_arguments
+from lightning_lockstep.strategies.base import BaseStrategy
+from lightning_lockstep.strategies.options import StrategyOptions, argument_names, arguments_for_lightning
 from lightning_lockstep.strategies.run import Run
 from lightning_lockstep.torch_compat import has_comm_hook
 
-_HOOK_ARGUMENTS = ("ddp_comm_state", "ddp_comm_hook", "ddp_comm_wrapper", "model_averaging_period")
 WRAPPER_OPTIONS = inspect.signature(DistributedDataParallel).parameters.keys() - {"module", "device_ids"}
 
 _compressing: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
-def init_ddp(
-    self: Any,
-    accelerator: Any = None,
-    parallel_devices: Any = None,
-    cluster_environment: Any = None,
-    checkpoint_io: Any = None,
-    precision_plugin: Any = None,
-    ddp_comm_state: Any = None,
-    ddp_comm_hook: Callable[..., Any] | None = None,
-    ddp_comm_wrapper: Callable[..., Any] | None = None,
-    model_averaging_period: int | None = None,
-    process_group_backend: str | None = None,
-    timeout: timedelta | float | str | None = DEFAULT_TIMEOUT,
-    start_method: Literal["popen", "spawn", "fork", "forkserver"] = "popen",
-    *,
-    precision: Any = None,
-    find_unused_parameters: bool | None = None,
-    static_graph: bool | None = None,
-    gradient_as_bucket_view: bool | None = None,
-    broadcast_buffers: bool | None = None,
-    bucket_cap_mb: float | None = None,
-    compile_units: bool | dict[str, Any] = False,
-    compression: str | Compressor | None = None,
-    shared_memory: bool = True,
-    state_dict_type: Literal["full", "sharded"] = "full",
-    async_save: bool = False,
-    safeguards: Safeguards | None = None,
-    seed_per_rank: bool = False,
-    **wrapper_options: Any,
-) -> None:
-    """docs/options.md describes each argument. Those not named here go to `DistributedDataParallel`."""
-    arguments = {name: value for name, value in locals().items() if name not in ("self", "wrapper_options")}
-    refuse_unknown(wrapper_options.keys(), {*WRAPPER_OPTIONS, *arguments})
-    hook = {name: arguments.pop(name) for name in _HOOK_ARGUMENTS}
-    self._compile_units = checked_compile_units(arguments.pop("compile_units"))
-    self._assemble(*take_common_arguments(arguments, self.namespace))
-    vars(self).update({f"_{name}": value for name, value in hook.items()})  # where Lightning's subclasses look
-    torch_hook_of(self).warn_of_unused()
-    if self._run.settings.compression and (ddp_comm_hook is not None or wrapper_options.get("mixed_precision")):
-        raise ValueError("compression cannot be combined with ddp_comm_hook or mixed_precision. Pass one of them.")
-    # The rest are torch's. They are spelt out for LightningCLI, which takes only named arguments under `init_args`.
-    self._ddp_kwargs = wrapper_options | {name: value for name, value in arguments.items() if value is not None}
+class ReplicatedStrategy(BaseStrategy):
+    """What the DDP strategies of the Trainer and of Fabric have in common."""
 
+    def __init__(
+        self,
+        accelerator: Any = None,
+        parallel_devices: Any = None,
+        cluster_environment: Any = None,
+        checkpoint_io: Any = None,
+        precision_plugin: Any = None,
+        ddp_comm_state: Any = None,
+        ddp_comm_hook: Callable[..., Any] | None = None,
+        ddp_comm_wrapper: Callable[..., Any] | None = None,
+        model_averaging_period: int | None = None,
+        process_group_backend: str | None = None,
+        timeout: timedelta | float | str | None = DEFAULT_TIMEOUT,
+        start_method: Literal["popen", "spawn", "fork", "forkserver"] = "popen",
+        *,
+        precision: Any = None,
+        find_unused_parameters: bool | None = None,
+        static_graph: bool | None = None,
+        gradient_as_bucket_view: bool | None = None,
+        broadcast_buffers: bool | None = None,
+        bucket_cap_mb: float | None = None,
+        compile_units: bool | dict[str, Any] = False,
+        compression: str | Compressor | None = None,
+        shared_memory: bool = True,
+        state_dict_type: Literal["full", "sharded"] = "full",
+        async_save: bool = False,
+        safeguards: Safeguards | None = None,
+        seed_per_rank: bool = False,
+        **wrapper_options: Any,
+    ) -> None:
+        """docs/options.md describes each argument. Those not named here go to `DistributedDataParallel`."""
+        refuse_unknown(wrapper_options.keys(), WRAPPER_OPTIONS | argument_names(ReplicatedStrategy.__init__))
+        options = StrategyOptions.parse(
+            compression=compression,
+            shared_memory=shared_memory,
+            state_dict_type=state_dict_type,
+            async_save=async_save,
+            safeguards=safeguards,
+            seed_per_rank=seed_per_rank,
+        )
+        lightning_arguments = arguments_for_lightning(
+            self.namespace,
+            accelerator=accelerator,
+            parallel_devices=parallel_devices,
+            cluster_environment=cluster_environment,
+            checkpoint_io=checkpoint_io,
+            precision=precision,
+            precision_plugin=precision_plugin,
+            process_group_backend=process_group_backend,
+            timeout=timeout,
+            start_method=start_method,
+        )
+        self._assemble(options, lightning_arguments)
+        self._compile_units = checked_compile_units(compile_units)
 
-def torch_hook_of(strategy: Any) -> TorchHook:
-    return TorchHook(*(getattr(strategy, f"_{name}") for name in _HOOK_ARGUMENTS))
+        # Lightning's subclasses look for these under Lightning's names, and may change them.
+        self._ddp_comm_state = ddp_comm_state
+        self._ddp_comm_hook = ddp_comm_hook
+        self._ddp_comm_wrapper = ddp_comm_wrapper
+        self._model_averaging_period = model_averaging_period
+        self._read_torch_hook().warn_of_unused()
+        if options.compression and (ddp_comm_hook is not None or wrapper_options.get("mixed_precision")):
+            raise ValueError("compression cannot be combined with ddp_comm_hook or mixed_precision. Pass one of them.")
 
+        # These are torch's. They are spelt out for LightningCLI, which takes only named arguments under `init_args`.
+        spelt_out = {
+            "find_unused_parameters": find_unused_parameters,
+            "static_graph": static_graph,
+            "gradient_as_bucket_view": gradient_as_bucket_view,
+            "broadcast_buffers": broadcast_buffers,
+            "bucket_cap_mb": bucket_cap_mb,
+        }
+        self._ddp_kwargs = wrapper_options | {name: value for name, value in spelt_out.items() if value is not None}
 
-def picklable_state(strategy: Any) -> dict[str, Any]:
-    return {**vars(strategy), "_ddp_comm_state": picklable(strategy._ddp_comm_state)}
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_ddp_comm_state": picklable(self._ddp_comm_state)}
+
+    def _read_torch_hook(self) -> TorchHook:
+        return TorchHook(
+            self._ddp_comm_state, self._ddp_comm_hook, self._ddp_comm_wrapper, self._model_averaging_period
+        )
 
 
 def replicate(module: nn.Module, run: Run, precision: Any, options: dict[str, Any]) -> ReplicatedModule:
@@ -108,7 +142,7 @@ def register_torch_hook(model: nn.Module, hook: TorchHook, context: ParallelCont
 
 def compress_in_own_wrappers(model: nn.Module, run: Run, precision: Any) -> None:
     """A subclass may have built torch's wrapper itself. That stays torch's, and gets our hook if it is to compress."""
-    if run.settings.compression is None:
+    if run.options.compression is None:
         return
     if not (wrappers := _wrappers_in(model)):
         raise ValueError("compression needs a DistributedDataParallel, and the strategy's subclass has made none.")

@@ -1,15 +1,11 @@
 """Where Lightning's DDP strategy and its connectors assume something that a sharded model cannot grant."""
 
-import sys
-import traceback
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
-from lightning_lockstep.patches import Patches, replacement
+from lightning_lockstep.patches import Patches
 from lightning_lockstep.strategies.contract import Namespace
 
 
@@ -31,36 +27,6 @@ def allow_fsdp_names_on_cpu(namespace: Namespace, patches: Patches) -> None:
 def set_device_mesh(module: Any, mesh: Any) -> None:
     if module is not None:
         module._device_mesh = mesh
-
-
-def starts_scripts(strategy: Any) -> bool:
-    return bool(strategy._start_method == "popen" and not strategy.cluster_environment.creates_processes_externally)
-
-
-def overrides(strategy: object, ours: type, name: str) -> bool:
-    return getattr(getattr(strategy, name), "__func__", None) is not getattr(ours, name)
-
-
-def is_called_to_save() -> bool:
-    """Whether the Trainer itself called the caller, for a checkpoint. We gather its shards later, one at a time."""
-    return sys._getframe(2).f_code.co_name in ("dump_checkpoint", "_get_lightning_module_state_dict")
-
-
-def after_launched_function(launcher: Any, end: Callable[[BaseException | None], None]) -> None:
-    """Fabric tells its strategy nothing when the function given to `launch` is over."""
-    vars(launcher)["launch"] = replacement(launcher, "launch", partial(_launch, launcher.launch, end))
-
-
-def _launch(launch: Callable[..., Any], end: Callable[..., None], function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if getattr(next(iter(getattr(function, "args", ())), None), "__name__", "") == "_do_nothing":
-        return launch(function, *args, **kwargs)  # the rest of the script is the run
-    try:
-        result = launch(function, *args, **kwargs)
-    except BaseException as error:
-        end(error)
-        raise
-    end(None)
-    return result
 
 
 def set_device(namespace: Namespace, module: nn.Module, device: torch.device) -> None:
@@ -102,10 +68,3 @@ def model_stays_in_place(strategy: Any) -> Patches:
     if strategy.lightning_module is not None:
         patches.set(strategy.lightning_module, "cpu", lambda: None)
     return patches
-
-
-def calling_fabric(strategy: Any) -> Any:
-    """A strategy is not told which Fabric it serves. None if something else has called it."""
-    callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(sys._getframe(1)))
-    fabrics = (caller for caller in callers if isinstance(caller, strategy.namespace.find("fabric:Fabric")))
-    return next((fabric for fabric in fabrics if fabric._strategy is strategy), None)

@@ -46,8 +46,8 @@ def sync_left_over_gradients(parts: Iterable[Parallel], optimizer: Optimizer, on
         if has_newcomers or (unsynced and not (only_its_own and unsynced.isdisjoint(map(id, parameters)))):
             part.sync_gradients()
         context = part.context
-        if context.safeguards.average_assigned and part.keeps_ranks_equal and context.world.size > 1:
-            Averager(None).average(part.usage.assigned(parameters, context.control), context.data_group())
+        if context.safeguards.average_assigned and part.keeps_ranks_equal and context.dims.loss.size > 1:
+            Averager(None).average(part.usage.assigned(parameters, context.control), context.group(context.dims.loss))
 
 
 @contextlib.contextmanager
@@ -72,7 +72,7 @@ def sharing_muons_work(parts: Iterable[Parallel], optimizer: Optimizer) -> Itera
     with Patches() as patches:
         if muons := [part for part in parts_of(optimizer) if isinstance(part, Muon)]:
             wrappers = [part for part in parts if isinstance(part, ReplicatedModule) and not part.has_users_hook]
-            everywhere = (part for part in wrappers if part.keeps_ranks_equal and part.context.world.size > 1)
+            everywhere = (part for part in wrappers if part.keeps_ranks_equal and part.context.dims.loss.size > 1)
             replicated = {id(parameter) for part in everywhere for parameter in part.usage.whole.values()}
             for each in muons if replicated else ():
                 muon.share_work(each, patches, replicated)

@@ -21,13 +21,24 @@ _LAUNCHER = "LOCKSTEP_LAUNCHER_PID"
 _children: dict[int, set[subprocess.Popen[bytes]]] = {}
 
 
-def prepare_launch(starts_scripts: bool) -> None:
-    """`starts_scripts` says that this process is to be the first rank of its node, and to start the others."""
+@contextlib.contextmanager
+def environment_for_launch(starts_scripts: bool) -> Iterator[None]:
+    """Set the variables that the launcher and the new ranks read, and take them out again.
+
+    `starts_scripts` says that this process is to be the first rank of its node, and to start the others.
+    """
+    added = {}
     if starts_scripts:
-        os.environ[_LAUNCHER] = str(os.getpid())
+        added[_LAUNCHER] = str(os.getpid())
     # Lightning's launchers override `torch.set_num_threads`, unless the environment names a number.
-    if torch.get_num_threads() != _THREADS_AT_IMPORT:
-        os.environ.setdefault("OMP_NUM_THREADS", str(torch.get_num_threads()))
+    if torch.get_num_threads() != _THREADS_AT_IMPORT and "OMP_NUM_THREADS" not in os.environ:
+        added["OMP_NUM_THREADS"] = str(torch.get_num_threads())
+    os.environ.update(added)
+    try:
+        yield
+    finally:
+        for name in added:
+            os.environ.pop(name, None)
 
 
 def share_cores(local_ranks: int) -> None:
@@ -54,7 +65,8 @@ def answer_for_children(launcher: object) -> None:
 @contextlib.contextmanager
 def ending_with_launcher(enabled: bool) -> Iterator[None]:
     """Until the watchdog runs, nothing else tells a rank that the one which started it is gone."""
-    launcher, connected = int(os.environ.get(_LAUNCHER, 0)), threading.Event()
+    launcher = int(os.environ.pop(_LAUNCHER, 0))
+    connected = threading.Event()
     is_child = os.environ.get("LOCAL_RANK", "0") != "0" and "TORCHELASTIC_RUN_ID" not in os.environ
 
     def watch() -> None:

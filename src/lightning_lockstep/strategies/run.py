@@ -3,9 +3,7 @@
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
-from datetime import timedelta
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -13,12 +11,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_lockstep.checkpoint import wait_for_saves
-from lightning_lockstep.comm import CommStats
 from lightning_lockstep.comm.backend import backend_for, check_backend
 from lightning_lockstep.comm.rendezvous import fresh_store, store_outlives_ranks
 from lightning_lockstep.comm.world import DEFAULT_TIMEOUT
 from lightning_lockstep.context import ParallelContext
-from lightning_lockstep.data import seeds
+from lightning_lockstep.data.seeds import Seeds, host_random_state
+from lightning_lockstep.evaluation.direct_calls import UnevenShapes
 from lightning_lockstep.numerics import Parallel
 from lightning_lockstep.numerics.plateau import step_plateaus_together
 from lightning_lockstep.numerics.step import Numerics
@@ -26,52 +24,33 @@ from lightning_lockstep.patches import Patches
 from lightning_lockstep.replication.gradients import Averager
 from lightning_lockstep.sharding import global_hooks
 from lightning_lockstep.strategies.models import averagers
-from lightning_lockstep.strategies.options import Settings, as_timeout
+from lightning_lockstep.strategies.options import StrategyOptions, as_timeout
 from lightning_lockstep.strategies.processes import answer_for_children, ending_with_launcher, share_cores
 
-
-class Strategy(Protocol):
-    """What the Trainer's and Fabric's DDP strategies both have, and our counters."""
-
-    comm_stats: CommStats
-    _timeout: timedelta | None
-    _process_group_backend: str | None
-
-    @property
-    def root_device(self) -> torch.device: ...
-    @property
-    def num_processes(self) -> int: ...
-    @property
-    def launcher(self) -> object: ...
-    def _get_process_group_backend(self) -> str: ...
+if TYPE_CHECKING:
+    from lightning_lockstep.strategies.base import BaseStrategy
 
 
-@dataclass
 class Run:
-    """A Trainer starts one for each `fit`, `validate`, `test` and `predict`, and Fabric one at its launch."""
+    """A Trainer starts it for each `fit`, `validate`, `test` and `predict`, and Fabric once, at its launch."""
 
-    settings: Settings
-    started: ParallelContext | None = field(default=None, repr=False)
-    # The job is ending, and rank 0 saves without the others.
-    is_alone: bool = False
-    needs_own_seed: bool = False
-    reseeding: seeds.Reseeding | None = field(default=None, repr=False)
-    numerics: Numerics | None = field(default=None, repr=False)
-    # What the planner chose, for checkpoints.
-    plan: dict[str, Any] | None = None
-    # The last batch, to explain running out of memory.
-    batch: Any = field(default=None, repr=False)
-    has_explained_memory: bool = False
-    # They are undone when the run ends.
-    patches: Patches = field(default_factory=Patches, repr=False)
+    def __init__(self, options: StrategyOptions) -> None:
+        self.options = options
+        # What the planner chose, for checkpoints.
+        self.plan: dict[str, Any] | None = None
+        # The job is ending, and rank 0 saves without the others.
+        self.is_alone = False
+        # These two stay after the run, for the strategy's collectives and checkpoints.
+        self.started: ParallelContext | None = None
+        self.uneven_shapes: UnevenShapes | None = None
+        # These end with it.
+        self.seeds: Seeds | None = None
+        self.numerics: Numerics | None = None
+        self.patches = Patches()
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {
-            "started": None,
-            "numerics": None,
-            "batch": None,
-            "patches": Patches(),
-        }  # they stay in their process
+    def __reduce__(self) -> tuple[Any, ...]:
+        """What a run has started stays in its process."""
+        return Run, (self.options,), {"plan": self.plan}
 
     @property
     def context(self) -> ParallelContext:
@@ -85,121 +64,136 @@ class Run:
 
     def start(
         self,
-        strategy: Strategy,
+        strategy: "BaseStrategy",
         make_process_group: Callable[[], None],
         parts: Callable[[], list[Parallel]],
         optimizers: Callable[[], list[Optimizer]],
     ) -> ParallelContext:
-        settings, safeguards = self.settings, self.settings.safeguards
+        """Connect the ranks. `parts` gives the models that have been set up, and `optimizers` their optimizers."""
+        options = self.options
+        safeguards = options.safeguards
         self.patches.close()
         if safeguards.watch_ranks:
-            answer_for_children(strategy.launcher)
-        device, timeout = strategy.root_device, as_timeout(strategy._timeout)
-        strategy._timeout = timeout
+            answer_for_children(strategy._launcher)
+        strategy._timeout = as_timeout(strategy._timeout)  # a subclass may have set it
         self._check_backend(strategy)
         wait_for_saves()
         share_cores(strategy.num_processes)
-        self.reseeding = reseeding = seeds.Reseeding()
-        with Patches() as patches, ending_with_launcher(safeguards.watch_ranks):
-            if store_outlives_ranks():
-                patches.wrap(dist, "init_process_group", _init_with_fresh_store)
+
+        random_state = host_random_state()
+        with ending_with_launcher(safeguards.watch_ranks):
             make_process_group()
-            context = ParallelContext.start(
-                device, safeguards, timeout, settings.shared_memory, strategy.comm_stats, strategy.num_processes
+            self.started = context = ParallelContext.start(
+                strategy.root_device,
+                safeguards,
+                timeout=strategy._timeout,
+                shared_memory=options.shared_memory,
+                stats=strategy.comm_stats,
+                ranks_per_node=strategy.num_processes,
+                ranks_per_layer=options.ranks_per_layer,
             )
-        self.started, context.job.is_running = context, True
-        context.group()
-        context.control.start_watchdog(
-            safeguards.warn_after if safeguards.watch_ranks else None, safeguards.match_calls
-        )
+        context.group(context.dims.model)  # its connections are made while all ranks are here
+        context.control.begin_run(safeguards)
         context.try_device()
-        reseeding.has_happened()
+
+        self.seeds = Seeds(context, random_state, options.seed_per_rank)
         self.numerics = Numerics(context, parts, optimizers, self.patches)
-        if safeguards.match_logs and context.world.size > 1:
+        self.uneven_shapes = UnevenShapes(context)
+        self.patches.callback(self.uneven_shapes.restore_torch)
+        if safeguards.match_logs and context.dims.model.size > 1:
             step_plateaus_together(context, parts, self.patches)
         return context
 
-    def backward(self, loss: Tensor, args: Any, kwargs: Any, divided_by: int = 1) -> AbstractContextManager[None]:
-        """`args` and `kwargs` are those for `loss.backward`."""
-        is_scaled = (args[0] if args else kwargs.get("gradient")) is not None
-        return nullcontext() if self.numerics is None else self.numerics.backward(loss, divided_by, is_scaled)
+    def report(self, exception: BaseException) -> None:
+        """Tell the other ranks that this one has failed."""
+        if self.started is not None:
+            self.started.control.report_exception(exception)
 
-    def check_drift(self) -> None:
+    def end(self) -> None:
+        self.patches.close()
+        self.seeds = None
+        self.numerics = None
+        if self.started is not None:
+            self.started.control.end_run()
+        global_hooks.remove_unless_needed()
+
+    # A Fabric may be used after its run. These do nothing then.
+
+    def compare_seeds(self) -> None:
+        if self.seeds is not None:
+            self.seeds.compare()
+
+    def before_forward(self) -> None:
+        if self.seeds is not None:
+            self.seeds.before_training()
+
+    def note_batch(self, batch: object) -> None:
+        self.before_forward()
         if self.numerics is not None:
-            self.numerics.check_drift()
+            self.numerics.audit.note_batch(batch)
+
+    def backward(
+        self, loss: Tensor, args: tuple[object, ...], kwargs: dict[str, object], divided_by: int = 1
+    ) -> AbstractContextManager[None]:
+        """Weigh the loss for the backward pass inside. `args` and `kwargs` are those for `loss.backward`."""
+        if self.numerics is None:
+            return nullcontext()
+        gradient = args[0] if args else kwargs.get("gradient")
+        return self.numerics.backward(loss, divided_by, is_scaled=gradient is not None)
 
     def before_update(self, optimizer: Optimizer) -> None:
         if self.numerics is not None:
             self.numerics.before_update(optimizer)
 
-    def note_batch(self, batch: Any) -> None:
-        self.batch = batch
-        self.take_own_seed()
+    def check_drift(self) -> None:
         if self.numerics is not None:
-            self.numerics.audit.note_batch(batch)
+            self.numerics.check_drift()
 
-    def compare_seeds(self) -> None:
-        """Every rank calls it."""
-        self.needs_own_seed = self.settings.seed_per_rank and seeds.draws_like_rank_0(self.context)
+    def averager_for(self, module: nn.Module, precision_plugin: object, own: Averager | None = None) -> Averager:
+        """The module's averager. Each module has a compressor of its own, while it trains under this strategy.
 
-    def take_own_seed(self) -> None:
-        """Only when training begins, so that data which is split after set-up is split alike."""
-        if self.needs_own_seed:
-            self.needs_own_seed = False
-            seeds.take_own_seed(self.context)
+        `own` is one that the module was given before. It serves unless the strategy compresses.
+        """
+        compression = self.options.compression
+        if own is not None and compression is None:
+            averagers[module] = own
+        elif module not in averagers or averagers[module].template is not compression:
+            averagers[module] = Averager(compression)
+        scaler = getattr(precision_plugin, "scaler", None)
+        device = self.context.device
+        averager = averagers[module]
+        averager.loss_scale = lambda: None if scaler is None else scaler.scale(torch.ones((), device=device))
+        averager.begun = False
+        return averager
 
-    def undo_reseeding(self) -> None:
-        reseeding, self.reseeding = self.reseeding, None
-        if reseeding is not None and self.settings.safeguards.keep_order:
-            reseeding.undo(self.context)
-
-    def report(self, exception: BaseException) -> None:
-        if self.started is not None:
-            self.started.control.report_exception(exception)
-
-    def end(self) -> None:
-        """No thread is left. The connections stay, for a model that stays sharded."""
-        self.patches.close()
-        self.numerics = self.batch = None
-        self.has_explained_memory = False
-        if self.started is not None:
-            self.started.job.is_running = False
-            self.started.control.stop_watchdog()
-            self.started.world.end_threads()
-        global_hooks.remove_unless_needed()
-
-    def _check_backend(self, strategy: Strategy) -> None:
-        backend, device = strategy._get_process_group_backend(), strategy.root_device
+    def _check_backend(self, strategy: "BaseStrategy") -> None:
+        backend = strategy._get_process_group_backend()
+        device = strategy.root_device
         if not dist.is_initialized():
             check_backend(backend, device)
             return
         existing = str(dist.get_backend())
-        if (
-            self.started is None
-            and strategy._process_group_backend
-            and backend_for(backend, device) != backend_for(existing, device)
-        ):
+        is_asked_for = self.started is None and strategy._process_group_backend
+        if is_asked_for and backend_for(backend, device) != backend_for(existing, device):
             warnings.warn(
                 f"process_group_backend={backend!r} has no effect: a process group on {existing} already exists. "
                 "Leave the argument out, or call torch.distributed.destroy_process_group() first.",
                 stacklevel=2,
             )
 
-    def averager_for(self, module: nn.Module, precision: Any, own: Averager | None = None) -> Averager:
-        """Each module has a compressor of its own, for as long as it trains under this strategy.
 
-        `own` is one that the module was given before. It serves unless the strategy compresses.
-        """
-        if own is not None and self.settings.compression is None:
-            averagers[module] = own
-        elif module not in averagers or averagers[module].template is not self.settings.compression:
-            averagers[module] = Averager(self.settings.compression)
-        averager, scaler, device = averagers[module], getattr(precision, "scaler", None), self.context.device
-        averager.loss_scale = lambda: scaler and scaler.scale(torch.ones((), device=device))
-        averager.begun = False
-        return averager
-
-
-def _init_with_fresh_store(init: Any, *args: Any, **kwargs: Any) -> None:
-    store = fresh_store(kwargs["rank"], kwargs["world_size"], kwargs["timeout"] or DEFAULT_TIMEOUT)
-    init(*args, store=store, **kwargs)
+def connect_past_earlier_attempts(strategy: "BaseStrategy", set_world_ranks: Callable[[], None]) -> None:
+    """Under torchrun, make the process group on a store that no earlier attempt has used. Lightning then keeps it."""
+    if dist.is_initialized() or not store_outlives_ranks():
+        return
+    set_world_ranks()
+    cluster = strategy.cluster_environment
+    assert cluster is not None
+    device = strategy.root_device
+    strategy.namespace.find("strategies.ddp:_init_dist_connection")(
+        cluster,
+        strategy._get_process_group_backend(),
+        store=fresh_store(cluster.global_rank(), cluster.world_size(), strategy._timeout or DEFAULT_TIMEOUT),
+        timeout=strategy._timeout,
+        device_id=None if device.type == "cpu" else device,
+    )

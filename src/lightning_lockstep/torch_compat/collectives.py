@@ -25,6 +25,15 @@ def collectives_begun(process_group: dist.ProcessGroup, device: torch.device) ->
         return 0
 
 
+def is_split_for_subgroups(process_group: dist.ProcessGroup) -> bool:
+    """Whether torch makes subgroups by splitting this group's communicator, as it does for nccl on a known device."""
+    device = process_group.bound_device_id
+    if device is None:
+        return False
+    backend = process_group._get_backend(device)
+    return backend.supports_splitting and not isinstance(backend, dist.ProcessGroupGloo)  # gloo connects anew
+
+
 def backends_of(names: Collection[str]) -> list[Any]:
     groups = [group for group, name in list(c10d._world.pg_names.items()) if name in names]
     return [group._get_backend(device) for group in groups for device in group._device_types]

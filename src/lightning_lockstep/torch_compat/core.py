@@ -173,7 +173,7 @@ def base_of(tensor: Tensor) -> Tensor:
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], value: T) -> T:
-    """A copy of nested tuples, lists and dicts, with other tensors."""
+    """Replace the tensors in a module's inputs or outputs, in all the containers that FSDP2 looks into."""
     return cast(T, _pytree.tree_map_only(Tensor, function, value))
 
 

@@ -12,7 +12,6 @@ from torch.distributed import _composable_state
 from torch.utils import _python_dispatch, _pytree, flop_counter
 
 DispatchMode = _python_dispatch.TorchDispatchMode
-tree_leaves = _pytree.tree_leaves
 
 
 @contextlib.contextmanager
@@ -52,7 +51,7 @@ def _clear_caches_of_fake_tensors() -> None:
 
     kind = type(functools.cache(int))
     for cache in [item for item in gc.get_objects() if type(item) is kind]:
-        if any(type(leaf) is FakeTensor for leaf in tree_leaves(gc.get_referents(cache))):
+        if any(type(leaf) is FakeTensor for leaf in _pytree.tree_leaves(gc.get_referents(cache))):
             cache.cache_clear()
 
 
@@ -64,7 +63,7 @@ def count_flops(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any], r
 def written_first(operator: Any, args: Sequence[Any]) -> list[Tensor]:
     """The tensors of its first argument, if the operator changes them in place."""
     alias = operator._schema.arguments[0].alias_info if args else None
-    return tree_leaves(args[0]) if alias is not None and alias.is_write else []
+    return _pytree.tree_leaves(args[0]) if alias is not None and alias.is_write else []
 
 
 def copied_attributes(attributes: dict[str, Any], convert: Callable[[Any], Any]) -> dict[str, Any]:

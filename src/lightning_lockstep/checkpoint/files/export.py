@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from lightning_lockstep.checkpoint.format import CheckpointError, Progress
-from lightning_lockstep.checkpoint.pieces import as_bytes, memory_of
+from lightning_lockstep.checkpoint.pieces import memory_of
 from lightning_lockstep.checkpoint.stored import in_memory
+from lightning_lockstep.checksums import as_bytes
 
 _DTYPES = {
     torch.float64: "F64",

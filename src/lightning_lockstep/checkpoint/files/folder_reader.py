@@ -24,12 +24,13 @@ from lightning_lockstep.checkpoint.files.manifest import (
     read_manifest,
 )
 from lightning_lockstep.checkpoint.format import CheckpointError, Progress, damaged, no_progress
-from lightning_lockstep.checkpoint.pieces import Box, tile
+from lightning_lockstep.checkpoint.pieces import tile
 from lightning_lockstep.checkpoint.storage.location import Location
 from lightning_lockstep.checkpoint.storage.owners import TOKEN
 from lightning_lockstep.checkpoint.stored import StoredTensor
-from lightning_lockstep.checkpoint.tree import Keys, map_leaves
+from lightning_lockstep.layout import Box
 from lightning_lockstep.torch_compat import StorageInfo
+from lightning_lockstep.trees import Keys, map_leaves
 
 Span = tuple[str, int, int]
 

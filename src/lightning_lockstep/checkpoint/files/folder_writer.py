@@ -19,12 +19,12 @@ from torch.distributed.checkpoint.metadata import (
 from lightning_lockstep.checkpoint.files import manifest, single_file
 from lightning_lockstep.checkpoint.files.manifest import LAYOUT, META, METADATA
 from lightning_lockstep.checkpoint.format import HashingWriter
-from lightning_lockstep.checkpoint.pieces import as_bytes
 from lightning_lockstep.checkpoint.plan import Entry, Plan
 from lightning_lockstep.checkpoint.state.optimizers import keyed_by_name
 from lightning_lockstep.checkpoint.storage.location import Location
-from lightning_lockstep.checkpoint.tree import Keys, dotted, leaves, map_leaves
+from lightning_lockstep.checksums import as_bytes
 from lightning_lockstep.torch_compat import StorageInfo
+from lightning_lockstep.trees import Keys, dotted, leaves, map_leaves
 
 TENSOR_MARK = "lockstep tensor: "
 _VALUES = "values.distcp"

@@ -14,12 +14,13 @@ from torch.distributed.tensor import DTensor
 
 from lightning_lockstep.checkpoint.format import CheckpointError
 from lightning_lockstep.checkpoint.participants import agree
-from lightning_lockstep.checkpoint.pieces import Box, Piece, piece_of
+from lightning_lockstep.checkpoint.pieces import Piece, piece_of
 from lightning_lockstep.checkpoint.state.modules import plain_name
 from lightning_lockstep.checkpoint.stored import read_box
 from lightning_lockstep.comm import Group
 from lightning_lockstep.compression import Compressor
 from lightning_lockstep.compression.int8 import Int8
+from lightning_lockstep.layout import Box
 
 
 def residual_pieces(compressor: Compressor, module: nn.Module, group: Group) -> dict[str, Piece]:

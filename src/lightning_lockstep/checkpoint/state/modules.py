@@ -11,8 +11,8 @@ from torch.distributed.tensor import DTensor
 from lightning_lockstep.checkpoint.participants import all_ranks
 from lightning_lockstep.checkpoint.plan import make_plan
 from lightning_lockstep.checkpoint.stored import StreamingCopies
-from lightning_lockstep.checkpoint.tree import leaves
 from lightning_lockstep.torch_compat import WRAPPED_MODULE_NAMES, copy_module_versions
+from lightning_lockstep.trees import leaves
 
 
 def plain_name(name: str) -> str:

@@ -16,7 +16,7 @@ from lightning_lockstep.checkpoint.format import CheckpointError
 from lightning_lockstep.checkpoint.pieces import is_dense
 from lightning_lockstep.checkpoint.state.modules import plain_name
 from lightning_lockstep.checkpoint.stored import StoredTensor, copy_into, in_memory
-from lightning_lockstep.checkpoint.tree import Keys, map_leaves
+from lightning_lockstep.trees import Keys, map_leaves
 
 _NAMES = "lockstep_names"
 

@@ -20,7 +20,7 @@ import psutil
 
 PREFIX = ".lockstep-"
 TOKEN = re.compile(r"([0-9a-f]{12})-(\d{1,10})-(\d{1,12})-[0-9a-f]{6}")
-LONGEST_SAVE_SECONDS = 24 * 3600
+_LONGEST_SAVE_SECONDS = 24 * 3600
 
 _in_use: set[str] = set()
 
@@ -54,7 +54,7 @@ def owner_of(name: str) -> Owner:
         return Owner.UNKNOWN
     host, process, began = token[1], int(token[2]), int(token[3])
     if host != this_host():
-        return Owner.GONE if time.time() - began > LONGEST_SAVE_SECONDS else Owner.UNKNOWN
+        return Owner.GONE if time.time() - began > _LONGEST_SAVE_SECONDS else Owner.UNKNOWN
     if process == os.getpid():
         return Owner.ALIVE if token[0] in _in_use else Owner.GONE
     try:

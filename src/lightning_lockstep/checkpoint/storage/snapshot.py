@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lightning_lockstep.checkpoint.pieces import as_words, is_dense
 from lightning_lockstep.checkpoint.plan import Plan
-from lightning_lockstep.checkpoint.tree import leaves
+from lightning_lockstep.trees import leaves
 
 _ALIGNMENT = 64
 

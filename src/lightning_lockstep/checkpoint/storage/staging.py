@@ -11,7 +11,6 @@ import ctypes
 import errno
 import glob
 import os
-import re
 import shutil
 import sys
 import time
@@ -38,7 +37,7 @@ class Save:
     def open(self) -> None:
         for folder in _staging_folders(self.target):
             with contextlib.suppress(OSError):
-                if _is_abandoned(folder):
+                if owner_of(folder.basename) is Owner.GONE:
                     _clear(folder)
         if self.target.is_folder() and not self.target.is_link():
             refuse_other_folders(self.target)
@@ -139,12 +138,6 @@ def recover(target: Location) -> None:
                 time.sleep(_SECONDS_BETWEEN_RENAMES if owner is Owner.UNKNOWN else 0)
                 return None if target.exists() else _move(old, target)
     return None
-
-
-def _is_abandoned(folder: Location) -> bool:
-    if folder.is_local and re.fullmatch(re.escape(PREFIX) + "[0-9a-f]{16}", folder.basename):  # of version 0.1.0
-        return time.time() - os.path.getmtime(folder.path) > owners.LONGEST_SAVE_SECONDS
-    return owner_of(folder.basename) is Owner.GONE
 
 
 def _staging_folders(target: Location) -> list[Location]:

@@ -20,6 +20,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from lightning_lockstep import torch_compat
+from lightning_lockstep.control import Phase
 from lightning_lockstep.sharding.running.calls import UNITS_ADVICE, UnitCall
 from lightning_lockstep.sharding.running.route import Route, RouteFinder
 
@@ -168,9 +169,10 @@ class Backward:
             unreduced = (name for unit in units for name in unit.reduction.unreduced())
             here = [*progress.used_here, *usage.unsynced(), *unreduced]
             name = "the end of the backward pass"
-            used, _ = usage.agree(control, name, here, direct=control.steps_next, advice=UNITS_ADVICE)
+            used, _ = usage.agree(control, name, here, advice=UNITS_ADVICE)
+            control.enter(Phase.AFTER_BACKWARD)
         else:
-            control.end_direct_calls()
+            control.enter(Phase.USER_CODE)
         for unit in units:
             if unit not in progress.closed:
                 unit.drop_prefetch()
@@ -186,6 +188,8 @@ class Backward:
         model.after_backward()
         model.reductions.wait()
         if reduces:
-            model.averager.average({n: p for n, p in usage.whole.items() if n in used}, model.context.data_group())
+            model.averager.average(
+                {n: p for n, p in usage.whole.items() if n in used}, model.context.group(model.dims.loss)
+            )
             model.averager.end(usage.take_back_zeros(used))
-            usage.clear(model.context.control.steps_next)
+            usage.clear(may_be_edited=model.context.control.step_has_hooks)

@@ -47,7 +47,7 @@ class UnitCall:
     # Its beginning and its end, numbered among those of the model's other calls.
     began: int
     ended: int = -1
-    # `Job.edits` at the gather of the weights that it found there, or None if it found none.
+    # The count of edits at the gather of the weights that it found there, or None if it found none.
     edits_of_found_weights: int | None = None
     # The node on its inputs, where FSDP2 reduces, and the one on its output. See Note [Exits].
     entry: "weakref.ref[Any] | None" = None

@@ -21,9 +21,9 @@ from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
 from lightning_lockstep import torch_compat
-from lightning_lockstep.replication.outputs import graph_tensors
 from lightning_lockstep.sharding.running.calls import UnitCall
 from lightning_lockstep.sharding.running.weights import parameter_of
+from lightning_lockstep.trees import graph_tensors
 
 EXIT_NODE = "_ExitBackward"
 

@@ -13,9 +13,10 @@ import torch
 from torch import nn
 
 from lightning_lockstep import torch_compat
-from lightning_lockstep.replication.outputs import graph_tensors
 from lightning_lockstep.sharding.running.calls import Purpose, UnitCall
 from lightning_lockstep.sharding.running.exits import detach_from_weights, watch_outputs
+from lightning_lockstep.sharding.tensors.edits import edits
+from lightning_lockstep.trees import graph_tensors
 
 if TYPE_CHECKING:
     from lightning_lockstep.sharding.running.unit import Unit
@@ -82,15 +83,14 @@ class UnitHooks:
     def _check_weights(self, call: UnitCall) -> None:
         """Refuse weights that were replaced, and drop gathered ones that are stale."""
         unit = self._unit
-        edits = unit.model.context.job.edits
         if unit.fsdp.is_gathered:
             unit.weights.find_copies()  # the user may have called `unshard`
         unit.weights.check_in_place()
         if not unit.needs_gather:
             call.edits_of_found_weights = unit.edits_at_gather
-            if unit.edits_at_gather != edits:
+            if unit.edits_at_gather != edits.count:
                 unit.free_gathered()
-        unit.edits_at_gather = edits
+        unit.edits_at_gather = edits.count
 
     def _choose_prefetch(self, call: UnitCall) -> None:
         unit = self._unit

@@ -24,8 +24,9 @@ from lightning_lockstep.comm import Group, Pending
 from lightning_lockstep.compression.wire import Part, Wire
 from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.control import Call
+from lightning_lockstep.layout import TensorLayout
 from lightning_lockstep.sharding.running.calls import UNITS_ADVICE
-from lightning_lockstep.sharding.tensors.layout import padded_numel
+from lightning_lockstep.sharding.tensors.edits import edits
 from lightning_lockstep.torch_compat import local_tensor
 
 if TYPE_CHECKING:
@@ -109,10 +110,10 @@ class AllGather:
             return
         slices = []
         for shard, copy in zip(weights.shards, weights.copies, strict=True):
-            length = padded_numel(shard)  # a copy's memory has the padding too
+            length = TensorLayout.of(shard).padded_numel  # a copy's memory has the padding too
             rows = copy.detach().as_strided((self._shard_group.size(), length), (length, 1))
             slices.append(rows.chunk(group.size())[group.rank()])
-        self._secondary = _Secondary(_pack(slices), self._model.context.job.shared_edits)
+        self._secondary = _Secondary(_pack(slices), edits.shared_count)
 
     def follow_edit(self) -> None:
         """The gathered weights may have been edited. Only some ranks may think so, so none can gather anew for it."""
@@ -131,7 +132,7 @@ class AllGather:
 
     def _take_secondary(self) -> _Secondary | None:
         secondary, self._secondary = self._secondary, None
-        is_current = secondary is not None and secondary.edits == self._model.context.job.shared_edits
+        is_current = secondary is not None and secondary.edits == edits.shared_count
         return secondary if is_current else None
 
     def _announce(self, from_secondary: bool) -> None:
@@ -140,7 +141,7 @@ class AllGather:
             origin = " from its secondary shards" if from_secondary else ""
             self._model.announce_in_backward(f"gathering {unit.label}{origin} for the backward pass")
             return
-        if self._replay is None and control.log.learns:
+        if self._replay is None:
             self._replay = functools.partial(_replay, weakref.ref(unit), self._blank_service())
         alone = self._model.calls.may_be_alone
         name = f"gathering {unit.label} without gradients" if alone else f"gathering {unit.label}"
@@ -160,7 +161,7 @@ class AllGather:
         with torch_compat.without_subclass_hooks():
             for shard, policy in zip(self._unit.weights.shards, self._unit.fsdp.parameter_policies(), strict=True):
                 dtype = policy.param_dtype if policy.param_dtype and shard.is_floating_point() else shard.dtype
-                parts.append(Part.of(shard.shape, padded_numel(shard), dtype))
+                parts.append(Part.of(shard.shape, TensorLayout.of(shard).padded_numel, dtype))
         return parts
 
     def _padded_shards(self) -> list[Tensor]:
@@ -189,7 +190,7 @@ class AllGather:
 
 
 def _lane(context: ParallelContext, process_group: dist.ProcessGroup) -> Group:
-    return context.world.second_lane(context.group(ranks=process_group))
+    return context.world.second_lane(context.group(process_group))
 
 
 def _pack(shards: Sequence[Tensor]) -> Tensor:

@@ -10,8 +10,8 @@ import functools
 import torch
 from torch import Tensor
 
+from lightning_lockstep.layout import laid_out_like
 from lightning_lockstep.sharding.running.weights import Weights
-from lightning_lockstep.sharding.tensors.layout import like
 from lightning_lockstep.sharding.tensors.sharded import when_cleared
 from lightning_lockstep.torch_compat import local_tensor
 
@@ -40,7 +40,7 @@ class HeldBack:
                 set_gradient(copy, copy.grad.to(dtype))
             shard = self._weights.shards[index]
             if shard.grad is None:
-                shard.grad = self._zeros[index] = like(shard, torch.zeros_like(local_tensor(shard)))
+                shard.grad = self._zeros[index] = laid_out_like(shard, torch.zeros_like(local_tensor(shard)))
             self._zeros.setdefault(index, None)
             when_cleared(shard.grad, functools.partial(set_gradient, copy, None))
 

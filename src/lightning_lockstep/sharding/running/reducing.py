@@ -18,9 +18,10 @@ from torch import Tensor
 from lightning_lockstep import torch_compat
 from lightning_lockstep.comm import Group, Pending
 from lightning_lockstep.compression.int8 import Scattered
+from lightning_lockstep.control import Phase
+from lightning_lockstep.layout import TensorLayout
 from lightning_lockstep.sharding.running.buffers import Buffers
 from lightning_lockstep.sharding.running.held_back import HeldBack, set_gradient
-from lightning_lockstep.sharding.tensors.layout import padded_numel
 from lightning_lockstep.torch_compat import local_tensor
 
 if TYPE_CHECKING:
@@ -66,7 +67,7 @@ class Reduction:
         self._held_back = held_back
         self._names = [service.name for service in self._weights.services]
         self._layout = [
-            Scattered(name, local_tensor(shard).shape, padded_numel(shard), shard.shape)
+            Scattered(name, local_tensor(shard).shape, TensorLayout.of(shard).padded_numel, shard.shape)
             for name, shard in zip(self._names, self._weights.shards, strict=True)
         ]
         self._coming: _Coming | None = None
@@ -74,7 +75,7 @@ class Reduction:
         self._stream: torch.Stream | None = None  # on which FSDP2 last wrote the shards' gradients
 
         mesh = unit.device_mesh
-        self._has_replicas = self._model.mesh.replicas is not None and mesh.size() < self._model.context.world.size
+        self._has_replicas = self._model.dims.replicate.size > 1 and mesh.size() < self._model.dims.loss.size
         # Without a shard group FSDP2 scatters nothing, and on a mesh of the user's it goes on to all-reduce.
         self._ends_in_hook = self._has_replicas or mesh.size() == 1 or mesh.ndim > 1
         unit.fsdp.controls.set_custom_reduce_scatter(self)
@@ -93,7 +94,7 @@ class Reduction:
         if not self._unit.fsdp.reduces.is_on:
             self._held_back.hold()
             return
-        self._held_back.release(self._model.context.job.has_outside_gradients)
+        self._held_back.release(self._model.has_outside_gradients)
         present = [copy.grad is not None for copy in self._weights.copies] or [False] * len(self._names)
         with torch_compat.without_subclass_hooks():
             if not self._model.context.safeguards.match_calls:
@@ -120,7 +121,7 @@ class Reduction:
     def __call__(
         self, output_tensor: Tensor, input_tensor: Tensor, group: dist.ProcessGroup, op: Any, async_op: bool = False
     ) -> None:
-        averager, shards = self._model.averager, self._model.context.group(output_tensor.device, group)
+        averager, shards = self._model.averager, self._model.context.group(group, output_tensor.device)
         coming = self._take_coming(output_tensor)
         # With a sum FSDP2 divides by itself, before and after, and so reads the result at once.
         is_mean = op == dist.ReduceOp.AVG
@@ -145,7 +146,7 @@ class Reduction:
             output.record_stream(self._stream)
         if not self._has_replicas:
             return
-        averager, replicas = self._model.averager, self._model.context.group(ranks=self._model.mesh.replicas)
+        averager, replicas = self._model.averager, self._model.context.group(self._model.dims.replicate)
         scatter = coming.scatter
 
         def job() -> None:
@@ -171,7 +172,8 @@ class Reduction:
         used_here = model.backward.note_used(compress(self._names, present))
         if torch_compat.has_accumulation_hooks(shards):  # they would see zeros that are taken back later
             call = f"reducing {self._unit.label}"
-            used, _ = model.usage.agree(model.context.control, call, compress(self._names, present), direct=True)
+            used, _ = model.usage.agree(model.context.control, call, compress(self._names, present))
+            model.context.control.enter(Phase.BACKWARD)
             return [name in used for name in self._names]
         if wanted != present:
             model.usage.before_zeros(name for name in compress(self._names, wanted) if name not in used_here)
@@ -183,7 +185,7 @@ class Reduction:
         fsdp_reads_result = (
             not self._model.reduces_over_network
             or not self._unit.is_ordinary
-            or self._model.context.job.has_outside_gradients
+            or self._model.has_outside_gradients
             or torch_compat.has_accumulation_hooks(shards)
             or any(shard.grad is not None for shard in shards)
         )

@@ -4,27 +4,26 @@ import contextlib
 
 import torch
 
-from lightning_lockstep.context import Job
+from lightning_lockstep.sharding.tensors.edits import edits
 
 
 class GatherStreams:
     """One for a model. On CPU it does nothing."""
 
-    def __init__(self, job: Job, device: torch.device) -> None:
-        self._job = job
+    def __init__(self, device: torch.device) -> None:
         self._device = None if device.type == "cpu" else device
         self._computing: torch.Stream | None = None
         self._copying: torch.Stream | None = None  # on which FSDP2 reads the shards
         self._reading: set[torch.Stream] = set()  # that may not have finished with them
         self._reads_offloaded_shards = False
-        self._edits = job.edits
+        self._edits = edits.count
 
     def before_gathers(self, fsdp_waits: bool = False) -> None:
         """Make the coming gathers wait for edits of the shards. FSDP2 does so only where a forward pass begins."""
         if self._device is None:
             return
         self._computing = torch.accelerator.current_stream(self._device)
-        is_edited, self._edits = self._edits != self._job.edits, self._job.edits
+        is_edited, self._edits = self._edits != edits.count, edits.count
         if fsdp_waits or not is_edited:
             return
         if self._copying is None:  # before the very first gather
@@ -40,7 +39,6 @@ class GatherStreams:
             self._copying = stream
         self._reading.add(stream)
         self._reads_offloaded_shards |= is_offloaded
-        self._job.being_gathered.add(self)
 
     def wait_for_gathers(self) -> None:
         """Make an edit of the shards wait until the gathers so far have read them."""

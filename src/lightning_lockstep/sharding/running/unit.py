@@ -17,6 +17,7 @@ from lightning_lockstep.sharding.running.gathering import AllGather
 from lightning_lockstep.sharding.running.held_back import HeldBack
 from lightning_lockstep.sharding.running.reducing import Reduction
 from lightning_lockstep.sharding.running.weights import Weights
+from lightning_lockstep.sharding.tensors.edits import edits
 from lightning_lockstep.sharding.tensors.gathering import ParameterService
 from lightning_lockstep.sharding.tensors.sharded import mark_sharded
 from lightning_lockstep.torch_compat import local_tensor
@@ -83,11 +84,11 @@ class Unit:
 
     def _plug_in_gather(self) -> None:
         """What was asked for when the unit was sharded on its own still holds."""
-        secondary, quantises = self.model.mesh.secondary, self.model.options.weight_compression is not None
+        secondary, quantises = self.model.resharding.secondary, self.model.options.weight_compression is not None
         if (before := vars(self).get("all_gather")) is not None:
             secondary = secondary or before.secondary_group
             quantises = quantises or before.quantises
-        is_on_mesh = self.shard_group.size() == self.model.mesh.shards.size()
+        is_on_mesh = self.shard_group.size() == self.model.dims.shard.size
         if (secondary is not None or quantises) and not (self.is_ordinary and is_on_mesh):
             raise ValueError(
                 f"{'weight_compression' if quantises else 'reshard_after_forward'} cannot serve {self.label}, which "
@@ -115,7 +116,7 @@ class Unit:
 
     def note_gather(self) -> None:
         """FSDP2 has begun to gather the unit."""
-        self.edits_at_gather = self.model.context.job.edits
+        self.edits_at_gather = edits.count
         if self.needs_gather and self.model.is_training:
             self.state = UnitState.FETCHING
 
@@ -220,7 +221,6 @@ class Unit:
     @contextlib.contextmanager
     def summoned(self, changes_shards: bool) -> Iterator[None]:
         """Leave the modules' parameters to the caller. A forward pass uses whatever it finds there."""
-        job = self.model.context.job
         with contextlib.ExitStack() as stack:
             if not self.is_summoned:
                 self.carry_edits_over()
@@ -231,8 +231,8 @@ class Unit:
                     stack.enter_context(torch_compat.loading_unseen_by_fsdp(outside_inner_units(module)))
                     stack.enter_context(torch_compat.in_original_class(module))
             if changes_shards:
-                job.before_edit()
-                stack.callback(job.note_edit)  # a gather in between has not waited for the last of them
+                edits.before_edit()
+                stack.callback(edits.note_edit)  # a gather in between has not waited for the last of them
             yield
 
     def _end_summons(self) -> None:

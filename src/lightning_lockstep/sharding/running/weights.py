@@ -18,9 +18,10 @@ import torch
 from torch import Tensor, nn
 
 from lightning_lockstep import torch_compat
+from lightning_lockstep.layout import own_part
 from lightning_lockstep.sharding.tensors.aliases import detach_aliases, note_alias
+from lightning_lockstep.sharding.tensors.edits import edits
 from lightning_lockstep.sharding.tensors.gathering import ParameterService
-from lightning_lockstep.sharding.tensors.layout import own_part
 from lightning_lockstep.torch_compat import local_tensor
 
 _DATA: Any = Tensor.data
@@ -183,7 +184,7 @@ def _write_back(service: ParameterService, copy: Tensor, rounded: Tensor | None)
             )
     elif rows.dtype == shard.dtype:
         shard.copy_(rows)
-        service.unit.model.context.job.before_edit(is_shared=False)  # a use of `.data` may be one rank's alone
+        edits.before_edit(is_shared=False)  # a use of `.data` may be one rank's alone
     elif not torch.equal(rows, shard.to(rows)):
         raise RuntimeError(
             f"{service.name} was edited during a step, where it is a {rows.dtype} copy of the real weight. Edit it in "

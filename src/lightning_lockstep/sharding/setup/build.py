@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 
 from lightning_lockstep import torch_compat
 from lightning_lockstep.context import ParallelContext
+from lightning_lockstep.control import Safeguards
 from lightning_lockstep.replication.batchnorm import enable_cpu_sync_batchnorm
 from lightning_lockstep.replication.state import broadcast_tensors, compare_models
 from lightning_lockstep.sharding.compilation import compile_blocks
@@ -22,7 +23,7 @@ from lightning_lockstep.sharding.plain import copy_as_plain
 from lightning_lockstep.sharding.recomputation import recompute_in_backward
 from lightning_lockstep.sharding.running.unit import unit_of
 from lightning_lockstep.sharding.setup.initialise import allocate, initialise
-from lightning_lockstep.sharding.setup.mesh import choose_device, count_ranks_per_node, with_mesh
+from lightning_lockstep.sharding.setup.mesh import Resharding, choose_device, count_ranks_per_node, with_shards
 from lightning_lockstep.sharding.setup.options import ShardingOptions, check_can_scatter
 from lightning_lockstep.sharding.setup.placement import move_in_place, place_again, place_metrics
 from lightning_lockstep.sharding.setup.plan import Plan, plan_units
@@ -46,17 +47,22 @@ def shard(module: M, **options: Any) -> M:
     devices = {tensor.device for tensor in named_tensors(module).values()}
 
     def take_device() -> torch.device:
-        device = choose_device(checked.device_id, devices, str(dist.get_backend()), dist.get_rank())
+        device = choose_device(
+            checked.device_id, devices, str(dist.get_backend()), ParallelContext.current().dims.model.rank
+        )
         if device.type != "cpu":  # nccl works on the current one
             torch.accelerator.set_device_index(device)
         return device
 
-    job = ParallelContext.current().job
-    context = ParallelContext(job, job.control.together("choosing a device", take_device))
+    context = ParallelContext.current()
+    context = replace(
+        context, device=context.control.together("choosing a device", take_device), safeguards=Safeguards()
+    )
     context.try_device()
     context.control.start_watchdog(None, matches_calls=True)
-    context = with_mesh(replace(context, ranks_per_node=count_ranks_per_node(context)), checked)
-    if context.mesh is not None and context.mesh.replicas is None and context.world.size > 1:
+    dims = replace(context.dims, ranks_per_node=count_ranks_per_node(context))
+    context = with_shards(replace(context, dims=dims), checked)
+    if context.dims.replicate.size == 1 and context.dims.shard.size > 1:
         check_can_scatter(checked.compression, f"{checked.mode.name} with one replica")
     shard_with(module, checked, context, Precision.resolve(checked.mixed_precision, None))
     return module
@@ -66,8 +72,8 @@ def shard_with(
     root: nn.Module, options: ShardingOptions, context: ParallelContext, precision: Precision, split_root: bool = False
 ) -> ShardedModel:
     torch_compat.require(torch_compat.Feature.FSDP)
-    assert context.mesh is not None
-    mesh, together = context.mesh, context.control.together
+    dims, together = context.dims, context.control.together
+    resharding = Resharding.of(options, context)
     if context.safeguards.compare_models:
         compare_models(root, context)
     if unit_of(root) is not None:
@@ -88,8 +94,8 @@ def shard_with(
     plan = plan_units(root, options, precision, split_root)
     _recompute(root, options)
     compile_blocks(root, options.compile_units, [*plan.units, *sharded_modules(root)])
-    if context.world.rank == 0 and plan.units:
-        log.info(f"{options.mode.name}, {mesh.shape[0]} x {mesh.shape[1]} ranks: {plan.describe(root)}.")
+    if context.speaks_for_all and plan.units:
+        log.info(f"{options.mode.name}, {dims.replicate.size} x {dims.shard.size} ranks: {plan.describe(root)}.")
     enable_cpu_sync_batchnorm(root, context.device)
 
     on_meta = {name for name, tensor in named_tensors(root).items() if tensor.is_meta}
@@ -99,9 +105,9 @@ def shard_with(
         together("taking rank 0's weights", lambda: _match_rank_zero(root, mine - on_meta, on_meta - mine))
         if mine != on_meta:
             plan = plan_units(root, options, precision, split_root)
-        take_first_ranks_scales(root, context.group())
+        take_first_ranks_scales(root, context.group(dims.model))
     before = dict(root.named_parameters())
-    _shard_units(root, plan, options, context, precision, split_root)
+    _shard_units(root, plan, options, context, precision, resharding, split_root)
     for name, parameter in root.named_parameters():
         if parameter is not before[name]:
             note_replacement(before[name], parameter)
@@ -110,8 +116,8 @@ def shard_with(
     offloaded = torch.device("cpu") if options.offloads else context.device
     allocate(root, on_meta, lambda tensor: offloaded if isinstance(tensor, DTensor) else context.device)
     torch_compat.let_fsdp_adopt_parameters(root)
-    torch_compat.learn_marks(mesh.shards)
-    model = ShardedModel(root, options, precision, context)
+    torch_compat.learn_marks(dims.shard_mesh)
+    model = ShardedModel(root, options, precision, resharding, context)
     if on_meta:
         initialise(root, context, on_meta, options.param_init_fn)
     precision.cast_buffers(root)
@@ -136,11 +142,11 @@ def _shard_units(
     options: ShardingOptions,
     context: ParallelContext,
     precision: Precision,
+    resharding: Resharding,
     split_root: bool,
 ) -> None:
     """Tensors go to the device one unit at a time, so the whole model never has to fit there."""
-    assert context.mesh is not None
-    group, mesh = context.group(), context.mesh
+    group, mesh = context.group(context.dims.model), context.dims.shard_mesh
 
     def place(tensors: list[Any]) -> None:
         move_in_place(tensors, context.device)
@@ -155,9 +161,9 @@ def _shard_units(
         place(parameters)
         unit: Any = fully_shard(
             module,
-            mesh=mesh.shards,
+            mesh=mesh,
             # The root's backward pass begins as its forward pass ends.
-            reshard_after_forward=mesh.reshards and (None if module is root else True),
+            reshard_after_forward=resharding.after_forward and (None if module is root else True),
             mp_policy=precision.policy(module, module in outermost),
             offload_policy=options.offload_policy(context.device),
             ignored_params=plan.whole,
@@ -206,10 +212,9 @@ def _refuse_unshardable(root: nn.Module) -> None:
 def _refuse_other_layout(
     model: ShardedModel, options: ShardingOptions, context: ParallelContext, precision: Precision
 ) -> None:
-    assert context.mesh is not None
     differences = {
         "sharding_strategy": model.options.mode != options.mode,
-        "device_mesh": (model.mesh.shape, model.context.device) != (context.mesh.shape, context.device),
+        "device_mesh": (model.dims.shape, model.context.device) != (context.dims.shape, context.device),
         "precision": model.precision != precision,
         "cpu_offload": model.options.offloads != options.offloads,
         "compression": options.compression is not None

@@ -63,7 +63,7 @@ def initialise(
         _refuse_unwritten(list(dict.fromkeys(chain(*context.control.sync("initialising a model", unwritten)))))
         for name in missing:
             if not isinstance(tensors[name], DTensor):
-                broadcast_tensors([tensors[name]], context.group(tensors[name].device))
+                broadcast_tensors([tensors[name]], context.group(context.dims.model, tensors[name].device))
     context.control.together("reading pretrained weights", lambda: read_stored(root, stored))
 
 
@@ -85,7 +85,7 @@ def _run_initialisers(root: nn.Module, missing: set[int], param_init_fn: Callabl
     visit(root, _reset, [])
     if any(hasattr(type(module), "_init_weights") for module in wanting):
         visit(root, _init_weights, [])
-    elif torch.distributed.get_rank() == 0 and not hasattr(type(root), "reset_parameters"):
+    elif ParallelContext.current().speaks_for_all and not hasattr(type(root), "reset_parameters"):
         log.warning(
             "Weights on the meta device get their layers' default values. Initialisation that is written in __init__ "
             "does not reach them: put it into reset_parameters() or _init_weights(module)."

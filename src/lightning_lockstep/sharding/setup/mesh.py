@@ -4,53 +4,60 @@ import os
 import socket
 import warnings
 from collections.abc import Collection
-from dataclasses import replace
+from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from lightning_lockstep.comm.backend import carries
-from lightning_lockstep.context import Mesh, ParallelContext
+from lightning_lockstep.context import ParallelContext
+from lightning_lockstep.dims import MeshShape, grid_of, rows_along
 from lightning_lockstep.sharding.setup.options import ShardingOptions
 
 
-def with_mesh(context: ParallelContext, options: ShardingOptions) -> ParallelContext:
-    """Every rank calls it. Groups that are made here get the run's timeout."""
-    device, ranks_per_node = context.device, context.ranks_per_node or dist.get_world_size()
+@dataclass(frozen=True)
+class Resharding:
+    """Whether units are resharded after their forward pass, and among whom: see Note [Secondary shards]."""
+
+    after_forward: bool
+    secondary: dist.ProcessGroup | None
+
+    @classmethod
+    def of(cls, options: ShardingOptions, context: ParallelContext) -> "Resharding":
+        """Every rank calls it."""
+        dims = context.dims
+        rows = torch.tensor(dims.shard.rows, device="cpu")
+        size = size_after_forward(options, rows, dims.ranks_per_node)
+        secondary = None
+        if 1 < size < dims.shard.size:
+            secondary = context.split(rows_along(rows.view(-1, size), [1]), "secondary")
+        return cls(options.reshards_after_forward and (size > 1 or dims.shard.size == 1), secondary)
+
+
+def with_shards(context: ParallelContext, options: ShardingOptions) -> ParallelContext:
+    """The context with the replicas and shards that the options ask for. Every rank calls it."""
+    dims, given = context.dims, options.device_mesh
+    shape = shape_of_mesh(options, dims.model.size, dims.ranks_per_node, dims.layer.size)
+    if not isinstance(given, DeviceMesh):
+        return context.sharded_on(grid_of(shape), {})
+    if given.device_type != context.device.type:
+        raise ValueError(f"device_mesh is on {given.device_type}, but the model is to run on {context.device}.")
+    groups = {rows_along(given.mesh, [axis]): given.get_group(axis) for axis in range(given.ndim)}
+    return context.sharded_on(given.mesh.reshape(shape), groups)
+
+
+def shape_of_mesh(options: ShardingOptions, ranks: int, ranks_per_node: int, ranks_per_layer: int = 1) -> MeshShape:
     given = options.device_mesh
-    if isinstance(given, DeviceMesh):
-        if given.device_type != device.type:
-            raise ValueError(f"device_mesh is on {given.device_type}, but the model is to run on {device}.")
-        layout = given.mesh.view(-1, given.shape[-1])
-        check_shape(tuple(layout.shape), dist.get_world_size())
-        shard_group, replica_group = given.get_group(given.ndim - 1), given.get_group(0)
-    else:
-        shape = mesh_shape(options, dist.get_world_size(), ranks_per_node)
-        layout = torch.arange(dist.get_world_size(), device="cpu").view(shape)
-        shard_group = context.subgroup(layout)
-        replica_group = context.subgroup(layout.T) if len(layout) > 1 else shard_group
-    shards = DeviceMesh.from_group(shard_group, device.type, mesh_dim_names=("shard",))
-    size = size_after_forward(options, layout, ranks_per_node)
-    secondary = context.subgroup(layout.reshape(-1, size), "secondary") if 1 < size < layout.shape[1] else None
-    reshards = options.reshards_after_forward and (size > 1 or layout.shape[1] == 1)
-    if len(layout) == 1:
-        return replace(context, mesh=Mesh(shards, None, shards, reshards, secondary))
-    groups, names = [replica_group, shard_group], ("replicate", "shard")
-    whole = DeviceMesh.from_group(groups, device.type, layout, mesh_dim_names=names)
-    return replace(context, mesh=Mesh(shards, replica_group, whole, reshards, secondary))
-
-
-def mesh_shape(options: ShardingOptions, world_size: int, ranks_per_node: int) -> tuple[int, int]:
-    """The numbers of replicas and of shards."""
-    if options.device_mesh is not None:
-        given = options.device_mesh
+    ranks //= ranks_per_layer
+    ranks_per_node = max(ranks_per_node // ranks_per_layer, 1)
+    if given is not None:
         replicas, shards = (1, *(given.shape if isinstance(given, DeviceMesh) else given))[-2:]
     else:
-        shards = ranks_per_node if options.is_hybrid else 1 if options.mode.name == "NO_SHARD" else world_size
-        replicas = world_size // shards
-    check_shape((replicas, shards), world_size)
-    return replicas, shards
+        shards = ranks_per_node if options.is_hybrid else 1 if options.mode.name == "NO_SHARD" else ranks
+        replicas = ranks // shards
+    check_shape((replicas, shards), ranks)
+    return MeshShape(replicas, shards, ranks_per_layer)
 
 
 def size_after_forward(options: ShardingOptions, layout: torch.Tensor, ranks_per_node: int) -> int:

@@ -10,8 +10,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from lightning_lockstep.layout import own_part
 from lightning_lockstep.sharding.setup.replacements import named_tensors
-from lightning_lockstep.sharding.tensors.layout import own_part
 from lightning_lockstep.torch_compat import local_tensor
 
 log = logging.getLogger(__name__)

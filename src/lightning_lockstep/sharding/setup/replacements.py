@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from lightning_lockstep import torch_compat
-from lightning_lockstep.sharding.tensors.views import convert
+from lightning_lockstep.trees import map_type
 
 _ATTRIBUTE, _CLASS = "_lockstep_replacement", "_lockstep_class"
 
@@ -41,7 +41,7 @@ class _Replaced(nn.Parameter):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = convert((args, kwargs or {}), cls, replacement_of)
+        args, kwargs = map_type((args, kwargs or {}), cls, replacement_of)
         return func(*args, **kwargs)
 
 

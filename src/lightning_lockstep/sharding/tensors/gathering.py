@@ -13,8 +13,10 @@ from torch.distributed.tensor import DTensor
 from lightning_lockstep import torch_compat
 from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.control import Call
+from lightning_lockstep.layout import laid_out_like, own_part
 from lightning_lockstep.sharding.tensors.aliases import is_detached
-from lightning_lockstep.sharding.tensors.layout import gather_whole, like, own_part
+from lightning_lockstep.sharding.tensors.edits import edits
+from lightning_lockstep.sharding.tensors.whole import gather_whole
 
 _SERVICE = "_lockstep_service"
 SOURCE = "_lockstep_source"
@@ -41,16 +43,16 @@ def service_of(tensor: Tensor) -> ParameterService | None:
 
 def source_of(tensor: Tensor) -> ParameterService | None:
     """The parameter whose values the tensor has: itself, or one that it was detached or just copied from."""
-    service, edits = vars(tensor).get(SOURCE) or (lambda: service_of(tensor), None)
+    service, copied_at = vars(tensor).get(SOURCE) or (lambda: service_of(tensor), None)
     found: ParameterService | None = service()
-    is_current = found is not None and edits in (None, found.unit.model.context.job.edits)
+    is_current = found is not None and copied_at in (None, edits.count)
     return found if is_current and not is_detached(tensor) else None
 
 
 def inherit_source(tensor: Tensor, origin: Tensor, is_copy: bool = False) -> None:
     if (service := source_of(origin)) is not None:
-        edits = service.unit.model.context.job.edits if is_copy else vars(origin).get(SOURCE, (None, None))[1]
-        vars(tensor)[SOURCE] = (weakref.ref(service), edits)
+        copied_at = edits.count if is_copy else vars(origin).get(SOURCE, (None, None))[1]
+        vars(tensor)[SOURCE] = (weakref.ref(service), copied_at)
 
 
 def whole_on_cpu(tensor: DTensor) -> Tensor:
@@ -65,7 +67,8 @@ def on_demand(tensor: DTensor) -> Tensor:
     context = ParallelContext.current()
     call = f"gathering {service.name if service else f'a sharded tensor of shape {tuple(tensor.shape)}'}"
     if torch.is_grad_enabled() and tensor.requires_grad:
-        context.job.has_outside_gradients = True
+        if service is not None:
+            service.unit.model.has_outside_gradients = True
         context.control.announce(call, ADVICE)
         whole: Tensor = _Gather.apply(tensor, call)
         return whole
@@ -88,8 +91,8 @@ class _Gather(torch.autograd.Function):
         mean = gradient.clone(memory_format=torch.contiguous_format)
         context = ParallelContext.current()
         context.control.announce(f"the backward pass of {ctx.call}", ADVICE)
-        context.data_group(mean.device).all_reduce(mean, "mean")
+        context.group(context.dims.loss, mean.device).all_reduce(mean, "mean")
         if (service := service_of(ctx.tensor)) is not None:
             service.unit.reduction.wait()  # the result is added to the same gradient
             service.unit.model.usage.keep_zeros(service.name)
-        return like(ctx.tensor, own_part(ctx.tensor, mean).to(ctx.tensor.device, copy=True)), None
+        return laid_out_like(ctx.tensor, own_part(ctx.tensor, mean).to(ctx.tensor.device, copy=True)), None

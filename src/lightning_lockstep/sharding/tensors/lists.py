@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from lightning_lockstep.sharding.tensors.layout import like, own_part
+from lightning_lockstep.layout import laid_out_like, own_part
 
 
 def call_by_kind(
@@ -54,4 +54,6 @@ def _laid_out_like(first: Tensor, operand: Any, gather: Callable[[DTensor], Tens
     if isinstance(operand, DTensor):
         return gather(operand).to(first.device)
     assert isinstance(first, DTensor)
-    return like(first, own_part(first, operand.expand(first.shape)).to(first.device)) if operand.ndim else operand
+    return (
+        laid_out_like(first, own_part(first, operand.expand(first.shape)).to(first.device)) if operand.ndim else operand
+    )

@@ -19,9 +19,12 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate
 
 from lightning_lockstep import torch_compat
+from lightning_lockstep.checksums import checksums
 from lightning_lockstep.context import ParallelContext
-from lightning_lockstep.replication.state import checksums
+from lightning_lockstep.layout import TensorLayout, laid_out_like, own_part
+from lightning_lockstep.sharding.living import living_models
 from lightning_lockstep.sharding.tensors.aliases import detach_aliases, note_alias
+from lightning_lockstep.sharding.tensors.edits import edits
 from lightning_lockstep.sharding.tensors.gathering import (
     ADVICE,
     SOURCE,
@@ -31,11 +34,12 @@ from lightning_lockstep.sharding.tensors.gathering import (
     source_of,
     whole_on_cpu,
 )
-from lightning_lockstep.sharding.tensors.layout import gather_whole, has_empty_shard, like, own_part
 from lightning_lockstep.sharding.tensors.lists import call_by_kind
 from lightning_lockstep.sharding.tensors.operators import Kind, operator_of
-from lightning_lockstep.sharding.tensors.views import WholeView, call_on_gathered, convert
+from lightning_lockstep.sharding.tensors.views import WholeView, call_on_gathered
+from lightning_lockstep.sharding.tensors.whole import gather_whole
 from lightning_lockstep.torch_compat import local_tensor
+from lightning_lockstep.trees import leaves_of_type, map_type
 
 _WHOLE = "_lockstep_whole"
 _IS_GRADIENT = "_lockstep_is_gradient"
@@ -82,7 +86,7 @@ class ShardedTensor(DTensor):
             "or take the state dict inside lockstep.summon_full_params.",
             stacklevel=2,
         )
-        return like(self, local_tensor(self).detach()).__reduce_ex__(protocol)
+        return laid_out_like(self, local_tensor(self).detach()).__reduce_ex__(protocol)
 
 
 def mark_sharded(value: Any) -> Any:
@@ -133,7 +137,7 @@ def _set_attribute(setter: Any, target: Tensor, value: Any) -> None:
         target.grad = value
     else:
         rows = _local_operand(target, _averaged(value))
-        target.grad = like(target, rows.clone(memory_format=torch.contiguous_format))
+        target.grad = laid_out_like(target, rows.clone(memory_format=torch.contiguous_format))
 
 
 def _averaged(gradient: Tensor) -> Tensor:
@@ -141,10 +145,11 @@ def _averaged(gradient: Tensor) -> Tensor:
     context = ParallelContext.current()
     if isinstance(gradient, DTensor) or not gradient.ndim or not context.safeguards.average_assigned:
         return gradient
-    if len({*map(tuple, context.control.meet("comparing an assigned gradient", checksums([gradient])) or ())}) < 2:
+    everyones = context.control.try_sync("comparing an assigned gradient", checksums([gradient])[0])
+    if everyones is None or len(set(everyones)) == 1:
         return gradient
     mean = gradient.detach().clone(memory_format=torch.contiguous_format)
-    context.data_group(mean.device).all_reduce(mean, "mean")
+    context.group(context.dims.loss, mean.device).all_reduce(mean, "mean")
     return mean
 
 
@@ -156,8 +161,9 @@ def _call(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any
     if func is torch_compat.MAX_OF_EACH:  # DTensor's fails on an empty shard
         return [_call(torch.max, (each,), {}) if isinstance(each, DTensor) else each.max() for each in args[0]]
     if func is torch.autograd.grad:
-        ParallelContext.current().job.has_local_gradients = True
-        return func(args[0], convert(args[1], DTensor, _copy_of), *args[2:], **kwargs)
+        for service in filter(None, map(service_of, leaves_of_type(args[1], DTensor))):
+            service.unit.model.has_local_gradients = True
+        return func(args[0], map_type(args[1], DTensor, _copy_of), *args[2:], **kwargs)
     if func is torch.autograd.backward:
         return func(*args, **_with_gathered_inputs(kwargs))
     if func in (Tensor.untyped_storage, Tensor.data_ptr) and SOURCE in vars(args[0]):
@@ -170,20 +176,19 @@ def _call(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any
             "for new values, or change the tensor before set-up."
         )
     if kind is Kind.METADATA:
-        return convert(func(*args, **kwargs), DTensor, mark_sharded)
+        return map_type(func(*args, **kwargs), DTensor, mark_sharded)
     written = operator.written(args, kwargs)
     if targets := [tensor for tensor in written if isinstance(tensor, DTensor)]:
-        assert ParallelContext.latest is not None
-        ParallelContext.latest.job.before_edit(is_shared=not all(_IS_GRADIENT in vars(each) for each in targets))
+        edits.before_edit(is_shared=not all(_IS_GRADIENT in vars(each) for each in targets))
         _note_cleared(targets if func in torch_compat.ZEROING else [])
     if kind is Kind.LISTS:
-        return convert(_each_completed(call_by_kind(func, args, kwargs, written, on_demand)), DTensor, mark_sharded)
+        return map_type(_each_completed(call_by_kind(func, args, kwargs, written, on_demand)), DTensor, mark_sharded)
     if targets:
         if kind is Kind.POINTWISE and len(written) == 1 and _shard_will_do(targets[0], args, kwargs):
             return _edit_shard(targets[0], func, args, kwargs)
         return _edit_whole(targets, func, args, kwargs)
     if kind is Kind.CONVERSION and func in (Tensor.to, Tensor.type_as) and not isinstance(first, DTensor):
-        return func(first, *convert(args[1:], DTensor, local_tensor), **kwargs)
+        return func(first, *map_type(args[1:], DTensor, local_tensor), **kwargs)
     if not written and (result := _without_gathering(kind, func, args, kwargs)) is not NotImplemented:
         return result
     return call_on_gathered(func, args, kwargs, on_demand)
@@ -196,16 +201,14 @@ def _memory_of_state(func: Callable[[Tensor], Any], tensor: DTensor) -> Any:
     """
     if isinstance(tensor, torch.nn.Parameter) or (func is Tensor.data_ptr and _WHOLE not in vars(tensor)):
         return func(tensor)
-    edits = ParallelContext.current().job.edits
-    if vars(tensor).get(_WHOLE, (None, None))[1] != edits:
-        vars(tensor)[_WHOLE] = on_demand(tensor).to(tensor.device, copy=True), edits
+    if vars(tensor).get(_WHOLE, (None, None))[1] != edits.count:
+        vars(tensor)[_WHOLE] = on_demand(tensor).to(tensor.device, copy=True), edits.count
     return func(vars(tensor)[_WHOLE][0])
 
 
 def _without_gathering(kind: Kind, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """NotImplemented unless the shards will do. All ranks decide alike."""
-    tensors: list[Tensor] = []
-    convert((args, kwargs), Tensor, tensors.append)
+    tensors = leaves_of_type((args, kwargs), Tensor)
     sharded = [tensor for tensor in tensors if isinstance(tensor, DTensor)]
     if kind is Kind.WHOLE or any(not isinstance(t, DTensor) and (t.ndim or t.requires_grad) for t in tensors):
         return NotImplemented
@@ -214,7 +217,7 @@ def _without_gathering(kind: Kind, func: Callable[..., Any], args: tuple[Any, ..
         return func(local_tensor(first), *args[1:], **kwargs)
     if kind is Kind.RANDOM_LIKE:  # or equally seeded ranks would draw the same values for their different rows
         whole = func(local_tensor(first).new_empty(first.shape), *args[1:], **kwargs)
-        return mark_sharded(like(first, own_part(first, whole).clone()))
+        return mark_sharded(laid_out_like(first, own_part(first, whole).clone()))
     if kind is Kind.CONVERSION:
         result = func(*args, **kwargs)
         if func is Tensor.detach:
@@ -222,23 +225,23 @@ def _without_gathering(kind: Kind, func: Callable[..., Any], args: tuple[Any, ..
             note_alias(first, result)
         elif func is Tensor.cpu and result is not first:
             inherit_source(result, first, is_copy=True)
-        return NotImplemented if _is_differentiable(result) else convert(result, DTensor, _completed)
+        return NotImplemented if _is_differentiable(result) else map_type(result, DTensor, _completed)
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in sharded):
         return NotImplemented
     if kind is Kind.REDUCTION:
-        if any(map(has_empty_shard, sharded)) or kwargs.get("p") == "nuc":
+        if any(TensorLayout.of(each).leaves_a_rank_empty for each in sharded) or kwargs.get("p") == "nuc":
             return NotImplemented
         if first.dtype not in (torch.bfloat16, torch.float16) or func is torch.stack or kwargs.get("dtype"):
-            return convert(func(*args, **kwargs), DTensor, _completed)
+            return map_type(func(*args, **kwargs), DTensor, _completed)
         # One process rounds to 16 bits once, and not after each rank's part.
-        args, kwargs = convert((args, kwargs), DTensor, lambda tensor: tensor.float())
-        result = convert(func(*args, **kwargs), DTensor, _completed)
-        return convert(result, Tensor, lambda t: mark_sharded(t.to(first.dtype)) if t.is_floating_point() else t)
+        args, kwargs = map_type((args, kwargs), DTensor, lambda tensor: tensor.float())
+        result = map_type(func(*args, **kwargs), DTensor, _completed)
+        return map_type(result, Tensor, lambda t: mark_sharded(t.to(first.dtype)) if t.is_floating_point() else t)
     finds_indices = func is torch.where and len(args) + len(kwargs) == 1
     if finds_indices or _is_partial(first) or not all(_is_laid_out_like(first, tensor) for tensor in sharded):
         return NotImplemented
-    args, kwargs = convert((args, kwargs), DTensor, lambda tensor: local_tensor(tensor).detach())
-    return convert(func(*args, **kwargs), Tensor, lambda local: mark_sharded(like(first, local)))
+    args, kwargs = map_type((args, kwargs), DTensor, lambda tensor: local_tensor(tensor).detach())
+    return map_type(func(*args, **kwargs), Tensor, lambda local: mark_sharded(laid_out_like(first, local)))
 
 
 def _completed(result: DTensor) -> Tensor:
@@ -294,8 +297,7 @@ def _local_operand(target: DTensor, operand: Tensor) -> Tensor:
 def _shard_will_do(target: DTensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Not if `out=` would be resized, as it is when the operands are single numbers."""
     if "out" in kwargs:
-        operands: list[Tensor] = []
-        convert((args, kwargs | {"out": None}), Tensor, operands.append)
+        operands = leaves_of_type((args, kwargs | {"out": None}), Tensor)
         if torch.broadcast_shapes(*(operand.shape for operand in operands)) != target.shape:
             return False
     return not _is_partial(target)
@@ -303,9 +305,9 @@ def _shard_will_do(target: DTensor, args: tuple[Any, ...], kwargs: dict[str, Any
 
 @torch.no_grad()
 def _edit_shard(target: DTensor, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> DTensor:
-    if _IS_GRADIENT in vars(target) and ParallelContext.current().job.has_local_gradients:
-        args, kwargs = convert((args, kwargs), Tensor, lambda t: _averaged(t) if t.is_floating_point() else t)
-    args, kwargs = convert((args, kwargs), Tensor, lambda operand: _local_operand(target, operand))
+    if _IS_GRADIENT in vars(target) and any(model.has_local_gradients for model in living_models):
+        args, kwargs = map_type((args, kwargs), Tensor, lambda t: _averaged(t) if t.is_floating_point() else t)
+    args, kwargs = map_type((args, kwargs), Tensor, lambda operand: _local_operand(target, operand))
     func(*args, **kwargs)
     return target
 
@@ -314,22 +316,22 @@ def _edit_shard(target: DTensor, func: Callable[..., Any], args: tuple[Any, ...]
 def _edit_whole(targets: list[DTensor], func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Rank 0's result counts, as the operation may draw random numbers."""
     context, wholes = ParallelContext.current(), dict[int, Tensor]()
-    context.control.announce(f"{func.__name__} on a sharded tensor of shape {tuple(targets[0].shape)}", ADVICE)
+    context.announce(f"{func.__name__} on a sharded tensor of shape {tuple(targets[0].shape)}", ADVICE)
 
     def gathered(tensor: DTensor) -> Tensor:
         if id(tensor) not in wholes:
             wholes[id(tensor)] = gather_whole(tensor)
         return wholes[id(tensor)]
 
-    args, kwargs = convert((args, kwargs), DTensor, gathered)
+    args, kwargs = map_type((args, kwargs), DTensor, gathered)
     result = func(*args, **kwargs)
     originals = {id(wholes[id(target)]): target for target in targets}
     for target in targets:
         if (whole := wholes[id(target)]).shape != target.shape:
             raise RuntimeError(f"{func.__name__} would change the shape of a sharded tensor, which is fixed.")
-        context.group(whole.device).broadcast(whole)
+        context.group(context.dims.model, whole.device).broadcast(whole)
         local_tensor(target).copy_(own_part(target, whole))
-    return convert(result, Tensor, lambda tensor: originals.get(id(tensor), tensor))
+    return map_type(result, Tensor, lambda tensor: originals.get(id(tensor), tensor))
 
 
 def _unscale(gradients: list[Tensor], found_inf: Tensor, inverse_scale: Tensor) -> None:
@@ -340,5 +342,5 @@ def _unscale(gradients: list[Tensor], found_inf: Tensor, inverse_scale: Tensor) 
     if shards:
         torch_compat.UNSCALE_GRADIENTS(shards, found_inf, inverse_scale)
     context = ParallelContext.current()
-    context.control.announce("unscaling gradients")
-    context.group(found_inf.device).all_reduce(found_inf, "max")
+    context.announce("unscaling gradients")
+    context.group(context.dims.model, found_inf.device).all_reduce(found_inf, "max")

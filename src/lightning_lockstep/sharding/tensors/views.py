@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from lightning_lockstep import torch_compat
-from lightning_lockstep.context import ParallelContext
+from lightning_lockstep.sharding.tensors.edits import edits
 from lightning_lockstep.sharding.tensors.operators import operator_of
+from lightning_lockstep.trees import leaves_of_type, map_type
 
 
 class Gathered:
@@ -18,19 +19,18 @@ class Gathered:
 
     def __init__(self, sharded: DTensor, gather: Callable[[DTensor], Tensor]) -> None:
         self.sharded, self.whole, self._gather = sharded, gather(sharded), gather
-        self._job = ParallelContext.current().job
-        self._edits = self._job.edits
+        self._edits = edits.count
 
     def refresh(self) -> None:
         """Otherwise a write would put old values back. All ranks count the same edits, so they decide alike."""
-        if self._edits != self._job.edits:
+        if self._edits != edits.count:
             with torch.no_grad():
                 self.whole.data.copy_(self._gather(self.sharded))
-            self._edits = self._job.edits
+            self._edits = edits.count
 
     def write_back(self) -> None:
         self.sharded.__torch_function__(Tensor.copy_, (), (self.sharded, self.whole.detach()))
-        self._edits = self._job.edits
+        self._edits = edits.count
 
 
 def call_on_gathered(
@@ -44,7 +44,7 @@ def call_on_gathered(
         copies.append((copy, torch_compat.write_count(copy.whole)))
         return copy.whole
 
-    args, kwargs = convert((args, kwargs), DTensor, gathered)
+    args, kwargs = map_type((args, kwargs), DTensor, gathered)
     result = func(*args, **kwargs)
     for copy, write_count in copies:
         if torch_compat.write_count(copy.whole) != write_count:
@@ -61,8 +61,8 @@ class WholeView(Tensor):
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        views: list[WholeView] = []
-        convert((args, kwargs := kwargs or {}), cls, views.append)
+        kwargs = kwargs or {}
+        views = leaves_of_type((args, kwargs), cls)
         with torch_compat.without_subclass_hooks():
             origins = list(dict.fromkeys(view.origin for view in views))
             for origin in origins if operator_of(func).reads_values else ():
@@ -71,7 +71,7 @@ class WholeView(Tensor):
             if len(types) == 1:
                 result = func(*args, **kwargs)
             else:
-                plain_args, plain_kwargs = convert((args, kwargs), cls, lambda view: view.as_subclass(Tensor))
+                plain_args, plain_kwargs = map_type((args, kwargs), cls, lambda view: view.as_subclass(Tensor))
         if len(types) > 1:  # the other types have their say
             result = func(*plain_args, **plain_kwargs)
         with torch_compat.without_subclass_hooks():
@@ -99,15 +99,5 @@ def _with_views(result: Any, origins: list[Gathered]) -> Any:
 
     if isinstance(result, np.ndarray) and isinstance(result.base, Tensor):
         result.flags.writeable = result.base.untyped_storage().data_ptr() not in by_address  # we cannot see its writes
-    convert(result, Tensor, as_view)
+    map_type(result, Tensor, as_view)
     return result
-
-
-def convert(value: Any, kind: type[Tensor], function: Callable[[Any], Any]) -> Any:
-    if isinstance(value, kind):
-        return function(value)
-    if type(value) in (list, tuple):
-        return type(value)(convert(item, kind, function) for item in value)
-    if type(value) is dict:
-        return {key: convert(item, kind, function) for key, item in value.items()}
-    return value

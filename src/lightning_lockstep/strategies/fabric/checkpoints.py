@@ -18,7 +18,7 @@ from lightning_lockstep.data.position import (
     without_random_state,
 )
 from lightning_lockstep.data.randomness import random_state, set_random_state, takes_first_state
-from lightning_lockstep.strategies.checkpoints import OURS, RESIDUALS, Checkpoints
+from lightning_lockstep.strategies.checkpoints import OURS, RESIDUALS, Checkpoints, states_by_batch
 from lightning_lockstep.strategies.models import unwrap
 
 if TYPE_CHECKING:
@@ -81,9 +81,10 @@ class FabricCheckpoints(Checkpoints["DDPStrategy"]):
             )
         found = {key: value for key, value in state.items() if key in checkpoint}
         modules, optimizers, loaders = _only(nn.Module, found), _only(Optimizer, found), _loaders(found)
-        ranks = checkpoint.get(OURS, {}).get("ranks", [])
-        ranks, rank = in_memory(ranks), self._strategy.global_rank
-        own = ranks[rank] if len(ranks) == self._strategy.world_size else None
+        ranks = in_memory(states_by_batch(checkpoint))
+        batch = self._run.context.dims.batch if self._run.is_connected else None
+        rank, size = (0, 1) if batch is None else (batch.rank, batch.size)
+        own = ranks[rank] if len(ranks) == size else None
         saved, present = [each["random"] for each in ranks], [found[key] for key in loaders]
         takes_first = own is None and bool(ranks) and takes_first_state(saved, self._run.context, present)
         for key, module in modules.items():
@@ -97,7 +98,7 @@ class FabricCheckpoints(Checkpoints["DDPStrategy"]):
             elif isinstance(found[key], ResumableLoader):
                 value = value if takes_first or rank == 0 else without_random_state(value)
             elif key in loaders and ranks:
-                warn_of_shared_state(len(ranks), self._strategy.world_size)
+                warn_of_shared_state(len(ranks), size)
             if is_stateful(found[key]):
                 found[key].load_state_dict(value)
             else:
@@ -105,9 +106,9 @@ class FabricCheckpoints(Checkpoints["DDPStrategy"]):
         # Loading weights alone begins something new. With an optimizer or a loader, it resumes.
         if ranks and optimizers:
             self._restore_compressors(checkpoint, modules)
-        if (optimizers or loaders) and self._settings.safeguards.exact_resume:
+        if (optimizers or loaders) and self._options.safeguards.exact_resume:
             if own is None:
-                warn_of_new_random_numbers(len(ranks), self._strategy.world_size)
+                warn_of_new_random_numbers(len(ranks), size)
             if own is not None or takes_first:
                 set_random_state((own or ranks[0])["random"], self._strategy.root_device)
 

@@ -1,8 +1,6 @@
-"""The planner inside a run: for `sharding_strategy="auto"` and `memory_limit`, and after running out of memory."""
+"""The planner inside a run: for `sharding_strategy="auto"` and `memory_limit`."""
 
 import contextlib
-import logging
-import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -13,26 +11,21 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from lightning_lockstep.comm import LockstepError
 from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.patches import Patches
 from lightning_lockstep.planner.choice import Planner
 from lightning_lockstep.planner.layout import Cluster
-from lightning_lockstep.planner.limits import MemoryLimit, in_words
+from lightning_lockstep.planner.limits import MemoryLimit
 from lightning_lockstep.planner.predictor import Predictor
 from lightning_lockstep.planner.rehearsal import Untraceable
 from lightning_lockstep.planner.speeds import Speeds, measure_speeds
 from lightning_lockstep.planner.stand_ins import standing_in
-from lightning_lockstep.planner.step import Arguments, Step, size_of
+from lightning_lockstep.planner.step import Step, size_of
 from lightning_lockstep.sharding.model import sharded_models
 from lightning_lockstep.sharding.setup.options import ShardingOptions
 from lightning_lockstep.sharding.setup.precision import AUTOCAST_DTYPES, Precision
 from lightning_lockstep.strategies.planning.estimate import step_for
 from lightning_lockstep.strategies.run import Run
-
-log = logging.getLogger(__name__)
-
-_OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory|bad_alloc")
 
 
 @dataclass
@@ -45,8 +38,6 @@ class Training:
     optimizers: Sequence[Optimizer] = ()
     # None if only the user's loop knows.
     accumulation: int | None = None
-    # Whether the batch has been through Lightning's transfer hooks.
-    is_on_device: bool = False
     # Why the first step may not be the largest.
     caveats: Sequence[str] = ()
 
@@ -71,7 +62,7 @@ class Planning:
         )
         speeds = measure_speeds(context, dtype if dtype.is_floating_point else torch.float32, limit)
         outcome: Any = None
-        if context.world.rank == sizes.index(max(sizes)):
+        if context.dims.model.rank == sizes.index(max(sizes)):
             try:
                 is_sharded = bool(sharded_models(training.module))
                 with _alone(context), _blank(training.module) if is_sharded else contextlib.nullcontext():
@@ -84,11 +75,11 @@ class Planning:
         if isinstance(outcome, str):
             raise ValueError(outcome)
         arguments, state, text, caveat = outcome
-        if context.world.rank == 0:
+        if context.speaks_for_all:
             print(text, flush=True)
             if caveat:
                 warnings.warn(caveat, stacklevel=2)
-        run.plan = {"world_size": context.world.size, "arguments": arguments}
+        run.plan = {"world_size": context.dims.model.size, "arguments": arguments}
         if training.accumulation is None:  # Fabric may set up further models
             self._taken += state
         return dict(arguments)
@@ -106,7 +97,7 @@ class Planning:
         is_sharded: bool,
     ) -> tuple[dict[str, Any], int, str, str]:
         earlier = None
-        if self.earlier and self.earlier["world_size"] == run.context.world.size and not is_sharded:
+        if self.earlier and self.earlier["world_size"] == run.context.dims.model.size and not is_sharded:
             earlier = self.earlier["arguments"]
         failures: list[Untraceable] = []
         for step in steps:
@@ -128,7 +119,9 @@ class Planning:
         basis, caveats = _basis(step, failures, why_none)
         caveat = " ".join([*caveats, *training.caveats])
         verb = "keeps the checkpoint's plan" if choice.arguments == earlier else "chose"
-        text = f"lockstep {verb} for {run.context.world.size} ranks and {basis}:\n  FSDPStrategy({choice})\n{reason}"
+        text = (
+            f"lockstep {verb} for {run.context.dims.model.size} ranks and {basis}:\n  FSDPStrategy({choice})\n{reason}"
+        )
         state = planner.predictor.layout(planner.options(choice.arguments)).state(planner.predictor.update.states)
         return choice.arguments, state, text, caveat
 
@@ -149,57 +142,6 @@ def _basis(step: Step, failures: list[Untraceable], why_none: str) -> tuple[str,
     return f"{basis}, from {step.source}", [caveat, cause] if cause else []
 
 
-def explain_out_of_memory(error: BaseException, training: Training, run: Run) -> None:
-    """Add to the error what would have fitted. Only this rank is here, and the model may be sharded or in mid-pass."""
-    is_memory = isinstance(error, MemoryError) or (
-        isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(str(error))
-    )
-    if not is_memory or isinstance(error, LockstepError) or run.started is None or run.has_explained_memory:
-        return
-    run.has_explained_memory = True  # a loop may catch many
-    try:
-        with _alone(run.context):
-            advice = _what_would_fit(training, run)
-    except Exception:
-        log.debug("Could not work out what would have fitted.", exc_info=True)
-    else:
-        error.args = (f"{error}\n{advice}",)
-
-
-def _what_would_fit(training: Training, run: Run) -> str:
-    context, root = run.context, training.module
-    model = next(iter(sharded_models(root)), None)
-    step = _steps(training, context)[0][0]
-    failed = model.options if model else None
-    open_again = {
-        "sharding_strategy": "FULL_SHARD",
-        "device_mesh": None,
-        "reshard_after_forward": None,
-        "cpu_offload": None,
-    }
-    options = replace(failed or ShardingOptions(), **open_again, ignored_states=None, keep_gradients_sharded=None)  # type: ignore[arg-type]
-    if isinstance(options.activation_checkpointing_policy, int):
-        options = replace(options, activation_checkpointing_policy=None)
-    with _blank(root):
-        predictor = _predictor(training, step, run, options, 0)
-        failed = failed and replace(failed, ignored_states=None, compression=predictor.options.compression)
-        needed, state = predictor.peak(failed), predictor.layout(failed).state(predictor.update.states)
-        # Whatever else has taken memory, this much was too much.
-        limit = min(MemoryLimit().on(context.device, context.ranks_per_node or 1, state), round(0.9 * needed))
-        planner = Planner(predictor, limit, Speeds())
-        advice = f"lockstep: this step needs about {in_words(needed)} a rank. "
-        if rows := predictor.largest_batch(failed, limit):
-            advice += f"A batch of {rows} a rank, in place of {step.batch_size}, should fit in {in_words(limit)}. "
-        try:
-            choice = planner.choose()
-        except ValueError as shortfall:
-            return advice + str(shortfall)
-        return (
-            advice
-            + f'FSDPStrategy({choice}) needs {in_words(choice.peak)}, and sharding_strategy="auto" finds such a plan.'
-        )
-
-
 def _blank(root: nn.Module) -> AbstractContextManager[None]:
     """Inside, the model is unsharded and on the meta device, even if it is in mid-pass."""
     model = next(iter(sharded_models(root)), None)
@@ -213,15 +155,14 @@ def _steps(training: Training, context: ParallelContext) -> tuple[list[Step], st
     why_none, given = "", getattr(training.module, "example_input_array", None)
     try:
         batch = training.read_batch()
-        examples.append((batch, not isinstance(batch, Arguments), ""))
+        examples.append((batch, True, ""))
     except Exception as error:
         why_none = str(error) if isinstance(error, LookupError) else f"the loader cannot be read ahead: {error}"
     if given is not None:
         examples.append((given, False, "example_input_array"))
     steps = []
     for example, is_batch, source in [*examples, (None, False, "")]:
-        steps.append(step := step_for(training.module, example, context.world.size, is_batch, training.optimizers))
-        step.is_on_device = training.is_on_device
+        steps.append(step := step_for(training.module, example, context.dims.batch.size, is_batch, training.optimizers))
         step.precision, step.convert_input, step.source = *_own_methods(training.precision), source
     return steps, why_none
 
@@ -232,10 +173,10 @@ def _own_methods(precision: Any) -> tuple[Any, Any]:
 
 
 def _predictor(training: Training, step: Step, run: Run, options: ShardingOptions, budget: int) -> Predictor:
-    context, settings = run.context, run.settings
-    size, is_native = context.world.size, not context.group().transport_is_ours
+    context, settings = run.context, run.options
+    size, is_native = context.dims.batch.size, not context.group(context.dims.batch).transport_is_ours
     cluster = Cluster(
-        size, context.ranks_per_node or size, context.device.type != "cpu", is_native, settings.shared_memory
+        size, min(context.dims.ranks_per_node, size), context.device.type != "cpu", is_native, settings.shared_memory
     )
     dtypes = Precision.resolve(options.mixed_precision, AUTOCAST_DTYPES.get(training.precision.precision))
     options = replace(options, compression=settings.compression)
@@ -244,7 +185,7 @@ def _predictor(training: Training, step: Step, run: Run, options: ShardingOption
 
 def _limit_in_bytes(limit: MemoryLimit, module: nn.Module, context: ParallelContext) -> int:
     weights = sum(parameter.nbytes for parameter in module.parameters() if parameter.is_cpu)
-    return limit.on(context.device, context.ranks_per_node or 1, weights)
+    return limit.on(context.device, context.dims.ranks_per_node, weights)
 
 
 @contextlib.contextmanager
@@ -253,6 +194,6 @@ def _alone(context: ParallelContext) -> Iterator[None]:
         raise RuntimeError("the step makes a collective call, which needs the other ranks")
 
     with Patches() as patches:
-        for name in ("sync", "announce", "meet"):
+        for name in ("sync", "announce", "try_sync"):
             patches.set(context.control, name, refuse)
         yield

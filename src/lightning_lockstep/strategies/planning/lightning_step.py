@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from lightning_lockstep import torch_compat
 from lightning_lockstep.data.randomness import keeping_random_state
 from lightning_lockstep.optim.combined import parts_of
 from lightning_lockstep.planner.first_batch import largest_of_first_batches
 from lightning_lockstep.planner.step import Step
 from lightning_lockstep.planner.undoing import undoing_changes
+from lightning_lockstep.trees import leaves_of_type
 
 _LEFT_OUT = ("log", "log_dict", "print", "clip_gradients")
 _TRANSFER_HOOKS = ("on_before_batch_transfer", "on_after_batch_transfer")
@@ -81,7 +81,7 @@ class LightningStep(Step):
         module: Any = self.module
         if not self._is_batch:
             return super().loss(batch)
-        for hook in _TRANSFER_HOOKS if self._trainer is not None and not self.is_on_device else ():
+        for hook in _TRANSFER_HOOKS if self._trainer is not None else ():
             owner = self._trainer.datamodule if has_own(self._trainer.datamodule, hook) else module
             with undoing_changes(owner):
                 batch = getattr(owner, hook)(batch, 0)
@@ -95,8 +95,8 @@ class LightningStep(Step):
         return loss
 
     def _configured(self, *kinds: type) -> list[list[Any]]:
-        leaves = torch_compat.tree_leaves(self.module.configure_optimizers())  # type: ignore[operator]
-        return [[leaf for leaf in leaves if isinstance(leaf, kind)] for kind in kinds]
+        configured = self.module.configure_optimizers()  # type: ignore[operator]
+        return [leaves_of_type(configured, kind) for kind in kinds]
 
     def _idle_optimizers(self) -> list[list[Any]]:
         """With the schedulers. Their steps are rehearsed apart from the passes."""

@@ -15,14 +15,13 @@ from lightning_lockstep.checkpoint.saving import Path
 from lightning_lockstep.checkpoint.state.modules import load_module_state, module_state, parameter_names
 from lightning_lockstep.checkpoint.state.optimizers import load_optimizer_state, with_names
 from lightning_lockstep.checkpoint.stored import in_memory
-from lightning_lockstep.patches import Patches
-from lightning_lockstep.strategies.checkpoints import OURS, RESIDUALS, Checkpoints
+from lightning_lockstep.strategies.checkpoints import OURS, RESIDUALS, Checkpoints, states_by_batch
 from lightning_lockstep.strategies.models import unwrap
-from lightning_lockstep.strategies.trainer.fit_loop import LINK_METHOD
 from lightning_lockstep.strategies.trainer.position import FitPosition
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
+    from lightning.pytorch.callbacks import ModelCheckpoint
     from lightning.pytorch.strategies import DDPStrategy  # noqa: F401
 
 # WeightAveraging keeps the trained weights under "current_model_state".
@@ -34,21 +33,29 @@ class TrainerCheckpoints(Checkpoints["DDPStrategy"]):
     _is_fitting = False
     _removals_after_link: list[Path] | None = None
 
-    def setup(self, trainer: "Trainer", patches: Patches) -> None:
-        self._save_options("", None)  # a plugin that cannot be used is refused before training
-        if trainer.state.fn != "fit":
-            return
-        self._is_fitting = True
-        is_exact = self._settings.safeguards.exact_resume
-        self.position = FitPosition(trainer, self._run.context, patches) if is_exact else None
+    def begin_run(self, trainer: "Trainer") -> FitPosition | None:
+        """Returns what follows the run's place in its data, if it is a `fit` that is to resume exactly."""
+        self._is_fitting = trainer.state.fn == "fit"
+        if not self._is_fitting:
+            return None
+        is_exact = self._options.safeguards.exact_resume
+        self.position = FitPosition(trainer, self._run.context) if is_exact else None
+        return self.position
+
+    def check_before_training(self, trainer: "Trainer") -> None:
+        """Refuse a plugin that cannot be used, and a folder that cannot be written to."""
+        self._save_options("", None)
+        if self._is_fitting:
+            self._try_folders(trainer, trainer.checkpoint_callbacks)
+        if any(callback.save_last == "link" for callback in self.managed_callbacks(trainer)):
+            self._removals_after_link = []
+
+    def managed_callbacks(self, trainer: "Trainer") -> list["ModelCheckpoint"]:
+        """Those whose files we write, and whose choice of names and links we must therefore guide."""
+        if not self._is_fitting or self._has_custom_io():
+            return []
         callbacks: list[Any] = trainer.checkpoint_callbacks
-        self._try_folders(trainer, callbacks)
-        for callback in callbacks:
-            if hasattr(callback, LINK_METHOD) and not self._has_custom_io():
-                patches.wrap(callback, "file_exists", _is_taken)
-                if callback.save_last == "link":
-                    patches.set(callback, LINK_METHOD, self._link)
-                    self._removals_after_link = []
+        return [callback for callback in callbacks if hasattr(callback, "_link_checkpoint")]
 
     def teardown(self, is_failing: bool) -> None:
         try:
@@ -56,7 +63,7 @@ class TrainerCheckpoints(Checkpoints["DDPStrategy"]):
             with contextlib.suppress(Exception) if is_failing else contextlib.nullcontext():
                 self._remove_what_waited()
                 saving.finish_saving()
-            if self._settings.async_save and self._is_fitting and not is_failing:
+            if self._options.async_save and self._is_fitting and not is_failing:
                 self._strategy.barrier("the end of the background saves")  # rank 0 links and prunes last
         finally:
             self._removals_after_link, self._stepped, self._is_fitting = None, None, False
@@ -102,14 +109,14 @@ class TrainerCheckpoints(Checkpoints["DDPStrategy"]):
         if OURS in checkpoint:
             self._restore_compressors(checkpoint, self._wrapped_modules())
         if self.position is not None:
-            ranks = checkpoint[OURS]["ranks"] if OURS in checkpoint else [{}]
+            ranks = states_by_batch(checkpoint) or [{}]
             self.position.load_state_dicts([rank.get("position") for rank in ranks])
 
     def _try_folders(self, trainer: Any, callbacks: list[Any]) -> None:
         if trainer.fast_dev_run or self._has_custom_io():
             return
         savers = (each for each in callbacks if getattr(each, "save_top_k", 0) or getattr(each, "save_last", None))
-        group, sharded = all_ranks("trying the checkpoint folders"), self._settings.state_dict_type == "sharded"
+        group, sharded = all_ranks("trying the checkpoint folders"), self._options.state_dict_type == "sharded"
         for folder in group.gather_objects([str(each.dirpath) for each in savers if each.dirpath])[0]:
             saving.try_saving(folder, sharded, group)
 
@@ -123,7 +130,7 @@ class TrainerCheckpoints(Checkpoints["DDPStrategy"]):
     def _wrapped_modules(self) -> dict[str, nn.Module]:
         return {} if self._strategy.model is None else {"state_dict": self._strategy.model}
 
-    def _link(self, trainer: "Trainer", filepath: str, linkpath: str) -> None:
+    def link(self, trainer: "Trainer", filepath: str, linkpath: str) -> None:
         """Lightning deletes the old link first, and would point the new one at a save that is still under way."""
         if trainer.is_global_zero and os.path.abspath(filepath) != os.path.abspath(linkpath):
             saving.after_saves(partial(saving.link, linkpath, filepath), self._saves_in_background(), linkpath)
@@ -135,7 +142,7 @@ class TrainerCheckpoints(Checkpoints["DDPStrategy"]):
             super().remove(self._removals_after_link.pop())
 
 
-def _is_taken(file_exists: Callable[[Path, "Trainer"], bool], filepath: Path, trainer: "Trainer") -> bool:
+def is_name_taken(file_exists: Callable[[Path, "Trainer"], bool], filepath: Path, trainer: "Trainer") -> bool:
     """ModelCheckpoint must not reuse the name of a save under way, nor avoid that of one which never finished."""
     decide = partial(trainer.strategy.reduce_boolean_decision, all=False)
     if decide(saving.is_being_saved(filepath)):

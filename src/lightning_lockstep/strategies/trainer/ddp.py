@@ -10,8 +10,8 @@ from lightning_lockstep.replication.batchnorm import disable_cpu_sync_batchnorm
 from lightning_lockstep.replication.wrapper import ReplicatedModule
 from lightning_lockstep.sharding.compilation import compile_blocks
 from lightning_lockstep.sharding.plain import make_plain
-from lightning_lockstep.strategies import ddp as replicated
-from lightning_lockstep.strategies import lightning_compat as lightning_setup
+from lightning_lockstep.strategies import ddp
+from lightning_lockstep.strategies.ddp import ReplicatedStrategy
 from lightning_lockstep.strategies.models import sharing_muons_work
 from lightning_lockstep.strategies.trainer.strategy import TrainerStrategy
 
@@ -19,17 +19,13 @@ if TYPE_CHECKING:
     from lightning.pytorch import Trainer
 
 
-class TrainerDDP(TrainerStrategy):
-    __init__ = replicated.init_ddp
-    __getstate__ = replicated.picklable_state
-    _compile_units: bool | dict[str, Any]
-
+class TrainerDDP(ReplicatedStrategy, TrainerStrategy):
     def wrap_module(self, module: nn.Module) -> nn.Module:
         """Replicate a module, and return what is to be called in its place. Override it to do more."""
         # A loop of the user's own may keep one backward pass's gradients while it runs another.
         options: dict[str, Any] = {"gradient_as_bucket_view": self._module.automatic_optimization}
         options |= {"device_ids": self.determine_ddp_device_ids(), **self._ddp_kwargs}
-        return replicated.replicate(module, self._run, self.precision_plugin, options)
+        return ddp.replicate(module, self._run, self.precision_plugin, options)
 
     def _setup_model(self, model: nn.Module) -> Any:
         return self.wrap_module(model)
@@ -37,22 +33,22 @@ class TrainerDDP(TrainerStrategy):
     def _register_ddp_hooks(self) -> None:
         """Lightning's does so only on CUDA."""
         assert self.model is not None
-        replicated.register_torch_hook(self.model, self._torch_hook, self._run.context)
+        ddp.register_torch_hook(self.model, self._torch_hook, self._run.context)
 
     def _enable_model_averaging(self) -> None:
         """`optimizer_step` sees to it."""
 
     def setup(self, trainer: "Trainer") -> None:
-        self._torch_hook = replicated.torch_hook_of(self)
+        self._torch_hook = self._read_torch_hook()
         if trainer.state.fn != "fit" and self.model is not None:
-            replicated.check_replicable(self.model, self._run.context, self._ddp_kwargs)
+            ddp.check_replicable(self.model, self._run.context, self._ddp_kwargs)
         super().setup(trainer)
         for block in compile_blocks(self._module, self._compile_units):
             self._run.patches.callback(make_plain, block)
         if trainer.state.fn == "fit" and self.model is not None:  # an own `configure_ddp` may have left these out
-            if not lightning_setup.overrides(self, TrainerDDP, "_register_ddp_hooks"):
+            if not self._has_own("_register_ddp_hooks"):
                 self._register_ddp_hooks()
-            replicated.compress_in_own_wrappers(self.model, self._run, self.precision_plugin)
+            ddp.compress_in_own_wrappers(self.model, self._run, self.precision_plugin)
 
     def pre_backward(self, closure_loss: Tensor) -> None:
         super().pre_backward(closure_loss)

@@ -1,135 +1,159 @@
-"""Evaluation that counts each sample once, and still runs all code that Lightning's padding kept alive.
+"""Runs the Trainer's evaluation loops without padding, with the parts in the `evaluation` package."""
 
-Note [Idle turns]
-A rank that has run out of batches takes idle turns until all have. It runs none of the user's code in them, but keeps
-the loop's books and comes to its sync points, where it gets the others' logged values and serves them its shards. If it
-has a spare batch (see Note [Padding]) it runs that instead when it has had no other, or when the others call a
-collective.
-"""
-
-import contextlib
 import math
 import warnings
 import weakref
 from collections.abc import Callable
-from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from torch.utils.data import DistributedSampler
+from torch.utils.data import DataLoader, DistributedSampler
 
-from lightning_lockstep.context import ParallelContext, Shares
-from lightning_lockstep.control import Control
-from lightning_lockstep.data.order import share_of
-from lightning_lockstep.evaluation.gathers import DirectCalls
+from lightning_lockstep.context import ParallelContext
+from lightning_lockstep.data.order import dealt_sampler_of
+from lightning_lockstep.evaluation.direct_calls import UnevenShapes
 from lightning_lockstep.evaluation.padding import Unpadded, is_padded
+from lightning_lockstep.evaluation.spare import Padding, metric_updates_undone, working_on
+from lightning_lockstep.evaluation.turns import Idle, TurnFetcher, warn_of_padding
 from lightning_lockstep.patches import Patches
-from lightning_lockstep.strategies.trainer.metrics import updates_undone
-from lightning_lockstep.strategies.trainer.safeguard import Safeguard
+from lightning_lockstep.strategies.contract import Namespace
 
-_FINISHED = 2**62
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+    from lightning.pytorch.loops.evaluation_loop import _EvaluationLoop
+    from lightning.pytorch.loops.prediction_loop import _PredictionLoop
+
+T = TypeVar("T")
+
+END_OF_EVALUATION_BATCH = "the end of an evaluation batch"
 
 
-class _Idle(NamedTuple):
-    spare: tuple[Any, int, int] | None = None
-    must_run: bool = False
+class _PaddingSeen(NamedTuple):
+    # The number of rows of each set whose padding this rank has counted.
+    padded_sets: list[int]
+    has_run_spare: bool
 
 
-def pulls_its_own_batches(fetcher: Any) -> bool:
+def pulls_its_own_batches(fetcher: object) -> bool:
     """Whether the step takes a `dataloader_iter`."""
     return type(fetcher).__name__ == "_DataLoaderIterDataFetcher"
 
 
-def evaluation_loops(trainer: Any) -> tuple[Any, ...]:
+def evaluation_loops(trainer: "Trainer") -> tuple["_EvaluationLoop", ...]:
     return trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop
 
 
-class SyncedBuffers(Safeguard):
-    def __init__(self, trainer: Any, context: ParallelContext, sync_buffers: Callable[[], None]) -> None:
-        super().__init__(trainer, context)
-        for loop in evaluation_loops(trainer):
-            self.wrap(loop, "on_run_start", _then, sync_buffers)
+class ExactEvaluation:
+    """Its methods come in the order of an evaluation. Each `stock` is the method of Lightning's that it stands for."""
 
+    def __init__(
+        self, trainer: "Trainer", namespace: Namespace, context: ParallelContext, uneven_shapes: UnevenShapes
+    ) -> None:
+        self._namespace = namespace
+        self._trainer = trainer
+        self._context = context
+        self._uneven_shapes = uneven_shapes
+        self._unpadded: weakref.WeakKeyDictionary[DataLoader[Any], Unpadded] = weakref.WeakKeyDictionary()
 
-class ExactEvaluation(Safeguard):
-    def __init__(self, trainer: Any, context: ParallelContext) -> None:
-        super().__init__(trainer, context)
-        predict_loop = trainer.predict_loop
-        self._unpadded: weakref.WeakKeyDictionary[Any, Unpadded] = weakref.WeakKeyDictionary()
-        self._direct_calls = self.enter_context(DirectCalls(context))
-        for loop in evaluation_loops(trainer):
-            self.wrap(loop, "setup_data", self._setup_data, loop, "_max_batches")
-            self.wrap(loop, "reset", self._take_turns, loop)
-            self.wrap(loop, "_evaluation_step", self._step_or_idle, loop)
-            self.wrap(loop, "on_run_end", self._end, loop)
-        if context.safeguards.exact_evaluation:
-            self.wrap(trainer._data_connector, "_prepare_dataloader", self._prepare)
-        self.wrap(trainer.fit_loop.epoch_loop, "advance", self._train)
-        self.wrap(predict_loop, "setup_data", self._setup_data, predict_loop, "max_batches")
-        self.wrap(predict_loop, "on_run_end", _then, partial(context.control.sync, "the end of prediction"))
-
-    def _prepare(self, prepare: Callable[..., Any], dataloader: Any, shuffle: bool, mode: Any) -> Any:
-        if mode in ("train", "predict"):
-            return prepare(dataloader, shuffle=shuffle, mode=mode)
+    def without_padding(self, given: object, split: Callable[[], Any]) -> object:
+        """Split the `given` loader, and take out the rows that were repeated for that."""
+        if not self._context.safeguards.exact_evaluation:
+            return split()
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", message="Using `DistributedSampler` with the dataloaders")
-            loader = prepare(dataloader, shuffle=shuffle, mode=mode)
-        if loader is not dataloader:
-            sampler = share_of(loader) or getattr(loader.batch_sampler, "sampler", loader.sampler)
+            loader = split()
+        if loader is not given:
+            sampler = dealt_sampler_of(loader) or getattr(loader.batch_sampler, "sampler", loader.sampler)
             if isinstance(sampler, DistributedSampler) and is_padded(sampler):
                 self._unpadded[loader] = Unpadded(loader, sampler)
         return loader
 
-    def _setup_data(self, loop: Any, counts: str, setup_data: Callable[[], None]) -> None:
-        """All ranks expect the most batches that any has, so that none skips the loop."""
-        before = getattr(loop, counts)
+    def count_batches(
+        self, loop: "_EvaluationLoop | _PredictionLoop", attribute: str, stock: Callable[[], None]
+    ) -> None:
+        """Make all ranks expect the most batches that any has, so that none skips the loop.
+
+        `attribute` is where the loop keeps the number for each loader.
+        """
+        before = getattr(loop, attribute)
         with warnings.catch_warnings(), Patches() as patches:
             warnings.filterwarnings("ignore", message=".*but local rank has zero length")
-            patches.set(self.trainer.lightning_module, "allow_zero_length_dataloader_with_multiple_devices", True)
-            setup_data()
-        if (mine := getattr(loop, counts)) is not before:
-            everyones = self.context.control.sync(f"counting the batches of {len(mine)} loaders", mine)
-            setattr(loop, counts, [max(column) for column in zip(*everyones, strict=True)])
-            if any(theirs[:-1] != mine[:-1] or math.inf in theirs[:-1] for theirs in everyones):
-                for share in filter(None, map(share_of, loop._combined_loader.flattened[1:])):
-                    share.draws_alone = True
+            patches.set(self._trainer.lightning_module, "allow_zero_length_dataloader_with_multiple_devices", True)
+            stock()
+        mine = getattr(loop, attribute)
+        if mine is before:
+            return
+        everyones = self._context.control.sync(f"counting the batches of {len(mine)} loaders", mine)
+        setattr(loop, attribute, [max(column) for column in zip(*everyones, strict=True)])
+        if any(theirs[:-1] != mine[:-1] or math.inf in theirs[:-1] for theirs in everyones):
+            # Rank 0 may come to a later loader too late to draw its order for the others.
+            for share in filter(None, map(dealt_sampler_of, _loaders(loop)[1:])):
+                share.draws_alone = True
 
-    def _take_turns(self, loop: Any, reset: Callable[[], None]) -> None:
-        shares, job = self._shares_of(loop), self.context.job
-        for index, share in shares.items():
-            share.limit, share.is_paired = loop.max_batches[index], not loop._is_sequential
-        if shares:
-            job.shares = Shares.UNEVEN
-            self._direct_calls.watch()
-        reset()
-        if not pulls_its_own_batches(loop._data_fetcher):
-            loop._data_fetcher = _TurnFetcher(
-                self.context.control, loop._data_fetcher, shares if loop._is_sequential else {}
+    def take_turns(self, loop: "_EvaluationLoop", stock: Callable[[], None]) -> None:
+        unpadded = self._unpadded_of(loop)
+        for index, batches in unpadded.items():
+            batches.limit = loop.max_batches[index]
+            batches.is_paired = not loop._is_sequential
+        if unpadded:
+            self._uneven_shapes.begin()
+        stock()
+        fetcher = loop._data_fetcher
+        if fetcher is not None and not pulls_its_own_batches(fetcher):
+            vars(loop)["_data_fetcher"] = TurnFetcher(
+                self._context.control, fetcher, unpadded if loop._is_sequential else {}
             )
 
-    def _shares_of(self, loop: Any) -> dict[int, Unpadded]:
-        """By the index of their loader."""
-        known = {id(loader): share for loader, share in self._unpadded.items()}
-        return {i: known[id(loader)] for i, loader in enumerate(loop._combined_loader.flattened) if id(loader) in known}
-
-    def _train(self, advance: Callable[[Any], None], fetcher: Any) -> None:
-        if self.context.job.shares is not Shares.EVEN:
-            self.context.job.shares = Shares.EVEN
-            self._direct_calls.close()
-        advance(fetcher)
-
-    def _step_or_idle(
-        self, loop: Any, step: Callable[..., None], batch: Any, batch_idx: int, loader: int, iterator: Any
+    def step_or_idle(
+        self,
+        loop: "_EvaluationLoop",
+        stock: Callable[..., None],
+        batch: object,
+        batch_index: int,
+        loader: int,
+        iterator: object,
     ) -> None:
         """See Note [Idle turns]."""
-        if not isinstance(batch, _Idle):
-            step(batch, batch_idx, loader, iterator)
-            return
-        trainer, connector, job = self.trainer, self.trainer._logger_connector, self.context.job
-        if batch.spare is not None and (batch.must_run or job.control.stand_by("the end of an evaluation batch")):
-            loop._data_fetcher.has_run_spare = True
-            with job.showing(Shares.PADDING), updates_undone():
-                step(*batch.spare, iterator)
-            return
+        if not isinstance(batch, Idle):
+            stock(batch, batch_index, loader, iterator)
+        elif batch.spare and (batch.must_run or self._context.control.others_call_before(END_OF_EVALUATION_BATCH)):
+            vars(loop)["_data_fetcher"].has_run_spare = True
+            with working_on(Padding.SPARE_BATCH), metric_updates_undone():
+                stock(*batch.spare, iterator)
+        else:
+            self._idle(loop, loader)
+
+    def end(self, loop: "_EvaluationLoop", stock: Callable[[], T]) -> T:
+        unpadded = self._unpadded_of(loop).values()
+        if not unpadded:
+            return stock()
+        fetcher: object = loop._data_fetcher
+        turns = fetcher if isinstance(fetcher, TurnFetcher) and loop._is_sequential else None
+        padded = [each for each in unpadded if each.padded_batch is not None and each.padded_batch < each.limit]
+        mine = _PaddingSeen(
+            padded_sets=[each.rows for each in padded if turns is None or not each.is_spare],
+            has_run_spare=turns is not None and turns.has_run_spare,
+        )
+        everyones: list[_PaddingSeen] = self._context.control.sync("the end of the evaluation batches", mine)
+        if not self._trainer.sanity_checking:
+            padded_sets = [rows for theirs in everyones for rows in theirs.padded_sets]
+            warn_of_padding(self._context, padded_sets, any(theirs.has_run_spare for theirs in everyones))
+        has_only_padding = turns is not None and turns.has_run_spare and not turns.loaders_run
+        with working_on(Padding.WHOLE_EVALUATION if has_only_padding else Padding.NONE):
+            return stock()
+
+    def end_prediction(self, stock: Callable[[], T]) -> T:
+        """A rank that has finished serves its shards here, to those that have more batches."""
+        self._context.control.sync("the end of prediction")
+        return stock()
+
+    def before_training(self) -> None:
+        if self._uneven_shapes.are_expected:
+            self._uneven_shapes.end()
+
+    def _idle(self, loop: "_EvaluationLoop", loader: int) -> None:
+        """Do what Lightning's step does, without the user's code."""
+        trainer = self._trainer
+        connector = trainer._logger_connector
         connector.on_batch_start(None, loader if loop._is_sequential and loop.num_dataloaders > 1 else None)
         connector.on_batch_end()
         if not trainer.sanity_checking:
@@ -137,75 +161,14 @@ class ExactEvaluation(Safeguard):
             connector.update_eval_step_metrics(loop._seen_batches_per_dataloader[loader])
             loop._seen_batches_per_dataloader[loader] += 1
         if not loop.batch_progress.is_last_batch and trainer.received_sigterm:
-            raise trainer.strategy.namespace.find("utilities.exceptions:SIGTERMException")
+            raise self._namespace.find("utilities.exceptions:SIGTERMException")
 
-    def _end(self, loop: Any, end: Callable[[], Any]) -> Any:
-        fetcher, job = loop._data_fetcher, self.context.job
-        if not (shares := self._shares_of(loop).values()):
-            return end()
-        takes_turns = isinstance(fetcher, _TurnFetcher) and loop._is_sequential
-        kept = [s for s in shares if s.padded_batch is not None and s.padded_batch < s.limit]
-        counted = [share.rows for share in kept if not (share.is_spare and takes_turns)]
-        has_run_spare = takes_turns and fetcher.has_run_spare
-        everyones = self.context.control.sync("the end of the evaluation batches", (counted, has_run_spare))
-        if not self.trainer.sanity_checking:
-            _warn(self.context, [rows for theirs, _ in everyones for rows in theirs], any(ran for _, ran in everyones))
-        has_only_padding = has_run_spare and not fetcher.loaders_run
-        with job.showing(Shares.ONLY_PADDING) if has_only_padding else contextlib.nullcontext():
-            return end()
+    def _unpadded_of(self, loop: "_EvaluationLoop") -> dict[int, Unpadded]:
+        """By the index of their loader."""
+        known = {id(loader): batches for loader, batches in self._unpadded.items()}
+        return {index: known[id(loader)] for index, loader in enumerate(_loaders(loop)) if id(loader) in known}
 
 
-def _warn(context: ParallelContext, counted: list[int], has_run_spare: bool) -> None:
-    if counted:
-        context.warn_once(
-            "padded batch",
-            f"An evaluation set of {counted[0]} rows does not divide among {context.world.size} ranks, and without "
-            "padding a batch would be too small, or of another size than drop_last or a CombinedLoader needs. So it is "
-            "padded as in Lightning, and a few rows count twice. For exact numbers, choose a batch size of at least 3 "
-            "without drop_last, or evaluate on fewer ranks; join outputs with lockstep.all_gather_uneven.",
-        )
-    if has_run_spare:
-        context.warn_once(
-            "spare batch",
-            "An evaluation set has too few rows to give every rank as many batches as the code needs, so some ranks "
-            "run a batch of padding, as in Lightning. self.log(sync_dist=True) and torchmetrics leave it out, but what "
-            "you collect yourself has those rows twice. Join outputs with lockstep.all_gather_uneven, or use a larger "
-            "batch size or fewer ranks.",
-        )
-
-
-def _then(first: Callable[[], object], method: Callable[[], Any]) -> Any:
-    first()
-    return method()
-
-
-class _TurnFetcher:
-    """Yields a batch or an idle turn for as long as any rank has batches, one loader after the other."""
-
-    def __init__(self, control: Control, fetcher: Any, shares: dict[int, Unpadded]) -> None:
-        self._control, self._fetcher, self._shares = control, fetcher, shares
-        self._held: Any = None
-        self.loaders_run: set[int] = set()
-        self.done = self.has_run_spare = False
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._fetcher, name)
-
-    def __next__(self) -> tuple[Any, int, int]:
-        self._held = self._held or next(self._fetcher, None)
-        # Twice the loader's index, plus one if that batch is this rank's last.
-        mine = _FINISHED if self._held is None else 2 * self._held[2] + bool(self._fetcher.done)
-        everyones = self._control.sync("fetching an evaluation batch", mine)
-        self._control.log.expect_nothing()  # batches may be uneven, so every call is checked
-        if min(everyones) == _FINISHED:
-            raise StopIteration
-        loader = min(everyones) // 2
-        self.done = all(theirs in (_FINISHED, 2 * loader + 1) for theirs in everyones)
-        if mine // 2 != loader:
-            return _Idle(), 0, loader
-        turn: tuple[Any, int, int] = self._held
-        self._held = None
-        if (share := self._shares.get(loader)) is not None and share.is_spare and share.padded_batch == turn[1]:
-            return _Idle(turn, must_run=loader not in self.loaders_run), 0, loader
-        self.loaders_run.add(loader)
-        return turn
+def _loaders(loop: "_EvaluationLoop | _PredictionLoop") -> list[object]:
+    assert loop._combined_loader is not None
+    return loop._combined_loader.flattened

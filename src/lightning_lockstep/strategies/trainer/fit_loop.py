@@ -1,18 +1,12 @@
 """The private names of Lightning that exact resumption needs."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from torch.utils.data import DataLoader
 
 from lightning_lockstep.patches import Patches
-
-LINK_METHOD = "_link_checkpoint"
-"""ModelCheckpoint's method `(trainer, filepath, linkpath)` behind `save_last="link"`."""
-
-BEFORE_FIRST_ITERATOR = "_load_combined_loader_states"
-"""The fit loop's method that runs when new loaders are in place, and just before their first iterator is made."""
 
 
 class FitLoop:
@@ -85,20 +79,14 @@ class FitLoop:
     def is_accumulating(self) -> bool:
         return bool(self._epoch._should_accumulate())
 
-    def forget_restart(self, patches: Patches) -> None:
-        """Switch off Lightning's guesses about where a checkpoint was saved. Hooks still see that the run resumes."""
+    def drop_loader_states(self) -> None:
+        """Those that Lightning has read from a checkpoint. They are rank 0's."""
         self._fit._combined_loader_states_to_load = []
-        patches.set(self._fit, "update_restart_stage", lambda: None)
-        patches.wrap(self._fit, "on_advance_end", self._end_epoch)
 
     def end_restart(self) -> None:
         """Within the epoch. The fit loop's own flags last until that ends."""
         for loop in (self._epoch, self._epoch.val_loop):
             loop.on_iteration_done()
-
-    def _end_epoch(self, end_epoch: Callable[[], None]) -> None:
-        self._fit.on_iteration_done()  # or Lightning would leave out a step of ReduceLROnPlateau
-        end_epoch()
 
     def enter_mid_epoch(self) -> None:
         """The hooks at the start of the epoch have been called before the checkpoint."""

@@ -8,30 +8,23 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
-from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from lightning_lockstep import torch_compat
+from lightning_lockstep.layout import is_sharded
 from lightning_lockstep.patches import Patches
 from lightning_lockstep.sharding.clipping import clip_grad_norm_, clip_grad_value_
 from lightning_lockstep.sharding.model import ShardedModel, sharded_models, sharded_modules
 from lightning_lockstep.sharding.optimizers import adopt_optimizer
-from lightning_lockstep.sharding.tensors.layout import gather_whole
-from lightning_lockstep.strategies import lightning_compat as lightning_setup
+from lightning_lockstep.sharding.tensors.whole import gather_whole
+from lightning_lockstep.strategies import lightning_compat
 from lightning_lockstep.strategies.checkpoints import OURS
-from lightning_lockstep.strategies.fsdp import (
-    MIXED_PRECISION_CONFIG,
-    PLAN,
-    STATE_DICT_TYPE,
-    Sharding,
-    init_context,
-    init_fsdp,
-    refuse_fsdp1,
-)
+from lightning_lockstep.strategies.fsdp import ShardedStrategy
 from lightning_lockstep.strategies.planning.choosing import Training
 from lightning_lockstep.strategies.planning.lightning_step import first_batch
 from lightning_lockstep.strategies.run import Run
-from lightning_lockstep.strategies.trainer.strategy import TrainerStrategy
+from lightning_lockstep.strategies.sharder import init_context, refuse_fsdp1
+from lightning_lockstep.strategies.trainer.strategy import TrainerStrategy, Wrapper
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -47,10 +40,7 @@ _CANNOT_BE_SHARDED = {
 }
 
 
-class TrainerFSDP(TrainerStrategy):
-    __init__ = init_fsdp
-    _sharding: Sharding
-    _state_dict_type, mixed_precision_config, plan = STATE_DICT_TYPE, MIXED_PRECISION_CONFIG, PLAN
+class TrainerFSDP(ShardedStrategy, TrainerStrategy):
     # What waits for the model to be sharded. None once it is.
     _late_setups: list[Callable[[], None]] | None = None
 
@@ -66,34 +56,43 @@ class TrainerFSDP(TrainerStrategy):
         return self._sharding.wrapping(self._with_synced_batchnorm)
 
     def setup_environment(self) -> None:
-        callbacks = self.lightning_module.trainer.callbacks if self.lightning_module else ()  # type: ignore[attr-defined]
-        kinds = [(callback, cls.__name__) for callback in callbacks for cls in type(callback).__mro__]
-        for name in (name for _, name in kinds if name in _CANNOT_BE_SHARDED):
-            raise ValueError(f"{name} cannot work on a sharded model. {_CANNOT_BE_SHARDED[name]}")
+        for name, advice in _CANNOT_BE_SHARDED.items():
+            if self._callbacks_of_class(name):
+                raise ValueError(f"{name} cannot work on a sharded model. {advice}")
         self._sharding.check()
+        self._late_setups = []
         super().setup_environment()
-        lightning_setup.set_device_mesh(self.lightning_module, self._sharding.add_mesh().whole)
-        assert self._installed is not None
-        late_setups = self._late_setups = []
-        # Weight averaging copies the model in `setup`. Later, it copies shards.
-        for callback in (callback for callback, name in kinds if name == "WeightAveraging"):
-            self._installed.wrap(callback, "setup", _postpone, late_setups)
+        lightning_compat.set_device_mesh(self.lightning_module, self._sharding.divide_ranks().mesh)
+
+    def _callbacks_of_class(self, name: str) -> list[object]:
+        callbacks = self.lightning_module.trainer.callbacks if self.lightning_module else ()  # type: ignore[attr-defined]
+        return [callback for callback in callbacks if any(cls.__name__ == name for cls in type(callback).__mro__)]
+
+    def _own_wrappers(self, trainer: "Trainer") -> Iterator[Wrapper]:
         clip_by_norm = partial(clip_grad_norm_, self._run.context)
-        self._installed.wrap(self.precision_plugin, "clip_grad_by_norm", self._clip, clip_by_norm)
-        self._installed.wrap(self.precision_plugin, "clip_grad_by_value", self._clip, clip_grad_value_)
+        yield self.precision_plugin, "clip_grad_by_norm", partial(self._clip, clip_by_norm)
+        yield self.precision_plugin, "clip_grad_by_value", partial(self._clip, clip_grad_value_)
+        # Weight averaging copies the model in `setup`. Later, it copies shards.
+        for callback in self._callbacks_of_class("WeightAveraging"):
+            yield callback, "setup", self._postpone
+
+    def _postpone(self, setup: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        if self._late_setups is not None:
+            self._late_setups.append(partial(setup, *args, **kwargs))
 
     def setup(self, trainer: "Trainer") -> None:
-        self._prepare_model_for_loading()
-        with lightning_setup.model_already_set_up(self):
+        self._shard_once()
+        with lightning_compat.model_already_set_up(self):
             super().setup(trainer)
         for optimizer in self.optimizers:
             adopt_optimizer(optimizer)
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         self._sharding.planning.earlier = checkpoint.get(OURS, {}).get("plan")
+        self._shard_once()
         super().load_model_state_dict(checkpoint, strict)
 
-    def _prepare_model_for_loading(self) -> None:
+    def _shard_once(self) -> None:
         """Shard, once a run: before a checkpoint is loaded if there is one, so that no rank needs all of it."""
         module, late_setups, self._late_setups = self._module, self._late_setups, None
         if late_setups is None:
@@ -104,13 +103,13 @@ class TrainerFSDP(TrainerStrategy):
         trainer = module.trainer
         read_batch = partial(first_batch, trainer, self.root_device)
         training = Training(module, self.precision_plugin, read_batch, accumulation=trainer.accumulate_grad_batches)
-        if any(isinstance(each, self.namespace.find("callbacks:BaseFinetuning")) for each in trainer.callbacks):  # type: ignore[attr-defined]
+        if self._callbacks_of_class("BaseFinetuning"):
             training.caveats = [_UNFREEZES]
         self._sharding.plan(training, will_train=trainer.state.fn == "fit")
         self.model = model = self._setup_model(module)
         refuse_fsdp1(model)
-        lightning_setup.set_device_mesh(module, self._sharding.add_mesh().whole)
-        lightning_setup.set_device(self.namespace, module, self.root_device)
+        lightning_compat.set_device_mesh(module, self._sharding.divide_ranks().mesh)
+        lightning_compat.set_device(self.namespace, module, self.root_device)
         with warnings.catch_warnings(), Patches() as patches:
             patches.set(module, "configure_model", lambda: None)  # WeightAveraging would build the model again
             warnings.filterwarnings("ignore", message=".*WeightAveraging doesn't support sharding")
@@ -173,10 +172,10 @@ class TrainerFSDP(TrainerStrategy):
         """Run a step as the root's forward pass, so that the root's parameters are gathered once for all of it."""
         assert self.model is not None
         with precision:
-            return lightning_setup.call_as_forward(self.model, self._module, step, args, kwargs)
+            return lightning_compat.call_as_forward(self.model, self._module, step, args, kwargs)
 
     def teardown(self) -> None:
-        returns_weights = self._start_method != "popen" and self._installed is not None and not self._has_failed
+        returns_weights = self._start_method != "popen" and self._loop is not None and not self._has_failed
         super().teardown()
         if returns_weights and self._module.trainer.state.fn == "fit":
             # The launcher hands `state_dict()` to the parent process. This process ends right after.
@@ -190,17 +189,13 @@ class TrainerFSDP(TrainerStrategy):
             super()._end_together()
 
     def _release_model(self, lightnings_teardown: Callable[[], None]) -> None:
-        with lightning_setup.model_stays_in_place(self):
+        with lightning_compat.model_stays_in_place(self):
             lightnings_teardown()
-
-
-def _postpone(queue: list[Callable[[], None]], setup: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-    queue.append(partial(setup, *args, **kwargs))
 
 
 def _gather_state(run: Run, keep: bool, module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
     run.context.control.sync("returning the weights to the parent process")
     for name, value in state.items():
-        if isinstance(value, DTensor):
+        if is_sharded(value):
             whole = gather_whole(value)
             state[name] = whole.cpu() if keep else None

@@ -17,17 +17,16 @@ from torchmetrics import Metric
 
 from lightning_lockstep import torch_compat
 from lightning_lockstep.comm import LockstepError
-from lightning_lockstep.context import ParallelContext, Shares
-from lightning_lockstep.numerics.weights import Reading
-from lightning_lockstep.strategies.trainer.evaluation import evaluation_loops
-from lightning_lockstep.strategies.trainer.metrics import syncs_itself
-from lightning_lockstep.strategies.trainer.safeguard import Safeguard
+from lightning_lockstep.context import ParallelContext
+from lightning_lockstep.evaluation.spare import Padding, current_padding
+from lightning_lockstep.numerics.metrics import syncs_itself
+from lightning_lockstep.numerics.weights import LossReading
 
 _NEUTRAL = {"mean": 0.0, "sum": 0.0, "max": -math.inf, "min": math.inf}
 
 
 @dataclass(frozen=True)
-class _Entry:
+class _LoggedKey:
     """What a rank that did not log a key needs in order to hold its result."""
 
     hook: str
@@ -37,29 +36,25 @@ class _Entry:
     options: tuple[tuple[str, Any], ...]
 
 
-class Logs(Safeguard):
+class Logs:
     def __init__(self, trainer: Any, context: ParallelContext, has_own_reduce: bool) -> None:
-        """A strategy's own `reduce` gets each value, as in Lightning."""
-        super().__init__(trainer, context)
-        self.in_batch, self._has_own_reduce = False, has_own_reduce
-        self._entries: dict[str, _Entry] = {}
+        """With `has_own_reduce`, the strategy's `reduce` gets each value, as in Lightning."""
+        self._trainer = trainer
+        self._context = context
+        self._has_own_reduce = has_own_reduce
+        self._is_in_batch = False
+        self._entries: dict[str, _LoggedKey] = {}
         self._step_keys: set[str] = set()
         self._unmatched_keys: set[str] = set()
-        connector = trainer._logger_connector
-        for loop in (trainer.fit_loop.epoch_loop, *evaluation_loops(trainer)):
-            self.wrap(loop._results, "log", self._log, loop._results)
-        self.wrap(connector, "on_batch_start", self._start_batch)
-        self.wrap(connector, "epoch_end_reached", self._end_epoch)
-        self.wrap(connector, "on_epoch_end", self._end_epoch)
 
     def step_checksum(self) -> int:
         """Of the keys whose values of this step are still local. It is 0 if there are none."""
         return self._checksum(sorted(self._step_keys))
 
-    def sync_step_values(self, checksums: Sequence[int], loss: Reading | None) -> None:
+    def sync_step_values(self, checksums: Sequence[int], loss: LossReading | None) -> None:
         if not any(checksums):
             return
-        results, mine, self._step_keys = self.trainer._results, self._step_keys, set()
+        results, mine, self._step_keys = self._trainer._results, self._step_keys, set()
         values = {
             key: _with_weight(results[key]._forward_cache, loss if self._entries[key].reduction == "mean" else None)
             for key in mine
@@ -69,19 +64,22 @@ class Logs(Safeguard):
             if not results[key].meta.on_epoch:
                 results[key].value = value
 
-    def _start_batch(self, start_batch: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        self.in_batch = True
+    def start_batch(self, start_batch: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        self._is_in_batch = True
         start_batch(*args, **kwargs)
 
-    def _end_epoch(self, end_epoch: Callable[[], None]) -> None:
-        self.in_batch = False
+    def end_batch(self) -> None:
+        self._is_in_batch = False
+
+    def end_epoch(self, end_epoch: Callable[[], None]) -> None:
+        self._is_in_batch = False
         self._unmatched_keys = set()
-        items = self.trainer._results.valid_items()
+        items = self._trainer._results.valid_items()
         self._sync_epoch_values({key for key, item in items if key in self._entries and item.meta.on_epoch}, "an epoch")
         end_epoch()
 
     @torch_compat.never_compiled
-    def _log(self, results: Any, log: Callable[..., None], hook: str, name: str, value: Any, **options: Any) -> None:
+    def log(self, results: Any, log: Callable[..., None], hook: str, name: str, value: Any, **options: Any) -> None:
         is_metric = isinstance(value, Metric)
         by_lightning = options["rank_zero_only"] or options["sync_dist_group"] is not None or self._has_own_reduce
         if not (by_lightning or is_metric or options["sync_dist"]) and self._is_monitored(name, results):
@@ -89,7 +87,7 @@ class Logs(Safeguard):
         if by_lightning or not (syncs_itself(value) if is_metric else options["sync_dist"]):
             log(hook, name, value, **options)
             return
-        if self.context.job.shares is Shares.PADDING and not is_metric:
+        if current_padding() is Padding.SPARE_BATCH and not is_metric:
             return
         log(hook, name, value, **(options | {"sync_dist_fn": None}))
         index = results.dataloader_idx if options["add_dataloader_idx"] else None
@@ -97,10 +95,10 @@ class Logs(Safeguard):
         if key not in self._entries:
             kept = {option: options[option] for option in options.keys() - {"sync_dist_fn", "batch_size"}}
             reduction = results[key].meta.reduce_fx.__name__
-            self._entries[key] = _Entry(hook, name, reduction, is_metric, tuple(sorted(kept.items())))
+            self._entries[key] = _LoggedKey(hook, name, reduction, is_metric, tuple(sorted(kept.items())))
         if options["on_step"] and not is_metric:
             self._step_keys.add(key)
-        if self.in_batch or is_metric:
+        if self._is_in_batch or is_metric:
             return
         # Checkpointing and early stopping read what an epoch's hooks logged before the epoch has ended.
         detail = f" of {name!r}"
@@ -110,15 +108,15 @@ class Logs(Safeguard):
 
     def _is_monitored(self, name: str, results: Any) -> bool:
         """Schedulers, early stopping and checkpoints must all decide by the same value."""
-        trainer = self.trainer
+        trainer = self._trainer
         deciders = (*trainer.checkpoint_callbacks, *trainer.early_stopping_callbacks, *trainer.lr_scheduler_configs)
         loader = "" if results.dataloader_idx is None else f"/dataloader_idx_{results.dataloader_idx}"
         names = [name + part + end for part in ("", "_step", "_epoch") for end in ("", loader)]
         return any(isinstance(monitor := getattr(each, "monitor", None), str) and monitor in names for each in deciders)
 
     def _sync_epoch_values(self, mine: set[str], place: str, detail: str = "") -> None:
-        results = self.trainer._results
-        checksums = self.context.control.sync(
+        results = self._trainer._results
+        checksums = self._context.control.sync(
             f"self.log(sync_dist=True) in {place}", self._checksum(sorted(mine)), detail=detail
         )
         keys = self._agree_on_keys(mine, checksums)
@@ -140,8 +138,8 @@ class Logs(Safeguard):
             if mine is self._unmatched_keys:
                 mine.clear()
             return keys
-        entries: dict[str, _Entry] = {}
-        for theirs in self.context.world.channel.gather_objects({key: self._entries[key] for key in keys}):
+        entries: dict[str, _LoggedKey] = {}
+        for theirs in self._context.world.channel.gather_objects({key: self._entries[key] for key in keys}):
             for key, entry in theirs.items():
                 if entries.setdefault(key, entry).reduction != entry.reduction:
                     raise LockstepError(f"Ranks log {entry.name!r} with different reduce_fx. Use the same on all.")
@@ -149,8 +147,8 @@ class Logs(Safeguard):
             self._hold(key, entries[key])
         return sorted(entries)
 
-    def _hold(self, key: str, entry: _Entry) -> None:
-        results, module = self.trainer._results, self.trainer.lightning_module
+    def _hold(self, key: str, entry: _LoggedKey) -> None:
+        results, module = self._trainer._results, self._trainer.lightning_module
         self._entries[key] = entry
         if key in results and not results[key].has_reset:
             return
@@ -165,14 +163,14 @@ class Logs(Safeguard):
         """`mine` holds each key's value and its weight, where None counts as one. A missing key has no weight."""
         if not keys:
             return {}
-        device = self.trainer.strategy.root_device
+        device = self._trainer.strategy.root_device
         one, zero = torch.ones((), device=device), torch.zeros((), device=device)
         cells = []
         for key in keys:
             value, weight = mine.get(key) or (one * _NEUTRAL[self._entries[key].reduction], zero)
             cells += [value.detach().to(device), one if weight is None else weight.to(device)]
         row = torch.stack([cell.double() for cell in cells])
-        group = self.context.data_group(device)
+        group = self._context.group(self._context.dims.loss, device)
         table = row.new_empty((group.size, len(keys), 2))
         group.all_gather(table, row)
         values, weights = table.unbind(2)
@@ -186,7 +184,7 @@ class Logs(Safeguard):
         }
 
 
-def _with_weight(value: Tensor, loss: Reading | None) -> tuple[Tensor, Tensor | None]:
+def _with_weight(value: Tensor, loss: LossReading | None) -> tuple[Tensor, Tensor | None]:
     """A logged copy of the loss is weighed as the loss is. The device tells by its value whether it is one."""
     if loss is None or loss.denominator is None:
         return value, None

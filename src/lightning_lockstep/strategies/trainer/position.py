@@ -14,7 +14,7 @@ from warnings import warn
 
 from lightning_lockstep.checkpoint.format import CheckpointError
 from lightning_lockstep.context import ParallelContext
-from lightning_lockstep.data.order import share_of
+from lightning_lockstep.data.order import dealt_sampler_of
 from lightning_lockstep.data.position import (
     can_replay,
     is_stateful,
@@ -31,8 +31,7 @@ from lightning_lockstep.data.randomness import (
     set_random_state,
     takes_first_state,
 )
-from lightning_lockstep.patches import Patches
-from lightning_lockstep.strategies.trainer.fit_loop import BEFORE_FIRST_ITERATOR, FitLoop
+from lightning_lockstep.strategies.trainer.fit_loop import FitLoop
 from lightning_lockstep.strategies.trainer.steps import hooks_in_use
 
 # What was left to do when the checkpoint was saved: the named step, and all after it.
@@ -44,9 +43,10 @@ _NOTHING = "nothing"
 
 
 class FitPosition:
-    def __init__(self, trainer: Any, context: ParallelContext, patches: Patches) -> None:
+    def __init__(self, trainer: Any, context: ParallelContext) -> None:
         self._context = context
-        self._trainer, self._loop, self._patches = trainer, FitLoop(trainer), patches
+        self._trainer = trainer
+        self._loop = FitLoop(trainer)
         self._epoch_loop = trainer.fit_loop.epoch_loop
         self._pass: dict[str, Any] | None = None
         self._resume: dict[str, Any] | None = None
@@ -55,9 +55,8 @@ class FitPosition:
         self._earlier_loader_states: deque[list[Any]] = deque(maxlen=2)
         self._final_loader_states: list[Any] | None = None
         self._has_started = self._has_resumed = False
-        self._has_one_order = True  # version 0.1.0 shuffled as Lightning does, and its runs go on that way
-        patches.wrap(trainer.fit_loop, BEFORE_FIRST_ITERATOR, self._on_new_loaders)
-        patches.wrap(self._epoch_loop, "on_run_start", self._on_pass_start)
+        self._has_one_order = True  # an old checkpoint's run shuffled as Lightning does, and goes on that way
+        self._knows_place = False  # from a checkpoint of ours
 
     def state_dict(self) -> dict[str, Any] | None:
         """None before the first batch of the first epoch, where Lightning needs no help."""
@@ -92,26 +91,27 @@ class FitPosition:
         }
 
     def load_state_dicts(self, positions: list[dict[str, Any] | None]) -> None:
-        """Takes every saving rank's. Lightning has restored its loops by now."""
+        """Takes one for each share of the data. Lightning has restored its loops by now."""
         if positions[0] is None or self._has_started:  # the Tuner's callbacks restore in the middle of a run
             self._pass = positions[0] and positions[0]["pass"]
             if self._trainer.global_step and not self._has_started:
-                warn_of_new_random_numbers(0, self._trainer.world_size)
+                warn_of_new_random_numbers(0, self._context.dims.batch.size)
             return
-        same_size = len(positions) == self._trainer.world_size
-        own = positions[self._trainer.global_rank if same_size else 0]
+        same_size = len(positions) == self._context.dims.batch.size
+        own = positions[self._context.dims.batch.rank if same_size else 0]
         assert own is not None
         if not same_size:
-            warn_of_new_random_numbers(len(positions), self._trainer.world_size)
+            warn_of_new_random_numbers(len(positions), self._context.dims.batch.size)
             if own["loaders"]:
-                warn_of_shared_state(len(positions), self._trainer.world_size)
+                warn_of_shared_state(len(positions), self._context.dims.batch.size)
         # The ranks must do the same things, even if one of them had more data.
         place = {key: positions[0][key] for key in ("batches", "ended", "left")}
         self._resume = own | place
         self._of_other_size = [] if same_size else [each and each["random"] for each in positions]
         self._has_one_order = own.get("one_order", False)
         self._keep_old_order()
-        self._loop.forget_restart(self._patches)
+        self._knows_place = True
+        self._loop.drop_loader_states()
         epoch = own["pass"]["epoch"]
         is_over = place["ended"] and place["left"] in (_EPOCH_SCHEDULERS, _NOTHING)
         self._set_epochs(epoch + 1, epoch + 1 if is_over else epoch)
@@ -138,6 +138,15 @@ class FitPosition:
         self._arrive(saved)
         self._finish_epoch(saved)
 
+    def guess_unless_known(self, guess_place: Callable[[], None]) -> None:
+        """Switch off Lightning's guess at where a checkpoint was saved. Hooks still see that the run resumes."""
+        if not self._knows_place:
+            guess_place()
+
+    def before_end_of_epoch(self) -> None:
+        if self._knows_place:  # or Lightning would leave out a step of ReduceLROnPlateau
+            self._trainer.fit_loop.on_iteration_done()
+
     def on_train_batch_start(self) -> None:
         if self._earlier_loader_states:
             self._earlier_loader_states.append(self._current_loader_states())
@@ -145,16 +154,16 @@ class FitPosition:
     def on_train_end(self) -> None:
         self._final_loader_states = self._current_loader_states()  # teardown resets the loaders
 
-    def _on_new_loaders(self, load_loader_states: Callable[[], None]) -> None:
+    def before_first_iterator(self, load_loader_states: Callable[[], None]) -> None:
         load_loader_states()
         self._keep_old_order()
         self._before_first_iterator = self._random_state()
 
     def _keep_old_order(self) -> None:
-        for share in () if self._has_one_order else filter(None, map(share_of, self._loaders)):
+        for share in () if self._has_one_order else filter(None, map(dealt_sampler_of, self._loaders)):
             share.follow_stock()
 
-    def _on_pass_start(self, begin_pass: Callable[[Any], None], fetcher: Any) -> None:
+    def start_pass(self, begin_pass: Callable[[Any], None], fetcher: Any) -> None:
         saved, iterator, before = self._resume, self._loop.iterator, self._random_state()
         if saved is None:
             with self._loop.resuming(False) if self._has_resumed else contextlib.nullcontext():

@@ -80,7 +80,9 @@ class Reporting:
         self.ranks = context.control.sync("TimeReport", self._total)
         if trainer.is_global_zero and self._total.steps > 0:
             on_cpu = strategy.root_device.type == "cpu"
-            could_compress = not context.group().shares_memory and strategy.comm_stats.compression_ratio == 1
+            could_compress = (
+                not context.group(context.dims.model).shares_memory and strategy.comm_stats.compression_ratio == 1
+            )
             lines = [*table(self.ranks), *advice(self.ranks, could_compress)]
             if not on_cpu:
                 lines.append("These are the host's times. The device's waits show in torch.profiler.")

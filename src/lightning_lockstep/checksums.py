@@ -1,0 +1,66 @@
+"""Checksums of tensors, by which ranks compare their copies without sending them."""
+
+import functools
+import hashlib
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from lightning_lockstep.torch_compat import local_tensor
+
+# The words that are hashed at once. A block stays in a CPU's cache, and is worth a kernel on other devices.
+_BLOCK_ON_CPU = 2**16
+_BLOCK_ON_DEVICE = 2**20
+
+
+def checksums(tensors: Iterable[Tensor]) -> list[bytes]:
+    """A checksum of this rank's values of each tensor. The host waits for the device.
+
+    Each block is hashed on the tensor's own device: its 32-bit words are multiplied by random 64-bit keys, and summed.
+    Two different blocks collide with a chance of at most 2^-32, whatever the difference is.
+    """
+    all_words = [_words(local_tensor(tensor).detach()) for tensor in tensors]
+    longest = max(map(len, all_words), default=0)
+    keys = {device: _keys_on(device, longest) for device in {words.device for words in all_words}}
+    sums = [_block_sums(words, keys[words.device]) for words in all_words]
+    if not sums:
+        return []
+    joined = torch.cat([each.to(sums[0].device) for each in sums]).cpu()
+    by_tensor = joined.split([len(each) for each in sums])
+    return [hashlib.blake2b(repr(each.tolist()).encode(), digest_size=16).digest() for each in by_tensor]
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    """The tensor's bytes: a flat view if it is contiguous, and otherwise a copy."""
+    flat = tensor.resolve_conj().resolve_neg().contiguous().as_strided((tensor.numel(),), (1,))
+    return flat.view(torch.uint8)
+
+
+def _words(tensor: Tensor) -> Tensor:
+    if tensor.is_sparse:
+        tensor = tensor.coalesce()
+        data = torch.cat([as_bytes(tensor.indices()), as_bytes(tensor.values())])
+    else:
+        data = as_bytes(tensor)
+    if len(data) == 0 or len(data) % 4:
+        return data
+    if data.storage_offset() % 4:
+        data = data.clone()
+    return data.view(torch.int32)
+
+
+def _block_sums(words: Tensor, keys: Tensor) -> Tensor:
+    return torch.stack([block.long().mul_(keys[: len(block)]).sum() for block in words.split(len(keys))])
+
+
+def _keys_on(device: torch.device, longest: int) -> Tensor:
+    block = _BLOCK_ON_CPU if device.type == "cpu" else _BLOCK_ON_DEVICE
+    return _keys(block)[: longest + 1].to(device)
+
+
+@functools.cache
+def _keys(count: int) -> Tensor:
+    """The same in every process."""
+    generator = torch.Generator().manual_seed(0)
+    return torch.empty(count, dtype=torch.int64, device="cpu").random_(-(2**63), None, generator=generator)

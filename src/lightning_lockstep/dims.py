@@ -1,0 +1,155 @@
+"""The groups of ranks, by the role that they have in training.
+
+The ranks form a mesh with three axes, and each role is made of one or more of them:
+
+    replicate  hold the same shards, and average their gradients. Under DDP all ranks lie on this axis.
+    shard      divide the parameters between them.
+    layer      work on the same batch, and share each layer. The axis has one rank unless layers are split.
+
+Code that computes asks for a role here. The world's rank and size serve only control, messages and files.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from lightning_lockstep.comm.subgroups import Rows
+
+T = TypeVar("T")
+
+AXES = ("replicate", "shard", "layer")
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """The ranks that have one role together with this one."""
+
+    # All groups of this role, by the ranks' numbers in the world.
+    rows: Rows
+    # This rank's own row, and its place in it.
+    members: tuple[int, ...]
+    rank: int
+    # A rank that is alone in its group needs none.
+    process_group: dist.ProcessGroup | None
+
+    @classmethod
+    def among(cls, rows: Rows, process_group: dist.ProcessGroup | None) -> "Ranks":
+        me = dist.get_rank()
+        members = next(row for row in rows if me in row)
+        return cls(rows, members, members.index(me), process_group)
+
+    @property
+    def size(self) -> int:
+        return len(self.members)
+
+    def pick(self, everyones: Sequence[T]) -> list[T]:
+        """From a value of each rank in the world, take those of one group. All ranks take the same group's."""
+        return [everyones[member] for member in self.rows[0]]
+
+    def deal(self, values: Sequence[T]) -> list[T]:
+        """From a value for each place in a group, make one for each rank in the world."""
+        dealt = {member: value for row in self.rows for member, value in zip(row, values, strict=True)}
+        return [dealt[member] for member in range(len(dealt))]
+
+
+class MeshShape(NamedTuple):
+    """The number of ranks on each axis."""
+
+    replicate: int
+    shard: int = 1
+    layer: int = 1
+
+
+@dataclass(frozen=True)
+class ParallelDims:
+    # It is named by `AXES`, and leaves out those that have no process group.
+    mesh: DeviceMesh
+    replicate: Ranks
+    shard: Ranks
+    layer: Ranks
+    # They read other samples: replicate x shard.
+    batch: Ranks
+    # Their losses make up the step's loss, so they sum counts and average gradients: replicate x shard.
+    loss: Ranks
+    # They hold the same rows of a sharded parameter: replicate x layer.
+    same_shard: Ranks
+    # They hold the model between them, and each has all of a parameter that is not sharded: all three axes.
+    model: Ranks
+    ranks_per_node: int
+
+    @classmethod
+    def build(
+        cls,
+        grid: torch.Tensor,
+        device_type: str,
+        ranks_per_node: int,
+        split: Callable[[Rows], dist.ProcessGroup],
+        is_sharded: bool = False,
+    ) -> "ParallelDims":
+        """Make the groups for a `grid` of ranks with the three axes. Every rank calls it.
+
+        `split` returns this rank's process group among some rows.
+        """
+        # FSDP2 and DDP need a process group, even for a single rank.
+        needed = [("replicate", "shard"), ("shard",) if is_sharded else ("replicate",)]
+
+        def along(*axes: str) -> Ranks:
+            rows = rows_along(grid, [AXES.index(axis) for axis in axes])
+            needs_group = len(rows[0]) > 1 or axes in needed
+            return Ranks.among(rows, split(rows) if needs_group else None)
+
+        axes = {axis: along(axis) for axis in AXES}
+        batch = along("replicate", "shard")
+        return cls(
+            mesh=_named_mesh(grid, device_type, axes),
+            **axes,
+            batch=batch,
+            loss=batch,
+            same_shard=along("replicate", "layer"),
+            model=along(*AXES),
+            ranks_per_node=ranks_per_node,
+        )
+
+    @property
+    def shape(self) -> MeshShape:
+        return MeshShape(self.replicate.size, self.shard.size, self.layer.size)
+
+    @functools.cached_property
+    def shard_mesh(self) -> DeviceMesh:
+        """What FSDP2 is shown. The mean over the replicas is ours to take, so that it can be compressed."""
+        assert self.shard.process_group is not None
+        return DeviceMesh.from_group(self.shard.process_group, self.mesh.device_type, mesh_dim_names=("shard",))
+
+    def nodes(self) -> Rows | None:
+        """The ranks of each node. None unless there are several nodes, of several ranks each."""
+        size = self.model.size
+        if size % self.ranks_per_node or not 1 < self.ranks_per_node < size:
+            return None
+        return rows_along(torch.arange(size, device="cpu").view(-1, self.ranks_per_node), [1])
+
+
+def grid_of(shape: MeshShape) -> torch.Tensor:
+    """The ranks in their order. Those of one layer are neighbours, because they talk the most."""
+    return torch.arange(shape.replicate * shape.shard * shape.layer, device="cpu").view(shape)
+
+
+def rows_along(grid: torch.Tensor, axes: Sequence[int]) -> Rows:
+    """The groups of ranks that differ only in their places on `axes`. Each is in the order of a process group."""
+    others = [axis for axis in range(grid.ndim) if axis not in axes]
+    size = torch.Size(grid.shape[axis] for axis in axes).numel()
+    rows = grid.permute(*others, *axes).reshape(-1, size).tolist()
+    return tuple(tuple(sorted(row)) for row in rows)
+
+
+def _named_mesh(grid: torch.Tensor, device_type: str, axes: dict[str, Ranks]) -> DeviceMesh:
+    groups = {name: ranks.process_group for name, ranks in axes.items() if ranks.process_group is not None}
+    names = tuple(groups)
+    if len(names) == 1:
+        return DeviceMesh.from_group(groups[names[0]], device_type, mesh_dim_names=names)
+    ranks = grid.reshape([axes[name].size for name in names])
+    return DeviceMesh.from_group(list(groups.values()), device_type, ranks, mesh_dim_names=names)

@@ -1,0 +1,64 @@
+"""Lets torchmetrics sync when ranks have seen unequal numbers of batches, or none.
+
+torchmetrics gathers a list state entry by entry, unchecked, so unequal lists hang or mix different states.
+"""
+
+from collections.abc import Callable
+from itertools import chain, zip_longest
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torchmetrics import Metric
+from torchmetrics.utilities.distributed import gather_all_tensors
+
+from lightning_lockstep.context import ParallelContext
+from lightning_lockstep.patches import Patches
+from lightning_lockstep.trees import map_type
+
+
+def syncs_itself(metric: Metric) -> bool:
+    return bool(metric.sync_on_compute) and metric.process_group is None
+
+
+def sync_metrics_by_name(module: nn.Module, patches: Patches) -> None:
+    """The class is patched, because a metric may be made anywhere and at any time, and must pickle as it is."""
+    names = {id(inner): name for name, inner in module.named_modules()}
+    stock = Metric._sync_dist
+
+    def sync_dist(metric: Metric, *args: Any, **kwargs: Any) -> None:
+        is_plain = metric.process_group is None and metric.dist_sync_fn is None and not kwargs.get("process_group")
+        if is_plain and args and args[0] is gather_all_tensors:
+            name = names.get(id(metric), type(metric).__name__)
+            sync_metric(name, metric, stock.__get__(metric), *args, **kwargs)
+        else:
+            stock(metric, *args, **kwargs)
+
+    patches.set(Metric, "_sync_dist", sync_dist)
+
+
+def sync_metric(
+    name: str, metric: Metric, sync: Callable[..., None], dist_sync_fn: Any, process_group: Any = None
+) -> None:
+    """Gather all states at once. torchmetrics then reduces them, and finds the lists already joined.
+
+    Metrics in checkpoints of format 1 hold this function, and rely on its arguments.
+    """
+    mine = {state: _moved(getattr(metric, state), "cpu") for state in metric._reductions}
+    context = ParallelContext.current()
+    everyones = context.gather(context.dims.batch, f"computing the metric {name}", mine)
+    gathered = {}
+    for state, reduction in metric._reductions.items():
+        values = [_moved(theirs[state], metric.device) for theirs in everyones]
+        if all(isinstance(value, Tensor) for value in values):
+            gathered[id(getattr(metric, state))] = values
+            continue
+        lists = [[value] if isinstance(value, Tensor) else value for value in values]
+        if all(isinstance(entry, Tensor) for entry in chain(*lists)):
+            entries = chain(*zip_longest(*lists)) if reduction is None else chain(*lists)
+            setattr(metric, state, [entry for entry in entries if entry is not None])
+    sync(lambda tensor, group=None: gathered.get(id(tensor), [tensor]), process_group=process_group)
+
+
+def _moved(state: object, device: torch.device | str) -> Any:
+    return map_type(state, Tensor, lambda tensor: tensor.detach().to(device, copy=True))

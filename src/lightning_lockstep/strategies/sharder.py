@@ -1,0 +1,200 @@
+"""Plans and shards the modules of an FSDP strategy."""
+
+import contextlib
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision
+from torch.distributed.fsdp.wrap import enable_wrap
+
+from lightning_lockstep.context import ParallelContext
+from lightning_lockstep.dims import ParallelDims, grid_of, rows_along
+from lightning_lockstep.layout import TensorLayout
+from lightning_lockstep.planner.limits import MemoryLimit
+from lightning_lockstep.sharding.model import sharded_modules
+from lightning_lockstep.sharding.running.unit import unit_of
+from lightning_lockstep.sharding.setup.build import shard_with
+from lightning_lockstep.sharding.setup.mesh import choose_device, shape_of_mesh, size_after_forward, with_shards
+from lightning_lockstep.sharding.setup.options import ShardingOptions, check_can_scatter, is_auto
+from lightning_lockstep.sharding.setup.precision import AUTOCAST_DTYPES, Precision
+from lightning_lockstep.strategies.planning.choosing import Planning, Training
+
+if TYPE_CHECKING:
+    from lightning_lockstep.strategies.fsdp import ShardedStrategy
+
+# The options that Lightning keeps in attributes of their own. The others are in `kwargs`.
+ATTRIBUTES = ("sharding_strategy", "mixed_precision", "cpu_offload")
+_OF_THE_MODEL = {"sharding_strategy", "device_mesh", "process_group", "reshard_after_forward", "compression"}
+_PLANNED = ("reshard_after_forward", "keep_gradients_sharded")
+_PARTLY_SHARDED = (
+    "sharding_strategy='auto' and memory_limit plan for a whole model, and a part of this one is sharded by wrap(), "
+    "shard() or fully_shard. Name the units with auto_wrap_policy instead, or pass a mode and no memory_limit."
+)
+# These are applied when the whole model is set up.
+_OF_THE_ROOT: dict[str, Any] = {
+    "auto_wrap_policy": (),
+    "activation_checkpointing_policy": None,
+    "ignored_modules": None,
+    "ignored_states": None,
+    "compile_units": False,
+}
+
+
+def parse_sharding(arguments: dict[str, Any], also_known: Collection[str] = ()) -> ShardingOptions:
+    """Until there is a plan, "auto" stands for the mode that saves the most memory on the given mesh."""
+    if is_auto(arguments["sharding_strategy"]):
+        try:
+            mode = ShardingOptions(device_mesh=arguments.get("device_mesh")).mode.name
+        except ValueError:
+            mode = "HYBRID_SHARD"
+        arguments = arguments | {"sharding_strategy": mode}
+    return ShardingOptions.from_arguments(arguments, also_known)
+
+
+class Sharder:
+    def __init__(self, strategy: "ShardedStrategy", planning: Planning, may_offload: bool) -> None:
+        self._strategy = strategy
+        self._run = strategy._run
+        self.planning = planning
+        self._may_offload = may_offload
+        self._chosen: dict[str, Any] = {}  # by the planner
+        self._is_wrapping = False
+        self._parsed: ShardingOptions | None = None
+        self._parsed_from: dict[str, Any] = {}
+
+    @property
+    def options(self) -> ShardingOptions:
+        """They are parsed again only if a subclass or the planner has changed them."""
+        attributes = {name: getattr(self._strategy, name) for name in ATTRIBUTES}
+        given = attributes | self._strategy.kwargs | self._chosen
+        before = self._parsed_from
+        is_changed = given.keys() != before.keys() or any(given[name] is not before[name] for name in given)
+        if self._parsed is None or is_changed:
+            self._parsed = parse_sharding(given)
+            self._parsed_from = given
+        return self._parsed
+
+    @property
+    def plans(self) -> bool:
+        return is_auto(self._strategy.sharding_strategy) or self.planning.limit != MemoryLimit()
+
+    def plan(self, training: Training, will_train: bool = True) -> None:
+        """Before a whole model is sharded. Every rank calls it."""
+        if not self.plans:
+            return
+        module, self._chosen = training.module, {}
+        options, chooses_mode = self.options, is_auto(self._strategy.sharding_strategy)
+        if (unit := unit_of(module)) is not None:  # an earlier run has sharded it
+            earlier = unit.model.options
+            left_open = [name for name in _PLANNED if getattr(options, name) is None]
+            if chooses_mode:
+                left_open.append("sharding_strategy")
+            if self._may_offload:
+                left_open.append("cpu_offload")
+            self._chosen = {name: getattr(earlier, name) for name in left_open}
+            if will_train and self._run.plan is None:  # only recomputation is still open
+                policy = earlier.activation_checkpointing_policy or options.activation_checkpointing_policy
+                fixed = replace(earlier, activation_checkpointing_policy=policy, ignored_states=None)
+                chosen = self.planning.choose(training, self._run, fixed, chooses_mode=False)
+                self._chosen |= {name: value for name, value in chosen.items() if name != "sharding_strategy"}
+        elif sharded_modules(module):
+            raise ValueError(_PARTLY_SHARDED)
+        elif will_train:
+            if self._may_offload and not options.offloads:
+                options = replace(options, cpu_offload=None)
+            self._chosen = self.planning.choose(training, self._run, options, chooses_mode)
+
+    @property
+    def _precision(self) -> Any:
+        return getattr(self._strategy, "precision" if self._strategy.namespace.is_fabric else "precision_plugin")
+
+    def mixed_precision_config(self) -> Any:
+        if (given := self._strategy.mixed_precision) is None and self._precision.precision in AUTOCAST_DTYPES:
+            return MixedPrecision(AUTOCAST_DTYPES[self._precision.precision], torch.float32)
+        return given
+
+    def check(self) -> None:
+        """Refuse what can be refused before the ranks connect."""
+        strategy = self._strategy
+        options = self.options
+        precision = self._precision
+        if any(cls.__name__ == "FSDPPrecision" for cls in type(precision).__mro__):
+            raise ValueError(f"FSDPPrecision serves FSDP1 only. Pass precision={precision.precision!r} in its place.")
+        shape = shape_of_mesh(
+            options,
+            strategy.num_nodes * strategy.num_processes,
+            strategy.num_processes,
+            self._run.options.ranks_per_layer,
+        )
+        awaits_plan = is_auto(strategy.sharding_strategy) and not self._chosen
+        if shape.replicate == 1 and shape.shard > 1 and not awaits_plan:
+            check_can_scatter(self._run.options.compression, f"{options.mode.name} with one replica")
+        size_after_forward(options, torch.tensor(rows_along(grid_of(shape), [1]), device="cpu"), strategy.num_processes)
+
+    def divide_ranks(self) -> ParallelDims:
+        """Give the run the replicas and shards that the options ask for. Every rank calls it."""
+        self._run.started = with_shards(self._run.context, self.options)
+        return self._run.started.dims
+
+    def wrap(self, module: nn.Module, split_root: bool = False, **overrides: Any) -> nn.Module:
+        refuse_fsdp1(module)
+        self.check()
+        self.divide_ranks()
+        context = self._run.context
+        options = ShardingOptions.from_arguments(vars(self.options) | overrides) if overrides else self.options
+        context.control.together("choosing a device", lambda: self._check_device(module, context))
+        dtypes = Precision.resolve(options.mixed_precision, AUTOCAST_DTYPES.get(self._precision.precision))
+        model = shard_with(module, options, context, dtypes, split_root)
+        is_2d = any(len(TensorLayout.of(p).placements) > 1 for p in module.parameters())
+        if is_2d and self._run.options.compression:
+            raise ValueError(
+                "compression cannot reach the replicas of a module that fully_shard has put on a 2-D mesh. Give "
+                "fully_shard the mesh's last dimension only, or leave the sharding to this strategy."
+            )
+        model.use(self._run.averager_for(module, self._precision, model.own_averager))
+        return module
+
+    @contextlib.contextmanager
+    def wrapping(self, prepare: Callable[[nn.Module], nn.Module] = lambda module: module) -> Iterator[None]:
+        """Inside, FSDP1's `wrap(module)` shards the module at once, as one unit."""
+
+        def wrap(module: nn.Module, **overrides: Any) -> nn.Module:
+            if self.plans:
+                raise ValueError(_PARTLY_SHARDED)
+            if refused := overrides.keys() & _OF_THE_MODEL:
+                raise ValueError(f"wrap() cannot give one module its own {min(refused)}. Pass it to the strategy.")
+            if module in sharded_modules(module):
+                return module
+            with torch.device("cpu"):  # the caller may be building on the meta device
+                return self.wrap(prepare(module), **_OF_THE_ROOT | overrides)
+
+        with contextlib.ExitStack() as stack:
+            if not self._is_wrapping:  # torch refuses to nest them
+                stack.enter_context(enable_wrap(wrapper_cls=wrap))
+                stack.callback(setattr, self, "_is_wrapping", False)
+                self._is_wrapping = True
+            yield
+
+    def _check_device(self, module: nn.Module, context: ParallelContext) -> None:
+        device, wanted, rank = context.device, self.options.device_id, context.dims.model.rank
+        devices, backend = {parameter.device for parameter in module.parameters()}, str(torch.distributed.get_backend())
+        if choose_device(device if wanted is None else wanted, devices, backend, rank) != device:
+            raise ValueError(f"device_id={wanted!r}, but rank {rank} runs on {device}. Leave device_id out.")
+
+
+def refuse_fsdp1(model: nn.Module) -> None:
+    if any(isinstance(module, FullyShardedDataParallel) for module in model.modules()):
+        raise ValueError(
+            "This strategy shards with FSDP2, and cannot train a FullyShardedDataParallel of your own. Call wrap() or "
+            "lockstep.shard in its place, or super()._setup_model in a subclass."
+        )
+
+
+@contextlib.contextmanager
+def init_context(empty_init: bool | None, precision_context: Any) -> Iterator[None]:
+    """Weights are not made on the device, which may hold a shard of them only."""
+    with torch.device("meta") if empty_init else contextlib.nullcontext(), precision_context:
+        yield
