@@ -324,7 +324,7 @@ def test_the_advice_reaches_the_parent_of_forked_ranks():
             barebones=True,
             max_epochs=1,
         )
-        with pytest.raises(Exception, match=r"can't allocate memory.*\nlockstep: this step needs"):
+        with pytest.raises(Exception, match=r"can't allocate memory.*\nlockstep: `lockstep plan`"):
             trainer.fit(seeded(Starving), DataLoader(dataset(2 * ROWS), ROWS))
 
     in_process(main)

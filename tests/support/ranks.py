@@ -131,7 +131,7 @@ def device():
 def open_world(timeout=None, shared_memory=True):
     """Connect the ranks anew, as a run does, for CPU tensors."""
     context = ParallelContext.start(torch.device("cpu"), Safeguards(), timeout, shared_memory)
-    context.group()
+    context.group(context.dims.model)
     return context.world
 
 
