@@ -115,7 +115,7 @@ class TensorLayout:
         return whole
 
     def holders(self, dims: ParallelDims) -> Ranks:
-        """The ranks that hold the same part as this one."""
+        """The ranks that hold the same part as this one. `dims` are those of the tensor's model."""
         if self.mesh is None:
             return dims.model
         if self.mesh.size() < dims.model.size:  # FSDP2 is shown the shard axis alone

@@ -1,18 +1,46 @@
 """Keeps the names that stored pickles hold loading, after their code has moved.
 
 A checkpoint's hyperparameters, or a model that was saved whole, name classes and functions by their module.
-`tests/checkpoint/test_stored_names.py` loads each such name.
+`tests/checkpoint/test_stored_names.py` loads each such name from a file that a release wrote.
 """
 
 import sys
 from types import ModuleType
+from typing import Any
 
 from lightning_lockstep.control import Safeguards
 from lightning_lockstep.numerics.metrics import sync_metric
+from lightning_lockstep.sharding.setup.options import ShardingOptions
+from lightning_lockstep.strategies.fabric.checkpoints import FabricCheckpoints
+from lightning_lockstep.strategies.fabric.strategy import SyncControl
+from lightning_lockstep.strategies.options import StrategyOptions
+from lightning_lockstep.strategies.planning.choosing import Planning
+from lightning_lockstep.strategies.run import Run
+from lightning_lockstep.strategies.sharder import Sharder
+from lightning_lockstep.strategies.trainer.checkpoints import TrainerCheckpoints
+
+
+class _RunOfFormat2(Run):
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Run.__init__(self, state["settings"])
+        self.plan = state["plan"]
+
 
 _MOVED: dict[str, object] = {
+    # Of format 1.
     "agreement.safeguards.Safeguards": Safeguards,
     "adapters.lightning_compat.metrics._sync": sync_metric,
+    "adapters.fabric._DDPSyncControl": SyncControl,
+    "adapters.fabric._FSDPSyncControl": SyncControl,
+    "sharding.options.ShardingOptions": ShardingOptions,
+    # Of format 2: the parts of a strategy that is among the hyperparameters.
+    "adapters.arguments.Settings": StrategyOptions,
+    "adapters.fabric._SyncControl": SyncControl,
+    "adapters.fabric_checkpoints.FabricCheckpoints": FabricCheckpoints,
+    "adapters.planning.Planning": Planning,
+    "adapters.run.Run": _RunOfFormat2,
+    "adapters.sharded.Sharding": Sharder,
+    "adapters.trainer_checkpoints.TrainerCheckpoints": TrainerCheckpoints,
 }
 
 

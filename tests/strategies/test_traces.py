@@ -1,7 +1,10 @@
 """The user's error comes through, and nothing of ours stays behind: in files, in copies, or in the process."""
 
 import copy
+import functools
+import glob
 import io
+import os
 import pickle
 import threading
 import zipfile
@@ -11,13 +14,28 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils.data import DataLoader
 from torchmetrics import MeanMetric, Metric
 
 import lightning_lockstep as lockstep
+from lightning_lockstep.data.order import DealtSampler
+from lightning_lockstep.patches import Patches
+from lightning_lockstep.strategies import processes
 from tests.support import job
 from tests.support.platforms import everywhere
 from tests.support.ranks import in_process, rank, run_ranks
-from tests.support.training import Block, Net, Task, loader, make_trainer, placement, strategy_for, weights
+from tests.support.training import (
+    QUIET,
+    Block,
+    Net,
+    Task,
+    loader,
+    make_fabric,
+    make_trainer,
+    placement,
+    strategy_for,
+    weights,
+)
 
 both = pytest.mark.parametrize("kind", ["ddp", "fsdp"])
 
@@ -111,29 +129,109 @@ def test_a_pickled_wrapper_is_torchs():
     run_ranks(2, work)
 
 
-def process_state():
-    patched = (Metric, dist, torch.distributed.fsdp.FullyShardedDataParallel)
-    functions = [{name: value for name, value in vars(home).items() if not name.startswith("__")} for home in patched]
+SHARED = {
+    "Metric": Metric,
+    "ReduceLROnPlateau": torch.optim.lr_scheduler.ReduceLROnPlateau,
+    "FullyShardedDataParallel": torch.distributed.fsdp.FullyShardedDataParallel,
+    "Fabric": L.Fabric,
+    "Trainer": L.Trainer,
+    "torch.distributed": dist,
+    "torch.autograd": torch.autograd,
+    "torch.nn.functional": nn.functional,
+}
+
+
+def shared_functions():
+    homes = SHARED.items()
+    return {f"{home}.{name}": value for home, owner in homes for name, value in vars(owner).items() if callable(value)}
+
+
+def changed_since(before):
+    return {name for name, value in shared_functions().items() if before.get(name, value) is not value}
+
+
+def what_outlives_a_run():
     threads = [thread.name for thread in threading.enumerate() if thread.name.startswith("lockstep")]
-    return functions[0], functions[1]["all_gather"], functions[1]["init_process_group"], threads
+    return threads, {name: value for name, value in os.environ.items() if "LOCKSTEP" in name or "OMP_" in name}
 
 
 @pytest.mark.platforms("network", "native", "sim", "cuda")
 @both
-def test_no_patch_and_no_thread_remains(kind):
-    def train(fabric):
-        state = {"model": fabric.setup(Net())}
-        fabric.backward(state["model"](torch.ones(1, 4, device=fabric.device)).sum())
-        fabric.save("fabric.ckpt", state)
+def test_only_the_listed_patches_are_for_the_whole_process_and_none_remains(kind):
+    """docs/architecture.md lists them."""
+    while_sharded = {"FullyShardedDataParallel.summon_full_params", "torch.autograd._engine_run_backward"}
+    while_sharded = while_sharded if kind == "fsdp" else set()
 
     def work():
-        before, options = process_state(), {"async_save": True}
-        make_trainer(kind, options, enable_checkpointing=True).fit(Task(), loader(12), loader(7))
-        assert process_state() == before
+        functions, before, options = shared_functions(), what_outlives_a_run(), {"async_save": True}
+
+        class Looking(Task):
+            def on_train_batch_start(self, *args):
+                assert changed_since(functions) == {"Metric._sync_dist", "ReduceLROnPlateau.step"} | while_sharded
+
+        def train(fabric):
+            state = {"model": fabric.setup(Net())}
+            fabric.backward(state["model"](torch.ones(1, 4, device=fabric.device)).sum())
+            fabric.save("fabric.ckpt", state)
+            assert changed_since(functions) == {"Fabric._setup_dataloader", "ReduceLROnPlateau.step"} | while_sharded
+
+        make_trainer(kind, options, enable_checkpointing=True).fit(Looking(), loader(12), loader(7))
+        assert (changed_since(functions), what_outlives_a_run()) == (while_sharded, before)
         fabric = L.Fabric(strategy=strategy_for(kind, lockstep.fabric, **options), **placement(L.fabric))
         attributes = set(vars(fabric))
         fabric.launch(train)
-        assert (process_state(), set(vars(fabric))) == (before, attributes)
+        assert (changed_since(functions), what_outlives_a_run()) == (while_sharded, before)
+        assert set(vars(fabric)) == attributes
+
+    run_ranks(2, work)
+
+
+@pytest.mark.parametrize("front_end", ["trainer", "fabric"])
+def test_the_launch_leaves_no_variable_behind(front_end):
+    """One rank, which is launched as the first of several would be."""
+
+    def work():
+        del os.environ["OMP_NUM_THREADS"]
+        torch.set_num_threads(processes._THREADS_AT_IMPORT + 1)  # the user's own choice
+        before = what_outlives_a_run()
+        if front_end == "trainer":
+            trainer = L.Trainer(strategy=lockstep.DDPStrategy(), accelerator="cpu", devices=1, max_epochs=0, **QUIET)
+            trainer.fit(Task(), loader(6))
+        else:
+            L.Fabric(strategy=lockstep.fabric.DDPStrategy(), accelerator="cpu", devices=1).launch()
+        assert what_outlives_a_run() == before and torch.get_num_threads() == processes._THREADS_AT_IMPORT + 1
+
+    in_process(work)
+
+
+def test_fabrics_may_end_in_any_order():
+    def work():
+        functions = shared_functions()
+        first, second = make_fabric("ddp"), make_fabric("ddp")
+        first.strategy.teardown()
+        assert isinstance(second.setup_dataloaders(DataLoader(range(8), shuffle=True)).sampler, DealtSampler)
+        assert "ReduceLROnPlateau.step" in changed_since(functions)
+        second.strategy.teardown()
+        assert not changed_since(functions)
+
+    run_ranks(2, work)
+
+
+@both
+def test_each_of_lightnings_methods_is_wrapped_once(kind, monkeypatch):
+    def work():
+        make_trainer(kind, enable_checkpointing=True).fit(Task(), loader(6), loader(7))
+        path = glob.glob("checkpoints/*.ckpt")[0]
+        wrapped, set_attribute = [], Patches.set
+
+        def note(patches, target, name, value):
+            wrapped.append((name, isinstance(vars(target).get(name), functools.partial)))
+            set_attribute(patches, target, name, value)
+
+        monkeypatch.setattr(Patches, "set", note)
+        make_trainer(kind, max_epochs=2, enable_checkpointing=True).fit(Task(), loader(6), loader(7), ckpt_path=path)
+        assert {"_prepare_dataloader", "advance", "on_advance_end"} <= {name for name, _ in wrapped}
+        assert [name for name, was_wrapped in wrapped if was_wrapped] == []
 
     run_ranks(2, work)
 

@@ -11,7 +11,6 @@ from lightning_lockstep.checksums import checksums
 from lightning_lockstep.comm import LockstepError
 from lightning_lockstep.comm.subgroups import Rows
 from lightning_lockstep.context import ParallelContext
-from lightning_lockstep.dims import ParallelDims
 from lightning_lockstep.layout import TensorLayout
 from lightning_lockstep.numerics import Parallel
 
@@ -39,7 +38,7 @@ def check_drift(context: ParallelContext, parts: Sequence[Parallel], optimizers:
     parts = [part for part in parts if part.keeps_ranks_equal]
     if not (context.safeguards.check_drift and parts and dims.model.size > 1):
         return
-    comparisons = [_Comparison(dims.model.rows, _learning_rates(optimizers), _RATE_CAUSES), *_weights(parts, dims)]
+    comparisons = [_Comparison(dims.model.rows, _learning_rates(optimizers), _RATE_CAUSES), *_weights(parts)]
     digests = [zlib.crc32(repr(comparison.values).encode()) for comparison in comparisons]
     everyones = context.control.try_sync("comparing the replicas", digests)
     if everyones is None:
@@ -66,11 +65,11 @@ def _learning_rates(optimizers: Iterable[Optimizer]) -> dict[str, float | bytes]
     return rates
 
 
-def _weights(parts: Sequence[Parallel], dims: ParallelDims) -> list[_Comparison]:
+def _weights(parts: Sequence[Parallel]) -> list[_Comparison]:
     by_holders: dict[Rows, dict[str, Tensor]] = {}
     for number, part in enumerate(parts):
         for name, parameter in part.usage.parameters.items():
-            holders = TensorLayout.of(parameter).holders(dims)
+            holders = TensorLayout.of(parameter).holders(part.context.dims)
             if holders.size > 1:
                 by_holders.setdefault(holders.rows, {})[f"parameter {name}{numbered('model', number)}"] = parameter
     return [

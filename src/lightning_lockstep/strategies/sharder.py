@@ -55,6 +55,9 @@ def parse_sharding(arguments: dict[str, Any], also_known: Collection[str] = ()) 
 
 
 class Sharder:
+    # The options, and the arguments that they were parsed from.
+    _parsed: tuple[ShardingOptions, dict[str, Any]] | None = None
+
     def __init__(self, strategy: "ShardedStrategy", planning: Planning, may_offload: bool) -> None:
         self._strategy = strategy
         self._run = strategy._run
@@ -62,20 +65,19 @@ class Sharder:
         self._may_offload = may_offload
         self._chosen: dict[str, Any] = {}  # by the planner
         self._is_wrapping = False
-        self._parsed: ShardingOptions | None = None
-        self._parsed_from: dict[str, Any] = {}
 
     @property
     def options(self) -> ShardingOptions:
         """They are parsed again only if a subclass or the planner has changed them."""
         attributes = {name: getattr(self._strategy, name) for name in ATTRIBUTES}
         given = attributes | self._strategy.kwargs | self._chosen
-        before = self._parsed_from
-        is_changed = given.keys() != before.keys() or any(given[name] is not before[name] for name in given)
-        if self._parsed is None or is_changed:
-            self._parsed = parse_sharding(given)
-            self._parsed_from = given
-        return self._parsed
+        if self._parsed is not None:
+            options, before = self._parsed
+            if given.keys() == before.keys() and all(given[name] is before[name] for name in given):
+                return options
+        options = parse_sharding(given)
+        self._parsed = options, given
+        return options
 
     @property
     def plans(self) -> bool:

@@ -10,14 +10,9 @@ from lightning_lockstep.checkpoint.saving import Path
 from lightning_lockstep.checkpoint.state.modules import module_state, parameter_names
 from lightning_lockstep.checkpoint.state.optimizers import load_optimizer_state, with_names
 from lightning_lockstep.checkpoint.stored import in_memory
-from lightning_lockstep.data.position import (
-    ResumableLoader,
-    is_stateful,
-    warn_of_new_random_numbers,
-    warn_of_shared_state,
-    without_random_state,
-)
+from lightning_lockstep.data.position import is_stateful, warn_of_new_random_numbers, warn_of_shared_state
 from lightning_lockstep.data.randomness import random_state, set_random_state, takes_first_state
+from lightning_lockstep.data.resumable import ResumableLoader, without_random_state
 from lightning_lockstep.strategies.checkpoints import OURS, RESIDUALS, Checkpoints, states_by_batch
 from lightning_lockstep.strategies.models import unwrap
 

@@ -1,17 +1,15 @@
 """What Fabric's DDP strategy adds to `FabricStrategy`."""
 
 import functools
-from contextlib import AbstractContextManager
-from typing import Any, cast
+from typing import Any
 
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from lightning_lockstep.sharding.compilation import compile_blocks
 from lightning_lockstep.strategies import ddp
 from lightning_lockstep.strategies.ddp import ReplicatedStrategy
-from lightning_lockstep.strategies.fabric.strategy import FabricStrategy, not_set_up
+from lightning_lockstep.strategies.fabric.strategy import FabricStrategy
 from lightning_lockstep.strategies.models import (
     sharing_muons_work,
 )
@@ -24,11 +22,6 @@ class FabricDDP(ReplicatedStrategy, FabricStrategy):
         "accelerator parallel_devices cluster_environment checkpoint_io precision process_group_backend timeout "
         "start_method",
     )
-
-    def _no_sync(self, module: nn.Module) -> AbstractContextManager[None]:
-        if not isinstance(module, DistributedDataParallel):
-            raise not_set_up(module, "wrapped in `DistributedDataParallel`")
-        return cast(AbstractContextManager[None], module.no_sync())
 
     def wrap_module(self, module: nn.Module) -> nn.Module:
         """Replicate a module, and return what is to be called in its place. Override it to do more."""

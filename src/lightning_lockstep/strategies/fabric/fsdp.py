@@ -13,13 +13,9 @@ from lightning_lockstep.control import Hooks, Phase
 from lightning_lockstep.patches import Patches
 from lightning_lockstep.planner.first_batch import largest_of_first_batches
 from lightning_lockstep.sharding.clipping import clip_grad_norm_
-from lightning_lockstep.sharding.model import sharded_models
 from lightning_lockstep.sharding.optimizers import adopt_optimizer
-from lightning_lockstep.strategies.fabric.strategy import FabricStrategy, not_set_up
+from lightning_lockstep.strategies.fabric.strategy import FabricStrategy
 from lightning_lockstep.strategies.fsdp import ShardedStrategy
-from lightning_lockstep.strategies.models import (
-    no_sync,
-)
 from lightning_lockstep.strategies.options import with_positions
 from lightning_lockstep.strategies.planning.choosing import Training
 from lightning_lockstep.strategies.sharder import init_context
@@ -35,11 +31,6 @@ class FabricFSDP(ShardedStrategy, FabricStrategy):
     _coming_optimizers: Sequence[Optimizer] = ()
     _first_loader: DataLoader[Any] | None = None
     _fsdp_kwargs = property(lambda self: self.kwargs, lambda self, value: setattr(self, "kwargs", value))
-
-    def _no_sync(self, module: nn.Module) -> AbstractContextManager[None]:
-        if not sharded_models(module):
-            raise not_set_up(module, "sharded")
-        return no_sync(module)
 
     def wrap_module(self, module: nn.Module) -> nn.Module:
         """Shard a module in place, and return it. Override it to do more."""

@@ -5,22 +5,26 @@ import sys
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from lightning_lockstep.checkpoint import saving
 from lightning_lockstep.checkpoint.state.modules import load_module_state, module_state, whole_state
-from lightning_lockstep.data.position import ResumableLoader, is_stateful
+from lightning_lockstep.data.position import is_stateful
+from lightning_lockstep.data.resumable import ResumableLoader
 from lightning_lockstep.sharding.clipping import clip_grad_value_
-from lightning_lockstep.sharding.model import ShardedModel
+from lightning_lockstep.sharding.model import ShardedModel, sharded_models
 from lightning_lockstep.strategies import collectives
 from lightning_lockstep.strategies.fabric.checkpoints import FabricCheckpoints
 from lightning_lockstep.strategies.fabric.loaders import SplitsLoaders, splitting_loaders
+from lightning_lockstep.strategies.fsdp import ShardedStrategy
 from lightning_lockstep.strategies.models import (
     Parallel,
+    no_sync,
     parallel_parts,
     sync_left_over_gradients,
     unwrap,
@@ -36,19 +40,24 @@ else:
         """Each namespace module adds Lightning's own."""
 
 
-def not_set_up(module: nn.Module, wanted: str) -> TypeError:
-    return TypeError(
-        f"Blocking backward sync is only possible if the module passed to `no_backward_sync` is {wanted}. "
-        f"Got: {type(module).__name__}. Pass what `fabric.setup` returned."
-    )
+class SyncControl:
+    """What `fabric.no_backward_sync` calls."""
 
-
-class _SyncControl:
-    def __init__(self, strategy: "FabricStrategy") -> None:
-        self._strategy = strategy
+    def __init__(self, is_sharded: bool) -> None:
+        self._is_sharded = is_sharded
 
     def no_backward_sync(self, module: nn.Module, enabled: bool = True) -> AbstractContextManager[None]:
-        return self._strategy._no_sync(module) if enabled else contextlib.nullcontext()
+        if not enabled:
+            return contextlib.nullcontext()
+        if self._is_sharded and sharded_models(module):
+            return no_sync(module)
+        if not self._is_sharded and isinstance(module, DistributedDataParallel):
+            return cast(AbstractContextManager[None], module.no_sync())
+        wanted = "sharded" if self._is_sharded else "wrapped in `DistributedDataParallel`"
+        raise TypeError(
+            f"Blocking backward sync is only possible if the module passed to `no_backward_sync` is {wanted}. "
+            f"Got: {type(module).__name__}. Pass what `fabric.setup` returned."
+        )
 
 
 class FabricStrategy(SplitsLoaders, _Lightning):
@@ -56,7 +65,7 @@ class FabricStrategy(SplitsLoaders, _Lightning):
 
     def _add_collaborators(self) -> None:
         self._checkpoints = FabricCheckpoints(self, self._run)
-        self._backward_sync_control: Any = _SyncControl(self)
+        self._backward_sync_control: Any = SyncControl(isinstance(self, ShardedStrategy))
         self._parts: list[weakref.ref[Parallel]] = []
         self._optimizers: list[weakref.ref[Optimizer]] = []
 
@@ -98,9 +107,6 @@ class FabricStrategy(SplitsLoaders, _Lightning):
         run.patches.wrap(self.precision, "forward_context", self._forward_context)
         # Fabric refuses a bare `loss.backward()` under a strategy whose class overrides this method.
         run.patches.wrap(self, "backward", self._backward)
-
-    def _no_sync(self, module: nn.Module) -> AbstractContextManager[None]:
-        raise NotImplementedError
 
     def wrap_module(self, module: nn.Module) -> nn.Module:
         raise NotImplementedError

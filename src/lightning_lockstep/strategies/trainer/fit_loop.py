@@ -14,7 +14,8 @@ class FitLoop:
 
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
-        self._fit, self._epoch = trainer.fit_loop, trainer.fit_loop.epoch_loop
+        self._fit = trainer.fit_loop
+        self._epoch = trainer.fit_loop.epoch_loop
 
     @property
     def combined_loader(self) -> Any:
@@ -73,8 +74,10 @@ class FitLoop:
         loaders = getattr(self._epoch.val_loop._combined_loader, "flattened", ())
         return [loader for loader in loaders if isinstance(loader, DataLoader) and loader.persistent_workers]
 
-    def restart_loaders(self) -> None:
-        iter(self._fit._data_fetcher)
+    def restart_loaders(self) -> Iterator[Any]:
+        """Begin a new pass, and return the iterator that the fetcher reads from."""
+        iterator: Iterator[Any] = iter(self._fit._data_fetcher).iterator
+        return iterator
 
     def is_accumulating(self) -> bool:
         return bool(self._epoch._should_accumulate())

@@ -8,31 +8,35 @@ stopped. See also Note [Replay].
 import contextlib
 import copy
 from collections import deque
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
 from warnings import warn
+
+import torch
 
 from lightning_lockstep.checkpoint.format import CheckpointError
 from lightning_lockstep.context import ParallelContext
-from lightning_lockstep.data.order import dealt_sampler_of
 from lightning_lockstep.data.position import (
-    can_replay,
+    PassSoFar,
+    at_same_fraction,
+    follow_lightnings_order,
     is_stateful,
-    skip,
+    return_to_batch,
     warn_of_new_random_numbers,
-    warn_of_other_length,
     warn_of_persistent_workers,
-    warn_of_repeats,
     warn_of_shared_state,
 )
 from lightning_lockstep.data.randomness import (
-    keeping_random_state,
     random_state,
     set_random_state,
     takes_first_state,
 )
 from lightning_lockstep.strategies.trainer.fit_loop import FitLoop
 from lightning_lockstep.strategies.trainer.steps import hooks_in_use
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+    from lightning.pytorch.loops.fetchers import _DataFetcher
 
 # What was left to do when the checkpoint was saved: the named step, and all after it.
 _VALIDATION = "validation"
@@ -43,28 +47,32 @@ _NOTHING = "nothing"
 
 
 class FitPosition:
-    def __init__(self, trainer: Any, context: ParallelContext) -> None:
+    def __init__(self, trainer: "Trainer", context: ParallelContext) -> None:
         self._context = context
         self._trainer = trainer
         self._loop = FitLoop(trainer)
-        self._epoch_loop = trainer.fit_loop.epoch_loop
+        self._epoch_loop: Any = trainer.fit_loop.epoch_loop
         self._pass: dict[str, Any] | None = None
         self._resume: dict[str, Any] | None = None
         self._of_other_size: list[Any] = []  # each saving rank's random state
         self._before_first_iterator: dict[str, Any] | None = None
         self._earlier_loader_states: deque[list[Any]] = deque(maxlen=2)
         self._final_loader_states: list[Any] | None = None
-        self._has_started = self._has_resumed = False
-        self._has_one_order = True  # an old checkpoint's run shuffled as Lightning does, and goes on that way
+        self._has_started = False
+        self._has_resumed = False
+        self._has_one_order = True  # false after a checkpoint of format 1
         self._knows_place = False  # from a checkpoint of ours
 
     def state_dict(self) -> dict[str, Any] | None:
         """None before the first batch of the first epoch, where Lightning needs no help."""
         if self._resume is not None or self._pass is None:
             return self._resume
-        trainer, batches = self._trainer, self._epoch_loop.batch_progress
-        epochs, epoch = trainer.fit_loop.epoch_progress.total, self._pass["epoch"]
-        done, in_step = batches.current.processed, batches.current.ready > batches.current.processed
+        trainer = self._trainer
+        batches = self._epoch_loop.batch_progress
+        epochs: Any = trainer.fit_loop.epoch_progress.total
+        epoch = self._pass["epoch"]
+        done = batches.current.processed
+        in_step = batches.current.ready > done
         ended = not in_step and (batches.is_last_batch or done >= trainer.num_training_batches)
         if epochs.processed > epoch:
             ended |= not (trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step)
@@ -117,8 +125,10 @@ class FitPosition:
         self._set_epochs(epoch + 1, epoch + 1 if is_over else epoch)
 
     def on_train_start(self) -> None:
-        self._has_started, self._final_loader_states = True, None
-        if (saved := self._resume) is None:
+        self._has_started = True
+        self._final_loader_states = None
+        saved = self._resume
+        if saved is None:
             return
         if self._of_other_size and not takes_first_state(self._of_other_size, self._context, self._loaders):
             saved["random"] = None
@@ -160,11 +170,13 @@ class FitPosition:
         self._before_first_iterator = self._random_state()
 
     def _keep_old_order(self) -> None:
-        for share in () if self._has_one_order else filter(None, map(dealt_sampler_of, self._loaders)):
-            share.follow_stock()
+        if not self._has_one_order:
+            follow_lightnings_order(self._loaders)
 
-    def start_pass(self, begin_pass: Callable[[Any], None], fetcher: Any) -> None:
-        saved, iterator, before = self._resume, self._loop.iterator, self._random_state()
+    def start_pass(self, begin_pass: Callable[[Any], None], fetcher: "_DataFetcher") -> None:
+        saved = self._resume
+        iterator = self._loop.iterator
+        before = self._random_state()
         if saved is None:
             with self._loop.resuming(False) if self._has_resumed else contextlib.nullcontext():
                 begin_pass(fetcher)
@@ -185,26 +197,18 @@ class FitPosition:
         if saved is not None:
             self._arrive(saved)
 
-    def _return_to_batch(self, saved: dict[str, Any], fetcher: Any) -> None:
-        loaders, count, length = self._loaders, saved["batches"], self._trainer.num_training_batches
-        if float("inf") not in (length, saved["length"]) and length != saved["length"]:
-            count = count * length // saved["length"]
-            warn_of_other_length(saved["length"], length, count)
+    def _return_to_batch(self, saved: dict[str, Any], fetcher: "_DataFetcher") -> None:
+        def begin_pass() -> Iterator[Any]:
+            self._load_loader_states(saved)
+            return self._loop.restart_loaders()
+
+        count = at_same_fraction(saved["batches"], saved["length"], self._trainer.num_training_batches)
         if saved["random"] is None:  # with rank 0's generators, all ranks would shuffle alike
             saved["pass"] = saved["pass"] | dict.fromkeys(("at_iterator", "at_first_batch"), self._random_state())
-        stateless = [loader for loader in loaders if not is_stateful(loader)]
-        replays = len(stateless) == len(loaders) and all(map(can_replay, loaders)) and not self._loop.step_fetches()
-        with keeping_random_state(self._device):
-            if saved["pass"]["is_first"]:
-                self._loop.combined_loader.reset()  # persistent workers take their seed only when they start
-            set_random_state(saved["pass"]["at_iterator"], self._device, loaders)
-            self._load_loader_states(saved)
-            self._loop.restart_loaders()
-            if replays:
-                set_random_state(saved["pass"]["at_first_batch"], self._device, loaders)
-                skip(fetcher.iterator, count)
-        if stateless and not replays:
-            warn_of_repeats(stateless[0], count)
+        if saved["pass"]["is_first"]:
+            self._loop.combined_loader.reset()  # persistent workers take their seed only when they start
+        so_far = PassSoFar(saved["pass"]["at_iterator"], saved["pass"]["at_first_batch"], count)
+        return_to_batch(self._loaders, begin_pass, so_far, self._device, may_replay=not self._loop.step_fetches())
         fetcher.fetched += count
         self._epoch_loop.batch_progress.current.increment_by(count)
         if self._loop.is_accumulating():
@@ -215,7 +219,8 @@ class FitPosition:
             )
 
     def _warn_of_what_is_lost(self, saved: dict[str, Any]) -> None:
-        trainer, losses = self._trainer, []
+        trainer: Any = self._trainer
+        losses = []
         if saved["in_step"]:
             losses.append(
                 "in the middle of a step. The step is done again, with other random numbers, and a stateful loader "
@@ -245,8 +250,9 @@ class FitPosition:
             warn_of_persistent_workers(self._loaders)
 
     def _arrive(self, saved: dict[str, Any]) -> None:
-        """Be at the moment of the save, and finish its batch."""
-        self._pass, self._resume = saved["pass"], None
+        """Restore the random state and the counters of the moment of the save, and finish its batch."""
+        self._pass = saved["pass"]
+        self._resume = None
         if saved["random"] is not None:
             set_random_state(saved["random"], self._device, self._loaders)
         progress = self._epoch_loop.batch_progress
@@ -256,7 +262,8 @@ class FitPosition:
             self._loop.finish_batch(validate=saved["left"] == _VALIDATION)
 
     def _finish_epoch(self, saved: dict[str, Any]) -> None:
-        trainer, epoch = self._trainer, saved["pass"]["epoch"]
+        trainer = self._trainer
+        epoch = saved["pass"]["epoch"]
         with contextlib.ExitStack() as stack:
             for config in trainer.lr_scheduler_configs:  # its metric may have gone with the epoch's batches
                 stack.callback(setattr, config, "strict", config.strict)
@@ -270,7 +277,7 @@ class FitPosition:
                 self._epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
 
     def _set_epochs(self, begun: int, finished: int) -> None:
-        progress = self._trainer.fit_loop.epoch_progress
+        progress: Any = self._trainer.fit_loop.epoch_progress
         for counts in (progress.total, progress.current):
             counts.ready = counts.started = begun
             counts.processed = counts.completed = finished
@@ -302,9 +309,9 @@ class FitPosition:
         return [] if combined is None else list(combined.flattened)
 
     @property
-    def _device(self) -> Any:
+    def _device(self) -> torch.device:
         return self._trainer.strategy.root_device
 
 
-def _hooks(trainer: Any, name: str) -> str:
+def _hooks(trainer: "Trainer", name: str) -> str:
     return " and ".join(hooks_in_use(trainer, name))

@@ -35,10 +35,10 @@ Wrapper = tuple[object, str, Callable[..., Any]]
 
 class TrainerStrategy(BaseStrategy, _Lightning):
     _checkpoints: TrainerCheckpoints
+    _loop: TrainerLoop | None = None  # during a run
 
     def _add_collaborators(self) -> None:
         self._checkpoints = TrainerCheckpoints(self, self._run)
-        self._loop: TrainerLoop | None = None
         self._parts: list[Parallel] = []
         self._is_failing = False
         self._has_begun_training = False

@@ -1,0 +1,113 @@
+"""A loader with a `state_dict`, for a loop of the user's own. See Note [Replay]."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from lightning_lockstep.data.order import dealt_sampler_of
+from lightning_lockstep.data.position import (
+    PassSoFar,
+    at_same_fraction,
+    can_replay,
+    follow_lightnings_order,
+    return_to_batch,
+    warn_of_persistent_workers,
+)
+from lightning_lockstep.data.randomness import keeping_random_state, random_state, set_random_state
+
+
+class ResumableLoader:
+    """Stands in for an ordinary loader, and shows each batch to `on_batch`."""
+
+    def __init__(self, loader: DataLoader[Any], device: torch.device, on_batch: Callable[[object], None]) -> None:
+        vars(self).update(vars(loader))  # Fabric copies a loader's attributes in turn
+        self._loader = loader
+        self._random_device = device
+        self._on_batch = on_batch
+        self._passes = 0
+        # The pass under way: its "batches" so far, and the "random" state at its start.
+        self._current: dict[str, Any] | None = None
+        self._was_restored = False
+        self._resumes_next = False
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "_loader":  # while unpickling
+            raise AttributeError(name)
+        return getattr(self._loader, name)
+
+    def __iter__(self) -> Iterator[Any]:
+        current = self._current if self._resumes_next else None
+        self._resumes_next = False
+        if current is None:
+            self._passes += 1
+        if self._was_restored:  # Fabric counts passes from 0 again
+            self._set_epoch(self._passes - 1)
+        batches: Iterator[Any]
+        if current is None:
+            current = self._current = {"batches": 0, "random": self._random_state()}
+            batches = iter(self._loader)
+        else:
+            batches = self._return_to(current)
+        for batch in batches:
+            current["batches"] += 1
+            self._on_batch(batch)
+            yield batch
+        if self._current is current:
+            self._current = None
+
+    def state_dict(self) -> dict[str, Any]:
+        sampler = dealt_sampler_of(self._loader)
+        return {
+            "passes": self._passes,
+            "current": self._current and dict(self._current),
+            "length": self._length(),
+            "random": self._random_state(),
+            "one_order": sampler is None or not sampler.follows_stock,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._passes = state["passes"]
+        self._current = state["current"] and dict(state["current"])
+        self._was_restored = True
+        self._resumes_next = True
+        if not state.get("one_order"):
+            follow_lightnings_order([self._loader])
+        if self._current:
+            self._current["batches"] = at_same_fraction(self._current["batches"], state["length"], self._length())
+        finished_passes = self._passes - 1 if self._current else self._passes
+        with keeping_random_state(self._random_device):
+            if getattr(self._loader, "persistent_workers", False) and finished_passes:
+                iter(self._loader)  # only the first pass draws a seed for the workers
+                warn_of_persistent_workers([self._loader])
+            if state["random"] is not None:
+                set_random_state(state["random"], self._random_device, [self._loader])
+
+    def _return_to(self, current: dict[str, Any]) -> Iterator[Any]:
+        current["random"] = current["random"] or self._random_state()
+        so_far = PassSoFar(current["random"], None, current["batches"])
+        batches, was_replayed = return_to_batch([self._loader], self._loader.__iter__, so_far, self._random_device)
+        if not was_replayed:
+            current["batches"] = 0
+        return batches
+
+    def _set_epoch(self, epoch: int) -> None:
+        batch_sampler = getattr(self._loader, "batch_sampler", None)
+        for sampler in (getattr(self._loader, "sampler", None), getattr(batch_sampler, "sampler", None)):
+            if sampler is not None and callable(getattr(sampler, "set_epoch", None)):
+                sampler.set_epoch(epoch)
+
+    def _random_state(self) -> dict[str, Any]:
+        return random_state(self._random_device, [self._loader])
+
+    def _length(self) -> int | None:
+        return len(self._loader) if can_replay(self._loader) else None
+
+
+def without_random_state(state: dict[str, Any]) -> dict[str, Any]:
+    """A `ResumableLoader`'s state for ranks other than its own, which must not all shuffle alike."""
+    return {**state, "random": None, "current": state["current"] and {**state["current"], "random": None}}
