@@ -23,5 +23,5 @@ class FSDPStrategy(TrainerFSDP, _LightningDDPStrategy):  # type: ignore[misc]
     namespace = NAMESPACES["pytorch_lightning"]
 
 
-class TimeReport(Reporting, Callback):
+class TimeReport(Reporting, Callback):  # type: ignore[misc]
     """Logs where each step's time goes, and prints a table at the end of `fit`."""

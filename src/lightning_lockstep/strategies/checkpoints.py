@@ -7,7 +7,7 @@ import sys
 import weakref
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 from warnings import warn
 
 import torch
@@ -22,19 +22,22 @@ from lightning_lockstep.checkpoint.saving import Path
 from lightning_lockstep.checkpoint.state.compression import compressor_state, load_compressor, residual_pieces
 from lightning_lockstep.checkpoint.storage.location import Location
 from lightning_lockstep.comm import Group, LockstepError
+from lightning_lockstep.compression import Compressor
 from lightning_lockstep.layout import has_sharded_parameters, is_sharded
 from lightning_lockstep.sharding.plain import whole_copy
 from lightning_lockstep.strategies.models import compressor_of, parallel_parts, unwrap
 from lightning_lockstep.strategies.options import StrategyOptions
 from lightning_lockstep.strategies.run import Run
-from lightning_lockstep.trees import leaves, map_leaves
+from lightning_lockstep.trees import leaves, map_leaves, map_type
 
 log = logging.getLogger(__name__)
 
-OURS, RESIDUALS = "lockstep", "lockstep_residuals"
+# The keys that we add to a checkpoint.
+OURS = "lockstep"
+RESIDUALS = "lockstep_residuals"
 
 
-class Strategy(Protocol):
+class SavingStrategy(Protocol):
     @property
     def checkpoint_io(self) -> Any: ...
     @property
@@ -42,7 +45,19 @@ class Strategy(Protocol):
     def barrier(self, name: str | None = None) -> None: ...
 
 
-S = TypeVar("S", bound=Strategy)
+S = TypeVar("S", bound=SavingStrategy)
+
+
+class SaveRequest(NamedTuple):
+    checkpoint: dict[str, Any]
+    path: Path
+    storage_options: object
+    # The keys of the checkpoint under which its large tensors lie.
+    bulk: Collection[str]
+    # The modules that have been set up, by their keys.
+    modules: Mapping[str, nn.Module]
+    # It gives what this rank needs to resume. None if training cannot resume from this checkpoint anyway.
+    rank_state: Callable[[], dict[str, Any]] | None
 
 
 class Checkpoints(Generic[S]):
@@ -62,74 +77,77 @@ class Checkpoints(Generic[S]):
             saving.after_saves(partial(remove, path), self._saves_in_background())
 
     def after_optimizer_step(self, optimizer: Optimizer, module: nn.Module | None = None) -> None:
-        """Now the state's size is known. Fresh memory would make the first save block several times as long."""
+        """Reserve the memory for a background save, now that the state's size is known.
+
+        With fresh memory, the first save would block several times as long.
+        """
         if not self._options.async_save:
             return
         stepped = self._stepped = self._stepped or weakref.WeakKeyDictionary()
-        if stepped.get(optimizer) != (has_state := bool(optimizer.state)):
-            stepped[optimizer] = has_state
-            state = [[] if module is None else list(module.parameters()), *((o.param_groups, o.state) for o in stepped)]
-            is_spread = self._options.state_dict_type == "sharded"
-            saving.reserve_snapshot(
-                state, 1 / self._run.context.dims.model.size if is_spread else self._strategy.is_global_zero
-            )
-
-    def _save(
-        self,
-        checkpoint: dict[str, Any],
-        path: Path,
-        storage_options: Any,
-        bulk: Collection[str],
-        modules: Mapping[str, nn.Module],
-        rank_state: Callable[[], dict[str, Any]] | None,
-    ) -> None:
-        """`rank_state` gives what this rank needs to resume. It is None if training cannot resume from this anyway."""
-        save = partial(self._save_with, checkpoint, path, storage_options, bulk, modules, rank_state)
-        if (group := self._ranks_to_save()) is not None:
-            save(group)
-        elif any(is_sharded(leaf) for _, leaf in leaves(checkpoint)):
-            if self._strategy.is_global_zero:
-                log.error(f"{path} was not saved: the model is sharded, and not all ranks are there with their shards.")
+        has_state = bool(optimizer.state)
+        if stepped.get(optimizer) == has_state:
+            return
+        stepped[optimizer] = has_state
+        state: list[object] = [(each.param_groups, each.state) for each in stepped]
+        if module is not None:
+            state.insert(0, list(module.parameters()))
+        # The fraction of the tensors that are not sharded which this rank writes.
+        if self._options.state_dict_type == "sharded":
+            fraction = 1 / self._run.context.dims.model.size
         else:
+            fraction = 1.0 if self._strategy.is_global_zero else 0.0
+        saving.reserve_snapshot(state, fraction)
+
+    def _save(self, request: SaveRequest) -> None:
+        group = self._ranks_to_save()
+        if group is not None:
+            self._save_with(request, group)
+        elif not any(is_sharded(leaf) for _, leaf in leaves(request.checkpoint)):
             with contextlib.suppress(Exception):  # the writer has logged it, and it must not prevent this save
                 saving.wait_for_saves()
-            on_rank_0_alone(self._run.context.world, partial(save, alone()))
+            on_rank_0_alone(self._run.context.world, partial(self._save_with, request, alone()))
+        elif self._strategy.is_global_zero:
+            log.error(
+                f"{request.path} was not saved: the model is sharded, and not all ranks are there with their shards."
+            )
 
-    def _save_with(
-        self,
-        checkpoint: dict[str, Any],
-        path: Path,
-        storage_options: Any,
-        bulk: Collection[str],
-        modules: Mapping[str, nn.Module],
-        rank_state: Callable[[], dict[str, Any]] | None,
-        group: Group,
-    ) -> None:
-        options = self._save_options(path, storage_options)
-        compressors = {}
+    def _save_with(self, request: SaveRequest, group: Group) -> None:
+        options = self._save_options(request.path, request.storage_options)
+        checkpoint = request.checkpoint
         if self._run.is_connected:
-            for part in [part for module in modules.values() for part in parallel_parts(module)]:
-                part.sync_buffers()
+            for module in request.modules.values():
+                for part in parallel_parts(module):
+                    part.sync_buffers()
             self._run.check_drift()
             checkpoint = map_leaves(partial(_without_shards, group.rank == 0), checkpoint)
-            compressors = {key: (c, unwrap(m)) for key, m in modules.items() if (c := compressor_of(m))}
-        if rank_state is not None:
+        if request.rank_state is not None:
+            checkpoint = checkpoint | self._what_resuming_needs(request.rank_state, request.modules, group)
+        saving.save(checkpoint, request.path, request.bulk, group, options)
 
-            def own_state() -> dict[str, Any]:
-                states = {key: compressor_state(*pair) for key, pair in compressors.items()}
-                return map_leaves(_to_cpu, {**rank_state(), "compressors": states})  # type: ignore[no-any-return]
+    def _what_resuming_needs(
+        self, rank_state: Callable[[], dict[str, Any]], modules: Mapping[str, nn.Module], group: Group
+    ) -> dict[str, Any]:
+        compressed: dict[str, tuple[Compressor, nn.Module]] = {}
+        for key, module in modules.items():
+            compressor = compressor_of(module)
+            if compressor is not None and self._run.is_connected:
+                compressed[key] = (compressor, unwrap(module))
 
-            checkpoint = {**checkpoint, OURS: {"format": FORMAT, "ranks": collect(group, "Saving", own_state)}}
-            if group.size > 1 and self._run.context.dims.layer.size > 1:
-                checkpoint[OURS]["batch_ranks"] = list(self._run.context.dims.batch.rows[0])
-            if self._run.plan is not None:
-                checkpoint[OURS]["plan"] = self._run.plan
-            if compressors:
-                checkpoint[RESIDUALS] = {key: residual_pieces(*pair, group) for key, pair in compressors.items()}
-        saving.save(checkpoint, path, bulk, group, options)
+        def own_state() -> object:
+            states = {key: compressor_state(*pair) for key, pair in compressed.items()}
+            return map_type({**rank_state(), "compressors": states}, Tensor, _copy_to_cpu)
+
+        ours: dict[str, Any] = {"format": FORMAT, "ranks": collect(group, "Saving", own_state)}
+        if group.size > 1 and self._run.context.dims.layer.size > 1:
+            ours["batch_ranks"] = list(self._run.context.dims.batch.rows[0])
+        if self._run.plan is not None:
+            ours["plan"] = self._run.plan
+        if not compressed:
+            return {OURS: ours}
+        return {OURS: ours, RESIDUALS: {key: residual_pieces(*pair, group) for key, pair in compressed.items()}}
 
     def _load(self, path: Path, weights_only: bool | None) -> Any:
-        """Its tensors may still be on disk."""
+        """Open a checkpoint. Its tensors may still be on disk."""
         if self._run.is_connected and self._run.context.device.type != "cpu":
             torch.accelerator.empty_cache()
         group = all_ranks("load_checkpoint")
@@ -148,7 +166,8 @@ class Checkpoints(Generic[S]):
         for key, saved in ranks[0]["compressors"].items():
             if key not in modules:
                 continue
-            compressor, residuals = compressor_of(modules[key]), checkpoint[RESIDUALS][key]
+            compressor = compressor_of(modules[key])
+            residuals = checkpoint[RESIDUALS][key]
             if compressor is not None and type(compressor).__name__ == saved["kind"]:
                 states = [rank["compressors"][key] for rank in ranks]
                 load_compressor(compressor, unwrap(modules[key]), residuals, states, all_ranks("load_checkpoint"))
@@ -156,7 +175,7 @@ class Checkpoints(Generic[S]):
                 warn(f"This run does not use {saved['kind']}, so the checkpoint's residuals are dropped.", stacklevel=2)
 
     def _ranks_to_save(self) -> Group | None:
-        """None if the job is ending, and the ranks cannot be brought together any more."""
+        """All ranks, or None if the job is ending and they cannot be brought together any more."""
         if not self._run.is_alone:
             is_handling_exception = sys.exc_info()[1] is not None
             try:
@@ -172,7 +191,7 @@ class Checkpoints(Generic[S]):
     def _is_interrupted(self) -> bool:
         return False
 
-    def _save_options(self, path: Path, storage_options: Any) -> saving.SaveOptions:
+    def _save_options(self, path: Path, storage_options: object) -> saving.SaveOptions:
         sharded = self._options.state_dict_type == "sharded"
         # On SLURM, Lightning requeues the job as soon as this save returns.
         background = self._saves_in_background() and not os.path.basename(path).startswith("hpc_ckpt_")
@@ -213,13 +232,13 @@ def _is_our_folder(path: Path) -> bool:
     return "://" not in str(path) and (Location.of(path) / ".metadata").is_file()
 
 
-def _without_shards(is_kept: bool, keys: object, value: Any) -> Any:
-    """A network among the hyperparameters is the very one that has been sharded."""
+def _without_shards(is_kept: bool, keys: object, value: object) -> object:
+    """Replace a sharded module by a whole copy. A network among the hyperparameters is such a module."""
     if not isinstance(value, nn.Module) or not has_sharded_parameters(value):
         return value
     copied = whole_copy(value)
     return copied if is_kept else None
 
 
-def _to_cpu(keys: object, value: Any) -> Any:
-    return value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else value
+def _copy_to_cpu(tensor: Tensor) -> Tensor:
+    return tensor.detach().to("cpu", copy=True)

@@ -117,8 +117,9 @@ class ReplicatedStrategy(BaseStrategy):
         )
 
 
-def replicate(module: nn.Module, run: Run, precision: Any, options: dict[str, Any]) -> ReplicatedModule:
-    context, averager = run.context, run.averager_for(module, precision)
+def replicate(module: nn.Module, run: Run, precision: object, options: dict[str, Any]) -> ReplicatedModule:
+    context = run.context
+    averager = run.averager_for(module, precision)
     check_replicable(module, context, options)
     with _on_side_stream(context.device):
         return ReplicatedModule(module, averager=averager, context=context, **options)
@@ -132,7 +133,9 @@ def check_replicable(module: nn.Module, context: ParallelContext, options: dict[
 
 
 def register_torch_hook(model: nn.Module, hook: TorchHook, context: ParallelContext) -> None:
-    for wrapper in _wrappers_in(model) if hook.hook is not None else ():
+    if hook.hook is None:
+        return
+    for wrapper in _wrappers_in(model):
         if isinstance(wrapper, ReplicatedModule):
             if not wrapper.has_users_hook:
                 wrapper.register_torch_hook(hook)
@@ -140,19 +143,21 @@ def register_torch_hook(model: nn.Module, hook: TorchHook, context: ParallelCont
             hook.register(wrapper, context)
 
 
-def compress_in_own_wrappers(model: nn.Module, run: Run, precision: Any) -> None:
+def compress_in_own_wrappers(model: nn.Module, run: Run, precision: object) -> None:
     """A subclass may have built torch's wrapper itself. That stays torch's, and gets our hook if it is to compress."""
     if run.options.compression is None:
         return
-    if not (wrappers := _wrappers_in(model)):
+    wrappers = _wrappers_in(model)
+    if not wrappers:
         raise ValueError("compression needs a DistributedDataParallel, and the strategy's subclass has made none.")
-    for wrapper in (wrapper for wrapper in wrappers if not isinstance(wrapper, ReplicatedModule)):
-        if wrapper in _compressing:
+    for wrapper in wrappers:
+        if isinstance(wrapper, ReplicatedModule) or wrapper in _compressing:
             continue
         _compressing.add(wrapper)
         if has_comm_hook(wrapper):
             raise ValueError(HOOK_WITH_COMPRESSION)
-        named, averager = dict(wrapper.module.named_parameters()), run.averager_for(wrapper.module, precision)
+        named = dict(wrapper.module.named_parameters())
+        averager = run.averager_for(wrapper.module, precision)
         averager.attach(run.context)
         wrapper.register_comm_hook(Buckets(named, wrapper.process_group, averager, run.context), Buckets.average_alone)
 
@@ -167,7 +172,8 @@ def _on_side_stream(device: torch.device) -> Iterator[None]:
     if device.type == "cpu":
         yield
         return
-    main, side = torch.accelerator.current_stream(device), torch.Stream(device)
+    main = torch.accelerator.current_stream(device)
+    side = torch.Stream(device)
     side.wait_stream(main)
     with side:
         yield

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 
 from lightning_lockstep.patches import Patches
 from lightning_lockstep.strategies.contract import Namespace
@@ -14,7 +15,7 @@ def strategy_registry(namespace: Namespace) -> Any:
 
 
 def allow_fsdp_names_on_cpu(namespace: Namespace, patches: Patches) -> None:
-    """Both connectors refuse these names without a GPU, before they look at the registry."""
+    """Let "fsdp" reach the registry without a GPU. Both connectors refuse the name before they look there."""
     if namespace.is_fabric:
         patches.set(namespace.find("connector:"), "_FSDP_ALIASES", ())
         return
@@ -24,19 +25,22 @@ def allow_fsdp_names_on_cpu(namespace: Namespace, patches: Patches) -> None:
     patches.callback(names.extend, stock)
 
 
-def set_device_mesh(module: Any, mesh: Any) -> None:
+def set_device_mesh(module: nn.Module | None, mesh: DeviceMesh) -> None:
+    """Set what a LightningModule's `self.device_mesh` answers."""
     if module is not None:
-        module._device_mesh = mesh
+        vars(module)["_device_mesh"] = mesh
 
 
 def set_device(namespace: Namespace, module: nn.Module, device: torch.device) -> None:
-    """What `self.device` answers. Lightning sets it as it moves a model, which sharding does in its place."""
+    """Set what `self.device` answers. Lightning sets it as it moves a model, which sharding does in its place."""
     for inner in module.modules():
         if isinstance(inner, namespace.find("core:LightningModule")):
             vars(inner)["_device"] = device
 
 
-def call_as_forward(model: nn.Module, module: nn.Module, step: str, args: Any, kwargs: Any) -> Any:
+def call_as_forward(
+    model: nn.Module, module: nn.Module, step: str, args: tuple[object, ...], kwargs: dict[str, object]
+) -> Any:
     """Run a step method where `forward` would run, between the hooks."""
     with Patches() as patches:
 
@@ -50,7 +54,8 @@ def call_as_forward(model: nn.Module, module: nn.Module, step: str, args: Any, k
 
 def model_already_set_up(strategy: Any) -> Patches:
     """Let DDP's `setup` build the optimizers, but neither convert, move, wrap nor broadcast the model."""
-    patches, module = Patches(), strategy.lightning_module
+    patches = Patches()
+    module = strategy.lightning_module
     patches.set(strategy, "_layer_sync", None)
     patches.set(strategy, "model_to_device", lambda: None)
     patches.set(strategy, "configure_ddp", lambda: None)

@@ -1,4 +1,4 @@
-"""What the strategies do to a module that has been set up, whichever way that was."""
+"""What the strategies do to a module that has been set up, whether it is replicated or sharded."""
 
 import contextlib
 import weakref
@@ -28,26 +28,34 @@ def parallel_parts(module: nn.Module) -> list[Parallel]:
 
 
 def unwrap(module: nn.Module) -> nn.Module:
+    """The user's own module, without the wrappers of DDP and of the compiler."""
     module = torch_compat.uncompiled(module)
     return unwrap(module.module) if isinstance(module, DistributedDataParallel) else module
 
 
 def compressor_of(module: nn.Module) -> Compressor | None:
-    averager = next((part.averager for part in parallel_parts(module)), None) or averagers.get(unwrap(module))
-    return averager.compressor if averager else None
+    parts = parallel_parts(module)
+    averager = parts[0].averager if parts else averagers.get(unwrap(module))
+    return None if averager is None else averager.compressor
 
 
 def sync_left_over_gradients(parts: Iterable[Parallel], optimizer: Optimizer, only_its_own: bool = False) -> None:
-    """Never step on gradients that only this rank has."""
+    """Average the gradients that no backward pass has, so that the optimizer never steps on one rank's own.
+
+    With `only_its_own`, a model is left alone unless some of those belong to this optimizer.
+    """
     parameters = parameters_of(optimizer)
     for part in parts:
-        has_newcomers = part.usage.adopt_newcomers(parameters, part.context)
-        unsynced = set(map(id, part.unsynced_parameters()))
-        if has_newcomers or (unsynced and not (only_its_own and unsynced.isdisjoint(map(id, parameters)))):
-            part.sync_gradients()
         context = part.context
-        if context.safeguards.average_assigned and part.keeps_ranks_equal and context.dims.loss.size > 1:
-            Averager(None).average(part.usage.assigned(parameters, context.control), context.group(context.dims.loss))
+        has_new_parameters = part.usage.adopt_newcomers(parameters, context)
+        unsynced = set(map(id, part.unsynced_parameters()))
+        if only_its_own and unsynced:
+            unsynced &= set(map(id, parameters))
+        if has_new_parameters or unsynced:
+            part.sync_gradients()
+        if context.safeguards.average_assigned and _has_equal_replicas(part):
+            assigned = part.usage.assigned(parameters, context.control)
+            Averager(None).average(assigned, context.group(context.dims.loss))
 
 
 @contextlib.contextmanager
@@ -67,13 +75,19 @@ def no_sync(module: nn.Module) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def sharing_muons_work(parts: Iterable[Parallel], optimizer: Optimizer) -> Iterator[None]:
-    """Among replicas that are sure to have the same gradients, which a hook such as local SGD's does not promise."""
+def dividing_muons_work(parts: Iterable[Parallel], optimizer: Optimizer) -> Iterator[None]:
+    """Let replicas divide Muon's work if they have the same gradients, which a user's hook does not promise."""
+    muons = [inner for inner in parts_of(optimizer) if isinstance(inner, Muon)]
+    replicated: set[int] = set()
+    for part in parts:
+        if muons and isinstance(part, ReplicatedModule) and not part.has_users_hook and _has_equal_replicas(part):
+            replicated.update(map(id, part.usage.whole.values()))
     with Patches() as patches:
-        if muons := [part for part in parts_of(optimizer) if isinstance(part, Muon)]:
-            wrappers = [part for part in parts if isinstance(part, ReplicatedModule) and not part.has_users_hook]
-            everywhere = (part for part in wrappers if part.keeps_ranks_equal and part.context.dims.loss.size > 1)
-            replicated = {id(parameter) for part in everywhere for parameter in part.usage.whole.values()}
-            for each in muons if replicated else ():
+        if replicated:
+            for each in muons:
                 muon.share_work(each, patches, replicated)
         yield
+
+
+def _has_equal_replicas(part: Parallel) -> bool:
+    return part.keeps_ranks_equal and part.context.dims.loss.size > 1

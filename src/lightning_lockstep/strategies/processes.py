@@ -41,8 +41,8 @@ def environment_for_launch(starts_scripts: bool) -> Iterator[None]:
             os.environ.pop(name, None)
 
 
-def share_cores(local_ranks: int) -> None:
-    """For ranks that no launcher of Lightning's has seen to."""
+def divide_cores(local_ranks: int) -> None:
+    """Give each rank its part of the node's cores, unless a launcher of Lightning's or the user has chosen."""
     threads = torch.get_num_threads()
     if not _environment_chooses_threads() and threads == _THREADS_AT_IMPORT:
         threads = max(1, threads // local_ranks)
@@ -57,14 +57,14 @@ def _environment_chooses_threads() -> bool:
 
 
 def answer_for_children(launcher: object) -> None:
-    """Where rank 0 started the others, it must neither leave one behind after a failure nor exit with 0 over one."""
+    """Note the ranks that this one started. It must not leave one behind after a failure, or exit with 0 over one."""
     procs = getattr(launcher, "procs", ())
     _children.setdefault(os.getpid(), set()).update(child for child in procs if isinstance(child, subprocess.Popen))
 
 
 @contextlib.contextmanager
 def ending_with_launcher(enabled: bool) -> Iterator[None]:
-    """Until the watchdog runs, nothing else tells a rank that the one which started it is gone."""
+    """End this process if the rank that started it ends. It covers the time before the watchdog runs."""
     launcher = int(os.environ.pop(_LAUNCHER, 0))
     connected = threading.Event()
     is_child = os.environ.get("LOCAL_RANK", "0") != "0" and "TORCHELASTIC_RUN_ID" not in os.environ
@@ -77,7 +77,8 @@ def ending_with_launcher(enabled: bool) -> Iterator[None]:
         os._exit(1)
 
     thread = threading.Thread(target=watch, name="lockstep-start-up", daemon=True)
-    if is_watching := enabled and launcher and is_child:
+    is_watching = enabled and launcher and is_child
+    if is_watching:
         thread.start()
     try:
         yield
@@ -99,7 +100,8 @@ def _reap() -> None:
     children = _children.get(os.getpid())
     if not children:
         return
-    world = context.world if (context := ParallelContext.existing()) else None
+    context = ParallelContext.existing()
+    world = None if context is None else context.world
     failed = world is not None and (world.health.failure is not None or world.health.noticed)
     if world is not None:
         world.health.fail("Rank 0 has exited.")  # releases ranks that wait for this one

@@ -25,7 +25,7 @@ from lightning_lockstep.replication.gradients import Averager
 from lightning_lockstep.sharding import global_hooks
 from lightning_lockstep.strategies.models import averagers
 from lightning_lockstep.strategies.options import StrategyOptions, as_timeout
-from lightning_lockstep.strategies.processes import answer_for_children, ending_with_launcher, share_cores
+from lightning_lockstep.strategies.processes import answer_for_children, divide_cores, ending_with_launcher
 
 if TYPE_CHECKING:
     from lightning_lockstep.strategies.base import BaseStrategy
@@ -78,7 +78,7 @@ class Run:
         strategy._timeout = as_timeout(strategy._timeout)  # a subclass may have set it
         self._check_backend(strategy)
         wait_for_saves()
-        share_cores(strategy.num_processes)
+        divide_cores(strategy.num_processes)
 
         random_state = host_random_state()
         with ending_with_launcher(safeguards.watch_ranks):

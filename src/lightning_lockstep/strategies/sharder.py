@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import nn
@@ -20,7 +20,7 @@ from lightning_lockstep.sharding.setup.build import shard_with
 from lightning_lockstep.sharding.setup.mesh import choose_device, shape_of_mesh, size_after_forward, with_shards
 from lightning_lockstep.sharding.setup.options import ShardingOptions, check_can_scatter, is_auto
 from lightning_lockstep.sharding.setup.precision import AUTOCAST_DTYPES, Precision
-from lightning_lockstep.strategies.planning.choosing import Planning, Training
+from lightning_lockstep.strategies.planning.choosing import Planning, PrecisionPlugin, Training
 
 if TYPE_CHECKING:
     from lightning_lockstep.strategies.fsdp import ShardedStrategy
@@ -84,12 +84,15 @@ class Sharder:
         return is_auto(self._strategy.sharding_strategy) or self.planning.limit != MemoryLimit()
 
     def plan(self, training: Training, will_train: bool = True) -> None:
-        """Before a whole model is sharded. Every rank calls it."""
+        """Let the planner choose the options that are open, before a whole model is sharded. Every rank calls it."""
         if not self.plans:
             return
-        module, self._chosen = training.module, {}
-        options, chooses_mode = self.options, is_auto(self._strategy.sharding_strategy)
-        if (unit := unit_of(module)) is not None:  # an earlier run has sharded it
+        module = training.module
+        self._chosen = {}
+        options = self.options
+        chooses_mode = is_auto(self._strategy.sharding_strategy)
+        unit = unit_of(module)
+        if unit is not None:  # an earlier run has sharded it
             earlier = unit.model.options
             left_open = [name for name in _PLANNED if getattr(options, name) is None]
             if chooses_mode:
@@ -110,11 +113,13 @@ class Sharder:
             self._chosen = self.planning.choose(training, self._run, options, chooses_mode)
 
     @property
-    def _precision(self) -> Any:
-        return getattr(self._strategy, "precision" if self._strategy.namespace.is_fabric else "precision_plugin")
+    def _precision(self) -> PrecisionPlugin:
+        name = "precision" if self._strategy.namespace.is_fabric else "precision_plugin"
+        return cast(PrecisionPlugin, getattr(self._strategy, name))
 
-    def mixed_precision_config(self) -> Any:
-        if (given := self._strategy.mixed_precision) is None and self._precision.precision in AUTOCAST_DTYPES:
+    def mixed_precision_config(self) -> object:
+        given = self._strategy.mixed_precision
+        if given is None and self._precision.precision in AUTOCAST_DTYPES:
             return MixedPrecision(AUTOCAST_DTYPES[self._precision.precision], torch.float32)
         return given
 
@@ -166,7 +171,8 @@ class Sharder:
         def wrap(module: nn.Module, **overrides: Any) -> nn.Module:
             if self.plans:
                 raise ValueError(_PARTLY_SHARDED)
-            if refused := overrides.keys() & _OF_THE_MODEL:
+            refused = overrides.keys() & _OF_THE_MODEL
+            if refused:
                 raise ValueError(f"wrap() cannot give one module its own {min(refused)}. Pass it to the strategy.")
             if module in sharded_modules(module):
                 return module
@@ -181,8 +187,11 @@ class Sharder:
             yield
 
     def _check_device(self, module: nn.Module, context: ParallelContext) -> None:
-        device, wanted, rank = context.device, self.options.device_id, context.dims.model.rank
-        devices, backend = {parameter.device for parameter in module.parameters()}, str(torch.distributed.get_backend())
+        device = context.device
+        wanted = self.options.device_id
+        rank = context.dims.model.rank
+        devices = {parameter.device for parameter in module.parameters()}
+        backend = str(torch.distributed.get_backend())
         if choose_device(device if wanted is None else wanted, devices, backend, rank) != device:
             raise ValueError(f"device_id={wanted!r}, but rank {rank} runs on {device}. Leave device_id out.")
 
@@ -196,7 +205,9 @@ def refuse_fsdp1(model: nn.Module) -> None:
 
 
 @contextlib.contextmanager
-def init_context(empty_init: bool | None, precision_context: Any) -> Iterator[None]:
-    """Weights are not made on the device, which may hold a shard of them only."""
+def init_context(
+    empty_init: bool | None, precision_context: contextlib.AbstractContextManager[object]
+) -> Iterator[None]:
+    """Build weights on the meta device or on the CPU. The rank's own device may have room for a shard only."""
     with torch.device("meta") if empty_init else contextlib.nullcontext(), precision_context:
         yield

@@ -13,7 +13,7 @@ from lightning_lockstep.checkpoint.stored import in_memory
 from lightning_lockstep.data.position import is_stateful, warn_of_new_random_numbers, warn_of_shared_state
 from lightning_lockstep.data.randomness import random_state, set_random_state, takes_first_state
 from lightning_lockstep.data.resumable import ResumableLoader, without_random_state
-from lightning_lockstep.strategies.checkpoints import OURS, RESIDUALS, Checkpoints, states_by_batch
+from lightning_lockstep.strategies.checkpoints import OURS, RESIDUALS, Checkpoints, SaveRequest, states_by_batch
 from lightning_lockstep.strategies.models import unwrap
 
 if TYPE_CHECKING:
@@ -25,12 +25,14 @@ class FabricCheckpoints(Checkpoints["DDPStrategy"]):
         self,
         path: Path,
         state: dict[str, Any],
-        storage_options: Any,
+        storage_options: object,
         filter: dict[str, Callable[[str, Any], bool]] | None,
         own_module_state: Callable[[nn.Module], dict[str, Any]] | None,
     ) -> None:
         """Unless a subclass has `own_module_state`, shards are gathered one at a time, as they are written."""
-        modules, optimizers, loaders = _only(nn.Module, state), _only(Optimizer, state), _loaders(state)
+        modules = _only(nn.Module, state)
+        optimizers = _only(Optimizer, state)
+        loaders = _loaders(state)
         checkpoint = {}
         for key, value in state.items():
             if key in modules:
@@ -50,7 +52,7 @@ class FabricCheckpoints(Checkpoints["DDPStrategy"]):
             }
 
         resumable = rank_state if optimizers or loaders else None
-        self._save(checkpoint, path, storage_options, {*modules, *optimizers}, modules, resumable)
+        self._save(SaveRequest(checkpoint, path, storage_options, {*modules, *optimizers}, modules, resumable))
 
     def load(self, path: Path, state: Any, strict: bool, weights_only: bool | None) -> dict[str, Any]:
         checkpoint = self._load(path, weights_only)
@@ -69,18 +71,22 @@ class FabricCheckpoints(Checkpoints["DDPStrategy"]):
         return remainder
 
     def _restore(self, state: dict[str, Any], checkpoint: dict[str, Any], strict: bool) -> None:
-        if strict and (absent := [key for key in state if key not in checkpoint]):
+        absent = [key for key in state if key not in checkpoint]
+        if strict and absent:
             raise KeyError(
                 f"The requested state contains a key '{absent[0]}' that does not exist in the loaded checkpoint. "
                 "To disable strict loading, set `strict=False`."
             )
         found = {key: value for key, value in state.items() if key in checkpoint}
-        modules, optimizers, loaders = _only(nn.Module, found), _only(Optimizer, found), _loaders(found)
+        modules = _only(nn.Module, found)
+        optimizers = _only(Optimizer, found)
+        loaders = _loaders(found)
         ranks = in_memory(states_by_batch(checkpoint))
         batch = self._run.context.dims.batch if self._run.is_connected else None
         rank, size = (0, 1) if batch is None else (batch.rank, batch.size)
         own = ranks[rank] if len(ranks) == size else None
-        saved, present = [each["random"] for each in ranks], [found[key] for key in loaders]
+        saved = [each["random"] for each in ranks]
+        present = [found[key] for key in loaders]
         takes_first = own is None and bool(ranks) and takes_first_state(saved, self._run.context, present)
         for key, module in modules.items():
             self._strategy.load_module_state_dict(module, checkpoint.pop(key), strict)
@@ -118,7 +124,7 @@ def _loaders(state: Mapping[str, Any]) -> list[str]:
 
 
 def _names(optimizer: Optimizer, modules: Mapping[str, nn.Module]) -> dict[Any, str] | None:
-    """Where one optimizer trains several modules, names begin with the module's key."""
+    """The names of an optimizer's parameters. Where it trains several modules, they begin with the module's key."""
     trained = {parameter for group in optimizer.param_groups for parameter in group["params"]}
     named = {key: parameter_names(unwrap(module)) for key, module in modules.items()}
     owners = {key: names for key, names in named.items() if not trained.isdisjoint(names)}

@@ -11,7 +11,7 @@ from lightning_lockstep.strategies import ddp
 from lightning_lockstep.strategies.ddp import ReplicatedStrategy
 from lightning_lockstep.strategies.fabric.strategy import FabricStrategy
 from lightning_lockstep.strategies.models import (
-    sharing_muons_work,
+    dividing_muons_work,
 )
 from lightning_lockstep.strategies.options import with_positions
 
@@ -37,7 +37,8 @@ class FabricDDP(ReplicatedStrategy, FabricStrategy):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         """A subclass's `setup_module` may build torch's wrapper itself, and Fabric calls nothing of ours after it."""
         super().__init_subclass__(**kwargs)
-        if (own := vars(cls).get("setup_module")) is not None:
+        own = vars(cls).get("setup_module")
+        if own is not None:
 
             @functools.wraps(own)
             def setup_module(self: FabricDDP, module: nn.Module) -> Any:
@@ -49,7 +50,7 @@ class FabricDDP(ReplicatedStrategy, FabricStrategy):
             cls.setup_module = setup_module  # type: ignore[method-assign]
 
     def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
-        with sharing_muons_work(self._live_parts(), optimizer):
+        with dividing_muons_work(self._live_parts(), optimizer):
             output = super().optimizer_step(optimizer, **kwargs)
         self._read_torch_hook().after_optimizer_step(optimizer, self._run.context)
         return output

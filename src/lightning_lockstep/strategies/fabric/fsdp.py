@@ -30,7 +30,15 @@ class FabricFSDP(ShardedStrategy, FabricStrategy):
     )
     _coming_optimizers: Sequence[Optimizer] = ()
     _first_loader: DataLoader[Any] | None = None
-    _fsdp_kwargs = property(lambda self: self.kwargs, lambda self, value: setattr(self, "kwargs", value))
+
+    @property
+    def _fsdp_kwargs(self) -> dict[str, Any]:
+        """Fabric's name for `kwargs`."""
+        return self.kwargs
+
+    @_fsdp_kwargs.setter
+    def _fsdp_kwargs(self, value: dict[str, Any]) -> None:
+        self.kwargs = value
 
     def wrap_module(self, module: nn.Module) -> nn.Module:
         """Shard a module in place, and return it. Override it to do more."""
@@ -51,7 +59,7 @@ class FabricFSDP(ShardedStrategy, FabricStrategy):
         if self._sharding.plans and self._first_loader is None:
             self._run.patches.set(self, "_first_loader", loader)
 
-    def _read_batch(self) -> Any:
+    def _read_batch(self) -> object:
         if self._first_loader is None:
             raise LookupError("setup_dataloaders was not called before the model's set-up")
         return largest_of_first_batches(self._first_loader)

@@ -126,7 +126,8 @@ class FabricStrategy(SplitsLoaders, _Lightning):
         return optimizer
 
     def _live_optimizers(self) -> list[Optimizer]:
-        return list(dict.fromkeys(each for reference in self._optimizers if (each := reference()) is not None))
+        optimizers = (reference() for reference in self._optimizers)
+        return list(dict.fromkeys(optimizer for optimizer in optimizers if optimizer is not None))
 
     def _before_forward(self, convert_input: Callable[[object], object], data: object) -> object:
         self._run.before_forward()

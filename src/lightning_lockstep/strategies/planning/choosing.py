@@ -5,10 +5,10 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_lockstep.context import ParallelContext
@@ -28,13 +28,22 @@ from lightning_lockstep.strategies.planning.estimate import step_for
 from lightning_lockstep.strategies.run import Run
 
 
+class PrecisionPlugin(Protocol):
+    """The Trainer's or Fabric's."""
+
+    @property
+    def precision(self) -> str: ...
+    def forward_context(self) -> AbstractContextManager[object]: ...
+    def convert_input(self, data: Any) -> Any: ...
+
+
 @dataclass
 class Training:
     """What a front end knows of how a module will be trained. `read_batch` raises if there is none to be had."""
 
     module: nn.Module
-    precision: Any
-    read_batch: Callable[[], Any]
+    precision: PrecisionPlugin
+    read_batch: Callable[[], object]
     optimizers: Sequence[Optimizer] = ()
     # None if only the user's loop knows.
     accumulation: int | None = None
@@ -42,97 +51,121 @@ class Training:
     caveats: Sequence[str] = ()
 
 
+class _Task(NamedTuple):
+    """What the deciding rank is to find a plan for."""
+
+    training: Training
+    run: Run
+    options: ShardingOptions
+    chooses_mode: bool
+    limit: int
+    speeds: Speeds
+
+
+class _Examples(NamedTuple):
+    # From the step with the best example to one without any.
+    steps: list[Step]
+    why_no_batch: str
+
+
+class _Decision(NamedTuple):
+    arguments: dict[str, Any]
+    # The bytes that a rank's weights, gradients and optimizer state take.
+    state: int
+    text: str
+    caveat: str
+
+
 @dataclass
 class Planning:
-    """A strategy's wishes. `earlier` is what the checkpoint that is being resumed has kept."""
+    """Chooses one strategy's plans. `earlier` is the plan of the checkpoint that is being resumed."""
 
     limit: MemoryLimit
     earlier: dict[str, Any] | None = None
-    _taken: int = field(default=0, init=False)
+    _taken: int = field(default=0, init=False)  # by the models that were planned before
 
     def choose(self, training: Training, run: Run, options: ShardingOptions, chooses_mode: bool) -> dict[str, Any]:
         """The arguments that the user left open. Every rank calls it, and the one with the largest batch decides."""
         context = run.context
-        steps, why_none = _steps(training, context)
-        mine = (size_of(steps[0].example), -_limit_in_bytes(self.limit, training.module, context))
+        examples = _examples(training, context)
+        mine = (size_of(examples.steps[0].example), self._limit_in_bytes(training.module, context))
         sizes, limits = zip(*context.control.sync("comparing examples for the plan", mine), strict=True)
-        limit = max(-max(limits) - self._taken, 0)
-        dtype = (
-            AUTOCAST_DTYPES.get(training.precision.precision) or next(training.module.parameters(), torch.ones(0)).dtype
-        )
-        speeds = measure_speeds(context, dtype if dtype.is_floating_point else torch.float32, limit)
-        outcome: Any = None
-        if context.dims.model.rank == sizes.index(max(sizes)):
+        limit = max(min(limits) - self._taken, 0)
+        speeds = measure_speeds(context, _computing_dtype(training), limit)
+
+        decider = sizes.index(max(sizes))
+        outcome: _Decision | str | None = None
+        if context.dims.model.rank == decider:
             try:
-                is_sharded = bool(sharded_models(training.module))
-                with _alone(context), _blank(training.module) if is_sharded else contextlib.nullcontext():
-                    outcome = self._decide(
-                        training, run, steps, why_none, options, chooses_mode, limit, speeds, is_sharded
-                    )
+                outcome = self._decide(_Task(training, run, options, chooses_mode, limit, speeds), examples)
             except ValueError as error:
                 outcome = str(error)
-        outcome = next(filter(None, context.control.sync("choosing a plan", outcome)))
-        if isinstance(outcome, str):
-            raise ValueError(outcome)
-        arguments, state, text, caveat = outcome
-        if context.speaks_for_all:
-            print(text, flush=True)
-            if caveat:
-                warnings.warn(caveat, stacklevel=2)
-        run.plan = {"world_size": context.dims.model.size, "arguments": arguments}
-        if training.accumulation is None:  # Fabric may set up further models
-            self._taken += state
-        return dict(arguments)
+        decision: _Decision | str = context.control.sync("choosing a plan", outcome)[decider]
+        if isinstance(decision, str):
+            raise ValueError(decision)
 
-    def _decide(
-        self,
-        training: Training,
-        run: Run,
-        steps: list[Step],
-        why_none: str,
-        options: ShardingOptions,
-        chooses_mode: bool,
-        limit: int,
-        speeds: Speeds,
-        is_sharded: bool,
-    ) -> tuple[dict[str, Any], int, str, str]:
+        if context.speaks_for_all:
+            print(decision.text, flush=True)
+            if decision.caveat:
+                warnings.warn(decision.caveat, stacklevel=2)
+        run.plan = {"world_size": context.dims.model.size, "arguments": decision.arguments}
+        if training.accumulation is None:  # Fabric may set up further models
+            self._taken += decision.state
+        return dict(decision.arguments)
+
+    def _decide(self, task: _Task, examples: _Examples) -> _Decision:
+        module = task.training.module
+        is_sharded = bool(sharded_models(module))
+        with _without_collectives(task.run.context), _as_if_on_meta(module) if is_sharded else contextlib.nullcontext():
+            return self._search(task, examples, is_sharded)
+
+    def _search(self, task: _Task, examples: _Examples, is_sharded: bool) -> _Decision:
+        ranks = task.run.context.dims.model.size
+        chooses_mode = task.chooses_mode
         earlier = None
-        if self.earlier and self.earlier["world_size"] == run.context.dims.model.size and not is_sharded:
+        if self.earlier and self.earlier["world_size"] == ranks and not is_sharded:
             earlier = self.earlier["arguments"]
         failures: list[Untraceable] = []
-        for step in steps:
+        for step in examples.steps:
             if step.example is None and failures:  # we cannot tell what fits, so we take what most likely does
-                chooses_mode, earlier = False, None
-            planner = Planner(_predictor(training, step, run, options, limit), limit, speeds, chooses_mode, is_sharded)
+                chooses_mode = False
+                earlier = None
+            planner = Planner(_predictor(task, step), task.limit, task.speeds, chooses_mode, is_sharded)
             try:
                 choice = planner.choose(earlier)
                 break
             except Untraceable as error:
                 failures.append(error)
+
+        predictor = planner.predictor
         reason = planner.reason(choice)
         if is_sharded:
             reason += " An earlier run has sharded the model, so its mode stays."
-        elif training.accumulation is None and options.keep_gradients_sharded is None:
-            planner.predictor.accumulation = 2
-            if planner.predictor.peak(planner.options(choice.arguments)) > planner.predictor.room_in(limit):
+        elif task.training.accumulation is None and task.options.keep_gradients_sharded is None:
+            predictor.accumulation = 2  # the user's loop may accumulate
+            if predictor.peak(planner.options(choice.arguments)) > predictor.room_in(task.limit):
                 choice = replace(choice, arguments=choice.arguments | {"keep_gradients_sharded": True})
-        basis, caveats = _basis(step, failures, why_none)
-        caveat = " ".join([*caveats, *training.caveats])
+        basis, caveats = _basis(step, failures, examples.why_no_batch)
         verb = "keeps the checkpoint's plan" if choice.arguments == earlier else "chose"
-        text = (
-            f"lockstep {verb} for {run.context.dims.model.size} ranks and {basis}:\n  FSDPStrategy({choice})\n{reason}"
+        return _Decision(
+            arguments=choice.arguments,
+            state=predictor.layout(planner.options(choice.arguments)).state(predictor.update.states),
+            text=f"lockstep {verb} for {ranks} ranks and {basis}:\n  FSDPStrategy({choice})\n{reason}",
+            caveat=" ".join([*caveats, *task.training.caveats]),
         )
-        state = planner.predictor.layout(planner.options(choice.arguments)).state(planner.predictor.update.states)
-        return choice.arguments, state, text, caveat
+
+    def _limit_in_bytes(self, module: nn.Module, context: ParallelContext) -> int:
+        weights = sum(parameter.nbytes for parameter in module.parameters() if parameter.is_cpu)
+        return self.limit.on(context.device, context.dims.ranks_per_node, weights)
 
 
-def _basis(step: Step, failures: list[Untraceable], why_none: str) -> tuple[str, list[str]]:
+def _basis(step: Step, failures: list[Untraceable], why_no_batch: str) -> tuple[str, list[str]]:
     """What the plan was made for, and what the user should know if that is not the real step."""
     cause = f"The planner could not rehearse the step. {failures[0]}" if failures else ""
     if step.example is None:
         return "the model's state alone", [
             "The plan counts the model's state alone, and activations come on top of it.",
-            cause or f"There is no example batch ({why_none}).",
+            cause or f"There is no example batch ({why_no_batch}).",
             "To count them, give the model an example_input_array that forward takes, as large as a real batch.",
         ]
     basis = f"a batch of {step.batch_size}" if step.batch_size else "its example"
@@ -142,55 +175,68 @@ def _basis(step: Step, failures: list[Untraceable], why_none: str) -> tuple[str,
     return f"{basis}, from {step.source}", [caveat, cause] if cause else []
 
 
-def _blank(root: nn.Module) -> AbstractContextManager[None]:
-    """Inside, the model is unsharded and on the meta device, even if it is in mid-pass."""
-    model = next(iter(sharded_models(root)), None)
-    dtypes = {id(p): model.usage.parameters.get(name, p).dtype for name, p in root.named_parameters()} if model else {}
-    return standing_in(root, lambda t: torch.empty(t.shape, dtype=dtypes.get(id(t), t.dtype), device="meta"))
+def _examples(training: Training, context: ParallelContext) -> _Examples:
+    def step_on(example: object, is_batch: bool, source: str = "") -> Step:
+        step = step_for(training.module, example, context.dims.batch.size, is_batch, training.optimizers)
+        step.source = source
+        # The class's methods lack our patches, which would take a trace for a real step.
+        plugin = training.precision
+        step.precision = lambda: type(plugin).forward_context(plugin)
+        step.convert_input = lambda data: type(plugin).convert_input(plugin, data)
+        return step
 
-
-def _steps(training: Training, context: ParallelContext) -> tuple[list[Step], str]:
-    """From the best example to none, and why there is no batch."""
-    examples: list[tuple[Any, bool, str]] = []
-    why_none, given = "", getattr(training.module, "example_input_array", None)
+    steps = []
+    why_no_batch = ""
     try:
         batch = training.read_batch()
-        examples.append((batch, True, ""))
+    except LookupError as error:
+        why_no_batch = str(error)
     except Exception as error:
-        why_none = str(error) if isinstance(error, LookupError) else f"the loader cannot be read ahead: {error}"
+        why_no_batch = f"the loader cannot be read ahead: {error}"
+    else:
+        steps.append(step_on(batch, is_batch=True))
+    given = getattr(training.module, "example_input_array", None)
     if given is not None:
-        examples.append((given, False, "example_input_array"))
-    steps = []
-    for example, is_batch, source in [*examples, (None, False, "")]:
-        steps.append(step := step_for(training.module, example, context.dims.batch.size, is_batch, training.optimizers))
-        step.precision, step.convert_input, step.source = *_own_methods(training.precision), source
-    return steps, why_none
+        steps.append(step_on(given, is_batch=False, source="example_input_array"))
+    steps.append(step_on(None, is_batch=False))
+    return _Examples(steps, why_no_batch)
 
 
-def _own_methods(precision: Any) -> tuple[Any, Any]:
-    """Without our patches, which would take the rehearsal for a real step."""
-    return tuple(getattr(type(precision), name).__get__(precision) for name in ("forward_context", "convert_input"))
+def _computing_dtype(training: Training) -> torch.dtype:
+    first_weight = next(training.module.parameters(), torch.ones(0))
+    dtype = AUTOCAST_DTYPES.get(training.precision.precision) or first_weight.dtype
+    return dtype if dtype.is_floating_point else torch.float32
 
 
-def _predictor(training: Training, step: Step, run: Run, options: ShardingOptions, budget: int) -> Predictor:
-    context, settings = run.context, run.options
-    size, is_native = context.dims.batch.size, not context.group(context.dims.batch).transport_is_ours
+def _predictor(task: _Task, step: Step) -> Predictor:
+    context = task.run.context
+    dims = context.dims
     cluster = Cluster(
-        size, min(context.dims.ranks_per_node, size), context.device.type != "cpu", is_native, settings.shared_memory
+        dims.batch.size,
+        min(dims.ranks_per_node, dims.batch.size),
+        context.device.type != "cpu",
+        not context.group(dims.model).transport_is_ours,
+        task.run.options.shared_memory,
     )
-    dtypes = Precision.resolve(options.mixed_precision, AUTOCAST_DTYPES.get(training.precision.precision))
-    options = replace(options, compression=settings.compression)
-    return Predictor(step, options, dtypes, cluster, context.device, budget, training.accumulation or 1)
+    dtypes = Precision.resolve(task.options.mixed_precision, AUTOCAST_DTYPES.get(task.training.precision.precision))
+    options = replace(task.options, compression=task.run.options.compression)
+    return Predictor(step, options, dtypes, cluster, context.device, task.limit, task.training.accumulation or 1)
 
 
-def _limit_in_bytes(limit: MemoryLimit, module: nn.Module, context: ParallelContext) -> int:
-    weights = sum(parameter.nbytes for parameter in module.parameters() if parameter.is_cpu)
-    return limit.on(context.device, context.dims.ranks_per_node, weights)
+def _as_if_on_meta(root: nn.Module) -> AbstractContextManager[None]:
+    """Inside, a sharded model looks unsharded and on the meta device."""
+
+    def blank(tensor: Tensor) -> Tensor:
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+
+    return standing_in(root, blank)
 
 
 @contextlib.contextmanager
-def _alone(context: ParallelContext) -> Iterator[None]:
-    def refuse(*args: Any, **kwargs: Any) -> None:
+def _without_collectives(context: ParallelContext) -> Iterator[None]:
+    """One rank traces the user's step, while the others wait for its result."""
+
+    def refuse(*args: object, **kwargs: object) -> None:
         raise RuntimeError("the step makes a collective call, which needs the other ranks")
 
     with Patches() as patches:

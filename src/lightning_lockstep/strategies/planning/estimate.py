@@ -29,7 +29,7 @@ def estimate(
     optimizer_states: int | None = None,
     precision: str | None = None,
     auto_wrap_policy: Policy | None = None,
-    example: Any = None,
+    example: object = None,
     memory_limit: int | str | None = None,
     accelerator: str = "auto",
     accumulate_grad_batches: int = 1,
@@ -69,10 +69,8 @@ def estimate(
         accumulate_grad_batches,
     )
     if example is None or optimizer_states is not None:
-        names, count = (
-            [name for name, _ in module.named_parameters()],
-            2 if optimizer_states is None else optimizer_states,
-        )
+        names = [name for name, _ in module.named_parameters()]
+        count = 2 if optimizer_states is None else optimizer_states
         has_temporaries = example is not None and count > 1  # SGD has none
         predictor.update = Update(dict.fromkeys(names, count), predictor.update.temporaries if has_temporaries else 0)
     return estimate_modes(predictor, ranks_per_node is not None, None if memory_limit is None else limit)
@@ -80,7 +78,7 @@ def estimate(
 
 def predict_offline(
     module: nn.Module,
-    example: Any,
+    example: object,
     options: ShardingOptions,
     world_size: int,
     ranks_per_node: int | None,
@@ -90,7 +88,7 @@ def predict_offline(
     accumulation: int,
     is_batch: bool = True,
 ) -> tuple[Predictor, int]:
-    """With the limit in bytes."""
+    """A predictor for a cluster that need not exist, and the limit in bytes."""
     if min(world_size, 1 if ranks_per_node is None else ranks_per_node, accumulation) < 1:
         raise ValueError("world_size, ranks_per_node and accumulate_grad_batches must be at least 1.")
     if precision not in (None, "32-true", *AUTOCAST_DTYPES):
@@ -102,18 +100,21 @@ def predict_offline(
     here = None if accelerator == "cpu" else torch.accelerator.current_accelerator(check_available=True)
     device = torch.device("cpu") if here is None else torch.device(here.type, torch.accelerator.current_device_index())
     is_accelerated = here is not None or accelerator in ("cuda", "gpu")
-    wanted, per_node = MemoryLimit.parse(memory_limit), min(ranks_per_node or world_size, world_size)
+    wanted = MemoryLimit.parse(memory_limit)
+    per_node = min(ranks_per_node or world_size, world_size)
     if wanted.share is not None and is_accelerated and here is None:
         raise ValueError(f"memory_limit={memory_limit!r} is a share of a GPU, and there is none here. Give it in GB.")
-    step, dtype = step_for(module, example, world_size, is_batch), AUTOCAST_DTYPES.get(precision)
+    step = step_for(module, example, world_size, is_batch)
+    dtype = AUTOCAST_DTYPES.get(precision)
     step.precision = partial(torch.autocast, device.type, dtype, enabled=dtype is not None)
     cluster = Cluster(world_size, per_node, is_accelerated, is_native=is_accelerated)
-    dtypes, budget = Precision.resolve(options.mixed_precision, dtype), MemoryLimit().on(device, 1)
+    dtypes = Precision.resolve(options.mixed_precision, dtype)
+    budget = MemoryLimit().on(device, 1)
     return Predictor(step, options, dtypes, cluster, device, budget, accumulation), wanted.on(device, per_node)
 
 
 def step_for(
-    module: nn.Module, example: Any, world_size: int, is_batch: bool = True, optimizers: Sequence[Optimizer] = ()
+    module: nn.Module, example: object, world_size: int, is_batch: bool = True, optimizers: Sequence[Optimizer] = ()
 ) -> Step:
     """Unless `is_batch`, the example is for `forward`, even if there is a `training_step`."""
     if not is_lightning_module(module):

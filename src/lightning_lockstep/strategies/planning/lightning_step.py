@@ -28,8 +28,11 @@ _WITHOUT_TRAINER: dict[str, Any] = {
     "global_rank": 0,
     "local_rank": 0,
     "is_global_zero": True,
+    "max_epochs": 1,
+    "max_steps": 1000,
+    "accumulate_grad_batches": 1,
+    "datamodule": None,
 }
-_WITHOUT_TRAINER |= {"max_epochs": 1, "max_steps": 1000, "accumulate_grad_batches": 1, "datamodule": None}
 
 
 def is_lightning_module(module: nn.Module) -> bool:
@@ -42,7 +45,7 @@ def has_own(module: object, hook: str) -> bool:
 
 
 def first_batch(trainer: Any, device: torch.device) -> Any:
-    """Of each of the training loaders. Every rank calls it, as the user's hook may wait for the others."""
+    """A batch of each of the training loaders. Every rank calls it, as the user's hook may wait for the others."""
     source = trainer.fit_loop._data_source
     owner = source.instance if hasattr(source.instance, "train_dataloader") else trainer.lightning_module
     with undoing_changes(owner), keeping_random_state(device):
@@ -59,18 +62,19 @@ class LightningStep(Step):
 
     def __init__(self, module: nn.Module, example: Any, world_size: int, is_batch: bool = True, **options: Any) -> None:
         super().__init__(module, example, **options)
-        self._world_size, self._is_batch = world_size, is_batch
+        self._world_size = world_size
+        self._is_batch = is_batch
         self._trainer = vars(module)["_trainer"]
 
     def prepare(self, device: torch.device) -> None:
         configured = cache(self._idle_optimizers)  # most steps never ask
-        bystander = _Bystander(self._trainer, self._world_size, self.module, lambda: configured()[0])
+        trainer = _StandInTrainer(self._trainer, self._world_size, self.module, lambda: configured()[0])
         vars(self.module).update(
             optimizers=lambda *_, **__: _one_or_all(configured()[0]), lr_schedulers=lambda: _one_or_all(configured()[1])
         )
         for inner in filter(is_lightning_module, self.module.modules()):
-            vars(inner).update(dict.fromkeys(_LEFT_OUT, _nothing), _trainer=bystander, _fabric=None, _device=device)
-            vars(inner).update(all_gather=bystander.all_gather, manual_backward=Tensor.backward)
+            vars(inner).update(dict.fromkeys(_LEFT_OUT, _nothing), _trainer=trainer, _fabric=None, _device=device)
+            vars(inner).update(all_gather=trainer.all_gather, manual_backward=Tensor.backward)
 
     def optimizers(self) -> list[Optimizer]:
         if (given := super().optimizers()) or not has_own(self.module, "configure_optimizers"):
@@ -81,12 +85,13 @@ class LightningStep(Step):
         module: Any = self.module
         if not self._is_batch:
             return super().loss(batch)
-        for hook in _TRANSFER_HOOKS if self._trainer is not None else ():
-            owner = self._trainer.datamodule if has_own(self._trainer.datamodule, hook) else module
-            with undoing_changes(owner):
-                batch = getattr(owner, hook)(batch, 0)
+        if self._trainer is not None:
+            for hook in _TRANSFER_HOOKS:
+                owner = self._trainer.datamodule if has_own(self._trainer.datamodule, hook) else module
+                with undoing_changes(owner):
+                    batch = getattr(owner, hook)(batch, 0)
         takes_index = len(inspect.signature(module.training_step).parameters) > 1
-        output = module.training_step(batch, *[0] * takes_index)
+        output = module.training_step(batch, 0) if takes_index else module.training_step(batch)
         if not module.automatic_optimization:
             return None
         loss = output.get("loss") if isinstance(output, Mapping) else output
@@ -99,7 +104,7 @@ class LightningStep(Step):
         return [leaves_of_type(configured, kind) for kind in kinds]
 
     def _idle_optimizers(self) -> list[list[Any]]:
-        """With the schedulers. Their steps are rehearsed apart from the passes."""
+        """The optimizers and the schedulers, with steps that do nothing. Those are traced apart from the passes."""
         optimizers, schedulers = self._configured(Optimizer, LRScheduler)
         for optimizer in optimizers:
             vars(optimizer)["step"] = lambda closure=None, **_: closure and closure()
@@ -108,13 +113,17 @@ class LightningStep(Step):
         return [optimizers, schedulers]
 
 
-class _Bystander:
+class _StandInTrainer:
     """Stands in for the Trainer and its strategy. It lets the module read, and keeps what the module writes."""
 
     def __init__(self, trainer: Any, world_size: int, module: nn.Module, optimizers: Callable[[], list[Any]]) -> None:
         vars(self).update(_ANSWERS if trainer is not None else _ANSWERS | _WITHOUT_TRAINER, logger=_NoLogger())
-        self._trainer, self.world_size, self.lightning_module, self.strategy = trainer, world_size, module, self
-        self._optimizers, self.barrier = optimizers, _nothing
+        self._trainer = trainer
+        self._optimizers = optimizers
+        self.world_size = world_size
+        self.lightning_module = module
+        self.strategy = self
+        self.barrier = _nothing
         self.reduce = self.broadcast = lambda value, *_, **__: value
 
     @property

@@ -187,9 +187,9 @@ def _has_exact_length(loader: object) -> bool:
     """Whether the loader is sure to yield as many batches as its length says."""
     if type(loader) is not data.DataLoader:
         return type(loader) in (list, tuple)
-    share = dealt_sampler_of(loader)
-    if share is not None:
-        return not share.draws_alone and length_of(share) is not None
+    dealt = dealt_sampler_of(loader)
+    if dealt is not None:
+        return not dealt.draws_alone and length_of(dealt) is not None
     batches = loader.batch_sampler
     sampler = batches.sampler if type(batches) is data.BatchSampler else batches or loader.sampler
     return type(sampler) in _EXACT_SAMPLERS

@@ -15,7 +15,7 @@ from lightning_lockstep.checkpoint.saving import Path
 from lightning_lockstep.checkpoint.state.modules import load_module_state, module_state, parameter_names
 from lightning_lockstep.checkpoint.state.optimizers import load_optimizer_state, with_names
 from lightning_lockstep.checkpoint.stored import in_memory
-from lightning_lockstep.strategies.checkpoints import OURS, RESIDUALS, Checkpoints, states_by_batch
+from lightning_lockstep.strategies.checkpoints import OURS, RESIDUALS, Checkpoints, SaveRequest, states_by_batch
 from lightning_lockstep.strategies.models import unwrap
 from lightning_lockstep.strategies.trainer.position import FitPosition
 
@@ -66,23 +66,26 @@ class TrainerCheckpoints(Checkpoints["DDPStrategy"]):
             if self._options.async_save and self._is_fitting and not is_failing:
                 self._strategy.barrier("the end of the background saves")  # rank 0 links and prunes last
         finally:
-            self._removals_after_link, self._stepped, self._is_fitting = None, None, False
+            self._removals_after_link = None
+            self._stepped = None
+            self._is_fitting = False
 
     def module_state(self) -> dict[str, Any]:
-        """Sharded tensors stay sharded: they are gathered one at a time, while the file is written."""
+        """The module's state dict. Shards stay shards, to be gathered one at a time while the file is written."""
         return module_state(self._plain_module())
 
-    def save(self, checkpoint: dict[str, Any], path: Path, storage_options: Any) -> None:
+    def save(self, checkpoint: dict[str, Any], path: Path, storage_options: object) -> None:
         def rank_state() -> dict[str, Any]:
             return {"position": None if self.position is None else self.position.state_dict()}
 
         self._remove_what_waited()
-        states, optimizers = checkpoint.get("optimizer_states"), self._strategy.optimizers
+        states = checkpoint.get("optimizer_states")
+        optimizers = self._strategy.optimizers
         if isinstance(states, list) and states and len(states) == len(optimizers):
             named = map(partial(with_names, names=parameter_names(self._plain_module())), states, optimizers)
             checkpoint = checkpoint | {"optimizer_states": list(named)}
         resumable = rank_state if "optimizer_states" in checkpoint else None
-        self._save(checkpoint, path, storage_options, _BULK, self._wrapped_modules(), resumable)
+        self._save(SaveRequest(checkpoint, path, storage_options, _BULK, self._wrapped_modules(), resumable))
 
     def remove(self, path: Path) -> None:
         if self._removals_after_link is None:
@@ -101,7 +104,8 @@ class TrainerCheckpoints(Checkpoints["DDPStrategy"]):
         load_module_state(self._plain_module(), checkpoint["state_dict"], strict)
 
     def restore_training(self, checkpoint: Mapping[str, Any]) -> None:
-        states, optimizers = checkpoint["optimizer_states"], self._strategy.optimizers
+        states = checkpoint["optimizer_states"]
+        optimizers = self._strategy.optimizers
         if len(states) != len(optimizers):
             warn(f"The checkpoint has {len(states)} optimizers, and this run {len(optimizers)}.", stacklevel=2)
         for optimizer, state in zip(optimizers, states, strict=False):
@@ -116,12 +120,14 @@ class TrainerCheckpoints(Checkpoints["DDPStrategy"]):
         if trainer.fast_dev_run or self._has_custom_io():
             return
         savers = (each for each in callbacks if getattr(each, "save_top_k", 0) or getattr(each, "save_last", None))
-        group, sharded = all_ranks("trying the checkpoint folders"), self._options.state_dict_type == "sharded"
+        group = all_ranks("trying the checkpoint folders")
+        sharded = self._options.state_dict_type == "sharded"
         for folder in group.gather_objects([str(each.dirpath) for each in savers if each.dirpath])[0]:
             saving.try_saving(folder, sharded, group)
 
     def _is_interrupted(self) -> bool:
-        return (module := self._strategy.lightning_module) is not None and module.trainer.interrupted
+        module = self._strategy.lightning_module
+        return module is not None and module.trainer.interrupted
 
     def _plain_module(self) -> nn.Module:
         assert self._strategy.lightning_module is not None
@@ -131,7 +137,10 @@ class TrainerCheckpoints(Checkpoints["DDPStrategy"]):
         return {} if self._strategy.model is None else {"state_dict": self._strategy.model}
 
     def link(self, trainer: "Trainer", filepath: str, linkpath: str) -> None:
-        """Lightning deletes the old link first, and would point the new one at a save that is still under way."""
+        """Make the link to the last checkpoint.
+
+        Lightning deletes the old link first, and would point the new one at an unfinished save.
+        """
         if trainer.is_global_zero and os.path.abspath(filepath) != os.path.abspath(linkpath):
             saving.after_saves(partial(saving.link, linkpath, filepath), self._saves_in_background(), linkpath)
         self._remove_what_waited()

@@ -12,7 +12,7 @@ from lightning_lockstep.sharding.compilation import compile_blocks
 from lightning_lockstep.sharding.plain import make_plain
 from lightning_lockstep.strategies import ddp
 from lightning_lockstep.strategies.ddp import ReplicatedStrategy
-from lightning_lockstep.strategies.models import sharing_muons_work
+from lightning_lockstep.strategies.models import dividing_muons_work
 from lightning_lockstep.strategies.trainer.strategy import TrainerStrategy
 
 if TYPE_CHECKING:
@@ -56,7 +56,7 @@ class TrainerDDP(ReplicatedStrategy, TrainerStrategy):
             self.model.before_backward(closure_loss)
 
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
-        with sharing_muons_work(self._parts, optimizer):
+        with dividing_muons_work(self._parts, optimizer):
             output = super().optimizer_step(optimizer, closure, model, **kwargs)
         self._torch_hook.after_optimizer_step(optimizer, self._run.context)
         return output

@@ -86,8 +86,8 @@ class ExactEvaluation:
         setattr(loop, attribute, [max(column) for column in zip(*everyones, strict=True)])
         if any(theirs[:-1] != mine[:-1] or math.inf in theirs[:-1] for theirs in everyones):
             # Rank 0 may come to a later loader too late to draw its order for the others.
-            for share in filter(None, map(dealt_sampler_of, _loaders(loop)[1:])):
-                share.draws_alone = True
+            for dealt in filter(None, map(dealt_sampler_of, _loaders(loop)[1:])):
+                dealt.draws_alone = True
 
     def take_turns(self, loop: "_EvaluationLoop", stock: Callable[[], None]) -> None:
         unpadded = self._unpadded_of(loop)

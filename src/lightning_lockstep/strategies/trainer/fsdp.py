@@ -94,7 +94,8 @@ class TrainerFSDP(ShardedStrategy, TrainerStrategy):
 
     def _shard_once(self) -> None:
         """Shard, once a run: before a checkpoint is loaded if there is one, so that no rank needs all of it."""
-        module, late_setups, self._late_setups = self._module, self._late_setups, None
+        module = self._module
+        late_setups, self._late_setups = self._late_setups, None
         if late_setups is None:
             return
         if module not in sharded_modules(module):
@@ -132,8 +133,9 @@ class TrainerFSDP(ShardedStrategy, TrainerStrategy):
             return self._layer_sync.apply(module)
 
     def _forget_forward_pass(self) -> None:
-        for model in sharded_models(self._module) if self._parts else ():
-            model.forget_pass()
+        if self._parts:
+            for model in sharded_models(self._module):
+                model.forget_pass()
 
     def _clip(self, clip: Callable[..., Any], stock: Any, optimizer: Optimizer, limit: float) -> None:
         clip(self.precision_plugin.main_params(optimizer), limit)
@@ -168,7 +170,9 @@ class TrainerFSDP(ShardedStrategy, TrainerStrategy):
     def predict_step(self, *args: Any, **kwargs: Any) -> Any:
         return self._as_forward("predict_step", self.precision_plugin.predict_step_context(), args, kwargs)
 
-    def _as_forward(self, step: str, precision: AbstractContextManager[Any], args: Any, kwargs: Any) -> Any:
+    def _as_forward(
+        self, step: str, precision: AbstractContextManager[Any], args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> Any:
         """Run a step as the root's forward pass, so that the root's parameters are gathered once for all of it."""
         assert self.model is not None
         with precision:
