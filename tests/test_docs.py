@@ -37,7 +37,29 @@ def test_code_runs(page):
     run_ranks(2, work)
 
 
+def anchors(page):
+    """As GitHub makes them of the headings."""
+    prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.MULTILINE | re.DOTALL)
+    headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def broken_links(page):
+    def leads_somewhere(link):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        return target.exists() and (not anchor or anchor in anchors(target))
+
+    return [link for link in re.findall(r"\]\((?!https?:)([^)]+)", page.read_text()) if not leads_somewhere(link)]
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    assert broken_links(page) == []
+
+
+def test_a_link_to_a_missing_page_or_heading_is_found(tmp_path):
+    good, bad = ["a.md", "#torchs-hooks", "a.md#torchs-hooks"], ["b.md", "#gone", "a.md#gone", "#comment"]
+    links = " ".join(f"[text]({link})" for link in good + bad)
+    (page := tmp_path / "a.md").write_text(f"## Torch's `hooks`\n\n```sh\n# comment\n```\n\n{links}\n")
+    assert broken_links(page) == bad

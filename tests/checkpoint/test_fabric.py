@@ -12,6 +12,7 @@ from tests.checkpoint.helpers import assert_same
 from tests.checkpoint.models import Awkward, grouped_adamw
 from tests.support.platforms import on_cpu_and_native
 from tests.support.ranks import run_ranks
+from tests.support.scenarios import run_scenarios
 from tests.support.training import Net, batches, make_fabric, weights
 
 
@@ -130,17 +131,18 @@ def _other_optimizers(fabric):
 
 def _all_cases(kind, form):
     fabric = make_fabric(kind, {"state_dict_type": form})
-    for case in (
+    scenarios = [
         _state_dicts,
         _save_and_load,
         _refuse_other_optimizers,
         _swap_scheduled_groups,
         _one_optimizer_for_two_models,
         _other_optimizers,
-    ):
-        case(fabric)
+    ]
+    run_scenarios(scenarios, fabric)
 
 
+@pytest.mark.sample(2)
 @on_cpu_and_native
 @pytest.mark.parametrize(("kind", "form"), [("fsdp", "sharded"), ("fsdp", "full"), ("ddp", "full")])
 def test_fabric(kind, form):

@@ -8,6 +8,7 @@ import torch
 
 from lightning_lockstep.compression import make_compressor
 from tests.support.ranks import open_world, run_ranks
+from tests.support.scenarios import run_scenarios
 
 # A rounding on the way out and one on the way back, each of half the last place.
 PRECISION = {"fp16": 2 * 2.0**-11, "bf16": 2 * 2.0**-8}
@@ -100,15 +101,20 @@ def half_the_bytes(name, group):
         assert 0.5 * dense <= group.bytes_sent - before <= 0.503 * dense
 
 
+SCENARIOS = [
+    means_of_any_shape_and_magnitude,
+    extremes_survive,
+    infs_show_everywhere,
+    other_dtypes,
+    half_the_bytes,
+]
+
+
 @pytest.mark.parametrize(("size", "shared_memory"), [(1, True), (2, False), (3, True)])
 def test_casts(size, shared_memory):
     def main():
         group = open_world(shared_memory=shared_memory).group(torch.device("cpu"))
         for name in PRECISION:
-            means_of_any_shape_and_magnitude(name, group)
-            extremes_survive(name, group)
-            infs_show_everywhere(name, group)
-            other_dtypes(name, group)
-            half_the_bytes(name, group)
+            run_scenarios(SCENARIOS, name, group)
 
     run_ranks(size, main)

@@ -69,7 +69,8 @@ def test_training_stays_near_one_process(size, nodes, modes):
     def main():
         strategies = [(front, make_strategy(front, mode, compression="int8")) for mode in modes for front in FRONTS]
         results = [train(front, strategy, job) for front, strategy in strategies]
-        assert all(strategy.comm_stats.compression_ratio > 3 for _, strategy in strategies) or nodes > 1
+        ratios = [strategy.comm_stats.compression_ratio for _, strategy in strategies]
+        assert min(ratios) > 3, ratios
         return results
 
     expected = oracle(train_alone, job)
@@ -77,6 +78,7 @@ def test_training_stays_near_one_process(size, nodes, modes):
         assert 1e-6 < distance(result, expected) < 3e-4
 
 
+@pytest.mark.sample(1)
 @on("network", "sim")
 @pytest.mark.parametrize(("size", "nodes"), [(3, 1), (4, 2)])
 def test_what_rounding_leaves_out_is_sent_later(size, nodes):
@@ -100,6 +102,7 @@ def test_what_rounding_leaves_out_is_sent_later(size, nodes):
         assert (total - 1).abs().max() < 0.45
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     ("size", "nodes", "mode"),
     [(3, 1, "DDP"), (4, 2, "FULL_SHARD"), pytest.param(4, 2, "HYBRID_SHARD", marks=slow)],
@@ -119,6 +122,7 @@ def test_a_resumed_run_continues_bit_for_bit(size, nodes, mode):
     run_ranks(size, main, nodes=nodes)
 
 
+@slow
 def test_residuals_move_to_another_mode_and_world_size(tmp_path):
     def main(mode, job, **paths):
         return train("trainer", make_strategy("trainer", mode, compression="int8"), job, **paths)

@@ -12,6 +12,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDSt
 
 from lightning_lockstep.compression import PowerSGD, ledger, powersgd
 from tests.support.ranks import open_world, run_ranks
+from tests.support.scenarios import run_scenarios
 
 CPU = torch.device("cpu")
 MATRICES = {"a": (37, 21), "twin": (37, 21), "conv": (32, 3, 3, 3), "wide": (19, 130)}
@@ -215,22 +216,27 @@ def an_abandoned_backward_leaves_no_trace(group):
     assert_same(train(compressor, range(2), group), train(fresh(), range(2), group))
 
 
+SCENARIOS = [
+    follows_the_paper,
+    any_company_gives_the_same_bits,
+    an_inf_leaves_no_trace,
+    the_loss_scale_may_change,
+    unused_parameters_keep_their_state,
+    zeros_do_not_blind_it,
+    nothing_is_lost,
+    resumes,
+    sends_factors_after_the_warmup,
+    an_abandoned_backward_leaves_no_trace,
+]
+
+
 @pytest.mark.parametrize(("size", "shared_memory", "as_on_gpu"), [(1, True, False), (2, False, True), (3, True, False)])
 def test_powersgd(size, shared_memory, as_on_gpu):
     def main():
         if as_on_gpu:
             ledger._free_to_read = lambda flag: False
         group = open_world(shared_memory=shared_memory).group(CPU)
-        follows_the_paper(group)
-        any_company_gives_the_same_bits(group)
-        an_inf_leaves_no_trace(group)
-        the_loss_scale_may_change(group)
-        unused_parameters_keep_their_state(group)
-        zeros_do_not_blind_it(group)
-        nothing_is_lost(group)
-        resumes(group)
-        sends_factors_after_the_warmup(group)
-        an_abandoned_backward_leaves_no_trace(group)
+        run_scenarios(SCENARIOS, group)
 
     run_ranks(size, main)
 

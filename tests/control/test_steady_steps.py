@@ -49,18 +49,24 @@ def rounds():
     return 0 if is_reference() else ParallelContext.current().world.stats.by_kind["agreement"].calls
 
 
-class Rounds(L.Callback):
-    def __init__(self):
-        self.readings = []
+def rounds_of_each_step(trainer, task, data):
+    """It adds no callback and no hook, because the strategy may take another path where it finds one."""
+    readings, start_batch = [], trainer.strategy.on_train_batch_start
 
+    def read(*args):
+        readings.append(rounds())
+        start_batch(*args)
+
+    trainer.strategy.on_train_batch_start = read
+    trainer.fit(task, data)
+    return [after - before for before, after in itertools.pairwise(readings)]
+
+
+class BatchHooks(L.Callback):
     def on_train_batch_start(self, *args):
-        self.readings.append(rounds())
-
-    def on_train_batch_end(self, *args):
         """A hook that the strategy cannot see into, on either side of the step."""
 
-    def of_last(self, steps):
-        return [after - before for before, after in itertools.pairwise(self.readings)][-steps:]
+    on_train_batch_end = on_train_batch_start
 
 
 class Busy(Task):
@@ -83,9 +89,7 @@ class Watched(Busy):
 @both
 def test_a_trainers_step_has_three_rounds_whatever_the_number_of_units(kind):
     def count(task, data, options=None, **arguments):
-        counter = Rounds()
-        make_trainer(kind, options, callbacks=counter, gradient_clip_val=0.5, **arguments).fit(task, data)
-        return counter.of_last(2)
+        return rounds_of_each_step(make_trainer(kind, options, gradient_clip_val=0.5, **arguments), task, data)[-2:]
 
     def work():
         strict = {"find_unused_parameters": False} if kind == "ddp" else {"sharding_strategy": "SHARD_GRAD_OP"}
@@ -93,12 +97,13 @@ def test_a_trainers_step_has_three_rounds_whatever_the_number_of_units(kind):
             "2 units": count(Busy(1), loader(42)),
             "9 units": count(Busy(8), loader(42), val_check_interval=timedelta(hours=1)),
             "strict": count(Task(), loader(42), strict | {"safeguards": Safeguards(skip_together=False)}),
+            "batch hooks": count(Busy(1), loader(42), callbacks=BatchHooks()),
             "no length": count(Task(), iter(batches(42))),
             "accumulating": count(Busy(), loader(66), accumulate_grad_batches=2),
             "late hook": count(Watched(), loader(42)),
         }
 
-    usual = {name: [3, 3] for name in ("2 units", "9 units", "strict")}
+    usual = {name: [3, 3] for name in ("2 units", "9 units", "strict", "batch hooks")}
     others = {"accumulating": [2, 3], "late hook": [4, 4], "no length": [4, 4]}
     assert run_ranks(2, work, init=False) == [usual | others] * 2
 
@@ -140,6 +145,7 @@ def sample(module):
         return module(ones(1, 4)).cpu()
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize(
     ("beside", "options"), [("nothing", {}), ("a direct call", {}), ("an edit", {}), ("nothing", {"cpu_offload": True})]
 )

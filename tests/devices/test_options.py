@@ -5,15 +5,19 @@ import dataclasses
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint, WeightAveraging
+from torch.utils.data import DataLoader, DistributedSampler
 from torchmetrics import MeanSquaredError
 
 import lightning_lockstep as lockstep
-from tests.support.covering import pairwise
+from tests.support.covering import combinations
+from tests.support.oracles import oracle
 from tests.support.platforms import on, on_devices
-from tests.support.ranks import device
+from tests.support.ranks import device, run_ranks
 from tests.support.training import (
+    GLOBAL_BATCH,
     Task,
     assert_like_one_process,
+    dataset,
     is_reference,
     loader,
     make_fabric,
@@ -103,15 +107,18 @@ def every_stage_of_the_trainer(kind, options, case):
         arguments["inference_mode"] = not is_reference()  # on CPU, the states that it leaves a metric cannot be updated
         return make_trainer(kind, options, gradient_clip_val=clipping, num_sanity_val_steps=0, **arguments)
 
-    task, uneven = seeded(Measured, OPTIMIZERS[case["optimizer"]]), loader(7 if is_exact(options) else 6)
+    task, uneven = (
+        seeded(Measured, OPTIMIZERS[case["optimizer"]]),
+        loader(7 if safeguards_in(options).exact_evaluation else 6),
+    )
     trainer = make(
         callbacks=ModelCheckpoint(".", "{step}", every_n_train_steps=1, save_top_k=-1), enable_checkpointing=True
     )
     results = {"before": trainer.validate(task, uneven, verbose=False)}
-    trainer.fit(task, loader(24), uneven)
+    trainer.fit(task, training_loader(options), uneven)
     results |= {"weights": weights(task), "after": trainer.test(task, uneven, verbose=False)}
     results["predictions"] = lockstep.gather_predictions(trainer.predict(task, uneven))
-    if not is_reference() and options.get("safeguards", lockstep.Safeguards()).exact_resume:
+    if not is_reference() and safeguards_in(options).exact_resume:
         resumed = Measured(task.optimizer)
         make().fit(resumed, loader(24), uneven, ckpt_path="step=1.ckpt")
         torch.testing.assert_close(weights(resumed), results["weights"], atol=0, rtol=0)
@@ -136,7 +143,7 @@ def every_stage_of_fabric(kind, options, case):
                 optimizer.step()
                 optimizer.zero_grad()
         with torch.no_grad():
-            return weights(model), model.eval()(torch.ones(2, 4, device=device()))
+            return {"weights": weights(model), "outputs": model.eval()(torch.ones(2, 4, device=device()))}
 
     state, resumed = set_up(), set_up()
     train(batches[:2], **state)
@@ -150,29 +157,64 @@ def every_stage_of_fabric(kind, options, case):
 STAGES = {"trainer": every_stage_of_the_trainer, "fabric": every_stage_of_fabric}
 
 
-def is_exact(options):
-    return options.get("safeguards", lockstep.Safeguards()).exact_evaluation
+def safeguards_in(options):
+    return options.get("safeguards", lockstep.Safeguards())
+
+
+def training_loader(options):
+    """Without `keep_order`, Lightning shuffles the ranks' data. One process then takes it in that order."""
+    if is_reference() and not safeguards_in(options).keep_order:
+        return DataLoader(data := dataset(24), GLOBAL_BATCH, sampler=DistributedSampler(data, num_replicas=1, rank=0))
+    return loader(24)
+
+
+def untrained_weights():
+    with torch.random.fork_rng(devices=[]):
+        return dict(seeded(Measured, sgd).state_dict())
+
+
+def assert_same_update(actual, expected, case):
+    """Training moves a weight by less than bf16 rounds an output, so each error is measured against the update."""
+    rtol = {"32-true": 1e-4 if case["compression"] == "plain" else 2e-3, "16-mixed": 5e-3, "bf16-mixed": 3e-2}
+    for name, start in untrained_weights().items():
+        error, update = (actual[name] - expected[name]).norm(), (expected[name] - start).norm()
+        assert error <= rtol[case["precision"]] * update, f"The update of {name} is off by {error / update:.2%}."
 
 
 def check(kind, case, size=2, **more):
     options = {name: value for choice in case.values() for name, value in OPTIONS.get(choice, {}).items()} | more
     # A few steps of the coarsest format in use, at outputs of up to 2.
     atol = {"32-true": 1e-5 if case["compression"] == "plain" else 1e-3, "16-mixed": 4e-3, "bf16-mixed": 4e-2}
-    assert_like_one_process(size, STAGES[case["front end"]], kind, options, case, atol=atol[case["precision"]])
+    expected = oracle(stages := STAGES[case["front end"]], kind, options, case)
+    for result in run_ranks(size, stages, kind, options, case, init=False):
+        torch.testing.assert_close(result, expected, atol=atol[case["precision"]], rtol=0)
+        assert_same_update(result["weights"], expected["weights"], case)
+
+
+@pytest.mark.parametrize("front_end", STAGES)
+def test_weights_that_are_untrained_or_half_trained_fail_in_the_coarsest_format(front_end):
+    case = USUAL | {"front end": front_end, "precision": "bf16-mixed"}
+    start, trained = untrained_weights(), oracle(STAGES[front_end], "ddp", {}, case)["weights"]
+    assert_same_update(trained, trained, case)
+    halfway = {name: (start[name] + trained[name]) / 2 for name in start}
+    for wrong in (start, halfway, trained | {"net.head.bias": start["net.head.bias"]}):
+        with pytest.raises(AssertionError, match="The update of"):
+            assert_same_update(wrong, trained, case)
 
 
 @on_devices
-@pytest.mark.parametrize("case", pairwise(DDP_AXES))
+@pytest.mark.parametrize("case", combinations(DDP_AXES))
 def test_ddp(case):
     check("ddp", case)
 
 
 @on_devices
-@pytest.mark.parametrize("case", pairwise(FSDP_AXES))
+@pytest.mark.parametrize("case", combinations(FSDP_AXES))
 def test_fsdp(case):
     check("fsdp", case)
 
 
+@pytest.mark.sample(2)
 @on_devices
 @pytest.mark.parametrize("kind", ["ddp", "fsdp"])
 @pytest.mark.parametrize("front_end", STAGES)
@@ -194,6 +236,7 @@ def test_hybrid(changes):
     check("fsdp", USUAL | changes, size=6, sharding_strategy="HYBRID_SHARD", device_mesh=(3, 2))
 
 
+@pytest.mark.sample(1)
 @on("simccl")
 @pytest.mark.parametrize(("kind", "offload"), [("ddp", "plain"), ("fsdp", "offload")])
 def test_a_backend_that_is_not_nccl(kind, offload):
@@ -209,9 +252,10 @@ SWITCHES = [field.name for field in dataclasses.fields(lockstep.Safeguards) if f
 def test_without_safeguards(kind, off):
     switches = dict.fromkeys([*SWITCHES] if off == "all" else [off], False)
     switches["exact_evaluation"] = not switches.keys() & {"exact_evaluation", "match_calls", "match_logs"}
-    check(kind, USUAL, safeguards=lockstep.Safeguards(**switches | {"keep_order": True}))
+    check(kind, USUAL, safeguards=lockstep.Safeguards(**switches))
 
 
+@pytest.mark.sample(1)
 @on_devices
 @pytest.mark.parametrize("options", [{}, {"cpu_offload": True}], ids=str)
 def test_weight_averaging_with_a_buffer_and_a_parameter_kept_whole(options):

@@ -1,4 +1,4 @@
-"""A few combinations of options, among which every two or three values meet."""
+"""A few combinations of options, among which every value occurs, or every two or three meet."""
 
 import itertools
 import random
@@ -26,10 +26,10 @@ def covering(axes, strength=2):
     return cases
 
 
-def pairwise(axes):
-    """Every pair of values by default, and every triple under `-m slow`."""
-    quick = covering(axes)
-    thorough = [case for case in covering(axes, 3) if case not in quick]
+def combinations(axes):
+    """Every value by default, and every pair and triple of values under `-m slow`."""
+    quick, pairs = covering(axes, 1), covering(axes)
+    thorough = [case for case in pairs + [c for c in covering(axes, 3) if c not in pairs] if case not in quick]
     return [
         pytest.param(case, id="-".join(case.values()), marks=[pytest.mark.slow] * (case in thorough))
         for case in (*quick, *thorough)
