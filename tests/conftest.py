@@ -1,3 +1,4 @@
+import functools
 import gc
 import os
 import secrets
@@ -9,17 +10,22 @@ import torch
 import torch._dynamo
 import torch.distributed.checkpoint
 import torch.distributed.fsdp
+from lightning.fabric.utilities import registry
 
-import lightning_lockstep  # noqa: F401
 from benchmarks.link import LinkUnavailable, two_hosts
+from lightning_lockstep.comm import rendezvous
 from tests.support import s3 as s3_support
 
-pytest_plugins = ["tests.support.matrix"]
+pytest_plugins = ["tests.support.matrix", "tests.support.libraries", "tests.support.cores"]
 
 # A thread pool does not survive a fork.
 torch.set_num_threads(1)
 # Nor does a CUDA context, which any other way of looking for a GPU would make.
 os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+# Each Trainer and Fabric would read the metadata of every installed package.
+registry.entry_points = functools.cache(registry.entry_points)
+for group in ("lightning.pytorch.callbacks_factory", "lightning.fabric.callbacks_factory"):
+    registry.entry_points(group=group)
 
 
 def pytest_collection_finish():
@@ -38,6 +44,12 @@ def no_backward_pass_in_this_process():
         patch.setattr(torch.autograd, "_engine_run_backward", refuse)
         os.register_at_fork(after_in_child=patch.undo)
         yield
+
+
+@pytest.fixture(autouse=True)
+def prompt_rendezvous(monkeypatch):
+    """Rank 0 would sleep for a fifth of a usual test."""
+    monkeypatch.setattr(rendezvous, "_POLL_SECONDS", 0.003)
 
 
 @pytest.fixture

@@ -79,6 +79,7 @@ def test_the_other_formulas():
     assert [figure.read(results).value for figure, _ in expected] == pytest.approx([value for _, value in expected])
 
 
+@pytest.mark.slow
 def test_contestants_do_the_same_work():
     methods = [name for name in METHODS if not re.match("zero|muon|.*(fp16|int8|powersgd|compiled)", name)]
     contestants = enter(*methods, work=TINY) | {"one process": Contestant("floor", replace(TINY, batch=4), ranks=1)}
@@ -168,6 +169,7 @@ def test_the_link_counts_bytes_and_can_be_cut(link):
     assert os.readlink("/proc/thread-self/ns/net") == home
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("link")
 def test_two_hosts_send_their_gradients_over_the_link():
     work = gpt(blocks=2, width=128)

@@ -106,6 +106,7 @@ def test_train_gpt_explains_bad_input(tmp_path, monkeypatch, capsys, content, ar
     assert message in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_train_gpt_on_a_users_file_gives_one_devices_loss_and_saves(tmp_path):
     (tmp_path / "text.txt").write_text(read_text()[:20_000], encoding="utf-16", newline="\r\n")
     arguments = ["--data", tmp_path / "text.txt", "--encoding", "utf-16", "--steps", 8, "--batch", 8, "--sample", 20]
@@ -149,6 +150,7 @@ def test_custom_strategy_has_its_methods_called():
     assert number_after("sent", output) > 2 * trained / 1e6
 
 
+@pytest.mark.slow
 def test_train_digits_learns_and_gives_one_devices_accuracy():
     """In fp32, rounding alone moves the accuracy after two epochs between 0.78 and 0.86. Guessing gives 0.1."""
     pytest.importorskip("sklearn.datasets")
@@ -165,6 +167,7 @@ def check_fine_tuning(model, *arguments, limit):
     return output
 
 
+@pytest.mark.slow
 def test_finetune_hf_starts_from_the_plain_models_loss(tmp_path):
     transformers = pytest.importorskip("transformers")
     from tokenizers import Tokenizer, models, pre_tokenizers

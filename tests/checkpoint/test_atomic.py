@@ -33,6 +33,7 @@ def at_each_change(watch):
     sys.addaudithook(lambda event, arguments: event in DISK_EVENTS and watch())
 
 
+@pytest.mark.sample(3)
 @pytest.mark.parametrize(
     ("old", "new", "can_exchange"),
     [*itertools.product(FORMS, FORMS, [True]), ("sharded", "sharded", False)],
@@ -80,7 +81,7 @@ def _save_until_killed(path, form, background, victim, delay):
         save(sharded(version(number, rows=20_000)), path, form, background)
 
 
-@pytest.mark.parametrize("seed", [range(8), pytest.param(range(8, 108), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seed", [(3, 4), pytest.param(range(108), marks=pytest.mark.slow)])
 def test_a_kill_of_any_rank_at_a_random_moment(tmp_path, seed):
     for case in seed:
         form, victim, background = FORMS[case % 2], case // 2 % 2, case // 4 % 2 == 1

@@ -92,6 +92,7 @@ def total(ranks):
     return {name: sum(residuals.get(name, 0) for residuals in ranks) for name in ranks[0]}
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     ("size", "saver", "new_size", "layouts"),
     [

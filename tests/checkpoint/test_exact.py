@@ -134,13 +134,17 @@ def _resume_from(kind, form, cases):
             assert_identical(_fit(kind, data, 50, f"{data}/{moment}")[1], expected, (data, moment))
 
 
+SOME_MOMENTS = ["batch 1", "batch 5", "epoch end 4"]
 EVERY_MOMENT = ["batch 5", "batch 6", "batch 8", "validation 6", "validation 8", "epoch end 8", "epoch start 8"]
 
 
 @pytest.mark.parametrize(
     ("kind", "form", "cases"),
     [
-        ("ddp", "full", {name: ["batch 1", "batch 5", "epoch end 4"] for name in LOADERS} | {"shuffled": EVERY_MOMENT}),
+        ("ddp", "full", {name: [SOME_MOMENTS[place % 3]] for place, name in enumerate(LOADERS)}),
+        pytest.param(
+            "ddp", "full", dict.fromkeys(LOADERS, SOME_MOMENTS) | {"shuffled": EVERY_MOMENT}, marks=pytest.mark.slow
+        ),
         pytest.param("fsdp", "full", dict.fromkeys(LOADERS, EVERY_MOMENT), marks=pytest.mark.slow),
     ],
 )
@@ -164,6 +168,7 @@ class NotesRestarting(L.Callback):
     on_train_batch_start = on_train_start
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("kind", ["ddp", "fsdp"])
 def test_hooks_see_a_restart_until_the_interrupted_epoch_is_over(kind):
     def work():
@@ -392,6 +397,7 @@ def _fabric_resume(kind, form, data):
         assert_identical(_fabric_run(fabric, data, 50, moment), expected, (data, moment))
 
 
+@pytest.mark.sample(2)
 @everywhere
 @pytest.mark.parametrize("data", LOADERS)
 def test_fabric_under_ddp(data):

@@ -50,6 +50,7 @@ def at_each_change(watch):
     s3fs.S3FileSystem._call_s3, s3fs.S3FileSystem.call_s3 = watched, s3fs.core.sync_wrapper(watched)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     ("old", "new"),
     [
@@ -159,6 +160,7 @@ def test_a_small_file_takes_two_requests(s3, bucket):
     assert [request.method for request in s3.take_requests()] == ["GET", "PUT"]
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("where", ["s3", "memory", "disk"])
 def test_a_path_is_no_pattern(s3, bucket, tmp_path, form, where):

@@ -196,6 +196,7 @@ def _hooks_and_keys(kind, form):
         fit(kind, LosesOne(), options, "trainable")
 
 
+@pytest.mark.sample(1)
 @everywhere
 @pytest.mark.parametrize(("kind", "form"), [("fsdp", "sharded"), ("ddp", "full")])
 def test_trainable_parameters_only_edits_on_load_and_compiled_modules(kind, form):
@@ -307,6 +308,7 @@ def _raise_while_training(folder, kind, ranks):
     fit(kind, task, {"async_save": True}, callbacks=[saves, OnExceptionCheckpoint(folder)])
 
 
+@pytest.mark.sample(2)
 @everywhere
 @pytest.mark.parametrize(("kind", "ranks"), [("ddp", [0]), ("ddp", [1]), ("fsdp", [0, 1]), ("fsdp", [0])])
 def test_saving_after_an_exception(tmp_path, kind, ranks):

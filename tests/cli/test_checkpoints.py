@@ -15,10 +15,11 @@ from tqdm import tqdm
 import lightning_lockstep as lockstep
 from lightning_lockstep import cli
 from tests.checkpoint.helpers import FORMS, assert_same, save, version
+from tests.support.libraries import hugging_face
 from tests.support.ranks import run_ranks
 from tests.support.training import Task, make_fabric
 
-FIXTURES = Path(__file__).parent / "checkpoint" / "format_1"
+FIXTURES = Path(__file__).parent.parent / "checkpoint" / "format_1"
 
 
 @pytest.fixture
@@ -112,6 +113,7 @@ def test_the_module_runs_and_its_exit_code_tells_of_damage(run, monkeypatch, cap
     assert "sharded.ckpt/__1_0.distcp is damaged" in capsys.readouterr().err
 
 
+@hugging_face
 def test_hugging_face_loads_the_export(run):
     from transformers import GPT2Config, GPT2LMHeadModel
 

@@ -38,6 +38,7 @@ def test_an_importable_model_is_planned_with_or_without_an_input():
     assert code == 1 and "No plan fits" in refusal and "with a batch of" in refusal
 
 
+@pytest.mark.slow
 def test_an_input_that_the_model_refuses_leaves_the_state_and_an_encoder_decoder_gets_both_inputs(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "t5", "num_layers": 2}))
     (code, refused), (_, t5) = plan(

@@ -11,6 +11,7 @@ from lightning_lockstep.comm.cpu import host_link
 from lightning_lockstep.comm.native import Native
 from tests.support.ranks import open_world, rank, run_ranks, world_size
 
+pytestmark = pytest.mark.all_cores
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 TORCH_OPS = {"sum": dist.ReduceOp.SUM, "mean": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
 LAYOUTS = [
@@ -97,6 +98,7 @@ def compare_with_torch(transport):
     return torch.cat(reduced)
 
 
+@pytest.mark.sample(6)
 @pytest.mark.parametrize(("transport", "size"), LAYOUTS)
 def test_collectives_match_torch_and_give_all_ranks_the_same_bits(transport, size):
     first, *others = run_ranks(size, compare_with_torch, transport)

@@ -68,6 +68,7 @@ def agreed(results):
     return results[0]
 
 
+@pytest.mark.sample(2)
 @everywhere
 @pytest.mark.parametrize(
     ("size", "nodes", "mode", "options"),
@@ -90,6 +91,7 @@ def test_powersgd_gives_the_weights_of_one_process(size, nodes, mode, options):
         assert distance(result, expected) < ROUNDING
 
 
+@pytest.mark.sample(2)
 @everywhere
 @pytest.mark.parametrize(
     ("size", "nodes", "modes"),
@@ -112,6 +114,7 @@ def test_casts_halve_the_bytes_in_every_mode(size, nodes, modes):
         assert 1e-6 < distance(result, expected) < (1e-4 if is_fp16 else 1e-3)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(("size", "nodes", "mode"), [(3, 1, "DDP"), (4, 2, "HYBRID_SHARD")])
 def test_a_resumed_run_continues_bit_for_bit(size, nodes, mode):
     job = Job(nodes=nodes)

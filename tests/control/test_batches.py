@@ -44,6 +44,7 @@ class Batches(Stream):
         return len(self.items)
 
 
+@pytest.mark.sample(2)
 @everywhere
 @both
 @pytest.mark.parametrize("source", [Batches, Stream])

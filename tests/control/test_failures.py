@@ -161,12 +161,14 @@ def test_the_timeout_ends_the_wait_for_a_stopped_rank():
     assert "timeout ran out while waiting for rank 1" in waiting.error
 
 
+@pytest.mark.slow
 def test_a_death_on_another_host_is_named(link, fault):
     outcomes = across(link, acting(fault.kills, on_rank=3))
     fault.assert_ended_in_time(outcomes)
     assert all("Rank 3 died" in outcome.error for outcome in outcomes[:3])
 
 
+@pytest.mark.slow
 def test_a_cut_link_ends_the_job_at_the_timeout(link, fault):
     outcomes = across(link, acting(lambda _: (fault.happens(), link.cut())), {"timeout": timedelta(seconds=4)})
     fault.assert_ended_in_time(outcomes, seconds=4 + 10)

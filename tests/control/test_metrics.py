@@ -47,6 +47,7 @@ class Scored(Task):
         self.ranking.reset()
 
 
+@pytest.mark.sample(1)
 @everywhere
 @both
 def test_each_sample_counts_once_even_with_fewer_samples_than_ranks(kind):

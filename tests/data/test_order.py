@@ -203,6 +203,7 @@ def test_ranks_with_data_sets_of_their_own_use_their_own_indices():
     assert [len(steps) for steps in results] == [2, 2]
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     ("workers", "sampler"), [(0, None), (0, data.RandomSampler), pytest.param(2, None, marks=pytest.mark.slow)]
 )

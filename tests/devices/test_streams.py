@@ -68,6 +68,7 @@ def test_weights_that_are_used_or_edited_outside_their_unit():
     assert_like_one_process(2, work)
 
 
+@pytest.mark.sample(3)
 @on("sim")
 @pytest.mark.parametrize("mutant", MUTANTS)
 def test_the_simulator_finds_a_wait_that_is_taken_out_of_the_product(mutant):

@@ -6,7 +6,6 @@ from functools import partialmethod
 
 import pytest
 import torch
-import transformers
 from torch import nn
 from torch.nn import functional as F
 from torch.utils import data
@@ -173,6 +172,7 @@ def draw(dice):
     }
 
 
+@pytest.mark.sample(1)
 @everywhere
 @pytest.mark.parametrize("seed", [1, 2, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 10))])
 def test_drawn_masks_world_sizes_accumulation_and_samplers(seed):
@@ -327,6 +327,7 @@ def test_what_is_left_alone(why):
     torch.testing.assert_close(run_ranks(2, work)[1], oracle(work), atol=1e-6, rtol=0)
 
 
+@pytest.mark.sample(2)
 @on("native", "sim")
 @both
 @pytest.mark.parametrize("loop", ["trainer", "fabric"])
@@ -373,6 +374,8 @@ def test_outside_our_strategies_and_with_bad_input():
 
 @pytest.mark.slow
 def test_a_pretrained_model_with_masked_prompts_follows_one_devices_curve():
+    import transformers
+
     name = "distilbert/distilgpt2"
 
     class FineTuner(Tagger):

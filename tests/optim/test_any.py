@@ -3,15 +3,12 @@
 import inspect
 from functools import partial
 
-import bitsandbytes
-import prodigyopt
 import pytest
-import schedulefree
 import torch
-import transformers.optimization
 from torch import nn, optim
 
 import lightning_lockstep as lockstep
+from tests.support.libraries import imports
 from tests.support.oracles import oracle
 from tests.support.platforms import on
 from tests.support.ranks import device, run_ranks
@@ -65,16 +62,22 @@ def with_max_norm(parameters):
     return optimizer
 
 
-OF_OTHERS = {
-    "lists of norms": lambda parameters: Layerwise(parameters, {}),
-    "a hook after the step": with_max_norm,
-    "Muon with AdamW": muon_with_adamw,
-    "bitsandbytes AdamW8bit": partial(bitsandbytes.optim.AdamW8bit, lr=0.01, min_8bit_size=16),
-    "bitsandbytes Lion": partial(bitsandbytes.optim.Lion, lr=0.01),
-    "AdamWScheduleFree": lambda parameters: training(schedulefree.AdamWScheduleFree(parameters, lr=0.01)),
-    "Prodigy": partial(prodigyopt.Prodigy, d0=0.001),
-    "Transformers' Adafactor": transformers.optimization.Adafactor,
-}
+def of_others():
+    import bitsandbytes
+    import prodigyopt
+    import schedulefree
+    import transformers.optimization
+
+    return {
+        "lists of norms": lambda parameters: Layerwise(parameters, {}),
+        "a hook after the step": with_max_norm,
+        "Muon with AdamW": muon_with_adamw,
+        "bitsandbytes AdamW8bit": partial(bitsandbytes.optim.AdamW8bit, lr=0.01, min_8bit_size=16),
+        "bitsandbytes Lion": partial(bitsandbytes.optim.Lion, lr=0.01),
+        "AdamWScheduleFree": lambda parameters: training(schedulefree.AdamWScheduleFree(parameters, lr=0.01)),
+        "Prodigy": partial(prodigyopt.Prodigy, d0=0.001),
+        "Transformers' Adafactor": transformers.optimization.Adafactor,
+    }
 
 
 def train(optimizers, folder, steps):
@@ -108,9 +111,11 @@ def test_torchs_optimizers(tmp_path, part):
     check(dict(list(of_torch().items())[part::7]), tmp_path)
 
 
+@pytest.mark.slow
+@imports("bitsandbytes", "transformers.optimization")
 @on("native")
 def test_other_libraries_optimizers(tmp_path):
-    check(OF_OTHERS, tmp_path)
+    check(of_others(), tmp_path)
 
 
 def test_the_refused_ones_are_named():

@@ -230,6 +230,7 @@ def test_a_callback_that_unfreezes_layers_is_warned_of():
     assert run_ranks(2, main, init=False)[0] > 0
 
 
+@pytest.mark.slow
 @everywhere
 def test_the_limit_holds_for_a_fit_after_an_evaluation():
     def after_validation(limit):
@@ -299,6 +300,7 @@ class Starving(Task):
         return self.net.head(x)
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("kind", ["ddp", "fsdp"])
 @pytest.mark.parametrize("front", ["trainer", "fabric"])
 def test_running_out_of_memory_says_what_would_have_fitted(kind, front):

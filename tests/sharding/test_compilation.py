@@ -34,6 +34,7 @@ def counting(graphs):
     return {"compile_units": {"backend": backend, "fullgraph": True}}
 
 
+@pytest.mark.sample(2)
 @everywhere
 @pytest.mark.parametrize(
     ("kind", "options"), [("ddp", {}), ("fsdp", {}), ("fsdp", {"activation_checkpointing_policy": {Block}})]
@@ -62,6 +63,7 @@ class Moody(nn.Module):
         return x + self.layers(x) * self.factor * (1 if self.training else -1)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("kind", ["ddp", "fsdp"])
 def test_blocks_that_differ_in_an_attribute_or_mode_do_not_share_a_graph(kind):
     def main():

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import lightning_lockstep as lockstep
 from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.sharding.running.unit import unit_of
+from tests.support.libraries import hugging_face
 from tests.support.platforms import everywhere, on, on_cpu_and_native, on_every_transport
 from tests.support.ranks import device, in_process, rank, run_ranks, world_size
 from tests.support.training import (
@@ -150,6 +151,7 @@ def test_forward_hooks_change_no_gather(watcher):
     assert_like_one_process(2, work)
 
 
+@hugging_face
 @on_cpu_and_native
 def test_hidden_states_of_transformers_leave_the_blocks_sharded():
     import transformers

@@ -122,6 +122,7 @@ def test_quantised_gathers_leave_the_master_weights_exact():
     assert all(torch.equal(first, other) for other in others)
 
 
+@pytest.mark.sample(1)
 @everywhere
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
 def test_training_with_quantised_gathers_stays_near_one_process(precision):
@@ -206,6 +207,7 @@ def _own_rows_on_rank_0(task):
         (weight.data[:4] if is_reference() else weight.data.to_local()).zero_()
 
 
+@pytest.mark.sample(1)
 @beside_compute
 @pytest.mark.parametrize("hook", ["on_train_batch_end", "on_train_batch_start", "on_train_epoch_start", "post_hook"])
 def test_an_edit_after_the_step_leaves_no_stale_gather(hook):

@@ -5,17 +5,15 @@ import json
 import pickle
 from pathlib import Path
 
-import bitsandbytes
-import peft
 import pytest
 import torch
-import transformers
 from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.optim.optimizer import _global_optimizer_pre_hooks
 
 import lightning_lockstep as lockstep
 from lightning_lockstep.torch_compat import local_tensor
+from tests.support.libraries import hugging_face, imports
 from tests.support.platforms import everywhere, on_cpu_and_native
 from tests.support.ranks import device, in_process, launch, rank
 from tests.support.training import (
@@ -37,6 +35,8 @@ from tests.support.training import (
 
 
 def llama():
+    import transformers
+
     sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
     return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=50, tie_word_embeddings=True, **sizes))
 
@@ -119,9 +119,12 @@ def test_unsharding_a_part_or_while_training_is_refused():
     assert all("unsharded while it trains" in each.error for each in launch(2, fit, "fsdp", Hasty, init=False))
 
 
+@hugging_face
 @everywhere
 @pytest.mark.parametrize("adapted", [False, True])
 def test_save_pretrained_from_a_hook(adapted):
+    import peft
+
     class Exporting(Language):
         def on_train_epoch_end(self):
             if self.trainer.is_global_zero:
@@ -192,7 +195,10 @@ def test_an_encoder_with_a_padding_mask():
     assert_like_one_process(2, work, init=True)
 
 
+@hugging_face
 def test_load_pretrained_reads_as_transformers_does(tmp_path):
+    import transformers
+
     def work():
         llama().save_pretrained(tmp_path, max_shard_size=2000)
         save_file({name: p.data for name, p in llama().named_parameters()}, tmp_path / "model.safetensors")
@@ -224,9 +230,16 @@ QUANTISED = {
 }
 
 
+@pytest.mark.sample(1)
+@imports("bitsandbytes")
+@hugging_face
 @on_cpu_and_native
 @pytest.mark.parametrize("form", QUANTISED)
 def test_qlora(form, tmp_path):
+    import bitsandbytes
+    import peft
+    import transformers
+
     def build():
         config = transformers.BitsAndBytesConfig(**QUANTISED[form])
         base = transformers.LlamaForCausalLM.from_pretrained(tmp_path, quantization_config=config)
@@ -251,6 +264,8 @@ def test_qlora(form, tmp_path):
 @pytest.mark.slow
 @on_cpu_and_native
 def test_layers_that_are_quantised_at_set_up_take_rank_zeros_scales():
+    import bitsandbytes
+
     def build():
         net = Net()
         for block in net.blocks:

@@ -1,13 +1,12 @@
 """Models that start on the meta device."""
 
-import peft
 import pytest
 import torch
-import transformers
 from torch import nn
 from torchmetrics import MaxMetric
 
 import lightning_lockstep as lockstep
+from tests.support.libraries import hugging_face
 from tests.support.platforms import everywhere, on_cpu_and_native
 from tests.support.ranks import device, launch, rank, run_ranks
 from tests.support.training import (
@@ -24,15 +23,12 @@ from tests.support.training import (
     weights,
 )
 
-LLAMA = transformers.LlamaConfig(
-    vocab_size=50,
-    hidden_size=16,
-    intermediate_size=24,
-    num_hidden_layers=2,
-    num_attention_heads=2,
-    tie_word_embeddings=True,
-)
-Llama = transformers.LlamaForCausalLM
+
+def llama():
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
+    return LlamaForCausalLM(LlamaConfig(vocab_size=50, tie_word_embeddings=True, **sizes))
 
 
 class Initialised(Net):
@@ -110,12 +106,15 @@ def test_what_cannot_be_recovered_is_named_on_every_rank(dtype):
     assert all("Nothing gives values to blocks.1.mask," in outcome.error for outcome in launch(2, work))
 
 
+@hugging_face
 def test_lora_on_a_meta_model_starts_as_the_pretrained_one_and_renamed_weights_are_an_error(tmp_path):
+    import peft
+
     def work():
-        plain, tokens = seeded(Llama, LLAMA), torch.arange(12).view(2, 6)
+        plain, tokens = seeded(llama), torch.arange(12).view(2, 6)
         plain.save_pretrained(tmp_path)
         with torch.device("meta"):
-            model = Llama(LLAMA)
+            model = llama()
         lockstep.load_pretrained(model, tmp_path)
         adapted = shard(peft.get_peft_model(model, peft.LoraConfig(r=2)))
         torch.testing.assert_close(adapted(tokens).logits, plain(tokens).logits)
@@ -128,18 +127,19 @@ def test_lora_on_a_meta_model_starts_as_the_pretrained_one_and_renamed_weights_a
     run_ranks(1, work)
 
 
+@hugging_face
 def test_pretrained_weights_stream_into_shards_and_rotary_tables_are_rebuilt(tmp_path):
     def work():
-        plain, tokens = seeded(Llama, LLAMA), torch.arange(12).view(2, 6)
+        plain, tokens = seeded(llama), torch.arange(12).view(2, 6)
         if rank() == 0:
             plain.save_pretrained(tmp_path, max_shard_size="8KB")
         torch.distributed.barrier()
         with torch.device("meta"):
-            model = Llama(LLAMA)
+            model = llama()
         lockstep.load_pretrained(model, tmp_path)
         shard(nn.Sequential(model))
         assert model.lm_head.weight is model.model.embed_tokens.weight
-        torch.testing.assert_close(model(tokens).logits, Llama.from_pretrained(tmp_path)(tokens).logits)
+        torch.testing.assert_close(model(tokens).logits, type(plain).from_pretrained(tmp_path)(tokens).logits)
         with pytest.raises(ValueError, match="holds no tensor of this Net"):
             lockstep.load_pretrained(Net(), tmp_path)
         with pytest.raises(FileNotFoundError, match="snapshot_download"):

@@ -52,6 +52,7 @@ def operands(letters, b, c):
     return [values[letter] for letter in letters]
 
 
+@pytest.mark.slow
 @on("cpu", "native")
 @pytest.mark.parametrize("part", [0, *(pytest.param(part, marks=pytest.mark.slow) for part in range(1, 16))])
 def test_every_writing_operator_of_torch(part):

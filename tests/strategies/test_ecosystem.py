@@ -54,6 +54,7 @@ class Tuned(Task):
         return optimizer
 
 
+@pytest.mark.sample(1)
 @everywhere
 @both
 def test_callbacks_and_loggers(kind):

@@ -3,16 +3,15 @@
 import itertools
 
 import lightning as L
-import peft
 import pytest
 import torch
 import torchmetrics
-import transformers
 from lightning.pytorch.callbacks import EMAWeightAveraging, StochasticWeightAveraging
 from lightning.pytorch.utilities import grad_norm
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from tests.support.libraries import hugging_face
 from tests.support.platforms import everywhere, on_cpu_and_native, on_every_transport
 from tests.support.ranks import launch, rank, run_ranks, world_size
 from tests.support.training import (
@@ -33,24 +32,16 @@ from tests.support.training import (
 )
 
 both = pytest.mark.parametrize("kind", ["ddp", "fsdp"])
-GPT2 = transformers.GPT2Config(
-    vocab_size=50,
-    n_embd=16,
-    n_layer=2,
-    n_head=2,
-    n_positions=32,
-    resid_pdrop=0,
-    embd_pdrop=0,
-    attn_pdrop=0,
-    eos_token_id=None,
-    bos_token_id=0,
-)
-LanguageModel = transformers.GPT2LMHeadModel
 
 
 class Language(Task):
     def __init__(self, lora=False, base_dtype=torch.float32):
-        net = LanguageModel(GPT2).to(base_dtype)
+        import peft
+        from transformers import GPT2Config, GPT2LMHeadModel
+
+        sizes = {"vocab_size": 50, "n_embd": 16, "n_layer": 2, "n_head": 2, "n_positions": 32}
+        no_dropout = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
+        net = GPT2LMHeadModel(GPT2Config(**sizes, **no_dropout, eos_token_id=None, bos_token_id=0)).to(base_dtype)
         if lora:
             config = peft.LoraConfig(r=2, task_type="CAUSAL_LM", init_lora_weights=False, fan_in_fan_out=True)
             net = peft.get_peft_model(net, config)
@@ -73,6 +64,7 @@ class Language(Task):
         return tokens.cpu()
 
 
+@hugging_face
 @everywhere
 @both
 def test_tied_embeddings_and_lora(kind):
@@ -82,6 +74,8 @@ def test_tied_embeddings_and_lora(kind):
     assert_like_one_process(2, work)
 
 
+@pytest.mark.sample(1)
+@hugging_face
 @everywhere
 @both
 def test_lora_with_a_frozen_bf16_base(kind):
@@ -94,6 +88,7 @@ def test_lora_with_a_frozen_bf16_base(kind):
     assert_like_one_process(2, work, atol=1e-3)
 
 
+@hugging_face
 @everywhere
 @pytest.mark.parametrize(("lora", "mode"), [(False, "FULL_SHARD"), (True, "SHARD_GRAD_OP")])
 def test_generate_with_other_lengths_on_other_ranks(lora, mode):
@@ -149,6 +144,7 @@ class AwkwardTask(Task):
         return (output - batch[1]).square().mean() + penalty / 100
 
 
+@pytest.mark.sample(1)
 @on_every_transport
 @both
 def test_awkward_parameters_and_custom_methods(kind):
@@ -309,6 +305,7 @@ def test_sparse_gradients_and_a_gradient_penalty_under_ddp():
     assert_like_one_process(2, both_front_ends, "ddp", Sparse)
 
 
+@pytest.mark.sample(1)
 @everywhere
 @both
 def test_weight_averaging_metrics_and_gradient_norms(kind):
@@ -350,6 +347,7 @@ def test_a_callback_that_cannot_work_sharded_is_refused():
         assert "Use the WeightAveraging callback" in outcome.error
 
 
+@pytest.mark.sample(1)
 @everywhere
 @both
 def test_compiled_models_train_and_save_clean_keys(kind):
@@ -369,6 +367,7 @@ def test_compiled_models_train_and_save_clean_keys(kind):
     assert_like_one_process(2, work)
 
 
+@pytest.mark.slow
 @everywhere
 @pytest.mark.parametrize("optimizer", ["Adafactor", "RMSprop", "NAdam"])
 def test_optimizers_that_look_at_whole_matrices_or_not(optimizer):
@@ -398,6 +397,7 @@ class RegNet(Task):
         super().__init__(nn.Sequential(*stem, RegNetBlock(bias), RegNetBlock(bias), nn.Flatten(), nn.Linear(36, 2)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
 def test_a_regnet_ends_the_same_under_fsdp_as_under_ddp(precision):
     def work():

@@ -1,5 +1,6 @@
-"""Runs each marked test on its platforms, and leaves to `-m slow` what the default run covers pairwise."""
+"""Runs each marked test on its platforms, and leaves most of each matrix to `-m slow`."""
 
+import itertools
 import os
 import zlib
 from collections import defaultdict
@@ -9,7 +10,7 @@ import torch
 
 from tests.support import oracles, platforms, simulator
 
-_TURNS = ("sim", "native", "cpu")
+_IN_EVERY_FILE = ("sim", "native")
 
 
 def pytest_generate_tests(metafunc):
@@ -20,23 +21,53 @@ def pytest_generate_tests(metafunc):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """By default each case of a test meets a platform, and each platform a case. `-m slow` has the other pairs."""
-    cases = defaultdict(list)
+    """CUDA is left alone, because a machine with a GPU should run all that it can."""
+    files = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
     for item in items:
-        mark = item.get_closest_marker("platforms")
-        if mark and {"sim", "native"} <= set(mark.args) and not item.get_closest_marker("slow"):
-            cases[item.function, item.callspec.params["platform"]].append(item)
-    for (function, name), group in cases.items():
-        for index, item in enumerate(group if name in _TURNS else ()):
-            if not _has_turn(name, index, len(group), function.__name__, (function, "cpu") in cases):
+        if not any(map(item.get_closest_marker, ("slow", "cuda"))):
+            name = item.callspec.params["platform"] if item.get_closest_marker("platforms") else "cpu"
+            files[item.path][item.originalname][name].append(item)
+    for tests in files.values():
+        chosen = set(_choose(tests))
+        for item in (item for on_platform in tests.values() for cases in on_platform.values() for item in cases):
+            if item not in chosen:
                 item.add_marker(pytest.mark.slow)
 
 
-def _has_turn(platform, case, cases, test, also_on_cpu):
-    if cases >= 6 and also_on_cpu:  # enough for each value of a small parameter to meet all three
-        return _TURNS[(case + case // 3) % 3] == platform
-    parity = case.bit_count() + (zlib.crc32(test.encode()) if platform == "cpu" else platform == "sim")
-    return cases == 1 or parity % 2 == 0
+def _choose(tests):
+    """One platform for each case of a file's tests, such that the file meets the device and the native path."""
+    offers, turns = [], []
+    for test, on_platform in tests.items():
+        for case, items in enumerate(itertools.zip_longest(*map(_sample, on_platform.values()))):
+            offers.append({name: item for name, item in zip(on_platform, items, strict=True) if item})
+            turns.append(list(offers[-1])[_turn(test, case, len(offers[-1]))])
+    for needed in _IN_EVERY_FILE:
+        able = [index for index, offer in enumerate(offers) if needed in offer]
+        if able and needed not in turns:
+            spare = [index for index in able if turns[index] not in _IN_EVERY_FILE or turns.count(turns[index]) > 1]
+            if spare:
+                turns[spare[-1]] = needed
+            else:
+                yield offers[able[-1]][needed]
+    yield from (offer[name] for offer, name in zip(offers, turns, strict=True))
+
+
+def _sample(cases):
+    """Evenly spread, from the first case to the last. A sample of one is the last."""
+    mark = cases[0].get_closest_marker("sample")
+    if not mark or (count := mark.args[0]) >= len(cases):
+        return cases
+    last = len(cases) - 1
+    return [cases[place * last // (count - 1)] for place in range(count - 1)] + [cases[last]]
+
+
+def _turn(test, case, choices):
+    """The sum of the case's digits, so that no parameter's value stays with one platform. The name picks the start."""
+    turn = zlib.crc32(test.encode())
+    while case and choices > 1:
+        case, digit = divmod(case, choices)
+        turn += digit
+    return turn % choices
 
 
 @pytest.fixture(autouse=True)

@@ -18,6 +18,7 @@ FOLDER = Path(__file__).parent
 TORCH = Path(torch.__file__).parent
 _OWN = str(FOLDER) + os.sep
 _PLUMBING = (str(TORCH) + os.sep, _OWN, contextlib.__file__)
+_OPTIMISATION = "-O1"  # it compiles for longer than -O0, and a test on it takes a quarter less
 
 _sites = {(): 0}
 _host_waits, _hazards = Counter(), Counter()
@@ -34,12 +35,12 @@ def build():
     if sys.platform != "linux" or not shutil.which("g++"):
         raise Unavailable("the simulated device needs Linux, and g++ with C++20")
     sources = b"".join(path.read_bytes() for path in sorted([*FOLDER.glob("*.h"), *FOLDER.glob("*.cpp")]))
-    digest = hashlib.sha256(sources + torch.__version__.encode()).hexdigest()[:12]
+    digest = hashlib.sha256(sources + f"{torch.__version__} {_OPTIMISATION}".encode()).hexdigest()[:12]
     target = Path(tempfile.gettempdir()) / f"lockstep-simulator-{os.getuid()}" / f"{digest}.so"
     if not target.exists():
         target.parent.mkdir(mode=0o700, exist_ok=True)
         unfinished = f"{target}.{os.getpid()}"
-        flags = ["-std=c++20", "-O0", "-shared", "-fPIC", f"-I{TORCH}/include", f"-L{TORCH}/lib"]
+        flags = ["-std=c++20", _OPTIMISATION, "-shared", "-fPIC", f"-I{TORCH}/include", f"-L{TORCH}/lib"]
         command = ["g++", *flags, FOLDER / "device.cpp", "-lc10", "-ltorch_cpu", "-o", unfinished]
         if (compiler := subprocess.run(command, capture_output=True, text=True)).returncode:
             error = next((line for line in compiler.stderr.splitlines() if "error" in line), compiler.stderr)
