@@ -33,7 +33,7 @@ def at_each_change(watch):
     sys.addaudithook(lambda event, arguments: event in DISK_EVENTS and watch())
 
 
-@pytest.mark.sample(3)
+@pytest.mark.sample(2)
 @pytest.mark.parametrize(
     ("old", "new", "can_exchange"),
     [*itertools.product(FORMS, FORMS, [True]), ("sharded", "sharded", False)],

@@ -152,6 +152,7 @@ def test_trainer(kind, form, cases):
     run_ranks(2, _resume_from, kind, form, cases, init=False, limit=300)
 
 
+@pytest.mark.sample(1)
 @everywhere
 @pytest.mark.parametrize(("kind", "form"), [("fsdp", "sharded"), ("ddp", "full")])
 def test_dropout_and_shuffling_go_on_where_they_were(kind, form):

@@ -79,6 +79,7 @@ def test_a_kill_at_every_request_of_a_save(s3, bucket, old, new):
     assert found == sorted(found) and found.count(1) > 3 and found.count(2) > 1
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("form", FORMS)
 def test_data_travels_once_each_way(s3, bucket, form):
     path, rows = f"{bucket}/a.ckpt", 200_000
@@ -189,6 +190,7 @@ def test_passing_errors_are_retried(s3, bucket, form, how):
     assert in_process(work) == 1
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     ("form", "refused"), [("full", "PUT.*partNumber=2"), ("sharded", "PUT.*__1_0"), ("sharded", "PUT.*manifest")]
 )

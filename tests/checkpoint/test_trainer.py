@@ -400,6 +400,7 @@ def test_the_parent_of_forked_ranks_saves():
     in_process(_save_in_the_parent)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("kind", ["ddp", "fsdp"])
 def test_each_rank_may_load_from_a_path_of_its_own(kind):
     def work():

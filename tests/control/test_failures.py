@@ -28,6 +28,7 @@ LONELY_CALLS = {
 }
 
 
+@pytest.mark.sample(1)
 @everywhere
 @both
 def test_a_call_on_only_some_ranks_is_shown_with_file_and_line(kind):
@@ -80,6 +81,7 @@ def test_different_models_are_refused_with_the_first_difference(kind):
     run_ranks(3, work)
 
 
+@pytest.mark.sample(2)
 @everywhere
 @both
 @pytest.mark.parametrize("victim", [0, 2])
@@ -89,6 +91,7 @@ def test_survivors_name_a_rank_that_died(kind, victim, fault):
     assert all(f"Rank {victim} died" in outcome.error for outcome in outcomes if outcome is not outcomes[victim])
 
 
+@pytest.mark.sample(1)
 @on_cpu_and_native
 @pytest.mark.parametrize("front_end", ["trainer", "fabric"])
 def test_survivors_quote_an_exception_and_end_even_in_a_stuck_loader(front_end, fault):

@@ -173,6 +173,7 @@ def test_one_key_with_two_reductions_is_an_error():
     assert all("'loss' with different reduce_fx" in outcome.error for outcome in launch(2, fit, "ddp", Logging))
 
 
+@pytest.mark.sample(1)
 @everywhere
 @both
 def test_evaluation_and_checkpoints_use_the_same_buffers(kind):

@@ -145,7 +145,7 @@ def sample(module):
         return module(ones(1, 4)).cpu()
 
 
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     ("beside", "options"), [("nothing", {}), ("a direct call", {}), ("an edit", {}), ("nothing", {"cpu_offload": True})]
 )

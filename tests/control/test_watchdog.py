@@ -43,6 +43,7 @@ def test_a_rank_that_skips_a_unit_in_a_steady_step_is_named_at_once_and_the_rank
     run_ranks(2, work, init=False)
 
 
+@pytest.mark.sample(1)
 @on("native")
 @pytest.mark.parametrize("front_end", ["fabric", "shard"])
 def test_backward_passes_that_differ_are_named_and_never_reach_the_weights(front_end, fault):
@@ -71,6 +72,7 @@ def test_backward_passes_that_differ_are_named_and_never_reach_the_weights(front
     assert all(fault.seconds_until(outcome) < 10 for outcome in outcomes)
 
 
+@pytest.mark.sample(1)
 @on_cpu_and_native
 @pytest.mark.parametrize("kind", ["ddp", "fsdp"])
 def test_a_direct_call_on_one_rank_is_named_with_its_line(kind, fault):

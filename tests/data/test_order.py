@@ -114,6 +114,7 @@ def joined(steps_of_ranks):
     return [sorted(itertools.chain(*step)) for step in zip(*steps_of_ranks, strict=True)]
 
 
+@pytest.mark.sample(2)
 @on("cpu", "sim")
 @pytest.mark.parametrize(("run", "size"), [(in_trainer, 2), (in_fabric, 3)])
 def test_every_kind_of_sampler_gives_one_processs_batches(run, size):

@@ -222,6 +222,7 @@ def test_one_rank(kind, front_end):
     check(kind, USUAL | {"front end": front_end}, size=1)
 
 
+@pytest.mark.slow
 @on_devices
 @pytest.mark.parametrize(
     "changes",

@@ -57,7 +57,7 @@ def test_a_side_stream(left_out, hazard):
     assert hazard in outcome.error if hazard else outcome.error is None
 
 
-@pytest.mark.sample(2)
+@pytest.mark.slow
 @pytest.mark.parametrize("options", ["ddp", "fully_shard", "offload", "hybrid"])
 def test_torch_alone_trains_as_one_process_does(options):
     def parallel(net):

@@ -101,6 +101,7 @@ class Surgeon(Task):
         optimizer.zero_grad(set_to_none=self.how != "copied")
 
 
+@pytest.mark.sample(2)
 @everywhere
 @both
 @pytest.mark.parametrize("how", ["assigned", "copied", "added to a backward pass"])

@@ -184,6 +184,7 @@ def test_drawn_masks_world_sizes_accumulation_and_samplers(seed):
             torch.testing.assert_close(result, wanted, atol=1e-5, rtol=0, msg=lambda text, case=case: f"{case}: {text}")
 
 
+@pytest.mark.sample(2)
 @on("cpu", "sim")
 @pytest.mark.parametrize(
     ("kind", "loop", "options", "arguments"),
@@ -227,6 +228,7 @@ def test_a_count_of_zero_before_the_sum(kind):
     torch.testing.assert_close(run_ranks(2, train, case)[0], oracle(by_hand, case), atol=1e-5, rtol=0)
 
 
+@pytest.mark.sample(2)
 @everywhere
 @both
 @pytest.mark.parametrize("losses", ["one each", "one for both"])
@@ -327,7 +329,7 @@ def test_what_is_left_alone(why):
     torch.testing.assert_close(run_ranks(2, work)[1], oracle(work), atol=1e-6, rtol=0)
 
 
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 @on("native", "sim")
 @both
 @pytest.mark.parametrize("loop", ["trainer", "fabric"])

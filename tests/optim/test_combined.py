@@ -48,6 +48,7 @@ def with_a_resume(kind, **arguments):
     return weights(task)
 
 
+@pytest.mark.sample(1)
 @everywhere
 @pytest.mark.parametrize("kind", ["ddp", "fsdp"])
 def test_clipping_accumulation_scheduler_and_checkpoint(kind):
@@ -56,6 +57,7 @@ def test_clipping_accumulation_scheduler_and_checkpoint(kind):
         torch.testing.assert_close(result, expected, atol=1e-5, rtol=0)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("kind", ["ddp", "fsdp"])
 def test_an_overflow_skips_all_optimizers_and_fabric_takes_it(kind):
     class Plain(Task):

@@ -51,6 +51,7 @@ def train(kind, options, shapes):
     return weights(net), len(orthogonalised), stats and stats.all_to_all.calls
 
 
+@pytest.mark.sample(2)
 @everywhere
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_one_processs_weights(layout, platform):

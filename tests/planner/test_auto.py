@@ -300,7 +300,7 @@ class Starving(Task):
         return self.net.head(x)
 
 
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("kind", ["ddp", "fsdp"])
 @pytest.mark.parametrize("front", ["trainer", "fabric"])
 def test_running_out_of_memory_says_what_would_have_fitted(kind, front):

@@ -36,7 +36,7 @@ def estimate(build, *args, **options):
     return in_process(lambda: lockstep.estimate(build(), *args, **{"accelerator": "cpu"} | options))
 
 
-@pytest.mark.sample(3)
+@pytest.mark.sample(2)
 @pytest.mark.parametrize(
     ("mode", "options", "trainer"),
     [

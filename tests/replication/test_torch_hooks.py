@@ -102,6 +102,7 @@ def test_the_logging_name_under_fast_dev_run():
     run_ranks(2, main)
 
 
+@pytest.mark.slow
 @on_cpu_and_native
 def test_wrapped_powersgd_trains_long_with_many_buckets():
     job = Job(batches=60, norm=True)

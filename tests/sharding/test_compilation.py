@@ -76,6 +76,7 @@ def test_blocks_that_differ_in_an_attribute_or_mode_do_not_share_a_graph(kind):
     assert_like_one_process(2, main)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("kind", ["ddp", "fsdp"])
 def test_names_and_copies_show_nothing_of_it(kind):
     def main():

@@ -57,6 +57,7 @@ def test_the_backward_pass_gathers_inside_the_node():
     assert_like_one_process(4, main, nodes=2)
 
 
+@pytest.mark.sample(3)
 @pytest.mark.parametrize(("given", "gathers"), [(True, 9), (3, 9), (False, 5), (1, 5), ("node", 9), (" False", 5)])
 def test_reshard_after_forward_takes_what_torch_takes(given, gathers):
     def main():

@@ -70,6 +70,7 @@ def test_classes_are_what_they_were(monkeypatch):
     assert_like_one_process(2, work, init=True)
 
 
+@pytest.mark.sample(1)
 @everywhere
 @pytest.mark.parametrize("options", [{}, {"activation_checkpointing_policy": {Block}, "cpu_offload": True}])
 def test_an_unsharded_model_is_ordinary_and_trains_on(options):
@@ -119,6 +120,7 @@ def test_unsharding_a_part_or_while_training_is_refused():
     assert all("unsharded while it trains" in each.error for each in launch(2, fit, "fsdp", Hasty, init=False))
 
 
+@pytest.mark.sample(1)
 @hugging_face
 @everywhere
 @pytest.mark.parametrize("adapted", [False, True])

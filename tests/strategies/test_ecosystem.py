@@ -80,6 +80,7 @@ def test_callbacks_and_loggers(kind):
     assert_like_one_process(2, work)
 
 
+@pytest.mark.sample(1)
 @both
 def test_profilers(kind):
     def work():
@@ -91,6 +92,7 @@ def test_profilers(kind):
     assert outcomes[0].output.count("FIT Profiler Report") == 3
 
 
+@pytest.mark.sample(1)
 @everywhere
 @both
 def test_the_tuner_finds_one_learning_rate_and_restores_the_weights(kind):

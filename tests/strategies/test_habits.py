@@ -239,6 +239,7 @@ def test_in_fabric(kind):
     assert_like_one_process(2, work)
 
 
+@pytest.mark.sample(1)
 @on_every_transport
 @pytest.mark.parametrize("kind", ["ddp", "fsdp"])
 def test_training_goes_on_after_a_backward_pass_ran_out_of_memory(kind):

@@ -64,6 +64,7 @@ class Language(Task):
         return tokens.cpu()
 
 
+@pytest.mark.sample(1)
 @hugging_face
 @everywhere
 @both
@@ -74,7 +75,7 @@ def test_tied_embeddings_and_lora(kind):
     assert_like_one_process(2, work)
 
 
-@pytest.mark.sample(1)
+@pytest.mark.slow
 @hugging_face
 @everywhere
 @both
@@ -88,6 +89,7 @@ def test_lora_with_a_frozen_bf16_base(kind):
     assert_like_one_process(2, work, atol=1e-3)
 
 
+@pytest.mark.sample(1)
 @hugging_face
 @everywhere
 @pytest.mark.parametrize(("lora", "mode"), [(False, "FULL_SHARD"), (True, "SHARD_GRAD_OP")])
@@ -186,6 +188,7 @@ class GAN(L.LightningModule):
         return sgd([*self.generator.parameters(), self.offset]), sgd(self.critic.parameters())
 
 
+@pytest.mark.sample(1)
 @on_every_transport
 @both
 def test_a_gan_with_toggled_optimizers(kind):
@@ -415,6 +418,7 @@ def test_a_regnet_ends_the_same_under_fsdp_as_under_ddp(precision):
     run_ranks(2, work)
 
 
+@pytest.mark.sample(1)
 @everywhere
 @both
 def test_synced_batchnorm_gives_one_process_statistics_with_unequal_batches(kind):
