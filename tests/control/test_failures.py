@@ -164,7 +164,6 @@ def test_the_timeout_ends_the_wait_for_a_stopped_rank():
     assert "timeout ran out while waiting for rank 1" in waiting.error
 
 
-@pytest.mark.slow
 def test_a_death_on_another_host_is_named(link, fault):
     outcomes = across(link, acting(fault.kills, on_rank=3))
     fault.assert_ended_in_time(outcomes)
