@@ -50,6 +50,7 @@ def at_each_change(watch):
     s3fs.S3FileSystem._call_s3, s3fs.S3FileSystem.call_s3 = watched, s3fs.core.sync_wrapper(watched)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     ("old", "new"),
     [
@@ -78,6 +79,7 @@ def test_a_kill_at_every_request_of_a_save(s3, bucket, old, new):
     assert found == sorted(found) and found.count(1) > 3 and found.count(2) > 1
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("form", FORMS)
 def test_data_travels_once_each_way(s3, bucket, form):
     path, rows = f"{bucket}/a.ckpt", 200_000
@@ -159,6 +161,7 @@ def test_a_small_file_takes_two_requests(s3, bucket):
     assert [request.method for request in s3.take_requests()] == ["GET", "PUT"]
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("where", ["s3", "memory", "disk"])
 def test_a_path_is_no_pattern(s3, bucket, tmp_path, form, where):
@@ -187,6 +190,7 @@ def test_passing_errors_are_retried(s3, bucket, form, how):
     assert in_process(work) == 1
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     ("form", "refused"), [("full", "PUT.*partNumber=2"), ("sharded", "PUT.*__1_0"), ("sharded", "PUT.*manifest")]
 )

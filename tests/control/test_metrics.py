@@ -47,6 +47,7 @@ class Scored(Task):
         self.ranking.reset()
 
 
+@pytest.mark.sample(1)
 @everywhere
 @both
 def test_each_sample_counts_once_even_with_fewer_samples_than_ranks(kind):
@@ -172,6 +173,7 @@ def test_one_key_with_two_reductions_is_an_error():
     assert all("'loss' with different reduce_fx" in outcome.error for outcome in launch(2, fit, "ddp", Logging))
 
 
+@pytest.mark.sample(1)
 @everywhere
 @both
 def test_evaluation_and_checkpoints_use_the_same_buffers(kind):

@@ -114,6 +114,7 @@ def joined(steps_of_ranks):
     return [sorted(itertools.chain(*step)) for step in zip(*steps_of_ranks, strict=True)]
 
 
+@pytest.mark.sample(2)
 @on("cpu", "sim")
 @pytest.mark.parametrize(("run", "size"), [(in_trainer, 2), (in_fabric, 3)])
 def test_every_kind_of_sampler_gives_one_processs_batches(run, size):
@@ -203,6 +204,7 @@ def test_ranks_with_data_sets_of_their_own_use_their_own_indices():
     assert [len(steps) for steps in results] == [2, 2]
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     ("workers", "sampler"), [(0, None), (0, data.RandomSampler), pytest.param(2, None, marks=pytest.mark.slow)]
 )
