@@ -76,7 +76,6 @@ def check(tmp_path, expected, finish):
     return check
 
 
-@slow
 def test_a_plain_script_keeps_the_users_threads(start, check):
     check(start(sys.executable, JOB, "trainer", "fsdp", 1, "result", "own threads"), threads=3)
 

@@ -129,7 +129,6 @@ def test_a_rank_that_waits_in_a_steady_gather_hears_of_an_exception_and_of_a_dea
         assert f"LockstepError: {news}" in outcomes[0].error
 
 
-@pytest.mark.slow
 def test_a_host_that_vanishes_is_noticed_long_before_the_timeout(link, fault, monkeypatch):
     monkeypatch.setattr(watchdog, "_VANISHED_SECONDS", 2)
     outcomes = across(link, acting(lambda _: (fault.happens(), link.cut())), {"timeout": timedelta(minutes=30)})

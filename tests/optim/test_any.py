@@ -111,7 +111,6 @@ def test_torchs_optimizers(tmp_path, part):
     check(dict(list(of_torch().items())[part::7]), tmp_path)
 
 
-@pytest.mark.slow
 @imports("bitsandbytes", "transformers.optimization")
 @on("native")
 def test_other_libraries_optimizers(tmp_path):
