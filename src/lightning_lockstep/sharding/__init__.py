@@ -1,1 +1,1 @@
-"""A module under FSDP2. `setup/` shards it, `model.py` and `unit.py` run its steps, and `tensors/` has its shards."""
+"""A module under FSDP2. `setup/` shards it, `model.py` and `running/` run its steps, and `tensors/` has its shards."""

@@ -5,7 +5,7 @@ sharding, gradients are ready block by block, and equal blocks share one graph.
 """
 
 import types
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -20,42 +20,68 @@ from lightning_lockstep.sharding.setup.policies import has_forward, numel, outer
 def compile_blocks(
     root: nn.Module, arguments: bool | Mapping[str, Any], units: Collection[nn.Module] = ()
 ) -> list[nn.Module]:
-    """Returns the blocks that were not compiled before."""
+    """Choose the blocks of `root` and compile them. Return those that were not compiled before.
+
+    `arguments` is the option `compile_units`: False, True, or arguments for `torch.compile`.
+    """
+    return compile_each(blocks_to_compile(root, arguments, units), arguments)
+
+
+def blocks_to_compile(
+    root: nn.Module, arguments: bool | Mapping[str, Any], units: Collection[nn.Module]
+) -> list[nn.Module]:
+    """Choose the modules to compile: the innermost units, or else the best that the model has in their place."""
     if arguments is False:
         return []
-    blocks = [block for block in _blocks(root, set(units)) if getattr(block.forward, "func", None) is not _run]
-    compiled: dict[object, Callable[..., Any]] = {}
-    for block in blocks:
-        kind = (torch_compat.original_class(block), *(parameter.shape for parameter in block.parameters()))
-        if kind not in compiled:
-            entry = _own_entry(f"{type(block).__name__}_{len(compiled)}")
-            compiled[kind] = torch.compile(entry, **{} if arguments is True else arguments)
-        add_method(block, "forward", _run, block.forward, compiled[kind])
-        copy_as_plain(block)
-    return blocks
-
-
-def _blocks(root: nn.Module, units: set[nn.Module]) -> list[nn.Module]:
-    """The innermost units, as another unit's hooks would break the graph. Single layers have nothing to fuse."""
-    composite = {unit for unit in units - {root} if next(unit.children(), None) is not None}
-    innermost = [m for m in root.modules() if m in composite and composite.intersection(m.modules()) == {m}]
-    parts = [part for part in outermost_callables(root) if numel(part) and not isinstance(part, Metric)]
-    if blocks := innermost or repeated_blocks(root) or parts or [root] * has_forward(root):
+    blocks = _innermost_units(root, units) or repeated_blocks(root) or _parts_with_weights(root)
+    if blocks:
         return blocks
+    if has_forward(root):
+        return [root]
     raise ValueError(
         f"compile_units found no module in {type(root).__name__} that has weights and a forward method. Leave it "
         "out, and call torch.compile on the functions that compute."
     )
 
 
-def _run(block: nn.Module, forward: Callable[..., Any], compiled: Callable[..., Any], /, *args: Any, **kw: Any) -> Any:
-    return compiled(forward, *args, **kw)
+def compile_each(blocks: Iterable[nn.Module], arguments: bool | Mapping[str, Any]) -> list[nn.Module]:
+    """Compile the `forward` of each block that is not compiled yet, and return those blocks."""
+    settings = {} if isinstance(arguments, bool) else arguments
+    new_blocks = [block for block in blocks if getattr(block.forward, "func", None) is not _run]
+    compiled: dict[object, Callable[..., object]] = {}
+    for block in new_blocks:
+        kind = (torch_compat.original_class(block), *(parameter.shape for parameter in block.parameters()))
+        if kind not in compiled:
+            caller = _caller_with_own_code(f"{type(block).__name__}_{len(compiled)}")
+            compiled[kind] = torch.compile(caller, **settings)
+        add_method(block, "forward", _run, block.forward, compiled[kind])
+        copy_as_plain(block)
+    return new_blocks
 
 
-def _own_entry(name: str) -> Callable[..., Any]:
-    """The compiler keeps a few graphs for each code object, and then gives up. So each kind of block gets its own."""
+def _innermost_units(root: nn.Module, units: Collection[nn.Module]) -> list[nn.Module]:
+    """The units with no other inside, whose hooks would break the graph. Single layers have nothing to fuse."""
+    composite = {unit for unit in units if unit is not root and list(unit.children())}
+    return [unit for unit in root.modules() if unit in composite and composite.intersection(unit.modules()) == {unit}]
 
-    def entry(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+
+def _parts_with_weights(root: nn.Module) -> list[nn.Module]:
+    return [part for part in outermost_callables(root) if numel(part) and not isinstance(part, Metric)]
+
+
+def _run(
+    block: nn.Module, forward: Callable[..., object], compiled: Callable[..., object], /, *args: Any, **kwargs: Any
+) -> object:
+    return compiled(forward, *args, **kwargs)
+
+
+def _caller_with_own_code(name: str) -> Callable[..., object]:
+    """Make a function that calls its first argument, and that has a code object of its own.
+
+    The compiler keeps a few graphs for each code object, and then gives up. So each kind of block gets its own.
+    """
+
+    def caller(forward: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
         return forward(*args, **kwargs)
 
-    return types.FunctionType(entry.__code__.replace(co_name=name), entry.__globals__)
+    return types.FunctionType(caller.__code__.replace(co_name=name), caller.__globals__)

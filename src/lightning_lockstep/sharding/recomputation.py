@@ -5,7 +5,7 @@ second run must start from what the first started from, or its activations diffe
 """
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -18,23 +18,32 @@ from lightning_lockstep.sharding.plain import add_method
 # Larger tensors that are not of floats are masks and tables of indices, which are not worth a copy in each pass.
 _SMALL_BYTES = 2**20
 
-States = dict[nn.Module, dict[str, Any]]
+# The `__dict__` of each layer.
+_LayerStates = dict[nn.Module, dict[str, Any]]
 
 
 def recompute_in_backward(module: nn.Module) -> None:
-    """In place, where a wrapper would change the parameters' names."""
+    """Make the module drop its activations, and compute them again in the backward pass.
+
+    It changes the module in place, as a wrapper would change the parameters' names.
+    """
     add_method(module, "forward", _checkpointed, module.forward)
 
 
-def _checkpointed(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def recompute_each(modules: Iterable[nn.Module]) -> None:
+    for module in modules:
+        recompute_in_backward(module)
+
+
+def _checkpointed(module: nn.Module, forward: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     if torch.compiler.is_compiling():
         return checkpoint(lambda *args: forward(*args, **kwargs), *args, use_reentrant=False)
-    before: States = {}
+    before: _LayerStates = {}
 
-    def run(*args: Any) -> Any:
-        if not before:
+    def run(*args: Any) -> object:
+        if not before:  # the first run
             before.update(_copied({layer: vars(layer) for layer in module.modules()}))
             return forward(*args, **kwargs)
         with contextlib.ExitStack() as stack:
@@ -46,11 +55,12 @@ def _checkpointed(module: nn.Module, forward: Callable[..., Any], /, *args: Any,
     return checkpoint(run, *args, use_reentrant=False)
 
 
-def _copied(states: States) -> States:
+def _copied(states: _LayerStates) -> _LayerStates:
+    """Copy what a forward pass may change in these states. What several layers have in common stays so."""
     copies: dict[int, Tensor] = {}
     generators: dict[int, torch.Generator] = {}
 
-    def copy(value: Any) -> Any:
+    def copy(value: Any) -> object:
         if type(value) in (dict, list):
             return value.copy()
         if isinstance(value, torch.Generator):

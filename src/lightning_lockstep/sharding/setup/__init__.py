@@ -1,1 +1,1 @@
-"""From a plain module to a sharded one: options, the plan of units, the mesh and the first values."""
+"""From a plain module to a sharded one. Begin at `build.py`, which makes the plan of `plan.py` and applies it."""

@@ -1,35 +1,36 @@
-"""Shards a module: plan, agree, take rank 0's values, `fully_shard`, and fill what was on the meta device."""
+"""Shards a module: the ranks agree on where its values come from, make one plan, and apply it step by step."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor
 
 from lightning_lockstep import torch_compat
 from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.control import Safeguards
+from lightning_lockstep.layout import has_sharded_parameters, is_sharded
 from lightning_lockstep.replication.batchnorm import enable_cpu_sync_batchnorm
 from lightning_lockstep.replication.state import broadcast_tensors, compare_models
-from lightning_lockstep.sharding.compilation import compile_blocks
-from lightning_lockstep.sharding.foreign_code import keep_working
-from lightning_lockstep.sharding.global_hooks import install_for
-from lightning_lockstep.sharding.model import ShardedModel, sharded_models, sharded_modules
+from lightning_lockstep.sharding import global_hooks
+from lightning_lockstep.sharding.compilation import compile_each
+from lightning_lockstep.sharding.foreign_code import adapt_methods
+from lightning_lockstep.sharding.model import ShardedModel, sharded_models
 from lightning_lockstep.sharding.plain import copy_as_plain
-from lightning_lockstep.sharding.recomputation import recompute_in_backward
+from lightning_lockstep.sharding.recomputation import recompute_each
 from lightning_lockstep.sharding.running.unit import unit_of
+from lightning_lockstep.sharding.setup.already_sharded import set_up_again
 from lightning_lockstep.sharding.setup.initialise import allocate, initialise
 from lightning_lockstep.sharding.setup.mesh import Resharding, choose_device, count_ranks_per_node, with_shards
 from lightning_lockstep.sharding.setup.options import ShardingOptions, check_can_scatter
-from lightning_lockstep.sharding.setup.placement import move_in_place, place_again, place_metrics
-from lightning_lockstep.sharding.setup.plan import Plan, plan_units
-from lightning_lockstep.sharding.setup.policies import apply_policy, outermost_callables
+from lightning_lockstep.sharding.setup.placement import move_in_place, place_metrics
+from lightning_lockstep.sharding.setup.plan import ShardingPlan, make_sharding_plan, parameters_in_units
 from lightning_lockstep.sharding.setup.precision import Precision
-from lightning_lockstep.sharding.setup.quantised import quantise_on, take_first_ranks_scales
+from lightning_lockstep.sharding.setup.quantised import broadcast_scales, quantise_on
 from lightning_lockstep.sharding.setup.replacements import named_tensors, note_replacement, replacement_of
 from lightning_lockstep.sharding.tensors.sharded import ShardedTensor
 
@@ -43,151 +44,157 @@ def shard(module: M, **options: Any) -> M:
 
     It takes the sharding options of `FSDPStrategy`, `compression` and `device_id`.
     """
-    checked = ShardingOptions.from_arguments(options)
-    devices = {tensor.device for tensor in named_tensors(module).values()}
-
-    def take_device() -> torch.device:
-        device = choose_device(
-            checked.device_id, devices, str(dist.get_backend()), ParallelContext.current().dims.model.rank
-        )
-        if device.type != "cpu":  # nccl works on the current one
-            torch.accelerator.set_device_index(device)
-        return device
-
-    context = ParallelContext.current()
-    context = replace(
-        context, device=context.control.together("choosing a device", take_device), safeguards=Safeguards()
-    )
-    context.try_device()
-    context.control.start_watchdog(None, matches_calls=True)
-    dims = replace(context.dims, ranks_per_node=count_ranks_per_node(context))
-    context = with_shards(replace(context, dims=dims), checked)
+    parsed = ShardingOptions.from_arguments(options)
+    context = _context_without_strategy(module, parsed)
     if context.dims.replicate.size == 1 and context.dims.shard.size > 1:
-        check_can_scatter(checked.compression, f"{checked.mode.name} with one replica")
-    shard_with(module, checked, context, Precision.resolve(checked.mixed_precision, None))
+        check_can_scatter(parsed.compression, f"{parsed.mode.name} with one replica")
+    shard_with(module, parsed, context, Precision.resolve(parsed.mixed_precision, None))
     return module
 
 
 def shard_with(
     root: nn.Module, options: ShardingOptions, context: ParallelContext, precision: Precision, split_root: bool = False
 ) -> ShardedModel:
+    """Shard `root` in place over the ranks of `context`. Every rank calls it. For `split_root`, see `plan_units`."""
     torch_compat.require(torch_compat.Feature.FSDP)
-    dims, together = context.dims, context.control.together
     resharding = Resharding.of(options, context)
     if context.safeguards.compare_models:
         compare_models(root, context)
     if unit_of(root) is not None:
-        model = sharded_models(root)[0]
-        _refuse_other_layout(model, options, context, precision)
-        if model.options.activation_checkpointing_policy is None:
-            _recompute(root, options)
-            model.options = replace(
-                model.options, activation_checkpointing_policy=options.activation_checkpointing_policy
-            )
-        model.context = context
-        compile_blocks(root, options.compile_units, sharded_modules(root))
-        together("placing a sharded model", lambda: place_again(root, context.device))
-        return model
+        return set_up_again(root, options, context, precision)
+
     _refuse_unshardable(root)
-    together("placing metrics", lambda: place_metrics(root, context.device))
+    context.control.together("placing metrics", lambda: place_metrics(root, context.device))
     quantise_on(root, context.device)
-    plan = plan_units(root, options, precision, split_root)
-    _recompute(root, options)
-    compile_blocks(root, options.compile_units, [*plan.units, *sharded_modules(root)])
-    if context.speaks_for_all and plan.units:
-        log.info(f"{options.mode.name}, {dims.replicate.size} x {dims.shard.size} ranks: {plan.describe(root)}.")
-    enable_cpu_sync_batchnorm(root, context.device)
+    on_meta = _agree_on_meta_tensors(root, options, context)
 
-    on_meta = {name for name, tensor in named_tensors(root).items() if tensor.is_meta}
-    if options.sync_module_states:
-        # Rank 0 may hold real weights where the others hold none.
-        mine, on_meta = on_meta, context.control.sync("comparing what is on the meta device", on_meta)[0]
-        together("taking rank 0's weights", lambda: _match_rank_zero(root, mine - on_meta, on_meta - mine))
-        if mine != on_meta:
-            plan = plan_units(root, options, precision, split_root)
-        take_first_ranks_scales(root, context.group(dims.model))
-    before = dict(root.named_parameters())
-    _shard_units(root, plan, options, context, precision, resharding, split_root)
-    for name, parameter in root.named_parameters():
-        if parameter is not before[name]:
-            note_replacement(before[name], parameter)
-    del before, plan
+    plan = make_sharding_plan(root, options, precision, resharding, on_meta, split_root)
+    if context.speaks_for_all and plan.parameters.units:
+        ranks = f"{context.dims.replicate.size} x {context.dims.shard.size} ranks"
+        log.info(f"{options.mode.name}, {ranks}: {plan.parameters.describe(root)}.")
+    return _apply(plan, context)
 
-    offloaded = torch.device("cpu") if options.offloads else context.device
-    allocate(root, on_meta, lambda tensor: offloaded if isinstance(tensor, DTensor) else context.device)
-    torch_compat.let_fsdp_adopt_parameters(root)
-    torch_compat.learn_marks(dims.shard_mesh)
-    model = ShardedModel(root, options, precision, resharding, context)
-    if on_meta:
-        initialise(root, context, on_meta, options.param_init_fn)
-    precision.cast_buffers(root)
-    for module in root.modules():
-        if any(isinstance(parameter, DTensor) for parameter in module.parameters()):
-            keep_working(module)
-        copy_as_plain(module)
-    torch_compat.hide_fsdp_from_generate(root)
-    install_for(model)
+
+def _apply(plan: ShardingPlan, context: ParallelContext) -> ShardedModel:
+    """Carry the plan out. Each step wraps, or builds on, what the steps above it have made."""
+    # A step that splits layers over `context.dims.layer` belongs here, inside all that follows.
+    enable_cpu_sync_batchnorm(plan.root, context.device)
+    recompute_each(plan.recomputed)
+    compile_each(plan.compiled, plan.options.compile_units)
+    _shard_units(plan, context)
+    _give_storage(plan, context)
+    model = ShardedModel(plan.root, plan.options, plan.precision, plan.resharding, context)
+    _give_values(plan, context)
+    _attach(model)
     return model
 
 
-def _recompute(root: nn.Module, options: ShardingOptions) -> None:
-    if options.activation_checkpointing_policy is not None:
-        for module in apply_policy("activation_checkpointing_policy", options.activation_checkpointing_policy, root):
-            recompute_in_backward(module)
+def _shard_units(plan: ShardingPlan, context: ParallelContext) -> None:
+    """Apply `fully_shard` to each unit.
 
+    Tensors go to the device one unit at a time, so the whole model never has to fit there.
+    """
+    root = plan.root
+    group = context.group(context.dims.model)
 
-def _shard_units(
-    root: nn.Module,
-    plan: Plan,
-    options: ShardingOptions,
-    context: ParallelContext,
-    precision: Precision,
-    resharding: Resharding,
-    split_root: bool,
-) -> None:
-    """Tensors go to the device one unit at a time, so the whole model never has to fit there."""
-    group, mesh = context.group(context.dims.model), context.dims.shard_mesh
-
-    def place(tensors: list[Any]) -> None:
+    def place(tensors: Sequence[Tensor]) -> None:
         move_in_place(tensors, context.device)
-        if options.sync_module_states:
+        if plan.options.sync_module_states:
             broadcast_tensors([tensor for tensor in tensors if not tensor.is_meta], group)
 
-    place([*root.buffers(), *(parameter for parameter in root.parameters() if parameter in plan.whole)])
-    outermost = {root, *(outermost_callables(root) if split_root else ())}
-    for module, parameters in plan.units.items():
+    before = dict(root.named_parameters())
+    whole = [parameter for parameter in root.parameters() if parameter in plan.parameters.whole]
+    place([*root.buffers(), *whole])
+    for module, parameters in plan.parameters.units.items():
         for parameter in parameters:
             parameter.data = parameter.data.contiguous()  # FSDP2 refuses channels_last
         place(parameters)
-        unit: Any = fully_shard(
-            module,
-            mesh=mesh,
-            # The root's backward pass begins as its forward pass ends.
-            reshard_after_forward=resharding.after_forward and (None if module is root else True),
-            mp_policy=precision.policy(module, module in outermost),
-            offload_policy=options.offload_policy(context.device),
-            ignored_params=plan.whole,
-        )
-        torch_compat.keep_class_name(unit)
-        if options.backward_prefetch is None:
-            unit.set_modules_to_backward_prefetch([unit])  # an empty list would mean the default
-        if options.auto_wrap_policy is None and module is not root and _is_torchs_leaf(module):
-            module.__class__ = torch_compat.original_class(module)  # code tests `type(layer) is nn.Linear`
+        _shard_unit(module, plan, context)
         for parameter in parameters:
-            # Let the whole weights go now, although an optimizer may hold the old parameter.
-            parameter.data = parameter.data.new_full((), torch.nan if parameter.is_floating_point() else 0).expand(
-                parameter.shape
-            )
+            _free_values(parameter)
+    for name, parameter in root.named_parameters():
+        if parameter is not before[name]:
+            note_replacement(before[name], parameter)
+    torch_compat.learn_marks(context.dims.shard_mesh)
+
+
+def _shard_unit(module: nn.Module, plan: ShardingPlan, context: ParallelContext) -> None:
+    options = plan.options
+    is_root = module is plan.root
+    reshards: bool | None = plan.resharding.after_forward
+    if reshards and is_root:
+        reshards = None  # FSDP2 then keeps the root gathered: its backward pass begins as its forward pass ends
+    unit: Any = fully_shard(
+        module,
+        mesh=context.dims.shard_mesh,
+        reshard_after_forward=reshards,
+        mp_policy=plan.precision.policy(module, module in plan.outermost),
+        offload_policy=options.offload_policy(context.device),
+        ignored_params=plan.parameters.whole,
+    )
+    torch_compat.keep_class_name(unit)
+    if options.backward_prefetch is None:
+        unit.set_modules_to_backward_prefetch([unit])  # an empty list would mean the default
+    if options.auto_wrap_policy is None and not is_root and _is_torchs_leaf(module):
+        module.__class__ = torch_compat.original_class(module)  # code tests `type(layer) is nn.Linear`
 
 
 def _is_torchs_leaf(module: nn.Module) -> bool:
     return torch_compat.original_class(module).__module__.startswith("torch.nn.") and not list(module.children())
 
 
-def _match_rank_zero(root: nn.Module, real_there: set[str], meta_there: set[str]) -> None:
-    if meta_there:
-        raise RuntimeError(f"{min(meta_there)} is on the meta device on rank 0 only. Give rank 0 the real weights.")
-    allocate(root, real_there, lambda _: torch.device("cpu"), marked=False)
+def _free_values(replaced: nn.Parameter) -> None:
+    """Free the memory of a parameter that a shard has replaced. An optimizer may still hold the parameter itself."""
+    filler = torch.nan if replaced.is_floating_point() else 0
+    replaced.data = replaced.data.new_full((), filler).expand(replaced.shape)
+
+
+def _give_storage(plan: ShardingPlan, context: ParallelContext) -> None:
+    """Allocate the tensors that are on the meta device: of a sharded one, only this rank's part."""
+
+    def device_for(tensor: Tensor) -> torch.device:
+        return torch.device("cpu") if plan.options.offloads and is_sharded(tensor) else context.device
+
+    allocate(plan.root, plan.on_meta, device_for)
+    torch_compat.let_fsdp_adopt_parameters(plan.root)
+
+
+def _give_values(plan: ShardingPlan, context: ParallelContext) -> None:
+    """Fill what was on the meta device, and cast the buffers. Initialisers need the `ShardedModel` to exist."""
+    if plan.on_meta:
+        initialise(plan.root, context, plan.on_meta, plan.options.param_init_fn)
+    plan.precision.cast_buffers(plan.root)
+
+
+def _attach(model: ShardedModel) -> None:
+    """Add the methods and hooks with which other code can treat the model as an ordinary one."""
+    for module in model.root.modules():
+        if has_sharded_parameters(module):
+            adapt_methods(module)
+        copy_as_plain(module)
+    torch_compat.hide_fsdp_from_generate(model.root)
+    global_hooks.install_for(model)
+
+
+def _agree_on_meta_tensors(root: nn.Module, options: ShardingOptions, context: ParallelContext) -> frozenset[str]:
+    """Return the names of the tensors that have no values, and so are to be initialised. Every rank calls it.
+
+    With `sync_module_states` rank 0's count. Where only it has real weights, the others make room to receive them.
+    """
+    here = frozenset(name for name, tensor in named_tensors(root).items() if tensor.is_meta)
+    if not options.sync_module_states:
+        return here
+    on_first_rank: frozenset[str] = context.control.sync("comparing what is on the meta device", here)[0]
+
+    def make_room() -> None:
+        only_there = on_first_rank - here
+        if only_there:
+            raise RuntimeError(f"{min(only_there)} is on the meta device on rank 0 only. Give rank 0 the real weights.")
+        allocate(root, here - on_first_rank, lambda _: torch.device("cpu"), mark_unwritten=False)
+
+    context.control.together("taking rank 0's weights", make_room)
+    broadcast_scales(root, context.group(context.dims.model))
+    return on_first_rank
 
 
 def _refuse_unshardable(root: nn.Module) -> None:
@@ -196,11 +203,11 @@ def _refuse_unshardable(root: nn.Module) -> None:
             "A part of this model was sharded with compression, which serves a model as a whole. Pass it to the "
             "strategy, or to the outermost call of shard."
         )
-    in_units = {p for module in sharded_modules(root) for p in torch_compat.FsdpUnit(module).parameters}
+    in_units = parameters_in_units(root)
     for name, parameter in root.named_parameters():
-        if replacement_of(parameter) is not parameter or (
-            isinstance(parameter, ShardedTensor) and parameter not in in_units
-        ):
+        was_replaced = replacement_of(parameter) is not parameter
+        is_foreign_shard = isinstance(parameter, ShardedTensor) and parameter not in in_units
+        if was_replaced or is_foreign_shard:
             raise ValueError(
                 f"{name} belongs to, or was copied from, another sharded model. Put modules that share weights into "
                 "one parent and set that up; copy a model before it is set up."
@@ -209,37 +216,20 @@ def _refuse_unshardable(root: nn.Module) -> None:
             raise ValueError(f"{name} has no shape yet. Run one forward pass before the model is sharded.")
 
 
-def _refuse_other_layout(
-    model: ShardedModel, options: ShardingOptions, context: ParallelContext, precision: Precision
-) -> None:
-    differences = {
-        "sharding_strategy": model.options.mode != options.mode,
-        "device_mesh": (model.dims.shape, model.context.device) != (context.dims.shape, context.device),
-        "precision": model.precision != precision,
-        "cpu_offload": model.options.offloads != options.offloads,
-        "compression": options.compression is not None
-        and type(options.compression) is not type(model.averager.compressor),
-        **{
-            name: repr(getattr(options, name)) not in ("None", repr(getattr(model.options, name)))
-            for name in ("reshard_after_forward", "weight_compression")
-        },
-        **{
-            name: _picks(model.root, model.options, name) != _picks(model.root, options, name)
-            for name in ("auto_wrap_policy", "activation_checkpointing_policy")
-            if getattr(options, name) is not None
-        },
-    }
-    if model.options.activation_checkpointing_policy is None and model.options.compile_units is False:
-        differences.pop("activation_checkpointing_policy", None)  # it can be added
-    for name, differs in differences.items():
-        if differs:
-            raise ValueError(
-                f"This model is already sharded, with another {name}. Use the same settings, or save a checkpoint and "
-                "load it into a new model."
-            )
-    model.options = replace(model.options, keep_gradients_sharded=options.keep_gradients_sharded)
+def _context_without_strategy(module: nn.Module, options: ShardingOptions) -> ParallelContext:
+    """Do for `shard` what a strategy does first: choose the device, start the watchdog and divide the ranks."""
+    current = ParallelContext.current()
+    devices = {tensor.device for tensor in named_tensors(module).values()}
 
+    def take_device() -> torch.device:
+        device = choose_device(options.device_id, devices, str(dist.get_backend()), current.dims.model.rank)
+        if device.type != "cpu":  # nccl works on the current one
+            torch.accelerator.set_device_index(device)
+        return device
 
-def _picks(root: nn.Module, options: ShardingOptions, name: str) -> list[nn.Module] | None:
-    policy = getattr(options, name)
-    return None if policy is None else apply_policy(name, policy, root)
+    device = current.control.together("choosing a device", take_device)
+    context = replace(current, device=device, safeguards=Safeguards())
+    context.try_device()
+    context.control.start_watchdog(None, matches_calls=True)
+    dims = replace(context.dims, ranks_per_node=count_ranks_per_node(context))
+    return with_shards(replace(context, dims=dims), options)

@@ -9,11 +9,12 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import ShardingStrategy
 
 from lightning_lockstep.comm.backend import carries
 from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.dims import MeshShape, grid_of, rows_along
-from lightning_lockstep.sharding.setup.options import ShardingOptions
+from lightning_lockstep.sharding.setup.options import ShardingOptions, replicas_and_shards
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Resharding:
 
     @classmethod
     def of(cls, options: ShardingOptions, context: ParallelContext) -> "Resharding":
-        """Every rank calls it."""
+        """Read the options, and make the group for secondary shards if they need one. Every rank calls it."""
         dims = context.dims
         rows = torch.tensor(dims.shard.rows, device="cpu")
         size = size_after_forward(options, rows, dims.ranks_per_node)
@@ -37,7 +38,8 @@ class Resharding:
 
 def with_shards(context: ParallelContext, options: ShardingOptions) -> ParallelContext:
     """The context with the replicas and shards that the options ask for. Every rank calls it."""
-    dims, given = context.dims, options.device_mesh
+    dims = context.dims
+    given = options.device_mesh
     shape = shape_of_mesh(options, dims.model.size, dims.ranks_per_node, dims.layer.size)
     if not isinstance(given, DeviceMesh):
         return context.sharded_on(grid_of(shape), {})
@@ -48,24 +50,30 @@ def with_shards(context: ParallelContext, options: ShardingOptions) -> ParallelC
 
 
 def shape_of_mesh(options: ShardingOptions, ranks: int, ranks_per_node: int, ranks_per_layer: int = 1) -> MeshShape:
-    given = options.device_mesh
-    ranks //= ranks_per_layer
-    ranks_per_node = max(ranks_per_node // ranks_per_layer, 1)
-    if given is not None:
-        replicas, shards = (1, *(given.shape if isinstance(given, DeviceMesh) else given))[-2:]
+    """Work out how many of the `ranks` lie on each axis of the mesh."""
+    data_ranks = ranks // ranks_per_layer
+    if options.device_mesh is not None:
+        replicas, shards = replicas_and_shards(options.device_mesh)
     else:
-        shards = ranks_per_node if options.is_hybrid else 1 if options.mode.name == "NO_SHARD" else ranks
-        replicas = ranks // shards
-    check_shape((replicas, shards), ranks)
+        if options.is_hybrid:
+            shards = max(ranks_per_node // ranks_per_layer, 1)
+        elif options.mode is ShardingStrategy.NO_SHARD:
+            shards = 1
+        else:
+            shards = data_ranks
+        replicas = data_ranks // shards
+    _check_shape(replicas, shards, data_ranks)
     return MeshShape(replicas, shards, ranks_per_layer)
 
 
 def size_after_forward(options: ShardingOptions, layout: torch.Tensor, ranks_per_node: int) -> int:
     """Over how many ranks a unit is sharded between its two passes. `layout` has a row of ranks for each replica."""
-    given, shards = options.reshard_after_forward, layout.shape[1]
-    divisors = [size for size in range(1, shards + 1) if shards % size == 0]
+    given = options.reshard_after_forward
+    shards = layout.shape[1]
+    divisors = _divisors(shards)
     if given == "node":
         nodes = layout // ranks_per_node
+        # The largest groups of neighbours that each lie within one node.
         return max(size for size in divisors if not nodes.reshape(-1, size).diff().any())
     if given is None or isinstance(given, bool):
         return shards if options.reshards_after_forward else 1
@@ -77,17 +85,21 @@ def size_after_forward(options: ShardingOptions, layout: torch.Tensor, ranks_per
     return int(given)
 
 
-def check_shape(shape: tuple[int, ...], world_size: int) -> None:
-    if shape[0] * shape[1] != world_size:
-        fitting = [(world_size // shards, shards) for shards in range(1, world_size + 1) if world_size % shards == 0]
+def _divisors(number: int) -> list[int]:
+    return [size for size in range(1, number + 1) if number % size == 0]
+
+
+def _check_shape(replicas: int, shards: int, ranks: int) -> None:
+    if replicas * shards != ranks:
+        fitting = [(ranks // size, size) for size in _divisors(ranks)]
         raise ValueError(
-            f"A device_mesh of {shape[0]} replicas by {shape[1]} shards needs {shape[0] * shape[1]} ranks, but there "
-            f"are {world_size}. Pass one of device_mesh={', '.join(map(str, fitting))}."
+            f"A device_mesh of {replicas} replicas by {shards} shards needs {replicas * shards} ranks, but there "
+            f"are {ranks}. Pass one of device_mesh={', '.join(map(str, fitting))}."
         )
 
 
 def count_ranks_per_node(context: ParallelContext) -> int:
-    """Where no launcher of Lightning's tells us. Every rank calls it."""
+    """Count the ranks on the first node, where no launcher of Lightning's tells us. Every rank calls it."""
     nodes = context.control.sync("counting the nodes", (socket.gethostname(), os.environ.get("GROUP_RANK")))
     return nodes.count(nodes[0])
 
@@ -95,7 +107,7 @@ def count_ranks_per_node(context: ParallelContext) -> int:
 def choose_device(
     device_id: int | str | torch.device | None, module_devices: Collection[torch.device], backend: str, rank: int
 ) -> torch.device:
-    """Where a module will compute, given where its tensors are now."""
+    """Choose the device on which a module will compute, given where its tensors are now. `rank` is for messages."""
     on_accelerator = sorted((d for d in module_devices if d.type not in ("cpu", "meta")), key=str)
     if device_id is None:
         device = on_accelerator[0] if on_accelerator else torch.device("cpu")

@@ -5,7 +5,7 @@ import inspect
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -23,13 +23,21 @@ from torch.distributed.fsdp import (
 from lightning_lockstep.compression import Compressor, make_compressor
 from lightning_lockstep.sharding.setup.policies import Policy, checked_policy
 
-_KEEPS_GATHERED = (ShardingStrategy.SHARD_GRAD_OP, ShardingStrategy.NO_SHARD, ShardingStrategy["_HYBRID_SHARD_ZERO2"])
+_HYBRID_ZERO2 = ShardingStrategy["_HYBRID_SHARD_ZERO2"]
+_HYBRID = (ShardingStrategy.HYBRID_SHARD, _HYBRID_ZERO2)
+_KEEPS_GATHERED = (ShardingStrategy.SHARD_GRAD_OP, ShardingStrategy.NO_SHARD, _HYBRID_ZERO2)
+_CONSTANTS = {"true": True, "false": False, "none": None}
+# A mesh's shape as a command line gives it, such as "2x4" or "(2, 4)".
 _SHAPE = re.compile(r"\s*[(\[]?\s*\d+\s*([,x ]\s*\d+\s*)*,?[)\]]?\s*")
 
 
 @dataclass(frozen=True)
 class ShardingOptions:
-    """docs/options.md describes each field."""
+    """The options of sharding, which docs/options.md describes.
+
+    A field may be given in several forms, such as text from a configuration file. It is parsed once, and then holds
+    the parsed value, which is itself a valid argument.
+    """
 
     sharding_strategy: str | ShardingStrategy = "FULL_SHARD"
     auto_wrap_policy: Policy | None = None
@@ -56,20 +64,22 @@ class ShardingOptions:
 
     def __post_init__(self) -> None:
         for name in ("auto_wrap_policy", "activation_checkpointing_policy"):
-            object.__setattr__(self, name, checked_policy(name, getattr(self, name)))
+            self._set(name, checked_policy(name, getattr(self, name)))
         if isinstance(self.mixed_precision, Mapping):
-            object.__setattr__(self, "mixed_precision", _mixed_precision_from(self.mixed_precision))
+            self._set("mixed_precision", _mixed_precision_from(self.mixed_precision))
         for name in ("ignored_modules", "ignored_states"):
-            if (value := getattr(self, name)) is not None and not isinstance(value, str):
-                object.__setattr__(self, name, tuple(value))  # it may be a generator
-        if isinstance(self.device_mesh, str | int) and _SHAPE.fullmatch(text := str(self.device_mesh)):
-            object.__setattr__(self, "device_mesh", tuple(map(int, re.findall(r"\d+", text))))
-        self._check_mesh(self.mode)
+            entries = getattr(self, name)
+            if entries is not None and not isinstance(entries, str):
+                self._set(name, tuple(entries))  # it may be a generator
+        if isinstance(self.device_mesh, str | int) and _SHAPE.fullmatch(str(self.device_mesh)):
+            self._set("device_mesh", tuple(map(int, re.findall(r"\d+", str(self.device_mesh)))))
+        self._set("sharding_strategy", _parse_mode(self.sharding_strategy))
+        self._check_mesh()
         self._check_mixed_precision()
-        object.__setattr__(self, "reshard_after_forward", self._checked_resharding())
-        object.__setattr__(self, "weight_compression", self._checked_weight_compression())
-        object.__setattr__(self, "compile_units", checked_compile_units(self.compile_units))
-        object.__setattr__(self, "compression", make_compressor(self.compression))
+        self._set("reshard_after_forward", self._checked_resharding())
+        self._set("weight_compression", self._checked_weight_compression())
+        self._set("compile_units", checked_compile_units(self.compile_units))
+        self._set("compression", make_compressor(self.compression))
         if not isinstance(self.cpu_offload, bool | CPUOffload | OffloadPolicy | None):
             raise TypeError(f"cpu_offload must be a bool or one of torch's offload objects, not {self.cpu_offload!r}.")
         if self.backward_prefetch not in (None, BackwardPrefetch.BACKWARD_PRE, "BACKWARD_PRE"):
@@ -80,6 +90,7 @@ class ShardingOptions:
 
     @classmethod
     def from_arguments(cls, arguments: Mapping[str, Any], also_known: Collection[str] = ()) -> "ShardingOptions":
+        """Parse a user's keyword arguments. `also_known` has other options' names, for the hint after a typo."""
         if "process_group" in arguments:
             raise TypeError("FSDP2 takes no process_group. Pass device_mesh=(replicas, shards) or a DeviceMesh.")
         refuse_unknown(arguments, [*(field.name for field in fields(cls)), *also_known])
@@ -87,21 +98,12 @@ class ShardingOptions:
 
     @property
     def mode(self) -> ShardingStrategy:
-        given = self.sharding_strategy
-        if isinstance(given, ShardingStrategy):
-            return given
-        if is_auto(given):
-            raise ValueError(
-                "sharding_strategy='auto' needs the Trainer or Fabric. Choose a mode by lockstep.estimate."
-            )
-        if not isinstance(given, str) or given.strip().upper() not in ShardingStrategy.__members__:
-            names = ", ".join(name for name in ShardingStrategy.__members__ if not name.startswith("_"))
-            raise ValueError(f"sharding_strategy={given!r} is unknown. Choose one of {names}, or 'auto'.")
-        return ShardingStrategy[given.strip().upper()]
+        """`sharding_strategy`, with the type that it has once it is parsed."""
+        return cast(ShardingStrategy, self.sharding_strategy)
 
     @property
     def is_hybrid(self) -> bool:
-        return "HYBRID" in self.mode.name
+        return self.mode in _HYBRID
 
     @property
     def reshards_after_forward(self) -> bool:
@@ -119,14 +121,18 @@ class ShardingOptions:
         return CPUOffloadPolicy(pin_memory=device.type != "cpu" and getattr(self.cpu_offload, "pin_memory", True))
 
     def ignored_parameters(self, root: nn.Module) -> set[nn.Parameter]:
-        """Each entry is a module, a parameter, or a regular expression that matches whole names."""
+        """Find the parameters that the user wants to stay whole.
+
+        Each entry of the two options is a module, a parameter, or a regular expression that matches whole names.
+        """
         modules = [self.ignored_modules] if isinstance(self.ignored_modules, str) else self.ignored_modules
         named: list[tuple[str, nn.Module | nn.Parameter]] = [*root.named_modules(), *root.named_parameters()]
         ignored: set[nn.Parameter] = set()
         for entry in (*(modules or ()), *(self.ignored_states or ())):
-            found = [
-                item for name, item in named if (re.fullmatch(entry, name) if isinstance(entry, str) else item is entry)
-            ]
+            if isinstance(entry, str):
+                found = [item for name, item in named if re.fullmatch(entry, name)]
+            else:
+                found = [item for _, item in named if item is entry]
             if not found:
                 what = repr(entry) if isinstance(entry, str) else f"a {type(entry).__name__}"
                 raise ValueError(
@@ -137,27 +143,38 @@ class ShardingOptions:
                 ignored.update(item.parameters() if isinstance(item, nn.Module) else [item])
         return ignored
 
-    def _check_mesh(self, mode: ShardingStrategy) -> None:
+    def _set(self, name: str, parsed: object) -> None:
+        """Assign to a field of this frozen class, while it is being made."""
+        object.__setattr__(self, name, parsed)
+
+    def _check_mesh(self) -> None:
         if self.device_mesh is None:
             return
         shape = self.device_mesh.shape if isinstance(self.device_mesh, DeviceMesh) else self.device_mesh
         is_shape = isinstance(shape, tuple | list) and all(isinstance(size, int) and size > 0 for size in shape)
         if not is_shape or len(shape) not in (1, 2):
             raise ValueError(f"device_mesh={self.device_mesh!r} must be (replicas, shards), or a DeviceMesh like that.")
-        replicas, shards = (1, *shape)[-2:]
-        fits = len(shape) == 2 if self.is_hybrid else (shards if mode.name == "NO_SHARD" else replicas) == 1
+        replicas, shards = replicas_and_shards(self.device_mesh)
+        if self.is_hybrid:
+            fits = len(shape) == 2
+        elif self.mode is ShardingStrategy.NO_SHARD:
+            fits = shards == 1
+        else:
+            fits = replicas == 1
         if not fits:
             raise ValueError(
-                f"device_mesh={tuple(shape)} does not fit {mode.name}. Pass sharding_strategy='HYBRID_SHARD' with "
-                "device_mesh=(replicas, shards), or leave the mesh out."
+                f"device_mesh={tuple(shape)} does not fit {self.mode.name}. Pass sharding_strategy='HYBRID_SHARD' "
+                "with device_mesh=(replicas, shards), or leave the mesh out."
             )
 
     def _checked_resharding(self) -> bool | int | str | None:
-        given = value = self.reshard_after_forward
+        given = self.reshard_after_forward
+        value = given
         if isinstance(given, str):
             text = given.strip().lower()
-            value = int(text) if text.isdecimal() else {"true": True, "false": False, "none": None}.get(text, text)
-        if value not in (None, "node") and not (isinstance(value, int) and (value is False or value > 0)):
+            value = int(text) if text.isdecimal() else _CONSTANTS.get(text, text)
+        is_flag_or_count = isinstance(value, int) and (value is False or value > 0)
+        if value not in (None, "node") and not is_flag_or_count:
             raise ValueError(
                 f"reshard_after_forward={given!r} is unknown. Pass True, False, 'node' or a number of ranks."
             )
@@ -169,7 +186,8 @@ class ShardingOptions:
         return value
 
     def _checked_weight_compression(self) -> str | None:
-        if (name := str(self.weight_compression).strip().lower()) == "none":
+        name = str(self.weight_compression).strip().lower()
+        if name == "none":
             return None
         if name != "int8":
             raise ValueError(f"There is no weight_compression={self.weight_compression!r}. Choose 'int8' or None.")
@@ -195,7 +213,26 @@ def is_auto(sharding_strategy: object) -> bool:
     return isinstance(sharding_strategy, str) and sharding_strategy.strip().lower() == "auto"
 
 
-def checked_compile_units(given: Any) -> bool | dict[str, Any]:
+def _parse_mode(given: object) -> ShardingStrategy:
+    if isinstance(given, ShardingStrategy):
+        return given
+    if is_auto(given):
+        raise ValueError("sharding_strategy='auto' needs the Trainer or Fabric. Choose a mode by lockstep.estimate.")
+    if not isinstance(given, str) or given.strip().upper() not in ShardingStrategy.__members__:
+        names = ", ".join(name for name in ShardingStrategy.__members__ if not name.startswith("_"))
+        raise ValueError(f"sharding_strategy={given!r} is unknown. Choose one of {names}, or 'auto'.")
+    return ShardingStrategy[given.strip().upper()]
+
+
+def replicas_and_shards(device_mesh: tuple[int, ...] | DeviceMesh) -> tuple[int, int]:
+    """Read the option `device_mesh`. A mesh of one dimension has only shards."""
+    shape = device_mesh.shape if isinstance(device_mesh, DeviceMesh) else device_mesh
+    replicas = shape[0] if len(shape) == 2 else 1
+    return replicas, shape[-1]
+
+
+def checked_compile_units(given: object) -> bool | dict[str, Any]:
+    """Parse the option `compile_units`, and refuse arguments that `torch.compile` would refuse later."""
     if isinstance(given, bool | None):
         return bool(given)
     if not isinstance(given, Mapping):
@@ -211,6 +248,7 @@ def checked_compile_units(given: Any) -> bool | dict[str, Any]:
 
 
 def check_can_scatter(compressor: Compressor | None, layout: str) -> None:
+    """Refuse a compressor that cannot reduce-scatter, for a `layout` of ranks that has no other traffic for it."""
     if compressor is not None and not compressor.scatters:
         raise ValueError(
             f"{type(compressor).__name__} compresses what replicas exchange, and {layout} has no such "
@@ -219,7 +257,7 @@ def check_can_scatter(compressor: Compressor | None, layout: str) -> None:
 
 
 def _mixed_precision_from(settings: Mapping[str, Any]) -> MixedPrecision:
-    """For configuration files, which can name a dtype but not hold one."""
+    """Make torch's settings from those of a configuration file, which can name a dtype but not hold one."""
     refuse_unknown(settings, [field.name for field in fields(MixedPrecision) if not field.name.startswith("_")])
     arguments = dict(settings)
     for name, value in settings.items():
@@ -231,6 +269,7 @@ def _mixed_precision_from(settings: Mapping[str, Any]) -> MixedPrecision:
 
 
 def refuse_unknown(given: Iterable[str], known: Collection[str]) -> None:
+    """Raise for the first of the `given` names that is not `known`, and suggest a similar one."""
     for name in given:
         if name not in known:
             close = difflib.get_close_matches(name.lower(), known, n=1, cutoff=0.5)

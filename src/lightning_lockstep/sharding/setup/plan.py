@@ -1,14 +1,18 @@
-"""Which parameters are sharded together, and which stay whole. Planning touches no tensor and no other rank."""
+"""Decides what sharding will do to a model. Planning changes no module, and talks to no other rank."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import nn
 from torchmetrics import Metric
 
 from lightning_lockstep import torch_compat
+from lightning_lockstep.sharding.compilation import blocks_to_compile
+from lightning_lockstep.sharding.model import sharded_modules
+from lightning_lockstep.sharding.setup.mesh import Resharding
 from lightning_lockstep.sharding.setup.options import ShardingOptions
 from lightning_lockstep.sharding.setup.policies import apply_policy, outermost_callables, repeated_blocks
 from lightning_lockstep.sharding.setup.precision import Precision
@@ -16,70 +20,147 @@ from lightning_lockstep.sharding.setup.quantised import can_be_gathered
 
 
 @dataclass(frozen=True)
-class Plan:
-    """`units` are the modules still to shard, inner ones first, each with the parameters that it will shard."""
+class UnitPlan:
+    """Which parameters are sharded together, and which stay whole."""
 
+    # The modules still to shard, inner ones first, each with the parameters that it will shard.
     units: dict[nn.Module, list[nn.Parameter]]
     whole: set[nn.Parameter]
+    # The modules that were picked, but stay in their parent's unit because they share weights with another unit.
     merged: list[nn.Module]
 
     def describe(self, root: nn.Module) -> str:
+        """Sum the plan up in one line, for the log."""
         sizes: defaultdict[str, list[int]] = defaultdict(list)
         for module, parameters in self.units.items():
-            sizes["root" if module is root else type(module).__name__].append(sum(p.numel() for p in parameters))
+            name = "root" if module is root else type(module).__name__
+            sizes[name].append(sum(parameter.numel() for parameter in parameters))
         parts = [f"{len(units)} x {name} ({sum(units):,} parameters)" for name, units in sizes.items()]
         if self.whole:
-            parts.append(f"{sum(p.numel() for p in self.whole):,} parameters kept whole")
+            parts.append(f"{sum(parameter.numel() for parameter in self.whole):,} parameters kept whole")
         if self.merged:
             parts.append(f"{len(self.merged)} modules left in their parent's unit because they share weights")
         return ", ".join(parts)
 
 
-def plan_units(root: nn.Module, options: ShardingOptions, precision: Precision, split_root: bool = False) -> Plan:
-    """`split_root` also makes units of the root's parts, for callers that never run the root itself."""
-    existing = set(filter(torch_compat.is_fully_sharded, root.modules()))
+Plan = UnitPlan
+
+
+@dataclass(frozen=True)
+class ShardingPlan:
+    """All that is decided about a model before it is changed. `build.py` applies it."""
+
+    root: nn.Module
+    options: ShardingOptions
+    precision: Precision
+    resharding: Resharding
+    # The units, and the parameters that stay whole.
+    parameters: UnitPlan
+    # The modules that the user's code calls from outside. They have their own setting for casting inputs.
+    outermost: frozenset[nn.Module]
+    recomputed: tuple[nn.Module, ...]
+    compiled: tuple[nn.Module, ...]
+    # The names of the tensors that have no values yet.
+    on_meta: frozenset[str]
+
+
+def make_sharding_plan(
+    root: nn.Module,
+    options: ShardingOptions,
+    precision: Precision,
+    resharding: Resharding,
+    on_meta: frozenset[str],
+    split_root: bool,
+) -> ShardingPlan:
+    """Apply each of the options' policies to `root`, once."""
+    parameters = plan_units(root, options, precision, split_root)
+    outermost = [root]
+    if split_root:
+        outermost += outermost_callables(root)
+    all_units = [*parameters.units, *sharded_modules(root)]
+    return ShardingPlan(
+        root=root,
+        options=options,
+        precision=precision,
+        resharding=resharding,
+        parameters=parameters,
+        outermost=frozenset(outermost),
+        recomputed=tuple(plan_recomputation(root, options)),
+        compiled=tuple(blocks_to_compile(root, options.compile_units, all_units)),
+        on_meta=on_meta,
+    )
+
+
+def plan_recomputation(root: nn.Module, options: ShardingOptions) -> list[nn.Module]:
+    """Choose the modules whose activations are computed again in the backward pass."""
+    policy = options.activation_checkpointing_policy
+    return [] if policy is None else apply_policy("activation_checkpointing_policy", policy, root)
+
+
+def plan_units(root: nn.Module, options: ShardingOptions, precision: Precision, split_root: bool = False) -> UnitPlan:
+    """Divide the parameters that are not sharded yet into units.
+
+    `split_root` also makes units of the root's parts, for callers that never run the root itself.
+    """
+    existing = set(sharded_modules(root))
+    inside_existing = {inner for module in existing for inner in module.modules()}
+    picked = [module for module in _pick_units(root, options, split_root) if module not in inside_existing]
+    units = {root, *existing, *picked}
+    merged = _merge_tied(root, units, keep={root, *existing})
+
+    layers_by_unit: defaultdict[nn.Module, dict[nn.Parameter, nn.Module]] = defaultdict(dict)
+    for use in _parameter_uses(root, root, units):
+        layers_by_unit[use.unit][use.parameter] = use.layer
+    ignored = options.ignored_parameters(root) | _used_only_by_metrics(root)
+
+    def is_to_shard(unit: nn.Module, layer: nn.Module, parameter: nn.Parameter) -> bool:
+        if parameter in ignored or not _can_shard(layer, parameter):
+            return False
+        # FSDP2 gathers all of a unit in one precision.
+        needs_other_precision = layer is not unit and precision.keeps_full_precision(layer)
+        return can_be_gathered(parameter, precision.inner.param_dtype) and not needs_other_precision
+
+    new_units: dict[nn.Module, list[nn.Parameter]] = {}
+    for unit in dict.fromkeys(_children_first(root)):
+        if unit not in units or unit in existing:
+            continue
+        parameters = [each for each, layer in layers_by_unit[unit].items() if is_to_shard(unit, layer, each)]
+        if parameters or unit is root:
+            new_units[unit] = _of_one_trainable_dtype(parameters)
+    sharded = parameters_in_units(root).union(*new_units.values())
+    return UnitPlan(new_units, set(root.parameters()) - sharded, merged)
+
+
+def parameters_in_units(root: nn.Module) -> set[nn.Parameter]:
+    """The parameters that `fully_shard` has sharded already, in units inside `root`."""
+    return {parameter for module in sharded_modules(root) for parameter in torch_compat.FsdpUnit(module).parameters}
+
+
+def _pick_units(root: nn.Module, options: ShardingOptions, split_root: bool) -> list[nn.Module]:
     if options.auto_wrap_policy is None:
         picked = repeated_blocks(root)
     else:
         picked = apply_policy("auto_wrap_policy", options.auto_wrap_policy, root)
     if split_root:
         picked += outermost_callables(root)
-    finished = {inner for module in existing for inner in module.modules()}
-    units = {root, *existing, *(module for module in picked if module not in finished)}
-    merged = _merge_tied(root, units, keep={root, *existing})
-
-    owned: defaultdict[nn.Module, dict[nn.Parameter, nn.Module]] = defaultdict(dict)
-    for unit, layer, parameter in _parameters_by_unit(root, root, units):
-        owned[unit][parameter] = layer
-    in_existing = {p for module in existing for p in torch_compat.FsdpUnit(module).parameters}
-    ignored = options.ignored_parameters(root) | _of_metrics_alone(root)
-    sharded: dict[nn.Module, list[nn.Parameter]] = {}
-    for unit in dict.fromkeys(_children_first(root)):
-        if unit in units and unit not in existing:
-            # FSDP2 gathers all of a unit in one precision.
-            parameters = [
-                parameter
-                for parameter, layer in owned[unit].items()
-                if _can_shard(layer, parameter)
-                and can_be_gathered(parameter, precision.inner.param_dtype)
-                and parameter not in ignored
-                and (layer is unit or not precision.spares(layer))
-            ]
-            if parameters or unit is root:
-                sharded[unit] = _of_one_trainable_dtype(parameters)
-    whole = set(root.parameters()) - in_existing - {p for parameters in sharded.values() for p in parameters}
-    return Plan(sharded, whole, merged)
+    return picked
 
 
 def _can_shard(layer: nn.Module, parameter: nn.Parameter) -> bool:
-    """Not a scalar, nor a table with sparse gradients or with rows that each rank renormalises for itself."""
-    is_special = isinstance(layer, nn.Embedding | nn.EmbeddingBag) and (layer.sparse or layer.max_norm is not None)
+    """Whether FSDP2 can shard this parameter of `layer`, and leave the results as they are."""
+    if parameter.ndim == 0:
+        return False
+    if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and (layer.sparse or layer.max_norm is not None):
+        return False  # its gradients are sparse, or each rank renormalises rows for itself
     is_integer = not (parameter.is_floating_point() or parameter.is_complex())
-    return parameter.ndim > 0 and not is_special and (torch_compat.SHARDS_INTEGERS or not is_integer)
+    return torch_compat.SHARDS_INTEGERS or not is_integer
 
 
-def _of_metrics_alone(root: nn.Module) -> set[nn.Parameter]:
-    """Such as a perceptual metric's network. Lightning moves a logged metric to the CPU, where shards cannot go."""
+def _used_only_by_metrics(root: nn.Module) -> set[nn.Parameter]:
+    """Find the parameters that only metrics have, such as those of a perceptual metric's network.
+
+    Lightning moves a logged metric to the CPU, where shards cannot go.
+    """
 
     def outside_metrics(module: nn.Module) -> Iterator[nn.Parameter]:
         if not isinstance(module, Metric):
@@ -91,29 +172,37 @@ def _of_metrics_alone(root: nn.Module) -> set[nn.Parameter]:
 
 
 def _merge_tied(root: nn.Module, units: set[nn.Module], keep: set[nn.Module]) -> list[nn.Module]:
-    """Take units out of `units` until no parameter is in two."""
+    """Take modules out of `units` until no parameter is in two units, and return them. Those in `keep` stay."""
     merged: list[nn.Module] = []
     while True:
-        homes: defaultdict[nn.Parameter, set[nn.Module]] = defaultdict(set)
-        for unit, _, parameter in _parameters_by_unit(root, root, units):
-            homes[parameter].add(unit)
-        torn = set()
-        for sharers in (sharers for sharers in homes.values() if len(sharers) > 1):
-            torn |= {unit for unit in sharers if not sharers <= set(unit.modules())}
-        if not torn - keep:
+        units_by_parameter: defaultdict[nn.Parameter, set[nn.Module]] = defaultdict(set)
+        for use in _parameter_uses(root, root, units):
+            units_by_parameter[use.parameter].add(use.unit)
+        too_small = set()  # the units that do not contain all other users of one of their parameters
+        for users in units_by_parameter.values():
+            if len(users) > 1:
+                too_small |= {unit for unit in users if not users <= set(unit.modules())}
+        too_small -= keep
+        if not too_small:
             return merged
-        merged += torn - keep
-        units -= torn - keep
+        merged += too_small
+        units -= too_small
 
 
-def _parameters_by_unit(
-    module: nn.Module, unit: nn.Module, units: set[nn.Module]
-) -> Iterator[tuple[nn.Module, nn.Module, nn.Parameter]]:
-    unit = module if module in units else unit
+class _ParameterUse(NamedTuple):
+    """A parameter, a layer that holds it, and the innermost unit around that layer."""
+
+    parameter: nn.Parameter
+    layer: nn.Module
+    unit: nn.Module
+
+
+def _parameter_uses(module: nn.Module, outer_unit: nn.Module, units: set[nn.Module]) -> Iterator[_ParameterUse]:
+    unit = module if module in units else outer_unit
     for parameter in module.parameters(recurse=False):
-        yield unit, module, parameter
+        yield _ParameterUse(parameter, module, unit)
     for child in module.children():
-        yield from _parameters_by_unit(child, unit, units)
+        yield from _parameter_uses(child, unit, units)
 
 
 def _children_first(module: nn.Module) -> Iterator[nn.Module]:
@@ -123,8 +212,13 @@ def _children_first(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def _of_one_trainable_dtype(parameters: list[nn.Parameter]) -> list[nn.Parameter]:
-    """A unit reduces its gradients in one buffer. The dtype with the most trainable values gets it."""
+    """Keep the frozen parameters, and the trainable ones of the dtype that has the most trainable values.
+
+    A unit reduces its gradients in one buffer, which has one dtype.
+    """
     sizes: Counter[torch.dtype] = Counter()
     for parameter in parameters:
-        sizes[parameter.dtype] += parameter.numel() * parameter.requires_grad
-    return [p for p in parameters if not p.requires_grad or p.dtype == sizes.most_common(1)[0][0]]
+        # Frozen ones are listed too: of two dtypes with equal counts, the first to appear wins.
+        sizes[parameter.dtype] += parameter.numel() if parameter.requires_grad else 0
+    dtype = max(sizes, key=lambda each: sizes[each], default=None)
+    return [parameter for parameter in parameters if not parameter.requires_grad or parameter.dtype == dtype]

@@ -4,7 +4,7 @@ import inspect
 import pkgutil
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
-from typing import Any, TypeAlias
+from typing import TypeAlias, cast
 
 from torch import nn
 from torch.distributed.fsdp.wrap import CustomPolicy, ModuleWrapPolicy
@@ -17,53 +17,65 @@ Policy: TypeAlias = Collection[type[nn.Module] | str] | Callable[..., bool] | Mo
 _LARGE_LAYER = 2**18
 
 
-def checked_policy(option: str, policy: Any) -> Any:
-    """A dotted name, as a configuration file gives it, stands for the policy that it imports."""
+def checked_policy(option: str, policy: object) -> Policy | None:
+    """Parse the value of an option that picks modules.
+
+    A dotted name, as a configuration file gives it, stands for the policy that it imports.
+    """
     if option == "activation_checkpointing_policy" and str(policy).strip().isdecimal():
-        return int(policy)
+        return int(str(policy))
     if isinstance(policy, str) and "." in policy:
         policy = pkgutil.resolve_name(policy)
     if isinstance(policy, set | frozenset | list | tuple):
         valid = all(isinstance(entry, str) or _is_module_class(entry) for entry in policy)
     else:
-        valid = (
-            policy is None or isinstance(policy, CustomPolicy) or (callable(policy) and not isinstance(policy, type))
-        )
+        is_function = callable(policy) and not isinstance(policy, type)
+        valid = policy is None or isinstance(policy, CustomPolicy) or is_function
     if not valid:
         raise TypeError(
             f"{option}={policy!r} must be a set of module classes or their names, such as {{Block}}, "
             "a callable, or one of torch's policies."
         )
-    return policy
+    return cast(Policy | None, policy)
 
 
 def apply_policy(option: str, policy: Policy, root: nn.Module) -> list[nn.Module]:
-    """The picked modules, in the model's order. An empty set picks none; any other policy must pick some."""
+    """List the modules that a policy picks, in the model's order. `option` is its name in messages.
+
+    A number picks that many repeated blocks, and an empty set picks none. Any other policy must pick some.
+    """
     if isinstance(policy, int):
-        if policy > len(blocks := repeated_blocks(root)):
+        blocks = repeated_blocks(root)
+        if policy > len(blocks):
             raise ValueError(f"{option}={policy} counts repeated blocks, and the model has only {len(blocks)}.")
         return blocks[:policy]
-    if isinstance(policy, Collection):
-        picked = {module for module in root.modules() if any(_is_a(module, entry) for entry in policy)}
-    elif (overrides := torch_compat.run_wrap_policy(policy, root)) is not None:
-        if any(overrides.values()):
-            raise ValueError(
-                f"{option} returns settings for single modules, which is not supported. Return True or False, and "
-                "call lockstep.shard on the modules that need settings of their own before the model is set up."
-            )
-        picked = set(overrides)
-    else:
-        assert callable(policy)
-        picked = set()
-        _ask_callable(_with_torchs_signature(policy), root, picked)
-    modules = [module for module in root.modules() if module in picked and (module is root or has_forward(module))]
-    if not modules and (policy or not isinstance(policy, Collection)):
+    matches = _matches(option, policy, root)
+    modules = [module for module in root.modules() if module in matches and (module is root or has_forward(module))]
+    is_empty_set = isinstance(policy, Collection) and not policy
+    if not modules and not is_empty_set:
         classes = Counter(type(module).__name__ for module in root.modules() if numel(module) and has_forward(module))
         raise ValueError(
             f"{option}={policy!r} matches no module that has a forward method. Leave it out, or name some of the "
             f"model's classes: {', '.join(f'{name} ({count})' for name, count in classes.most_common(8))}."
         )
     return modules
+
+
+def _matches(option: str, policy: Policy, root: nn.Module) -> set[nn.Module]:
+    if isinstance(policy, Collection):
+        return {module for module in root.modules() if any(_is_a(module, entry) for entry in policy)}
+    overrides = torch_compat.run_wrap_policy(policy, root)
+    if overrides is None:  # it is none of torch's policy objects
+        assert callable(policy)
+        picked: set[nn.Module] = set()
+        _ask_callable(_with_torchs_signature(policy), root, picked)
+        return picked
+    if any(overrides.values()):
+        raise ValueError(
+            f"{option} returns settings for single modules, which is not supported. Return True or False, and "
+            "call lockstep.shard on the modules that need settings of their own before the model is set up."
+        )
+    return set(overrides)
 
 
 def repeated_blocks(root: nn.Module) -> list[nn.Module]:
@@ -73,17 +85,24 @@ def repeated_blocks(root: nn.Module) -> list[nn.Module]:
     def search(parent: nn.Module) -> Iterator[nn.Module]:
         for child in parent.children():
             inner = list(search(child))
-            worthwhile = numel(child) >= (1 if list(child.children()) else _LARGE_LAYER)
-            repeats = _is_sequence(parent) and listed[type(child)] > 1 and has_forward(child) and worthwhile
+            repeats = _is_sequence(parent) and listed[type(child)] > 1
             # A stage that only strings blocks together is no block itself.
-            yield from [child] if repeats and not (inner and _is_sequence(child)) else inner
+            is_stage = bool(inner) and _is_sequence(child)
+            if repeats and has_forward(child) and _is_worth_a_unit(child) and not is_stage:
+                yield child
+            else:
+                yield from inner
 
     return list(dict.fromkeys(search(root)))
 
 
 def outermost_callables(root: nn.Module) -> Iterator[nn.Module]:
+    """The outermost modules below `root` that have a forward method. A container such as `ModuleList` has none."""
     for child in root.children():
-        yield from [child] if has_forward(child) else outermost_callables(child)
+        if has_forward(child):
+            yield child
+        else:
+            yield from outermost_callables(child)
 
 
 def has_forward(module: nn.Module) -> bool:
@@ -92,6 +111,11 @@ def has_forward(module: nn.Module) -> bool:
 
 def numel(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
+
+
+def _is_worth_a_unit(module: nn.Module) -> bool:
+    is_single_layer = not list(module.children())
+    return numel(module) >= (_LARGE_LAYER if is_single_layer else 1)
 
 
 def _is_sequence(module: nn.Module) -> bool:
@@ -106,10 +130,14 @@ def _is_a(module: nn.Module, entry: type[nn.Module] | str) -> bool:
     classes = list(type(module).__mro__)
     if isinstance(module, nn.SyncBatchNorm):  # sync_batchnorm has replaced the class that the user knows
         classes += [nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d]
-    return entry.rpartition(".")[2] in [cls.__name__ for cls in classes] if isinstance(entry, str) else entry in classes
+    if isinstance(entry, str):
+        _, _, class_name = entry.rpartition(".")
+        return any(cls.__name__ == class_name for cls in classes)
+    return entry in classes
 
 
 def _with_torchs_signature(policy: Callable[..., bool]) -> Callable[..., bool]:
+    """Let a policy that takes only a module be called with the arguments of torch's wrap policies."""
     try:
         inspect.signature(policy).bind_partial(recurse=True)
     except TypeError:
@@ -118,7 +146,10 @@ def _with_torchs_signature(policy: Callable[..., bool]) -> Callable[..., bool]:
 
 
 def _ask_callable(policy: Callable[..., bool], module: nn.Module, picked: set[nn.Module]) -> int:
-    """Children first, each told how many parameters are not in a unit yet. Returns how many are in one now."""
+    """Add to `picked` what the policy picks in `module`, and return how many parameters that covers.
+
+    As in torch, children are asked first, and each is told how many of its parameters are not in a unit yet.
+    """
     total = numel(module)
     if not policy(module=module, recurse=True, nonwrapped_numel=total):
         return 0

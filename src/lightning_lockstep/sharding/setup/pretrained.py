@@ -3,12 +3,12 @@
 import json
 import logging
 import os
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.tensor import DTensor
 
 from lightning_lockstep.layout import own_part
 from lightning_lockstep.sharding.setup.replacements import named_tensors
@@ -16,12 +16,20 @@ from lightning_lockstep.torch_compat import local_tensor
 
 log = logging.getLogger(__name__)
 
-_ATTRIBUTE = "_lockstep_pretrained"
+# On a layer on the meta device: the source of each of its tensors, by the tensor's name in the layer.
+_NOTED_SOURCES = "_lockstep_pretrained"
 
-Stored = dict[str, tuple[Path, str]]
+
+class TensorSource(NamedTuple):
+    """Where a tensor's values are: a file, and the tensor's name in it."""
+
+    file: Path
+    key: str
 
 
-class _Entry(NamedTuple):
+class _SavedTensor(NamedTuple):
+    """What a file's header says of one tensor."""
+
     file: Path
     shape: tuple[int, ...]
     dtype: str
@@ -35,25 +43,20 @@ def load_pretrained(module: nn.Module, source: str | os.PathLike[str], *, strict
     that has tensors to spare, which suggests other names for the same weights.
     """
     tensors = named_tensors(module)
-    keys = _keys_in(source)
-    # Hugging Face stores a model with or without its head, and prefixes the keys only with it.
-    prefix = f"{getattr(module, 'base_model_prefix', '')}."
-    stored: Stored = {}
-    for name in tensors:
-        key = next((key for key in (name, name.removeprefix(prefix), prefix + name) if key in keys), None)
-        if key is not None:
-            stored[name] = (keys[key].file, key)
-    spare = sorted(keys.keys() - {key for _, key in stored.values()})
-    for name, (file, key) in stored.items():
-        _refuse_quantised(key, keys[key], spare)
-        if (shape := tuple(tensors[name].shape)) != keys[key].shape:
-            raise ValueError(f"{name} has the shape {shape}, but {key} in {file} has {keys[key].shape}.")
-    if not stored:
+    saved = _read_headers(source)
+    sources = _match_names(module, tensors, saved)
+    spare = sorted(saved.keys() - {each.key for each in sources.values()})
+    for name, (file, key) in sources.items():
+        _refuse_quantised(key, saved[key], spare)
+        shape = tuple(tensors[name].shape)
+        if shape != saved[key].shape:
+            raise ValueError(f"{name} has the shape {shape}, but {key} in {file} has {saved[key].shape}.")
+    if not sources:
         raise ValueError(
-            f"{source} holds no tensor of this {type(module).__name__}: it has keys like {min(keys, default='')!r}, "
+            f"{source} holds no tensor of this {type(module).__name__}: it has keys like {min(saved, default='')!r}, "
             f"and the module has {min(tensors, default='')!r}. Pass the module that was saved."
         )
-    found = {id(tensors[name]) for name in stored}
+    found = {id(tensors[name]) for name in sources}
     absent = [name for name, parameter in module.named_parameters() if id(parameter) not in found]
     if strict and absent and spare:
         raise ValueError(
@@ -61,47 +64,72 @@ def load_pretrained(module: nn.Module, source: str | os.PathLike[str], *, strict
             "lacks. If those are new, as a task's head is, pass strict=False. If transformers renames them as it "
             "loads, build the model with from_pretrained on rank 0, and on the meta device on the other ranks."
         )
-    if absent and not (dist.is_initialized() and dist.get_rank()):
+    if absent and _speaks_for_all():
         log.warning(f"Not in {source}, and so left to their initialisers: {', '.join(absent)}.")
-    read_stored(module, {name: place for name, place in stored.items() if not tensors[name].is_meta})
-    for name, place in stored.items():
-        if tensors[name].is_meta:
-            # Noted on the layer, which keeps its tensors when a wrapper changes their names.
-            owner, _, attribute = name.rpartition(".")
-            vars(module.get_submodule(owner)).setdefault(_ATTRIBUTE, {})[attribute] = place
+    read_sources(module, {name: each for name, each in sources.items() if not tensors[name].is_meta})
+    _note_sources(module, {name: each for name, each in sources.items() if tensors[name].is_meta})
 
 
-def find_stored(root: nn.Module) -> Stored:
-    """Take the notes that `load_pretrained` left."""
+def take_noted_sources(root: nn.Module) -> dict[str, TensorSource]:
+    """Remove the notes that `load_pretrained` left on the layers, and return them by the tensors' present names."""
     return {
-        f"{path}.{attribute}".removeprefix("."): place
+        f"{path}.{attribute}".removeprefix("."): source
         for path, layer in root.named_modules()
-        for attribute, place in vars(layer).pop(_ATTRIBUTE, {}).items()
+        for attribute, source in vars(layer).pop(_NOTED_SOURCES, {}).items()
     }
 
 
-def read_stored(root: nn.Module, stored: Stored) -> None:
+def read_sources(root: nn.Module, sources: Mapping[str, TensorSource]) -> None:
+    """Fill this rank's part of each named tensor from its file."""
     tensors = named_tensors(root)
-    for name, (file, key) in stored.items():
+    for name, (file, key) in sources.items():
         # Mapped anew for each tensor, so that the pages read do not stay resident.
         with _open(file) as reader:
-            values, target = reader.get_tensor(key), tensors[name]
-            local_tensor(target).data.copy_(own_part(target, values) if isinstance(target, DTensor) else values)
+            target = tensors[name]
+            local_tensor(target).data.copy_(own_part(target, reader.get_tensor(key)))
 
 
-def _refuse_quantised(key: str, entry: _Entry, spare: list[str]) -> None:
-    """Values of 8 bits or fewer mean nothing without the scales that lie beside them."""
-    if entry.dtype.startswith(("F8", "F6", "F4", "I8", "U8")):
+def _note_sources(root: nn.Module, sources: Mapping[str, TensorSource]) -> None:
+    """Note each source on its tensor's layer, which keeps its tensors when a wrapper changes their names."""
+    for name, source in sources.items():
+        owner, _, attribute = name.rpartition(".")
+        vars(root.get_submodule(owner)).setdefault(_NOTED_SOURCES, {})[attribute] = source
+
+
+def _match_names(module: nn.Module, names: Iterable[str], saved: Mapping[str, _SavedTensor]) -> dict[str, TensorSource]:
+    """Find the source of each of the module's tensors that the files have."""
+    # Hugging Face stores a model with or without its head, and prefixes the keys only with it.
+    prefix = f"{getattr(module, 'base_model_prefix', '')}."
+    sources = {}
+    for name in names:
+        key = next((key for key in (name, name.removeprefix(prefix), prefix + name) if key in saved), None)
+        if key is not None:
+            sources[name] = TensorSource(saved[key].file, key)
+    return sources
+
+
+def _speaks_for_all() -> bool:
+    """Like `ParallelContext.speaks_for_all`. There may be no context yet, and a lone caller must not start one."""
+    return not dist.is_initialized() or dist.get_rank() == 0
+
+
+def _refuse_quantised(key: str, saved: _SavedTensor, spare: list[str]) -> None:
+    """Refuse values of 8 bits or fewer whose scales lie unused beside them. They mean nothing without those."""
+    if saved.dtype.startswith(("F8", "F6", "F4", "I8", "U8")):
         layer = key[: key.rfind(".") + 1]
-        if scale := next((other for other in spare if other.startswith(layer)), None):
+        scale = next((other for other in spare if other.startswith(layer)), None)
+        if scale:
             raise ValueError(
-                f"{key} in {entry.file} is quantised to {entry.dtype}, and the module has no place for {scale}. Use "
+                f"{key} in {saved.file} is quantised to {saved.dtype}, and the module has no place for {scale}. Use "
                 "weights that are not quantised, or load these with from_pretrained, which applies their scales."
             )
 
 
 def _files_in(folder: Path) -> list[Path]:
-    """In Transformers' order: the file that the configuration names, the single file, and only then an index."""
+    """List a model folder's weight files.
+
+    It looks in Transformers' order: the file that the configuration names, the single file, and only then an index.
+    """
     config = folder / "config.json"
     named = json.loads(config.read_bytes()).get("transformers_weights") if config.is_file() else None
     usual = (folder / name for name in ("model.safetensors", "model.safetensors.index.json"))
@@ -113,7 +141,8 @@ def _files_in(folder: Path) -> list[Path]:
     return [first]
 
 
-def _keys_in(source: str | os.PathLike[str]) -> dict[str, _Entry]:
+def _read_headers(source: str | os.PathLike[str]) -> dict[str, _SavedTensor]:
+    """Describe each tensor in a file, or in a folder's files, by its key."""
     path = Path(source).expanduser().absolute()
     files = [path] if path.is_file() else _files_in(path)
     if not files:
@@ -121,12 +150,13 @@ def _keys_in(source: str | os.PathLike[str]) -> dict[str, _Entry]:
             f"There is no safetensors file at {path}. Pass a local file or folder; for a model on a hub, pass the "
             "folder that huggingface_hub.snapshot_download returns."
         )
-    keys: dict[str, _Entry] = {}
+    saved = {}
     for file in files:
         with _open(file) as reader:
-            slices = {key: reader.get_slice(key) for key in reader.keys()}  # noqa: SIM118
-            keys |= {key: _Entry(file, tuple(each.get_shape()), each.get_dtype()) for key, each in slices.items()}
-    return keys
+            for key in reader.keys():  # noqa: SIM118
+                header = reader.get_slice(key)
+                saved[key] = _SavedTensor(file, tuple(header.get_shape()), header.get_dtype())
+    return saved
 
 
 def _open(file: Path) -> Any:

@@ -1,7 +1,6 @@
 """bitsandbytes' weights: packed values in the parameter, and their scales in its attributes, which stay whole."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,29 +10,35 @@ from lightning_lockstep.replication.state import broadcast_tensors
 
 
 def can_be_gathered(parameter: nn.Parameter, dtype: torch.dtype | None) -> bool:
-    """An 8-bit layer computes with an attribute instead, and packed values that pose as floats must not be cast."""
+    """Whether the parameter still works after it is gathered in `dtype`.
+
+    An 8-bit layer computes with an attribute instead, and packed values that pose as floats must not be cast.
+    """
     is_cast = parameter.is_floating_point() and dtype not in (None, parameter.dtype)
     return not hasattr(parameter, "CB") and not (hasattr(parameter, "quant_state") and is_cast)
 
 
 def quantise_on(root: nn.Module, device: torch.device) -> None:
-    """A layer quantises its weight when it is first moved, and takes its scales along after that."""
+    """Move the quantised layers to `device`.
+
+    A layer quantises its weight when it is first moved, and takes its scales along after that.
+    """
     for layer in root.modules():
         if any(_is_quantised(p) and not p.is_meta for p in layer.parameters(recurse=False)):
             layer.to(device)
 
 
-def take_first_ranks_scales(root: nn.Module, group: Group) -> None:
-    broadcast_tensors(
-        [scale for parameter in filter(_is_quantised, root.parameters()) for scale in _scales(parameter)], group
-    )
+def broadcast_scales(root: nn.Module, group: Group) -> None:
+    """Give all ranks the first one's scales, to go with its packed values."""
+    quantised = filter(_is_quantised, root.parameters())
+    broadcast_tensors([scale for parameter in quantised for scale in _scales(parameter)], group)
 
 
 def _is_quantised(parameter: nn.Parameter) -> bool:
     return hasattr(parameter, "quant_state") or hasattr(parameter, "CB")
 
 
-def _scales(holder: Any) -> Iterator[Tensor]:
+def _scales(holder: object) -> Iterator[Tensor]:
     for name, value in vars(holder).items():
         if name in ("quant_state", "state2") and value is not None:
             yield from _scales(value)

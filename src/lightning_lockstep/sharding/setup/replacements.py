@@ -1,27 +1,31 @@
 """Sharding and allocating replace a model's parameters. This leads from an old one to the one in its place."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 
 from lightning_lockstep import torch_compat
+from lightning_lockstep.layout import is_sharded
 from lightning_lockstep.trees import map_type
 
-_ATTRIBUTE, _CLASS = "_lockstep_replacement", "_lockstep_class"
+# On an old tensor: the one in its place.
+_REPLACEMENT = "_lockstep_replacement"
+# On a shard: the subclass of `nn.Parameter` that the whole parameter had.
+_CLASS = "_lockstep_class"
 
 
 def named_tensors(module: nn.Module) -> dict[str, Tensor]:
-    """Parameters and buffers. Tied ones appear under each of their names."""
+    """The module's parameters and buffers, by name. Tied ones appear under each of their names."""
     return dict((*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)))
 
 
 def inherit(old: Tensor, new: Tensor) -> None:
-    """The new tensor inherits the attributes that the user set on the old, and its class once it is whole again."""
+    """Give `new` the attributes that the user set on `old`. It gets the user's class only when it is whole."""
     for name, value in vars(old).items():
         if not name.startswith(("_lockstep", "_fsdp")) and name != "_is_param":
             vars(new).setdefault(name, value)
-    if isinstance(new, DTensor):
+    if is_sharded(new):
         if type(old) is not nn.Parameter and nn.Parameter in type(old).__mro__:
             vars(new)[_CLASS] = type(old)
     elif _CLASS in vars(old):
@@ -29,23 +33,27 @@ def inherit(old: Tensor, new: Tensor) -> None:
 
 
 def note_replacement(old: Tensor, new: Tensor) -> None:
+    """Record that `new` has taken the place of `old`, and pass the attributes and gradient hooks on."""
     inherit(old, new)
-    vars(old)[_ATTRIBUTE] = new
+    vars(old)[_REPLACEMENT] = new
     torch_compat.share_gradient_hooks(old, new, after_accumulation=True)
     if type(old) is nn.Parameter:
         old.__class__ = _Replaced
 
 
 class _Replaced(nn.Parameter):
-    """Code that kept a reference to it gets the replacement."""
+    """The class of a parameter that was replaced. Torch functions on it act on the replacement."""
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls, func: Callable[..., object], types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
         args, kwargs = map_type((args, kwargs or {}), cls, replacement_of)
         return func(*args, **kwargs)
 
 
 def replacement_of(tensor: Tensor) -> Tensor:
-    while _ATTRIBUTE in vars(tensor):
-        tensor = vars(tensor)[_ATTRIBUTE]
+    """The tensor that now stands in this one's place, which is itself unless it was replaced."""
+    while _REPLACEMENT in vars(tensor):
+        tensor = vars(tensor)[_REPLACEMENT]
     return tensor
