@@ -7,10 +7,11 @@ from typing import Any, NoReturn
 import torch
 from torch.optim import LBFGS, Optimizer
 
+# The key in a state dict for what belongs to each part as a whole, and to no parameter or group.
 _REST = "of_each_optimizer"
 
 
-def _only_on_a_part(*args: Any, **kwargs: Any) -> NoReturn:
+def _only_on_a_part(*args: object, **kwargs: object) -> NoReturn:
     raise TypeError("A CombinedOptimizer has no groups and no state of its own. Do this to one of its `optimizers`.")
 
 
@@ -29,8 +30,8 @@ class CombinedOptimizer(Optimizer):
         if any(isinstance(part, LBFGS) for part in parts):
             raise ValueError("LBFGS evaluates the loss many times a step, so it cannot be combined. Use it alone.")
         # Schedulers take a key in `defaults` to mean that every group has it.
-        shared = {key: value for key, value in parts[0].defaults.items() if all(key in p.defaults for p in parts)}
-        self.__setstate__({"optimizers": parts, "defaults": shared})  # torch's `__init__` would make groups of its own
+        common = {key: value for key, value in parts[0].defaults.items() if all(key in p.defaults for p in parts)}
+        self.__setstate__({"optimizers": parts, "defaults": common})  # torch's `__init__` would make groups of its own
         self._refuse_overlap()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -60,9 +61,11 @@ class CombinedOptimizer(Optimizer):
             part.zero_grad(set_to_none)
 
     def state_dict(self) -> dict[str, Any]:
-        """In the form that one optimizer with all these groups would have."""
+        """Return the parts' states, in the form that one optimizer with all these groups would have."""
         state: dict[int, Any] = {}
-        groups, rest, numbers = [], [], itertools.count()
+        groups = []
+        rest = []
+        numbers = itertools.count()
         for part in self.optimizers:
             own = part.state_dict()
             renumbered = {old: next(numbers) for group in own["param_groups"] for old in group["params"]}
@@ -73,15 +76,15 @@ class CombinedOptimizer(Optimizer):
         return {"state": state, "param_groups": groups, _REST: rest}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        saved_sizes, sizes = (
-            [len(g["params"]) for g in each] for each in (state_dict["param_groups"], self.param_groups)
-        )
+        saved_sizes = [len(group["params"]) for group in state_dict["param_groups"]]
+        sizes = [len(group["params"]) for group in self.param_groups]
         if saved_sizes != sizes or len(state_dict.get(_REST, ())) != len(self.optimizers):
             raise ValueError(
                 f"The state is not that of a CombinedOptimizer of {len(self.optimizers)} optimizers with groups of "
                 f"{sizes} parameters. Build the optimizers as they were when it was saved, or load only the weights."
             )
-        saved_groups, saved = iter(state_dict["param_groups"]), state_dict["state"]
+        saved_groups = iter(state_dict["param_groups"])
+        saved = state_dict["state"]
         for part, rest in zip(self.optimizers, state_dict[_REST], strict=True):
             groups = list(itertools.islice(saved_groups, len(part.param_groups)))
             numbers = {old: new for new, old in enumerate(old for group in groups for old in group["params"])}
@@ -90,22 +93,28 @@ class CombinedOptimizer(Optimizer):
             part.load_state_dict({**rest, "state": state, "param_groups": groups})
 
     def train(self) -> None:
-        """For the parts that have modes, as schedule-free ones do."""
+        """Put the parts that have modes, as schedule-free ones do, into training mode."""
         for part in self.optimizers:
-            getattr(part, "train", tuple)()
+            if hasattr(part, "train"):
+                part.train()
 
     def eval(self) -> None:
         for part in self.optimizers:
-            getattr(part, "eval", tuple)()
+            if hasattr(part, "eval"):
+                part.eval()
 
-    add_param_group = register_state_dict_pre_hook = register_state_dict_post_hook = _only_on_a_part
-    register_load_state_dict_pre_hook = register_load_state_dict_post_hook = _only_on_a_part
+    add_param_group = _only_on_a_part
+    register_state_dict_pre_hook = _only_on_a_part
+    register_state_dict_post_hook = _only_on_a_part
+    register_load_state_dict_pre_hook = _only_on_a_part
+    register_load_state_dict_post_hook = _only_on_a_part
 
     def _refuse_overlap(self) -> None:
         owners: dict[int, int] = {}
         for index, part in enumerate(self.optimizers):
             for parameter in parameters_of(part):
-                if (first := owners.setdefault(id(parameter), index)) != index:
+                first = owners.setdefault(id(parameter), index)
+                if first != index:
                     raise ValueError(
                         f"A parameter of shape {tuple(parameter.shape)} is in optimizer {first} "
                         f"({type(self.optimizers[first]).__name__}) and in optimizer {index} ({type(part).__name__}), "
@@ -114,22 +123,32 @@ class CombinedOptimizer(Optimizer):
 
 
 class _Groups(list[dict[str, Any]]):
-    """It is made anew for each use, so a change to it would be lost."""
+    """The groups of all parts. The list is made anew for each use, so it refuses changes, which would be lost."""
 
-    append = extend = insert = pop = remove = clear = __setitem__ = __delitem__ = _only_on_a_part
+    append = _only_on_a_part
+    extend = _only_on_a_part
+    insert = _only_on_a_part
+    pop = _only_on_a_part
+    remove = _only_on_a_part
+    clear = _only_on_a_part
+    __setitem__ = _only_on_a_part
+    __delitem__ = _only_on_a_part
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[object, ...]:
         return list, (list(self),)
 
 
 class _States(MutableMapping[Any, Any]):
+    """The states of all parts, as one mapping. Reads and writes go to the part that has the parameter."""
+
     def __init__(self, optimizers: tuple[Optimizer, ...]) -> None:
         self._optimizers = optimizers
 
     def _home(self, key: Any) -> MutableMapping[Any, Any]:
         holding = (part for part in self._optimizers if key in part.state)
         owning = (part for part in self._optimizers if any(key is parameter for parameter in parameters_of(part)))
-        if (part := next(itertools.chain(holding, owning), None)) is None:
+        part = next(itertools.chain(holding, owning), None)
+        if part is None:
             raise KeyError(key)
         return part.state
 
@@ -156,7 +175,7 @@ class _States(MutableMapping[Any, Any]):
 
 
 def parts_of(optimizer: Optimizer) -> list[Optimizer]:
-    """The optimizers that do the work."""
+    """The optimizers that do the work: the parts of a `CombinedOptimizer`, or else the optimizer itself."""
     if isinstance(optimizer, CombinedOptimizer):
         return [inner for part in optimizer.optimizers for inner in parts_of(part)]
     return [optimizer]

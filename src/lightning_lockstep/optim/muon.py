@@ -2,7 +2,7 @@
 
 Note [Owners]
 Momentum is updated on the shards. One all-to-all then brings each matrix whole to its owner, which runs torch's own
-iteration on it, and a second returns the rows. Replicas have whole matrices already, and need only share the results.
+iteration on it, and a second returns the rows. Replicas have whole matrices already, and only exchange the results.
 Matrices travel in bf16, to which the iteration rounds them first anyway, so the result is one process's to the bit.
 """
 
@@ -29,7 +29,7 @@ _ADVICE = "The ranks share Muon's work, so all of them must step it, with gradie
 
 
 class _Matrix(NamedTuple):
-    """`weight`, `gradient` and `momentum` are this rank's rows."""
+    """One parameter of the whole `shape`. `weight`, `gradient` and `momentum` are this rank's rows."""
 
     shape: torch.Size
     weight: Tensor
@@ -38,6 +38,7 @@ class _Matrix(NamedTuple):
     settings: dict[str, Any]
 
     def direction(self) -> Tensor:
+        """Update the momentum, and return this rank's rows of what is to be orthogonalised."""
         beta = self.settings["momentum"]
         self.momentum.lerp_(self.gradient, 1 - beta)
         return self.gradient.lerp(self.momentum, beta) if self.settings["nesterov"] else self.momentum
@@ -47,6 +48,7 @@ class _Matrix(NamedTuple):
         return torch_compat.orthogonalise(whole.view(self.shape), coefficients, steps, eps)
 
     def descend(self, update: Tensor) -> None:
+        """Apply the weight decay, and this rank's rows of the orthogonalised `update`."""
         rate = self.settings["lr"]
         if isinstance(rate, Tensor):
             rate = cast(float, rate.squeeze())
@@ -60,9 +62,8 @@ def share_work(
 ) -> None:
     """Divide Muon's work on sharded parameters, and on those whose id is in `replicated`, between the ranks.
 
-    `before_edit` is called before shards are written.
-    torch's own step gives the same result more slowly. It stays for a subclass that overrides it, and on a torch whose
-    Muon is built in another way.
+    `before_edit` is called before shards are written. torch's own step gives the same result more slowly. It stays for
+    a subclass that overrides it, and on a torch whose Muon is built in another way.
     """
     if not isinstance(optimizer, Muon) or torch_compat.lacking(torch_compat.Feature.MUON):
         return
@@ -76,17 +77,22 @@ def _list_the_rest(
     before_edit: Callable[[], object],
     list_group: Callable[..., bool],
     group: dict[str, Any],
-    *lists: Any,
+    *lists: list[Tensor],
 ) -> bool:
-    """Updates the shared matrices of all groups along with the first. torch is left with the others."""
+    """Stand in for the method by which Muon lists a group's tensors, and leave the divided matrices out.
+
+    In the call for the first group, it updates the divided matrices of all groups itself.
+    """
     with torch_compat.without_subclass_hooks():
         if group is optimizer.param_groups[0]:
             by_ranks = defaultdict(list)
             for settings in optimizer.param_groups:
-                shared = [p for p in settings["params"] if _is_shared(p, settings, replicated)]
-                listed: tuple[list[Tensor], ...] = ([], [], [])
-                list_group({**settings, "params": shared}, *listed)
-                for weight, gradient, momentum in zip(*listed, strict=True):
+                divided = [p for p in settings["params"] if _is_divided(p, settings, replicated)]
+                weights: list[Tensor] = []
+                gradients: list[Tensor] = []
+                momenta: list[Tensor] = []
+                list_group({**settings, "params": divided}, weights, gradients, momenta)
+                for weight, gradient, momentum in zip(weights, gradients, momenta, strict=True):
                     mesh = TensorLayout.of(weight).mesh
                     rows = local_tensor(weight).detach(), local_tensor(gradient), local_tensor(momentum)
                     by_ranks[mesh].append(_Matrix(weight.shape, *rows, settings))
@@ -94,11 +100,12 @@ def _list_the_rest(
                 if mesh is not None:
                     before_edit()
                 _update(matrices, mesh)
-        rest = [p for p in group["params"] if not _is_shared(p, group, replicated)]
+        rest = [p for p in group["params"] if not _is_divided(p, group, replicated)]
     return list_group({**group, "params": rest}, *lists)
 
 
-def _is_shared(parameter: Tensor, settings: dict[str, Any], replicated: Container[int]) -> bool:
+def _is_divided(parameter: Tensor, settings: dict[str, Any], replicated: Container[int]) -> bool:
+    """Whether one rank orthogonalises this matrix for all."""
     if parameter.dtype == torch.bfloat16 and not settings["nesterov"]:  # torch then normalises the momentum itself
         return False
     return id(parameter) in replicated or TensorLayout.of(parameter).is_cut_into_rows
@@ -117,7 +124,7 @@ def _update(matrices: list[_Matrix], mesh: DeviceMesh | None) -> None:
 
 
 def _update_replicas(matrices: list[_Matrix], group: Group, device: torch.device) -> None:
-    """A sum with zeros gathers the results, however unevenly they are spread."""
+    """Update matrices that every rank has whole. A sum with zeros gathers the results, however they are spread."""
     sizes = [matrix.shape.numel() for matrix in matrices]
     updates = torch.zeros(sum(sizes), dtype=torch.bfloat16, device=device)
     for matrix, owner, update in zip(matrices, _owners(matrices, group.size), updates.split(sizes), strict=True):
@@ -130,9 +137,10 @@ def _update_replicas(matrices: list[_Matrix], group: Group, device: torch.device
 
 
 def _update_shards(matrices: list[_Matrix], group: Group, device: torch.device) -> None:
-    """See Note [Owners]."""
+    """Update matrices whose rows are divided between the ranks of `group`. See Note [Owners]."""
     owned = sorted(zip(_owners(matrices, group.size), matrices, strict=True), key=lambda pair: pair[0])
-    sizes, sends = [matrix.weight.numel() for _, matrix in owned], [0] * group.size
+    sizes = [matrix.weight.numel() for _, matrix in owned]
+    sends = [0] * group.size
     outgoing = torch.empty(sum(sizes), dtype=torch.bfloat16, device=device)
     for (owner, matrix), rows in zip(owned, outgoing.split(sizes), strict=True):
         rows.view(matrix.weight.shape).copy_(matrix.direction())
@@ -164,10 +172,12 @@ def _owners(matrices: Sequence[_Matrix], ranks: int) -> list[int]:
 
 @functools.lru_cache(maxsize=16)
 def _balance(shapes: tuple[torch.Size, ...], ranks: int) -> list[int]:
-    """The dearest matrix first, each to the rank with the least work so far."""
+    """Choose an owner for each matrix: the dearest matrix first, each to the rank with the least work so far."""
     costs = [min(shape) ** 2 * (2 * max(shape) + min(shape)) for shape in shapes]
-    loads, owners = [(0, rank) for rank in range(ranks)], [0] * len(shapes)
+    loads = [(0, rank) for rank in range(ranks)]  # a heap, with the least work first
+    owners = [0] * len(shapes)
     for index in sorted(range(len(shapes)), key=costs.__getitem__, reverse=True):
-        load, owners[index] = loads[0]
-        heapq.heapreplace(loads, (load + costs[index], owners[index]))
+        load, rank = loads[0]
+        owners[index] = rank
+        heapq.heapreplace(loads, (load + costs[index], rank))
     return owners

@@ -3,15 +3,32 @@
 import functools
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any
+from typing import NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.tensor import DTensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import Placement
 
 from lightning_lockstep import torch_compat
 from lightning_lockstep.context import ParallelContext
+from lightning_lockstep.layout import TensorLayout
 from lightning_lockstep.torch_compat import local_tensor
+
+
+class _Spread(NamedTuple):
+    """A gradient's layout without its shape, and its device. Gradients that have these in common get one norm."""
+
+    mesh: DeviceMesh | None
+    placements: tuple[Placement, ...]
+    device: torch.device
+
+    def dividing_groups(self) -> list[dist.ProcessGroup]:
+        """The groups whose ranks hold different parts of such a gradient."""
+        if self.mesh is None:
+            return []
+        return [self.mesh.get_group(axis) for axis, each in enumerate(self.placements) if not each.is_replicate()]
 
 
 @torch.no_grad()
@@ -22,17 +39,22 @@ def clip_grad_norm_(
     norm_type: float = 2.0,
     error_if_nonfinite: bool = False,
 ) -> Tensor:
-    """torch's function for any mixture of sharded and whole parameters, with one small collective a mesh."""
+    """Clip by the total norm as torch's function does, for any mixture of sharded and whole parameters.
+
+    It makes one small collective for each mesh axis that divides gradients.
+    """
     norm_type = float(norm_type)
-    by_mesh: defaultdict[Any, list[Tensor]] = defaultdict(list)
+    by_spread: defaultdict[_Spread, list[Tensor]] = defaultdict(list)
     with torch_compat.without_subclass_hooks():
-        for gradient in (parameter.grad for parameter in parameters if parameter.grad is not None):
-            layout = (gradient.device_mesh, gradient.placements) if isinstance(gradient, DTensor) else (None, ())
-            by_mesh[(*layout, gradient.device)].append(local_tensor(gradient))
+        for parameter in parameters:
+            gradient = parameter.grad
+            if gradient is not None:
+                layout = TensorLayout.of(gradient)
+                by_spread[_Spread(layout.mesh, layout.placements, gradient.device)].append(local_tensor(gradient))
     context.announce("clipping gradients")
-    if not by_mesh:
+    if not by_spread:
         return torch.tensor(0.0)
-    norms = [_norm(context, shards, norm_type, *layout) for layout, shards in by_mesh.items()]
+    norms = [_norm(context, shards, norm_type, spread) for spread, shards in by_spread.items()]
     total: Tensor = torch.linalg.vector_norm(torch.stack([norm.to(norms[0].device) for norm in norms]), norm_type)
     if error_if_nonfinite and not total.isfinite():
         raise RuntimeError(
@@ -40,28 +62,27 @@ def clip_grad_norm_(
             "To scale the gradients by it anyway, pass error_if_nonfinite=False."
         )
     factor = (max_norm / (total + 1e-6)).clamp(max=1.0)
-    for (_, _, device), shards in by_mesh.items():
-        torch_compat.scale_(shards, factor.to(device))
+    for spread, shards in by_spread.items():
+        torch_compat.scale_(shards, factor.to(spread.device))
     return total
 
 
-def _norm(
-    context: ParallelContext, shards: list[Tensor], order: float, mesh: Any, placements: Any, device: torch.device
-) -> Tensor:
+def _norm(context: ParallelContext, shards: list[Tensor], order: float, spread: _Spread) -> Tensor:
+    """The norm of all the whole gradients of which this rank holds `shards`."""
     dtype = functools.reduce(torch.promote_types, (shard.dtype.to_real() for shard in shards), torch.float32)
-    filled = [shard for shard in shards if shard.numel()] or [torch.zeros(1, dtype=dtype, device=device)]
+    filled = [shard for shard in shards if shard.numel()] or [torch.zeros(1, dtype=dtype, device=spread.device)]
     norm: Tensor = torch.linalg.vector_norm(torch.stack(list(torch_compat.norms(filled, order))).to(dtype), order)
-    for dim, placement in enumerate(placements):
-        if not placement.is_replicate():
-            group = context.group(mesh.get_group(dim), device)
-            everyones = norm.new_empty(group.size)
-            group.all_gather(everyones, norm)
-            norm = torch.linalg.vector_norm(everyones, order)
+    for process_group in spread.dividing_groups():
+        group = context.group(process_group, spread.device)
+        everyones = norm.new_empty(group.size)
+        group.all_gather(everyones, norm)
+        norm = torch.linalg.vector_norm(everyones, order)
     return norm
 
 
 @torch.no_grad()
 def clip_grad_value_(parameters: Iterable[Tensor], limit: float) -> None:
+    """Clamp this rank's part of each gradient to `limit`."""
     for parameter in parameters:
         if parameter.grad is not None:
             local_tensor(parameter.grad).clamp_(-limit, limit)

@@ -6,11 +6,10 @@ from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 
 from lightning_lockstep import torch_compat
 from lightning_lockstep.context import ParallelContext
-from lightning_lockstep.layout import TensorLayout, own_part
+from lightning_lockstep.layout import TensorLayout, has_sharded_parameters, own_part
 from lightning_lockstep.replication.state import broadcast_tensors
 from lightning_lockstep.sharding.running.unit import Unit, outside_inner_units, unit_of
 from lightning_lockstep.sharding.setup.replacements import inherit
@@ -21,6 +20,8 @@ from lightning_lockstep.torch_compat import local_tensor
 
 @dataclass
 class _Summoned:
+    """A parameter, and the layers that hold it with its name in each."""
+
     original: nn.Parameter
     places: list[tuple[nn.Module, str]] = field(default_factory=list)
 
@@ -31,6 +32,10 @@ class _Summoned:
     def current(self) -> Tensor:
         tensor: Tensor = getattr(*self.places[0])
         return tensor
+
+    def describe(self) -> str:
+        layer, name = self.places[0]
+        return f"{type(layer).__name__}.{name}"
 
 
 @contextlib.contextmanager
@@ -46,17 +51,18 @@ def summon_full_params(
     """
     if rank0_only and writeback:
         raise ValueError("rank0_only=True with writeback=True is not supported. Pass writeback=False.")
-    if not any(isinstance(p, DTensor) for p in module.parameters()) and not any(map(unit_of, module.modules())):
+    if not has_sharded_parameters(module) and not any(map(unit_of, module.modules())):
         yield
         return
     keeps = not rank0_only or ParallelContext.current().dims.model.rank == 0
     write = _write_own_rows if writeback else None
-    with _summon(module, list(module.modules()), write, keeps, torch.device("cpu") if offload_to_cpu else None):
+    device = torch.device("cpu") if offload_to_cpu else None
+    with _summon(module, list(module.modules()), write, keeps, device):
         yield
 
 
 def apply_to_whole(module: nn.Module, fn: Callable[[nn.Module], None]) -> nn.Module:
-    """`module.apply`, with one unit whole at a time. Rank 0's results count, as ranks may be seeded differently."""
+    """Do `module.apply`, with one unit whole at a time. Rank 0's results count, as seeds may differ."""
     # An initialiser may test `type(layer) is Block`.
     with whole_own_parameters(module), torch_compat.in_original_class(module):
         return type(module).apply(module, fn)
@@ -65,9 +71,9 @@ def apply_to_whole(module: nn.Module, fn: Callable[[nn.Module], None]) -> nn.Mod
 def whole_own_parameters(module: nn.Module) -> contextlib.AbstractContextManager[None]:
     """Summon the parameters that `module` holds outside its inner units."""
     layers = list(outside_inner_units(module))
-    if not any(isinstance(p, DTensor) for layer in layers for p in layer.parameters(recurse=False)):
+    if not any(has_sharded_parameters(layer, recurse=False) for layer in layers):
         return contextlib.nullcontext()
-    return _summon(module, layers, _write_rank_zeros)
+    return _summon(module, layers, _write_first_ranks_values)
 
 
 @contextlib.contextmanager
@@ -78,32 +84,37 @@ def _summon(
     keeps: bool = True,
     device: torch.device | None = None,
 ) -> Iterator[None]:
+    """Put whole parameters on `layers`, and afterwards put the originals back.
+
+    `write` carries edits over to an original. A rank for which `keeps` is false only helps the others to gather.
+    """
     context = ParallelContext.current()
     context.control.sync(f"summoning the parameters of {type(module).__name__}")
     with contextlib.ExitStack() as stack:
         for unit in _units_of(layers):
             stack.enter_context(unit.summoned(changes_shards=write is not None))
         summoned = _parameters_of(layers)
-        for entry in summoned:
-            stack.callback(entry.put, entry.original)
+        for each in summoned:
+            stack.callback(each.put, each.original)
             with torch.inference_mode(False):
-                original = entry.original
-                whole = gather_whole(original) if isinstance(original, DTensor) else original.detach().clone()
+                original = each.original
+                whole = gather_whole(original)
                 if keeps:
-                    entry.put(summoned_one := nn.Parameter(whole.to(device), original.requires_grad))
-                    inherit(original, summoned_one)
+                    parameter = nn.Parameter(whole.to(device), original.requires_grad)
+                    each.put(parameter)
+                    inherit(original, parameter)
         yield
-        if keeps and any(entry.current().grad is not None for entry in summoned):
+        if keeps and any(each.current().grad is not None for each in summoned):
             raise RuntimeError("Gradients of summoned parameters would be lost. Call backward outside the context.")
         if write is not None:
             context.control.sync(f"writing back the parameters of {type(module).__name__}")
-            for entry in summoned:
-                edited = entry.current()
-                if edited.shape != entry.original.shape:
-                    name = f"{type(entry.places[0][0]).__name__}.{entry.places[0][1]}"
+            for each in summoned:
+                edited = each.current()
+                if edited.shape != each.original.shape:
+                    name = each.describe()
                     raise RuntimeError(f"{name} cannot change its shape once it is sharded. Resize it before set-up.")
-                write(context, entry.original, edited.detach().to(entry.original.device))
-                entry.original.requires_grad_(edited.requires_grad)
+                write(context, each.original, edited.detach().to(each.original.device))
+                each.original.requires_grad_(edited.requires_grad)
 
 
 def _units_of(layers: list[nn.Module]) -> list[Unit]:
@@ -121,13 +132,13 @@ def _parameters_of(layers: Iterable[nn.Module]) -> list[_Summoned]:
     return list(found.values())
 
 
-def _write_rank_zeros(context: ParallelContext, original: Tensor, whole: Tensor) -> None:
+def _write_first_ranks_values(context: ParallelContext, original: Tensor, whole: Tensor) -> None:
     broadcast_tensors([whole], context.group(context.dims.model, whole.device))
     local_tensor(original).data.copy_(own_part(original, whole))
 
 
 def _write_own_rows(context: ParallelContext, original: Tensor, whole: Tensor) -> None:
-    """Where several ranks hold the same rows, the first one's edits count."""
+    """Copy this rank's part of `whole` into `original`. Of ranks that hold the same part, the first one's counts."""
     layout = TensorLayout.of(original)
     holders = layout.holders(context.dims)
     rows = layout.own_part(whole)

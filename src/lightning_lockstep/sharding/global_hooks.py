@@ -1,4 +1,4 @@
-"""What a sharded model needs of torch as a whole. It is there for as long as such a model is."""
+"""The hooks and patches that apply to the whole process. They are installed for as long as a sharded model exists."""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -7,21 +7,25 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge
 from torch.distributed.fsdp import FullyShardedDataParallel
-from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from lightning_lockstep import torch_compat
+from lightning_lockstep.layout import has_sharded_parameters
 from lightning_lockstep.patches import Patches
 from lightning_lockstep.sharding import optimizers
 from lightning_lockstep.sharding.full_params import summon_full_params
 from lightning_lockstep.sharding.living import living_models
 from lightning_lockstep.sharding.model import ShardedModel
 
+_Summon = Callable[..., AbstractContextManager[object]]
+
 _installed = Patches()
 
 
 def install_for(model: ShardedModel) -> None:
+    """Count `model` among the living ones. The first of them installs the hooks."""
     if not living_models:
         _installed.close()
         # These reach every optimizer of sharded parameters, whoever built it and whenever.
@@ -34,13 +38,16 @@ def install_for(model: ShardedModel) -> None:
 
 
 def remove_unless_needed(*gone: ShardedModel) -> None:
+    """Forget the models that are `gone`, and remove the hooks if no other is left."""
     living_models.difference_update(gone)
     if not living_models:
         _installed.close()
 
 
 @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
-def _run_backward(run: Callable[..., Any], roots: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
+def _run_backward(
+    run: Callable[..., object], roots: Sequence[Tensor | GradientEdge], *args: Any, **kwargs: Any
+) -> object:
     """Let the models look at a backward pass before its first node. See Note [Exits].
 
     torch has no hook for that, and a loss need not pass through anything that we could put one on.
@@ -53,14 +60,14 @@ def _run_backward(run: Callable[..., Any], roots: Sequence[Any], *args: Any, **k
         return run(roots, *args, **kwargs)
 
 
-def _begin_backward(_: Any) -> None:
+def _begin_backward(_: object) -> None:
     for model in sorted(living_models, key=lambda model: model.number):  # in one order on all ranks
         if model.units[0].model is model:  # or a larger model has taken its units
             model.backward.begin_if_entered()
 
 
-def _for_our_models(fsdp1s: Callable[..., Any]) -> Callable[..., Any]:
-    """FSDP1's own would find nothing to do, and leave the caller with shards."""
+def _for_our_models(original: _Summon) -> _Summon:
+    """Extend FSDP1's `summon_full_params` to our models. It would find nothing to do, and leave them sharded."""
 
     def summon(
         module: nn.Module,
@@ -69,9 +76,9 @@ def _for_our_models(fsdp1s: Callable[..., Any]) -> Callable[..., Any]:
         rank0_only: bool = False,
         offload_to_cpu: bool = False,
         with_grads: bool = False,
-    ) -> AbstractContextManager[Any]:
-        if not any(isinstance(parameter, DTensor) for parameter in module.parameters()):
-            return fsdp1s(module, recurse, writeback, rank0_only, offload_to_cpu, with_grads)  # type: ignore[no-any-return]
+    ) -> AbstractContextManager[object]:
+        if not has_sharded_parameters(module):
+            return original(module, recurse, writeback, rank0_only, offload_to_cpu, with_grads)
         if with_grads:
             raise ValueError(
                 "with_grads=True is not supported. Outside the context, `.grad` acts as the whole gradient."

@@ -26,8 +26,9 @@ from lightning_lockstep.sharding.setup.precision import Precision
 
 
 class ShardedModel:
-    usage: Usage
-    has_ended, keeps_ranks_equal = False, True
+    """Steers the units of one root module through their passes. `setup/build.py` makes it."""
+
+    keeps_ranks_equal = True
 
     def __init__(
         self,
@@ -37,15 +38,19 @@ class ShardedModel:
         resharding: Resharding,
         context: ParallelContext,
     ) -> None:
-        """`root` and its units have been through `fully_shard`, by us or by the user."""
+        """Take over `root` and its units, which have been through `fully_shard`, by us or by the user."""
         for inner in sharded_models(root):  # this one takes over its units
             inner.usage.close()
-        self.root, self.options, self.precision, self.context = root, options, precision, context
+        self.root = root
+        self.options = options
+        self.precision = precision
+        self.context = context
         self.dims = context.dims
         self.resharding = resharding
         self.averager = Averager(None)
-        self.syncs = True
-        self.number = -1
+        self.syncs = True  # False under no-sync
+        self.number = -1  # `Control` gives it one
+        self.has_ended = False
         self._has_started = False
         self._buffers_may_differ = False
         # Whether a shard was differentiated outside its unit. Such gradients reach `.grad` at any time.
@@ -60,7 +65,7 @@ class ShardedModel:
         self.prefetches_forward = gathers_over_network if options.forward_prefetch is None else options.forward_prefetch
         self.reduces_over_network = gathers_over_network or context.group(self.dims.loss).overlaps
         self.calls = Calls()
-        self.backward = Backward(self, units_ahead=2 if gathers_over_network else 1)
+        self.backward: Backward = Backward(self, units_ahead=2 if gathers_over_network else 1)
         self.reductions = BackgroundJobs()
         self.buffers = Buffers(keeps=shards.transport_is_ours)
         self.spare_weights = SpareWeights(keeps=shards.transport_is_ours)
@@ -72,7 +77,7 @@ class ShardedModel:
         if options.reshard_after_forward is not None:  # for those that were sharded before, too
             for unit in self.units[1:]:
                 unit.fsdp.controls.set_reshard_after_forward(resharding.after_forward, recurse=False)
-        self.usage = Usage(root, parameters)
+        self.usage: Usage = Usage(root, parameters)
         # In the order in which they are most likely needed.
         services = (service for unit in self.units for service in unit.weights.services)
         context.control.add_sharded(self, [self, *self.units, *services])
@@ -81,7 +86,7 @@ class ShardedModel:
             self.use(self.own_averager)
 
     def _take_units(self, names: dict[int, str]) -> list[Unit]:
-        """The root comes first."""
+        """Make a `Unit` for each of FSDP2's, or take it from an inner model. The root comes first."""
         paths = {module: path for path, module in self.root.named_modules()}
         together: defaultdict[int, list[nn.Module]] = defaultdict(list)
         for module in sharded_modules(self.root):
@@ -97,7 +102,7 @@ class ShardedModel:
         return torch_compat.in_backward() or (bool(self.calls.running) and not self.calls.may_be_alone)
 
     def use(self, averager: Averager) -> None:
-        """Every rank calls it."""
+        """Average the gradients with `averager` from now on. Every rank calls it."""
         averager.attach(self.context, is_sharded=True)
         self.averager = averager
 
@@ -113,6 +118,7 @@ class ShardedModel:
         self._has_started = True
 
     def before_forward(self, call: UnitCall) -> None:
+        """Note that a unit's call begins. Before an evaluation, give all ranks the same buffers."""
         if call.purpose is Purpose.TRAINING:
             if len(self.calls.running) == 1:
                 self.backward.routes.begin_forward_pass()
@@ -125,16 +131,21 @@ class ShardedModel:
             self._buffers_may_differ = False
 
     def after_forward(self, call: UnitCall) -> None:
+        """Remember a call that has ended, if a backward pass may go through it."""
         running = self.calls.running
         is_in_training = bool(running) and running[0].purpose is Purpose.TRAINING  # and so made by all ranks
         if call.purpose is Purpose.TRAINING or (call.purpose is Purpose.REENTRANT and is_in_training):
             self.backward.routes.add(call)
 
     def after_backward(self) -> None:
+        self._end_step()
+        self._buffers_may_differ = True
+
+    def _end_step(self) -> None:
+        """Drop what is kept from one unit to the next: the last one called, and the memory for reuse."""
         self.calls.end_step()
         self.buffers.clear()
         self.spare_weights.clear()
-        self._buffers_may_differ = True
 
     def serve(self) -> None:
         """Broadcast rank 0's buffers, because a rank is about to evaluate, perhaps alone.
@@ -144,8 +155,10 @@ class ShardedModel:
         self.sync_buffers(self.context.world.channel.gather_objects(buffer_shapes(self.root.modules())))
 
     def count_new_writes(self) -> int:
+        """How often this rank's shards were written to since the last call."""
         shards = [shard for unit in self.units for shard in unit.weights.shards]
-        before, self._writes = self._writes, torch_compat.count_local_writes(shards)
+        before = self._writes
+        self._writes = torch_compat.count_local_writes(shards)
         return self._writes - before
 
     def announce_in_backward(self, name: str, advice: str = UNITS_ADVICE) -> None:
@@ -160,6 +173,7 @@ class ShardedModel:
         return [*shown, *self._whole_gradients()]
 
     def unsynced_parameters(self) -> list[nn.Parameter]:
+        """The parameters with a gradient that the ranks have not averaged yet."""
         return [*(shard for shard, _ in self._whole_gradients()), *self.usage.unsynced().values()]
 
     def _whole_gradients(self) -> list[tuple[nn.Parameter, Tensor]]:
@@ -180,14 +194,14 @@ class ShardedModel:
             sync_buffers(self.root, self.context, shapes=shapes)
 
     def free_gathered(self) -> None:
-        """The shards have changed, so copies that were kept gathered are stale."""
+        """Free the copies that were kept gathered. They are stale once the shards have changed."""
         for unit in self.units:
             if not unit.is_running:
                 unit.unpin()
                 unit.free_gathered()
 
     def end(self) -> None:
-        """It is about to be unsharded."""
+        """Finish all that is under way and leave the run, because the model is about to be unsharded."""
         if self.unsynced_parameters():
             self.sync_gradients()
         self.forget_pass()
@@ -196,17 +210,19 @@ class ShardedModel:
         self.has_ended = True
 
     def forget_pass(self) -> None:
-        """The last forward pass will get no backward pass, or either was cut short. The gradients so far stay."""
+        """Drop all state of a pass that will not be completed. The gradients so far stay.
+
+        Either the last forward pass will get no backward pass, or one of the two was cut short.
+        """
         self.backward.forget()
-        self.calls.end_step()
-        self.buffers.clear()
-        self.spare_weights.clear()
+        self._end_step()
         self.calls.running.clear()
         if self._has_started:
             self._reset_fsdp()
         self.free_gathered()
 
     def _reset_fsdp(self) -> None:
+        """Make FSDP2 leave its pass, and keep it from reducing or dropping gradients as it does."""
         tensors = [tensor for unit in self.units for tensor in (*unit.weights.shards, *unit.weights.copies)]
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch_compat.without_subclass_hooks())

@@ -1,4 +1,4 @@
-"""Optimizers on shards."""
+"""Makes any optimizer work on sharded parameters. `global_hooks.py` runs `before_step` and `after_step` for each."""
 
 import contextlib
 import functools
@@ -8,17 +8,17 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor, optim
-from torch.distributed.tensor import DTensor
 
 from lightning_lockstep import torch_compat
-from lightning_lockstep.layout import laid_out_like, own_part
+from lightning_lockstep.layout import is_sharded, laid_out_like, own_part
 from lightning_lockstep.optim import muon
 from lightning_lockstep.optim.combined import CombinedOptimizer, parameters_of
 from lightning_lockstep.patches import Patches
+from lightning_lockstep.sharding.model import ShardedModel
 from lightning_lockstep.sharding.setup.replacements import replacement_of
-from lightning_lockstep.sharding.stall import StallCheck
 from lightning_lockstep.sharding.tensors.edits import edits
 from lightning_lockstep.sharding.tensors.gathering import service_of, whole_on_cpu
+from lightning_lockstep.sharding.update_check import UpdateCheck
 from lightning_lockstep.torch_compat import local_tensor
 
 # These treat every value on its own, so they need not know that they see a shard. A subclass may not.
@@ -26,6 +26,7 @@ _ELEMENTWISE = (
     *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
     *(optim.Adadelta, optim.Adagrad, optim.RMSprop, optim.Rprop),
 )
+# On an optimizer that has sharded parameters: its `UpdateCheck`.
 _ADOPTED = "_lockstep_adopted"
 
 
@@ -35,35 +36,38 @@ def adopt_optimizer(optimizer: optim.Optimizer) -> None:
         for part in optimizer.optimizers:
             adopt_optimizer(part)
         return
-    is_sharded = False
+    has_shards = False
     for group in optimizer.param_groups:
         for index, old in enumerate(group["params"]):
-            new = group["params"][index] = replacement_of(old)
-            is_sharded |= isinstance(new, DTensor)
+            new = replacement_of(old)
+            group["params"][index] = new
+            has_shards = has_shards or is_sharded(new)
             if new is not old and old in optimizer.state:
-                optimizer.state[new] = {k: _state_for(new, k, v) for k, v in optimizer.state.pop(old).items()}
-    if not is_sharded or _ADOPTED in vars(optimizer):
+                state = optimizer.state.pop(old)
+                optimizer.state[new] = {key: _state_for(new, key, value) for key, value in state.items()}
+    if not has_shards or _ADOPTED in vars(optimizer):
         return
     if isinstance(optimizer, optim.LBFGS | optim.SparseAdam) or hasattr(optimizer, "consolidate_state_dict"):
         raise ValueError(
             f"{type(optimizer).__name__} cannot work on sharded parameters. Use another optimizer, or strategy='ddp'."
         )
-    vars(optimizer)[_ADOPTED] = StallCheck()
+    vars(optimizer)[_ADOPTED] = UpdateCheck()
     for parameter, state in optimizer.state.items():  # Lightning moves the state of offloaded shards to the GPU
         for key, value in state.items():
-            if isinstance(value, DTensor) and value.device != parameter.device:
+            if is_sharded(value) and value.device != parameter.device:
                 state[key] = laid_out_like(value, local_tensor(value).to(parameter.device))
     if type(optimizer) in _ELEMENTWISE:
         _step_on_shards(optimizer)
     muon.share_work(optimizer, Patches(), before_edit=edits.before_edit)
 
 
-def _state_for(parameter: Tensor, key: str, value: Any) -> Any:
-    if not isinstance(value, Tensor) or isinstance(value, DTensor) or key == "step":
+def _state_for(parameter: Tensor, key: str, value: object) -> object:
+    """Convert one value of an optimizer's state to the layout and the device of its new parameter."""
+    if not isinstance(value, Tensor) or is_sharded(value) or key == "step":
         return value
     if value.is_meta:
         raise ValueError(f"The optimizer's {key!r} was built on the meta device. Build the optimizer after set-up.")
-    if isinstance(parameter, DTensor) and value.shape == parameter.shape:
+    if is_sharded(parameter) and value.shape == parameter.shape:
         return laid_out_like(parameter, own_part(parameter, value).to(parameter.device, copy=True).contiguous())
     return value.to(parameter.device)
 
@@ -71,11 +75,13 @@ def _state_for(parameter: Tensor, key: str, value: Any) -> Any:
 def follow_unsharded(optimizer: optim.Optimizer) -> None:
     """Point an optimizer at whole parameters again. Its state stays sharded unless it takes another step."""
 
-    def gather_state(optimizer: optim.Optimizer, args: Any, kwargs: Any) -> None:
+    def gather_state(optimizer: optim.Optimizer, args: object, kwargs: object) -> None:
         for parameter in parameters_of(optimizer):
+            if is_sharded(parameter):  # it belongs to another model
+                continue
             state = optimizer.state.get(parameter, {})
-            for key, value in state.items() if not isinstance(parameter, DTensor) else ():
-                if isinstance(value, DTensor):
+            for key, value in state.items():
+                if is_sharded(value):
                     state[key] = whole_on_cpu(value).to(parameter.device)
 
     before = list(map(id, parameters_of(optimizer)))
@@ -84,37 +90,53 @@ def follow_unsharded(optimizer: optim.Optimizer) -> None:
         optimizer.register_step_pre_hook(gather_state)
 
 
-def before_step(optimizer: optim.Optimizer, args: Any, kwargs: Any) -> None:
+def before_step(optimizer: optim.Optimizer, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
+    """Get any optimizer of this process ready to step, if it has sharded parameters."""
     adopt_optimizer(optimizer)
     if _ADOPTED not in vars(optimizer):
         return
-    if not (any(args[1:]) or kwargs.get("closure")):  # with a closure, the gradients are not complete yet
+    has_closure = any(args[1:]) or kwargs.get("closure")  # the first argument is the optimizer
+    if not has_closure:  # with a closure, the gradients are not complete yet
         _reduce_held_back(optimizer)
     vars(optimizer)[_ADOPTED].before_step(optimizer)
-    # torch's fused steps copy their scalars to the parameters' device without waiting, and a CPU reads them too early.
+    _bring_scalars_to_cpu(optimizer)
+
+
+def _bring_scalars_to_cpu(optimizer: optim.Optimizer) -> None:
+    """Make a fused step on offloaded shards safe.
+
+    torch's fused steps copy their scalars to the parameters' device without waiting, and a CPU reads them too early.
+    """
     fused = [group for group in optimizer.param_groups if group.get("fused")]
-    if offloaded := [group for group in fused if any(parameter.is_cpu for parameter in group["params"])]:
-        for name in vars(optimizer).keys() & {"grad_scale", "found_inf"}:  # the loss scaler's, for this one step
-            if isinstance(scalar := getattr(optimizer, name), Tensor):
-                setattr(optimizer, name, scalar.cpu())
-        if any(isinstance(group["lr"], Tensor) and not group["lr"].is_cpu for group in offloaded):
-            raise ValueError("With cpu_offload the optimizer steps on the CPU. Pass lr as a number or a CPU tensor.")
+    offloaded = [group for group in fused if any(parameter.is_cpu for parameter in group["params"])]
+    if not offloaded:
+        return
+    for name in vars(optimizer).keys() & {"grad_scale", "found_inf"}:  # the loss scaler's, for this one step
+        scalar = getattr(optimizer, name)
+        if isinstance(scalar, Tensor):
+            setattr(optimizer, name, scalar.cpu())
+    if any(isinstance(group["lr"], Tensor) and not group["lr"].is_cpu for group in offloaded):
+        raise ValueError("With cpu_offload the optimizer steps on the CPU. Pass lr as a number or a CPU tensor.")
 
 
 def _reduce_held_back(optimizer: optim.Optimizer) -> None:
-    """Or the optimizer would step on the zeros that stand in for them. The strategies have seen to it by now."""
+    """Reduce the gradients that no-sync has held back, or the optimizer would step on the zeros in their place.
+
+    Under a strategy that is done by now.
+    """
     parameters = set(map(id, parameters_of(optimizer)))
     for model in _models_of(optimizer):
         if not parameters.isdisjoint(map(id, model.unsynced_parameters())):
             model.sync_gradients()
 
 
-def _models_of(optimizer: optim.Optimizer) -> list[Any]:
+def _models_of(optimizer: optim.Optimizer) -> list[ShardedModel]:
     services = map(service_of, parameters_of(optimizer))
     return list(dict.fromkeys(service.unit.model for service in services if service is not None))
 
 
-def after_step(optimizer: optim.Optimizer, args: Any, kwargs: Any) -> None:
+def after_step(optimizer: optim.Optimizer, args: object, kwargs: object) -> None:
+    """Tell the models that their shards have changed."""
     if _ADOPTED not in vars(optimizer):
         return
     for model in _models_of(optimizer):
@@ -124,12 +146,15 @@ def after_step(optimizer: optim.Optimizer, args: Any, kwargs: Any) -> None:
 
 
 def _step_on_shards(optimizer: optim.Optimizer) -> None:
-    """DTensor's dispatch costs more than the update of a shard. The closure and hooks see the real parameters."""
+    """Make the optimizer's step work on plain local tensors. Its closure and hooks still see the real parameters.
+
+    DTensor's dispatch costs more than the update of a shard.
+    """
     original = optimizer.step
 
     # A bound method with the original's attributes is what schedulers expect to find.
     @functools.wraps(getattr(original, "__func__", original))
-    def step(self: optim.Optimizer, closure: Callable[[], Any] | None = None) -> Any:
+    def step(self: optim.Optimizer, closure: Callable[[], object] | None = None) -> object:
         if closure is None:  # `before_step` will see the one below
             _reduce_held_back(self)
         with Patches() as stack:
@@ -148,21 +173,27 @@ def _step_on_shards(optimizer: optim.Optimizer) -> None:
 @contextlib.contextmanager
 def _plain_shards(optimizer: optim.Optimizer) -> Iterator[None]:
     """Show the optimizer this rank's part of each parameter that has a gradient, and of its state."""
-    groups, real_state = optimizer.param_groups, optimizer.state
-    real_lists, shard_lists = [group["params"] for group in groups], []
+    groups = optimizer.param_groups
+    real_state = optimizer.state
+    real_lists = [group["params"] for group in groups]
+    shard_lists = []
     shard_state: defaultdict[Tensor, Any] = defaultdict(dict)
-    swapped = []
+    swapped = []  # each parameter with its real state, the parts as they were shown, and the dict that the step edits
     with torch_compat.without_subclass_hooks():
         for parameters in real_lists:
             shards = []
             for parameter in parameters:
-                if (gradient := parameter.grad) is not None:
-                    shards.append(shard := local_tensor(parameter).detach())
-                    shard.grad = local_tensor(gradient)
-                    real = real_state[parameter]
-                    shown = {key: local_tensor(value) for key, value in real.items()}
-                    shard_state[shard] = state = shown.copy()
-                    swapped.append((parameter, real, shown, state))
+                gradient = parameter.grad
+                if gradient is None:
+                    continue
+                shard = local_tensor(parameter).detach()
+                shard.grad = local_tensor(gradient)
+                shards.append(shard)
+                real = real_state[parameter]
+                shown = {key: local_tensor(value) for key, value in real.items()}
+                state = shown.copy()
+                shard_state[shard] = state
+                swapped.append((parameter, real, shown, state))
             shard_lists.append(shards)
     try:
         optimizer.state = shard_state
@@ -176,7 +207,7 @@ def _plain_shards(optimizer: optim.Optimizer) -> Iterator[None]:
         for parameter, real, shown, state in swapped:
             for key, value in state.items():
                 if key not in shown or value is not shown[key]:
-                    is_shard = isinstance(parameter, DTensor) and isinstance(value, Tensor) and value.ndim
-                    real[key] = laid_out_like(parameter, value) if is_shard else value
+                    is_part = isinstance(value, Tensor) and value.ndim > 0
+                    real[key] = laid_out_like(parameter, value) if is_part else value
             if not real:  # plain SGD keeps no state
                 del real_state[parameter]

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 from typing import Any, cast
 
 from torch import nn
-from torch.distributed.tensor import DTensor
 
 from lightning_lockstep import torch_compat
+from lightning_lockstep.layout import is_sharded
 from lightning_lockstep.sharding.running.forward import UnitHooks
 from lightning_lockstep.sharding.running.unit import Unit
 from lightning_lockstep.sharding.tensors.gathering import whole_on_cpu
@@ -18,35 +18,40 @@ from lightning_lockstep.sharding.tensors.gathering import whole_on_cpu
 _MISSING = object()
 
 
-class _Addition(functools.partial[Any]):
+class _AddedMethod(functools.partial[Any]):
     """A method of ours on one layer. It may hide one that the layer had of its own."""
 
-    hides: Any = _MISSING
+    hides: object = _MISSING
 
 
-def add_method(layer: nn.Module, name: str, function: Callable[..., Any], *args: Any) -> None:
-    """`function` gets the layer, then `args`, then the call's arguments."""
-    method, before = _Addition(function, layer, *args), vars(layer).get(name, _MISSING)
+def add_method(layer: nn.Module, name: str, function: Callable[..., object], *args: object) -> None:
+    """Give one layer a method that its copies lack. `function` gets the layer, `args`, and the call's arguments."""
+    before = vars(layer).get(name, _MISSING)
+    method = _AddedMethod(function, layer, *args)
     if args and callable(args[0]):  # the method that it wraps, whose signature others may look at
         functools.update_wrapper(method, args[0], updated=())
-    method.hides = before.hides if isinstance(before, _Addition) else before
+    method.hides = before.hides if isinstance(before, _AddedMethod) else before
     vars(layer)[name] = method
 
 
 def copy_as_plain(layer: nn.Module) -> None:
-    """From now on a pickle of the layer has whole weights, a deep copy has shards, and neither has anything else."""
+    """Make the layer's pickles and deep copies free of all that sharding has added.
+
+    A pickle has whole weights, and a deep copy has shards.
+    """
     add_method(layer, "__reduce_ex__", _reduce)
     if hasattr(layer, "__deepcopy__"):
         add_method(layer, "__deepcopy__", _deepcopy)
 
 
 def whole_copy(module: nn.Module) -> nn.Module:
-    """On the CPU, as far as it is sharded."""
-    return copy.deepcopy(module, {id(p): whole_on_cpu(p) for p in module.parameters() if isinstance(p, DTensor)})
+    """Make a deep copy with whole weights. Those that were sharded lie on the CPU."""
+    return copy.deepcopy(module, {id(p): whole_on_cpu(p) for p in module.parameters() if is_sharded(p)})
 
 
 def make_plain(layer: nn.Module) -> None:
-    hidden = {name: value.hides for name, value in vars(layer).items() if isinstance(value, _Addition)}
+    """Take all that FSDP2 and we have added off one layer, and give it its own class back. Its parameters stay."""
+    hidden = {name: value.hides for name, value in vars(layer).items() if isinstance(value, _AddedMethod)}
     attributes = torch_compat.attributes_without_fsdp(layer, _is_ours)
     attributes |= {name: value for name, value in hidden.items() if value is not _MISSING}
     if "_device_mesh" in attributes:  # a LightningModule's, with process groups in it
@@ -56,7 +61,9 @@ def make_plain(layer: nn.Module) -> None:
 
 @contextlib.contextmanager
 def as_plain(layer: nn.Module) -> Iterator[None]:
-    kind, attributes = type(layer), vars(layer)
+    """Make the layer plain inside the context only."""
+    kind = type(layer)
+    attributes = vars(layer)
     make_plain(layer)
     try:
         yield
@@ -69,15 +76,16 @@ def _become(layer: nn.Module, kind: type, attributes: dict[str, Any]) -> None:
     object.__setattr__(layer, "__dict__", attributes)
 
 
-def _is_ours(value: Any) -> bool:
-    return isinstance(value, _Addition | Unit) or (inspect.ismethod(value) and isinstance(value.__self__, UnitHooks))
+def _is_ours(value: object) -> bool:
+    return isinstance(value, _AddedMethod | Unit) or (inspect.ismethod(value) and isinstance(value.__self__, UnitHooks))
 
 
-def _reduce(layer: nn.Module, protocol: int) -> Any:
+def _reduce(layer: nn.Module, protocol: int) -> tuple[object, ...]:
     with as_plain(layer):
         make, *rest = cast(tuple[Any, ...], layer.__reduce_ex__(max(protocol, 2)))
-    # pickle would compare the class with the layer's own.
-    return object.__new__ if getattr(make, "__name__", "") == "__newobj__" else make, *rest
+    if getattr(make, "__name__", "") == "__newobj__":  # pickle would compare the class with the layer's own
+        make = object.__new__
+    return make, *rest
 
 
 def _deepcopy(layer: nn.Module, memo: dict[int, Any]) -> nn.Module:

@@ -5,11 +5,11 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from lightning_lockstep import torch_compat
 from lightning_lockstep.context import ParallelContext
+from lightning_lockstep.layout import has_sharded_parameters, is_sharded
 from lightning_lockstep.replication.batchnorm import disable_cpu_sync_batchnorm
 from lightning_lockstep.sharding.global_hooks import remove_unless_needed
 from lightning_lockstep.sharding.model import sharded_models
@@ -29,7 +29,8 @@ def unshard(module: M, *, offload_to_cpu: bool = False) -> M:
     Args:
         offload_to_cpu: Leave the module on the CPU. The device then holds one whole parameter at a time.
     """
-    models, layers = sharded_models(module), list(module.modules())
+    models = sharded_models(module)
+    layers = list(module.modules())
     for model in models:
         if model.root not in layers:
             raise ValueError(
@@ -38,7 +39,7 @@ def unshard(module: M, *, offload_to_cpu: bool = False) -> M:
             )
         if any(unit.is_running for unit in model.units):
             raise RuntimeError("A model cannot be unsharded inside its forward pass or step. Use summon_full_params.")
-    if models or any(isinstance(parameter, DTensor) for parameter in module.parameters()):
+    if models or has_sharded_parameters(module):
         ParallelContext.current().control.sync(f"unsharding {type(module).__name__}")
         for model in models:
             model.end()
@@ -48,23 +49,27 @@ def unshard(module: M, *, offload_to_cpu: bool = False) -> M:
             torch_compat.forget_fully_sharded(layer)
         disable_cpu_sync_batchnorm(module)
         remove_unless_needed(*models)
-        # Or an optimizer would go on updating the old shards. Nothing else leads from a parameter to its optimizers.
-        for found in gc.get_objects():
-            if issubclass(type(found), Optimizer) and "param_groups" in vars(found):
-                follow_unsharded(found)
+        for optimizer in _all_optimizers():  # or they would go on updating the old shards
+            follow_unsharded(optimizer)
     return module.cpu() if offload_to_cpu else module
+
+
+def _all_optimizers() -> list[Optimizer]:
+    """Find the optimizers of this process. Nothing but the garbage collector leads from a parameter to its own."""
+    return [each for each in gc.get_objects() if issubclass(type(each), Optimizer) and "param_groups" in vars(each)]
 
 
 @torch.inference_mode(False)
 def _replace_shards(module: nn.Module, device: torch.device | None) -> None:
-    def whole(tensor: DTensor) -> Tensor:
+    def whole(tensor: Tensor) -> Tensor:
         return gather_whole(tensor).to(device, copy=True)  # without the padding
 
     # All are gathered before the first is put in place, so that running out of memory leaves the model whole.
     replacements = []
-    for old in (parameter for parameter in module.parameters() if isinstance(parameter, DTensor)):
-        replacements.append((old, new := nn.Parameter(whole(old), old.requires_grad)))
-        new.grad = whole(old.grad) if isinstance(old.grad, DTensor) else None
+    for old in filter(is_sharded, module.parameters()):
+        new = nn.Parameter(whole(old), old.requires_grad)
+        new.grad = whole(old.grad) if is_sharded(old.grad) else None
+        replacements.append((old, new))
     for old, new in replacements:
         note_replacement(old, new)
     for layer in module.modules():

@@ -15,9 +15,10 @@ import functools
 import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
+from torch.autograd.graph import Node
 
 from lightning_lockstep import torch_compat
 from lightning_lockstep.control import Phase
@@ -47,8 +48,11 @@ class _Progress:
 
 
 class Backward:
+    """Opens and closes the units of one model as its backward passes reach them."""
+
     def __init__(self, model: "ShardedModel", units_ahead: int) -> None:
-        self._model, self._units_ahead = model, units_ahead
+        self._model = model
+        self._units_ahead = units_ahead
         self.routes = RouteFinder()
         self._progress: _Progress | None = None
         self._closing = contextlib.ExitStack()  # it spans the node in which FSDP2 closes a unit
@@ -57,17 +61,21 @@ class Backward:
     def is_unfinished(self) -> bool:
         return self._progress is not None
 
-    def watch_entry(self, call: UnitCall, node: Any) -> None:
+    def watch_entry(self, call: UnitCall, node: Node) -> None:
+        """Hook the node at which FSDP2 will close the call's unit."""
         node.register_prehook(functools.partial(self._before_closing, call))
         node.register_hook(functools.partial(self._after_closing, call))
 
     def begin_if_entered(self) -> None:
-        """Autograd is about to run the first node of a pass, which may have nothing to do with this model."""
-        if self._progress is None and (route := self.routes.find(self._model.units)).is_entered:
+        """Begin the pass whose first node autograd is about to run, unless it has nothing to do with this model."""
+        if self._progress is not None:
+            return
+        route = self.routes.find(self._model.units)
+        if route.is_entered:
             self._begin(route)
 
     def reach(self, call: UnitCall) -> None:
-        """The pass has come to one of the call's outputs."""
+        """Open the call's unit, because the pass has come to one of its outputs."""
         progress = self._current()
         if call not in progress.reached:
             progress.reached.add(call)
@@ -84,14 +92,14 @@ class Backward:
         return used_here
 
     def run_empty(self) -> None:
-        """A backward pass that computes nothing. Its end reduces the gradients that the units hold."""
+        """Run a backward pass that computes nothing. Its end reduces the gradients that the units hold."""
         with torch.inference_mode(False), torch.enable_grad():
             token = torch.zeros((), device="cpu", requires_grad=True)
             token.register_hook(lambda _: self._open(self._model.units[0]))
             token.backward()
 
     def forget(self) -> None:
-        """The pass is over, or will not reach its end."""
+        """Drop the state of a pass that is over, or that will not reach its end."""
         progress, self._progress = self._progress, None
         self._closing = contextlib.ExitStack()  # after an exception, autograd has restored the thread's state
         if progress is not None:
@@ -104,7 +112,8 @@ class Backward:
 
     def _begin(self, route: Route) -> _Progress:
         model = self._model
-        progress = self._progress = _Progress(route, builds_graph=torch.is_grad_enabled())
+        progress = _Progress(route, builds_graph=torch.is_grad_enabled())
+        self._progress = progress
         torch_compat.after_backward(self._before_callback)  # FSDP2 queues its own when the first unit opens
         for call in model.calls.running:  # the backward pass is inside these
             progress.until_end.enter_context(call.unit.fsdp.reshards_after_backward.off())
@@ -120,7 +129,10 @@ class Backward:
         return progress
 
     def _open_and_fetch_ahead(self, unit: "Unit") -> None:
-        """All ranks fetch ahead here, even if a hook on some of them has made those open the unit earlier."""
+        """Open a unit, and begin the gathers of those that come next.
+
+        All ranks fetch ahead here, even if a hook on some of them has made those open the unit earlier.
+        """
         route = self._current().route
         route.advance_to(unit)
         self._open(unit, list(itertools.islice(reversed(route.coming), self._units_ahead)))
@@ -133,18 +145,17 @@ class Backward:
             unit.pin()
         unit.begin_backward(ahead)
 
-    def _before_closing(self, call: UnitCall, _: Any) -> None:
+    def _before_closing(self, call: UnitCall, _: object) -> None:
         call.unit.reduction.prepare()
         self._closing.enter_context(call.unit.resharding(call.unit.fsdp.reshards_after_backward))
-        with torch_compat.without_subclass_hooks():
-            has_hooks = torch_compat.has_accumulation_hooks(call.unit.weights.shards)
         # FSDP2's own reads of the shards are cheaper so. The user's hooks must see them as whole tensors.
-        if not has_hooks:
+        if not call.unit.weights.has_accumulation_hooks():
             self._closing.enter_context(torch_compat.without_subclass_hooks())
 
-    def _after_closing(self, call: UnitCall, *_: Any) -> None:
+    def _after_closing(self, call: UnitCall, *_: object) -> None:
         self._closing.close()
-        progress, unit = self._current(), call.unit
+        progress = self._current()
+        unit = call.unit
         progress.reached.add(call)
         progress.open.discard(unit)
         progress.closed.add(unit)
@@ -155,13 +166,18 @@ class Backward:
             self._open(earlier)
 
     def _before_callback(self) -> None:
-        """See Note [Unused parameters]. The units that are left, such as the root, can wait for the bitmap."""
-        model, progress = self._model, self._current()
+        """Agree on which parameters were used, and prepare the last reductions. See Note [Unused parameters].
+
+        The units that are left, such as the root, can wait for that agreement.
+        """
+        model = self._model
+        progress = self._current()
         if not progress.open and not progress.closed:  # `autograd.grad` has stopped at an output
             self.forget()
             return
         progress.until_callback.close()
-        control, usage = model.context.control, model.usage
+        control = model.context.control
+        usage = model.usage
         units = [unit for unit in model.units if unit.weights.shards]
         reduces = model.syncs and not progress.builds_graph
         used = None
@@ -180,16 +196,16 @@ class Backward:
         torch_compat.after_backward(functools.partial(self._end, reduces, used or set()))
 
     def _end(self, reduces: bool, used: set[str]) -> None:
-        """FSDP2 has closed all units."""
-        model, usage = self._model, self._model.usage
+        """Finish the pass after FSDP2 has closed all units, and average the gradients of whole parameters."""
+        model = self._model
+        usage = model.usage
         self.forget()
         for unit in model.units:
             unit.settle()
         model.after_backward()
         model.reductions.wait()
         if reduces:
-            model.averager.average(
-                {n: p for n, p in usage.whole.items() if n in used}, model.context.group(model.dims.loss)
-            )
+            whole = {name: parameter for name, parameter in usage.whole.items() if name in used}
+            model.averager.average(whole, model.context.group(model.dims.loss))
             model.averager.end(usage.take_back_zeros(used))
             usage.clear(may_be_edited=model.context.control.step_has_hooks)

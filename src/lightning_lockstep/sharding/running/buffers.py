@@ -17,14 +17,20 @@ _SMALLEST_KEPT = 2**17  # bytes; the C library reuses smaller ones well
 
 
 class Buffers:
-    """It keeps only buffers of the size that was last asked for, so it never holds more than were in use at once."""
+    """Hands out buffers, and reuses those that nobody refers to any more.
+
+    It keeps only buffers of the size that was last asked for, so it never holds more than were in use at once.
+    """
 
     def __init__(self, keeps: bool) -> None:
         self.keeps = keeps
         self._kept: list[Tensor] = []
 
     def take(self, size: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-        if not self.keeps or (length := math.prod(size)) * dtype.itemsize < _SMALLEST_KEPT:
+        if not self.keeps:
+            return torch.empty(size, dtype=dtype, device=device)
+        length = math.prod(size)
+        if length * dtype.itemsize < _SMALLEST_KEPT:
             return torch.empty(size, dtype=dtype, device=device)
         self._kept = [kept for kept in self._kept if (len(kept), kept.dtype) == (length, dtype)]
         free = next((kept for kept in self._kept if not torch_compat.has_other_users(kept)), None)
@@ -46,14 +52,14 @@ class SpareWeights:
         self._spares: list[torch.UntypedStorage] = []
 
     def take_from(self, weights: Weights) -> None:
-        """FSDP2 is about to free them. If it does not, `give_to` puts each one's memory back."""
+        """Take the memory of copies that FSDP2 is about to free. If it does not, `give_to` puts it back."""
         if self._keeps and weights.copies and max(weights.nbytes) >= _SMALLEST_KEPT:
             self._spares = [torch.UntypedStorage(0) for _ in weights.copies]
             for spare, copy in zip(self._spares, weights.copies, strict=True):
                 torch_compat.swap_memory(spare, copy.untyped_storage())
 
     def give_to(self, weights: Weights) -> None:
-        """FSDP2 allocates only for the copies that have no memory."""
+        """Give the memory to copies of the same sizes that have none. FSDP2 then allocates only for the others."""
         spares, self._spares = self._spares, []
         for spare, copy, nbytes in zip(spares, weights.copies, weights.nbytes, strict=False):
             if spare.nbytes() == nbytes and not copy.untyped_storage().nbytes():

@@ -4,7 +4,7 @@ import enum
 import itertools
 import weakref
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -50,8 +50,8 @@ class UnitCall:
     # The count of edits at the gather of the weights that it found there, or None if it found none.
     edits_of_found_weights: int | None = None
     # The node on its inputs, where FSDP2 reduces, and the one on its output. See Note [Exits].
-    entry: "weakref.ref[Any] | None" = None
-    exit: "weakref.ref[Any] | None" = None
+    entry: "weakref.ref[object] | None" = None
+    exit: "weakref.ref[object] | None" = None
 
     @property
     def has_gradients(self) -> bool:
@@ -59,6 +59,8 @@ class UnitCall:
 
 
 class Calls:
+    """The calls of one model's units."""
+
     def __init__(self) -> None:
         self.running: list[UnitCall] = []  # the outermost first
         self._clock = itertools.count()
@@ -94,5 +96,5 @@ class Calls:
         return ahead
 
     def end_step(self) -> None:
-        """The next unit to run follows no other."""
+        """Forget which unit ran last, so that the next one to run follows no other."""
         self._last_entered = None

@@ -8,7 +8,7 @@ thread has made, it runs the newer ones first.
 Usually a call's output is its newest tensor. It then passes through one last node, its *exit*, which runs before all
 other nodes of the call. Any other output stays on its own node, because it may have other users: moving it would hide
 their gradients from the hooks on it. A call that a backward pass enters by no exit is gathered a little earlier: right
-after the call that followed it is over, or else when the pass begins. `backward.py` finds those calls.
+after the call that followed it is over, or else when the pass begins. `route.py` finds those calls.
 """
 
 import functools
@@ -29,7 +29,7 @@ EXIT_NODE = "_ExitBackward"
 
 
 class _Exit(torch.autograd.Function):
-    """It works in place, so that the output stays the tensor that a hook may have kept."""
+    """The last node of a call. It works in place, so the output stays the tensor that a hook may have kept."""
 
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, reach: Callable[[], None]) -> Tensor:
@@ -44,7 +44,7 @@ class _Exit(torch.autograd.Function):
         return gradient, None
 
 
-def detach_from_weights(output: Any) -> Any:
+def detach_from_weights(output: object) -> object:
     """Copy an output that is a gathered weight or a view of one, because that memory is about to go."""
     if not isinstance(output, Tensor):
         return output
@@ -52,7 +52,7 @@ def detach_from_weights(output: Any) -> Any:
     return output if parameter_of(base) is base else output.clone()
 
 
-def watch_outputs(call: UnitCall, output: Any) -> None:
+def watch_outputs(call: UnitCall, output: object) -> None:
     """Give the output an exit if it can have one, and a hook otherwise."""
     reach = functools.partial(call.unit.model.backward.reach, call)
     for tensor in graph_tensors(output):

@@ -27,17 +27,19 @@ _CLAIMED = "lockstep"
 
 
 class UnitHooks:
-    """The module keeps it alive."""
+    """The forward hooks of one of a unit's modules. The module keeps it alive."""
 
     def __init__(self, unit: "Unit", module: nn.Module) -> None:
         self._unit = unit
         self._fsdps = torch_compat.take_place_of_fsdps_hooks(module, self._before_forward, self._after_forward)
 
     @torch_compat.never_compiled
-    def _before_forward(self, module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    def _before_forward(self, module: nn.Module, args: object, kwargs: object) -> tuple[object, object]:
         unit = self._unit
-        model, purpose = unit.model, Purpose.now()
-        is_outermost, is_nested = not model.calls.running, unit.is_running
+        model = unit.model
+        purpose = Purpose.now()
+        is_outermost = not model.calls.running
+        is_nested = unit.is_running
         if purpose is not Purpose.RECOMPUTATION and model.backward.is_unfinished:
             model.abandon_backward()  # it raised, and the user's loop went on
         call = model.calls.begin(unit, purpose)
@@ -59,7 +61,7 @@ class UnitHooks:
         model.streams.before_gathers(fsdp_waits=is_outermost and purpose is not Purpose.RECOMPUTATION)
         unit.begin_computing()
         with outside_inference_mode():
-            inputs: tuple[Any, Any] = self._fsdps.before(module, args, kwargs)
+            inputs: tuple[object, object] = self._fsdps.before(module, args, kwargs)
         if unit.fsdp.is_gathered:
             unit.weights.show_copies()
         else:
@@ -69,8 +71,8 @@ class UnitHooks:
             self._find_entry(call, inputs)
         return inputs
 
-    def _find_entry(self, call: UnitCall, inputs: Any) -> None:
-        """FSDP2 has put one node on all inputs that need a gradient, if there are any."""
+    def _find_entry(self, call: UnitCall, inputs: object) -> None:
+        """Find the call's entry: the one node that FSDP2 has put on all inputs that need a gradient, if any do."""
         unit = self._unit
         for tensor in graph_tensors(inputs):
             node: Any = tensor.grad_fn
@@ -102,8 +104,8 @@ class UnitHooks:
         unit.fsdp.prefetch_in_forward([later.fsdp for later in ahead if later.needs_gather])
 
     @torch_compat.never_compiled
-    def _after_forward(self, module: nn.Module, args: Any, output: Any) -> Any:
-        """It also runs when the pass raises, with None for the output."""
+    def _after_forward(self, module: nn.Module, args: object, output: object) -> object:
+        """End the unit's call. It also runs when the pass raises, with None for the output."""
         unit = self._unit
         running = unit.model.calls.running
         if not running or running[-1].unit is not unit:  # an earlier hook raised
@@ -127,9 +129,10 @@ class UnitHooks:
             unit.model.backward.after_recomputation(unit)
         return output
 
-    def _end_fsdps_pass(self, call: UnitCall, module: nn.Module, args: Any, output: Any) -> Any:
+    def _end_fsdps_pass(self, call: UnitCall, module: nn.Module, args: object, output: object) -> object:
         unit = self._unit
-        purpose, found = call.purpose, call.edits_of_found_weights
+        purpose = call.purpose
+        found = call.edits_of_found_weights
         if purpose in (Purpose.TRAINING, Purpose.REENTRANT) and unit.fsdp.is_gathered:
             unit.all_gather.keep_secondary()
         is_borrowed = purpose is Purpose.INFERENCE and found is not None  # see Note [Lone passes]
@@ -148,7 +151,7 @@ class UnitHooks:
         return output if replaced is None else replaced
 
     def _to_own_device(self, inputs: T) -> T:
-        """As FSDP2 does where a forward pass begins. Summoned parameters may lie on the CPU."""
+        """Move the inputs to the parameters, as FSDP2 does where a pass begins. Summoned ones may lie on the CPU."""
         unit = self._unit
         device = next((p.device for p in unit.modules[0].parameters()), unit.model.context.device)
         return torch_compat.map_tensors(lambda tensor: tensor.to(device), inputs)
@@ -161,7 +164,10 @@ def _cast(value: T, dtype: torch.dtype | None) -> T:
 
 
 def outside_inference_mode() -> contextlib.AbstractContextManager[object]:
-    """FSDP2 keeps the tensors of its first gather for good, and training could not use inference tensors."""
+    """Leave inference mode, if it is on, and stay without gradients.
+
+    FSDP2 keeps the tensors of its first gather for good, and training could not use inference tensors.
+    """
     stack = contextlib.ExitStack()
     if torch.is_inference_mode_enabled():
         stack.enter_context(torch.inference_mode(False))

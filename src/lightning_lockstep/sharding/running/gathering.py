@@ -12,7 +12,7 @@ this too, but only by putting the slices in the parameters' place, where users' 
 import functools
 import weakref
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
@@ -34,14 +34,15 @@ if TYPE_CHECKING:
 
 
 class _Secondary:
-    """This rank's slice of the gathered weights. It holds while `Job.shared_edits` is `edits`."""
+    """This rank's slice of the gathered weights. It is valid while the count of common edits is `edits`."""
 
     def __init__(self, rows: Tensor, edits: int) -> None:
-        self._rows, self.edits = rows, edits
+        self._rows = rows
+        self.edits = edits
         self._event = None if rows.is_cpu else torch.accelerator.current_stream(rows.device).record_event()
 
     def take(self) -> Tensor:
-        """For use on the current stream."""
+        """Return the slice, for use on the current stream."""
         if self._event is not None:
             stream = torch.accelerator.current_stream(self._rows.device)
             stream.wait_event(self._event)
@@ -56,15 +57,18 @@ class _Arrival(dist.Work):
         super().__init__()
         self._pending = pending
 
-    def wait(self, timeout: Any = None) -> bool:
+    def wait(self, timeout: object = None) -> bool:
         if self._pending is not None:
             self._pending.wait()
         return True
 
 
 class AllGather:
+    """What FSDP2 calls to gather one unit."""
+
     def __init__(self, unit: "Unit", secondary_group: dist.ProcessGroup | None, quantises: bool) -> None:
-        self._unit, self._model = unit, unit.model
+        self._unit = unit
+        self._model = unit.model
         self._shard_group = unit.shard_group
         self.secondary_group = secondary_group
         self.quantises = quantises and self._shard_group.size() > 1
@@ -104,8 +108,9 @@ class AllGather:
         _gathered(_lane(self._model.context, self._shard_group), self._row(_pack(self._padded_shards())))
 
     def keep_secondary(self) -> None:
-        """The unit is about to be resharded. See Note [Secondary shards]."""
-        group, weights = self.secondary_group, self._unit.weights
+        """Keep this rank's slice of a unit that is about to be resharded. See Note [Secondary shards]."""
+        group = self.secondary_group
+        weights = self._unit.weights
         if group is None or not self._unit.fsdp.reshards_after_forward.is_on:
             return
         slices = []
@@ -113,10 +118,13 @@ class AllGather:
             length = TensorLayout.of(shard).padded_numel  # a copy's memory has the padding too
             rows = copy.detach().as_strided((self._shard_group.size(), length), (length, 1))
             slices.append(rows.chunk(group.size())[group.rank()])
-        self._secondary = _Secondary(_pack(slices), edits.shared_count)
+        self._secondary = _Secondary(_pack(slices), edits.common_count)
 
     def follow_edit(self) -> None:
-        """The gathered weights may have been edited. Only some ranks may think so, so none can gather anew for it."""
+        """Take the slice anew from gathered weights that may have been edited.
+
+        Only some ranks may think that they were, so none can gather anew for it.
+        """
         if self._secondary is not None:
             self.keep_secondary()
 
@@ -125,18 +133,23 @@ class AllGather:
 
     def rounded(self, index: int) -> Tensor | None:
         """The padded shard of a parameter as it arrives, if it is quantised on the way."""
-        if not self.quantises or not (part := self._wire.slots[index].part).is_quantised:
+        if not self.quantises:
             return None
-        wire, shard = Wire([part]), self._padded_shards()[index].unsqueeze(0)
+        part = self._wire.slots[index].part
+        if not part.is_quantised:
+            return None
+        wire = Wire([part])
+        shard = self._padded_shards()[index].unsqueeze(0)
         return wire.slots[0].read(wire.write([shard]), torch.empty_like(shard))[0]
 
     def _take_secondary(self) -> _Secondary | None:
         secondary, self._secondary = self._secondary, None
-        is_current = secondary is not None and secondary.edits == edits.shared_count
+        is_current = secondary is not None and secondary.edits == edits.common_count
         return secondary if is_current else None
 
     def _announce(self, from_secondary: bool) -> None:
-        unit, control = self._unit, self._model.context.control
+        unit = self._unit
+        control = self._model.context.control
         if torch_compat.in_backward():
             origin = " from its secondary shards" if from_secondary else ""
             self._model.announce_in_backward(f"gathering {unit.label}{origin} for the backward pass")
@@ -148,9 +161,10 @@ class AllGather:
         control.announce(Call(name, unit.number, alone, self._replay), UNITS_ADVICE)
 
     def _blank_service(self) -> Callable[[], None]:
-        """Like `serve`, with zeros, and without a reference to the unit."""
+        """Make a function like `serve` that sends zeros, and that has no reference to the unit."""
         if self.quantises:
-            size, dtype = self._wire.nbytes, torch.uint8
+            size = self._wire.nbytes
+            dtype = torch.uint8
         else:
             size, dtype = _packed_size(self._parts())
         return functools.partial(_serve_blank, self._model.context, self._shard_group, size, dtype)
@@ -165,7 +179,7 @@ class AllGather:
         return parts
 
     def _padded_shards(self) -> list[Tensor]:
-        """As FSDP2 sends them: flat, padded and cast."""
+        """This rank's shards as FSDP2 sends them: flat, padded and cast."""
         padded = []
         for shard, part in zip(self._unit.weights.shards, self._parts(), strict=True):
             values = local_tensor(shard).detach().flatten().to(self._model.context.device, part.dtype)
@@ -194,7 +208,7 @@ def _lane(context: ParallelContext, process_group: dist.ProcessGroup) -> Group:
 
 
 def _pack(shards: Sequence[Tensor]) -> Tensor:
-    """As FSDP2 does: in bytes if the dtypes differ."""
+    """Join the shards as FSDP2 does: in bytes if their dtypes differ."""
     is_mixed = len({shard.dtype for shard in shards}) > 1
     return torch.cat([shard.view(torch.uint8) if is_mixed else shard for shard in shards], -1)
 
@@ -216,8 +230,12 @@ def _serve_blank(context: ParallelContext, process_group: dist.ProcessGroup, siz
 
 
 def _replay(unit: "weakref.ref[Unit]", serve_blank: Callable[[], None]) -> None:
-    """A schedule must not keep a model alive. One rank may collect it sooner than another, and then sends a blank."""
-    if (alive := unit()) is not None:
+    """Take part in a scheduled gather of the unit, or send zeros if the unit is gone.
+
+    A schedule must not keep a model alive, and one rank may collect it sooner than another.
+    """
+    alive = unit()
+    if alive is not None:
         alive.serve()
     else:
         serve_blank()

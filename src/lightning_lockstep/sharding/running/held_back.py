@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lightning_lockstep.layout import laid_out_like
 from lightning_lockstep.sharding.running.weights import Weights
-from lightning_lockstep.sharding.tensors.sharded import when_cleared
+from lightning_lockstep.sharding.tensors.gradients import when_cleared
 from lightning_lockstep.torch_compat import local_tensor
 
 
@@ -24,11 +24,15 @@ def set_gradient(copy: Tensor, gradient: Tensor | None) -> None:
 
 
 class HeldBack:
-    """`dtypes` are those in which the parameters' gradients add up, where that is not their own."""
+    """The gradients that one unit holds back. See Note [Held-back gradients].
+
+    `dtypes` are those in which the parameters' gradients add up, where that is not their own.
+    """
 
     def __init__(self, weights: Weights, dtypes: list[torch.dtype | None]) -> None:
-        self._weights, self._dtypes = weights, dtypes
-        # By the parameter's index. None where it had a gradient already.
+        self._weights = weights
+        self._dtypes = dtypes
+        # The zeros put on each shard, by the parameter's index. None where it had a gradient already.
         self._zeros: dict[int, Tensor | None] = {}
 
     def hold(self) -> None:
@@ -36,16 +40,19 @@ class HeldBack:
         for index, copy in enumerate(self._weights.copies):
             if copy.grad is None:
                 continue
-            if (dtype := self._dtypes[index]) is not None:  # or torch before 2.16 would move it out of our reach
+            dtype = self._dtypes[index]
+            if dtype is not None:  # or torch before 2.16 would move it out of our reach
                 set_gradient(copy, copy.grad.to(dtype))
             shard = self._weights.shards[index]
             if shard.grad is None:
-                shard.grad = self._zeros[index] = laid_out_like(shard, torch.zeros_like(local_tensor(shard)))
+                zeros = laid_out_like(shard, torch.zeros_like(local_tensor(shard)))
+                shard.grad = zeros
+                self._zeros[index] = zeros
             self._zeros.setdefault(index, None)
             when_cleared(shard.grad, functools.partial(set_gradient, copy, None))
 
     def release(self, zeros_may_have_been_added_to: bool) -> None:
-        """The gradients are about to be reduced, so take the zeros away."""
+        """Take the zeros away, because the gradients are about to be reduced."""
         placed, self._zeros = self._zeros, {}
         for index, zeros in placed.items():
             shard = self._weights.shards[index]

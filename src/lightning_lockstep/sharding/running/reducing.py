@@ -46,7 +46,7 @@ class BackgroundJobs:
 
 
 @dataclass
-class _Coming:
+class _ComingReduction:
     """One reduction, from its preparation to its last collective."""
 
     layout: list[Scattered]
@@ -63,14 +63,16 @@ class Reduction:
     """Averages a unit's gradients: within the shard group, then across the replicas."""
 
     def __init__(self, unit: "Unit", held_back: HeldBack) -> None:
-        self._unit, self._model, self._weights = unit, unit.model, unit.weights
+        self._unit = unit
+        self._model = unit.model
+        self._weights = unit.weights
         self._held_back = held_back
         self._names = [service.name for service in self._weights.services]
         self._layout = [
             Scattered(name, local_tensor(shard).shape, TensorLayout.of(shard).padded_numel, shard.shape)
             for name, shard in zip(self._names, self._weights.shards, strict=True)
         ]
-        self._coming: _Coming | None = None
+        self._coming: _ComingReduction | None = None
         self._results = Buffers(self._model.buffers.keeps)
         self._stream: torch.Stream | None = None  # on which FSDP2 last wrote the shards' gradients
 
@@ -87,9 +89,10 @@ class Reduction:
         return [name for name, copy in zip(self._names, self._weights.copies, strict=False) if copy.grad is not None]
 
     def prepare(self, used: Collection[str] | None = None) -> None:
-        """FSDP2 is about to reduce whatever gradients the copies have, or under no-sync to keep them.
+        """Give the copies the gradients that all ranks will reduce. Under no-sync, hold them back instead.
 
-        All ranks must reduce the same ones. `used` has those that any rank has, if the ranks have agreed on it already.
+        FSDP2 reduces whatever gradients the copies have, and all ranks must reduce the same ones. `used` has those that
+        any rank has, if the ranks have agreed on it already.
         """
         if not self._unit.fsdp.reduces.is_on:
             self._held_back.hold()
@@ -106,7 +109,7 @@ class Reduction:
             if any(wanted):
                 self._unit.let_train(list(compress(self._weights.shards, wanted)))
                 _fill_in_zeros(list(compress(self._weights.copies, wanted)))
-                self._coming = self._plan(wanted)
+                self._coming = self._begin_reduction(wanted)
 
     def wait(self) -> None:
         """Make the current stream wait for the last reduction, which writes the shards' gradients."""
@@ -114,14 +117,15 @@ class Reduction:
             torch.accelerator.current_stream(self._stream.device).wait_stream(self._stream)
 
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
-        """FSDP2 asks for the whole gradients' buffer, and then for the smaller one that becomes `.grad`."""
+        """Give FSDP2 a buffer. It asks for the whole gradients', and then for the smaller one that becomes `.grad`."""
         is_result = self._coming is not None and size[0] == self._coming.length
         return (self._results if is_result else self._model.buffers).take(size, dtype, device)
 
     def __call__(
         self, output_tensor: Tensor, input_tensor: Tensor, group: dist.ProcessGroup, op: Any, async_op: bool = False
     ) -> None:
-        averager, shards = self._model.averager, self._model.context.group(group, output_tensor.device)
+        averager = self._model.averager
+        shards = self._model.context.group(group, output_tensor.device)
         coming = self._take_coming(output_tensor)
         # With a sum FSDP2 divides by itself, before and after, and so reads the result at once.
         is_mean = op == dist.ReduceOp.AVG
@@ -146,7 +150,8 @@ class Reduction:
             output.record_stream(self._stream)
         if not self._has_replicas:
             return
-        averager, replicas = self._model.averager, self._model.context.group(self._model.dims.replicate)
+        averager = self._model.averager
+        replicas = self._model.context.group(self._model.dims.replicate)
         scatter = coming.scatter
 
         def job() -> None:
@@ -163,14 +168,18 @@ class Reduction:
         self._start(replicas, "all_reduce", job, in_background)
 
     def _choose(self, present: list[bool]) -> list[bool]:
-        """All that train, before the ranks know which were used. See Note [Unused parameters]."""
-        model, shards = self._model, self._weights.shards
+        """Choose the gradients to reduce before the ranks know which were used: all that train.
+
+        See Note [Unused parameters].
+        """
+        model = self._model
+        shards = self._weights.shards
         wanted = [has or shard.requires_grad for has, shard in zip(present, shards, strict=True)]
         if not any(wanted):
             return wanted
         model.announce_in_backward(f"reducing the {sum(wanted)} gradients of {self._unit.label}")
         used_here = model.backward.note_used(compress(self._names, present))
-        if torch_compat.has_accumulation_hooks(shards):  # they would see zeros that are taken back later
+        if self._weights.has_accumulation_hooks():  # they would see zeros that are taken back later
             call = f"reducing {self._unit.label}"
             used, _ = model.usage.agree(model.context.control, call, compress(self._names, present))
             model.context.control.enter(Phase.BACKWARD)
@@ -179,8 +188,8 @@ class Reduction:
             model.usage.before_zeros(name for name in compress(self._names, wanted) if name not in used_here)
         return wanted
 
-    def _plan(self, wanted: list[bool]) -> _Coming:
-        """See Note [Reducing in the background]."""
+    def _begin_reduction(self, wanted: list[bool]) -> _ComingReduction:
+        """Decide how the `wanted` gradients are reduced. See Note [Reducing in the background]."""
         shards = list(compress(self._weights.shards, wanted))
         fsdp_reads_result = (
             not self._model.reduces_over_network
@@ -191,14 +200,14 @@ class Reduction:
         )
         self._model.reductions.wait(keep=0 if fsdp_reads_result else _JOBS_AHEAD)  # each holds a whole gradient
         self._model.averager.begin()
-        return _Coming(list(compress(self._layout, wanted)), shards[0].grad_dtype, not fsdp_reads_result)
+        return _ComingReduction(list(compress(self._layout, wanted)), shards[0].grad_dtype, not fsdp_reads_result)
 
-    def _take_coming(self, output: Tensor) -> _Coming:
+    def _take_coming(self, output: Tensor) -> _ComingReduction:
         coming, self._coming = self._coming, None
         if coming is None:  # a method that was given to `register_fsdp_forward_method` bypasses our hooks
             self._model.context.announce(f"reducing {len(output)} values of {self._unit.label}")
             with torch_compat.without_subclass_hooks():
-                coming = self._plan([shard.requires_grad for shard in self._weights.shards])
+                coming = self._begin_reduction([shard.requires_grad for shard in self._weights.shards])
             coming.in_background = False
         coming.in_background &= output.dtype == coming.dtype
         if not output.is_cpu:

@@ -8,7 +8,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from lightning_lockstep import torch_compat
 from lightning_lockstep.sharding.running.calls import Purpose, UnitCall
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 @dataclass
 class Route:
+    """The units that one backward pass goes through, and where each is to be opened."""
+
     is_entered: bool = False
     # The units that the pass has yet to reach, the next one last. They are fetched ahead in this order.
     coming: list["Unit"] = field(default_factory=list)
@@ -29,6 +31,7 @@ class Route:
     stay_open: set["Unit"] = field(default_factory=set)
 
     def advance_to(self, unit: "Unit") -> None:
+        """Drop `unit` from those that are coming, with all that the pass was to reach before it."""
         for index in reversed(range(len(self.coming))):
             if self.coming[index] is unit:
                 del self.coming[index:]
@@ -36,7 +39,7 @@ class Route:
 
 
 class RouteFinder:
-    """It remembers the calls that a backward pass may go through."""
+    """Remembers the calls that a backward pass may go through, and finds the `Route` of each pass."""
 
     def __init__(self) -> None:
         self._with_entry: weakref.WeakSet[UnitCall] = weakref.WeakSet()  # their nodes keep them alive
@@ -46,7 +49,7 @@ class RouteFinder:
         self._reentrant: list[UnitCall] = []
 
     def add(self, call: UnitCall) -> None:
-        """The call has ended."""
+        """Remember a call that has ended."""
         if call.purpose is Purpose.REENTRANT:
             self._reentrant.append(call)
         elif call.entry is None:
@@ -58,15 +61,18 @@ class RouteFinder:
         self._reentrant.clear()
 
     def find(self, units: Sequence["Unit"]) -> Route:
-        """Call it inside a backward pass."""
+        """Find the route of the backward pass that is under way."""
         route = Route()
-        by_exit, by_no_exit, closing = [], [], []
+        by_exit = []
+        by_no_exit = []
+        closing = []  # the calls whose entry the pass will run
         for call in list(self._with_entry):
-            if _will_run(call.entry):
+            runs_entry = _will_run(call.entry)
+            if runs_entry:
                 closing.append(call)
             if _will_run(call.exit):
                 by_exit.append(call)
-            elif _will_run(call.entry):
+            elif runs_entry:
                 by_no_exit.append(call)
 
         entered = {call.unit for call in (*by_exit, *by_no_exit)}
@@ -94,6 +100,6 @@ class RouteFinder:
         return route
 
 
-def _will_run(node: "weakref.ref[Any] | None") -> bool:
+def _will_run(node: "weakref.ref[object] | None") -> bool:
     alive = None if node is None else node()
     return alive is not None and torch_compat.will_run(alive)

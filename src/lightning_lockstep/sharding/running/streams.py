@@ -8,7 +8,7 @@ from lightning_lockstep.sharding.tensors.edits import edits
 
 
 class GatherStreams:
-    """One for a model. On CPU it does nothing."""
+    """The streams on which one model computes and gathers. On CPU it does nothing."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = None if device.type == "cpu" else device
@@ -23,7 +23,8 @@ class GatherStreams:
         if self._device is None:
             return
         self._computing = torch.accelerator.current_stream(self._device)
-        is_edited, self._edits = self._edits != edits.count, edits.count
+        is_edited = self._edits != edits.count
+        self._edits = edits.count
         if fsdp_waits or not is_edited:
             return
         if self._copying is None:  # before the very first gather
@@ -32,10 +33,11 @@ class GatherStreams:
             self._copying.wait_stream(self._computing)
 
     def note_copy(self, is_offloaded: bool) -> None:
-        """FSDP2 is copying shards for a gather, on the current stream."""
+        """Note that FSDP2 is copying shards for a gather, on the current stream."""
         if self._device is None:
             return
-        if (stream := torch.accelerator.current_stream(self._device)) != self._computing:
+        stream = torch.accelerator.current_stream(self._device)
+        if stream != self._computing:
             self._copying = stream
         self._reading.add(stream)
         self._reads_offloaded_shards |= is_offloaded

@@ -3,14 +3,15 @@
 import contextlib
 import enum
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor import Shard
 
 from lightning_lockstep import torch_compat
+from lightning_lockstep.layout import TensorLayout
 from lightning_lockstep.replication.usage import trainable
 from lightning_lockstep.sharding.running.forward import UnitHooks, outside_inference_mode
 from lightning_lockstep.sharding.running.gathering import AllGather
@@ -33,6 +34,7 @@ def unit_of(module: nn.Module) -> "Unit | None":
 
 
 def outside_inner_units(module: nn.Module) -> Iterator[nn.Module]:
+    """The module and its descendants, without those that are in a unit further inside."""
     yield module
     for child in module.children():
         if not torch_compat.is_fully_sharded(child):
@@ -48,7 +50,7 @@ class UnitState(enum.Enum):
 
 
 class Unit:
-    """`modules` are several only if the user has given `fully_shard` a list."""
+    """One of FSDP2's units, and our state for it. It has several `modules` if `fully_shard` was given a list."""
 
     model: "ShardedModel"
     all_gather: AllGather
@@ -59,11 +61,11 @@ class Unit:
         self.fsdp = torch_compat.FsdpUnit(modules[0])
         self.state = UnitState.SHARDED
         self.label = ""
-        self.number = -1
+        self.number = -1  # `Control` gives it one
         self.weights = Weights(modules, [mark_sharded(shard) for shard in self.fsdp.parameters])
         self.is_ordinary = all(map(_is_cut_by_rows, self.weights.shards))
         self.held_back = HeldBack(self.weights, [policy.reduce_dtype for policy in self.fsdp.parameter_policies()])
-        self.edits_at_gather = 0  # `Job.edits`, which tells whether the gathered weights are stale
+        self.edits_at_gather = 0  # `edits.count`, which tells whether the gathered weights are stale
         self._pin: contextlib.ExitStack | None = None
         self._training_shard: nn.Parameter | None = None
         for module in modules:
@@ -74,18 +76,22 @@ class Unit:
         """Become part of `model`, whose parameters have `names` by their id."""
         self.model = model
         self.label = f"{path or 'the root'} ({type(self.modules[0]).__name__.removeprefix('FSDP')})"
-        self.weights.name([ParameterService(cast(DTensor, p), names[id(p)], self) for p in self.weights.shards])
+        self.weights.name([ParameterService(shard, names[id(shard)], self) for shard in self.weights.shards])
         if not self.weights.shards:
             return
-        self.device_mesh: DeviceMesh = cast(DTensor, self.weights.shards[0]).device_mesh
+        mesh = TensorLayout.of(self.weights.shards[0]).mesh
+        assert mesh is not None
+        self.device_mesh: DeviceMesh = mesh
         self.shard_group: dist.ProcessGroup = self.device_mesh.get_group(self.device_mesh.ndim - 1)
         self._plug_in_gather()
         self.reduction = Reduction(self, self.held_back)
 
     def _plug_in_gather(self) -> None:
-        """What was asked for when the unit was sharded on its own still holds."""
-        secondary, quantises = self.model.resharding.secondary, self.model.options.weight_compression is not None
-        if (before := vars(self).get("all_gather")) is not None:
+        """Give FSDP2 our all-gather. What was asked for when the unit was sharded on its own still holds."""
+        secondary = self.model.resharding.secondary
+        quantises = self.model.options.weight_compression is not None
+        before = vars(self).get("all_gather")
+        if before is not None:
             secondary = secondary or before.secondary_group
             quantises = quantises or before.quantises
         is_on_mesh = self.shard_group.size() == self.model.dims.shard.size
@@ -115,7 +121,7 @@ class Unit:
         self.all_gather.serve()
 
     def note_gather(self) -> None:
-        """FSDP2 has begun to gather the unit."""
+        """Note that FSDP2 has begun to gather the unit."""
         self.edits_at_gather = edits.count
         if self.needs_gather and self.model.is_training:
             self.state = UnitState.FETCHING
@@ -144,7 +150,7 @@ class Unit:
             self.gather()
 
     def begin_computing(self) -> None:
-        """FSDP2 is about to put the copies on the modules, and to gather them if it must."""
+        """Note that FSDP2 is about to put the copies on the modules, and offer memory if it must gather them."""
         self.state = UnitState.COMPUTING
         if self.is_ordinary and not self.fsdp.is_gathered:
             self.model.spare_weights.give_to(self.weights)
@@ -162,7 +168,7 @@ class Unit:
                 self.model.spare_weights.give_to(self.weights)
 
     def settle(self) -> None:
-        """FSDP2 has ended a pass, and may have kept the copies. See Note [Shards outside]."""
+        """Put the shards back after FSDP2 has ended a pass, even if it keeps the copies. See Note [Shards outside]."""
         if self.state not in (UnitState.COMPUTING, UnitState.CACHED) or self.is_running:
             return
         if self.fsdp.is_gathered:
@@ -183,7 +189,7 @@ class Unit:
         self.state = UnitState.SHARDED
 
     def after_reset(self) -> None:
-        """FSDP2 has left all passes, and has dropped what it had fetched ahead."""
+        """Bring the state up to date after FSDP2 has left all passes, and dropped what it had fetched ahead."""
         if self.state is UnitState.FETCHING:
             self.state = UnitState.SHARDED
         self.settle()
@@ -247,7 +253,7 @@ class Unit:
         self.settle()
 
     def carry_edits_over(self) -> None:
-        """See Note [Edits to copies]."""
+        """Apply what the pass has done to the gathered copies to the shards. See Note [Edits to copies]."""
         if self.state is not UnitState.COMPUTING or not (self.weights.copies and self.fsdp.is_gathered):
             return
         if self.weights.carry_edits_over(self.all_gather.rounded):
@@ -256,4 +262,4 @@ class Unit:
 
 def _is_cut_by_rows(shard: Tensor) -> bool:
     """Whether it is an ordinary tensor, cut along its first dimension over one group."""
-    return type(local_tensor(shard)) is Tensor and cast(DTensor, shard).placements == (Shard(0),)
+    return type(local_tensor(shard)) is Tensor and TensorLayout.of(shard).placements == (Shard(0),)

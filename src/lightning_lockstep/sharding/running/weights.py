@@ -26,6 +26,7 @@ from lightning_lockstep.torch_compat import local_tensor
 
 _DATA: Any = Tensor.data
 
+# The service of each gathered copy's parameter, by the copy's id.
 _originals: weakref.WeakValueDictionary[int, ParameterService] = weakref.WeakValueDictionary()
 
 
@@ -36,11 +37,15 @@ def parameter_of(tensor: Tensor) -> Tensor:
 
 
 class _Copy(nn.Parameter):
+    """A gathered copy that notices uses of its `.data`. See Note [Edits to copies]."""
+
     @property
-    def data(self) -> Any:
-        if (service := _originals.get(id(self))) is not None:
+    def data(self) -> Tensor:
+        service = _originals.get(id(self))
+        if service is not None:
             service.unit.weights.used_through_data.add(service)
-        note_alias(self, alias := _DATA.__get__(self))
+        alias: Tensor = _DATA.__get__(self)
+        note_alias(self, alias)
         return alias
 
     @data.setter
@@ -50,7 +55,10 @@ class _Copy(nn.Parameter):
 
 
 class Weights:
-    """`copies` is empty until the first gather. From then on they are the same objects, whose memory comes and goes."""
+    """A unit's shards and their gathered copies, and which of the two its modules hold.
+
+    `copies` is empty until the first gather. From then on they are the same objects, whose memory comes and goes.
+    """
 
     def __init__(self, modules: Iterable[nn.Module], shards: Sequence[nn.Parameter]) -> None:
         self.shards = shards
@@ -81,7 +89,7 @@ class Weights:
         self._tell_services()
 
     def show_shards(self) -> None:
-        """See Note [Shards outside]."""
+        """Put the shards on the modules. See Note [Shards outside]."""
         self.find_copies()
         self._show(self.shards)
 
@@ -92,7 +100,8 @@ class Weights:
         if torch_compat.own_parameters(layer)[name] is not self.copies[0]:  # or FSDP2 has just done it
             self._show(self.copies)
             self.match_trainability()
-        self.share_gradient_hooks()
+        with torch_compat.without_subclass_hooks():
+            torch_compat.share_each_ones_gradient_hooks(self.shards, self.copies)
 
     def match_trainability(self) -> None:
         with torch_compat.without_subclass_hooks():
@@ -100,13 +109,14 @@ class Weights:
                 if copy.requires_grad != shard.requires_grad:
                     copy.requires_grad_(shard.requires_grad)
 
-    def share_gradient_hooks(self) -> None:
+    def has_accumulation_hooks(self) -> bool:
+        """Whether the user has put a hook on a shard that runs once its gradient is accumulated."""
         with torch_compat.without_subclass_hooks():
-            torch_compat.share_each_ones_gradient_hooks(self.shards, self.copies)
+            return torch_compat.has_accumulation_hooks(self.shards)
 
     @contextlib.contextmanager
     def showing_shards(self) -> Iterator[None]:
-        """In place of whatever the modules hold."""
+        """Put the shards on the modules inside the context, in place of whatever they hold."""
         shown = self._shown()
         self._show(self.shards)
         try:
@@ -131,11 +141,13 @@ class Weights:
         self._required_grad = [copy.requires_grad for copy in self.copies]
 
     def carry_edits_over(self, rounded: Callable[[int], Tensor | None]) -> bool:
-        """See Note [Edits to copies]. Returns whether any values may have changed since `watch_for_edits`.
+        """Apply the edits of the copies since `watch_for_edits` to the shards. See Note [Edits to copies].
 
-        `rounded` gives a shard as it arrives, if it is quantised on the way.
+        It returns whether any values may have changed. `rounded` gives a shard as it arrives, if it is quantised on the
+        way.
         """
-        counts, requires_grad = self._write_counts, self._required_grad
+        counts = self._write_counts
+        requires_grad = self._required_grad
         self.watch_for_edits()
         if requires_grad != self._required_grad:
             for shard, before, now in zip(self.shards, requires_grad, self._required_grad, strict=True):
@@ -175,7 +187,9 @@ def _find_places(modules: Iterable[nn.Module], shards: Sequence[Tensor]) -> list
 
 
 def _write_back(service: ParameterService, copy: Tensor, rounded: Tensor | None) -> None:
-    shard, rows = local_tensor(service.parameter).data, own_part(service.parameter, copy)
+    """Copy this rank's rows of an edited copy to the shard. If the copy has less precision, refuse the edit."""
+    shard = local_tensor(service.parameter).data
+    rows = own_part(service.parameter, copy)
     if rounded is not None:
         if not torch.equal(rows.flatten(), rounded[: rows.numel()]):
             raise RuntimeError(
@@ -184,7 +198,7 @@ def _write_back(service: ParameterService, copy: Tensor, rounded: Tensor | None)
             )
     elif rows.dtype == shard.dtype:
         shard.copy_(rows)
-        edits.before_edit(is_shared=False)  # a use of `.data` may be one rank's alone
+        edits.before_edit(is_common=False)  # a use of `.data` may be one rank's alone
     elif not torch.equal(rows, shard.to(rows)):
         raise RuntimeError(
             f"{service.name} was edited during a step, where it is a {rows.dtype} copy of the real weight. Edit it in "

@@ -10,19 +10,20 @@ from lightning_lockstep.sharding.living import living_models
 class EditClock:
     def __init__(self) -> None:
         self.count = 0
-        # Only those that may have changed weights, and that every rank is sure to have counted.
-        self.shared_count = 0
+        # The *common* edits: those that may have changed weights, and that every rank is sure to have counted.
+        self.common_count = 0
 
-    def note_edit(self, is_shared: bool = True) -> None:
+    def note_edit(self, is_common: bool = True) -> None:
+        """Count an edit that has been made, or that needs to wait for nothing."""
         self.count += 1
-        if is_shared:
-            self.shared_count += 1
+        if is_common:
+            self.common_count += 1
         if ParallelContext.latest is not None:
             ParallelContext.latest.control.note_edit()
 
-    def before_edit(self, is_shared: bool = True) -> None:
+    def before_edit(self, is_common: bool = True) -> None:
         """Count an edit, and make it wait for the gathers that a stream has begun ahead."""
-        self.note_edit(is_shared)
+        self.note_edit(is_common)
         for model in living_models:
             model.streams.wait_for_gathers()
 

@@ -9,19 +9,22 @@ from torch.distributed.tensor import DTensor
 from lightning_lockstep.layout import laid_out_like, own_part
 
 
-def call_by_kind(
+def call_on_mixed_lists(
     func: Callable[..., Any],
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
     written: Sequence[Tensor],
     gather: Callable[[DTensor], Tensor],
-) -> Any:
-    """One call for the positions whose first tensor is sharded, and one for the rest. The operands follow suit."""
+) -> tuple[Tensor, ...] | None:
+    """Call `func` once for the positions whose first tensor is sharded, and once for the rest.
+
+    Each other operand is sharded or gathered to match the first tensor at its position.
+    """
     firsts = next(value for value in (*args, *kwargs.values()) if _is_tensor_list(value))
     targets = set(map(id, written))
 
-    def laid_out(first: Tensor, operand: Any) -> Any:
-        converted = _laid_out_like(first, operand, gather)
+    def laid_out(first: Tensor, operand: object) -> object:
+        converted = _matched_to(first, operand, gather)
         if converted is not operand and id(operand) in targets:
             raise RuntimeError(
                 f"{func.__name__} would write to a sharded and a whole tensor side by side, and one write would be "
@@ -30,7 +33,7 @@ def call_by_kind(
         return converted
 
     def call(positions: list[int]) -> Any:
-        def pick(value: Any) -> Any:
+        def pick(value: object) -> object:
             if isinstance(value, list | tuple) and len(value) == len(firsts):
                 return [laid_out(firsts[position], value[position]) for position in positions]
             return value[positions] if isinstance(value, Tensor) and value.shape == (len(firsts),) else value
@@ -39,21 +42,22 @@ def call_by_kind(
 
     results: dict[int, Tensor] = {}
     for is_sharded in (True, False):
-        if positions := [position for position, first in enumerate(firsts) if isinstance(first, DTensor) == is_sharded]:
+        positions = [position for position, first in enumerate(firsts) if isinstance(first, DTensor) == is_sharded]
+        if positions:
             results.update(zip(positions, call(positions) or (), strict=False))  # a fused step returns nothing
     return tuple(results[position] for position in range(len(firsts))) if results else None
 
 
-def _is_tensor_list(value: Any) -> bool:
+def _is_tensor_list(value: object) -> bool:
     return isinstance(value, list | tuple) and len(value) > 0 and isinstance(value[0], Tensor)
 
 
-def _laid_out_like(first: Tensor, operand: Any, gather: Callable[[DTensor], Tensor]) -> Any:
+def _matched_to(first: Tensor, operand: object, gather: Callable[[DTensor], Tensor]) -> object:
+    """Make `operand` sharded if `first` is, and whole if `first` is. A single number suits both."""
     if not isinstance(operand, Tensor) or isinstance(operand, DTensor) == isinstance(first, DTensor):
         return operand
     if isinstance(operand, DTensor):
         return gather(operand).to(first.device)
-    assert isinstance(first, DTensor)
-    return (
-        laid_out_like(first, own_part(first, operand.expand(first.shape)).to(first.device)) if operand.ndim else operand
-    )
+    if operand.ndim == 0:
+        return operand
+    return laid_out_like(first, own_part(first, operand.expand(first.shape)).to(first.device))

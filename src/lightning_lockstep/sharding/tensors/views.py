@@ -14,15 +14,20 @@ from lightning_lockstep.sharding.tensors.operators import operator_of
 from lightning_lockstep.trees import leaves_of_type, map_type
 
 
-class Gathered:
-    """`whole` has the values that `sharded` had when it was last gathered."""
+class GatheredCopy:
+    """A sharded tensor and a whole copy of it. `whole` has the values that `sharded` had at the last gather."""
 
     def __init__(self, sharded: DTensor, gather: Callable[[DTensor], Tensor]) -> None:
-        self.sharded, self.whole, self._gather = sharded, gather(sharded), gather
+        self.sharded = sharded
+        self.whole = gather(sharded)
+        self._gather = gather
         self._edits = edits.count
 
     def refresh(self) -> None:
-        """Otherwise a write would put old values back. All ranks count the same edits, so they decide alike."""
+        """Gather again if any shard was edited since, or a write would put old values back.
+
+        All ranks count the same edits, so they decide alike.
+        """
         if self._edits != edits.count:
             with torch.no_grad():
                 self.whole.data.copy_(self._gather(self.sharded))
@@ -36,11 +41,14 @@ class Gathered:
 def call_on_gathered(
     func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], gather: Callable[[DTensor], Tensor]
 ) -> Any:
-    """For a function that declares no write to a sharded tensor. It may make one anyway, or return a view."""
-    copies: list[tuple[Gathered, int]] = []
+    """Call a function on gathered copies of its sharded arguments.
+
+    It declares no write to them. If it makes one anyway, or returns a view, that leads back to the shards.
+    """
+    copies: list[tuple[GatheredCopy, int]] = []
 
     def gathered(tensor: DTensor) -> Tensor:
-        copy = Gathered(tensor, gather)
+        copy = GatheredCopy(tensor, gather)
         copies.append((copy, torch_compat.write_count(copy.whole)))
         return copy.whole
 
@@ -55,7 +63,7 @@ def call_on_gathered(
 class WholeView(Tensor):
     """A view of a gathered tensor, as indexing gives. An edit such as `weight[0].zero_()` has to be written back."""
 
-    origin: Gathered
+    origin: GatheredCopy
 
     @classmethod
     def __torch_function__(
@@ -65,8 +73,9 @@ class WholeView(Tensor):
         views = leaves_of_type((args, kwargs), cls)
         with torch_compat.without_subclass_hooks():
             origins = list(dict.fromkeys(view.origin for view in views))
-            for origin in origins if operator_of(func).reads_values else ():
-                origin.refresh()
+            if operator_of(func).reads_values:
+                for origin in origins:
+                    origin.refresh()
             before = list(map(torch_compat.write_count, views))
             if len(types) == 1:
                 result = func(*args, **kwargs)
@@ -88,13 +97,17 @@ class WholeView(Tensor):
         return self.detach().clone().__reduce_ex__(protocol)
 
 
-def _with_views(result: Any, origins: list[Gathered]) -> Any:
+def _with_views(result: object, origins: list[GatheredCopy]) -> object:
+    """Turn each tensor in `result` that has the memory of one of `origins` into a `WholeView`, in place."""
     by_address = {origin.whole.untyped_storage().data_ptr(): origin for origin in origins}
 
     def as_view(tensor: Tensor) -> Tensor:
-        is_plain = type(tensor) is Tensor and tensor.layout == torch.strided
-        if is_plain and (origin := by_address.get(tensor.untyped_storage().data_ptr())):
-            tensor.__class__, vars(tensor)["origin"] = WholeView, origin
+        if type(tensor) is not Tensor or tensor.layout != torch.strided:
+            return tensor
+        origin = by_address.get(tensor.untyped_storage().data_ptr())
+        if origin is not None:
+            tensor.__class__ = WholeView
+            vars(tensor)["origin"] = origin
         return tensor
 
     if isinstance(result, np.ndarray) and isinstance(result.base, Tensor):

@@ -2,16 +2,18 @@
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor import Replicate
 
 from lightning_lockstep import torch_compat
 from lightning_lockstep.context import ParallelContext
-from lightning_lockstep.layout import TensorLayout, padded_rows
+from lightning_lockstep.layout import TensorLayout, is_sharded, padded_rows
 from lightning_lockstep.torch_compat import local_tensor
 
 
-def gather_whole(tensor: DTensor) -> Tensor:
-    """A new plain tensor with all of `tensor`'s values. The caller has made sure that every rank is here."""
+def gather_whole(tensor: Tensor) -> Tensor:
+    """Make a new plain tensor with all of `tensor`'s values. The caller has made sure that every rank is here."""
+    if not is_sharded(tensor):
+        return tensor.detach().clone()
     with torch_compat.without_subclass_hooks(), torch.inference_mode(False), torch.no_grad():
         mesh = tensor.device_mesh
         shard = local_tensor(tensor).to(mesh.device_type)  # it may be offloaded

@@ -1,0 +1,74 @@
+"""What the gradients of sharded parameters need when the user's code reads, assigns, clears or unscales them."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from lightning_lockstep import torch_compat
+from lightning_lockstep.checksums import checksums
+from lightning_lockstep.context import ParallelContext
+from lightning_lockstep.sharding.tensors.gathering import service_of
+from lightning_lockstep.torch_compat import local_tensor
+
+# On a tensor that was read from `.grad`.
+IS_GRADIENT = "_lockstep_is_gradient"
+_WHEN_CLEARED = "_lockstep_when_cleared"
+
+
+def when_cleared(gradient: Tensor, callback: Callable[[], None] | None) -> None:
+    """Call back when this gradient of a sharded parameter is zeroed or taken off it."""
+    vars(gradient)[_WHEN_CLEARED] = callback
+
+
+def note_cleared(gradients: Iterable[Tensor | None]) -> None:
+    """Run the callbacks that `when_cleared` has put on these gradients."""
+    for gradient in gradients:
+        callback = getattr(gradient, _WHEN_CLEARED, None)
+        if callback is not None:
+            callback()
+
+
+def with_gathered_inputs(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Add the parameters' gathered copies to autograd's `inputs=`, because those are what is in the graph."""
+    if arguments.get("inputs") is None:
+        return arguments
+    inputs = [arguments["inputs"]] if isinstance(arguments["inputs"], Tensor) else list(arguments["inputs"])
+    copies = [copy for copy in map(graph_input_for, inputs) if not isinstance(copy, DTensor) and copy.requires_grad]
+    return arguments | {"inputs": [*inputs, *copies]}
+
+
+def graph_input_for(tensor: Tensor) -> Tensor:
+    """The tensor that stands for this one in autograd's graph: a sharded parameter's gathered copy, or itself."""
+    service = service_of(tensor)
+    return tensor if service is None or service.copy is None else service.copy
+
+
+def averaged(gradient: Tensor) -> Tensor:
+    """Average a whole gradient that the user hands us over the ranks, if theirs differ.
+
+    It may be this rank's own, and then only its own rows would count.
+    """
+    context = ParallelContext.current()
+    if isinstance(gradient, DTensor) or not gradient.ndim or not context.safeguards.average_assigned:
+        return gradient
+    everyones = context.control.try_sync("comparing an assigned gradient", checksums([gradient])[0])
+    if everyones is None or len(set(everyones)) == 1:
+        return gradient
+    mean = gradient.detach().clone(memory_format=torch.contiguous_format)
+    context.group(context.dims.loss, mean.device).all_reduce(mean, "mean")
+    return mean
+
+
+def unscale(gradients: list[Tensor], found_inf: Tensor, inverse_scale: Tensor) -> None:
+    """Do the loss scaler's one operation on the shards. An overflow in any must skip the step on every rank."""
+    shards = [shard for shard in map(local_tensor, gradients) if shard.numel()]
+    if found_inf.is_cpu and any(isinstance(g, DTensor) and g.device_mesh.device_type != "cpu" for g in gradients):
+        torch.accelerator.synchronize()  # for offloaded shards, the scaler copies its factor without waiting
+    if shards:
+        torch_compat.UNSCALE_GRADIENTS(shards, found_inf, inverse_scale)
+    context = ParallelContext.current()
+    context.announce("unscaling gradients")
+    context.group(context.dims.model, found_inf.device).all_reduce(found_inf, "max")
