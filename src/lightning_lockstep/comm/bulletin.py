@@ -19,6 +19,8 @@ _LONGEST_PAUSE = 0.05
 
 
 class Bulletin:
+    """Rank 0 posts under a topic, and each other rank takes its own message whenever it is ready."""
+
     def __init__(self, store: Store, rank: int, health: Health, timeout: timedelta) -> None:
         self.store = store
         self._rank = rank
@@ -27,7 +29,7 @@ class Bulletin:
         self._topics = itertools.count()
 
     def new_topic(self) -> str:
-        """A name for a series of messages. Ranks that ask in the same order get the same names."""
+        """Make a name for a series of messages. Ranks that ask in the same order get the same names."""
         return str(next(self._topics))
 
     def post(self, topic: str, messages: Sequence[object]) -> None:
@@ -57,7 +59,7 @@ class Bulletin:
             self.take(topic, float("inf"), "")
 
     def _wait_for(self, key: str, warn_after: float, what: str) -> None:
-        """The store's own wait would not notice a rank's failure."""
+        """Poll until the store has `key`. The store's own wait would not notice a rank's failure."""
         began = time.monotonic()
         while not self.store.check([key]):
             self._health.check()

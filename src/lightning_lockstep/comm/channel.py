@@ -1,4 +1,4 @@
-"""The control channel: all-gathers of notes and CPU tensors in log N hops, over sockets to a few neighbours."""
+"""The control channel: all-gathers of messages and CPU tensors in log N hops, over sockets to a few neighbours."""
 
 import contextlib
 import marshal
@@ -16,39 +16,44 @@ from lightning_lockstep.comm.transport import CpuTransport, Reduction, bytes_of,
 
 
 class Channel(CpuTransport):
-    """Bruck's algorithm: at each hop a rank passes on all that it holds, so its share of the whole doubles."""
+    """Bruck's algorithm: at each hop a rank passes on all that it holds, so what each holds doubles."""
 
     def __init__(self, rank: int, names: Sequence[int], sockets: Mapping[int, socket.socket], timeout: float) -> None:
-        self.rank, self.size = rank, len(names)
-        self._names, self._sockets, self._timeout = names, sockets, timeout
+        self.rank = rank
+        self.size = len(names)
+        self._names = names
+        self._sockets = sockets
+        self._timeout = timeout
         self._hops = [(hop, min(hop, self.size - hop)) for hop in hops(self.size)]
         self._spin_seconds = spin_seconds(self.size)
 
-    def exchange(self, note: bytes) -> list[bytes]:
-        """Here the notes may be of any lengths."""
-        notes = [note]
+    def exchange(self, message: bytes) -> list[bytes]:
+        """Return every rank's message. Here they may be of any lengths."""
+        messages = [message]
         for hop, count in self._hops:
-            packed, received = marshal.dumps(notes[:count]), [bytearray(8)]
-            self._swap(hop, [len(packed).to_bytes(8, "little") + packed], _length_then_body(received))
-            notes += marshal.loads(received[1])
-        return notes[-self.rank :] + notes[: -self.rank]
+            packed = marshal.dumps(messages[:count])
+            incoming = _Incoming()
+            self._swap(hop, [len(packed).to_bytes(8, "little") + packed], incoming.buffers())
+            messages += marshal.loads(incoming.body)
+        return messages[-self.rank :] + messages[: -self.rank]
 
-    def share(self, pieces: Sequence[Tensor]) -> None:
+    def all_gather_pieces(self, pieces: Sequence[Tensor]) -> None:
         views = [bytes_of(piece) for piece in (*pieces[self.rank :], *pieces[: self.rank])]
         for hop, count in self._hops:
             self._swap(hop, views[:count], views[hop : hop + count])
 
-    def collect(self, output: Tensor, pieces: Sequence[Tensor], op: Reduction) -> None:
-        """Every rank gets all the data. Only small tensors are reduced on the CPU beside a GPU's backend."""
-        mine, start = torch.cat(list(pieces)), sum(map(len, pieces[: self.rank]))
+    def reduce_pieces(self, output: Tensor, pieces: Sequence[Tensor], op: Reduction) -> None:
+        """Gather all the data, and reduce this rank's piece. Beside a GPU's backend, CPU tensors are small."""
+        mine = torch.cat(list(pieces))
+        start = sum(map(len, pieces[: self.rank]))
         table = mine.new_empty((self.size, len(mine)))
         self.all_gather(table.view(-1), mine)
         reduce_parts(output, table[:, start : start + len(output)].unbind(), op)
 
     def all_to_all(self, output: Tensor, input: Tensor, receives: list[int], sends: list[int]) -> None:
-        """Here too every rank gets all the data."""
-        notes = self.exchange(marshal.dumps([bytes(bytes_of(piece)) for piece in input.split(sends)]))
-        bytes_of(output)[:] = b"".join(marshal.loads(note)[self.rank] for note in notes)
+        """Gather all the data, and keep what is meant for this rank."""
+        messages = self.exchange(marshal.dumps([bytes(bytes_of(piece)) for piece in input.split(sends)]))
+        bytes_of(output)[:] = b"".join(marshal.loads(message)[self.rank] for message in messages)
 
     def abort(self) -> None:
         for connection in self._sockets.values():
@@ -60,24 +65,37 @@ class Channel(CpuTransport):
             connection.close()
 
     def _swap(self, hop: int, sends: Iterable[bytes | memoryview], receives: Iterable[bytearray | memoryview]) -> None:
-        """Both at once, or two ranks with full buffers would wait for each other."""
-        target, source = (self.rank - hop) % self.size, (self.rank + hop) % self.size
-        unsent, unfilled = (memoryview(part) for part in sends if part), (memoryview(part) for part in receives if part)
-        outgoing, incoming, moved_at = next(unsent, None), next(unfilled, None), time.monotonic()
+        """Send to the rank `hop` places before, and receive from the one `hop` places after.
+
+        Both go on at once, or two ranks with full buffers would wait for each other.
+        """
+        target = (self.rank - hop) % self.size
+        source = (self.rank + hop) % self.size
+        unsent = (memoryview(part) for part in sends if part)
+        unfilled = (memoryview(part) for part in receives if part)
+        outgoing = next(unsent, None)
+        incoming = next(unfilled, None)
+        moved_at = time.monotonic()
         while outgoing or incoming:
             if outgoing and (count := self._move(target, outgoing, is_send=True)):
-                outgoing, moved_at = outgoing[count:] or next(unsent, None), time.monotonic()
+                outgoing = outgoing[count:] or next(unsent, None)
+                moved_at = time.monotonic()
             elif incoming and (count := self._move(source, incoming, is_send=False)):
-                incoming, moved_at = incoming[count:] or next(unfilled, None), time.monotonic()
+                incoming = incoming[count:] or next(unfilled, None)
+                moved_at = time.monotonic()
             elif (waited := time.monotonic() - moved_at) > self._timeout:
                 late = self._names[source if incoming else target]
-                raise LinkError(f"The timeout of {self._timeout:g} s ran out while waiting for rank {late}.", True)
+                raise LinkError(
+                    f"The timeout of {self._timeout:g} s ran out while waiting for rank {late}.", timed_out=True
+                )
             elif waited > self._spin_seconds:
-                events = {self._sockets[target]: WRITE * bool(outgoing)}
-                events[self._sockets[source]] = events.get(self._sockets[source], 0) | READ * bool(incoming)
+                events = {self._sockets[target]: WRITE} if outgoing else {}
+                if incoming:  # the source may be the target
+                    events[self._sockets[source]] = events.get(self._sockets[source], 0) | READ
                 wait_for(events, self._timeout - waited)
 
     def _move(self, peer: int, view: memoryview, is_send: bool) -> int:
+        """Send or receive as much as the socket takes without blocking, and return how many bytes that was."""
         try:
             count = self._sockets[peer].send(view) if is_send else self._sockets[peer].recv_into(view)
         except BlockingIOError:
@@ -89,7 +107,14 @@ class Channel(CpuTransport):
         return count
 
 
-def _length_then_body(received: list[bytearray]) -> Iterator[bytearray]:
-    yield received[0]
-    received.append(bytearray(int.from_bytes(received[0], "little")))
-    yield received[1]
+class _Incoming:
+    """A message that begins with its length."""
+
+    body: bytearray
+
+    def buffers(self) -> Iterator[bytearray]:
+        """Yield the buffers to receive it into. Each must be filled before the next is asked for."""
+        length = bytearray(8)
+        yield length
+        self.body = bytearray(int.from_bytes(length, "little"))
+        yield self.body

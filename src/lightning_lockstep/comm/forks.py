@@ -16,7 +16,7 @@ _sockets: dict[int, int] = {}
 
 @contextlib.contextmanager
 def not_inherited() -> Iterator[None]:
-    """A forked child lets go of the sockets that are opened in here. Its copies would keep the connections alive."""
+    """Have forked children drop the sockets that are opened in here. Their copies would keep connections alive."""
     before = _open_sockets()
     yield
     after = _open_sockets()
@@ -26,8 +26,11 @@ def not_inherited() -> Iterator[None]:
 
 
 def _open_sockets() -> dict[int, int]:
-    descriptors = map(int, os.listdir("/dev/fd")) if os.path.isdir("/dev/fd") else ()
-    return {descriptor: inode for descriptor in descriptors if (inode := _socket_inode(descriptor)) is not None}
+    """The inode of each of this process's sockets, by its descriptor."""
+    if not os.path.isdir("/dev/fd"):
+        return {}
+    inodes = {descriptor: _socket_inode(descriptor) for descriptor in map(int, os.listdir("/dev/fd"))}
+    return {descriptor: inode for descriptor, inode in inodes.items() if inode is not None}
 
 
 def _socket_inode(descriptor: int) -> int | None:
@@ -38,6 +41,7 @@ def _socket_inode(descriptor: int) -> int | None:
 
 
 def _in_child() -> None:
+    """After a fork, drop the rank's sockets, and watch for the rank's end."""
     inherited = [descriptor for descriptor, inode in _sockets.items() if _socket_inode(descriptor) == inode]
     _sockets.clear()
     if not inherited:

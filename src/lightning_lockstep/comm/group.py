@@ -44,13 +44,15 @@ class Group:
         stats: CommStats,
         overlaps: bool = False,
     ) -> None:
-        self.ranks, self.rank, self.size = ranks, rank, len(ranks)
+        self.ranks = ranks
+        self.rank = rank
+        self.size = len(ranks)
         self.transport = transport
         self.transport_is_ours = isinstance(transport, CpuTransport)
         self.shares_memory = isinstance(transport, SharedMemory)
         self.stats = stats
         self.bytes_sent = 0
-        self.overlaps = overlaps
+        self.overlaps = overlaps  # it spans a network, which can work while we compute
         self.all_ranks: Group | None = None  # of the whole job and for the same device, if this is a smaller one
         self.process_group: dist.ProcessGroup | None = None  # torch's, of the same ranks
         self.health = health
@@ -64,6 +66,7 @@ class Group:
             self.run("all_reduce", sent, self.transport.all_reduce, _flat(tensor), op)
 
     def all_reduce_bytes(self, nbytes: int) -> int:
+        """How many bytes a rank sends in an all-reduce of `nbytes`."""
         return 2 * nbytes * (self.size - 1) // self.size
 
     def all_gather(self, output: Tensor, input: Tensor) -> None:
@@ -86,40 +89,45 @@ class Group:
         """Send rank r the next `sends[r]` elements of `input`. Returns the `receives[r]` that each rank r sent here."""
         if self.transport is None:
             return _flat(input)
-        output, sent = input.new_empty(sum(receives)), (sum(sends) - sends[self.rank]) * input.itemsize
+        output = input.new_empty(sum(receives))
+        sent = (sum(sends) - sends[self.rank]) * input.itemsize
         self.run("all_to_all", sent, self.transport.all_to_all, output, _flat(input), receives, sends)
         return output
 
     def broadcast(self, tensor: Tensor, source: int = 0) -> None:
+        """Overwrite `tensor` with that of the rank at the position `source` in this group."""
         if self.transport and tensor.numel():
             sent = tensor.nbytes * (self.size - 1) if self.rank == source else 0
             self.run("broadcast", sent, self.transport.broadcast, _flat(tensor), source)
 
-    def exchange(self, note: bytes) -> list[bytes]:
-        """Every rank's note. Except on a channel, they are of one length and at most a kilobyte. CPU groups only."""
-        if self.transport is None:
-            return [note]
-        assert isinstance(self.transport, CpuTransport)
-        return self.run("agreement", len(note) * (self.size - 1), self.transport.exchange, note)
+    def exchange(self, message: bytes) -> list[bytes]:
+        """Return every rank's message. Only a CPU group can.
 
-    def gather_objects(self, value: Any) -> list[Any]:
-        """Every rank's picklable value. CPU groups only."""
+        Except on a channel, the messages must be of one length, and at most a kilobyte.
+        """
+        if self.transport is None:
+            return [message]
+        assert isinstance(self.transport, CpuTransport)
+        return self.run("agreement", len(message) * (self.size - 1), self.transport.exchange, message)
+
+    def gather_objects(self, value: object) -> list[Any]:
+        """Return every rank's picklable value. Only a CPU group can."""
         return [pickle.loads(data) for data in self._gather_bytes(pickle.dumps(value))]
 
     def _gather_bytes(self, data: bytes) -> list[bytes] | list[bytearray]:
         if self.transport is None:
             return [data]
         assert isinstance(self.transport, CpuTransport)
-        lengths = [int.from_bytes(note, "little") for note in self.exchange(len(data).to_bytes(8, "little"))]
+        lengths = [int.from_bytes(message, "little") for message in self.exchange(len(data).to_bytes(8, "little"))]
         buffers = [bytearray(data if rank == self.rank else length) for rank, length in enumerate(lengths)]
         pieces = [torch.frombuffer(buffer, dtype=torch.uint8) for buffer in buffers]
-        self.run("agreement", len(data) * (self.size - 1), self.transport.share, pieces)
+        self.run("agreement", len(data) * (self.size - 1), self.transport.all_gather_pieces, pieces)
         return buffers
 
     def start(self, kind: str, job: Callable[[], None]) -> Pending | None:
         """Run a job that uses this group. Where a network can work while we compute, jobs queue up in the background.
 
-        Waiting for it counts towards the collectives of `kind`. None means that it is done.
+        Waiting for it counts towards the collectives of `kind`. It returns None if the job is done already.
         """
         if not self.overlaps:
             job()
@@ -139,16 +147,24 @@ class Group:
         return self._last_job
 
     def end_thread(self) -> None:
-        """After an exception its job may wait for ranks that never come. Then the thread ends when that does."""
-        worker, self._worker = self._worker, None
+        """End the background thread, and wait for it.
+
+        After an exception its job may wait for ranks that never come. Then the thread is left to end with that job.
+        """
+        worker = self._worker
+        self._worker = None
         if worker is not None:
             worker.shutdown(wait=self.health.failure is not None or not self.health.saw_exception)
 
     def run(self, kind: str, sent: int, collective: Callable[..., T], *args: Any) -> T:
-        """Count a blocking call, and let the watchdog see it. An exception in it is the group's failure."""
+        """Make a blocking call after the background jobs, count it, and let the watchdog see it.
+
+        `sent` is its number of bytes. An exception in it is the group's failure.
+        """
         self.health.check()
         if self._last_job is not None and not threading.current_thread().name.startswith(_WORKER):
-            last_job, self._last_job = self._last_job, None
+            last_job = self._last_job
+            self._last_job = None
             last_job.wait()
         counter = getattr(self.stats, kind)
         counter.calls += 1
@@ -158,8 +174,10 @@ class Group:
             return self._wait(kind, collective, *args)
 
     def _wait(self, kind: str, blocking: Callable[..., T], *args: Any) -> T:
-        health, start = self.health, time.monotonic()
-        if holds_training_up := in_foreground():
+        health = self.health
+        start = time.monotonic()
+        holds_training_up = in_foreground()
+        if holds_training_up:
             health.waiting_since = start
         try:
             return blocking(*args)

@@ -3,6 +3,8 @@
 import threading
 from collections.abc import Callable, Iterable
 
+_MOST_NAMED = 8
+
 
 class LockstepError(RuntimeError):
     """The ranks cannot go on together. The message names the ranks and the cause."""
@@ -20,24 +22,36 @@ class Health:
     """State that all groups of a world share. The first failure stands, and wakes every thread that waits."""
 
     def __init__(self, call: str = "set-up") -> None:
+        # The name of the call that this rank is in or was in last, for messages.
         self.call = call
+        # When training began to wait for a collective. None while it does not wait.
         self.waiting_since: float | None = None
-        self.rounds = 0  # it goes up as this rank enters a round between the hosts, and again as it leaves
+        # It goes up as this rank enters a round between the hosts, and again as it leaves.
+        self.rounds = 0
+        # Why the ranks cannot go on, and whether the training thread has been told.
         self.failure: str | None = None
         self.noticed = False
+        # An exception has ended this rank's run, so the others may never come to its collectives.
         self.saw_exception = False
+        # Words the reason for a lost link. The watchdog sets it, because it may know more.
         self.diagnose: Callable[[LinkError], str] = str
         self._aborts: list[Callable[[], None]] = []
         self._lock = threading.Lock()
 
     @property
-    def is_at_sync_point(self) -> bool:
+    def is_sound(self) -> bool:
+        return self.failure is None and not self.saw_exception
+
+    @property
+    def is_in_check(self) -> bool:
         return self.rounds % 2 == 1
 
     def on_failure(self, abort: Callable[[], None]) -> None:
+        """Have `fail` call `abort`, which wakes the threads that wait on one connection."""
         self._aborts.append(abort)
 
     def fail(self, message: str) -> None:
+        """Record a failure, unless there is one already, and cut the connections."""
         with self._lock:
             self.failure = self.failure or message
             aborts, self._aborts = self._aborts, []
@@ -55,6 +69,7 @@ class Health:
         return self.error(self.failure or f"{self.diagnose(cause)} This rank was in {self.call}.")
 
     def check(self) -> None:
+        """Raise the failure, if there is one."""
         if self.failure is not None:
             raise self.error(self.failure)
 
@@ -65,7 +80,9 @@ def in_foreground() -> bool:
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
-    """For example "rank 1" or "ranks 0, 2"; a long list is cut short."""
+    """Word some ranks for a message, as "rank 1" or "ranks 0, 2". A long list is cut short."""
     ranks = sorted(ranks)
-    listed = ", ".join(map(str, ranks[:8])) + (f" and {len(ranks) - 8} more" if len(ranks) > 8 else "")
+    listed = ", ".join(map(str, ranks[:_MOST_NAMED]))
+    if len(ranks) > _MOST_NAMED:
+        listed += f" and {len(ranks) - _MOST_NAMED} more"
     return f"rank {listed}" if len(ranks) == 1 else f"ranks {listed}"

@@ -20,14 +20,20 @@ log = logging.getLogger(__name__)
 _OPS = {"sum": dist.ReduceOp.SUM, "mean": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
 _DRAIN_SECONDS = 3.0
 # Bound now, because the names in `dist` may be patched. torch 2.13 renamed the last two.
-_all_reduce, _broadcast, _all_to_all = dist.all_reduce, dist.broadcast, dist.all_to_all_single
+_all_reduce = dist.all_reduce
+_broadcast = dist.broadcast
+_all_to_all = dist.all_to_all_single
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 _reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
 class Native(Transport):
+    """Hands each collective to torch. `calls` counts them, which tells them from those that others have made."""
+
     def __init__(self, process_group: dist.ProcessGroup, device: torch.device, backend: str | None) -> None:
-        self.process_group, self.device, self.calls = process_group, device, 0
+        self.process_group = process_group
+        self.device = device
+        self.calls = 0
         self._averages = backend == "nccl"
 
     def all_reduce(self, tensor: Tensor, op: Reduction) -> None:
@@ -45,17 +51,18 @@ class Native(Transport):
     def all_to_all(self, output: Tensor, input: Tensor, receives: list[int], sends: list[int]) -> None:
         self._call(_all_to_all, output, input, receives, sends)
 
-    def _call(self, collective: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+    def _call(self, collective: Callable[..., object], *args: Any, **kwargs: Any) -> None:
         self.calls += 1
         try:
             collective(*args, group=self.process_group, **kwargs)
         except RuntimeError as error:
-            if not isinstance(error, dist.DistError) and "gloo" not in str(error) and "pair clos" not in str(error):
+            is_from_gloo = "gloo" in str(error) or "pair clos" in str(error)  # it raises no DistError
+            if not (isinstance(error, dist.DistError) or is_from_gloo):
                 raise
             raise LinkError(f"A collective failed: {error}", timed_out="timed out" in str(error).lower()) from error
 
     def _prepare(self, tensor: Tensor, op: Reduction) -> dist.ReduceOp.RedOpType:
-        """A mean divides before it adds, as nccl's does, so that it cannot overflow."""
+        """Return torch's operation for `op`. For a mean, divide first, as nccl does, so that it cannot overflow."""
         if op == "mean" and self._averages:
             return dist.ReduceOp.AVG
         if op == "mean":
@@ -64,36 +71,42 @@ class Native(Transport):
 
 
 class Trial(NamedTuple):
-    """What went wrong, if anything, and whether the flight recorder saw it. The watchdog finds deadlocks by that."""
+    """The outcome of a first collective."""
 
     problem: str | None
+    # torch's flight recorder saw it. The watchdog finds deadlocks by that.
     was_recorded: bool
 
 
 def try_collective(device: torch.device, seconds: float) -> Trial:
-    """Make one tiny all-reduce. nccl makes its connections then, and may hang."""
+    """Make one tiny all-reduce, and wait `seconds` for it at most. nccl makes its connections then, and may hang."""
     group = dist.group.WORLD
     assert group is not None
     before = torch_compat.latest_recorded().get(group.group_name)
-    problem: list[str | None] = [f"no answer in {seconds:.0f} s"]
+    problem: str | None = f"no answer in {seconds:.0f} s"
 
     def attempt() -> None:
+        nonlocal problem
         try:
             if device.type != "cpu":
                 torch.accelerator.set_device_index(device)
-            dist.all_reduce(count := torch.ones(1, device=device))
-            problem[0] = None if count.item() == dist.get_world_size() else "a wrong sum"
+            count = torch.ones(1, device=device)
+            dist.all_reduce(count)
+            problem = None if count.item() == dist.get_world_size() else "a wrong sum"
         except Exception as error:
-            problem[0] = f"{type(error).__name__}: {error}"
+            problem = f"{type(error).__name__}: {error}"
 
     _finishes(attempt, seconds)
-    if problem[0] is not None:
-        return Trial(problem[0], was_recorded=False)
+    if problem is not None:
+        return Trial(problem, was_recorded=False)
     return Trial(None, was_recorded=torch_compat.latest_recorded().get(group.group_name) != before)
 
 
 def abort_if_stuck(device: torch.device) -> None:
-    """After an exception, a collective that the others never join would hold up the teardown until the timeout."""
+    """Abort the process groups if the device does not finish its work soon.
+
+    After an exception, a collective that the others never join would hold up the teardown until the timeout.
+    """
 
     def drain() -> None:
         with contextlib.suppress(RuntimeError):  # the exception at hand may be the device's own
@@ -104,7 +117,7 @@ def abort_if_stuck(device: torch.device) -> None:
 
 
 def release_from_collectives(reason: str | None = None) -> None:
-    """Wake the main thread from collectives that will never finish. torch's error will not give the `reason`."""
+    """Wake the main thread from collectives that will never finish. Log `reason`, which torch's error lacks."""
     backends = torch_compat.backends_of({group for group, _, _ in torch_compat.unfinished_collectives()})
     if backends and reason is not None:
         log.error(reason)
@@ -116,6 +129,7 @@ def release_from_collectives(reason: str | None = None) -> None:
 
 
 def _finishes(job: Callable[[], None], seconds: float) -> bool:
+    """Run a job in a thread, and return whether it has ended within `seconds`. If not, it is left running."""
     thread = threading.Thread(target=job, name="lockstep-deadline", daemon=True)
     thread.start()
     thread.join(seconds)

@@ -1,4 +1,4 @@
-"""Connects each rank to those 1, 2, 4, ... places away: about 2 log N sockets, over which news reaches all."""
+"""Connects each rank to those 1, 2, 4, ... places away: about 2 log N sockets, and log N hops to any rank."""
 
 import contextlib
 import json
@@ -8,9 +8,10 @@ import socket
 import time
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import Any, NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn
 
 import psutil
+from torch.distributed.distributed_c10d import Store
 
 from lightning_lockstep.comm.health import LockstepError, name_ranks
 
@@ -22,17 +23,34 @@ _ADVICE = "Set NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME to an interface that joi
 
 
 class Address(NamedTuple):
+    """Where a rank listens, and the secret that a caller must know."""
+
     host: str
     port: int
     secret: str
 
 
+class _Candidate(NamedTuple):
+    """An address that this rank could listen on. The fields are in the order of preference, so the least is best."""
+
+    is_down: bool
+    is_loopback: bool
+    place_in_choice: int
+    family: int
+    interface: str
+    address: str
+
+
 def hops(size: int) -> list[int]:
+    """The distances to a rank's neighbours: the powers of two below `size`."""
     return [2**power for power in range((size - 1).bit_length())]
 
 
-def connect_neighbours(store: Any, rank: int, names: Sequence[int], timeout: timedelta) -> dict[int, socket.socket]:
-    """`names` are the members' global ranks. `rank` and the result's keys are positions among them."""
+def connect_neighbours(store: Store, rank: int, names: Sequence[int], timeout: timedelta) -> dict[int, socket.socket]:
+    """Return a socket to each neighbour. Every member calls it.
+
+    `names` are the members' global ranks. `rank` and the result's keys are positions among them.
+    """
     neighbours = {(rank + sign * hop) % len(names) for hop in hops(len(names)) for sign in (1, -1)}
     try:
         listener, address = listen(len(neighbours))
@@ -42,12 +60,14 @@ def connect_neighbours(store: Any, rank: int, names: Sequence[int], timeout: tim
     with listener:
         store.set(str(rank), json.dumps(address))
         _wait_for_all(store, names, timeout)
-        lower, higher = [peer for peer in neighbours if peer < rank], [peer for peer in neighbours if peer > rank]
+        lower = [peer for peer in neighbours if peer < rank]
+        higher = [peer for peer in neighbours if peer > rank]
         sockets = {peer: call(Address(*json.loads(store.get(str(peer)))), rank, peer, names) for peer in lower}
         return sockets | answer(listener, address, rank, higher, names)
 
 
 def listen(callers: int) -> tuple[socket.socket, Address]:
+    """Open a port on the interface that leads to the other ranks."""
     listen_on, reached_at = own_address()
     family = socket.AF_INET6 if ":" in listen_on else socket.AF_INET
     listener = socket.create_server((listen_on, 0), family=family, backlog=max(128, callers))
@@ -55,6 +75,7 @@ def listen(callers: int) -> tuple[socket.socket, Address]:
 
 
 def call(address: Address, rank: int, peer: int, names: Sequence[int]) -> socket.socket:
+    """Connect to `peer`, which listens at `address`, and say which rank this is."""
     try:
         connection = socket.create_connection((address.host, address.port), _CONNECT_SECONDS)
         connection.sendall(_greeting(address.secret, rank))
@@ -67,7 +88,9 @@ def call(address: Address, rank: int, peer: int, names: Sequence[int]) -> socket
 def answer(
     listener: socket.socket, address: Address, rank: int, peers: Sequence[int], names: Sequence[int]
 ) -> dict[int, socket.socket]:
-    sockets, awaited = {}, {_greeting(address.secret, peer): peer for peer in peers}
+    """Accept a call from each of `peers`, and drop any other."""
+    sockets = {}
+    awaited = {_greeting(address.secret, peer): peer for peer in peers}
     deadline = time.monotonic() + _CONNECT_SECONDS
     while awaited and (seconds := deadline - time.monotonic()) > 0:
         listener.settimeout(seconds)
@@ -98,10 +121,11 @@ def keep_alive(connection: socket.socket, seconds: int) -> None:
 
 def own_address() -> tuple[str, str]:
     """Where this rank listens, and how the others reach it there."""
-    if choice := os.environ.get("GLOO_SOCKET_IFNAME"):
-        return (_address_of("GLOO_SOCKET_IFNAME", f"={choice}"),) * 2
-    if choice := os.environ.get("NCCL_SOCKET_IFNAME"):
-        return (_address_of("NCCL_SOCKET_IFNAME", choice),) * 2
+    for variable, prefix in (("GLOO_SOCKET_IFNAME", "="), ("NCCL_SOCKET_IFNAME", "")):  # gloo takes whole names only
+        choice = os.environ.get(variable)
+        if choice:
+            address = _address_of(variable, prefix + choice)
+            return address, address
     master = os.environ.get("MASTER_ADDR", socket.gethostname())
     family, *_, target = min(socket.getaddrinfo(master, 1, type=socket.SOCK_DGRAM))
     with socket.socket(family, socket.SOCK_DGRAM) as probe:
@@ -113,26 +137,38 @@ def own_address() -> tuple[str, str]:
 
 
 def _address_of(variable: str, choice: str) -> str:
-    """As nccl reads it: prefixes, with = for whole names and ^ to exclude. Those without a carrier come last."""
-    excludes, is_exact = choice.startswith("^"), choice.removeprefix("^").startswith("=")
+    """Return the best address among the interfaces that `choice` picks.
+
+    It is read as nccl reads it: prefixes of names, with = for whole names and ^ to exclude.
+    """
+    excludes = choice.startswith("^")
+    is_exact = choice.removeprefix("^").startswith("=")
     words = [word.strip() for word in choice.lstrip("^=").split(",") if word.strip()]
-    interfaces, states, found = psutil.net_if_addrs(), psutil.net_if_stats(), []
+    interfaces = psutil.net_if_addrs()
+    states = psutil.net_if_stats()
+    found: list[_Candidate] = []
     for name, addresses in interfaces.items():
         places = [place for place, word in enumerate(words) if name == word or (name.startswith(word) and not is_exact)]
-        if bool(places) != excludes:
-            is_down = name in states and not states[name].isup
-            usable = [a for a in addresses if a.family in (socket.AF_INET, socket.AF_INET6) and "%" not in a.address]
-            found += [(is_down, a.address in _LOOPBACK, places[:1], a.family, name, a.address) for a in usable]
+        if bool(places) == excludes:
+            continue
+        is_down = name in states and not states[name].isup
+        place = min(places, default=0)
+        for each in addresses:
+            if each.family in (socket.AF_INET, socket.AF_INET6) and "%" not in each.address:
+                found.append(_Candidate(is_down, each.address in _LOOPBACK, place, each.family, name, each.address))
     if not found:
         raise LockstepError(
             f"{variable}={os.environ[variable]} picks no interface that has an address on "
             f"{socket.gethostname()}. Choose from {', '.join(interfaces)}."
         )
-    return str(min(found)[-1])
+    return min(found).address
 
 
-def _wait_for_all(store: Any, names: Sequence[int], timeout: timedelta) -> None:
-    """A rank may be late for good reasons. Once all listen, a slow connection has none."""
+def _wait_for_all(store: Store, names: Sequence[int], timeout: timedelta) -> None:
+    """Wait until all members listen, or until one says that it cannot.
+
+    A rank may be late for good reasons, so this has the run's timeout. The connections after it have a short one.
+    """
     if store.add("listening", 1) == len(names):
         store.set("verdict", "")
     try:
@@ -144,7 +180,8 @@ def _wait_for_all(store: Any, names: Sequence[int], timeout: timedelta) -> None:
         _raise_verdict(store, len(names))
 
 
-def _raise_verdict(store: Any, ranks: int) -> NoReturn:
+def _raise_verdict(store: Store, ranks: int) -> NoReturn:
+    """Raise the problem that a member has put into the store."""
     problem = store.get("verdict").decode()
     with contextlib.suppress(RuntimeError):  # the store ends with rank 0, so that waits until all have read it
         if store.add("informed", 1) == ranks:
@@ -154,5 +191,5 @@ def _raise_verdict(store: Any, ranks: int) -> NoReturn:
 
 
 def _greeting(secret: str, rank: int) -> bytes:
-    """Only a member of the job can have read the secret from its store."""
+    """What a caller sends first. Only a member of the job can have read the secret from its store."""
     return secret.encode() + rank.to_bytes(8, "little")

@@ -22,14 +22,17 @@ class PeerLeft(Exception):
 
 
 class Star:
-    """Every rank of the group makes it, and closes it."""
+    """Sockets from the group's other ranks to its first. Every rank of the group makes it, and closes it."""
 
     def __init__(self, group: Group, timeout: float) -> None:
-        self.rank, self.size, self._group, self._timeout = group.rank, group.size, group, timeout
+        self.rank = group.rank
+        self.size = group.size
+        self._group = group
+        self._timeout = timeout
         self._sockets: dict[int, socket.socket] = {}
         if group.size == 1:
             return
-        if group.rank:
+        if group.rank != 0:
             address = group.gather_objects(None)[0]
             self._sockets[0] = group.run("agreement", 0, sockets.call, address, group.rank, 0, group.ranks)
             return
@@ -41,21 +44,25 @@ class Star:
             self._sockets = group.run("agreement", 0, sockets.answer, listener, address, 0, others, group.ranks)
 
     def send(self, data: memoryview) -> None:
+        """Send to the first rank."""
         self._transfer(0, data, self._sockets[0].send, WRITE)
 
     def receive(self, rank: int, room: memoryview) -> None:
+        """On the first rank, fill `room` with what `rank` sends."""
         self._transfer(rank, room, self._sockets[rank].recv_into, READ)
 
     def gather(self, data: bytes) -> list[bytes | bytearray]:
-        """Every rank's, on the first. The others get an empty list."""
-        if self.rank:
+        """Return every rank's `data` on the first rank, and an empty list on the others."""
+        if self.rank != 0:
             self.send(memoryview(len(data).to_bytes(8, "little") + data))
             return []
         everyones: list[bytes | bytearray] = [data]
         for rank in range(1, self.size):
-            self.receive(rank, memoryview(length := bytearray(8)))
-            everyones.append(bytearray(int.from_bytes(length, "little")))
-            self.receive(rank, memoryview(everyones[-1]))
+            length = bytearray(8)
+            self.receive(rank, memoryview(length))
+            theirs = bytearray(int.from_bytes(length, "little"))
+            self.receive(rank, memoryview(theirs))
+            everyones.append(theirs)
         return everyones
 
     def close(self) -> None:
@@ -65,16 +72,20 @@ class Star:
             connection.close()
 
     def _transfer(self, peer: int, view: memoryview, move: Callable[[memoryview], int], event: int) -> None:
-        if not self._group.run("broadcast", len(view) * (event == WRITE), self._move_all, peer, view, move, event):
-            raise PeerLeft(f"The connection between ranks {self._group.ranks[self.rank]} and {self._name(peer)} broke.")
+        sent = len(view) if event == WRITE else 0
+        if not self._group.run("broadcast", sent, self._move_all, peer, view, move, event):
+            raise PeerLeft(f"The connection between ranks {self._name(self.rank)} and {self._name(peer)} broke.")
 
     def _move_all(self, peer: int, view: memoryview, move: Callable[[memoryview], int], event: int) -> bool:
+        """Send or fill all of `view`. Return False if the connection breaks first."""
         moved_at = time.monotonic()
         while view:
             try:
-                if not (count := move(view)):
+                count = move(view)
+                if count == 0:
                     return False
-                view, moved_at = view[count:], time.monotonic()
+                view = view[count:]
+                moved_at = time.monotonic()
             except BlockingIOError:
                 self._group.health.check()
                 if time.monotonic() - moved_at > self._timeout:
@@ -90,7 +101,7 @@ class Star:
 
 
 def _allow_more_files(count: int) -> None:
-    """The usual soft limit of 1,024 is too low for a large job."""
+    """Raise the limit on open files, to fit `count` more sockets. The usual soft limit of 1,024 is too low."""
     if os.name == "posix":
         import resource
 

@@ -16,8 +16,8 @@ class Counter:
 class CommStats:
     """Calls, bytes and waiting time of this rank, by kind of collective.
 
-    `agreement` is the ranks comparing notes. They do so before they move data, so the wait for a slower rank shows
-    there. On a GPU the other kinds only enqueue work, and their `seconds` say nothing about the device.
+    `agreement` is the small messages between the ranks' hosts. They come before data moves, so the wait for a slower
+    rank shows there. On a GPU the other kinds only enqueue work, and their `seconds` say nothing about the device.
     """
 
     all_reduce: Counter = field(default_factory=Counter)

@@ -47,47 +47,53 @@ class Transport(ABC):
 
 
 class CpuTransport(Transport):
-    """All collectives from two moves on one piece a rank. Pieces may differ in length, and may be empty."""
+    """Builds the collectives from an all-gather and a reduction of pieces, with one piece for each rank.
+
+    Pieces may differ in length, and may be empty.
+    """
 
     rank: int
     size: int
 
     @abstractmethod
-    def share(self, pieces: Sequence[Tensor]) -> None:
+    def all_gather_pieces(self, pieces: Sequence[Tensor]) -> None:
         """Fill `pieces[r]` with what rank r holds there."""
 
     @abstractmethod
-    def collect(self, output: Tensor, pieces: Sequence[Tensor], op: Reduction) -> None:
+    def reduce_pieces(self, output: Tensor, pieces: Sequence[Tensor], op: Reduction) -> None:
         """Reduce every rank's `pieces[self.rank]` into `output`, which may be that piece."""
 
     @abstractmethod
-    def exchange(self, note: bytes) -> list[bytes]:
-        """Every rank's short note. All are of one length."""
+    def exchange(self, message: bytes) -> list[bytes]:
+        """Return every rank's short message. All are of one length."""
 
     def all_reduce(self, tensor: Tensor, op: Reduction) -> None:
         if tensor.nbytes <= _SMALL_BYTES:
-            notes = bytearray().join(self.exchange(bytes(tensor.view(torch.uint8).tolist())))
-            reduce_parts(tensor, torch.frombuffer(notes, dtype=tensor.dtype).chunk(self.size), op)
+            messages = bytearray().join(self.exchange(bytes(tensor.view(torch.uint8).tolist())))
+            reduce_parts(tensor, torch.frombuffer(messages, dtype=tensor.dtype).chunk(self.size), op)
             return
         pieces = tensor.tensor_split(self.size)
-        self.collect(pieces[self.rank], pieces, op)
-        self.share(pieces)
+        self.reduce_pieces(pieces[self.rank], pieces, op)
+        self.all_gather_pieces(pieces)
 
     def all_gather(self, output: Tensor, input: Tensor) -> None:
         pieces = output.tensor_split(self.size)
         if pieces[self.rank].data_ptr() != input.data_ptr():
             pieces[self.rank].copy_(input)
-        self.share(pieces)
+        self.all_gather_pieces(pieces)
 
     def reduce_scatter(self, output: Tensor, input: Tensor, op: Reduction) -> None:
-        self.collect(output, input.tensor_split(self.size), op)
+        self.reduce_pieces(output, input.tensor_split(self.size), op)
 
     def broadcast(self, tensor: Tensor, source: int) -> None:
-        self.share([tensor if rank == source else tensor[:0] for rank in range(self.size)])
+        self.all_gather_pieces([tensor if rank == source else tensor[:0] for rank in range(self.size)])
 
 
 def reduce_parts(output: Tensor, parts: Sequence[Tensor], op: Reduction) -> None:
-    """See Note [Rank order]. 16-bit floats add up in 32 bits, so that a mean that fits cannot overflow."""
+    """Reduce the ranks' `parts` into `output`, which may be one of them. See Note [Rank order].
+
+    16-bit floats add up in 32 bits, so that a mean that fits cannot overflow.
+    """
     fold = _FOLDS[op]
     if output.is_floating_point() and output.itemsize < 4:
         total = parts[0].float()
@@ -99,16 +105,19 @@ def reduce_parts(output: Tensor, parts: Sequence[Tensor], op: Reduction) -> None
     for part in parts[2:]:
         fold(total, part, out=total)
     if op == "mean":
-        # Multiplying is faster, and for a power of two gives the same bits.
-        total.mul_(1 / len(parts)) if len(parts).bit_count() == 1 else total.div_(len(parts))
+        if len(parts).bit_count() == 1:  # multiplying is faster, and for a power of two gives the same bits
+            total.mul_(1 / len(parts))
+        else:
+            total.div_(len(parts))
     if total is not output:
         output.copy_(total)
 
 
 def bytes_of(tensor: Tensor) -> memoryview:
-    """Valid while the tensor lives."""
+    """Return a writable view of a CPU tensor's memory. It is valid while the tensor lives."""
     end = tensor.storage_offset() * tensor.itemsize + tensor.nbytes
-    if not (tensor.is_cpu and tensor.is_contiguous()) or (tensor.numel() and tensor.untyped_storage().nbytes() < end):
+    lacks_its_data = tensor.numel() and tensor.untyped_storage().nbytes() < end
+    if not (tensor.is_cpu and tensor.is_contiguous()) or lacks_its_data:
         raise ValueError("Our transports carry contiguous CPU tensors that hold their data.")
     return memoryview(_AnyLength.from_address(tensor.data_ptr() or 1)).cast("B")[: tensor.nbytes]
 
@@ -118,5 +127,5 @@ def usable_cores() -> int:
 
 
 def spin_seconds(ranks: int) -> float:
-    """How long to poll before sleeping. Waking takes longer than most notes do, unless the peer needs this core."""
+    """How long to poll before sleeping. Waking is slower than most messages, unless the peer needs this core."""
     return 0.001 if ranks <= usable_cores() else 0.0

@@ -8,10 +8,11 @@ from collections import Counter
 from collections.abc import Sequence
 from datetime import timedelta
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
+from torch.distributed.distributed_c10d import Store
 
 from lightning_lockstep import torch_compat
 from lightning_lockstep.comm.backend import backend_for, carries
@@ -34,8 +35,15 @@ log = logging.getLogger(__name__)
 DEFAULT_TIMEOUT = timedelta(minutes=30)
 
 
+class _Namespace(NamedTuple):
+    """A name that belongs to one connection of some ranks alone, and the part of the store under it."""
+
+    key: str
+    store: Store
+
+
 class World:
-    """Lives on torch's default process group. `channel` carries the ranks' notes, whatever the backend.
+    """The connections of all ranks in torch's default process group. `channel` carries messages on any backend.
 
     CPU traffic has connections of its own, so it cannot mix with the user's collectives, and a failure can cut it off.
     """
@@ -45,19 +53,22 @@ class World:
     ) -> None:
         assert dist.group.WORLD is not None
         self.process_group = dist.group.WORLD
-        self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        self.timeout, self.stats, self.health = timeout or DEFAULT_TIMEOUT, stats or CommStats(), Health()
+        self.rank = dist.get_rank()
+        self.size = dist.get_world_size()
+        self.timeout = timeout or DEFAULT_TIMEOUT
+        self.stats = stats or CommStats()
+        self.health = Health()
         self._shared_memory = shared_memory
         self._groups: dict[tuple[str, dist.ProcessGroup], Group] = {}
         self._second_lanes: dict[Group, Group] = {}
         self._natives: list[Native] = []
         self._connections: Counter[str] = Counter()
-        self._store: Any = self.process_group.get_group_store()
+        self._store = self.process_group.get_group_store()
         # Fresh names keep us clear of what earlier runs left in the store, and of other jobs on this host.
         self._token = str(self._store.add(f"lockstep/runs of rank {self.rank}", 1))
         self.channel = self.new_channel("control", range(self.size), self.health)
         self._token = self.channel.exchange(secrets.token_hex(8).encode())[0].decode()
-        self.bulletin = Bulletin(self._new_store("bulletin", [0])[1], self.rank, self.health, self.timeout)
+        self.bulletin = Bulletin(self._new_namespace("bulletin", [0]).store, self.rank, self.health, self.timeout)
 
     @property
     def is_native(self) -> bool:
@@ -66,18 +77,19 @@ class World:
 
     @property
     def was_destroyed(self) -> bool:
-        """By the user. We abort process groups only after a failure."""
-        is_healthy = self.health.failure is None and not self.health.saw_exception
-        return is_healthy and self.process_group is not dist.group.WORLD
+        """Whether the user has destroyed the process group. We abort process groups only after a failure."""
+        return self.health.is_sound and self.process_group is not dist.group.WORLD
 
     def group(self, device: torch.device, process_group: dist.ProcessGroup | None = None) -> Group:
-        """The group that carries tensors of `device`. Its members must all ask for it, the first time."""
-        key = (device.type, process_group or self.process_group)
+        """Return the group that carries tensors of `device`. Its members must all ask for it, the first time."""
+        process_group = process_group or self.process_group
+        key = (device.type, process_group)
         if key not in self._groups:
-            self._groups[key] = self._new_group(device, key[1])
-            self._groups[key].process_group = key[1]
-            if self._groups[key].size < self.size:
-                self._groups[key].all_ranks = self._groups.get((device.type, self.process_group))
+            group = self._new_group(device, process_group)
+            group.process_group = process_group
+            if group.size < self.size:
+                group.all_ranks = self._groups.get((device.type, self.process_group))
+            self._groups[key] = group
         return self._groups[key]
 
     def alone(self) -> Group:
@@ -85,33 +97,41 @@ class World:
         return Group([self.rank], 0, None, self.health, self.stats)
 
     def second_lane(self, group: Group) -> Group:
-        """A twin of a group that spans a network, to keep the link busy while the first adds up or waits."""
+        """Return a twin of a group that spans a network, to keep the link busy while the first adds up or waits.
+
+        Any other group is its own second lane.
+        """
         if group.overlaps and group not in self._second_lanes:
             self._second_lanes[group] = self._new_cpu_group("second lane", group.ranks)
         return self._second_lanes.get(group, group)
 
     def new_channel(self, purpose: str, ranks: Sequence[int], health: Health) -> Group:
-        """A group with a few connections of its own, which are cut when `health` fails. Only its members call this."""
-        rank, channel = ranks.index(self.rank), None
+        """Make a group with a few connections of its own, which are cut when `health` fails. Only members call it."""
+        rank = ranks.index(self.rank)
+        channel = None
         if len(ranks) > 1:
             channel = Channel(rank, ranks, self.new_sockets(purpose, ranks), self.timeout.total_seconds())
             health.on_failure(channel.abort)
         return Group(ranks, rank, channel, health, self.stats)
 
     def new_sockets(self, purpose: str, ranks: Sequence[int]) -> dict[int, socket.socket]:
+        """Connect this rank to its neighbours among `ranks`, by their positions there. Only those ranks call this."""
         with not_inherited():
-            return connect_neighbours(self._new_store(purpose, ranks)[1], ranks.index(self.rank), ranks, self.timeout)
+            store = self._new_namespace(purpose, ranks).store
+            return connect_neighbours(store, ranks.index(self.rank), ranks, self.timeout)
 
     def count_foreign_collectives(self) -> int:
-        """Those that torch or the user made without us, on the process groups that we use too."""
+        """Count the collectives that torch or the user made without us, on the process groups that we use too."""
         return sum(torch_compat.collectives_begun(n.process_group, n.device) - n.calls for n in self._natives)
 
     def note_exception(self) -> None:
+        """Record that this rank has raised, and abort the device's collectives if they do not finish."""
         self.health.saw_exception = True
         for device in {native.device for native in self._natives if native.device.type != "cpu"}:
             abort_if_stuck(device)
 
     def close(self) -> None:
+        """Cut all connections. Ranks that still wait on them raise."""
         self.health.fail("The ranks have been set up anew.")
         self.end_threads()
 
@@ -120,7 +140,8 @@ class World:
             group.end_thread()
 
     def _new_group(self, device: torch.device, process_group: dist.ProcessGroup) -> Group:
-        ranks, backends = dist.get_process_group_ranks(process_group), str(dist.get_backend(process_group))
+        ranks = dist.get_process_group_ranks(process_group)
+        backends = str(dist.get_backend(process_group))
         backend = backend_for(backends, device)
         if len(ranks) == 1:
             return self.alone()
@@ -128,15 +149,15 @@ class World:
             return self._new_cpu_group("tensors", ranks)
         if device.type == "cpu" and not carries(backends, device):
             return self.new_channel("tensors", ranks, self.health)
-        self._natives.append(Native(process_group, device, backend))
-        return Group(ranks, process_group.rank(), self._natives[-1], self.health, self.stats)
+        native = Native(process_group, device, backend)
+        self._natives.append(native)
+        return Group(ranks, process_group.rank(), native, self.health, self.stats)
 
-    def _new_store(self, purpose: str, ranks: Sequence[int]) -> tuple[str, Any]:
-        """A name that is these ranks' alone, and a part of the store under it."""
+    def _new_namespace(self, purpose: str, ranks: Sequence[int]) -> _Namespace:
         name = f"{self._token}/{purpose}/{list(ranks)}"
         self._connections[name] += 1
         key = hashlib.sha256(f"{name}/{self._connections[name]}".encode()).hexdigest()[:24]
-        return key, dist.PrefixStore(f"lockstep/{key}", self._store)  # type: ignore[attr-defined]
+        return _Namespace(key, dist.PrefixStore(f"lockstep/{key}", self._store))  # type: ignore[attr-defined]
 
     def _new_cpu_group(self, purpose: str, ranks: Sequence[int]) -> Group:
         try:
@@ -147,7 +168,8 @@ class World:
         return Group(ranks, ranks.index(self.rank), transport, self.health, self.stats, overlaps)
 
     def _connect(self, purpose: str, ranks: Sequence[int]) -> CpuTransport:
-        key, store = self._new_store(purpose, ranks)
+        """Make the fastest transport for CPU tensors: shared memory, gloo, or both."""
+        key, store = self._new_namespace(purpose, ranks)
         with not_inherited():
             gloo = dist.ProcessGroupGloo(store, ranks.index(self.rank), len(ranks), self.timeout)
         network = Network(gloo, range(len(ranks)), ranks)
@@ -156,18 +178,21 @@ class World:
             return network
 
         def gather(value: int) -> list[int]:
-            return [int.from_bytes(note, "little") for note in network.exchange(value.to_bytes(4, "little"))]
+            return [int.from_bytes(message, "little") for message in network.exchange(value.to_bytes(4, "little"))]
 
         with not_inherited():
             hosts, link = link_hosts(key, network.rank, ranks, gather, self.timeout.total_seconds())
         per_host = hosts.count(0)
-        regular = len(hosts) % per_host == 0 and hosts == [rank - rank % per_host for rank in range(len(hosts))]
-        if link is None or not regular:
+        # Each host holds equally many consecutive ranks.
+        is_regular = len(hosts) % per_host == 0 and hosts == [rank - rank % per_host for rank in range(len(hosts))]
+        if link is None or not is_regular:
             if purpose == "tensors" and len(ranks) == self.size and self.rank == 0:
-                reason = "no two ranks share memory" if per_host == 1 and regular else "the hosts' ranks are irregular"
+                are_all_apart = per_host == 1 and is_regular
+                reason = "no two ranks share memory" if are_all_apart else "the hosts' ranks are irregular"
                 log.info(f"CPU tensors travel over gloo, not through shared memory: {reason}.")
             return network
         self.health.on_failure(link.abort)
         if per_host == len(ranks):
             return SharedMemory(link)
-        return TwoLevel(SharedMemory(link), Network(gloo, range(link.rank, len(ranks), per_host), ranks), network)
+        across = Network(gloo, range(link.rank, len(ranks), per_host), ranks)
+        return TwoLevel(inside=SharedMemory(link), across=across, direct=network)

@@ -1,4 +1,4 @@
-"""What the ranks tell each other: which calls they make, who has data, who is gone."""
+"""Keeps the ranks in step, and ends the job when one is gone. Start reading at `sync_points`."""
 
 from lightning_lockstep.control.call_log import Call
 from lightning_lockstep.control.phases import Hooks, Phase

@@ -1,187 +1,228 @@
 """The log of a rank's collective calls, and the schedules that spare a steady step from checking each one.
 
 Note [Schedules]
-A stretch is what lies between two sync points. At first the ranks check each of its calls with each other. Once they
-have made the same calls twice running, that is the stretch's schedule, and a call that is next on it is only logged.
-A call that is not goes to be checked, before anything is sent. So two different collectives are never paired: either
-all ranks leave the schedule at the same call and go on, or the others wait for one that has left, and it is named.
-Schedules are made only of what all ranks have agreed on, so they are the same everywhere. DDP's buckets leave without
-an announcement, so a stretch that has them gets no schedule.
+    check     The ranks' hosts wait for each other, and compare the call that each is about to make.
+    interval  All that lies between two sync points.
+    schedule  The calls of an interval, once the ranks have made the same ones in it twice running.
+
+At first the ranks check each call. A call that is next on a schedule is only logged: it goes into a hash, which the
+next check compares. Any other call is checked before anything is sent. So two different collectives are never paired:
+either all ranks leave the schedule at the same call and go on, or the others wait for one that has left, and it is
+named. Schedules are made only of what all ranks have agreed on, so they are the same everywhere. An interval is not
+recorded any further once the ranks do different things in it, or once DDP has sent buckets, which nothing announces.
 
 Note [Catching up]
-A rank may leave a schedule to run the model alone, while the others have already begun to gather for their next
-forward pass. It then gives its shards to all those gathers, which takes the others to their next check. They serve it
-there, first for its lone pass and then for the gathers that it had given away. No other kind of call can be given away,
-so beside a sharded model those are checked, unless no hook can have run since the last sync point. Nor does it work
-past an edit of the shards, or a collective that we do not see: that is an error. So a stretch's first gather is checked
-if it has had those before, and in all stretches once a rank has run the model alone.
+    lone pass    One rank runs a sharded model without the others, who serve it: see Note [Requests].
+    side effect  An edit of the shards, or a collective that was not made through us.
+
+A rank may leave a schedule for a lone pass, while the others have already begun to gather for their next forward pass.
+It then catches up: it replays those gathers, sending its shards and dropping the result, which takes the others to
+their next check. They serve it there, first for its lone pass and then for the gathers that it has replayed.
+
+Only gathers can be replayed. So beside a sharded model any other call is checked, unless no code of the user's can have
+run since the last sync point. Nor can a rank catch up past a side effect: that is an error. So an interval's first
+gather is checked if the interval has had side effects before, and in all intervals once there has been a lone pass.
 """
 
-import os
-import sys
-import threading
-import traceback
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import NamedTuple
 
-from lightning_lockstep.comm import name_ranks
+from lightning_lockstep.control.places import call_site
 
 ADVICE = "Every rank must make the same collective calls in the same order: move them out of rank-dependent branches."
 NO_SERVICE = -1
-_REPEATS = 2
-_REMEMBERED = 256
-_LONGEST = 20_000  # a loop that only predicts may never come to a sync point
-_LIBRARIES = ("torch", "torchmetrics", "lightning", "lightning_fabric", "pytorch_lightning", "lightning_utilities")
-_PLUMBING = {*_LIBRARIES, "lightning_lockstep", "typing_extensions", *sys.stdlib_module_names}
+
+_REPEATS_FOR_A_SCHEDULE = 2
+_REMEMBERED_INTERVALS = 256
+_LONGEST = 20_000  # calls in an interval. A loop that only predicts may never come to a sync point.
+_UNUSUAL_INTERVAL = 0  # as a key
 
 
 class Call(NamedTuple):
-    """`service` numbers what the others must do to take part in it. With `alone`, they do so on request.
-
-    `replay` takes this rank's part in the call without using its result.
-    """
+    """A collective that a rank is about to make."""
 
     name: str
+    # The number of the service by which the others can take part in it. See Note [Requests].
     service: int = NO_SERVICE
+    # The others need not make this call themselves: they are asked for the service.
     alone: bool = False
+    # Takes this rank's part in the call without using its result. Only a gather has one.
     replay: Callable[[], None] | None = None
 
 
 @dataclass
-class _Stretch:
+class _Interval:
+    """The calls that all ranks have made in an interval."""
+
     calls: list[Call] = field(default_factory=list)
+    # The user's line for each call.
     sites: list[str] = field(default_factory=list)
+    # How many times running the interval has had just these calls.
     repeats: int = 1
+    # It had no side effects in any of those times.
     can_catch_up: bool = False
 
-    def has_next(self, call: Call, so_far: "_Stretch") -> bool:
-        return len(so_far.calls) < len(self.calls) and self.calls[len(so_far.calls)] == call
+    def has_next(self, call: Call, so_far: "_Interval") -> bool:
+        """Whether `call` comes right after as many calls as `so_far` has."""
+        position = len(so_far.calls)
+        return position < len(self.calls) and self.calls[position] == call
 
 
 class CallLog:
+    """Records each interval's calls, and says which calls need no check. It never talks to another rank itself."""
+
     def __init__(self) -> None:
+        # Without this there are no schedules, and every call is checked.
         self.learns = False
-        self.is_direct = False  # no hook can have run since the last sync point
-        # The running hash and the number of the calls that were not checked, since the ranks last compared them.
-        self.hash = self.unchecked = 0
-        self.has_caught_up = self._has_seen_lone_pass = False
-        self._schedules: dict[int, _Stretch] = {}
-        self._key, self._opened_by = 0, ""
-        self._stretch: _Stretch | None = None  # None once the ranks have done different things in it
-        self._schedule: _Stretch | None = None
-        self._given_away: list[Call] = []
+        # A model is sharded, and the user's code may have run since the last sync point.
+        self.may_have_lone_pass = True
 
-    def follow(self, call: Call) -> bool:
-        """Log the call if it is the next on the schedule, and needs no check. See Note [Schedules]."""
-        schedule, stretch = self._schedule, self._stretch
-        if schedule is None or stretch is None or not schedule.has_next(call, stretch):
-            return False
-        last = stretch.calls[-1] if stretch.calls else None
-        is_amid_gathers = last is not None and last.replay is not None and not (last.alone or call.alone)
-        may_run_ahead = is_amid_gathers or (schedule.can_catch_up and not self._has_seen_lone_pass)
-        if not (call.replay and may_run_ahead) and (call.alone or not self.is_direct):
-            return False
-        self._log(call)
-        stretch.sites.append(schedule.sites[len(stretch.calls)])
-        stretch.calls.append(call)
-        return True
+        # Since the last check: the hash and the number of the unchecked calls, and whether some were replayed.
+        self.hash = 0
+        self.unchecked = 0
+        self.has_caught_up = False
 
-    def catch_up(self) -> None:
-        """Replay the gathers that come next on the schedule, if any do. See Note [Catching up]."""
-        schedule, stretch = self._schedule, self._stretch
-        if schedule is None or stretch is None or not schedule.can_catch_up:
-            return
-        if not (left := list(takewhile(lambda call: call.replay, schedule.calls[len(stretch.calls) :]))):
-            return
-        self.mark_irregular()
-        self.has_caught_up = True
-        self._given_away = [call for call in left if not call.alone]
-        for call in left:
-            assert call.replay is not None
-            self._log(call)
-            call.replay()
+        # The current interval. `_recording` is None once it is not recorded any further.
+        self._key = _UNUSUAL_INTERVAL
+        self._opening_sync_point = ""
+        self._recording: _Interval | None = None
+        self._schedule: _Interval | None = None
+        self._replayed: list[Call] = []  # gathers whose results this rank has yet to ask for
 
-    def take_back(self, call: Call) -> bool:
-        """Whether this rank has replayed the call, so that the others have it behind them."""
-        return self._given_away[:1] == [call] and bool(self._given_away.pop(0))
-
-    def add_checked(self, call: Call) -> None:
-        """All ranks have come to this call."""
-        if (stretch := self._stretch) is not None:
-            if self._schedule is not None and not self._schedule.has_next(call, stretch):
-                self._schedule = None
-            stretch.calls.append(call)
-            stretch.sites.append(call_site())
-            if len(stretch.calls) > _LONGEST:
-                self.mark_irregular()
-
-    def add_unchecked(self, call: Call) -> None:
-        """For a call among DDP's buckets, which have no schedule. The next sync point finds a rank that missed it."""
-        self._log(call)
+        # The latest recording of each interval, the oldest first.
+        self._history: dict[int, _Interval] = {}
+        self._has_seen_lone_pass = False
 
     @property
-    def is_regular(self) -> bool:
+    def is_in_step(self) -> bool:
         """Whether the ranks' last check found them all doing the same."""
-        return self._stretch is not None or self.has_caught_up
+        return self._recording is not None or self.has_caught_up
 
-    def note_requests(self, is_surprise: bool) -> None:
-        """Only some ranks ask for a gather. In evaluation that is no surprise, as nothing is expected of it."""
-        self._has_seen_lone_pass |= is_surprise
-        self.mark_irregular()
+    def follow(self, call: Call) -> bool:
+        """Log the call and return True, if it is next on the schedule and needs no check. See Note [Schedules]."""
+        schedule = self._schedule
+        recording = self._recording
+        if schedule is None or recording is None or not schedule.has_next(call, recording):
+            return False
+        all_ranks_will_come = not call.alone and not self.may_have_lone_pass
+        if not (all_ranks_will_come or self._may_gather_ahead(call, schedule, recording)):
+            return False
+        self.add_unchecked(call)
+        recording.sites.append(schedule.sites[len(recording.calls)])
+        recording.calls.append(call)
+        return True
 
-    def mark_irregular(self) -> None:
-        self._stretch = self._schedule = None
+    def _may_gather_ahead(self, call: Call, schedule: _Interval, recording: _Interval) -> bool:
+        """Whether the call is a gather that may go unchecked although a rank may be away. See Note [Catching up]."""
+        if call.replay is None:
+            return False
+        if schedule.can_catch_up and not self._has_seen_lone_pass:
+            return True
+        # Otherwise only the first of a series of gathers is checked.
+        if not recording.calls:
+            return False
+        previous = recording.calls[-1]
+        return previous.replay is not None and not previous.alone and not call.alone
 
-    def expect_nothing(self) -> None:
-        """All ranks know that what follows is not the usual stretch. Its schedule is kept for the next time."""
-        self._key = 0
-        self.mark_irregular()
+    def add_checked(self, call: Call) -> None:
+        """Record a call that all ranks have come to."""
+        recording = self._recording
+        if recording is None:
+            return
+        if self._schedule is not None and not self._schedule.has_next(call, recording):
+            self._schedule = None
+        recording.calls.append(call)
+        recording.sites.append(call_site())
+        if len(recording.calls) > _LONGEST:
+            self.stop_recording()
 
-    def begin_stretch(self, sync_point: str, was_disturbed: bool, is_direct: bool) -> None:
-        """`was_disturbed` tells of foreign collectives or edits in the last stretch, on any rank."""
-        last, known = self._stretch, self._schedules.pop(self._key, None)
-        if last is not None and last.calls:
-            last.can_catch_up = not was_disturbed
-            if known is not None and known.calls == last.calls:
-                last.repeats, last.can_catch_up = known.repeats + 1, last.can_catch_up and known.can_catch_up
-            self._schedules[self._key] = last
-            if len(self._schedules) > _REMEMBERED:
-                del self._schedules[next(iter(self._schedules))]
-        # What came before tells one use of a sync point from another, as the first batch of an accumulation.
-        before = "".join(call.name for call in last.calls) if last is not None else ""
-        self._key = zlib.crc32(f"{self._opened_by}{before}{sync_point}".encode())
-        known, self._opened_by = self._schedules.get(self._key), sync_point
-        self._schedule = known if self.learns and known is not None and known.repeats >= _REPEATS else None
-        self._stretch, self.is_direct, self._given_away = _Stretch() if self.learns else None, is_direct, []
-
-    def unchecked_calls(self) -> list[str]:
-        """With their sites, for an error."""
-        stretch = self._stretch or _Stretch()
-        places = [f"{call.name}, at {site}" for call, site in zip(stretch.calls, stretch.sites, strict=True)]
-        return places[len(places) - self.unchecked :]
-
-    def _log(self, call: Call) -> None:
+    def add_unchecked(self, call: Call) -> None:
+        """Put a call into the hash, so that the next check finds a rank that has missed it."""
         self.hash = zlib.crc32(call.name.encode(), self.hash)
         self.unchecked += 1
 
+    def clear_unchecked(self) -> None:
+        """Start the hash anew, after a check has found it equal on all ranks."""
+        self.hash = 0
+        self.unchecked = 0
+        self.has_caught_up = False
 
-def call_site() -> str:
-    """The innermost line that is the user's own. On a device, a backward pass runs beside the thread that began it."""
-    # Not from this frame: it would hold itself, and so its callers' tensors until the next garbage collection.
-    for innermost in (sys._getframe(1), sys._current_frames().get(threading.main_thread().ident or 0)):
-        for frame, line in traceback.walk_stack(innermost):
-            if frame.f_globals.get("__name__", "").partition(".")[0] not in _PLUMBING:
-                return f"{os.path.abspath(frame.f_code.co_filename)}:{line}"
-    return "an unknown line"
+    def describe_unchecked(self) -> list[str]:
+        """List the calls since the last check with their sites, for an error."""
+        recording = self._recording or _Interval()
+        places = [f"{call.name}, at {site}" for call, site in zip(recording.calls, recording.sites, strict=True)]
+        return places[len(places) - self.unchecked :]
 
+    def catch_up(self) -> None:
+        """Replay the gathers that come next on the schedule, if any do. See Note [Catching up]."""
+        schedule = self._schedule
+        recording = self._recording
+        if schedule is None or recording is None or not schedule.can_catch_up:
+            return
+        gathers = list(takewhile(lambda call: call.replay, schedule.calls[len(recording.calls) :]))
+        if not gathers:
+            return
+        self.stop_recording()
+        self.has_caught_up = True
+        self._replayed = [call for call in gathers if not call.alone]
+        for call in gathers:
+            assert call.replay is not None
+            self.add_unchecked(call)
+            call.replay()
 
-def describe_places(places: dict[int, str]) -> str:
-    """Where each rank is, with those in one place on one line."""
-    ranks_at: dict[str, list[int]] = {}
-    for rank, place in sorted(places.items()):
-        ranks_at.setdefault(place, []).append(rank)
-    lines = [f"  {name_ranks(ranks)}: {place}" for place, ranks in ranks_at.items()]
-    return "\n".join(["The ranks are in different collective calls.", *lines])
+    def pop_replayed(self, call: Call) -> bool:
+        """Tick the call off and return True, if it is the next that this rank has replayed. The others are past it."""
+        if not self._replayed or self._replayed[0] != call:
+            return False
+        del self._replayed[0]
+        return True
+
+    def note_lone_pass(self) -> None:
+        """From now on, have the first gather of every interval checked. See Note [Catching up]."""
+        self._has_seen_lone_pass = True
+
+    def stop_recording(self) -> None:
+        """Have the rest of this interval's calls checked, and forget its schedule when it ends."""
+        self._recording = None
+        self._schedule = None
+
+    def skip_interval(self) -> None:
+        """Like `stop_recording`, but keep the schedule for the next time. All ranks know that this time is unusual."""
+        self._key = _UNUSUAL_INTERVAL
+        self.stop_recording()
+
+    def begin_interval(self, sync_point: str, had_side_effects: bool, may_have_lone_pass: bool) -> None:
+        """End an interval at `sync_point`, and begin the next, with its schedule if it has one.
+
+        `had_side_effects` is about the interval that ends, on any rank.
+        """
+        ended = self._recording
+        self._remember(ended, had_side_effects)
+
+        # What came before tells one use of a sync point from another, as the first batch of an accumulation.
+        calls_before = "".join(call.name for call in ended.calls) if ended is not None else ""
+        self._key = zlib.crc32(f"{self._opening_sync_point}{calls_before}{sync_point}".encode())
+        self._opening_sync_point = sync_point
+
+        last_time = self._history.get(self._key)
+        is_steady = last_time is not None and last_time.repeats >= _REPEATS_FOR_A_SCHEDULE
+        self._schedule = last_time if self.learns and is_steady else None
+        self._recording = _Interval() if self.learns else None
+        self._replayed = []
+        self.may_have_lone_pass = may_have_lone_pass
+
+    def _remember(self, ended: _Interval | None, had_side_effects: bool) -> None:
+        """Replace what the history has of the interval that ends."""
+        last_time = self._history.pop(self._key, None)
+        if ended is None or not ended.calls:
+            return
+        ended.can_catch_up = not had_side_effects
+        if last_time is not None and last_time.calls == ended.calls:
+            ended.repeats = last_time.repeats + 1
+            ended.can_catch_up &= last_time.can_catch_up
+        self._history[self._key] = ended
+        if len(self._history) > _REMEMBERED_INTERVALS:
+            del self._history[next(iter(self._history))]

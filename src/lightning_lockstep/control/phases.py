@@ -35,6 +35,7 @@ class Phase(enum.Enum):
     BETWEEN_STEPS = enum.auto()
 
     def runs_user_code(self, hooks: Hooks) -> bool:
+        """Whether the user's code may run in this phase of a step that has `hooks`."""
         match self:
             case Phase.BACKWARD:
                 return False

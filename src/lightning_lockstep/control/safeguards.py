@@ -52,7 +52,8 @@ class Safeguards:
     def __post_init__(self) -> None:
         names = self.silence.replace(",", " ").split() if isinstance(self.silence, str) else self.silence
         object.__setattr__(self, "silence", tuple(names))
-        if unknown := set(names) - set(FINDINGS):
+        unknown = set(names) - set(FINDINGS)
+        if unknown:
             raise ValueError(f"silence has {min(unknown)!r}, which is no finding. Choose from {', '.join(FINDINGS)}.")
         if self.raise_on_drift and not self.check_drift:
             raise ValueError("raise_on_drift=True needs check_drift=True.")
@@ -66,5 +67,6 @@ class Safeguards:
 
     @classmethod
     def off(cls) -> "Safeguards":
+        """Switch every safeguard off."""
         switches: dict[str, Any] = {field.name: False for field in fields(cls) if field.default is True}
         return cls(**switches)

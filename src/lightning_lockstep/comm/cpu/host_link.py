@@ -5,7 +5,7 @@ The segment never has a name, so no other user can open it, it does not count ag
 last process, however that ends.
 
 Note [Memory order]
-A rank writes to the segment, then sends a note; its peers read the segment only after they have received that note.
+A rank writes to the segment, then sends a message; its peers read the segment only after they have received it.
 The kernel's socket locks order the two on every architecture, which flags in the segment would not do on ARM.
 """
 
@@ -30,7 +30,10 @@ _RANK = struct.Struct("!i")
 
 
 class HostLink:
-    """`names` are the global ranks on this host; `sockets` lead to the others, by their position in it."""
+    """This rank's sockets to the others on its host, and the segment that they all map.
+
+    `names` are the global ranks on this host. `sockets` has the others by their positions among those.
+    """
 
     def __init__(
         self, names: Sequence[int], sockets: Mapping[int, socket.socket], segment: mmap.mmap, timeout: float
@@ -38,37 +41,39 @@ class HostLink:
         self.size = len(names)
         self.rank = next(rank for rank in range(self.size) if rank not in sockets)
         self.segment = segment
-        self._names, self._sockets, self._timeout = names, sockets, timeout
+        self._names = names
+        self._sockets = sockets
+        self._timeout = timeout
         self._spin_seconds = spin_seconds(self.size)
         for peer in sockets.values():
             peer.setblocking(False)
 
-    def exchange(self, note: bytes) -> list[bytes]:
-        """Every rank's note. It is also the barrier of Note [Memory order]."""
+    def exchange(self, message: bytes) -> list[bytes]:
+        """Return every rank's message. All are of one length. It is also the barrier of Note [Memory order]."""
         for peer in self._sockets.values():
             with contextlib.suppress(OSError):  # a lost peer is named below
-                peer.sendall(note)
-        notes = [note if rank == self.rank else b"" for rank in range(self.size)]
+                peer.sendall(message)
+        messages = [message if rank == self.rank else b"" for rank in range(self.size)]
         awaited = dict(self._sockets)
         start = time.monotonic()
         while True:
             lost = []
             for rank, peer in list(awaited.items()):
                 try:
-                    part = peer.recv(len(note) - len(notes[rank]))
+                    part = peer.recv(len(message) - len(messages[rank]))
                 except BlockingIOError:
                     continue
                 except OSError:
                     part = b""
-                notes[rank] += part
+                messages[rank] += part
                 if not part:
                     lost.append(self._names[rank])
-                elif len(notes[rank]) == len(note):
+                elif len(messages[rank]) == len(message):
                     del awaited[rank]
             if lost:
                 raise LinkError(f"{name_ranks(lost).capitalize()} exited or gave up.")
             if not awaited:
-                return notes
+                return messages
             waited = time.monotonic() - start
             if waited > self._spin_seconds:
                 self._sleep(awaited, self._timeout - waited)
@@ -157,7 +162,10 @@ def _accept(listener: socket.socket, expected: Sequence[int], sockets: dict[int,
     while not sockets.keys() >= set(expected):
         with listener.accept()[0] as peer:
             peer.settimeout(_SET_UP_SECONDS)
-            if _is_same_user(peer) and len(greeting := peer.recv(_RANK.size)) == _RANK.size:
+            if not _is_same_user(peer):
+                continue
+            greeting = peer.recv(_RANK.size)
+            if len(greeting) == _RANK.size:
                 sockets[_RANK.unpack(greeting)[0]] = peer.dup()
 
 
@@ -170,6 +178,7 @@ def _is_same_user(peer: socket.socket) -> bool:
 
 
 def _share_segment(key: str, sockets: Mapping[int, socket.socket], leader: int, rank: int) -> mmap.mmap:
+    """Map one segment on all ranks of the host. The `leader` makes it, and sends its descriptor to the others."""
     proof = key.encode()
     with contextlib.ExitStack() as stack:
         if rank == leader:
@@ -181,7 +190,7 @@ def _share_segment(key: str, sockets: Mapping[int, socket.socket], leader: int, 
             for peer in sockets.values():
                 socket.send_fds(peer, [b"\0"], [descriptor])
         else:
-            descriptors = socket.recv_fds(sockets[leader], 1, 1)[1]
+            _, descriptors, _, _ = socket.recv_fds(sockets[leader], 1, 1)
             if not descriptors:
                 raise OSError("the host's first rank sent no segment")
             descriptor = descriptors[0]

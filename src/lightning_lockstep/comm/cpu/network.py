@@ -1,6 +1,6 @@
 """CPU collectives between hosts, over gloo's sends and receives.
 
-gloo's own reduce-scatter sends twice the bytes that it must, and its rings take a step a rank for the shortest note.
+gloo's own reduce-scatter sends twice the bytes that it must, and its rings take N steps for the shortest message.
 """
 
 import contextlib
@@ -23,34 +23,38 @@ class Network(CpuTransport):
     """Talks to `peers`, which are ranks of `gloo`; `names` gives their global ranks, for messages."""
 
     def __init__(self, gloo: Gloo, peers: Sequence[int], names: Sequence[int]) -> None:
-        self.rank, self.size = peers.index(gloo.rank()), len(peers)
-        self._gloo, self._peers, self._names = gloo, peers, names
+        self.rank = peers.index(gloo.rank())
+        self.size = len(peers)
+        self._gloo = gloo
+        self._peers = peers
+        self._names = names
         self._others = [rank for rank in range(self.size) if rank != self.rank]
 
     def all_reduce(self, tensor: Tensor, op: Reduction) -> None:
         if self.size == 2:  # the same bytes, in one round trip instead of two
-            self.collect(tensor, [tensor, tensor], op)
+            self.reduce_pieces(tensor, [tensor, tensor], op)
         else:
             super().all_reduce(tensor, op)
 
-    def share(self, pieces: Sequence[Tensor]) -> None:
+    def all_gather_pieces(self, pieces: Sequence[Tensor]) -> None:
         self._swap(dict.fromkeys(self._others, pieces[self.rank]), {rank: pieces[rank] for rank in self._others})
 
-    def collect(self, output: Tensor, pieces: Sequence[Tensor], op: Reduction) -> None:
+    def reduce_pieces(self, output: Tensor, pieces: Sequence[Tensor], op: Reduction) -> None:
         received = {rank: torch.empty_like(output) for rank in self._others}
         self._swap({rank: pieces[rank] for rank in self._others}, received)
         reduce_parts(output, [received.get(rank, pieces[self.rank]) for rank in range(self.size)], op)
 
     def all_to_all(self, output: Tensor, input: Tensor, receives: list[int], sends: list[int]) -> None:
-        outgoing, incoming = dict(enumerate(input.split(sends))), dict(enumerate(output.split(receives)))
+        outgoing = dict(enumerate(input.split(sends)))
+        incoming = dict(enumerate(output.split(receives)))
         incoming.pop(self.rank).copy_(outgoing.pop(self.rank))
         self._swap(outgoing, incoming)
 
-    def exchange(self, note: bytes) -> list[bytes]:
-        """Bruck's all-gather: the notes that a rank holds double in each of log2(size) rounds."""
-        width = len(note)
-        notes = bytearray(note * self.size)
-        rows = torch.frombuffer(notes, dtype=torch.uint8).view(self.size, width)
+    def exchange(self, message: bytes) -> list[bytes]:
+        """Bruck's all-gather: the messages that a rank holds double in each of log2(size) rounds."""
+        width = len(message)
+        messages = bytearray(message * self.size)
+        rows = torch.frombuffer(messages, dtype=torch.uint8).view(self.size, width)
         held = 1
         while held < self.size:
             count = min(held, self.size - held)
@@ -60,9 +64,10 @@ class Network(CpuTransport):
             )
             held += count
         starts = ((rank - self.rank) % self.size * width for rank in range(self.size))
-        return [bytes(notes[start : start + width]) for start in starts]
+        return [bytes(messages[start : start + width]) for start in starts]
 
     def _swap(self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]) -> None:
+        """Send and receive a tensor for each of some ranks, all at once."""
         # Receives go first: their go-ahead must not queue behind our own data.
         transfers = []
         for post, tensors in ((self._gloo.recv, receives), (self._gloo.send, sends)):
@@ -76,6 +81,7 @@ class Network(CpuTransport):
 
     @contextlib.contextmanager
     def _talking_to(self, rank: int) -> Iterator[None]:
+        """Turn gloo's errors into ones that name the rank."""
         try:
             yield
         except RuntimeError as error:

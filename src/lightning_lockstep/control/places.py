@@ -1,0 +1,33 @@
+"""Finds the line of the user's code that a rank is at, and words it for an error."""
+
+import os
+import sys
+import threading
+import traceback
+
+from lightning_lockstep.comm import name_ranks
+
+_LIBRARIES = ("torch", "torchmetrics", "lightning", "lightning_fabric", "pytorch_lightning", "lightning_utilities")
+_NOT_THE_USERS = {*_LIBRARIES, "lightning_lockstep", "typing_extensions", *sys.stdlib_module_names}
+
+
+def call_site() -> str:
+    """Return the file and line of the innermost frame that is the user's own.
+
+    The main thread is searched too, because on a device a backward pass runs beside the thread that began it.
+    """
+    # Not from this frame: it would hold itself, and so its callers' tensors until the next garbage collection.
+    for innermost in (sys._getframe(1), sys._current_frames().get(threading.main_thread().ident or 0)):
+        for frame, line in traceback.walk_stack(innermost):
+            if frame.f_globals.get("__name__", "").partition(".")[0] not in _NOT_THE_USERS:
+                return f"{os.path.abspath(frame.f_code.co_filename)}:{line}"
+    return "an unknown line"
+
+
+def describe_places(places: dict[int, str]) -> str:
+    """Say where each rank is, with the ranks that are in one place on one line."""
+    ranks_at: dict[str, list[int]] = {}
+    for rank, place in sorted(places.items()):
+        ranks_at.setdefault(place, []).append(rank)
+    lines = [f"  {name_ranks(ranks)}: {place}" for place, ranks in ranks_at.items()]
+    return "\n".join(["The ranks are in different collective calls.", *lines])
