@@ -5,7 +5,8 @@ import math
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,14 +17,13 @@ from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.data.randomness import torch_digest
 from lightning_lockstep.numerics import Parallel
 from lightning_lockstep.numerics.drift import numbered
-from lightning_lockstep.numerics.graph import Node, is_small
+from lightning_lockstep.numerics.means import means_in
 from lightning_lockstep.numerics.weights import LossReading
 from lightning_lockstep.replication.wrapper import ReplicatedModule
-from lightning_lockstep.sharding.running.exits import EXIT_NODE
 from lightning_lockstep.trees import search
 
-_MOST_PASSES, _MOST_NODES, _HASHED_VALUES = 16, 256, 2**16
-_LINEAR = tuple(f"{name}Backward" for name in ("Add", "Sub", "Neg", "Mul", "Div", "Clone", "ToCopy", "View", "Stack"))
+_MOST_PASSES = 16
+_HASHED_VALUES = 2**16
 
 _SAME_BATCHES = (
     "{} get identical batches, so the work is doubled and the batch is no larger. Let the IterableDataset take every "
@@ -55,78 +55,110 @@ _SAME_RANDOM_NUMBERS = (
 )
 
 
-@dataclass
-class Notes:
-    """What one rank has seen, pass by pass. `means` has each one's denominator, and its weight for one item."""
+class _Mean(NamedTuple):
+    """One mean in one pass's loss."""
 
+    denominator: float
+    weight_of_an_item: float
+
+
+class _Finding(NamedTuple):
+    name: str  # one of `safeguards.FINDINGS`
+    text: str
+
+
+@dataclass
+class Observations:
+    """What one rank has seen."""
+
+    # For each pass: a checksum of the batch, the loss's means, and the random state if the pass has changed it.
     batches: list[int] = field(default_factory=list)
-    data_sets: list[bytes] = field(default_factory=list)
-    means: list[list[tuple[float, float]]] = field(default_factory=list)
+    means: list[list[_Mean]] = field(default_factory=list)
     random_states: list[int] = field(default_factory=list)
+    # The fingerprint of each data set that the ranks split.
+    data_sets: list[bytes] = field(default_factory=list)
+    # A checksum of each buffer that will be overwritten with rank 0's.
     buffers: dict[str, bytes] = field(default_factory=dict)
+    # The name of a layer that takes its statistics from this rank alone.
     batch_norm: str | None = None
     has_uneven_terms: bool = False
 
 
 class Audit:
+    """Collects this rank's observations while it `is_on`, and warns of what all ranks' show together."""
+
     def __init__(self, context: ParallelContext) -> None:
-        self._context, self._notes = context, Notes()
         self.is_on = context.safeguards.audit and context.dims.batch.size > 1
+        self._context = context
+        self._seen = Observations()
+        # Checksums from the start of the current pass.
         self._batch: int | None = None
         self._random_state: int | None = None
+        # Between the weighted terms' counts, in the first pass since an optimizer step.
         self._proportions: Tensor | None = None
 
     def note_data(self, fingerprint: bytes) -> None:
-        """Of a data set that the ranks split among them."""
+        """Record the fingerprint of a data set that the ranks split among them."""
         if self.is_on:
-            self._notes.data_sets.append(fingerprint)
+            self._seen.data_sets.append(fingerprint)
 
-    def note_batch(self, batch: Any) -> None:
+    def note_batch(self, batch: object) -> None:
+        """Record the batch that a pass begins with, and the random state."""
         if self.is_on:
-            parts = list(_contents(batch))
-            self._batch = zlib.crc32(b"".join(parts)) if parts else None
+            contents = list(_contents(batch))
+            self._batch = zlib.crc32(b"".join(contents)) if contents else None
             self._random_state = torch_digest(self._context.device)
 
     def note_loss(self, reading: LossReading, counts: Tensor | None, hooks: contextlib.ExitStack) -> None:
-        notes = self._notes
-        if not self.is_on or len(notes.means) == _MOST_PASSES:
+        """Record a pass whose backward pass comes next. `counts` are its weighted terms', summed over the ranks."""
+        seen = self._seen
+        if not self.is_on or len(seen.means) == _MOST_PASSES:
             return
-        notes.batches += [] if self._batch is None else [self._batch]
-        if (state := torch_digest(self._context.device)) != self._random_state and self._random_state is not None:
-            notes.random_states.append(state)
-        self._batch, self._random_state = None, state
-        notes.means.append(means := [])
-        for node, denominator, items in () if reading.denominator is not None else _means_in(reading.last):
+        if self._batch is not None:
+            seen.batches.append(self._batch)
+        self._batch = None
 
-            def note(gradients: Any, denominator: float = denominator, items: float = items) -> None:
-                if gradients[0] is not None:
-                    means.append((denominator, float(gradients[0].detach()) / items if items else math.nan))
+        random_state = torch_digest(self._context.device)
+        if self._random_state is not None and random_state != self._random_state:
+            seen.random_states.append(random_state)
+        self._random_state = random_state
 
-            hooks.enter_context(node.register_prehook(note))
+        means: list[_Mean] = []
+        seen.means.append(means)
+        if reading.denominator is None:  # or the loss is weighed already
+            for node, denominator, own_divisor in means_in(reading.last):
+                hooks.enter_context(node.register_prehook(partial(_record_mean, means, denominator, own_divisor)))
+
         if counts is not None and len(counts) > 1 and counts.any():
-            self._proportions = counts / counts.sum() if self._proportions is None else self._proportions
-            notes.has_uneven_terms |= not torch.allclose(self._proportions, counts / counts.sum())
+            proportions = counts / counts.sum()
+            if self._proportions is None:
+                self._proportions = proportions
+            seen.has_uneven_terms |= not torch.allclose(self._proportions, proportions)
 
     def end_window(self) -> None:
         self._proportions = None
 
-    def notes(self, parts: Sequence[Parallel]) -> Notes:
+    def observations(self, parts: Sequence[Parallel]) -> Observations:
+        """Look at the models' layers and buffers, and return all that this rank has seen."""
         buffers: dict[str, Tensor] = {}
         for number, part in enumerate(parts):
-            is_wrapper = isinstance(part, ReplicatedModule)
             module = part.module if isinstance(part, ReplicatedModule) else part.root
             norms = {name: layer for name, layer in module.named_modules() if isinstance(layer, torch_compat.BatchNorm)}
-            local = (name for name, layer in norms.items() if _normalises_alone(layer))
-            self._notes.batch_norm = self._notes.batch_norm or next(local, None)
-            if self._context.safeguards.sync_buffers and (not is_wrapper or getattr(part, "broadcast_buffers", True)):
-                own = torch_compat.ignored_by_ddp(module)
-                named = torch_compat.persistent_buffers(module)
-                kept = ((name, b) for name, b in named if name not in own and name.rpartition(".")[0] not in norms)
-                buffers |= {name + numbered("model", number): buffer for name, buffer in kept}
-        self._notes.buffers = dict(zip(buffers, checksums(buffers.values()), strict=True))
-        return self._notes
+            if not self._seen.batch_norm:
+                self._seen.batch_norm = next((name for name, layer in norms.items() if _normalises_alone(layer)), None)
+            keeps_own_buffers = isinstance(part, ReplicatedModule) and not part.broadcast_buffers
+            if keeps_own_buffers or not self._context.safeguards.sync_buffers:
+                continue
+            ignored = torch_compat.ignored_by_ddp(module)
+            for name, buffer in torch_compat.persistent_buffers(module):
+                layer_name, _, _ = name.rpartition(".")
+                if name not in ignored and layer_name not in norms:
+                    buffers[name + numbered("model", number)] = buffer
+        self._seen.buffers = dict(zip(buffers, checksums(buffers.values()), strict=True))
+        return self._seen
 
-    def report(self, everyones: Sequence[Notes]) -> None:
+    def report(self, everyones: Sequence[Observations]) -> None:
+        """Warn of each finding in the observations of all ranks in the world, unless it is silenced."""
         if not self._context.speaks_for_all:
             return
         for name, text in _findings(self._context.dims.batch.pick(everyones)):
@@ -135,74 +167,81 @@ class Audit:
                 self._context.warn_once(name, f"The numbers will differ from one device's: {text} {how}")
 
 
-def _findings(everyones: Sequence[Notes]) -> Iterator[tuple[str, str]]:
+def _record_mean(
+    means: list[_Mean], denominator: float, own_divisor: float, gradients: Sequence[Tensor | None]
+) -> None:
+    """A hook on a mean's node. The gradient that reaches it has all the factors that the user has put on it."""
+    gradient = gradients[0]
+    if gradient is not None:
+        means.append(_Mean(denominator, float(gradient.detach()) / own_divisor if own_divisor else math.nan))
+
+
+def _findings(everyones: Sequence[Observations]) -> Iterator[_Finding]:
     first = everyones[0]
-    if twins := _twins([notes.batches for notes in everyones]):
-        yield "same_batches", _SAME_BATCHES.format(twins)
-    if len({tuple(notes.data_sets) for notes in everyones if len(notes.data_sets) == len(first.data_sets)}) > 1:
-        yield "other_data", _OTHER_DATA
-    passes = zip(*(notes.means for notes in everyones), strict=False)
-    alike = (mean for means in passes if len(set(map(len, means))) == 1 for mean in zip(*means, strict=True))
-    if counts := next(filter(None, map(_unequal_counts, alike)), None):
-        yield "unequal_counts", _UNEQUAL_COUNTS.format(counts)
+    twins = _twins([seen.batches for seen in everyones])
+    if twins:
+        yield _Finding("same_batches", _SAME_BATCHES.format(twins))
+
+    data_sets = {tuple(seen.data_sets) for seen in everyones if len(seen.data_sets) == len(first.data_sets)}
+    if len(data_sets) > 1:
+        yield _Finding("other_data", _OTHER_DATA)
+
+    counts = next(filter(None, map(_unequal_counts, _matching_means(everyones))), None)
+    if counts:
+        yield _Finding("unequal_counts", _UNEQUAL_COUNTS.format(counts))
     elif first.has_uneven_terms:
-        yield "unequal_counts", _UNEVEN_TERMS
+        yield _Finding("unequal_counts", _UNEVEN_TERMS)
+
     if first.batch_norm is not None:
-        yield "batchnorm", _BATCH_NORM.format(first.batch_norm)
-    if names := [name for name, mine in first.buffers.items() if any(n.buffers.get(name) != mine for n in everyones)]:
-        yield "buffers", _BUFFERS.format(names[0])
-    if twins := _twins([notes.random_states for notes in everyones]):
-        yield "same_random_numbers", _SAME_RANDOM_NUMBERS.format(twins)
+        yield _Finding("batchnorm", _BATCH_NORM.format(first.batch_norm))
+
+    for name, checksum in first.buffers.items():
+        if any(seen.buffers.get(name) != checksum for seen in everyones):
+            yield _Finding("buffers", _BUFFERS.format(name))
+            break
+
+    twins = _twins([seen.random_states for seen in everyones])
+    if twins:
+        yield _Finding("same_random_numbers", _SAME_RANDOM_NUMBERS.format(twins))
 
 
 def _twins(histories: list[list[int]]) -> str | None:
-    """Two ranks with the same one. What never changes is a placeholder, and no data."""
+    """Name two ranks that have the same history. One that never changes is of a placeholder, and does not count."""
     first_with: dict[tuple[int, ...], int] = {}
     for rank, history in enumerate(histories):
-        if len(set(history)) > 1 and (other := first_with.setdefault(tuple(history), rank)) != rank:
-            return f"ranks {other} and {rank}"
+        if len(set(history)) > 1:
+            other = first_with.setdefault(tuple(history), rank)
+            if other != rank:
+                return f"ranks {other} and {rank}"
     return None
 
 
-def _unequal_counts(means: Sequence[tuple[float, float]]) -> str | None:
-    """The user may have made up for them, and then an item has one weight on all ranks."""
-    counts, weights = [count for count, _ in means], [abs(weight) for count, weight in means if count > 0.5]
+def _matching_means(everyones: Sequence[Observations]) -> Iterator[Sequence[_Mean]]:
+    """Yield each mean of each pass, as all ranks have it. A pass in which they have unequally many is left out."""
+    for of_one_pass in zip(*(seen.means for seen in everyones), strict=False):
+        if len(set(map(len, of_one_pass))) == 1:
+            yield from zip(*of_one_pass, strict=True)
+
+
+def _unequal_counts(means: Sequence[_Mean]) -> str | None:
+    """Word the range of one mean's counts over the ranks, if they differ.
+
+    The user may have made up for that, and then an item has one weight on all ranks.
+    """
+    counts = [mean.denominator for mean in means]
+    weights = [abs(mean.weight_of_an_item) for mean in means if mean.denominator > 0.5]
     if max(counts) - min(counts) < 0.5 or not weights or max(weights) <= min(weights) * 1.01:
         return None
     return f"from {min(counts):.0f} to {max(counts):.0f}"
 
 
-def _means_in(last: Node | None) -> list[tuple[Node, float, float]]:
-    """The means that a loss is a sum of: each one's node, its denominator, and what the node itself divides by."""
-    found, waiting = [], [(last, 1.0)]
-    for _ in range(_MOST_NODES):
-        if not waiting or (step := waiting.pop())[0] is None:
-            break
-        node, denominator = step
-        assert node is not None
-        edges, divisor = node.next_functions, torch_compat.divisor_of(node)
-        is_reduction = node.name() in ("SumBackward0", "MeanBackward0")
-        if (count := torch_compat.target_count(node)) is not None:
-            found.append((node, float(count), float(count)))
-        elif (items := torch_compat.divisor_of_loss(node)) is not None:
-            found.append((node, float(items if items != 1 else denominator), float(items)))
-        elif is_reduction and not is_small(edges[0], most=1) and edges[0][0].name() != "StackBackward0":
-            found.append((node, float(divisor or denominator), float(divisor or 1)))
-        elif node.name() == "DivBackward0":
-            if edges[1][0] is None and isinstance(divisor, Tensor) and divisor.numel() == 1:
-                waiting.append((edges[0][0], denominator * float(divisor)))
-        elif is_reduction or node.name().startswith((*_LINEAR, EXIT_NODE)):
-            waiting += [(edge[0], denominator) for edge in edges if is_small(edge)]
-    return found
-
-
-def _normalises_alone(layer: Any) -> bool:
+def _normalises_alone(layer: torch_compat.BatchNorm) -> bool:
     has_run = layer.num_batches_tracked is None or bool(layer.num_batches_tracked)
     return layer.training and has_run and not isinstance(layer, nn.SyncBatchNorm)
 
 
 def _contents(batch: object) -> Iterator[bytes]:
-    """The batch's texts, and a sample of the values of each of its tensors."""
+    """Yield the batch's texts, and a sample of the values of each of its tensors."""
     for item in search(batch, (Tensor, str)):
         if isinstance(item, str):
             yield item.encode(errors="replace")

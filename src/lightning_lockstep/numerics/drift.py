@@ -52,7 +52,7 @@ def check_drift(context: ParallelContext, parts: Sequence[Parallel], optimizers:
 
 
 def numbered(kind: str, number: int) -> str:
-    """Keeps equal names in several models apart."""
+    """Return a suffix such as " (model 2)", which keeps equal names apart. The first of a kind has none."""
     return f" ({kind} {number + 1})" if number else ""
 
 
@@ -80,6 +80,7 @@ def _weights(parts: Sequence[Parallel], dims: ParallelDims) -> list[_Comparison]
 
 
 def _differing_pair(rows: Rows, digests: Sequence[int]) -> tuple[int, int] | None:
+    """Find two ranks of one row whose digests differ."""
     for first, *others in rows:
         for other in others:
             if digests[other] != digests[first]:

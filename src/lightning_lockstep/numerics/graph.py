@@ -9,7 +9,7 @@ from lightning_lockstep import torch_compat
 from lightning_lockstep.sharding.running.exits import EXIT_NODE
 from lightning_lockstep.sharding.running.weights import parameter_of
 
-Node = Any
+Node = Any  # of autograd's graph. Its attributes depend on its operation.
 
 # Terms may be stacked before they are summed.
 _FEW = 16
@@ -19,7 +19,7 @@ _NEUTRAL_ON_ONE = ("MeanBackward", "SumBackward")
 
 
 def last_operation(loss: Tensor) -> Node | None:
-    """Past those that leave the value as it is, as DDP, Fabric and sharded units add them."""
+    """Return the last node that changes the loss's value. DDP, Fabric and sharded units add others after it."""
     node: Node = loss.grad_fn
     output = loss.output_nr
     while node is not None:
@@ -33,27 +33,33 @@ def last_operation(loss: Tensor) -> Node | None:
 
 
 def is_small(edge: tuple[Node | None, int], most: int = _FEW) -> bool:
+    """Whether the tensor on an edge of the graph has at most so many elements."""
     node, output = edge
     return node is not None and torch_compat.output_size(node, output) <= most
 
 
 def arithmetic_before(last: Node | None, ends_at: Callable[[Node], bool] = lambda node: False) -> Iterator[Node]:
-    """`last`, and the operations on a few numbers that lead up to it."""
-    waiting, seen = [last], {last}
-    while waiting and (node := waiting.pop()) is not None:
+    """Yield `last`, and the operations on a few numbers that lead up to it, but none before one that `ends_at`."""
+    waiting = [] if last is None else [last]
+    seen = {last}
+    while waiting:
+        node = waiting.pop()
         yield node
-        for earlier, output in () if ends_at(node) else node.next_functions:
+        if ends_at(node):
+            continue
+        for earlier, output in node.next_functions:
             if earlier not in seen and is_small((earlier, output)):
                 seen.add(earlier)
                 waiting.append(earlier)
 
 
 def parameters_before(loss: Tensor) -> Iterator[Tensor]:
-    """The leaves that a backward pass would reach, the nearest first. Reentrant checkpoints hide theirs."""
+    """Yield the leaves that a backward pass would reach, the nearest first. Reentrant checkpoints hide theirs."""
     nodes: list[Node] = [] if loss.grad_fn is None else [loss.grad_fn]
     seen = {None, *nodes}
     for node in nodes:
-        if (leaf := getattr(node, "variable", None)) is not None:
+        leaf = getattr(node, "variable", None)
+        if leaf is not None:
             yield parameter_of(leaf)
         for earlier, _ in node.next_functions:
             if earlier not in seen:

@@ -18,11 +18,15 @@ from lightning_lockstep.trees import map_type
 
 
 def syncs_itself(metric: Metric) -> bool:
+    """Whether `compute` gathers the metric's states from all ranks."""
     return bool(metric.sync_on_compute) and metric.process_group is None
 
 
 def sync_metrics_by_name(module: nn.Module, patches: Patches) -> None:
-    """The class is patched, because a metric may be made anywhere and at any time, and must pickle as it is."""
+    """Have metrics sync at a sync point that bears their name in `module`, or else that of their class.
+
+    The class is patched, because a metric may be made anywhere and at any time, and must pickle as it is.
+    """
     names = {id(inner): name for name, inner in module.named_modules()}
     stock = Metric._sync_dist
 
@@ -38,7 +42,7 @@ def sync_metrics_by_name(module: nn.Module, patches: Patches) -> None:
 
 
 def sync_metric(
-    name: str, metric: Metric, sync: Callable[..., None], dist_sync_fn: Any, process_group: Any = None
+    name: str, metric: Metric, sync: Callable[..., None], dist_sync_fn: object, process_group: object = None
 ) -> None:
     """Gather all states at once. torchmetrics then reduces them, and finds the lists already joined.
 
@@ -55,6 +59,7 @@ def sync_metric(
             continue
         lists = [[value] if isinstance(value, Tensor) else value for value in values]
         if all(isinstance(entry, Tensor) for entry in chain(*lists)):
+            # Without a reduction, torchmetrics takes an entry of each rank in turn.
             entries = chain(*zip_longest(*lists)) if reduction is None else chain(*lists)
             setattr(metric, state, [entry for entry in entries if entry is not None])
     sync(lambda tensor, group=None: gathered.get(id(tensor), [tensor]), process_group=process_group)

@@ -16,11 +16,16 @@ from lightning_lockstep.numerics.weights import LossReading, LossWeights
 from lightning_lockstep.optim.combined import parameters_of
 from lightning_lockstep.patches import Patches
 
-_FIRST_STEPS, _PERIOD = 3, 100
+# The audit watches the first steps. Drift is checked after each of those, and then now and then.
+_FIRST_STEPS = 3
+_DRIFT_PERIOD = 100
 
 
 class Numerics:
-    """One for a run. `parts` gives the models that have been set up, and `optimizers` the optimizers."""
+    """Weighs a run's losses, audits its first steps, and checks for drift.
+
+    `parts` gives the models that have been set up, and `optimizers` the optimizers.
+    """
 
     def __init__(
         self,
@@ -29,58 +34,66 @@ class Numerics:
         optimizers: Callable[[], Sequence[Optimizer]],
         patches: Patches,
     ) -> None:
-        self._context, self._parts, self._optimizers = context, parts, optimizers
-        self.audit, self._weights = Audit(context), LossWeights(context, patches)
+        self._context = context
+        self._parts = parts
+        self._optimizers = optimizers
+        self.audit = Audit(context)
+        self._weights = LossWeights(context, patches)
         self._steps: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
         self._most_steps = 0
-        self._hooks: contextlib.ExitStack | None = None
+        self._hooks: contextlib.ExitStack | None = None  # of the next backward pass, once it has been weighed
 
     def read(self, loss: Tensor) -> LossReading:
+        """Find what a loss is made of, without talking to the other ranks."""
         return self._weights.read(loss, self._parts())
 
     def weigh(self, reading: LossReading, form: int, divided_by: int) -> None:
-        """For the next `backward`, right after a sync point at which the ranks have agreed on the `form`."""
+        """Weigh the next `backward`. Every rank calls it, right after a sync point that has agreed on the `form`."""
         self._hooks = contextlib.ExitStack()
         counts = self._weights.apply(reading, form, self._parts(), self._optimizers(), divided_by, self._hooks)
         self.audit.note_loss(reading, counts, self._hooks)
 
     def weighed(self, loss: Tensor) -> Tensor:
-        """The value of the last loss, such that the mean over the ranks goes with its gradient."""
-        share = torch.as_tensor(self._weights.share).to(loss)
-        return torch.where(share > 0, loss.detach() * share, 0)
+        """Return the last loss times its weight, so that the mean over the ranks goes with its gradient."""
+        weight = torch.as_tensor(self._weights.last_weight).to(loss)
+        return torch.where(weight > 0, loss.detach() * weight, 0)
 
     @contextlib.contextmanager
     def backward(self, loss: Tensor, divided_by: int, is_scaled: bool) -> Iterator[None]:
+        """Surround a backward pass, and weigh it unless `weigh` has done so."""
         if self._hooks is None:
             reading = self._weights.read(loss, self._parts(), is_scaled)
             self.weigh(reading, self._weights.agree(reading, self._parts()), divided_by)
-        hooks, self._hooks = self._hooks, None
+        hooks = self._hooks
+        self._hooks = None
         with hooks or contextlib.nullcontext():
             yield
 
     def before_update(self, optimizer: Optimizer) -> None:
-        """The gradients are complete."""
+        """End the optimizer's window, and make the checks that are due. Its gradients must be complete."""
         self._weights.windows.end(optimizer)  # even if the loss scaler skips its step
         self.audit.end_window()
-        if not self._is_shared(optimizer):
+        if not self._is_on_all_ranks(optimizer):
             return
         parts = self._parts()
         for part in parts:
             part.usage.forget_averaged(parameters_of(optimizer))
-        steps = self._steps[optimizer] = self._steps.get(optimizer, 0) + 1
+        steps = self._steps.get(optimizer, 0) + 1
+        self._steps[optimizer] = steps
         if steps <= self._most_steps:  # a run has as many steps as its busiest optimizer
             return
         self._most_steps = steps
         if self.audit.is_on:
             self.audit.is_on = steps < _FIRST_STEPS
-            if everyones := self._context.control.try_sync("the audit", self.audit.notes(parts)):
+            everyones = self._context.control.try_sync("the audit", self.audit.observations(parts))
+            if everyones:
                 self.audit.report(everyones)
-        if 1 < steps <= _FIRST_STEPS + 1 or steps % _PERIOD == 0:
+        if 1 < steps <= _FIRST_STEPS + 1 or steps % _DRIFT_PERIOD == 0:
             self.check_drift()
 
     def check_drift(self) -> None:
-        check_drift(self._context, self._parts(), filter(self._is_shared, self._optimizers()))
+        check_drift(self._context, self._parts(), filter(self._is_on_all_ranks, self._optimizers()))
 
-    def _is_shared(self, optimizer: Optimizer) -> bool:
-        """Any other may exist on one rank alone."""
+    def _is_on_all_ranks(self, optimizer: Optimizer) -> bool:
+        """Whether the optimizer trains a model that has been set up. Any other may exist on one rank alone."""
         return any(part.usage.holds_any(parameters_of(optimizer)) for part in self._parts())

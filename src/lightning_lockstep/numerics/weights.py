@@ -1,7 +1,7 @@
 """Weighs each rank's mean loss by its number of items, so that the gradient is one process's.
 
-Before a backward pass the ranks sum their counts, on the device, and each scales its gradient by its share. `weighted`
-also weighs the accumulated batches: see Note [Running mean].
+Before a backward pass the ranks sum their counts, on the device, and each scales its gradient by its weight: its
+count over the ranks' mean count. `weighted` also weighs the accumulated batches: see Note [Running mean].
 """
 
 import contextlib
@@ -23,16 +23,21 @@ from lightning_lockstep.numerics.windows import Windows
 from lightning_lockstep.patches import Patches
 from lightning_lockstep.sharding.model import ShardedModel
 
-# The form of a loss is one of these, or its number of `weighted` terms.
-PLAIN, TARGET_MEAN = -1, 0
+# The form of a loss is one of these two, or its number of `weighted` terms. The ranks go by the highest of theirs.
+PLAIN = -1  # we do not know what it is a mean of
+TARGET_MEAN = 0  # it is a cross-entropy's own mean over its targets
+
 _CALL = "the start of the backward pass, where losses are weighed"
 _ADVICE = (
     "The ranks sum a loss's counts before each backward pass, so they must make equally many, under no-sync too. "
     "Safeguards(weigh_losses=False) switches that off for a plain cross-entropy."
 )
-_PAST_THE_SUM, _LEAD_ON = 3, ("Sum", "Mean", "Mul", "Div", "Neg")
+# How many operations are searched for a division by zero beyond those on a few numbers, and which of them lead further.
+_PAST_THE_SUM = 3
+_LEAD_ON = ("Sum", "Mean", "Mul", "Div", "Neg")
+_MAKE_NANS = ("Div", "Mul", "Pow", "Sqrt", "Reciprocal", "LogBackward")
 _TINY = 1e-300
-_made = itertools.count()
+_term_numbers = itertools.count()
 # The nodes of `weighted` whose graphs are alive. Without any, no loss is searched for them.
 _living_terms: "weakref.WeakSet[Node]" = weakref.WeakSet()
 
@@ -46,7 +51,8 @@ def weighted(loss: Tensor, count: Tensor | float) -> Tensor:
     """
     if not isinstance(loss, Tensor) or loss.numel() != 1:
         raise ValueError("weighted takes a loss that is one number: the mean over `count` items.")
-    if count.numel() != 1 if isinstance(count, Tensor) else not count >= 0:
+    is_valid_count = count.numel() == 1 if isinstance(count, Tensor) else count >= 0
+    if not is_valid_count:
         raise ValueError(f"weighted takes as count one number that is not negative, such as mask.sum(), not {count!r}.")
     context = ParallelContext.existing()
     if context is None or not context.control.is_in_run or not (loss.requires_grad and torch.is_grad_enabled()):
@@ -60,9 +66,13 @@ def weighted(loss: Tensor, count: Tensor | float) -> Tensor:
 
 
 class _Term(torch.autograd.Function):
+    """Marks a mean in the graph. Its node has the `count`, and gets a `factor` before the backward pass."""
+
     @staticmethod
     def forward(ctx: Any, loss: Tensor, count: Tensor) -> Tensor:
-        ctx.count, ctx.factor, ctx.number = count, None, next(_made)
+        ctx.count = count
+        ctx.factor = None
+        ctx.number = next(_term_numbers)
         _living_terms.add(ctx)
         return torch.where(count > 0, loss, 0)
 
@@ -83,43 +93,102 @@ def is_term(node: Node) -> bool:
 
 
 class LossReading(NamedTuple):
-    """What a loss is made of. `denominator` is set if the whole loss is one mean, and we know of how many items."""
+    """What a loss is made of."""
 
     loss: Tensor
+    # The last operation that changes its value.
     last: Node | None
+    # The nodes of `weighted`, in the order in which they were made.
     terms: list[Node]
+    # Set if the whole loss is one mean, and we know of how many items.
     denominator: Tensor | None
 
     @property
     def form(self) -> int:
-        return len(self.terms) or (PLAIN if self.denominator is None else TARGET_MEAN)
+        if self.terms:
+            return len(self.terms)
+        return PLAIN if self.denominator is None else TARGET_MEAN
+
+
+class _Counts:
+    """Names the entries of the one tensor that the ranks sum before a backward pass. Each property is a view."""
+
+    _FIXED_ENTRIES = 3
+
+    def __init__(self, values: Tensor) -> None:
+        self.values = values
+
+    @classmethod
+    def of(cls, reading: LossReading, form: int, device: torch.device) -> "_Counts":
+        """This rank's counts, with room for as many terms as the ranks' `form` says."""
+        mine = cls(torch.zeros(cls._FIXED_ENTRIES + form, dtype=torch.float64, device=device))
+        is_target_mean = reading.form == TARGET_MEAN
+        mine.ranks_without_target_mean.fill_(not is_target_mean)
+        if is_target_mean and reading.denominator is not None:
+            mine.targets.copy_(reading.denominator)
+        if reading.terms:
+            mine.ranks_with_terms.fill_(1)
+            mine.terms[: len(reading.terms)].copy_(torch.stack([term.count for term in reading.terms]))
+        return mine
+
+    @property
+    def ranks_without_target_mean(self) -> Tensor:
+        return self.values[0]
+
+    @property
+    def targets(self) -> Tensor:
+        return self.values[1]
+
+    @property
+    def ranks_with_terms(self) -> Tensor:
+        return self.values[2]
+
+    @property
+    def first_term(self) -> Tensor:
+        return self.values[self._FIXED_ENTRIES]
+
+    @property
+    def terms(self) -> Tensor:
+        return self.values[self._FIXED_ENTRIES :]
 
 
 class LossWeights:
+    """Weighs the losses of one run: `read` a loss, `agree` on its form, then `apply` before the backward pass."""
+
     def __init__(self, context: ParallelContext, patches: Patches) -> None:
-        self._context, self.windows = context, Windows(patches)
-        self._form, self._has_agreed = PLAIN, False
+        self.windows = Windows(patches)
         # What this rank's last loss counts for, where the usual is 1.
-        self.share: Tensor | float = 1.0
+        self.last_weight: Tensor | float = 1.0
+        self._context = context
+        self._form = PLAIN
+        self._has_agreed = False
 
     def read(self, loss: Tensor, parts: Sequence[Parallel], is_scaled: bool = False) -> LossReading:
+        """Find what a loss is made of. With `is_scaled` the user gives its gradient, so only terms count."""
         last = last_operation(loss)
-        nodes = arithmetic_before(last, is_term) if _living_terms else ()
-        if terms := sorted(filter(is_term, nodes), key=lambda term: term.number):
-            return LossReading(loss, last, terms, last.count if last is not None and is_term(last) else None)
-        looks = last is not None and not is_scaled and self._weighs_unasked(parts)
-        return LossReading(loss, last, [], torch_compat.target_count(last) if looks else None)
+        if last is None:
+            return LossReading(loss, last, [], None)
+        if _living_terms:
+            terms = sorted(filter(is_term, arithmetic_before(last, is_term)), key=lambda term: term.number)
+            if terms:
+                return LossReading(loss, last, terms, last.count if is_term(last) else None)
+        looks_for_targets = not is_scaled and self._weighs_unasked(parts)
+        return LossReading(loss, last, [], torch_compat.target_count(last) if looks_for_targets else None)
 
     def agree(self, reading: LossReading, parts: Sequence[Parallel]) -> int:
-        """The form to go by, where no sync point has carried it. It never falls, so the ranks seldom have to talk."""
-        control = self._context.control
-        if (self._form != PLAIN or not self._has_agreed or reading.form != PLAIN) and _is_of_no_part(reading, parts):
+        """Return the form that all ranks go by, where no sync point has carried it.
+
+        It never falls, so the ranks have to talk only at the first pass and when it rises.
+        """
+        may_communicate = self._form != PLAIN or not self._has_agreed or reading.form != PLAIN
+        if may_communicate and _is_of_no_part(reading, parts):
             return PLAIN
         if reading.form > self._form or (not self._has_agreed and self._weighs_unasked(parts)):
-            self._form, self._has_agreed = max(self._form, *control.sync(_CALL, reading.form, advice=_ADVICE)), True
+            self._form = max(self._form, *self._context.control.sync(_CALL, reading.form, advice=_ADVICE))
+            self._has_agreed = True
         elif self._form != PLAIN and parts:
-            first = min(parts, key=lambda part: not isinstance(part, ShardedModel))  # a sharded one, if there is any
-            first.announce_in_backward(_CALL, _ADVICE)
+            announcer = next((part for part in parts if isinstance(part, ShardedModel)), parts[0])
+            announcer.announce_in_backward(_CALL, _ADVICE)
         return self._form
 
     @torch.no_grad()
@@ -132,49 +201,60 @@ class LossWeights:
         divided_by: int,
         hooks: contextlib.ExitStack,
     ) -> Tensor | None:
-        """Every rank calls it with the same `form`. Returns the terms' counts, summed over the ranks."""
-        self.share = 1.0
+        """Hook the weights into the next backward pass, until `hooks` closes. All ranks call it with one `form`.
+
+        `divided_by` is what the loop divides the loss by for accumulation. Returns the terms' counts, summed over the
+        ranks, if the form has terms.
+        """
+        self.last_weight = 1.0
         if form == PLAIN:
             return None
-        group, is_mean = self._context.group(self._context.dims.loss), reading.form == TARGET_MEAN
-        mine = torch.zeros(3 + form, dtype=torch.float64, device=self._context.device)
-        mine[0].fill_(not is_mean)
-        if is_mean and reading.denominator is not None:
-            mine[1].copy_(reading.denominator)
-        if reading.terms:
-            mine[2].fill_(1)
-            mine[3 : 3 + len(reading.terms)].copy_(torch.stack([term.count for term in reading.terms]))
-        group.all_reduce(sums := mine.clone())
-        shares = mine * group.size / sums.clamp(min=_TINY)
-        if is_mean and reading.last is not None:
-            self.share = factor = torch.where(sums[0] == 0, shares[1], 1)  # a loss of another kind has no count
-            hooks.enter_context(reading.last.register_prehook(lambda grads: (_scaled(grads[0], factor), *grads[1:])))
+        group = self._context.group(self._context.dims.loss)
+        mine = _Counts.of(reading, form, self._context.device)
+        sums = _Counts(mine.values.clone())
+        group.all_reduce(sums.values)
+        weights = _Counts(mine.values * group.size / sums.values.clamp(min=_TINY))
+
+        if reading.form == TARGET_MEAN and reading.last is not None:
+            # A loss of another kind has no count, so one such on any rank leaves all unweighted.
+            weight = torch.where(sums.ranks_without_target_mean == 0, weights.targets, 1)
+            hooks.enter_context(reading.last.register_prehook(lambda grads: (_scaled(grads[0], weight), *grads[1:])))
+            self.last_weight = weight
         if form == TARGET_MEAN:
             return None
-        for term, share in zip(reading.terms, shares[3:], strict=False):
-            term.factor = share
+
+        for term, term_weight in zip(reading.terms, weights.terms, strict=False):
+            term.factor = term_weight
             _stop_nans_if_empty(term, hooks)
-        self.share = shares[3] if reading.terms else self.share
-        in_window = self.windows.join(reading.loss, sums[3], counts := sums[2] > 0, parts, optimizers, hooks)
-        in_window = torch.where(counts, in_window * divided_by, 1)
+        if reading.terms:
+            self.last_weight = weights.first_term
+
+        has_terms = sums.ranks_with_terms > 0
+        in_window = self.windows.join(reading.loss, sums.first_term, has_terms, parts, optimizers, hooks)
+        in_window = torch.where(has_terms, in_window * divided_by, 1)
         if reading.loss.requires_grad:
             hooks.enter_context(reading.loss.register_hook(lambda gradient: _scaled(gradient, in_window)))
-        return sums[3:]
+        return sums.terms
 
     def _weighs_unasked(self, parts: Sequence[Parallel]) -> bool:
+        """Whether a cross-entropy's mean is weighed without `weighted`."""
         is_wanted = self._context.safeguards.weigh_losses and self._context.dims.loss.size > 1
         return is_wanted and bool(parts) and all(part.keeps_ranks_equal for part in parts)
 
 
 def _is_of_no_part(reading: LossReading, parts: Sequence[Parallel]) -> bool:
-    """As that of a probe which one rank trains alone. The search ends at the first parameter that is set up."""
-    leaves = parameters_before(reading.loss)
-    first = next(leaves, None)
-    return (
-        not reading.terms
-        and first is not None
-        and not any(part.usage.holds_any([leaf]) for leaf in itertools.chain([first], leaves) for part in parts)
-    )
+    """Whether a loss trains only parameters that are not set up, as that of a probe which one rank trains alone.
+
+    The search ends at the first parameter that is set up.
+    """
+    if reading.terms:
+        return False
+    has_parameters = False
+    for parameter in parameters_before(reading.loss):
+        if any(part.usage.holds_any([parameter]) for part in parts):
+            return False
+        has_parameters = True
+    return has_parameters
 
 
 def _scaled(gradient: Tensor, factor: Tensor) -> Tensor:
@@ -182,7 +262,10 @@ def _scaled(gradient: Tensor, factor: Tensor) -> Tensor:
 
 
 def _stop_nans_if_empty(term: Node, hooks: contextlib.ExitStack) -> None:
-    """A division by a count of zero turns even a gradient of zero into NaN, which would reach every weight."""
+    """If the term's count is zero, replace the NaNs in the gradients of its last operations with zeros.
+
+    A division by a count of zero turns even a gradient of zero into NaN, which would reach every weight.
+    """
     is_empty = term.count == 0
 
     def cleaned(gradient: Tensor | None) -> Tensor | None:
@@ -190,10 +273,12 @@ def _stop_nans_if_empty(term: Node, hooks: contextlib.ExitStack) -> None:
             return gradient
         return gradient.masked_fill(is_empty & gradient.isnan(), 0)
 
-    nodes = layer = set(arithmetic_before(term))
+    layer = set(arithmetic_before(term))
+    nodes = set(layer)
     for _ in range(_PAST_THE_SUM):  # as in `(errors * mask / count).sum()`
         layer = {earlier for node in layer if node.name().startswith(_LEAD_ON) for earlier, _ in node.next_functions}
-        nodes = nodes | (layer := layer - {None})
+        layer.discard(None)
+        nodes |= layer
     for node in nodes:
-        if node.name().startswith(("Div", "Mul", "Pow", "Sqrt", "Reciprocal", "LogBackward")):
+        if node.name().startswith(_MAKE_NANS):
             hooks.enter_context(node.register_hook(lambda gradients, _: tuple(map(cleaned, gradients))))

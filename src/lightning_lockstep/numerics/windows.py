@@ -1,11 +1,12 @@
 """The batches that each optimizer has accumulated since its last step.
 
 Note [Running mean]
-Before a backward pass with `weighted` terms, the gradients so far are scaled down by the new batch's share of the
-window, and the new batch's by that share. So they are always the mean over all items so far: a window may end at any
-time, and compressors, loss scalers and clipping see gradients of the usual size. Several terms share the first one's
-weights, because their gradients are added up. A pass that reaches several optimizers takes the largest of their shares,
-and the others' gradients are corrected after it.
+A window is the batches between two steps of an optimizer. Before a backward pass with `weighted` terms, the new batch
+gets its fraction of the window's items as its weight, and the gradients so far are scaled down to the rest. So they are
+always the mean over all items so far: a window may end at any time, and compressors, loss scalers and clipping see
+gradients of the usual size. Several terms all go by the first one's counts, because their gradients are added up. A
+pass that reaches several optimizers takes the largest of their fractions, and the others' gradients are corrected
+after it.
 """
 
 import contextlib
@@ -28,63 +29,87 @@ from lightning_lockstep.patches import Patches
 Owner = Optimizer | Parallel
 
 
-class _Accumulated(NamedTuple):
-    parameters: set[int]
+class _Window(NamedTuple):
+    parameters: set[int]  # their ids
     items: Tensor | float = 0.0
     passes: Tensor | float = 0.0
 
 
+class _Joined(NamedTuple):
+    """A window that the coming pass adds to."""
+
+    parameters: set[int]
+    fraction: Tensor  # the pass's weight in it
+    was_open: bool  # it has gradients of earlier passes
+
+
 class Windows:
-    """A model's parameters that no optimizer of the strategy holds have a window too."""
+    """Each optimizer's open window. A model's parameters that no optimizer of the strategy holds have one too."""
 
     def __init__(self, patches: Patches) -> None:
-        self._open: weakref.WeakKeyDictionary[Owner, _Accumulated] = weakref.WeakKeyDictionary()
-        self._patches, self._sees_steps = patches, False
+        self._open: weakref.WeakKeyDictionary[Owner, _Window] = weakref.WeakKeyDictionary()
+        self._patches = patches
+        self._sees_steps = False
 
     def join(
         self,
         loss: Tensor,
         count: Tensor,
-        counts: Tensor,
+        has_terms: Tensor,
         parts: Sequence[Parallel],
         optimizers: Sequence[Optimizer],
         after_pass: contextlib.ExitStack,
     ) -> Tensor:
-        """Returns the factor for this pass, of `count` items. It `counts` unless no rank has a weighted term."""
+        """Add the coming pass, of `count` items, to the windows that it reaches. Return the factor for its gradient.
+
+        `has_terms` says, on the device, whether any rank has a weighted term. If none has, nothing is scaled.
+        """
         if not self._sees_steps:  # also of optimizers that Fabric has not set up
             self._sees_steps = True
             self._patches.callback(register_optimizer_step_post_hook(lambda stepped, *_: self.end(stepped)).remove)
-        joined = []
-        for owner, parameters in _reached(loss, parts, optimizers).items():
-            gradients = _gradients(parts, parameters) if owner in self._open else []
-            _, items, passes = (
-                self._open[owner] if gradients else _Accumulated(parameters)
-            )  # `zero_grad` may have ended it
-            window = self._open[owner] = _Accumulated(parameters, items + count, passes + counts.double())
-            share = torch.where(count + items > 0, count / window.items, 1 / window.passes)
-            joined.append((parameters, torch.where(counts, share, 1), bool(gradients)))
+        joined = [
+            self._add_pass(owner, parameters, count, has_terms, parts)
+            for owner, parameters in _reached(loss, parts, optimizers).items()
+        ]
         if not joined:
             return torch.ones_like(count)
-        factor = torch.stack([share for _, share, _ in joined]).amax()
-        needs_correction = len(joined) > 1 and any(was_open for *_, was_open in joined)
-        for parameters, share, was_open in joined:
-            correction = torch.where(share > 0, share / factor, 1)
-            kept = torch.where(counts & was_open, 1 - share, 1)
+        factor = torch.stack([window.fraction for window in joined]).amax()
+        needs_correction = len(joined) > 1 and any(window.was_open for window in joined)
+        for parameters, fraction, was_open in joined:
+            correction = torch.where(fraction > 0, fraction / factor, 1)
+            kept = torch.where(has_terms & was_open, 1 - fraction, 1)
             if was_open or needs_correction:
                 _scale(parts, parameters, kept / correction)
             if needs_correction:
                 after_pass.callback(_scale, parts, parameters, correction)
         return factor
 
+    def _add_pass(
+        self, owner: Owner, parameters: set[int], count: Tensor, has_terms: Tensor, parts: Sequence[Parallel]
+    ) -> _Joined:
+        was_open = owner in self._open and bool(_gradients(parts, parameters))  # `zero_grad` may have ended it
+        before = self._open[owner] if was_open else _Window(parameters)
+        items = before.items + count
+        passes = before.passes + has_terms.double()
+        self._open[owner] = _Window(parameters, items, passes)
+        fraction = torch.where(items > 0, count / items, 1 / passes)
+        return _Joined(parameters, torch.where(has_terms, fraction, 1), was_open)
+
     def end(self, optimizer: Optimizer) -> None:
-        stepped = set(map(id, parameters_of(optimizer))) if self._open else set()
+        """Close the windows that have any of the optimizer's parameters."""
+        if not self._open:
+            return
+        stepped = set(map(id, parameters_of(optimizer)))
         for owner, window in list(self._open.items()):
             if not stepped.isdisjoint(window.parameters):
                 del self._open[owner]
 
 
 def _reached(loss: Tensor, parts: Sequence[Parallel], optimizers: Sequence[Optimizer]) -> dict[Owner, set[int]]:
-    """The ids of each owner's parameters. The graph is searched only if there is a choice."""
+    """Return the owners that the loss has gradients for, each with the ids of its parameters.
+
+    The graph is searched only if there is a choice.
+    """
     left = {part: {id(p) for p in part.usage.parameters.values() if p.requires_grad} for part in parts}
     owners: dict[Owner, set[int]] = {}
     for optimizer in optimizers:
