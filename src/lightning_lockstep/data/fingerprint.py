@@ -11,21 +11,28 @@ from torch.utils.data import ConcatDataset, Dataset, Subset, TensorDataset
 
 from lightning_lockstep.data.order import length_of
 
-_ROWS, _VALUES_A_ROW = 32, 8
+_ROWS = 32
+_VALUES_A_ROW = 8
 
 
 def fingerprint(dataset: object, sampler: object) -> bytes:
-    """Of a few rows of each table that the data set keeps, such as indices, names or labels, and of their weights."""
+    """Hash a data set's length, a few rows of each of its tables, and a few of the sampler's weights.
+
+    A table is what it keeps for each sample, such as indices, names or labels.
+    """
     tables = [*_tables(dataset), getattr(sampler, "weights", None)]
     rows = [[_summary(row) for row in _some_rows(table)] for table in tables if _is_table(table)]
     return hashlib.blake2b(repr((length_of(dataset), rows)).encode(), digest_size=8).digest()
 
 
-def _tables(dataset: object) -> Iterator[Any]:
+def _tables(dataset: object) -> Iterator[object]:
+    """Yield the tables of a data set, and those of the data sets inside it."""
     if isinstance(dataset, Subset):
-        yield from (dataset.indices, *_tables(dataset.dataset))
+        yield dataset.indices
+        yield from _tables(dataset.dataset)
     elif isinstance(dataset, ConcatDataset):
-        yield from (table for part in dataset.datasets[:_ROWS] for table in _tables(part))
+        for part in dataset.datasets[:_ROWS]:
+            yield from _tables(part)
     elif isinstance(dataset, TensorDataset):
         yield from dataset.tensors
     elif _is_table(dataset):
@@ -42,12 +49,15 @@ def _is_table(value: object) -> bool:
     return isinstance(value, list | tuple | range | dict) or (isinstance(value, Tensor | np.ndarray) and value.ndim > 0)
 
 
-def _some_rows(table: Any) -> list[Any]:
-    table = sorted(map(str, table)) if isinstance(table, dict) else table
+def _some_rows(table: Any) -> list[object]:
+    """Take rows at even distances. A dict's rows are its keys."""
+    if isinstance(table, dict):
+        table = sorted(map(str, table))
     return [table[index] for index in range(0, len(table), max(1, len(table) // _ROWS))]
 
 
 def _summary(row: object) -> object:
+    """Reduce a row to a few values that are the same on every machine."""
     if isinstance(row, Tensor | np.ndarray | np.generic):
         is_plain = not isinstance(row, Tensor) or not (row.is_sparse or row.is_nested or row.is_meta)
         return list(map(_summary, row.reshape(-1)[:_VALUES_A_ROW].tolist())) if is_plain else None

@@ -11,42 +11,63 @@ import itertools
 import threading
 import warnings
 from collections.abc import Iterable, Iterator, Sized
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 from torch.distributed import DistNetworkError
-from torch.utils.data import DistributedSampler
+from torch.utils.data import Dataset, DistributedSampler
 
 from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.patches import reduced_to
 
 # A chunk has this many indices for each rank, up to a limit for all ranks together.
-_ROWS, _ALL_ROWS, _ROWS_A_BATCH = 2**14, 2**22, 16
+_ROWS = 2**14
+_ALL_ROWS = 2**22
+_ROWS_A_BATCH = 16  # a guess, for a chunk of batches
 _AWAITED = "rank 0 to draw the order of a data loader. No other rank can go through such a loader without rank 0."
 _ALONE = "Rank 0 has exited, so this rank goes on in an order of its own. End the script with a barrier to avoid that."
 
 
+class _PassNumber(NamedTuple):
+    """Identifies a pass through a sampler alike on all ranks."""
+
+    sync_points: int  # how many had passed when it began
+    repeat: int  # how many passes began before it since the last of those
+
+
 class DealtSampler(DistributedSampler[Any]):
-    """Every N-th item of a sampler or a batch sampler. See Note [One order].
+    """Yields every N-th item of a sampler or a batch sampler. See Note [One order].
 
     The last round is filled up with the first items, unless `drop_last` leaves it out.
     """
 
     def __init__(
-        self, source: Iterable[Any], dataset: Any, context: ParallelContext, *, of_batches: bool, drop_last: bool
+        self,
+        source: Iterable[Any],
+        dataset: Dataset[Any],
+        context: ParallelContext,
+        *,
+        of_batches: bool,
+        drop_last: bool,
     ) -> None:
-        self.dataset, self.source_sampler, self.drop_last = dataset, source, drop_last
-        self.num_replicas, self.rank, self.epoch = context.dims.batch.size, context.dims.batch.rank, 0
-        self.seed, self.shuffle, self.of_batches = 0, False, of_batches
-        # Lightning's own sampler, for passes that cannot be shared and for runs from a checkpoint of version 0.1.0.
+        self.dataset = dataset
+        self.source_sampler = source
+        self.drop_last = drop_last
+        self.num_replicas = context.dims.batch.size
+        self.rank = context.dims.batch.rank
+        self.epoch = 0
+        self.seed = 0
+        self.shuffle = False
+        self.of_batches = of_batches
+        # Lightning's own sampler, for passes that cannot be shared and for runs from a checkpoint of format 1.
         self.stock_sampler: DistributedSampler[Any] | None = None
         self.follows_stock = False
-        # For when rank 0 may come to a pass too late for the others.
+        # Each rank goes by its own order, because rank 0 may come to a pass too late for the others.
         self.draws_alone = False
         self._context = context
         self._bulletin = context.world.bulletin
         self._topic = self._bulletin.new_topic()
-        self._last_pass = (-1, 0)
-        self._unread: str | None = None
+        self._last_pass = _PassNumber(sync_points=-1, repeat=0)
+        self._unread: str | None = None  # the topic of the next chunk, which stays in the store if a pass ends early
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name in ("state_dict", "load_state_dict"):  # its state is ahead of the loader's
@@ -66,14 +87,16 @@ class DealtSampler(DistributedSampler[Any]):
         return self.num_samples * self.num_replicas
 
     def set_epoch(self, epoch: int) -> None:
-        """It reaches the sampler that Lightning would call in one process."""
+        """Pass the epoch on to the sampler that Lightning would call in one process."""
         self.epoch = epoch
         inner = getattr(self.source_sampler, "sampler", None) if self.of_batches else self.source_sampler
         for sampler in (inner, self.stock_sampler):
-            if callable(set_epoch := getattr(sampler, "set_epoch", None)):
+            set_epoch = getattr(sampler, "set_epoch", None)
+            if callable(set_epoch):
                 set_epoch(epoch)
 
     def follow_stock(self) -> None:
+        """From now on, yield the order of Lightning's own sampler, if there is one."""
         self.follows_stock = True
 
     def __iter__(self) -> Iterator[Any]:
@@ -83,10 +106,12 @@ class DealtSampler(DistributedSampler[Any]):
         return self._deal(iter(self.source_sampler) if self.of_batches else self.source_sampler)
 
     def _deal(self, source: Iterable[Any]) -> Iterator[Any]:
-        if (topic := self._name_pass()) is None and self.stock_sampler is not None:
+        topic = self._name_pass()
+        if topic is None and self.stock_sampler is not None:
             yield from itertools.islice(self.stock_sampler, self.num_samples)
             return
-        chunks = self._chunks(items := iter(source))
+        items = iter(source)
+        chunks = self._chunks(items)
         if topic is None:
             for chunk in chunks:
                 yield from chunk[self.rank :: self.num_replicas]
@@ -97,6 +122,7 @@ class DealtSampler(DistributedSampler[Any]):
         next(items, None)  # as in one process, a sampler's last lines run only if the loader asks for more
 
     def _lead(self, topic: str, chunks: Iterator[list[Any]]) -> Iterator[Any]:
+        """On rank 0: post each chunk's shares, and yield its own one chunk later. An empty chunk ends the pass."""
         mine: list[Any] = []
         for index, chunk in enumerate(itertools.chain(chunks, [[]])):
             shares = [chunk[rank :: self.num_replicas] for rank in range(self.num_replicas)]
@@ -105,6 +131,7 @@ class DealtSampler(DistributedSampler[Any]):
             mine = shares[0]
 
     def _follow(self, topic: str, chunks: Iterator[list[Any]]) -> Iterator[Any]:
+        """On the other ranks: yield the shares that rank 0 posts, and draw this rank's own chunks at the same pace."""
         padded = itertools.chain(chunks, itertools.repeat([]))
         for index, (own, _) in enumerate(itertools.pairwise(padded)):
             try:
@@ -112,7 +139,8 @@ class DealtSampler(DistributedSampler[Any]):
                 if self._unread is not None and not self._unread.startswith(f"{topic}/"):
                     self._bulletin.discard(self._unread)
             except DistNetworkError:  # the store has gone with rank 0, which need not have failed
-                if mine := own[self.rank :: self.num_replicas]:
+                mine = own[self.rank :: self.num_replicas]
+                if mine:
                     warnings.warn(_ALONE, stacklevel=2)
             self._unread = f"{topic}/{index + 1}" if mine else None
             if not mine:
@@ -120,13 +148,19 @@ class DealtSampler(DistributedSampler[Any]):
             yield from mine
 
     def _chunks(self, items: Iterator[Any]) -> Iterator[list[Any]]:
-        """None is empty, and each divides among the ranks."""
+        """Cut a pass into chunks that divide among the ranks. No chunk is empty."""
         ranks = self.num_replicas
-        size = ranks * max(1, min(_ROWS, _ALL_ROWS // ranks) // (_ROWS_A_BATCH if self.of_batches else 1))
-        limited = itertools.islice(items, None if length_of(self.source_sampler) is None else self.total_size)
+        per_rank = min(_ROWS, _ALL_ROWS // ranks)
+        if self.of_batches:
+            per_rank //= _ROWS_A_BATCH
+        size = ranks * max(1, per_rank)
+        if length_of(self.source_sampler) is not None:
+            items = itertools.islice(items, self.total_size)
+        else:
+            items = itertools.islice(items, None)  # it does not ask a sampler again that has ended
         first: list[Any] = []
         # A batch sampler may fill one list again and again.
-        while chunk := [item.copy() if type(item) is list else item for item in itertools.islice(limited, size)]:
+        while chunk := [item.copy() if type(item) is list else item for item in itertools.islice(items, size)]:
             first = first or chunk[:ranks]
             if self.drop_last:
                 del chunk[len(chunk) - len(chunk) % ranks :]
@@ -135,21 +169,22 @@ class DealtSampler(DistributedSampler[Any]):
                 yield chunk
 
     def _name_pass(self) -> str | None:
-        """None if there is nobody to share it with, as when the run is over."""
+        """Return the topic of the pass that begins. None if the ranks cannot agree on it, as when the run is over."""
         context = self._context
         if self.draws_alone or context.world.bulletin is not self._bulletin or not context.control.is_in_run:
             return None
         if threading.current_thread() is not threading.main_thread():  # to it, sync points come at any time
             return None
-        stretch = context.control.sync_points
-        self._last_pass = (stretch, self._last_pass[1] + 1 if self._last_pass[0] == stretch else 0)
-        return f"order/{self._topic}/{self._last_pass}"
+        sync_points = context.control.sync_points
+        repeat = self._last_pass.repeat + 1 if self._last_pass.sync_points == sync_points else 0
+        self._last_pass = _PassNumber(sync_points, repeat)
+        return f"order/{self._topic}/{tuple(self._last_pass)}"
 
 
 class DealtBatches:
-    """The user's batch sampler, to all but the loader that goes through it."""
+    """Yields this rank's share of a batch sampler's batches. In all else it acts as that batch sampler."""
 
-    def __init__(self, batch_sampler: Any, share: DistributedSampler[Any]) -> None:
+    def __init__(self, batch_sampler: object, share: DistributedSampler[Any]) -> None:
         vars(self).update(_batch_sampler=batch_sampler, _share=share)
 
     def __iter__(self) -> Iterator[Any]:
@@ -161,7 +196,7 @@ class DealtBatches:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._share if name.endswith("state_dict") else self._batch_sampler, name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         setattr(self._batch_sampler, name, value)
 
     def __reduce__(self) -> Any:
@@ -169,6 +204,7 @@ class DealtBatches:
 
 
 def length_of(source: object) -> int | None:
+    """Return `len(source)`, or None if it has no length."""
     try:
         return len(source) if isinstance(source, Sized) else None
     except (TypeError, NotImplementedError, OverflowError):  # as for a length of infinity
@@ -176,5 +212,6 @@ def length_of(source: object) -> int | None:
 
 
 def dealt_sampler_of(loader: object) -> DealtSampler | None:
+    """Find the `DealtSampler` that a loader or its batch sampler draws from."""
     samplers = (getattr(loader, "sampler", None), getattr(getattr(loader, "batch_sampler", None), "sampler", None))
     return next((sampler for sampler in samplers if isinstance(sampler, DealtSampler)), None)

@@ -18,7 +18,7 @@ _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, rand
 
 
 def random_state(device: torch.device, loaders: Iterable[object] = ()) -> dict[str, Any]:
-    """Of Python, NumPy and torch, and of the generators that `loaders`, their samplers and datasets hold."""
+    """Return the states of Python, NumPy and torch, and of the generators in `loaders` and in what those hold."""
     state = {
         "python": _state_of(random),
         "numpy": _state_of(np.random),
@@ -31,6 +31,7 @@ def random_state(device: torch.device, loaders: Iterable[object] = ()) -> dict[s
 
 
 def set_random_state(state: dict[str, Any], device: torch.device, loaders: Iterable[object] = ()) -> None:
+    """Restore what `random_state` returned. If the loaders now have other generators, warn and leave those alone."""
     _set_state(random, state["python"])
     _set_state(np.random, state["numpy"])
     torch.set_rng_state(state["torch"])
@@ -49,28 +50,36 @@ def set_random_state(state: dict[str, Any], device: torch.device, loaders: Itera
 
 
 def torch_digest(device: torch.device) -> int:
+    """Return a checksum of torch's generators, on the CPU and on `device`."""
     state = random_state(device)
     return zlib.crc32(b"".join(state[name].numpy().tobytes() for name in ("torch", device.type) if name in state))
 
 
-def takes_first_state(saved: Sequence[Any], context: ParallelContext, loaders: Iterable[object]) -> bool:
-    """At another world size, on every rank. Rank 0 draws the order of the data, and ranks that draw alike stay so."""
+def takes_first_state(
+    saved: Sequence[dict[str, Any] | None], context: ParallelContext, loaders: Iterable[object]
+) -> bool:
+    """Whether this rank takes the first `saved` state, at another number of ranks. Every rank calls it.
+
+    Rank 0 does, because it draws the order of the data. So does a rank that draws like rank 0, if all saved ones did.
+    """
 
     def digest(state: dict[str, Any]) -> int:
         return digest_of([state["torch"], state["loaders"]])
 
     batch = context.dims.batch
     present = context.gather(batch, "resuming the random state", digest(random_state(context.device, loaders)))
-    were_alike = len({state and digest(state) for state in saved}) == 1
+    were_alike = len({digest(state) if state else None for state in saved}) == 1
     return batch.rank == 0 or (were_alike and present[batch.rank] == present[0])
 
 
 def digest_of(state: object) -> int:
+    """Return a checksum of a tree of plain values and tensors."""
     return zlib.crc32(repr(map_type(state, torch.Tensor, torch.Tensor.tolist)).encode())
 
 
 @contextlib.contextmanager
 def keeping_random_state(device: torch.device) -> Iterator[None]:
+    """Undo what the code inside draws from the global generators."""
     state = random_state(device)
     try:
         yield
@@ -78,7 +87,8 @@ def keeping_random_state(device: torch.device) -> Iterator[None]:
         set_random_state(state, device)
 
 
-def _state_of(generator: Any) -> Any:
+def _state_of(generator: Any) -> object:
+    """Return the state of a generator, or of the module `random` or `np.random`."""
     if isinstance(generator, torch.Generator):
         return generator.get_state()
     if hasattr(generator, "getstate"):
@@ -98,8 +108,11 @@ def _set_state(generator: Any, state: Any) -> None:
         generator.set_state(state)
 
 
-def _without_arrays(value: Any) -> Any:
-    """`weights_only` refuses NumPy's. A save walks lists item by item, so the twister's 624 words become a tensor."""
+def _without_arrays(value: object) -> object:
+    """Replace NumPy's arrays and numbers, which `weights_only` refuses.
+
+    A save walks lists item by item, so the twister's 624 words become a tensor.
+    """
     if isinstance(value, dict):
         return {key: _without_arrays(item) for key, item in value.items()}
     if isinstance(value, np.ndarray) and value.dtype == np.uint32:
@@ -107,17 +120,22 @@ def _without_arrays(value: Any) -> Any:
     return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
 
 
-def _generators(loaders: Iterable[object]) -> list[Any]:
-    """Also those of nested samplers and datasets: Lightning hides a user's sampler in a dataset of its own sampler."""
+def _generators(loaders: Iterable[object]) -> list[object]:
+    """Find the generators that the loaders hold, and their samplers and datasets, however deep.
+
+    Lightning hides a user's sampler in a dataset of its own sampler.
+    """
     # A stateful loader sees to the generators that it made itself, and may need them as `load_state_dict` left them.
     owners = [(loader, hasattr(loader, "state_dict")) for loader in loaders]
-    found, seen = [], set()
+    found: list[object] = []
+    seen = set()
     for owner, is_stateful in owners:
         for name, value in getattr(owner, "__dict__", {}).items():
             if id(value) in seen:
                 continue
             if isinstance(value, _GENERATORS) and not isinstance(value, random.SystemRandom):
-                found += [value] if name == "generator" or not is_stateful else []
+                if name == "generator" or not is_stateful:
+                    found.append(value)
             elif isinstance(value, Sampler | Dataset) or name.endswith(("sampler", "dataset")):
                 owners.append((value, is_stateful))
             seen.add(id(value))

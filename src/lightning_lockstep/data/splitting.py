@@ -17,10 +17,12 @@ from lightning_lockstep.data.order import DealtBatches, DealtSampler, length_of
 from lightning_lockstep.data.randomness import keeping_random_state, random_state, set_random_state
 
 _KNOW_NO_RANKS = (data.SequentialSampler, data.RandomSampler, data.WeightedRandomSampler)
+# The attributes by which a sampler says that it splits the data itself.
 _RANKS = ("rank", "_rank", "global_rank", "process_index")
 _SIZES = ("num_replicas", "_num_replicas", "world_size", "_world_size", "num_processes")
 _PROBED_ITEMS = 4096
-_COINCIDENCE = 1e-3
+_COINCIDENCE = 1e-3  # a chance below this is no coincidence
+_RECOUNTS = 3
 
 
 class _Description(NamedTuple):
@@ -33,116 +35,183 @@ class _Description(NamedTuple):
     data: bytes
 
 
+class _Source(NamedTuple):
+    """What decides a loader's order."""
+
+    # A sampler, or a batch sampler whose batches must stay whole.
+    items: Iterable[Any]
+    of_batches: bool
+    # The batch sampler that the user gave to the loader, if any.
+    users_batches: Any
+
+    @classmethod
+    def of(cls, loader: DataLoader[Any]) -> "_Source":
+        batches: Any = loader.batch_sampler if loader.batch_size is None else None
+        if batches is None:
+            return cls(loader.sampler, of_batches=False, users_batches=None)
+        if only_groups_in_order(batches):
+            return cls(batches.sampler, of_batches=False, users_batches=batches)
+        return cls(batches, of_batches=True, users_batches=batches)
+
+
+class _Probe(NamedTuple):
+    """The first samples of a pass, pickled, and their mean number in a batch."""
+
+    samples: frozenset[bytes] = frozenset()
+    batch_size: float = 1
+
+
 def split_loader(
     loader: DataLoader[Any],
     context: ParallelContext,
-    with_sampler: Callable[[Any], DataLoader[Any]],
+    with_sampler: Callable[[DistributedSampler[Any]], DataLoader[Any]],
     stock_sampler: Callable[[], DistributedSampler[Any]],
     fewest_batches: int = 1,
 ) -> DataLoader[Any] | None:
-    """Every rank calls it. `with_sampler` builds the loader anew, and `stock_sampler` makes Lightning's sampler.
+    """Return a loader of this rank's share: a new one, or `loader` if it is split already. Every rank calls it.
 
-    None if the ranks' loaders differ, so that rank 0's order means nothing to the others.
+    It returns None if the ranks' loaders differ, so that rank 0's order means nothing to the others.
+    `with_sampler` builds the loader anew, and `stock_sampler` makes Lightning's sampler.
     """
-    batches: Any = loader.batch_sampler if loader.batch_size is None else None
-    of_batches = batches is not None and not only_groups_in_order(batches)
-    source = loader.sampler if batches is None else batches if of_batches else batches.sampler
-    with keeping_random_state(context.device):  # a batch sampler may shuffle in order to count
-        length, *recounts = (length_of(source) for _ in range(4 if of_batches else 1))
-    names_its_rank = _names_this_rank(source, context) or _names_this_rank(batches, context)
-    mine = _Description(
-        length, set(recounts) <= {length}, loader.num_workers > 0, names_its_rank, fingerprint(loader.dataset, source)
-    )
-    # Padding could fill a batch that one process drops. Yet the batches that the caller counts on must not go.
-    grouping: Any = None if of_batches else loader.batch_sampler
-    ranks = context.dims.batch.size
-    drops = getattr(grouping, "drop_last", False) and (
-        length is None or length >= fewest_batches * grouping.batch_size * ranks
-    )
-    sampler: DistributedSampler[Any]
-    if type(source) is SequentialSampler and length == length_of(loader.dataset) and not names_its_rank:
-        sampler = DistributedSampler(loader.dataset, ranks, context.dims.batch.rank, shuffle=False, drop_last=drops)
-    else:
-        everyones = context.gather(context.dims.batch, f"splitting a loader with a {type(source).__name__}", mine)
-        if all(each.names_its_rank for each in everyones):
-            return loader
-        lengths = [each.length or 0 for each in everyones]
-        has_same_data = len({each.data for each in everyones}) == 1
-        if has_same_data and _yields_own_samples(loader, source, of_batches, lengths, context):
-            return loader
-        if len(set(everyones)) > 1 or not mine.has_steady_length:
-            return None
-        sampler = DealtSampler(source, loader.dataset, context, of_batches=of_batches, drop_last=drops)
-        if batches is None and length is not None:
-            sampler.stock_sampler = stock_sampler()
-    if batches is None:
-        return with_sampler(sampler)
-    # Lightning would put a sampler of its own in place of the batch sampler's, or refuse it.
-    split = copy.copy(loader)
-    own_batches = DealtBatches(batches, sampler) if of_batches else copy.copy(batches)
-    vars(split).update(sampler=sampler, batch_sampler=own_batches, _iterator=None)
-    if not of_batches:
-        vars(own_batches)["sampler"] = sampler
-    return split
+    ranks = context.dims.batch
+    source = _Source.of(loader)
+    mine = _describe(loader, source, context)
+    drops = not source.of_batches and _drops_last_round(loader, mine.length, fewest_batches, ranks.size)
+
+    is_in_plain_order = type(source.items) is SequentialSampler and mine.length == length_of(loader.dataset)
+    if is_in_plain_order and not mine.names_its_rank:
+        in_order: DistributedSampler[Any]
+        in_order = DistributedSampler(loader.dataset, ranks.size, ranks.rank, shuffle=False, drop_last=drops)
+        return _drawing_from(in_order, loader, source, with_sampler)
+
+    everyones = context.gather(ranks, f"splitting a loader with a {type(source.items).__name__}", mine)
+    if all(each.names_its_rank for each in everyones):
+        return loader
+    lengths = [each.length or 0 for each in everyones]
+    has_same_data = len({each.data for each in everyones}) == 1
+    if has_same_data and _yields_own_samples(loader, source, lengths, context):
+        return loader
+    if len(set(everyones)) > 1 or not mine.has_steady_length:
+        return None
+    dealt = DealtSampler(source.items, loader.dataset, context, of_batches=source.of_batches, drop_last=drops)
+    if source.users_batches is None and mine.length is not None:
+        dealt.stock_sampler = stock_sampler()
+    return _drawing_from(dealt, loader, source, with_sampler)
 
 
 def only_groups_in_order(batches: object) -> bool:
-    """Any other batch sampler has reasons for which rows it puts together, so its batches stay whole."""
-    home = getattr(type(batches), "__iter__", type(batches)).__module__ if isinstance(batches, BatchSampler) else ""
-    return home.partition(".")[0] in ("torch", "torchdata")
+    """Whether it is a batch sampler of torch's, which only groups its sampler's items as they come.
+
+    Any other has reasons for which rows it puts together, so its batches stay whole.
+    """
+    if not isinstance(batches, BatchSampler):
+        return False
+    package, _, _ = type(batches).__iter__.__module__.partition(".")
+    return package in ("torch", "torchdata")
+
+
+def _describe(loader: DataLoader[Any], source: _Source, context: ParallelContext) -> _Description:
+    with keeping_random_state(context.device):  # a batch sampler may shuffle in order to count
+        length = length_of(source.items)
+        recounts = {length_of(source.items) for _ in range(_RECOUNTS)} if source.of_batches else set()
+    return _Description(
+        length=length,
+        has_steady_length=recounts <= {length},
+        has_workers=loader.num_workers > 0,
+        names_its_rank=_names_this_rank(source.items, context) or _names_this_rank(source.users_batches, context),
+        data=fingerprint(loader.dataset, source.items),
+    )
+
+
+def _drops_last_round(loader: DataLoader[Any], length: int | None, fewest_batches: int, ranks: int) -> bool:
+    """Whether samples that do not divide among the ranks are dropped, and not padded.
+
+    Padding could fill a batch that one process drops. Yet the batches that the caller counts on must not go.
+    """
+    batches: Any = loader.batch_sampler
+    if not getattr(batches, "drop_last", False):
+        return False
+    return length is None or bool(length >= fewest_batches * batches.batch_size * ranks)
+
+
+def _drawing_from(
+    sampler: DistributedSampler[Any],
+    loader: DataLoader[Any],
+    source: _Source,
+    with_sampler: Callable[[DistributedSampler[Any]], DataLoader[Any]],
+) -> DataLoader[Any]:
+    """Return a copy of `loader` that has `sampler` in the place of its source."""
+    if source.users_batches is None:
+        return with_sampler(sampler)
+    # Lightning would put a sampler of its own in place of the batch sampler's, or refuse it.
+    if source.of_batches:
+        batches = DealtBatches(source.users_batches, sampler)
+    else:
+        batches = copy.copy(source.users_batches)
+        vars(batches)["sampler"] = sampler
+    split = copy.copy(loader)
+    vars(split).update(sampler=sampler, batch_sampler=batches, _iterator=None)
+    return split
 
 
 def _names_this_rank(sampler: object, context: ParallelContext) -> bool:
-    def has(names: tuple[str, ...], value: int) -> bool:
-        return any(type(found := getattr(sampler, name, None)) is int and found == value for name in names)
+    """Whether a sampler, or one inside it, knows this rank's place, and so splits the data itself."""
 
-    if isinstance(sampler, DistributedSampler) or (
-        has(_RANKS, context.dims.batch.rank) and has(_SIZES, context.dims.batch.size)
-    ):
+    def has(names: tuple[str, ...], value: int) -> bool:
+        attributes = (getattr(sampler, name, None) for name in names)
+        return any(type(attribute) is int and attribute == value for attribute in attributes)
+
+    ranks = context.dims.batch
+    if isinstance(sampler, DistributedSampler) or (has(_RANKS, ranks.rank) and has(_SIZES, ranks.size)):
         return True
     inner = [value for name, value in getattr(sampler, "__dict__", {}).items() if name.endswith("sampler")]
     return any(_names_this_rank(each, context) for each in inner if each is not sampler)
 
 
-def _yields_own_samples(
-    loader: DataLoader[Any], source: Iterable[Any], of_batches: bool, lengths: list[int], context: ParallelContext
-) -> bool:
-    """Whether the ranks' samplers avoid each other's samples, more than chance could explain."""
-    rows, ranks = length_of(loader.dataset), len(lengths)
-    if type(source) in _KNOW_NO_RANKS or not rows or isinstance(source, Iterator):
+def _yields_own_samples(loader: DataLoader[Any], source: _Source, lengths: list[int], context: ParallelContext) -> bool:
+    """Whether the ranks' samplers avoid each other's samples, more than chance could explain.
+
+    `lengths` has that of each rank's source. The samples of the first two ranks are compared.
+    """
+    ranks = context.dims.batch
+    rows = length_of(loader.dataset)
+    total = sum(lengths)
+    if type(source.items) in _KNOW_NO_RANKS or not rows or isinstance(source.items, Iterator):
         return False
-    if ranks == 1 or sum(lengths) >= rows + ranks:
+    if ranks.size == 1 or total >= rows + ranks.size:
         return False
-    mine = _probe(loader, source, of_batches, context)
-    (first, batch_size), (second, _) = context.gather(
-        context.dims.batch, "comparing samplers", mine if context.dims.batch.rank < 2 else (set(), 1)
-    )[:2]
-    if not (first and second) or len(first & second) > (sum(lengths) > rows):  # one may be padding
+    mine = _probe(loader, source, context)
+    first, second, *_ = context.gather(ranks, "comparing samplers", mine if ranks.rank < 2 else _Probe())
+    if not (first.samples and second.samples):
         return False
-    if sum(lengths) * batch_size > 1.5 * rows + ranks * batch_size:  # they will meet later in the pass
+    padding = 1 if total > rows else 0
+    if len(first.samples & second.samples) > padding:
         return False
-    chance = math.prod(max(0.0, 1 - len(first) / (rows - drawn)) for drawn in range(min(len(second), rows)))
-    return chance < _COINCIDENCE or sum(lengths) >= rows
+    if total * first.batch_size > 1.5 * rows + ranks.size * first.batch_size:  # they will meet later in the pass
+        return False
+    draws = range(min(len(second.samples), rows))
+    chance = math.prod(max(0.0, 1 - len(first.samples) / (rows - drawn)) for drawn in draws)
+    return chance < _COINCIDENCE or total >= rows
 
 
-def _probe(
-    loader: DataLoader[Any], source: Iterable[Any], of_batches: bool, context: ParallelContext
-) -> tuple[set[bytes], float]:
-    """The first samples of a pass, and their number in a batch. A copy draws them, so that the real pass stays."""
-    trial = copy.copy(source)
+def _probe(loader: DataLoader[Any], source: _Source, context: ParallelContext) -> _Probe:
+    """Draw the first samples of a pass from a copy of the source, so that the real pass stays as it is."""
+    trial = copy.copy(source.items)
     for name, value in getattr(trial, "__dict__", {}).items():
-        if isinstance(value, Iterator):
-            return set(), 1
+        if isinstance(value, Iterator):  # the copy would use it up
+            return _Probe()
         if isinstance(value, list | dict | np.ndarray | Tensor):
             vars(trial)[name] = value.clone() if isinstance(value, Tensor) else copy.copy(value)
     state = random_state(context.device, [loader])
     try:
-        samples, batches = list[Any](), 0
+        samples: list[Any] = []
+        batches = 0
         for item in trial:
-            samples += item if of_batches else [item]
+            samples += item if source.of_batches else [item]
             batches += 1
             if len(samples) >= _PROBED_ITEMS:
                 break
-        return {pickle.dumps(s.tolist() if hasattr(s, "tolist") else s) for s in samples}, len(samples) / (batches or 1)
+        pickled = frozenset(pickle.dumps(each.tolist() if hasattr(each, "tolist") else each) for each in samples)
+        return _Probe(pickled, len(samples) / (batches or 1))
     finally:
         set_random_state(state, context.device, [loader])

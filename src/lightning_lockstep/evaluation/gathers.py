@@ -1,5 +1,7 @@
 """Gathers tensors whose shapes differ from rank to rank, as they do once an evaluation set has lost its padding."""
 
+from typing import NamedTuple
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -9,6 +11,22 @@ from lightning_lockstep.comm import LockstepError
 from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.control import Phase
 from lightning_lockstep.evaluation.spare import Padding, current_padding
+
+
+class _Offer(NamedTuple):
+    """What a rank says of its tensor before the gather."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    device_type: str
+
+    @property
+    def is_empty(self) -> bool:
+        return self.shape[:1] == (0,)
+
+    @property
+    def of_one_row(self) -> "_Offer":
+        return self._replace(shape=self.shape[1:])
 
 
 @torch_compat.never_compiled
@@ -21,30 +39,37 @@ def all_gather_uneven(tensor: Tensor) -> Tensor:
     if not dist.is_initialized():
         return tensor.detach()
     context = ParallelContext.current()
-    is_padding = current_padding() is not Padding.NONE
-    mine = tensor.detach()[: 0 if is_padding else None] if tensor.ndim else tensor
-    layouts = context.gather(context.dims.batch, "all_gather_uneven", (tuple(mine.shape), mine.dtype, mine.device.type))
+    mine = tensor.detach()
+    if mine.ndim and current_padding() is not Padding.NONE:
+        mine = mine[:0]
+    offer = _Offer(tuple(mine.shape), mine.dtype, mine.device.type)
+    offers = context.gather(context.dims.batch, "all_gather_uneven", offer)
     context.control.enter(Phase.BETWEEN_STEPS)
-    filled = [layout for layout in layouts if layout[0][:1] != (0,)] or layouts[:1]
-    if not all(shape for shape, _, _ in filled) or len({(shape[1:], *rest) for shape, *rest in filled}) > 1:
-        found = dict.fromkeys(f"{dtype} of shape {shape} on {device}" for shape, dtype, device in filled)
-        raise LockstepError(
-            f"all_gather_uneven needs tensors that have a first dimension and differ in nothing else. The ranks have "
-            f"{' and '.join(found)}."
-        )
-    (_, *row), dtype, device_type = filled[0]
-    counts = [shape[0] for shape, _, _ in layouts]
-    device = mine.device if mine.device.type == device_type else torch.device(device_type)
+    row = _common_row(offers)
+    counts = [offer.shape[0] for offer in offers]
+    device = mine.device if mine.device.type == row.device_type else torch.device(row.device_type)
     group = context.group(context.dims.batch, device)
-    table = torch.empty((group.size, max(counts), *row), dtype=dtype, device=device)
+    table = torch.empty((group.size, max(counts), *row.shape), dtype=row.dtype, device=device)
     if len(mine):
         table[group.rank, : len(mine)] = mine
     group.all_gather(table.view(-1).view(torch.uint8), table[group.rank].view(-1).view(torch.uint8))
     return torch.cat([rows[:count] for rows, count in zip(table, counts, strict=True)])
 
 
+def _common_row(offers: list[_Offer]) -> _Offer:
+    """Return what a row is like on all ranks that have any, or raise if they differ."""
+    filled = [offer for offer in offers if not offer.is_empty] or offers[:1]
+    if not all(offer.shape for offer in filled) or len({offer.of_one_row for offer in filled}) > 1:
+        found = dict.fromkeys(f"{offer.dtype} of shape {offer.shape} on {offer.device_type}" for offer in filled)
+        raise LockstepError(
+            f"all_gather_uneven needs tensors that have a first dimension and differ in nothing else. The ranks have "
+            f"{' and '.join(found)}."
+        )
+    return filled[0].of_one_row
+
+
 def padded_alike(context: ParallelContext, call: str, tensor: Tensor) -> Tensor:
-    """A sync point. The tensor in the largest shape that any rank has, by repeating its entries."""
+    """Pad the tensor to the largest shape that any rank has, by repeating its entries. It is a sync point."""
     shapes = context.control.sync(f"{call} of a {tensor.ndim}-D {tensor.dtype} tensor", tensor.shape)
     context.control.enter(Phase.BETWEEN_STEPS)
     if len(set(shapes)) > 1:

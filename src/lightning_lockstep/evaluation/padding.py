@@ -21,6 +21,7 @@ _SAFE_ROWS = 2
 
 
 def is_padded(sampler: DistributedSampler[Any]) -> bool:
+    """Whether the sampler repeats rows, so that they divide among the ranks."""
     rows = _rows_of(sampler)
     return rows is not None and sampler.total_size > rows
 
@@ -30,26 +31,32 @@ def _rows_of(sampler: DistributedSampler[Any]) -> int | None:
 
 
 class Unpadded:
-    """Stands in for the batch sampler of a loader whose `sampler` has just been made, and is padded."""
+    """Finds the padding in this rank's batches, and takes it out where it can. See Note [Padding].
+
+    For that it makes itself the loader's batch sampler. `sampler` must be the loader's, newly made and padded.
+    """
 
     def __init__(self, loader: DataLoader[Any], sampler: DistributedSampler[Any]) -> None:
-        self._batches, self._sampler = loader.batch_sampler, sampler
+        self._batches = loader.batch_sampler
+        self._sampler = sampler
         self.rows = _rows_of(sampler) or 0
-        has_padding = sampler.rank + (len(sampler) - 1) * sampler.num_replicas >= self.rows
+        # How many batches the loop will ask for.
         self.limit: float = float("inf")
         # Its batches are paired with those of other loaders, and must keep their size.
         self.is_paired = False
         # The index of the batch that still has the padding, and whether it has nothing else.
         self.padded_batch: int | None = None
         self.is_spare = False
-        if has_padding and (
-            self._batches is None or isinstance(self._batches, DealtBatches)
-        ):  # it deals out whole batches
-            self.padded_batch, self.is_spare = len(sampler) - 1, True
-        elif has_padding and only_groups_in_order(self._batches):
+        last_position = sampler.rank + (len(sampler) - 1) * sampler.num_replicas
+        if last_position < self.rows:  # the padding is on other ranks
+            return
+        if self._batches is None or isinstance(self._batches, DealtBatches):  # the sampler deals out whole batches
+            self.padded_batch = len(sampler) - 1
+            self.is_spare = True
+        elif only_groups_in_order(self._batches):
             vars(loader)["batch_sampler"] = self  # a loader refuses the assignment
-        elif has_padding:
-            self.padded_batch = 0
+        else:
+            self.padded_batch = 0  # any batch may have it
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._batches, name)
@@ -64,13 +71,24 @@ class Unpadded:
         assert self._batches is not None
         batches = [list(batch) for batch in self._batches]
         was_dropped = sum(map(len, batches)) < len(self._sampler)
-        self.padded_batch, self.is_spare = None if was_dropped else len(batches) - 1, False
+        self.padded_batch = None if was_dropped else len(batches) - 1
+        self.is_spare = False
         if self.padded_batch is not None and self.padded_batch < self.limit:
-            last = batches[-1]
-            can_borrow = len(batches) > 1 and len(batches[-2]) > min(len(last), _SAFE_ROWS)
-            if not (self.drop_last or self.is_paired) and (len(last) > _SAFE_ROWS or can_borrow):
-                batches[-1] = ([batches[-2].pop()] if len(last) <= _SAFE_ROWS else []) + last[:-1]
+            if self._drop_padding(batches):
                 self.padded_batch = None
             else:
-                self.is_spare = len(last) == 1
+                self.is_spare = len(batches[-1]) == 1
         yield from batches
+
+    def _drop_padding(self, batches: list[list[Any]]) -> bool:
+        """Drop the last batch's last row, and return True, unless that leaves a batch of a wrong size."""
+        if self.drop_last or self.is_paired:
+            return False
+        last = batches[-1]
+        if len(last) <= _SAFE_ROWS:
+            can_borrow = len(batches) > 1 and len(batches[-2]) > len(last)
+            if not can_borrow:
+                return False
+            last.insert(0, batches[-2].pop())
+        last.pop()
+        return True

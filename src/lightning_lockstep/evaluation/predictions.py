@@ -9,7 +9,7 @@ import torch.distributed as dist
 from lightning_lockstep.context import ParallelContext
 
 
-def gather_predictions(batches: Sequence[Any] | None) -> list[Any]:
+def gather_predictions(batches: Sequence[object] | None) -> list[Any]:
     """Turn what `Trainer.predict` returned for one data loader into one prediction a sample, on every rank.
 
     A batch is a tensor, array or list with one entry a sample, or a dict or tuple of such. The order is the data set's
@@ -29,6 +29,7 @@ def gather_predictions(batches: Sequence[Any] | None) -> list[Any]:
 
 
 def _samples(batch: Any) -> list[Any]:
+    """Split one batch of predictions into an entry for each sample."""
     if isinstance(batch, Mapping):
         return [dict(zip(batch, fields, strict=True)) for fields in _samples(tuple(batch.values()))]
     if isinstance(batch, tuple):

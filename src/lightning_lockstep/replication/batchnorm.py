@@ -1,7 +1,7 @@
 """SyncBatchNorm for CPU ranks, where torch refuses it."""
 
 import copy
-from typing import Any
+from typing import Any, SupportsIndex
 
 import torch
 from torch import Tensor, nn
@@ -12,27 +12,33 @@ from lightning_lockstep.context import ParallelContext
 
 
 def enable_cpu_sync_batchnorm(module: nn.Module, device: torch.device) -> None:
-    for layer in module.modules() if device.type == "cpu" else ():
+    """On the CPU, turn torch's SyncBatchNorm layers into ours, in place."""
+    if device.type != "cpu":
+        return
+    for layer in module.modules():
         if type(layer) is nn.SyncBatchNorm:
             layer.__class__ = SyncBatchNorm
 
 
 def disable_cpu_sync_batchnorm(module: nn.Module) -> None:
+    """Turn our layers back into torch's."""
     for layer in module.modules():
         if type(layer) is SyncBatchNorm:
             layer.__class__ = nn.SyncBatchNorm  # type: ignore[assignment]
 
 
 class SyncBatchNorm(nn.SyncBatchNorm):
-    """Weighs each rank by its batch, which may be empty. On other devices it is torch's own."""
+    """Normalises over all ranks' batches, of which some may be empty. Off the CPU it is torch's own."""
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "SyncBatchNorm":
-        """A copy, such as a teacher, may train too."""
-        copied = memo[id(self)] = object.__new__(type(self))
+        """Keep this class, unlike a pickle, because a copy such as a teacher may train too."""
+        copied = object.__new__(type(self))
+        memo[id(self)] = copied
         copied.__setstate__(copy.deepcopy(self.__getstate__(), memo))
         return copied
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        """Pickle as torch's own layer."""
         return object.__new__, (nn.SyncBatchNorm,), self.__getstate__()
 
     def forward(self, input: Tensor) -> Tensor:
@@ -64,6 +70,7 @@ class SyncBatchNorm(nn.SyncBatchNorm):
         return output.to(input.dtype, copy=not self.affine)
 
     def _track(self, mean: Tensor, variance: Tensor) -> None:
+        """Update the running statistics, as torch does."""
         assert self.running_mean is not None and self.running_var is not None and self.num_batches_tracked is not None
         self.num_batches_tracked += 1
         weight = 1 / int(self.num_batches_tracked) if self.momentum is None else self.momentum
@@ -72,25 +79,33 @@ class SyncBatchNorm(nn.SyncBatchNorm):
 
 
 def _statistics(values: Tensor, group: Group) -> tuple[Tensor, Tensor, int]:
-    """Each channel's mean and biased variance over all ranks, combined so that a large mean cancels nothing."""
+    """Return each channel's mean and biased variance over all ranks, and the number of values in a channel.
+
+    The ranks' statistics are combined so that a large mean cancels nothing.
+    """
     local = values.new_zeros((3, values.shape[1]), dtype=torch.float64)
     if values.numel():
-        local[0], local[1] = torch.var_mean(values, _other_dims(values), correction=0)
-        local[2] = values.numel() // values.shape[1]
+        own_variance, own_mean, own_count = local.unbind()
+        own_variance[:], own_mean[:] = torch.var_mean(values, _other_dims(values), correction=0)
+        own_count.fill_(values.numel() // values.shape[1])
     table = local.new_empty((group.size, *local.shape))
     group.all_gather(table, local)
     variances, means, counts = table.unbind(1)
-    shares = counts / counts.sum(0)
-    mean = (shares * means).sum(0)
-    return mean, (shares * (variances + (means - mean) ** 2)).sum(0), int(counts[:, 0].sum())
+    weights = counts / counts.sum(0)
+    mean = (weights * means).sum(0)
+    variance = (weights * (variances + (means - mean) ** 2)).sum(0)
+    return mean, variance, int(counts[:, 0].sum())
 
 
 class _Standardise(torch.autograd.Function):
+    """`(values - mean) * scale`, with the gradient that flows through all ranks' statistics."""
+
     @staticmethod
     def forward(ctx: Any, values: Tensor, mean: Tensor, scale: Tensor, count: int, group: Group) -> Tensor:
         standardised = (values - mean).mul_(scale)
         ctx.save_for_backward(standardised, scale)
-        ctx.count, ctx.group = count, group
+        ctx.count = count
+        ctx.group = group
         return standardised
 
     @staticmethod

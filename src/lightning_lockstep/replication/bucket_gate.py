@@ -10,53 +10,65 @@ others changes no order. A group of their own for the buckets would not do, as t
 import functools
 import weakref
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.futures import Future
 
 from lightning_lockstep import torch_compat
+from lightning_lockstep.replication.buckets import BucketHook
 from lightning_lockstep.replication.torch_hooks import Bucket
 
 
-class BucketGate:
-    """It must not refer to the wrapper: the reducer holds it where no collector can see."""
+class _HeldBucket(NamedTuple):
+    start: Callable[[], Future[Tensor]]
+    promised: Future[Tensor]  # what the reducer was given for it
 
-    hook: Callable[[Bucket], Future[Tensor]]
+
+class BucketGate:
+    """Passes DDP's buckets on to `hook`, or holds them while it is closed.
+
+    `traffic` has all that has yet to communicate in the backward pass. The gate must not refer to the wrapper: the
+    reducer holds it where no collector can see.
+    """
+
+    hook: BucketHook
 
     def __init__(self, traffic: "weakref.WeakSet[object]") -> None:
         self._traffic = traffic
         self._ahead: weakref.WeakSet[object] = weakref.WeakSet()
-        self._held: list[tuple[Callable[[], Future[Tensor]], Future[Tensor]]] = []
+        self._held: list[_HeldBucket] = []
 
     @property
     def is_closed(self) -> bool:
         return bool(self._ahead) and not self._ahead.isdisjoint(self._traffic)
 
     def close(self) -> None:
-        """Until all that has yet to communicate has done so."""
+        """Hold buckets until all that has yet to communicate has done so."""
         self._held = []  # a pass that raised may have left some
         self._ahead = weakref.WeakSet(other for other in self._traffic if other is not self)
 
     def open(self) -> None:
+        """Send the buckets that are held, in their order."""
         self._ahead.clear()
         held, self._held = self._held, []
         for start, promised in held:
             start().add_done_callback(functools.partial(_pass_on, promised))
 
     def pass_through(self, bucket: Bucket) -> Future[Tensor]:
-        """The one hook that torch's reducer takes."""
+        """Send or hold a bucket. This is the one hook that torch's reducer takes."""
         if not self.is_closed:
             self.open()
             return self.hook(bucket)
         device = bucket.buffer().device
         promised: Future[Tensor] = Future(devices=[] if device.type == "cpu" else [device])
-        self._held.append((functools.partial(self.hook, bucket), promised))
+        self._held.append(_HeldBucket(functools.partial(self.hook, bucket), promised))
         return promised
 
 
 class _Expected:
-    """Stands for one collective, for as long as its graph lives."""
+    """Stands in the traffic for one collective of the backward pass, for as long as its graph lives."""
 
     def __init__(self, traffic: "weakref.WeakSet[object]") -> None:
         self._traffic = traffic
@@ -69,6 +81,7 @@ class _Expected:
 
 
 def communicates_in_backward(node: torch.autograd.graph.Node, traffic: "weakref.WeakSet[object]") -> None:
+    """Have DDP's buckets wait until the backward pass has run `node`, which makes a collective call."""
     node.register_hook(_Expected(traffic).arrive)
 
 

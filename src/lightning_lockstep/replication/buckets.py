@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, cast
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import torch
 import torch.distributed as dist
@@ -15,13 +15,19 @@ from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.replication.gradients import Averager, average_sparse
 from lightning_lockstep.replication.torch_hooks import Bucket
 
+BucketHook: TypeAlias = Callable[[Bucket], Future[Tensor]]
 
-def natively(process_group: dist.ProcessGroup, device: torch.device) -> Callable[[Bucket], Future[Tensor]]:
-    """Without any hook the reducer divides each gradient on its own, which costs the host more than a copy."""
+
+def natively(process_group: dist.ProcessGroup, device: torch.device) -> BucketHook:
+    """Return a hook that averages by torch's own all-reduce.
+
+    Without any hook the reducer divides each gradient on its own, which costs the host more than a copy.
+    """
     backend_averages = backend_for(str(dist.get_backend(process_group)), device) == "nccl"
 
     def average(bucket: Bucket) -> Future[Tensor]:
-        if not backend_averages or (buffer := bucket.buffer()).is_sparse or buffer.is_complex():
+        buffer = bucket.buffer()
+        if not backend_averages or buffer.is_sparse or buffer.is_complex():
             return allreduce_hook(process_group, cast(Any, bucket))
         work = dist.all_reduce(buffer, dist.ReduceOp.AVG, process_group, async_op=True)
         return cast(Future[Tensor], work.get_future().then(lambda done: done.value()[0]))
@@ -29,8 +35,17 @@ def natively(process_group: dist.ProcessGroup, device: torch.device) -> Callable
     return average
 
 
+class _StartedBucket(NamedTuple):
+    complete: Callable[[], None]
+    future: Future[Tensor]  # what the reducer was given for it
+    buffer: Tensor
+
+
 class Buckets:
-    """The hook's state. It must not refer to the wrapper: the reducer holds it where no collector can see."""
+    """Averages DDP's buckets by our transports and compressors.
+
+    It must not refer to the wrapper: the reducer holds it where no collector can see.
+    """
 
     def __init__(
         self,
@@ -40,15 +55,21 @@ class Buckets:
         context: ParallelContext,
     ) -> None:
         self._names = {id(parameter): name for name, parameter in parameters.items()}
-        self._process_group, self._averager, self._context = process_group, averager, context
-        self._unfinished: list[tuple[Callable[[], None], Future[Tensor], Tensor]] = []
-        self._has_announced = self._has_begun = self._is_late = False
+        self._process_group = process_group
+        self._averager = averager
+        self._context = context
+        self._unfinished: list[_StartedBucket] = []
+        self._has_announced = False  # in this pass
+        self._has_had_a_bucket = False  # in any pass
+        # No `finish` follows this pass's last bucket, so the wrapper does not end the averager's pass after it.
+        self._is_late = False
         self._stream: torch.Stream | None = None
 
     def average(self, bucket: Bucket) -> Future[Tensor]:
-        self._has_begun = True
+        """The hook: start on a bucket, and at the last one complete them all."""
+        self._has_had_a_bucket = True
         future: Future[Tensor] = Future()
-        self._unfinished.append((self._start(bucket), future, bucket.buffer()))
+        self._unfinished.append(_StartedBucket(self._start(bucket), future, bucket.buffer()))
         if bucket.is_last():
             self._complete()
             if self._is_late:
@@ -57,17 +78,18 @@ class Buckets:
         return future
 
     def average_alone(self, bucket: Bucket) -> Future[Tensor]:
-        """For a wrapper that is not ours, and so never calls `finish`."""
+        """The hook for a wrapper that is not ours, and so never calls `finish`."""
         self._is_late = True
         return self.average(bucket)
 
     def finish(self) -> None:
-        """The backward pass is ending. With a static graph, the first one's buckets come only after that."""
-        self._is_late = not self._has_begun
+        """Complete the buckets, as the backward pass ends. With a static graph, the first one's come only later."""
+        self._is_late = not self._has_had_a_bucket
         self._complete()
 
     def _complete(self) -> None:
-        unfinished, self._unfinished = self._unfinished, []
+        unfinished = self._unfinished
+        self._unfinished = []
         try:
             for complete, future, buffer in unfinished:
                 complete()
@@ -95,7 +117,10 @@ class Buckets:
         return pending.wait
 
     def _gradients(self, buffer: Tensor, parameters: Sequence[Tensor]) -> dict[str, Tensor]:
-        """The bucket's own `gradients()` garble channels_last ones, and cover only half of a complex bucket."""
+        """Return a view of each gradient in a bucket's buffer, by name.
+
+        The bucket's own `gradients()` garble channels_last ones, and cover only half of a complex bucket.
+        """
         parts = buffer.view(parameters[0].dtype).split([parameter.numel() for parameter in parameters])
         return {
             self._names[id(p)]: part.as_strided(p.shape, torch.empty_like(p, device="meta").stride())
@@ -112,7 +137,9 @@ class Buckets:
         self._has_announced = True
 
     def _on_side_stream(self, job: Callable[[], None], device: torch.device) -> Callable[[], None]:
-        stream = self._stream = self._stream or torch.Stream(device)
+        """Queue a job beside the backward pass. Returns what makes the current stream wait for it."""
+        self._stream = self._stream or torch.Stream(device)
+        stream = self._stream
         stream.wait_stream(torch.accelerator.current_stream(device))
         with stream:
             job()

@@ -18,9 +18,11 @@ _BUNDLE_BYTES = 2**22
 
 def compare_models(module: nn.Module, context: ParallelContext) -> None:
     """Raise on every rank, naming the first difference, unless all ranks have the same parameters and buffers."""
-    own = torch_compat.ignored_by_ddp(module)
-    entries = [_describe("parameter", name, tensor) for name, tensor in module.named_parameters() if name not in own]
-    entries += [_describe("buffer", name, tensor) for name, tensor in module.named_buffers() if name not in own]
+    ignored = torch_compat.ignored_by_ddp(module)
+    entries = [
+        _describe("parameter", name, tensor) for name, tensor in module.named_parameters() if name not in ignored
+    ]
+    entries += [_describe("buffer", name, tensor) for name, tensor in module.named_buffers() if name not in ignored]
     checksums = context.control.sync("setting up a model", zlib.crc32("\n".join(entries).encode()))
     other = next((rank for rank, checksum in enumerate(checksums) if checksum != checksums[0]), None)
     if other is None:
@@ -30,7 +32,7 @@ def compare_models(module: nn.Module, context: ParallelContext) -> None:
     ours, theirs = next(pair for pair in pairs if pair[0] != pair[1])
     raise LockstepError(
         f"The ranks built different models: where rank 0 has {ours}, rank {other} has {theirs}. "
-        "Build the model from the same settings on every rank, and not from a set or from each rank's own data."
+        "Build the model from the same settings on every rank, and not from a set or from each rank's ignored data."
     )
 
 
@@ -42,7 +44,7 @@ def _describe(kind: str, name: str, tensor: Tensor) -> str:
 
 
 def buffer_shapes(layers: Iterable[nn.Module]) -> int:
-    """A checksum, which is 0 for no buffers."""
+    """Return a checksum of the shapes of the layers' buffers. It is 0 if they have none."""
     return zlib.crc32("".join(str(buffer.shape) for buffer in torch_compat.own_buffers(layers)).encode())
 
 
@@ -83,7 +85,7 @@ def broadcast_tensors(tensors: Iterable[Tensor], group: Group) -> None:
 
 
 def bundles(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:
-    """Tensors of one type that are worth sending as one."""
+    """Group tensors of one dtype into bundles of a few megabytes, each of which is worth a collective."""
     open_bundles: defaultdict[torch.dtype, list[Tensor]] = defaultdict(list)
     sizes: defaultdict[torch.dtype, int] = defaultdict(int)
     for tensor in tensors:
@@ -97,5 +99,6 @@ def bundles(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:
 
 
 def unbundle(flat: Tensor, bundle: list[Tensor]) -> None:
+    """Copy the values of `flat` back into the tensors that it was joined from."""
     for tensor, values in zip(bundle, flat.split([tensor.numel() for tensor in bundle]), strict=True):
         tensor.copy_(values.view(tensor.shape))

@@ -38,11 +38,13 @@ Bucket: TypeAlias = dist.GradBucket  # type: ignore[attr-defined, name-defined, 
 Hook: TypeAlias = Callable[[Any, Bucket], Future[Tensor]]
 
 _PLAIN_HOOKS = (default_hooks.allreduce_hook, default_hooks.fp16_compress_hook, default_hooks.bf16_compress_hook)
+# For torch's own hooks: the types that their state may have, and those in words.
 _STATES = (
     (_PLAIN_HOOKS, (dist.ProcessGroup, type(None)), "a process group or None"),
     ((powerSGD_hook, batched_powerSGD_hook), (PowerSGDState,), "a PowerSGDState"),
     ((post_localSGD_hook,), (PostLocalSGDState,), "a PostLocalSGDState"),
 )
+# They start their one collective themselves. See Note [One bucket at a time].
 _ORDERLY_HOOKS = (*_PLAIN_HOOKS, post_localSGD_hook)
 _ORDERLY_WRAPPERS = (None, default_hooks.fp16_compress_wrapper, default_hooks.bf16_compress_wrapper)
 # DDP has settled on its buckets after this many backward passes.
@@ -70,7 +72,7 @@ class _Claimed(dict[int, Tensor]):
 
 @dataclass(frozen=True)
 class TorchHook:
-    """`ddp_comm_state`, `ddp_comm_hook`, `ddp_comm_wrapper` and `model_averaging_period`."""
+    """Lightning's arguments `ddp_comm_state`, `ddp_comm_hook`, `ddp_comm_wrapper` and `model_averaging_period`."""
 
     state: object | None = None
     hook: Callable[..., Any] | None = None
@@ -95,7 +97,7 @@ class TorchHook:
             raise ValueError(f"`model_averaging_period` must be a positive integer, not {period!r}.")
 
     def warn_of_unused(self) -> None:
-        """Lightning ignores these, so they must not end the program."""
+        """Warn of arguments that have no effect. Lightning ignores them, so they must not end the program."""
         for name, value in (("ddp_comm_wrapper", self.wrapper), ("ddp_comm_state", self.state)):
             if value is not None and self.hook is None:
                 warn(f"`{name}` does nothing without a hook. Pass `ddp_comm_hook` too, or leave it out.", stacklevel=3)
@@ -111,7 +113,7 @@ class TorchHook:
         return isinstance(self.state, PostLocalSGDState)
 
     def register(self, ddp: DistributedDataParallel, context: ParallelContext) -> None:
-        """Every rank calls it."""
+        """Register the hook on `ddp`, with a state that fits it. Every rank calls it."""
         assert self.hook is not None
         hook: Hook = self.wrapper(self.hook) if self.wrapper else self.hook
         state = self.state
@@ -126,7 +128,10 @@ class TorchHook:
         ddp.register_comm_hook(state, in_order(hook, ddp, context, self.hook, self.wrapper))
 
     def after_optimizer_step(self, optimizer: Optimizer, context: ParallelContext) -> None:
-        """Post-local SGD's averaging. Each optimizer counts its own steps, or the period could always miss one."""
+        """Under post-local SGD, average the weights if that is due.
+
+        Each optimizer counts its own steps, or the period could always miss one.
+        """
         if not isinstance(self.state, PostLocalSGDState) or self.model_averaging_period is None:
             return
         _refuse_distributed(optimizer)
@@ -143,7 +148,10 @@ class TorchHook:
 def in_order(
     hook: Hook, ddp: DistributedDataParallel, context: ParallelContext, inner: object = None, wrapper: object = None
 ) -> Hook:
-    """See Note [One bucket at a time]. `hook` may be `inner` in a `wrapper`."""
+    """Wrap a hook so that its collectives keep one order on all ranks. See Note [One bucket at a time].
+
+    If `hook` is the result of `wrapper(inner)`, those two say whether it needs to wait.
+    """
     if getattr(hook, "is_in_order", False):
         return hook
     name = getattr(hook, "__qualname__", type(hook).__qualname__)
@@ -162,11 +170,14 @@ def in_order(
             future.wait()
         return future
 
-    run.__qualname__, vars(run)["is_in_order"] = name, True
+    run.__qualname__ = name
+    vars(run)["is_in_order"] = True
     return run
 
 
 class _SlotsOnly:
+    """Pickles as the PowerSGDState that it holds, without that class's own method."""
+
     def __init__(self, state: PowerSGDState) -> None:
         self._state = state
 
@@ -175,12 +186,18 @@ class _SlotsOnly:
 
 
 def picklable(state: object) -> object:
-    """A spawned rank unpickles before it has a process group, which PowerSGDState's own method asks for."""
+    """Return a hook's state in a form that can be sent to a spawned rank.
+
+    That rank unpickles before it has a process group, which PowerSGDState's own method asks for.
+    """
     return _SlotsOnly(state) if type(state) is PowerSGDState and state.process_group is None else state
 
 
 def _average_weights(weights: list[Tensor], process_group: dist.ProcessGroup | None, context: ParallelContext) -> None:
-    """In place. torch's averager makes them contiguous, and so breaks a fused optimizer's channels_last state."""
+    """Average the weights over the replicas, in place.
+
+    torch's averager makes them contiguous, and so breaks a fused optimizer's channels_last state.
+    """
     context.announce(f"averaging {len(weights)} of the replicas' weights after an optimizer step")
     for bundle in bundles(weights):
         flat = torch.cat([weight.reshape(-1) for weight in bundle])
@@ -200,12 +217,12 @@ def _from_slots(slots: dict[str, Any]) -> PowerSGDState:
 
 
 def _with_powersgd_state(slots: dict[str, Any], *others: Any) -> TorchHook:
-    """Wrappers that version 0.1.0 pickled call this."""
+    """Make a `TorchHook` with a PowerSGDState. Stored pickles of wrappers name this function."""
     return TorchHook(_from_slots(slots), *others)
 
 
 def _state_for(module: Module, state: PowerSGDState) -> PowerSGDState:
-    """torch keys PowerSGD's buffers by bucket number, so a second module needs a state of its own."""
+    """Claim the state for `module`, or a fresh copy if another has it: torch keys its buffers by bucket number."""
     if isinstance(state.error_dict, _Claimed) and state.error_dict.module() is not module:
         unused = {
             "iter": 0,
@@ -220,21 +237,25 @@ def _state_for(module: Module, state: PowerSGDState) -> PowerSGDState:
 
 
 def _once_buckets_settle(hook: Hook, process_group: dist.ProcessGroup) -> Hook:
-    """A state that has been used before, as in a second `fit`, does not match the first buckets of a new wrapper."""
+    """Wrap a hook so that the first passes are averaged without it.
+
+    A state that has been used before, as in a second `fit`, does not match the first buckets of a new wrapper.
+    """
     passes = 0
 
     def settled(state: Any, bucket: Bucket) -> Future[Tensor]:
         nonlocal passes
         if passes >= _SETTLING_PASSES:
             return hook(state, bucket)
-        passes += bucket.is_last()
+        if bucket.is_last():
+            passes += 1
         return default_hooks.allreduce_hook(process_group, bucket)
 
     return settled
 
 
 def _ensure_subgroup(state: PostLocalSGDState, context: ParallelContext) -> None:
-    """The default subgroup is the node. torch finds it by counting CUDA's devices, and raises without any."""
+    """Make the node the subgroup, if there is none. torch counts CUDA's devices, and raises without any."""
     if state.subgroup is None and state.post_local_gradient_allreduce:
         node = (socket.gethostname(), os.environ.get("GROUP_RANK", os.environ.get("NODE_RANK", "0")))
         members: dict[tuple[str, str], list[int]] = {}

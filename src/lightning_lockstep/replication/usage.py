@@ -24,25 +24,30 @@ from lightning_lockstep.replication.state import broadcast_tensors
 
 
 class Usage:
-    """It sees the gradients of whole parameters arrive. A frozen one counts once it is unfrozen.
+    """Tracks which of a module's parameters have gradients that the ranks have not averaged.
 
-    `on_first` is called for a gradient that finds `this_pass` empty.
+    It sees the gradients of whole parameters arrive, which are those that are not sharded. A frozen one counts once it
+    is unfrozen. `on_first` is called for a gradient that finds `this_pass` empty.
     """
 
     def __init__(
         self, module: nn.Module, parameters: Mapping[str, nn.Parameter], on_first: Callable[[], object] = tuple
     ) -> None:
-        self._module, self._seen = module, {id(parameter) for parameter in module.parameters()}
+        self._module = module
+        self._seen = {id(parameter) for parameter in module.parameters()}
+        # All that can have a gradient, and the whole ones among them.
         self.parameters: dict[str, nn.Parameter] = {}
         self.whole: dict[str, nn.Parameter] = {}
+        # The whole ones that got a gradient since the last averaging, and in the current backward pass.
         self.since_sync: set[str] = set()
         self.this_pass: set[str] = set()
-        self._bits: dict[str, int] = {}
+        self._bits: dict[str, int] = {}  # each one's bit in the bitmap
         self._used: set[str] = set()  # on any rank
-        self._before_zeros: dict[str, Tensor | None] = {}
+        self._before_zeros: dict[str, Tensor | None] = {}  # the gradients to put back if no rank has a new one
         # The gradients that the ranks last averaged. None if none of the user's code has run since.
         self._averaged: dict[str, weakref.ref[Tensor]] | None = {}
-        self._on_first, self._hooks = on_first, contextlib.ExitStack()
+        self._on_first = on_first
+        self._hooks = contextlib.ExitStack()
         self.close = weakref.finalize(self, self._hooks.close)
         self._watch(parameters)
 
@@ -50,40 +55,43 @@ class Usage:
         for name, parameter in parameters.items():
             if not (parameter.is_floating_point() or parameter.is_complex()):
                 continue
-            self.parameters[name], self._bits[name] = parameter, 1 << len(self._bits)
+            self.parameters[name] = parameter
+            self._bits[name] = 1 << len(self._bits)
             if not is_sharded(parameter):
                 self.whole[name] = parameter
-                note = functools.partial(_note, name, self._on_first, self.since_sync, self.this_pass)
+                hook = functools.partial(_on_gradient, name, self._on_first, self.since_sync, self.this_pass)
                 with trainable([parameter]):
-                    self._hooks.callback(parameter.register_post_accumulate_grad_hook(note).remove)
+                    self._hooks.callback(parameter.register_post_accumulate_grad_hook(hook).remove)
 
     def unsynced(self) -> dict[str, nn.Parameter]:
         """The whole parameters whose gradients have not been averaged. `zero_grad` may have dropped some since."""
         return {name: p for name, p in self.whole.items() if name in self.since_sync and p.grad is not None}
 
     def before_zeros(self, names: Iterable[str]) -> None:
-        """This rank has no new gradient for these, and is about to send zeros."""
-        for name in (name for name in names if name not in self._before_zeros):
-            gradient = self.parameters[name].grad
-            self._before_zeros[name] = None if gradient is None else gradient.clone()
+        """Save the present gradients of parameters for which this rank is about to send zeros."""
+        for name in names:
+            if name not in self._before_zeros:
+                gradient = self.parameters[name].grad
+                self._before_zeros[name] = None if gradient is None else gradient.clone()
 
     def keep_zeros(self, name: str) -> None:
-        """A gradient is being added to them by another way."""
+        """Do not take back a parameter's zeros, because a gradient is being added to them by another way."""
         self._before_zeros.pop(name, None)
 
     def agree(
-        self, control: Control, call: str, used_here: Iterable[str], note: Any = None, advice: str = ADVICE
+        self, control: Control, call: str, used_here: Iterable[str], extra: object = None, advice: str = ADVICE
     ) -> tuple[set[str], list[Any]]:
-        """A sync point. Returns what any rank has used, and every rank's `note`."""
-        used, everything = set(used_here), (1 << len(self._bits)) - 1
+        """Return the parameters that any rank has used, and every rank's picklable `extra`. It is a sync point."""
+        used = set(used_here)
+        everything = (1 << len(self._bits)) - 1
         mine = everything if len(used) == len(self._bits) else sum(map(self._bits.__getitem__, used))
-        bitmaps, notes = zip(*control.sync(call, (mine, note), advice=advice), strict=True)
+        bitmaps, extras = zip(*control.sync(call, (mine, extra), advice=advice), strict=True)
         anywhere = functools.reduce(operator.or_, bitmaps)
         self._used = used if anywhere == mine else {name for name, bit in self._bits.items() if anywhere & bit}
-        return self._used, list(notes)
+        return self._used, list(extras)
 
     def take_back_zeros(self, used: Collection[str]) -> set[str]:
-        """For when the collectives have finished. Returns the names that no rank had a gradient for."""
+        """Put back the gradients that no rank has added to, and return their names. The collectives must be over."""
         unused = {name for name in self._before_zeros if name not in used}
         for name in unused:
             self.parameters[name].grad = self._before_zeros[name]
@@ -91,11 +99,16 @@ class Usage:
         return unused
 
     def adopt_newcomers(self, parameters: Iterable[Tensor], context: ParallelContext) -> bool:
-        """Parameters that joined the module after set-up get rank 0's values, and train whole. True if any did."""
-        if not (unseen := set(map(id, parameters)) - self._seen):
+        """Take in those of `parameters` that joined the module after set-up, and return whether there were any.
+
+        They get rank 0's values, and train whole.
+        """
+        unseen = set(map(id, parameters)) - self._seen
+        if not unseen:
             return False
         self._seen |= unseen
-        if not (found := {name: p for name, p in self._module.named_parameters() if id(p) in unseen}):
+        found = {name: p for name, p in self._module.named_parameters() if id(p) in unseen}
+        if not found:
             return False
         context.control.sync("taking in " + ", ".join(f"{name} {tuple(p.shape)}" for name, p in found.items()))
         for parameter in found.values():
@@ -115,7 +128,10 @@ class Usage:
         return not self._seen.isdisjoint(map(id, parameters))
 
     def clear(self, may_be_edited: bool = True) -> None:
-        """The gradients have been averaged. `may_be_edited` says that the user's code runs before they are used."""
+        """Record that the gradients have been averaged.
+
+        `may_be_edited` says that the user's code runs before they are used, and so may assign others.
+        """
         self.since_sync.clear()
         self.this_pass.clear()
         if not may_be_edited:
@@ -126,20 +142,25 @@ class Usage:
         self._averaged = (self._averaged or {}) | {name: weakref.ref(g) for name, g in gradients if g is not None}
 
     def forget_averaged(self, parameters: Iterable[Tensor]) -> None:
-        """An optimizer has used their gradients. Unless a backward pass fills them again, the user has."""
+        """Record that an optimizer has used their gradients. Any that no backward pass brings then is assigned."""
         used = set(map(id, parameters)) if self._averaged else ()
         self._averaged = {name: ref for name, ref in (self._averaged or {}).items() if id(self.whole[name]) not in used}
 
     def assigned(self, parameters: Iterable[Tensor], control: Control) -> dict[str, nn.Parameter]:
-        """Those of an optimizer's parameters whose gradients the user has set, to other values on each rank."""
-        if (averaged := self._averaged) is None:
+        """Find those of `parameters` whose gradients the user has set, to other values on each rank."""
+        averaged = self._averaged
+        if averaged is None:
             return {}
-        stepping, gradients = set(map(id, parameters)), {}
+        stepping = set(map(id, parameters))
+        gradients = {}
         for name, parameter in self.whole.items():
-            if id(parameter) in stepping:
-                known = averaged.get(name)
-                if (gradient := parameter.grad) is not None and not (known and known() is gradient):
-                    gradients[name], averaged[name] = gradient, weakref.ref(gradient)
+            if id(parameter) not in stepping:
+                continue
+            gradient = parameter.grad
+            known = averaged.get(name)
+            if gradient is not None and (known is None or known() is not gradient):
+                gradients[name] = gradient
+                averaged[name] = weakref.ref(gradient)
         if not gradients:
             return {}
         mine = dict(zip(gradients, checksums(gradients.values()), strict=True))
@@ -147,7 +168,9 @@ class Usage:
         return {name: p for name, p in self.whole.items() if len({theirs.get(name) for theirs in everyones}) > 1}
 
 
-def _note(name: str, on_first: Callable[[], object], since_sync: set[str], this_pass: set[str], _: Tensor) -> None:
+def _on_gradient(
+    name: str, on_first: Callable[[], object], since_sync: set[str], this_pass: set[str], _: Tensor
+) -> None:
     if not this_pass:
         on_first()
     since_sync.add(name)
@@ -156,6 +179,7 @@ def _note(name: str, on_first: Callable[[], object], since_sync: set[str], this_
 
 @contextlib.contextmanager
 def trainable(parameters: Iterable[nn.Parameter]) -> Iterator[None]:
+    """Unfreeze the parameters for a while."""
     frozen = [parameter for parameter in parameters if not parameter.requires_grad]
     for parameter in frozen:
         parameter.requires_grad_(True)

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, SupportsIndex
 
 import torch
 from torch import Tensor, nn
@@ -19,13 +19,14 @@ from lightning_lockstep.comm import Group, LockstepError, name_ranks
 from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.replication.batchnorm import enable_cpu_sync_batchnorm
 from lightning_lockstep.replication.bucket_gate import BucketGate
-from lightning_lockstep.replication.buckets import Buckets, natively
+from lightning_lockstep.replication.buckets import BucketHook, Buckets, natively
 from lightning_lockstep.replication.gradients import Averager
 from lightning_lockstep.replication.state import broadcast_tensors, buffer_shapes, sync_buffers
-from lightning_lockstep.replication.torch_hooks import TorchHook, in_order
+from lightning_lockstep.replication.torch_hooks import Hook, TorchHook, in_order
 from lightning_lockstep.replication.usage import Usage, trainable
 from lightning_lockstep.trees import graph_tensors
 
+# Attributes that a copy makes anew, and those that only a deep copy keeps. A pickle has neither.
 _ATTACHED = ("context", "usage", "_bucketed", "_sparse", "_buckets", "_gate", "_pass", "_layers")
 _SETTINGS = ("averager", "has_users_hook", "_safeguards", "_torch_hook", "_refuses_unused")
 HOOK_WITH_COMPRESSION = "compression cannot be combined with a communication hook of your own. Use one of them."
@@ -40,8 +41,18 @@ class _Pass:
     is_announced: bool = False  # it counts even if it reaches none of this rank's parameters
 
 
+class _PassReport(NamedTuple):
+    """What a rank says at the end of a backward pass. It travels as a plain tuple, which is quicker to pickle."""
+
+    refused: list[str]  # the unused parameters, if those are an error
+    buffer_shapes: int
+
+
 class ReplicatedModule(torch_compat.DistributedDataParallel):
-    """With `find_unused_parameters=False`, an unused parameter is an error."""
+    """Averages a module's gradients over the replicas, also if ranks use different parameters or bypass the wrapper.
+
+    With `find_unused_parameters=False`, an unused parameter is an error.
+    """
 
     def __init__(
         self,
@@ -55,29 +66,33 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
         torch_compat.require(torch_compat.Feature.DDP)
         enable_cpu_sync_batchnorm(module, context.device)
         self._gate = BucketGate(context.control.backward_traffic)  # before torch's mixed precision registers its hook
-        self.context, self.averager, self.has_users_hook = context, averager, False
+        self.context = context
+        self.averager = averager
+        self.has_users_hook = False
         with trainable(_one_if_all_frozen(module)):
             super().__init__(module, **{"process_group": context.dims.loss.process_group, **options})
-            self._safeguards, self._torch_hook = context.safeguards, TorchHook()
+            self._safeguards = context.safeguards
+            self._torch_hook = TorchHook()
             self._refuses_unused = find_unused_parameters is False and not self.static_graph
             self._attach(context)
         if options.get("init_sync", True):  # torch has done it among the replicas
             tensors = (*module.named_parameters(), *module.named_buffers())
-            shared = [tensor for name, tensor in tensors if name not in self.parameters_to_ignore]
-            broadcast_tensors(shared, context.group(context.dims.layer))
+            replicated = [tensor for name, tensor in tensors if name not in self.parameters_to_ignore]
+            broadcast_tensors(replicated, context.group(context.dims.layer))
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy starts afresh, as torch's does."""
+        """Leave out hooks and all that belongs to a run, so that a copy starts afresh, as torch's does."""
         state = {name: value for name, value in super().__getstate__().items() if name not in _ATTACHED}
         return state | {"averager": self.averager.template, "_comm_hooks": [], "has_users_hook": False}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "ReplicatedModule":
-        copied = memo[id(self)] = object.__new__(type(self))
+        copied = object.__new__(type(self))
+        memo[id(self)] = copied
         copied.__setstate__(copy.deepcopy(self.__getstate__(), memo))
         return copied
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        """A pickle holds torch's own wrapper."""
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        """Pickle as torch's own wrapper."""
         state = {name: value for name, value in self.__getstate__().items() if name not in _SETTINGS}
         return object.__new__, (nn.parallel.DistributedDataParallel,), state
 
@@ -91,17 +106,20 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
             self._torch_hook.register(self, context)
 
     def _attach(self, context: ParallelContext) -> None:
-        module, averager, self.context = self.module, self.averager, context
+        """Make all that a new wrapper or a copy needs beside torch's own state."""
+        self.context = context
+        module = self.module
+        averager = self.averager
         averager.attach(context)
         named = {name: p for name, p in module.named_parameters() if name not in self.parameters_to_ignore}
         # A backward pass that bypasses the wrapper, through a submodule say, begins with its first gradient.
-        on_backward = weakref.WeakMethod(self._on_backward)
-        self.usage = Usage(module, named, lambda: (method := on_backward()) and method())
+        self.usage = Usage(module, named, on_first=partial(_call_if_alive, weakref.WeakMethod(self._on_backward)))
         in_reducer = {id(parameter) for parameter in self.reduced_parameters()}
         self._bucketed = {name: p for name, p in named.items() if id(p) in in_reducer}
         self._bucketed_bytes = sum(p.nbytes for p in self._bucketed.values())
         self._sparse = {id(layer.weight) for layer in module.modules() if getattr(layer, "sparse", None) is True}
-        self._pass, self._synced_passes = _Pass(), 0
+        self._pass = _Pass()
+        self._synced_passes = 0
         self._buffer_shapes: list[int] | None = None  # every rank's, once a backward pass has let their values differ
         self._buckets = None
         self._layers = list(module.modules())
@@ -110,24 +128,26 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
             self._buckets = Buckets(named, self.process_group, averager, context)
             self._use_hook(self._buckets.average)
 
-    def register_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
-        """It takes the place of ours, at any time between two steps."""
+    def register_comm_hook(self, state: object, hook: Hook) -> None:
+        """Put the user's hook in the place of ours, at any time between two steps."""
         if self.has_users_hook:
             raise RuntimeError("register_comm_hook can only be called once, and `ddp_comm_hook` counts.")
         if self.averager.compressor is not None:
             raise ValueError(HOOK_WITH_COMPRESSION)
         if not callable(hook):
             raise TypeError(f"A communication hook must be callable, not {hook!r}.")
-        self._use_hook(partial(ordered := in_order(hook, self, self.context), state))
+        ordered = in_order(hook, self, self.context)
+        self._use_hook(partial(ordered, state))
         self.log_hook_name(ordered.__qualname__)
-        self.has_users_hook, self._buckets = True, None
+        self.has_users_hook = True
+        self._buckets = None
 
     def register_torch_hook(self, hook: TorchHook) -> None:
-        """Unlike a bare hook, this one is registered again on a deep copy."""
+        """Register Lightning's `ddp_comm_hook`. Unlike a bare hook, it is registered again on a deep copy."""
         hook.register(self, self.context)
         self._torch_hook = hook
 
-    def _use_hook(self, hook: Callable[..., Any]) -> None:
+    def _use_hook(self, hook: BucketHook) -> None:
         self._gate.hook = hook
         if not torch_compat.has_comm_hook(self):
             super().register_comm_hook(self._gate, BucketGate.pass_through)
@@ -139,10 +159,11 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
         return output
 
     def will_sync_module_buffers(self) -> bool:
-        """We send them ourselves, once the ranks have agreed."""
+        """Keep torch from sending the buffers. We send them ourselves, once the ranks have agreed."""
         return False
 
     def sync_buffers(self, shapes: list[int] | None = None) -> None:
+        """Give every replica the first one's buffers. `shapes` are the ranks' `buffer_shapes`, if they are known."""
         self._buffer_shapes = None
         if self.broadcast_buffers:
             sync_buffers(self.module, self.context, self.parameters_to_ignore, self.process_group, shapes)
@@ -157,17 +178,20 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
 
     @property
     def keeps_ranks_equal(self) -> bool:
-        """Not under local SGD, nor with a process group of only some ranks."""
+        """Whether all replicas get the same gradients: not under local SGD, nor in a group of only some ranks."""
         return not self._torch_hook.lets_replicas_differ and self.process_group.size() == self.context.dims.loss.size
 
     def announce_in_backward(self, name: str, advice: str) -> None:
+        """Announce a collective that is made in or right before a backward pass."""
         if self.context.safeguards.match_calls:
             self.context.control.announce_among_buckets(name, advice)
 
     def gradients(self) -> list[tuple[Tensor, Tensor]]:
+        """Each parameter that has a gradient, with that gradient."""
         return [(parameter, parameter.grad) for parameter in self.usage.whole.values() if parameter.grad is not None]
 
     def unsynced_parameters(self) -> list[nn.Parameter]:
+        """The parameters whose gradients have not been averaged."""
         return list(self.usage.unsynced().values()) if self.usage.since_sync else []
 
     def sync_gradients(self) -> None:
@@ -182,12 +206,14 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
 
     @torch_compat.never_compiled
     def _before_forward(self) -> None:
-        if self._pass.has_begun and self._pass.reduces and not torch_compat.in_backward():
-            raise RuntimeError(
-                "The last backward pass raised an exception, and DDP cannot take back the gradients that it had begun "
-                "to send. To go on after such errors, run backward under no_sync: the optimizer step averages then."
-            )
-        if self._pass.has_begun and not torch_compat.in_backward():
+        last_pass_raised = self._pass.has_begun and not torch_compat.in_backward()
+        if last_pass_raised:
+            if self._pass.reduces:
+                raise RuntimeError(
+                    "The last backward pass raised an exception, and DDP cannot take back the gradients that it had "
+                    "begun to send. To go on after such errors, run backward under no_sync: the optimizer step "
+                    "averages then."
+                )
             self.usage.this_pass.clear()
         self._pass.has_begun = False
         if self._buffer_shapes is not None and any(self._buffer_shapes):
@@ -204,12 +230,13 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
                 tensor.register_hook(self._on_backward)
 
     def _before_rebuilding_buckets(self) -> None:
-        """After the first pass the reducer agrees on a new bucket order, by a collective of its own."""
+        """Announce the collective by which the reducer agrees on a new bucket order, once, after the first pass."""
         if self._synced_passes == 1:
             self._synced_passes += 1
             self.context.announce("the second training step")
 
     def _on_backward(self, gradient: Tensor | None = None) -> None:
+        """Begin the backward pass, at the first of the hooks that can notice it."""
         if self._pass.has_begun:
             return
         self._pass.has_begun = True
@@ -224,7 +251,10 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
             self._queue_behind_other_traffic()
 
     def _queue_behind_other_traffic(self) -> None:
-        """See Note [Late buckets]. A wrapper that joins this backward pass later queues behind this one."""
+        """Hold the buckets until the pass's other collectives are made. See Note [Late buckets].
+
+        A wrapper that joins this backward pass later queues behind this one.
+        """
         self._expect_norms()
         if not (self._refuses_unused or self.static_graph):  # or all ranks use the same parameters
             self._gate.close()
@@ -233,8 +263,14 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
         self.context.control.backward_traffic.add(self._gate)
 
     def _expect_norms(self) -> None:
+        """Count the SyncBatchNorm layers as traffic while any of them trains. The first stands for all."""
+        if not self._norms:
+            return
         traffic = self.context.control.backward_traffic
-        (traffic.update if any(norm.training for norm in self._norms) else traffic.difference_update)(self._norms[:1])
+        if any(norm.training for norm in self._norms):
+            traffic.add(self._norms[0])
+        else:
+            traffic.discard(self._norms[0])
 
     def _after_backward(self) -> None:
         try:
@@ -245,14 +281,17 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
             self._pass.has_begun = False
 
     def _finish_pass(self) -> None:
-        announced, self._pass.is_announced = self._pass.is_announced, False
-        if not self._pass.reduces or not (announced or self.usage.this_pass):  # torch.autograd.grad accumulates nothing
-            self.usage.this_pass.clear()
+        """Send what the reducer still waits for, and agree on which parameters have a gradient."""
+        usage = self.usage
+        has_gradients = self._pass.is_announced or bool(usage.this_pass)  # torch.autograd.grad accumulates nothing
+        self._pass.is_announced = False
+        if not (self._pass.reduces and has_gradients):
+            usage.this_pass.clear()
             return
         self._pass.reduces = False
         self._synced_passes += 1
+
         # Operations on sets, because a loop over a deep model's parameters shows in the step's time.
-        usage = self.usage
         in_buckets = usage.this_pass & self._bucketed.keys()
         used_here = in_buckets | {name for name in usage.since_sync - in_buckets if usage.whole[name].grad is not None}
         absent = self._bucketed.keys() - usage.this_pass
@@ -264,16 +303,11 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
             self._buckets.finish()
         elif not self._group().transport_is_ours:
             self._count_torchs_traffic()
-        refused = [name for name, p in missing.items() if p.requires_grad] if self._refuses_unused else []
-        trains = len(used_here) + sum(usage.whole[name].requires_grad for name in usage.whole.keys() - used_here)
-        call = f"the end of the backward pass, with {trains} trainable tensors"
-        note = (refused, buffer_shapes(self._layers))
-        self.context.control.note_buckets()
-        used, notes = usage.agree(self.context.control, call, used_here, note)
-        self._buffer_shapes = [shapes for _, shapes in notes]
-        _refuse_unused([names for names, _ in notes])
+
+        used = self._agree_on_usage(used_here, missing)
         usage.take_back_zeros(used)
-        if unbucketed := used - self._bucketed.keys():
+        unbucketed = used - self._bucketed.keys()
+        if unbucketed:
             self.averager.average({name: p for name, p in usage.whole.items() if name in unbucketed}, self._group())
         dropped = self._bucketed.keys() - used
         if self.static_graph and self.gradient_as_bucket_view:  # a view gets the result, used or not
@@ -281,7 +315,23 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
         self.averager.end(dropped)
         usage.clear(may_be_edited=self.context.control.step_has_hooks)
 
+    def _agree_on_usage(self, used_here: set[str], missing: dict[str, nn.Parameter]) -> set[str]:
+        """Return the parameters that any rank has used. This is the sync point that ends a backward pass."""
+        usage = self.usage
+        control = self.context.control
+        refused = [name for name, p in missing.items() if p.requires_grad] if self._refuses_unused else []
+        trains = len(used_here) + sum(usage.whole[name].requires_grad for name in usage.whole.keys() - used_here)
+        call = f"the end of the backward pass, with {trains} trainable tensors"
+        mine = _PassReport(refused, buffer_shapes(self._layers))
+        control.note_buckets()
+        used, everyones = usage.agree(control, call, used_here, tuple(mine))
+        reports = list(map(_PassReport._make, everyones))
+        self._buffer_shapes = [report.buffer_shapes for report in reports]
+        _refuse_unused([report.refused for report in reports])
+        return used
+
     def _feed_zeros(self, parameters: list[nn.Parameter]) -> None:
+        """Give the reducer a gradient of zeros for each. See Note [Unused parameters]."""
         zeros = [torch.zeros_like(p).to_sparse(1) if id(p) in self._sparse else torch.zeros_like(p) for p in parameters]
         with trainable(parameters):
             torch.autograd.backward(parameters, zeros)
@@ -292,7 +342,14 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
         group.stats.all_reduce.bytes += group.all_reduce_bytes(self._bucketed_bytes)
 
 
+def _call_if_alive(reference: "weakref.WeakMethod[Callable[[], None]]") -> None:
+    method = reference()
+    if method is not None:
+        method()
+
+
 def _refuse_unused(reports: list[list[str]]) -> None:
+    """Raise if any rank's list of unused parameters has a name."""
     if any(reports):
         raise LockstepError(
             f"These parameters got no gradient on {name_ranks(rank for rank, names in enumerate(reports) if names)}: "
@@ -302,7 +359,7 @@ def _refuse_unused(reports: list[list[str]]) -> None:
 
 
 def _one_if_all_frozen(module: nn.Module) -> list[nn.Parameter]:
-    """torch refuses a frozen module, such as a teacher. So it is shown one trainable parameter."""
+    """Pick a parameter to show to torch as trainable, if none is. It refuses a frozen module, such as a teacher."""
     floats = [parameter for parameter in module.parameters() if parameter.is_floating_point()]
     if not floats or any(parameter.requires_grad for parameter in module.parameters()):
         return []
