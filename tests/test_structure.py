@@ -29,9 +29,9 @@ RULES = {
         "samples[context.world.rank :: context.world.size]",
     ),
     "only control decides when a call is checked": (
-        r"control\._|CallLog|\.learns\b",
+        r"control\._|call_log|CallLog|\.learns\b",
         ("control/",),
-        "control._log.expect_nothing()",
+        "control._log.skip_interval()",
     ),
     "the call stack serves only to name a line in an error": (
         r"_getframe|walk_stack|_current_frames|inspect\.(stack|currentframe)",

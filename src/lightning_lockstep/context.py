@@ -14,8 +14,7 @@ from lightning_lockstep import torch_compat
 from lightning_lockstep.comm import CommStats, Group, World, name_ranks
 from lightning_lockstep.comm.native import try_collective
 from lightning_lockstep.comm.subgroups import ProcessGroups, Rows
-from lightning_lockstep.control import Call, Control, Safeguards
-from lightning_lockstep.control.call_log import ADVICE
+from lightning_lockstep.control import ADVICE, Call, Control, Safeguards
 from lightning_lockstep.dims import MeshShape, ParallelDims, Ranks, grid_of
 
 T = TypeVar("T")

@@ -96,6 +96,11 @@ class TensorLayout:
         return Box(tuple(offsets), tuple(sizes))
 
     @property
+    def parts(self) -> int:
+        """Into how many parts it is divided."""
+        return math.prod(cut.ranks for cut in self._cuts())
+
+    @property
     def padded_numel(self) -> int:
         """How many values each rank contributes to a gather. The last ranks fill their parts up with zeros."""
         sizes = list(self.shape)

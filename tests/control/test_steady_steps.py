@@ -18,7 +18,7 @@ from torch import nn
 import lightning_lockstep as lockstep
 from lightning_lockstep import Safeguards
 from lightning_lockstep.context import ParallelContext
-from lightning_lockstep.control import call_log
+from lightning_lockstep.control import call_log, places
 from lightning_lockstep.control.call_log import Call, CallLog
 from lightning_lockstep.sharding.model import ShardedModel
 from tests.support.platforms import on
@@ -341,7 +341,7 @@ def test_a_call_goes_unchecked_only_if_it_came_there_twice_running(stretches):
     log.learns = True
     for names in stretches:
         for sync_point in ("a reset", "another", "the start"):
-            log.begin_stretch(sync_point, was_disturbed=False, is_direct=True)
+            log.begin_interval(sync_point, had_side_effects=False, may_have_lone_pass=False)
         for count, name in enumerate(names, 1):
             is_known = len(earlier) >= 2 and earlier[-1] == earlier[-2] and earlier[-1][:count] == names[:count]
             assert log.follow(Call(name)) == is_known
@@ -352,19 +352,19 @@ def test_a_call_goes_unchecked_only_if_it_came_there_twice_running(stretches):
 
 @on("cpu")
 def test_a_loop_without_sync_points_is_not_logged_for_ever(monkeypatch):
-    monkeypatch.setattr(call_log, "_LONGEST", 5)
+    monkeypatch.setattr(call_log, "_LONGEST_INTERVAL", 5)
     log = CallLog()
     log.learns = True
-    log.begin_stretch("the start", was_disturbed=False, is_direct=False)
+    log.begin_interval("the start", had_side_effects=False, may_have_lone_pass=True)
     for count in range(1, 8):
         log.add_checked(Call("a gather"))
-        assert log.is_regular == (count <= 5)
+        assert log.is_in_step == (count <= 5)
 
 
 @on("cpu")
 def test_finding_the_users_line_keeps_no_tensor_alive():
     def caller(tensor):
-        return weakref.ref(tensor), call_log.call_site()
+        return weakref.ref(tensor), places.call_site()
 
     alive, site = caller(torch.ones(1))
     assert alive() is None and site.startswith(__file__)

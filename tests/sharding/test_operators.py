@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 import lightning_lockstep as lockstep
 from lightning_lockstep.context import ParallelContext
-from lightning_lockstep.sharding.tensors.operators import Kind, operator_of
+from lightning_lockstep.sharding.tensors.operators import OperatorKind, operator_of
 from tests.support.platforms import everywhere
 from tests.support.ranks import device, run_ranks
 from tests.support.training import assert_like_one_process, shard
@@ -99,15 +99,15 @@ def test_an_operations_own_error_comes_through():
 @pytest.mark.parametrize(
     ("function", "kind", "writes"),
     [
-        (torch.Tensor.addcdiv_, Kind.POINTWISE, {0}),
-        (torch.Tensor.normal_, Kind.WHOLE, {0}),
-        (torch.sort, Kind.WHOLE, set()),
-        (torch.Tensor.new_zeros, Kind.NEW, set()),
-        (torch.randn_like, Kind.RANDOM_LIKE, set()),
-        (torch.Tensor.to, Kind.CONVERSION, set()),
-        (torch.Tensor.record_stream, Kind.METADATA, set()),
-        (torch._fused_sgd_, Kind.LISTS, {0, 1, 2}),
-        (torch.ops.lockstep_tests.step.default, Kind.WHOLE, {1, 2}),
+        (torch.Tensor.addcdiv_, OperatorKind.POINTWISE, {0}),
+        (torch.Tensor.normal_, OperatorKind.WHOLE, {0}),
+        (torch.sort, OperatorKind.WHOLE, set()),
+        (torch.Tensor.new_zeros, OperatorKind.NEW, set()),
+        (torch.randn_like, OperatorKind.RANDOM_LIKE, set()),
+        (torch.Tensor.to, OperatorKind.CONVERSION, set()),
+        (torch.Tensor.record_stream, OperatorKind.METADATA, set()),
+        (torch._fused_sgd_, OperatorKind.LISTS, {0, 1, 2}),
+        (torch.ops.lockstep_tests.step.default, OperatorKind.WHOLE, {1, 2}),
     ],
 )
 def test_schemas_and_tags_are_read(function, kind, writes):

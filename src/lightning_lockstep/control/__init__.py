@@ -1,8 +1,8 @@
 """Keeps the ranks in step, and ends the job when one is gone. Start reading at `sync_points`."""
 
-from lightning_lockstep.control.call_log import Call
+from lightning_lockstep.control.call_log import ADVICE, Call
 from lightning_lockstep.control.phases import Hooks, Phase
 from lightning_lockstep.control.safeguards import Safeguards
 from lightning_lockstep.control.sync_points import Control
 
-__all__ = ["Call", "Control", "Hooks", "Phase", "Safeguards"]
+__all__ = ["ADVICE", "Call", "Control", "Hooks", "Phase", "Safeguards"]

@@ -37,7 +37,7 @@ NO_SERVICE = -1
 
 _REPEATS_FOR_A_SCHEDULE = 2
 _REMEMBERED_INTERVALS = 256
-_LONGEST = 20_000  # calls in an interval. A loop that only predicts may never come to a sync point.
+_LONGEST_INTERVAL = 20_000  # calls in an interval. A loop that only predicts may never come to a sync point.
 _UNUSUAL_INTERVAL = 0  # as a key
 
 
@@ -136,7 +136,7 @@ class CallLog:
             self._schedule = None
         recording.calls.append(call)
         recording.sites.append(call_site())
-        if len(recording.calls) > _LONGEST:
+        if len(recording.calls) > _LONGEST_INTERVAL:
             self.stop_recording()
 
     def add_unchecked(self, call: Call) -> None:

@@ -73,6 +73,7 @@ class Control:
     def end_run(self) -> None:
         """End all threads. The connections stay, for a model that stays sharded."""
         self.is_in_run = False
+        self._hooks = Hooks.ANYWHERE  # an exception may have ended it in the middle of a step
         self.stop_watchdog()
         self.world.end_threads()
 

@@ -1,27 +1,40 @@
 """`ReduceLROnPlateau` that a loop steps itself goes by the mean over the ranks."""
 
-import functools
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, SupportsFloat
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.numerics import Parallel
 from lightning_lockstep.optim.combined import parameters_of
-from lightning_lockstep.patches import Patches
+from lightning_lockstep.patches import SharedPatch
+
+# For each run that is going on, what gives its models.
+_runs: list[Callable[[], Sequence[Parallel]]] = []
 
 
-def step_plateaus_together(context: ParallelContext, parts: Callable[[], Sequence[Parallel]], patches: Patches) -> None:
-    """Patch the scheduler's class. Schedulers of models that are not set up keep their own rank's value."""
-    stock = ReduceLROnPlateau.step
+@contextlib.contextmanager
+def stepping_plateaus_together(parts: Callable[[], Sequence[Parallel]]) -> Iterator[None]:
+    """Patch the scheduler's class. Schedulers of models that are not among the `parts` keep their own rank's value."""
+    _runs.append(parts)
+    try:
+        with _patch.in_use():
+            yield
+    finally:
+        _runs.remove(parts)
 
-    @functools.wraps(stock)
-    def step(scheduler: ReduceLROnPlateau, metrics: SupportsFloat, *args: Any, **kwargs: Any) -> None:
-        if any(part.usage.holds_any(parameters_of(scheduler.optimizer)) for part in parts()):
-            values = context.control.try_sync("stepping ReduceLROnPlateau", float(metrics))
-            if values and len(set(values)) > 1:
-                metrics = sum(values) / len(values)
-        stock(scheduler, metrics, *args, **kwargs)
 
-    patches.set(ReduceLROnPlateau, "step", step)
+def _step(
+    stock: Callable[..., None], scheduler: ReduceLROnPlateau, metrics: SupportsFloat, *args: Any, **kwargs: Any
+) -> None:
+    parameters = parameters_of(scheduler.optimizer)
+    trained = [part for parts in _runs for part in parts() if part.usage.holds_any(parameters)]
+    if trained:
+        values = trained[0].context.control.try_sync("stepping ReduceLROnPlateau", float(metrics))
+        if values and len(set(values)) > 1:
+            metrics = sum(values) / len(values)
+    stock(scheduler, metrics, *args, **kwargs)
+
+
+_patch = SharedPatch(ReduceLROnPlateau, "step", _step)

@@ -57,7 +57,7 @@ class _Matrix(NamedTuple):
         self.weight.add_(update.view(self.weight.shape).to(self.weight.device), alpha=-adjusted)
 
 
-def share_work(
+def divide_work(
     optimizer: Optimizer, patches: Patches, replicated: Container[int] = (), before_edit: Callable[[], object] = tuple
 ) -> None:
     """Divide Muon's work on sharded parameters, and on those whose id is in `replicated`, between the ranks.

@@ -17,8 +17,7 @@ from torch import Tensor, nn
 
 from lightning_lockstep.checksums import checksums
 from lightning_lockstep.context import ParallelContext
-from lightning_lockstep.control import Control
-from lightning_lockstep.control.call_log import ADVICE
+from lightning_lockstep.control import ADVICE, Control
 from lightning_lockstep.layout import is_sharded
 from lightning_lockstep.replication.state import broadcast_tensors
 

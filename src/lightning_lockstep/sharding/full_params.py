@@ -140,9 +140,6 @@ def _write_first_ranks_values(context: ParallelContext, original: Tensor, whole:
 def _write_own_rows(context: ParallelContext, original: Tensor, whole: Tensor) -> None:
     """Copy this rank's part of `whole` into `original`. Of ranks that hold the same part, the first one's counts."""
     layout = TensorLayout.of(original)
-    holders = layout.holders(context.dims)
-    rows = layout.own_part(whole)
-    if holders.size > 1:
-        rows = rows.to(layout.mesh.device_type if layout.mesh else rows.device, copy=True)  # it may be offloaded
-        broadcast_tensors([rows], context.group(holders, rows.device))
-    local_tensor(original).data.copy_(rows)
+    local_tensor(original).data.copy_(layout.own_part(whole))
+    if layout.parts < context.dims.model.size:  # the first rank's gather has the first holder's values of each part
+        _write_first_ranks_values(context, original, gather_whole(original))

@@ -58,7 +58,7 @@ def adopt_optimizer(optimizer: optim.Optimizer) -> None:
                 state[key] = laid_out_like(value, local_tensor(value).to(parameter.device))
     if type(optimizer) in _ELEMENTWISE:
         _step_on_shards(optimizer)
-    muon.share_work(optimizer, Patches(), before_edit=edits.before_edit)
+    muon.divide_work(optimizer, Patches(), before_edit=edits.before_edit)
 
 
 def _state_for(parameter: Tensor, key: str, value: object) -> object:

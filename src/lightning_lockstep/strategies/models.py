@@ -85,7 +85,7 @@ def dividing_muons_work(parts: Iterable[Parallel], optimizer: Optimizer) -> Iter
     with Patches() as patches:
         if replicated:
             for each in muons:
-                muon.share_work(each, patches, replicated)
+                muon.divide_work(each, patches, replicated)
         yield
 
 

@@ -18,7 +18,7 @@ from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.data.seeds import Seeds, host_random_state
 from lightning_lockstep.evaluation.direct_calls import UnevenShapes
 from lightning_lockstep.numerics import Parallel
-from lightning_lockstep.numerics.plateau import step_plateaus_together
+from lightning_lockstep.numerics.plateau import stepping_plateaus_together
 from lightning_lockstep.numerics.step import Numerics
 from lightning_lockstep.patches import Patches
 from lightning_lockstep.replication.gradients import Averager
@@ -101,7 +101,7 @@ class Run:
         self.uneven_shapes = UnevenShapes(context)
         self.patches.callback(self.uneven_shapes.restore_torch)
         if safeguards.match_logs and context.dims.model.size > 1:
-            step_plateaus_together(context, parts, self.patches)
+            self.patches.enter_context(stepping_plateaus_together(parts))
         return context
 
     def report(self, exception: BaseException) -> None:

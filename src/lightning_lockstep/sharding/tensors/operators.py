@@ -25,9 +25,6 @@ class OperatorKind(enum.Enum):
     WHOLE = enum.auto()  # anything else, which is always right on gathered tensors
 
 
-Kind = OperatorKind
-
-
 def _functions(names: str) -> list[Callable[..., Any]]:
     """All torch functions and tensor methods that have one of these names."""
     homes = (Tensor, torch, torch.linalg, nn.init)

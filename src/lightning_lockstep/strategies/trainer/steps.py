@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from torch import Tensor
 
-from lightning_lockstep.control import Hooks, Phase
-from lightning_lockstep.control.call_log import ADVICE
+from lightning_lockstep.control import ADVICE, Hooks, Phase
 from lightning_lockstep.numerics.step import Numerics
 from lightning_lockstep.numerics.weights import PLAIN, LossReading
 from lightning_lockstep.strategies.trainer.batches import EvenBatches, Events
