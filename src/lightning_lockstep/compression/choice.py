@@ -11,12 +11,13 @@ _CHOICES = "'fp16', 'bf16', 'int8', 'powersgd', an instance of a Compressor such
 
 
 def make_compressor(spec: str | Compressor | None) -> Compressor | None:
-    """A compressor that shares no state with `spec`."""
+    """Make the compressor that `spec` names. An instance is copied, so that no state is shared."""
     if spec is None or isinstance(spec, Compressor):
         return copy.deepcopy(spec)
     if not isinstance(spec, str):
         raise TypeError(f"`compression` must be {_CHOICES}, not {spec!r}.")
-    if (name := spec.strip().lower()) in DTYPES:
+    name = spec.strip().lower()
+    if name in DTYPES:
         return Cast(DTYPES[name])
     if name == "none":
         return None

@@ -18,13 +18,14 @@ class Ledger:
         self._spares: dict[str, Tensor] = {}
 
     def latest(self, name: str) -> Tensor:
-        """A parameter can be reduced twice in one backward pass: then its draft."""
+        """The draft if there is one, as when a backward pass reduces a parameter twice, or else the committed value."""
         return self._drafts.get(name, self.committed[name])
 
     def draft(self, name: str) -> Tensor:
         """Memory for the next value, shaped like the committed one. It is reused, as fresh pages are slow on CPU."""
         if name not in self._drafts:
-            like, spare = self.committed[name], self._spares.pop(name, None)
+            like = self.committed[name]
+            spare = self._spares.pop(name, None)
             if spare is None or (spare.shape, spare.dtype, spare.device) != (like.shape, like.dtype, like.device):
                 spare = torch.empty_like(like)
             self._drafts[name] = spare
@@ -33,18 +34,24 @@ class Ledger:
     def commit(self, valid: Tensor, unused: Collection[str]) -> None:
         """Accept the drafts, but for those in `unused`, if the 0-dimensional `valid` is true."""
         for name in [name for name in self._drafts if name not in unused]:
-            old, new = self.committed[name], self._drafts[name]
+            old = self.committed[name]
+            new = self._drafts[name]
             if not _free_to_read(valid):
                 torch.where(valid, new, old, out=old)
             elif valid:
-                self.committed[name], self._drafts[name] = new, old
+                self.committed[name] = new
+                self._drafts[name] = old
         self.discard()
 
     def discard(self) -> None:
+        """Drop the drafts, and keep their memory for the next ones."""
         self._spares.update(self._drafts)
         self._drafts.clear()
 
 
 def _free_to_read(flag: Tensor) -> bool:
-    """On CPU a look at the flag saves a pass over memory. Anywhere else it would make the host wait."""
+    """Whether the host can read the flag without waiting for a device.
+
+    If so, a branch on it saves a pass over memory.
+    """
     return flag.device.type == "cpu"

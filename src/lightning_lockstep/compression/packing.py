@@ -9,6 +9,7 @@ from lightning_lockstep.comm import Group
 
 
 def as_real(tensor: Tensor) -> Tensor:
+    """A complex tensor as a view of pairs of floats. Any other stays as it is."""
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 

@@ -1,6 +1,6 @@
 """PowerSGD (Vogels, Karimireddy and Jaggi, 2019): one step of power iteration a gradient, with error feedback.
 
-With M this rank's share of the gradient plus its residual, and Q the directions that the last step found:
+With M this rank's term of the mean gradient plus its residual, and Q the directions that the last step found:
 
     P = orthonormal(sum over ranks of M Q)
     Q = sum over ranks of M^T P
@@ -8,14 +8,14 @@ With M this rank's share of the gradient plus its residual, and Q the directions
 
 Both factors are stored transposed, a direction a row.
 
-Note [Any company]
+Note [Independent of the bucket]
 Which gradients come together changes after a resume, and must not change a bit of the result. So whatever works on a
 batch treats each matrix alone, and every matrix of a batch starts on a cache line: BLAS may round by alignment.
 """
 
 import hashlib
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Literal
 
@@ -24,7 +24,7 @@ from torch import Tensor
 
 from lightning_lockstep.comm import Group
 from lightning_lockstep.compression.casts import DTYPES, Cast
-from lightning_lockstep.compression.compressor import Compressor
+from lightning_lockstep.compression.compressor import CompressedSize, Compressor
 from lightning_lockstep.compression.ledger import Ledger
 from lightning_lockstep.compression.packing import as_real, average
 
@@ -61,15 +61,20 @@ class PowerSGD(Compressor):
             raise ValueError(f"PowerSGD's `min_compression` must be a number of at least 1, not {min_compression!r}.")
         if factor_dtype not in (None, *DTYPES):
             raise ValueError(f"PowerSGD's `factor_dtype` must be 'fp16', 'bf16' or None, not {factor_dtype!r}.")
-        self.rank, self.warmup_steps, self.min_compression = rank, warmup_steps, min_compression
-        self.factor_dtype, self.seed = factor_dtype, seed
+        self.rank = rank
+        self.warmup_steps = warmup_steps
+        self.min_compression = min_compression
+        self.factor_dtype = factor_dtype
+        self.seed = seed
         self._steps = 0
-        self._residuals, self._directions = Ledger(), Ledger()
+        self._residuals = Ledger()
+        self._directions = Ledger()
         self.residuals = self._residuals.committed
         self._noise: dict[str, Tensor] = {}
         self._loss_scale: Tensor | None = None
         # For each gradient of this backward pass, values that are finite only if its result is.
         self._witnesses: list[tuple[str, Tensor]] = []
+        # The ranks that must agree on whether all results were finite, if they do not have the same results.
         self._voters: Group | None = None
 
     def __repr__(self) -> str:
@@ -78,7 +83,8 @@ class PowerSGD(Compressor):
         return f"{type(self).__name__}({options})"
 
     def begin_backward(self, loss_scale: Tensor | None) -> None:
-        self._loss_scale, self._voters = loss_scale, None
+        self._loss_scale = loss_scale
+        self._voters = None
         # A backward pass that raised has left these behind.
         self._witnesses.clear()
         self._residuals.discard()
@@ -89,7 +95,7 @@ class PowerSGD(Compressor):
         if not gradients:
             return
         sample = as_real(next(iter(gradients.values())))
-        # From a residual's unit, a share of the unscaled mean, to that of a gradient on one rank.
+        # The factor from a residual, which is a term of the unscaled mean, to a gradient on one rank.
         scale = sample.new_full((), group.size, dtype=torch.promote_types(sample.dtype, torch.float32))
         if self._loss_scale is not None:
             scale *= self._loss_scale.to(scale).reshape(())
@@ -106,13 +112,16 @@ class PowerSGD(Compressor):
 
     @torch.no_grad()
     def end_backward(self, unused: Collection[str]) -> None:
+        """Keep the new residuals and directions, unless any result was not finite."""
         self._steps += 1
         if not self._witnesses:
             return
-        unused, device = set(unused), self._witnesses[0][1].device
+        unused = set(unused)
+        _, sample = self._witnesses[0]
         values = [values for name, values in self._witnesses if name not in unused]
-        valid = torch.cat([torch.zeros(1, device=device), *values]).isfinite().all()
-        voters, self._voters = self._voters, None
+        valid = torch.cat([torch.zeros(1, device=sample.device), *values]).isfinite().all()
+        voters = self._voters
+        self._voters = None
         if voters is not None:  # an inf in another shard makes this rank skip the step too
             votes = valid.to(torch.uint8)
             voters.all_reduce(votes, "min")
@@ -128,19 +137,36 @@ class PowerSGD(Compressor):
         self._steps = state["steps"]
         self._directions.committed = {name: q.clone() for name, q in state["directions"].items()}
 
+    def all_reduce_size(self, shape: Sequence[int], numel: int, dtype: torch.dtype) -> CompressedSize:
+        dense = CompressedSize(numel * dtype.itemsize)
+        columns = math.prod(shape[1:])
+        if len(shape) < 2 or not columns:
+            return dense
+        in_factors = self.rank * (numel // columns + columns)
+        if in_factors * self.min_compression > numel:
+            return dense
+        nbytes = in_factors * (DTYPES[self.factor_dtype] if self.factor_dtype else torch.float32).itemsize
+        if nbytes >= dense.nbytes:
+            return CompressedSize(nbytes)
+        return CompressedSize(nbytes, residual_itemsize=2 * torch.float32.itemsize)  # the residual, and its draft
+
     def _compresses(self, gradient: Tensor) -> bool:
         if self._steps < self.warmup_steps or gradient.ndim < 2 or gradient.is_complex():
             return False
-        rows, columns = len(gradient), math.prod(gradient.shape[1:])
+        rows = len(gradient)
+        columns = math.prod(gradient.shape[1:])
         return (rows + columns) * self.rank * self.min_compression < rows * columns
 
     def _reduce(self, gradients: Mapping[str, Tensor], whole: list[Tensor], scale: Tensor, group: Group) -> None:
-        """Three sweeps over the matrices, between which their factors travel."""
+        """Average the matrices in three sweeps, between which their factors travel. `whole` goes uncompressed."""
         inverse = scale.reciprocal()
-        matrices, ps, qs = {}, {}, {}
+        matrices = {}
+        ps = {}
+        qs = {}
         for name, gradient in gradients.items():
             matrix = torch.addcmul(self._residual(name, gradient), gradient, inverse, out=self._residuals.draft(name))
-            matrix = matrices[name] = matrix.flatten(1)
+            matrix = matrix.flatten(1)
+            matrices[name] = matrix
             ps[name] = (matrix @ self._start(name, matrix).T).T
         self._average(list(ps.values()), [], group)
 
@@ -152,7 +178,9 @@ class PowerSGD(Compressor):
         self._average(list(qs.values()), whole, group)
 
         for name, direction in _orthonormalise(qs).items():
-            gradient, p, q = gradients[name], ps[name], qs[name] * scale
+            gradient = gradients[name]
+            p = ps[name]
+            q = qs[name] * scale
             torch.add(direction, self._random(name, q), alpha=_NUDGE, out=self._directions.draft(name))
             if gradient.dtype == q.dtype and gradient.is_contiguous():
                 _add_product(gradient.flatten(1), p, q, beta=0, alpha=1)
@@ -169,6 +197,7 @@ class PowerSGD(Compressor):
             average(whole, group)
 
     def _residual(self, name: str, gradient: Tensor) -> Tensor:
+        """A parameter's latest residual, on its gradient's device. It starts as zeros."""
         dtype = torch.promote_types(gradient.dtype, torch.float32)
         if name not in self.residuals:
             self.residuals[name] = gradient.new_zeros(gradient.shape, dtype=dtype)
@@ -181,6 +210,7 @@ class PowerSGD(Compressor):
         return self._residuals.latest(name)
 
     def _start(self, name: str, matrix: Tensor) -> Tensor:
+        """The directions from which the power iteration starts: the last step's, or random ones."""
         known = self._directions.committed
         if name not in known or known[name].shape != (self.rank, matrix.shape[1]):
             known[name] = self._random(name, matrix).clone()
@@ -208,7 +238,10 @@ def _add_product(matrix: Tensor, p: Tensor, q: Tensor, beta: int, alpha: int) ->
 
 
 def _orthonormalise(factors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Householder QR, which needs no epsilon for zero or dependent rows, in one batch a shape. Note [Any company]."""
+    """Make each factor's rows orthonormal, in one batch for each shape. See Note [Independent of the bucket].
+
+    Householder QR needs no epsilon for rows that are zero or depend on each other.
+    """
     results = dict(factors)
     for rank, length in {factor.shape for factor in factors.values()}:
         alike = {name: factor for name, factor in factors.items() if factor.shape == (rank, length)}
@@ -217,6 +250,6 @@ def _orthonormalise(factors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return results
 
 
-def _without_autocast(device_type: str) -> AbstractContextManager[Any]:
-    """A manual backward pass runs inside the step's autocast."""
+def _without_autocast(device_type: str) -> AbstractContextManager[object]:
+    """Switch autocast off: a manual backward pass runs inside the step's."""
     return torch.autocast(device_type, enabled=False) if torch.amp.is_autocast_available(device_type) else nullcontext()

@@ -12,7 +12,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-_BLOCK, _FEWEST_VALUES, _LEVELS, _ALIGNMENT = 256, 16, 127, 8
+_LONGEST_BLOCK = 256
+_FEWEST_VALUES = 16
+_LEVELS = 127
+_ALIGNMENT = 8
 
 
 class Part(NamedTuple):
@@ -24,7 +27,10 @@ class Part(NamedTuple):
 
     @classmethod
     def of(cls, shape: Sequence[int], numel: int, dtype: torch.dtype) -> "Part":
-        """Norms and biases are small and sensitive. A column counts as a vector, as packed 4-bit weights are one."""
+        """Describe `numel` values of a tensor of `shape`. Only matrices are quantised.
+
+        Norms and biases are small and sensitive. A column counts as a vector, as packed 4-bit weights are one.
+        """
         is_matrix = len(shape) > 1 and math.prod(shape[1:]) > 1
         is_wide_float = dtype.is_floating_point and dtype.itemsize > 1
         return cls(numel, dtype, is_matrix and is_wide_float and numel >= _FEWEST_VALUES)
@@ -33,27 +39,37 @@ class Part(NamedTuple):
     def working_dtype(self) -> torch.dtype:
         return torch.promote_types(self.dtype, torch.float32)
 
+    @property
+    def nbytes(self) -> int:
+        """Its size in a message."""
+        return Slot(self, 0).end
+
 
 class Slot:
     """A part's place in a message. Messages are bytes, and both they and the values have a row for each rank."""
 
     def __init__(self, part: Part, start: int) -> None:
-        self.part, self._start = part, start
+        self.part = part
+        self._start = start
         if part.is_quantised:
-            self._blocks = -(-part.numel // _BLOCK)
-            self._length = -(-part.numel // self._blocks)
+            self._blocks = math.ceil(part.numel / _LONGEST_BLOCK)
+            self._length = math.ceil(part.numel / self._blocks)
             self._padding = self._blocks * self._length - part.numel
+            # The blocks' steps come first, and their multiples from here on.
             self._middle = start + self._blocks * part.working_dtype.itemsize
             self.end = self._middle + self._blocks * self._length
         else:
             self.end = start + part.numel * part.dtype.itemsize
 
     def write(self, message: Tensor, values: Tensor, leave_errors: bool = False) -> None:
-        """`values` may be bytes. With `leave_errors`, quantised ones are replaced by what the message misses."""
+        """Put `values`, which may be given as bytes, into the message.
+
+        With `leave_errors`, quantised values are replaced by their rounding errors.
+        """
         if not self.part.is_quantised:
             message[:, self._start : self.end].view(values.dtype).copy_(values)
             return
-        if values.dtype == torch.uint8:  # and perhaps not aligned
+        if values.dtype == torch.uint8:  # and perhaps not _aligned
             values = values.flatten().clone().view(self.part.dtype).view(len(values), -1)
         steps, multiples = self._views(message)
         blocks = (pad(values, (0, self._padding)) if self._padding else values).unflatten(1, multiples.shape[1:])
@@ -64,7 +80,10 @@ class Slot:
             values.sub_(work.mul_(steps).flatten(1)[:, : self.part.numel])
 
     def read(self, message: Tensor, out: Tensor | None = None) -> Tensor:
-        """`out` may be bytes. Without it, quantised values come in their working dtype."""
+        """Take the values out of the message, into `out` if it is given, which may be bytes.
+
+        Without `out`, quantised values come in their working dtype.
+        """
         if not self.part.is_quantised:
             values = message[:, self._start : self.end].view(self.part.dtype if out is None else out.dtype)
             return values if out is None else out.copy_(values)
@@ -78,7 +97,7 @@ class Slot:
         return values if out is None else out.copy_(values)
 
     def mean(self, message: Tensor) -> Tensor:
-        """Of the rows, in the working dtype."""
+        """The mean of the message's rows, in the working dtype."""
         return self.read(message).mean(0, dtype=self.part.working_dtype)
 
     def _views(self, message: Tensor) -> tuple[Tensor, Tensor]:
@@ -98,9 +117,11 @@ class Wire:
         self.nbytes = _aligned(self.nbytes or 1, 2 * _ALIGNMENT)
 
     def blank(self, rows: int, device: torch.device) -> Tensor:
+        """A message of so many rows that is yet to be written."""
         return torch.empty(rows, self.nbytes, dtype=torch.uint8, device=device)
 
     def write(self, values: Sequence[Tensor], leave_errors: bool = False) -> Tensor:
+        """A new message with one of `values` in each slot. See `Slot.write`."""
         message = self.blank(len(values[0]), values[0].device)
         for slot, each in zip(self.slots, values, strict=True):
             slot.write(message, each, leave_errors)
@@ -108,4 +129,5 @@ class Wire:
 
 
 def _aligned(position: int, alignment: int) -> int:
+    """Round up to a multiple of `alignment`."""
     return position + -position % alignment

@@ -10,8 +10,7 @@ from torch import Tensor, nn
 
 from lightning_lockstep.comm import Group
 from lightning_lockstep.compression import Compressor, make_compressor
-from lightning_lockstep.compression.casts import Cast
-from lightning_lockstep.compression.int8 import Int8, Scattered
+from lightning_lockstep.compression.compressor import Scattered, Topology, call_in_place
 from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.replication.state import bundles, unbundle
 
@@ -20,13 +19,15 @@ class Averager:
     """Takes means over ranks, through the compressor if there is one, and counts what that saves."""
 
     def __init__(self, template: Compressor | None) -> None:
-        self.template, self.compressor = template, make_compressor(template)
+        # The template never gets any state, so a pickle of the module holds it in place of the compressor.
+        self.template = template
+        self.compressor = make_compressor(template)
         self.loss_scale: Callable[[], Tensor | None] = lambda: None
         self.begun = False
 
     def attach(self, context: ParallelContext, is_sharded: bool = False) -> None:
-        """Tell a compressor that minds where the ranks are. Every rank calls it."""
-        if not isinstance(self.compressor, Int8):
+        """Tell the compressor where the ranks are, if it needs to know. Every rank calls it."""
+        if self.compressor is None or not self.compressor.needs_topology:
             return
         dims = context.dims
         nodes = dims.nodes()
@@ -35,44 +36,43 @@ class Averager:
         def node_of(group: Group) -> Group | None:
             return context.group(node) if node is not None and group.size == dims.model.size else None
 
-        node_of(context.group(dims.model))  # its connections are not made in the background
-        self.compressor.node_of = node_of
-        if is_sharded:
-            self.compressor.serve_shards(context.group(dims.shard), dims.replicate.size > 1)
+        node_of(context.group(dims.model))  # connect the node now, and not from a background thread
+        shards = context.group(dims.shard) if is_sharded else None
+        self.compressor.set_topology(Topology(node_of, shards, has_replicas=dims.replicate.size > 1))
 
     @property
     def needs_turns(self) -> bool:
-        """Whether a scatter must wait for an all-reduce in the background. A cast has no state to share."""
-        return self.compressor is not None and self.compressor.scatters and not isinstance(self.compressor, Cast)
+        """Whether a reduce-scatter must wait for an all-reduce that runs in the background."""
+        compressor = self.compressor
+        return compressor is not None and compressor.scatters and not compressor.allows_concurrent_calls
 
     def begin(self) -> None:
-        """Call before each reduction. Only a backward pass's first call does anything."""
+        """Tell the compressor that a backward pass has begun. Call it before each reduction: only the first counts."""
         if self.compressor is not None and not self.begun:
             self.compressor.begin_backward(self.loss_scale())
         self.begun = True
 
     def end(self, unused: Collection[str] = ()) -> None:
+        """Tell the compressor that the backward pass has ended, and which parameters no rank has used."""
         if self.compressor is not None and self.begun:
             self.compressor.end_backward(unused)
         self.begun = False
 
     def all_reduce(self, flat: Tensor, views: Mapping[str, Tensor], group: Group) -> None:
-        """`views` are the gradients that lie in `flat`, by name. Only a compressor needs them."""
+        """Replace `flat` by its mean. `views` are the gradients in it, by name, which only a compressor needs."""
         if self.compressor is None or group.size == 1:
             group.all_reduce(flat, "mean")
             return
         with _compressing(flat.device, group, group.all_reduce_bytes(flat.nbytes)):
-            _in_place(self.compressor.all_reduce, MappingProxyType(views), group)
+            call_in_place(self.compressor.all_reduce, MappingProxyType(views), group)
 
     def reduce_scatter(self, output: Tensor, input: Tensor, layout: Sequence[Scattered], group: Group) -> None:
+        """Write this rank's part of the mean of `input` to `output`. `layout` lists the gradients in each part."""
         if self.compressor is None or not self.compressor.scatters:
             group.reduce_scatter(output, input, "mean")
             return
         with _compressing(input.device, group, output.nbytes * (group.size - 1)):
-            if isinstance(self.compressor, Int8):
-                self.compressor.scatter_named(output, input, layout, group)
-            else:
-                _in_place(self.compressor.reduce_scatter, output, input, group)
+            self.compressor.reduce_scatter_named(output, input, layout, group)
 
     @torch.no_grad()
     def average(self, parameters: Mapping[str, nn.Parameter], group: Group) -> None:
@@ -96,19 +96,14 @@ class Averager:
 
 
 def average_sparse(gradient: Tensor, process_group: dist.ProcessGroup | None) -> None:
-    """By torch's own collective. A rank without a process group is alone."""
+    """Replace a sparse gradient by its mean, by torch's own collective. A rank without a process group is alone."""
     if process_group is not None:
         dist.all_reduce(gradient.div_(process_group.size()), group=process_group)
 
 
-def _in_place(method: Callable[..., object], *arguments: object) -> None:
-    """A mean that is handed back instead would leave each rank training on its own gradient."""
-    if method(*arguments) is not None:
-        raise TypeError(f"{method.__qualname__} must write its result in place, as `copy_` does, and return None.")
-
-
 @contextlib.contextmanager
 def _compressing(device: torch.device, group: Group, dense_bytes: int) -> Iterator[None]:
+    """Run a compressor's collective, and count the bytes that it sends beside the `dense_bytes` that it replaces."""
     before = group.bytes_sent
     # A manual backward pass runs inside the step's autocast.
     with torch.no_grad(), torch.autocast(device.type, enabled=False):
