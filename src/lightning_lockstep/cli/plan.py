@@ -23,6 +23,7 @@ from lightning_lockstep.strategies.planning.estimate import predict_offline
 
 _PRECISIONS = ("bf16-mixed", "16-mixed", "bf16-true", "32-true")
 _LONGEST_DEFAULT = 2048
+_HEADINGS = ("", "state", "blocks recomputed", "peak", "fits", "step time", "largest batch")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -66,8 +67,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    MemoryLimit.parse(arguments.memory, "--memory", takes_shares=False)
-    devices, per_node = arguments.devices, min(arguments.devices, arguments.devices_per_node)
+    """Print a table of the ways of sharding, and the fastest that fits. If none does, it raises a ValueError."""
+    MemoryLimit.parse(arguments.memory, "--memory", takes_percent=False)
+    devices = arguments.devices
+    per_node = min(devices, arguments.devices_per_node)
     if devices % per_node:
         raise ValueError(f"{devices} devices do not fill nodes of {per_node}. Pass --devices-per-node.")
     with torch.device("meta"):
@@ -104,38 +107,46 @@ def run(arguments: argparse.Namespace) -> None:
         choices = planner.best_of_each()
     best = planner.choose() if any(map(planner.fits, choices)) else None
 
-    def row(choice: Choice) -> tuple[str, ...]:
-        options, chosen = planner.options(choice.arguments), choice.arguments
-        name = (
-            chosen["sharding_strategy"]
-            + ", by node" * ("reshard_after_forward" in chosen)
-            + ", offloaded" * options.offloads
-        )
-        has_time = best is not None and planner.fits(choice) and not options.offloads
-        batches = (
-            predictor.largest_batch(predictor.recomputing(options, n), limit) for n in (0, len(predictor.blocks))
-        )
-        return (
-            name,
-            in_words(predictor.layout(options).state(predictor.update.states)),
-            f"{chosen.get('activation_checkpointing_policy', 0)} of {len(predictor.blocks)}",
-            in_words(choice.peak),
-            "yes" if planner.fits(choice) else "no",
-            f"{choice.seconds / best.seconds:.2f}" if best and has_time else "",
-            " / ".join("?" if rows is None else f"{rows:,}" for rows in batches) if predictor.has_example else "",
-        )
-
     count = sum(parameter.numel() for parameter in module.parameters())
     print(f"{type(module).__name__}, {count:,} parameters, {arguments.precision}, {workload}")
     print(f"{devices} devices of {in_words(limit)}, {per_node} a node\n")
-    print(table([("", "state", "blocks recomputed", "peak", "fits", "step time", "largest batch"), *map(row, choices)]))
+    print(table([_HEADINGS, *(_row(planner, choice, best) for choice in choices)]))
     print("\nSizes are for one device. The largest batches are with no block, and with every block, recomputed.")
     if best is None:
         raise ValueError(planner.shortfall(min(choices, key=lambda choice: choice.peak)))
     print(f"The fastest plan that fits is\n  FSDPStrategy({best})")
 
 
-def _build(arguments: argparse.Namespace) -> tuple[nn.Module, Any]:
+def _row(planner: Planner, choice: Choice, best: Choice | None) -> tuple[str, ...]:
+    """The cells of one plan, under `_HEADINGS`. Its step time is relative to that of the `best`."""
+    predictor = planner.predictor
+    options = planner.options(choice.arguments)
+    name = choice.arguments["sharding_strategy"]
+    if "reshard_after_forward" in choice.arguments:
+        name += ", by node"
+    if options.offloads:
+        name += ", offloaded"
+    step_time = ""
+    if best is not None and planner.fits(choice) and not options.offloads:
+        step_time = f"{choice.seconds / best.seconds:.2f}"
+    largest_batches = []
+    if predictor.has_example:
+        for recomputed in (0, len(predictor.blocks)):
+            rows = predictor.largest_batch(predictor.recomputing(options, recomputed), planner.limit)
+            largest_batches.append("?" if rows is None else f"{rows:,}")
+    return (
+        name,
+        in_words(predictor.layout(options).state(predictor.update.states)),
+        f"{choice.arguments.get('activation_checkpointing_policy', 0)} of {len(predictor.blocks)}",
+        in_words(choice.peak),
+        "yes" if planner.fits(choice) else "no",
+        step_time,
+        " / ".join(largest_batches),
+    )
+
+
+def _build(arguments: argparse.Namespace) -> tuple[nn.Module, object]:
+    """Build the model that the user has named, and an example for it, or None."""
     name = arguments.model.strip()
     if re.search(r"\.py(:|$)", name):
         raise ValueError(f"{name} names a file. Name a module and a class or function in it, as in my_models.gpt:GPT.")
@@ -146,12 +157,17 @@ def _build(arguments: argparse.Namespace) -> tuple[nn.Module, Any]:
     module = found if isinstance(found, nn.Module) else found()
     if not isinstance(module, nn.Module):
         raise ValueError(f"{name} gave a {type(module).__name__}. Name a model's class, or a function that builds one.")
-    getattr(module, "configure_model", tuple)()
+    configure_model = getattr(module, "configure_model", None)
+    if configure_model is not None:
+        configure_model()
     example = _input(arguments, arguments.sequence_length, arguments.input_shape)
-    return module, getattr(module, "example_input_array", None) if example is None else example
+    if example is None:
+        return module, getattr(module, "example_input_array", None)
+    return module, example
 
 
-def _from_config(name: str, arguments: argparse.Namespace) -> tuple[nn.Module, Any]:
+def _from_config(name: str, arguments: argparse.Namespace) -> tuple[nn.Module, object]:
+    """Like `_build`, for a Hugging Face config."""
     try:
         import transformers
     except ImportError:
@@ -160,30 +176,36 @@ def _from_config(name: str, arguments: argparse.Namespace) -> tuple[nn.Module, A
         raise ValueError(f"There is no file {name}.")
     config: Any = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     config.use_cache = False  # it serves generation, and keeps tensors of blocks that recompute
-    kind = getattr(transformers, next(iter(config.architectures or ()), ""), None)
-    if kind is None:
+    model_class = getattr(transformers, next(iter(config.architectures or ()), ""), None)
+    if model_class is None:
         is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-        kind = (transformers.AutoModelForCausalLM if is_causal else transformers.AutoModel).from_config
-    module = kind(config).float().train()
+        model_class = (transformers.AutoModelForCausalLM if is_causal else transformers.AutoModel).from_config
+    module = model_class(config).float().train()
     if module.main_input_name == "input_ids":
         length = min(getattr(config, "max_position_embeddings", _LONGEST_DEFAULT), _LONGEST_DEFAULT)
         tokens = _input(arguments, arguments.sequence_length or length, arguments.input_shape)
-        names = ["input_ids", *["decoder_input_ids"] * config.is_encoder_decoder, *["labels"] * module.can_generate()]
-        return module, dict.fromkeys(names, tokens)
+        example = {"input_ids": tokens}
+        if config.is_encoder_decoder:
+            example["decoder_input_ids"] = tokens
+        if module.can_generate():
+            example["labels"] = tokens
+        return module, example
     side = getattr(config, "image_size", None)
     shape = (getattr(config, "num_channels", 3), side, side) if isinstance(side, int) else None
     inputs = _input(arguments, arguments.sequence_length, arguments.input_shape or shape)
-    return module, inputs if inputs is None else {module.main_input_name: inputs}
+    return module, None if inputs is None else {module.main_input_name: inputs}
 
 
 def _input(arguments: argparse.Namespace, length: int | None, shape: tuple[int, ...] | None) -> torch.Tensor | None:
-    rows, dtype = arguments.batch_size or 1, torch.bfloat16 if arguments.precision == "bf16-true" else torch.float32
+    """A batch of token sequences of `length`, or of floats with samples of `shape`. None if neither is known."""
+    rows = arguments.batch_size or 1
+    dtype = torch.bfloat16 if arguments.precision == "bf16-true" else torch.float32
     if length and not arguments.input_shape:
         return torch.zeros(rows, length, dtype=torch.long)
     return torch.zeros(rows, *shape, dtype=dtype) if shape else None
 
 
-def _describe(example: Any) -> str:
+def _describe(example: object) -> str:
     if example is None:
         return "its state alone. To count activations, pass --sequence-length or --input-shape."
     return f"a batch of {' x '.join(map(str, tensors_in(example)[0].shape))} a device"
@@ -191,7 +213,8 @@ def _describe(example: Any) -> str:
 
 def _count(text: str) -> int:
     with contextlib.suppress(ValueError):
-        if (count := int(text)) > 0:
+        count = int(text)
+        if count > 0:
             return count
     raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
 

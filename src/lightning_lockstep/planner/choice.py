@@ -18,7 +18,7 @@ _MOST_RANKS = 2**14
 
 @dataclass(frozen=True)
 class Choice:
-    """`arguments` are those that the user left open."""
+    """A plan: values for the `arguments` that the user left open, with its peak in bytes and its time a step."""
 
     arguments: dict[str, Any]
     peak: int
@@ -29,7 +29,7 @@ class Choice:
 
 
 class Planner:
-    """It keeps the predictor's options, and chooses the mode if `chooses_mode`, and any option that is None.
+    """Chooses each of the predictor's options that is None, and the mode too if `chooses_mode`.
 
     For a model that `is_sharded` already, it chooses only how many blocks recompute.
     """
@@ -37,20 +37,29 @@ class Planner:
     def __init__(
         self, predictor: Predictor, limit: int, speeds: Speeds, chooses_mode: bool = True, is_sharded: bool = False
     ) -> None:
-        self.predictor, self.limit, self._speeds, self._chooses_mode = predictor, limit, speeds, chooses_mode
+        self.predictor = predictor
+        self.limit = limit
+        self._speeds = speeds
+        self._chooses_mode = chooses_mode
         self._is_sharded = is_sharded
-        self._room, self._given = predictor.room_in(limit), predictor.options
+        self._room = predictor.room_in(limit)
+        self._given = predictor.options
         # Why some numbers of recomputed blocks could not be considered.
         self.obstacle: Untraceable | None = None
 
     def choose(self, earlier: Mapping[str, Any] | None = None) -> Choice:
-        """An `earlier` plan wins if it is still open to us, and fits."""
+        """The fastest plan that fits, with offloading as the last resort. If none fits, it raises a ValueError.
+
+        An `earlier` plan wins if it fits, and sets only what is still open.
+        """
         if earlier is not None and self._is_open(earlier):
             with contextlib.suppress(ValueError):
-                if (choice := self._priced(dict(earlier))).peak <= self._room:
-                    return choice
+                kept = self._priced(dict(earlier))
+                if self.fits(kept):
+                    return kept
         choices = self.best_of_each()
-        if fitting := [choice for choice in choices if self.fits(choice)]:
+        fitting = [choice for choice in choices if self.fits(choice)]
+        if fitting:
             return min(fitting, key=lambda choice: ("cpu_offload" in choice.arguments, choice.seconds))
         raise ValueError(self.shortfall(min(choices, key=lambda choice: choice.peak)))
 
@@ -64,20 +73,25 @@ class Planner:
         choices = []
         for arguments in self._ways():
             variants = [self._with_least_recomputation(arguments)]
-            if (
-                self.predictor.layout(self.options(arguments)).holds_gradients
-                and self._given.keep_gradients_sharded is None
-            ):
+            holds_gradients = self.predictor.layout(self.options(arguments)).holds_gradients
+            if holds_gradients and self._given.keep_gradients_sharded is None:
                 variants.append(self._with_least_recomputation(arguments | {"keep_gradients_sharded": True}))
-            choices.append(min(variants, key=lambda c: (not self.fits(c), c.seconds if self.fits(c) else c.peak)))
+            fitting = [variant for variant in variants if self.fits(variant)]
+            if fitting:
+                choices.append(min(fitting, key=lambda choice: choice.seconds))
+            else:
+                choices.append(min(variants, key=lambda choice: choice.peak))
         return choices
 
     def options(self, arguments: Mapping[str, Any]) -> ShardingOptions:
+        """The user's options, completed by a plan's arguments."""
         return replace(self._given, **arguments)
 
     def reason(self, choice: Choice) -> str:
+        """Tell the user what the chosen plan needs, and how the others compare."""
         needs = f"It needs about {in_words(choice.peak)} a rank, and the limit is {in_words(self.limit)}."
-        if count := choice.arguments.get(_RECOMPUTE):
+        count = choice.arguments.get(_RECOMPUTE)
+        if count:
             needs += f" To fit, {count} of the {len(self.predictor.blocks)} blocks recompute their activations."
         others = []
         for other in self.best_of_each():
@@ -87,11 +101,16 @@ class Planner:
         return needs + (" The others:" + "".join(others) if others else "")
 
     def shortfall(self, smallest: Choice) -> str:
-        predictor, options = self.predictor, self.options(smallest.arguments)
-        size, fixes = predictor.step.batch_size, []
-        if (ranks := self._ranks_that_fit(options)) is not None:
+        """Tell the user that no plan fits, and what would make the smallest one fit."""
+        predictor = self.predictor
+        options = self.options(smallest.arguments)
+        size = predictor.step.batch_size
+        fixes = []
+        ranks = self._ranks_that_fit(options)
+        if ranks is not None:
             fixes.append(f"on {ranks} ranks")
-        if rows := predictor.largest_batch(options, self.limit):
+        rows = predictor.largest_batch(options, self.limit)
+        if rows:
             fixes.append(f"with a batch of {rows} a rank in place of {size}")
         advice = "Neither more ranks nor a smaller batch would do." if rows == 0 else "More ranks would not do."
         if fixes:
@@ -103,7 +122,7 @@ class Planner:
         )
 
     def _ranks_that_fit(self, options: ShardingOptions) -> int | None:
-        """Whole nodes, where there are several. The batch of a rank stays."""
+        """The fewest ranks that would fit, each with the same batch. With several nodes, it adds whole ones."""
         cluster = self.predictor.cluster
         per_node = cluster.ranks_per_node if cluster.nodes > 1 else 1
         sizes = range(cluster.world_size + per_node, _MOST_RANKS, per_node)
@@ -121,41 +140,55 @@ class Planner:
         return None
 
     def _ways(self) -> Iterator[dict[str, Any]]:
-        cluster, given = self.predictor.cluster, self._given
-        has_nodes = cluster.nodes > 1 and cluster.ranks_per_node > 1
-        modes = [
-            "NO_SHARD",
-            "SHARD_GRAD_OP",
-            *["HYBRID_SHARD"] * (has_nodes or given.device_mesh is not None),
-            "FULL_SHARD",
-        ]
-        *others, last = [{"sharding_strategy": mode} for mode in (modes if self._chooses_mode else [given.mode.name])]
-        ways: list[dict[str, Any]] = [*others, last]
-        if has_nodes and given.reshard_after_forward is None and last["sharding_strategy"] == "FULL_SHARD":
-            ways.insert(-1, last | {"reshard_after_forward": "node"})
-        if cluster.is_accelerated and given.cpu_offload is None:
-            ways.append(last | {"cpu_offload": True})
+        """The ways of sharding that the user's options allow. If they allow none, it raises the last refusal."""
+        candidates = self._candidates()
         refusals = []
-        for arguments in ways:
+        for arguments in candidates:
             try:
                 self.predictor.layout(self.options(arguments))
             except ValueError as error:
                 refusals.append(error)
             else:
                 yield arguments
-        if len(refusals) == len(ways):
+        if len(refusals) == len(candidates):
             raise refusals[-1]
 
+    def _candidates(self) -> list[dict[str, Any]]:
+        """The ways of sharding to consider, from the one that shards least."""
+        cluster = self.predictor.cluster
+        given = self._given
+        has_nodes = cluster.nodes > 1 and cluster.ranks_per_node > 1
+        if not self._chooses_mode:
+            modes = [given.mode.name]
+        elif has_nodes or given.device_mesh is not None:
+            modes = ["NO_SHARD", "SHARD_GRAD_OP", "HYBRID_SHARD", "FULL_SHARD"]
+        else:
+            modes = ["NO_SHARD", "SHARD_GRAD_OP", "FULL_SHARD"]
+        ways: list[dict[str, Any]] = [{"sharding_strategy": mode} for mode in modes]
+        smallest = ways[-1]
+        if has_nodes and given.reshard_after_forward is None and modes[-1] == "FULL_SHARD":
+            ways.insert(-1, smallest | {"reshard_after_forward": "node"})
+        if cluster.is_accelerated and given.cpu_offload is None:
+            ways.append(smallest | {"cpu_offload": True})
+        return ways
+
     def _is_open(self, arguments: Mapping[str, Any]) -> bool:
+        """Whether a plan sets only options that the user has left to the planner."""
         chosen = [name for name in arguments if name != "sharding_strategy"]
         has_mode = self._chooses_mode or arguments.get("sharding_strategy") == self._given.mode.name
         return has_mode and all(getattr(self._given, name, False) is None for name in chosen)
 
+    def _most_recomputed_blocks(self) -> int:
+        """How many blocks a plan may have recompute."""
+        if not self.predictor.has_example or self._given.activation_checkpointing_policy is not None:
+            return 0
+        if self._is_sharded and self._given.compile_units is not False:
+            return 0
+        return len(self.predictor.blocks)
+
     def _with_least_recomputation(self, arguments: dict[str, Any]) -> Choice:
-        predictor = self.predictor
-        is_open = predictor.has_example and self._given.activation_checkpointing_policy is None
-        is_open &= not (self._is_sharded and self._given.compile_units is not False)
-        count = len(predictor.blocks) * is_open
+        """This way of sharding, with the fewest recomputed blocks that fit, or else with the smallest peak."""
+        count = self._most_recomputed_blocks()
 
         def priced(count: int) -> Choice:
             return self._priced(arguments | {_RECOMPUTE: count} if count else arguments)
@@ -176,7 +209,10 @@ class Planner:
         return priced(fewest) if self.fits(smallest) else smallest
 
     def _priced(self, arguments: dict[str, Any]) -> Choice:
-        predictor, options = self.predictor, self.options(arguments)
-        layout, trace = predictor.layout(options), predictor.trace(options)
-        seconds = self._speeds.step_seconds(layout, trace, predictor.update, predictor.accumulation)
-        return Choice(arguments, layout.peak(trace, predictor.update), seconds)
+        """Predict a plan's peak and time."""
+        predictor = self.predictor
+        options = self.options(arguments)
+        footprint = predictor.layout(options)
+        trace = predictor.trace(options)
+        seconds = self._speeds.step_seconds(footprint, trace, predictor.update, predictor.accumulation)
+        return Choice(arguments, footprint.peak(trace, predictor.update), seconds)

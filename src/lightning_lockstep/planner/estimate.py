@@ -20,24 +20,25 @@ class Needs:
 
 
 class Estimate(dict[str, Needs]):
-    """By "DDP" or sharding strategy. It prints as a table."""
+    """The needs of "DDP" and of each sharding strategy. It prints as a table."""
 
     heading = "MiB a rank"
 
     def __str__(self) -> str:
         columns = {"state": "state", "activations": "activations", "peak": "peak", "sent": "sent a step"}
         columns |= {"between_nodes": "between nodes", "largest_batch": "largest batch"}
-        rows = [[self.heading, *self]]
+        cells = [[self.heading, *self]]  # column by column
         for field, title in columns.items():
             values = [getattr(needs, field) for needs in self.values()]
             if field == "largest_batch" and any(value is not None for value in values):
-                rows.append([title, *("?" if value is None else f"{value:,}" for value in values)])
+                cells.append([title, *("?" if value is None else f"{value:,}" for value in values)])
             elif any(values) or field == "sent":
-                rows.append([title, *(f"{value / 2**20:,.1f}" for value in values)])
-        return table(list(zip(*rows, strict=True)))
+                cells.append([title, *(f"{value / 2**20:,.1f}" for value in values)])
+        return table(list(zip(*cells, strict=True)))
 
 
 def table(rows: list[tuple[str, ...]]) -> str:
+    """Align the cells: the first column to the left, and the others to the right."""
     first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
     return "\n".join(
         name.ljust(first) + "".join(cell.rjust(width + 3) for cell, width in zip(cells, widths, strict=True))
@@ -46,30 +47,35 @@ def table(rows: list[tuple[str, ...]]) -> str:
 
 
 def estimate_modes(predictor: Predictor, with_hybrid: bool, limit: int | None) -> Estimate:
-    """A mode leaves out the options that do not apply to it. One that refuses the compressor is not listed."""
-    result, given = Estimate(), predictor.options
+    """Estimate DDP and each sharding strategy. One that refuses the compressor is not listed."""
+    result = Estimate()
     result.heading = f"MiB a {'GPU' if predictor.cluster.is_accelerated else 'CPU'} rank"
-    modes: dict[str, ShardingOptions | None] = {
-        "DDP": None,
-        "FULL_SHARD": given,
-        "SHARD_GRAD_OP": replace(given, sharding_strategy="SHARD_GRAD_OP", reshard_after_forward=None),
-        **({"HYBRID_SHARD": replace(given, sharding_strategy="HYBRID_SHARD")} if with_hybrid else {}),
-        "NO_SHARD": replace(given, sharding_strategy="NO_SHARD", reshard_after_forward=None, weight_compression=None),
-    }
-    for mode, options in modes.items():
-        scatters_only = mode in ("FULL_SHARD", "SHARD_GRAD_OP") or (mode, predictor.cluster.nodes) == (
-            "HYBRID_SHARD",
-            1,
-        )
-        if scatters_only and given.compression is not None and not given.compression.scatters:
+    compressor = predictor.options.compression
+    for mode, options in _options_by_mode(predictor.options, with_hybrid).items():
+        is_hybrid_on_one_node = mode == "HYBRID_SHARD" and predictor.cluster.nodes == 1
+        scatters_only = mode in ("FULL_SHARD", "SHARD_GRAD_OP") or is_hybrid_on_one_node
+        if scatters_only and compressor is not None and not compressor.scatters:
             continue
-        layout, trace = predictor.layout(options), predictor.trace(options)
+        footprint = predictor.layout(options)
+        trace = predictor.trace(options)
         result[mode] = Needs(
-            state=layout.state(predictor.update.states),
-            peak=layout.peak(trace, predictor.update),
-            sent=round(layout.traffic.sent),
+            state=footprint.state(predictor.update.states),
+            peak=footprint.peak(trace, predictor.update),
+            sent=round(footprint.traffic.sent),
             activations=round(activation_peak(trace or ())),
-            between_nodes=round(layout.traffic.between_nodes),
+            between_nodes=round(footprint.traffic.between_nodes),
             largest_batch=None if limit is None else predictor.largest_batch(options, limit),
         )
     return result
+
+
+def _options_by_mode(given: ShardingOptions, with_hybrid: bool) -> dict[str, ShardingOptions | None]:
+    """The given options for each mode, without those that do not apply to it."""
+    modes: dict[str, ShardingOptions | None] = {"DDP": None, "FULL_SHARD": given}
+    modes["SHARD_GRAD_OP"] = replace(given, sharding_strategy="SHARD_GRAD_OP", reshard_after_forward=None)
+    if with_hybrid:
+        modes["HYBRID_SHARD"] = replace(given, sharding_strategy="HYBRID_SHARD")
+    modes["NO_SHARD"] = replace(
+        given, sharding_strategy="NO_SHARD", reshard_after_forward=None, weight_compression=None
+    )
+    return modes

@@ -5,40 +5,48 @@ import math
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 import torch
 
-_AMOUNT = re.compile(r"(\d[\d_]*\.?\d*(?:e\+?\d+)?|\.\d+)\s*(%|(?:([kmgt])(i?))?b?)")
+_AMOUNT = re.compile(
+    r"(?P<number>\d[\d_]*\.?\d*(?:e\+?\d+)?|\.\d+)\s*(?P<unit>%|(?:(?P<prefix>[kmgt])(?P<binary>i?))?b?)"
+)
 # The rest is for a device's context and collectives, and for the gaps in a CPU's heap.
-_DEFAULT_ON_DEVICES, _DEFAULT_ON_CPU = 0.9, 0.8
+_DEFAULT_ON_DEVICES = 0.9
+_DEFAULT_ON_CPU = 0.8
 
 
 @dataclass(frozen=True)
 class MemoryLimit:
-    """Bytes, or a share of the device's memory, or neither for the default."""
+    """Bytes, or a fraction of the device's memory, or neither for the default."""
 
     nbytes: int | None = None
     share: float | None = None
 
     @classmethod
-    def parse(cls, given: object, option: str = "memory_limit", takes_shares: bool = True) -> "MemoryLimit":
+    def parse(cls, given: object, option: str = "memory_limit", takes_percent: bool = True) -> "MemoryLimit":
+        """Read a number of bytes, or text such as "70 GiB" or "80%". An error names `option`."""
         if given is None:
             return cls()
-        if match := _AMOUNT.fullmatch(str(given).strip().lower()):
-            number, unit, prefix, is_binary = float(match[1].replace("_", "")), *match.group(2, 3, 4)
-            nbytes = number * (1024 if is_binary else 1000) ** " kmgt".index(prefix or " ")
-            if unit == "%" and takes_shares and 0 < number <= 100:
+        match = _AMOUNT.fullmatch(str(given).strip().lower())
+        if match:
+            number = float(match["number"].replace("_", ""))
+            unit = match["unit"]
+            base = 1024 if match["binary"] else 1000
+            nbytes = number * base ** " kmgt".index(match["prefix"] or " ")
+            if unit == "%" and takes_percent and 0 < number <= 100:
                 return cls(share=number / 100)
             if unit != "%" and 1000 <= nbytes < math.inf:  # a small bare number was hardly meant as bytes
                 return cls(nbytes=round(nbytes))
         raise ValueError(
             f"{option}={given!r} is not an amount of memory for one rank. Pass a number of bytes, or text such as "
-            + ("'400MB', '70 GiB' or '80%'." if takes_shares else "'400MB' or '70 GiB'.")
+            + ("'400MB', '70 GiB' or '80%'." if takes_percent else "'400MB' or '70 GiB'.")
         )
 
     def on(self, device: torch.device, ranks_per_node: int, weights: int = 0) -> int:
-        """In bytes. `weights` is what the model takes of this process's memory now."""
+        """The limit in bytes on `device`. `weights` is what the model takes of this process's memory now."""
         if self.nbytes is not None:
             return self.nbytes
         if device.type != "cpu":
@@ -46,38 +54,45 @@ class MemoryLimit:
             return round(total * (self.share or _DEFAULT_ON_DEVICES))
         bounds = _bounds_on_cpu(ranks_per_node)
         if self.share is not None:
-            return round(self.share * min(bound for bound, _ in bounds))
-        return max(round(_DEFAULT_ON_CPU * min(bound - max(used - weights, 0) for bound, used in bounds)), 0)
+            return round(self.share * min(bound.nbytes for bound in bounds))
+        available = min(bound.nbytes - max(bound.used - weights, 0) for bound in bounds)
+        return max(round(_DEFAULT_ON_CPU * available), 0)
 
 
 def in_words(nbytes: float) -> str:
+    """A number of bytes as text, such as "1.5 GB"."""
     power = min(int(math.log10(max(nbytes, 1))) // 3, 4)
     return f"{nbytes / 1000**power:.{1 if power else 0}f} {' kMGT'[power].strip()}B"
 
 
-def _bounds_on_cpu(ranks_per_node: int) -> list[tuple[int, int]]:
+class _MemoryBound(NamedTuple):
+    nbytes: int
+    used: int
+
+
+def _bounds_on_cpu(ranks_per_node: int) -> list[_MemoryBound]:
     """Each bound on this process's memory, with how much of it is in use."""
     process = psutil.Process()
     usage = process.memory_info()
-    bounds = [(min([psutil.virtual_memory().total, *_container_limits()]) // ranks_per_node, usage.rss)]
+    of_node = min([psutil.virtual_memory().total, *_container_limits()])
+    bounds = [_MemoryBound(of_node // ranks_per_node, usage.rss)]
     if psutil.LINUX:
-        for kind, used in ((psutil.RLIMIT_DATA, usage.data), (psutil.RLIMIT_AS, usage.vms)):
-            if (bound := process.rlimit(kind)[0]) != psutil.RLIM_INFINITY:
-                bounds.append((bound, used))
+        for resource, used in ((psutil.RLIMIT_DATA, usage.data), (psutil.RLIMIT_AS, usage.vms)):
+            soft_limit, _ = process.rlimit(resource)
+            if soft_limit != psutil.RLIM_INFINITY:
+                bounds.append(_MemoryBound(soft_limit, used))
     return bounds
 
 
 def _container_limits(root: Path = Path("/")) -> list[int]:
-    """Of this process's control group and those around it, which is how containers and SLURM limit memory."""
+    """The memory limits of this process's control group and those around it, as containers and SLURM set them."""
     limits = []
     with contextlib.suppress(OSError):
-        for _, controllers, path in (
-            line.split(":", 2) for line in (root / "proc/self/cgroup").read_text().splitlines()
-        ):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
             name = "memory.limit_in_bytes" if controllers else "memory.max"
             for folder in (Path(path), *Path(path).parents):
                 with contextlib.suppress(OSError, ValueError):  # no such controller, or "max"
-                    limits.append(
-                        int((root / "sys/fs/cgroup" / controllers / folder.relative_to("/") / name).read_text())
-                    )
+                    file = root / "sys/fs/cgroup" / controllers / folder.relative_to("/") / name
+                    limits.append(int(file.read_text()))
     return limits

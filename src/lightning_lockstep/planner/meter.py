@@ -15,32 +15,52 @@ class TooLarge(Exception):
     """A real run was stopped at its budget."""
 
 
-class Reading(NamedTuple):
-    """`rise` and `change` are the highest and the last number of bytes, over those at the last reading."""
+class Measurement(NamedTuple):
+    """What the operators have done since the last measurement."""
 
+    # The highest and the last number of live bytes, over those at the last measurement.
     rise: float = 0
     change: float = 0
     flops: float = 0
+    # The bytes that they have read and written.
     moved: float = 0
     operations: float = 0
 
 
 class Meter(torch_compat.DispatchMode):
-    """It leaves out any operator that would write to a `protected` tensor."""
+    """Measures the operators that run inside it, and raises `TooLarge` once their tensors take more than `budget`.
+
+    It leaves out any operator that would write to a `protected` tensor.
+    """
 
     def __init__(self, budget: float = float("inf"), protected: Iterable[object] = ()) -> None:
         super().__init__()
         tensors = _dense([value for value in protected if isinstance(value, Tensor)])
-        self._budget, self._protected = budget, [tensor.untyped_storage() for tensor in tensors]
+        self._budget = budget
+        self._protected = [tensor.untyped_storage() for tensor in tensors]  # kept alive, so that their ids stay theirs
         self._protected_ids = set(map(id, self._protected))
-        self._live = self._start = self._peak = self._flops = self._moved = self._operations = 0
         self._counted: set[int] = set()
+        self._live = 0
+        self._restart()
 
-    def read(self) -> Reading:
-        start, self._start = self._start, self._live
-        reading = Reading(self._peak - start, self._live - start, self._flops, self._moved, self._operations)
-        self._peak, self._flops, self._moved, self._operations = self._live, 0, 0, 0
-        return reading
+    def read(self) -> Measurement:
+        """End this measurement, and begin the next."""
+        measured = Measurement(
+            rise=self._peak - self._start,
+            change=self._live - self._start,
+            flops=self._flops,
+            moved=self._moved,
+            operations=self._operations,
+        )
+        self._restart()
+        return measured
+
+    def _restart(self) -> None:
+        self._start = self._live
+        self._peak = self._live
+        self._flops = 0
+        self._moved = 0
+        self._operations = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func.namespace == "prim":
@@ -74,5 +94,5 @@ class Meter(torch_compat.DispatchMode):
         self._live -= nbytes
 
 
-def _dense(tree: Any) -> list[Tensor]:
+def _dense(tree: object) -> list[Tensor]:
     return [tensor for tensor in leaves_of_type(tree, Tensor) if tensor.layout is torch.strided]

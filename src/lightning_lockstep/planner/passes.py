@@ -4,9 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from lightning_lockstep.planner.rehearsal import Event, Trace
-
-_ROOT = ""
+from lightning_lockstep.planner.rehearsal import ROOT, Trace, TraceEvent
 
 
 class UnitSizes(NamedTuple):
@@ -17,13 +15,20 @@ class UnitSizes(NamedTuple):
     shard: int
 
 
-class Habits(NamedTuple):
-    """How a mode and a transport treat a unit."""
+class UnitGradient(NamedTuple):
+    """The gradient of a sharded parameter: its unit's path, and its bytes as it arrives from autograd."""
+
+    unit: str
+    nbytes: int
+
+
+class BufferRules(NamedTuple):
+    """When a mode and a transport hold a unit's weights and gradients, and in how many copies."""
 
     reshards: bool
-    kept_share: float  # of its weights, as secondary shards
+    kept_fraction: float  # of its weights, as secondary shards
     keeps_memory: bool  # of a buffer or of gathered weights, for the next unit
-    is_mixed: bool
+    is_mixed: bool  # it gathers in another dtype
     holds_gradients: bool  # whole, while they accumulate
     frees_shards: bool  # of the gradients, before the backward pass
     in_flight: float  # copies of its gradients, from its reduction until the next
@@ -33,88 +38,120 @@ class Habits(NamedTuple):
 
 
 def activation_peak(trace: Trace) -> float:
-    level = peak = 0.0
+    """The most bytes that the trace itself holds, without weights and gradients."""
+    level = 0.0
+    peak = 0.0
     for segment in trace:
-        peak = max(peak, level + segment.reading.rise)
-        level += segment.reading.change
+        peak = max(peak, level + segment.measured.rise)
+        level += segment.measured.change
     return peak
 
 
 def peak_in_passes(
-    trace: Trace, units: Mapping[str, UnitSizes], homes: Mapping[str, tuple[str, int]], habits: Habits
+    trace: Trace, units: Mapping[str, UnitSizes], gradients: Mapping[str, UnitGradient], rules: BufferRules
 ) -> float:
-    """`homes` has the unit of each sharded parameter that trains, and the bytes in which its gradient arrives."""
-    arrivals = ((index, name) for index, (event, name, _) in enumerate(trace) if event is Event.GRADIENT)
-    last_arrival = {homes[name][0]: index for index, name in arrivals if name in homes}
-    rank, peak = _Rank(units, habits, frozen=units.keys() - last_arrival.keys() - {_ROOT}), 0.0
-    for index, (event, name, reading) in enumerate(trace):
-        if event is Event.GRADIENT and name in homes:
-            path, nbytes = homes[name]
-            rank.arrive(path, nbytes)
-            if path != _ROOT and last_arrival[path] == index:
-                peak = max(peak, rank.reduce(path))
-        elif event is Event.LEAVE and name in units:
-            rank.leave(name)
-        elif event in (Event.FORWARD, Event.BACKWARD) and name in units:
-            rank.enter(name, in_backward=event is Event.BACKWARD)
-        peak = max(peak, rank.total() + reading.rise)
-        rank.activations += reading.change
-    return max(peak, rank.reduce(_ROOT))
+    """The most bytes that a rank holds beside its state. `gradients` has each sharded parameter that trains."""
+    last_arrival = {}
+    for index, segment in enumerate(trace):
+        if segment.event is TraceEvent.GRADIENT and segment.name in gradients:
+            last_arrival[gradients[segment.name].unit] = index
+    memory = _RankMemory(units, rules, frozen=units.keys() - last_arrival.keys() - {ROOT})
+    peak = 0.0
+    for index, (event, name, measured) in enumerate(trace):
+        if event is TraceEvent.GRADIENT and name in gradients:
+            path, nbytes = gradients[name]
+            memory.arrive(path, nbytes)
+            if path != ROOT and last_arrival[path] == index:
+                peak = max(peak, memory.reduce(path))
+        elif event is TraceEvent.LEAVE and name in units:
+            memory.leave(name)
+        elif event in (TraceEvent.FORWARD, TraceEvent.BACKWARD) and name in units:
+            memory.enter(name, in_backward=event is TraceEvent.BACKWARD)
+        peak = max(peak, memory.total() + measured.rise)
+        memory.activations += measured.change
+    return max(peak, memory.reduce(ROOT))
 
 
-class _Rank:
-    def __init__(self, units: Mapping[str, UnitSizes], habits: Habits, frozen: set[str]) -> None:
-        self._units, self._habits, self._frozen = units, habits, frozen
-        self._keeps_all = habits.holds_gradients and not habits.reshards
-        self._gathered = {path: float(unit.gathered) for path, unit in units.items() if self._keeps_all}
-        self._arrived, self._freed = Counter[str](), Counter[str]()
-        self.activations = self._in_flight = self._ahead = self._spare = 0.0
+class _RankMemory:
+    """The bytes that a rank holds at one point of a trace. `frozen` are the units that get no gradient."""
+
+    def __init__(self, units: Mapping[str, UnitSizes], rules: BufferRules, frozen: set[str]) -> None:
+        self._units = units
+        self._rules = rules
+        self._frozen = frozen
+        self._keeps_all = rules.holds_gradients and not rules.reshards
         self._in_backward = False
-        # `.grad` shows zeros meanwhile. They take the place of the last gradients, unless those keep their memory.
-        held = (unit.reduced + unit.shard * (not habits.frees_shards) for unit in units.values())
-        self._held = sum(held) * habits.holds_gradients
+        self.activations = 0.0
+        # By unit: its gathered weights, its gradients that wait to be reduced, and its freed shards of gradients.
+        self._gathered: dict[str, float] = {}
+        self._arrived = Counter[str]()
+        self._freed = Counter[str]()
+        # The buffers of the last reduction and of the coming gathers, and released weights that await the next unit.
+        self._in_flight = 0.0
+        self._ahead = 0.0
+        self._spare = 0.0
+        # The whole gradients that accumulate.
+        self._held = 0
+        if self._keeps_all:
+            self._gathered = {path: float(unit.gathered) for path, unit in units.items()}
+        if rules.holds_gradients:
+            self._held = sum(unit.reduced for unit in units.values())
+            # `.grad` shows zeros meanwhile. They take the place of the last gradients, unless those keep their memory.
+            if not rules.frees_shards:
+                self._held += sum(unit.shard for unit in units.values())
 
     def total(self) -> float:
         weights = sum(self._gathered.values()) + self._spare
         gradients = self._held + self._arrived.total() - self._freed.total()
         buffers = self._ahead + self._in_flight
-        if self._habits.keeps_memory:
-            buffers = max(buffers, self._habits.ahead_in_forward)
+        if self._rules.keeps_memory:
+            buffers = max(buffers, self._rules.ahead_in_forward)
         return self.activations + weights + gradients + buffers
 
     def enter(self, path: str, in_backward: bool) -> None:
-        habits, size = self._habits, self._units[path].gathered
-        if in_backward and not self._in_backward and habits.frees_shards and not habits.holds_gradients:
-            self._freed = Counter({path: unit.shard for path, unit in self._units.items()})
-        for done in self._frozen & self._gathered.keys() if in_backward and habits.reshards else ():
-            if self._gathered[done] == self._units[done].gathered and not path.startswith(f"{done}."):
-                self._release(done)
+        """Gather a unit's weights, for either pass."""
+        rules = self._rules
+        size = self._units[path].gathered
+        begins_backward = in_backward and not self._in_backward
+        if begins_backward and rules.frees_shards and not rules.holds_gradients:
+            self._freed = Counter({each: unit.shard for each, unit in self._units.items()})
+        if in_backward and rules.reshards:
+            self._release_frozen_units(outside=path)
         if self._gathered.get(path) != size:
             self._spare = 0
-        self._gathered[path], self._in_backward = size, in_backward
-        self._ahead = habits.ahead_in_backward if in_backward else habits.ahead_in_forward
+        self._gathered[path] = size
+        self._in_backward = in_backward
+        self._ahead = rules.ahead_in_backward if in_backward else rules.ahead_in_forward
 
     def leave(self, path: str) -> None:
-        if self._habits.reshards:
+        """End a unit's forward pass."""
+        if self._rules.reshards:
             self._release(path)
-            self._gathered[path] = self._habits.kept_share * self._units[path].gathered
+            self._gathered[path] = self._rules.kept_fraction * self._units[path].gathered
 
     def arrive(self, path: str, nbytes: int) -> None:
-        if self._habits.is_mixed or not self._habits.holds_gradients:  # or it is added in place
+        """Take a gradient from autograd."""
+        if self._rules.is_mixed or not self._rules.holds_gradients:  # or it is added in place
             self._arrived[path] += nbytes
 
     def reduce(self, path: str) -> float:
-        """Returns the most that is held meanwhile."""
-        habits, reduced = self._habits, self._units[path].reduced
+        """Reduce a unit's gradients, and return the most bytes that are held meanwhile."""
         before = self.total()
         self._release(path)
-        self._in_flight = reduced * habits.in_flight
+        self._in_flight = self._units[path].reduced * self._rules.in_flight
         self._freed.pop(path, None)
         packed = self.total()
         self._arrived.pop(path, None)
         return max(before, packed)
 
+    def _release_frozen_units(self, outside: str) -> None:
+        """Release the frozen units that do not contain the unit `outside`. No reduction does it for them."""
+        for path in self._frozen & self._gathered.keys():
+            is_whole = self._gathered[path] == self._units[path].gathered
+            if is_whole and not outside.startswith(f"{path}."):
+                self._release(path)
+
     def _release(self, path: str) -> None:
         if not self._keeps_all:
             self._gathered.pop(path, None)
-            self._spare = self._units[path].gathered if self._habits.keeps_memory else 0
+            self._spare = self._units[path].gathered if self._rules.keeps_memory else 0

@@ -1,4 +1,4 @@
-"""Predicts the memory of one step under any options, from as few rehearsals as it can."""
+"""Predicts the memory of one step under any options, from as few traces as it can."""
 
 import bisect
 import functools
@@ -9,22 +9,25 @@ import torch
 from torch import nn
 
 from lightning_lockstep import torch_compat
-from lightning_lockstep.planner.layout import Cluster, Layout
+from lightning_lockstep.planner.footprint import Footprint
+from lightning_lockstep.planner.layout import Cluster
 from lightning_lockstep.planner.passes import activation_peak
-from lightning_lockstep.planner.rehearsal import Rehearsal, Trace, Untraceable, Update, interpolated, spliced
+from lightning_lockstep.planner.rehearsal import Trace, Untraceable, Update, interpolated, spliced
 from lightning_lockstep.planner.step import Step
+from lightning_lockstep.planner.tracer import Tracer
 from lightning_lockstep.sharding.setup.options import ShardingOptions
 from lightning_lockstep.sharding.setup.plan import plan_units
 from lightning_lockstep.sharding.setup.policies import apply_policy, repeated_blocks
 from lightning_lockstep.sharding.setup.precision import Precision
 
 # A prediction misses kernels' workspaces, and on a GPU the gaps in its allocator too.
-_MARGIN_ON_DEVICES, _MARGIN_ON_CPU = 1.10, 1.05
+_MARGIN_ON_DEVICES = 1.10
+_MARGIN_ON_CPU = 1.05
 _LARGEST_BATCH = 2**24
 
 
 class Predictor:
-    """`options` fix the units. In the methods, options of None stand for DDP."""
+    """Predicts for one step and one cluster. `options` fix the units. In the methods, options of None mean DDP."""
 
     def __init__(
         self,
@@ -37,13 +40,18 @@ class Predictor:
         accumulation: int = 1,
     ) -> None:
         torch_compat.require(torch_compat.Feature.PLANNER)
-        self.step, self.options, self.cluster, self.accumulation = step, options, cluster, accumulation
-        root, self._precision = step.module, precision
+        self.step = step
+        self.options = options
+        self.cluster = cluster
+        self.accumulation = accumulation
+        self._precision = precision
+        root = step.module
         self._plan = plan_units(root, options, precision, not getattr(root, "automatic_optimization", True))
         self.blocks = repeated_blocks(root)
-        self._rehearsal = Rehearsal(step, device, cluster.is_accelerated, budget, {*self._plan.units, *self.blocks})
+        self._tracer = Tracer(step, device, cluster.is_accelerated, budget, {*self._plan.units, *self.blocks})
         self._paths = {module: path for path, module in root.named_modules()}
         self._traces: dict[object, Trace | Untraceable] = {}
+        # A batch size that has been too large, or 0. It is kept so that its trace serves other options too.
         self._far_size = 0
 
     @property
@@ -52,82 +60,99 @@ class Predictor:
 
     @functools.cached_property
     def update(self) -> Update:
-        return self._rehearsal.update()
+        return self._tracer.update()
 
     def room_in(self, limit: int) -> float:
         """The largest prediction that counts as fitting."""
         return limit / (_MARGIN_ON_DEVICES if self.cluster.is_accelerated else _MARGIN_ON_CPU)
 
-    def layout(self, options: ShardingOptions | None, cluster: Cluster | None = None) -> Layout:
-        plan, root = self._plan if options else None, self.step.module
+    def layout(self, options: ShardingOptions | None, cluster: Cluster | None = None) -> Footprint:
+        """What a rank holds and sends under these options."""
+        plan = self._plan if options else None
+        root = self.step.module
         given = options or ShardingOptions(compression=self.options.compression)
-        return Layout(root, plan, given, self._precision, cluster or self.cluster, self.accumulation)
+        return Footprint(root, plan, given, self._precision, cluster or self.cluster, self.accumulation)
 
     def peak(self, options: ShardingOptions | None, cluster: Cluster | None = None) -> int:
         return self.layout(options, cluster).peak(self.trace(options), self.update)
 
     def trace(self, options: ShardingOptions | None, size: int | None = None) -> Trace | None:
+        """The trace of a batch of `size`, by default the example's. None if there is no example."""
         if not self.has_example:
             return None
         policy = options.activation_checkpointing_policy if options else None
         is_cast = options is not None or self._precision.inner.param_dtype is None
-        run = functools.partial(self._rehearse, size or self.step.batch_size, is_cast)
+        recomputing = functools.partial(self._cached_trace, size or self.step.batch_size, is_cast)
+        if policy is None:
+            return recomputing(())
         if isinstance(policy, int) and 0 < policy < len(self.blocks):
-            return spliced(run(()), run(tuple(self.blocks)), [self._paths[block] for block in self.blocks], policy)
-        return run(
-            () if policy is None else tuple(apply_policy("activation_checkpointing_policy", policy, self.step.module))
-        )
+            paths = [self._paths[block] for block in self.blocks]
+            return spliced(recomputing(()), recomputing(tuple(self.blocks)), paths, policy)
+        return recomputing(tuple(apply_policy("activation_checkpointing_policy", policy, self.step.module)))
 
     def largest_batch(self, options: ShardingOptions | None, limit: int) -> int | None:
-        """None if the example's size cannot be varied."""
-        layout, room, size = self.layout(options), self.room_in(limit), self.step.batch_size
-        if layout.peak(None, self.update) > room:
-            return 0
-        if not size or (trace := self.trace(options)) is None:
-            return None
+        """The largest batch of a rank that fits `limit`. None if the example's size cannot be varied.
+
+        It interpolates between the example's trace and that of one other size.
+        """
+        footprint = self.layout(options)
+        room = self.room_in(limit)
+        size = self.step.batch_size
 
         def fits(trace: Trace | None) -> bool:
-            return layout.peak(trace, self.update) <= room
+            return footprint.peak(trace, self.update) <= room
 
+        if not fits(None):
+            return 0
+        trace = self.trace(options) if size else None
+        if not size or trace is None:
+            return None
         try:
             if fits(trace):
-                other = self._size_that_is_too_large(
-                    lambda size: fits(self.trace(options, size)), size, room / activation_peak(trace)
-                )
-            elif not (other := min(size - 1, 2)):  # BatchNorm may refuse one row
+                factor = room / activation_peak(trace)
+                other_size = self._size_that_is_too_large(lambda rows: fits(self.trace(options, rows)), size, factor)
+            elif size == 1:
                 return 0
-            others = self.trace(options, other)
-            assert others is not None
-            if activation_peak(others) == activation_peak(trace):
+            else:
+                other_size = min(size - 1, 2)  # BatchNorm may refuse one row
+            other_trace = self.trace(options, other_size)
+            assert other_trace is not None
+            if activation_peak(other_trace) == activation_peak(trace):
                 return None
 
             def is_too_large(rows: int) -> bool:
-                return not fits(interpolated(trace, others, (rows - size) / (other - size)))
+                return not fits(interpolated(trace, other_trace, (rows - size) / (other_size - size)))
 
             return bisect.bisect_left(range(1, _LARGEST_BATCH + 1), True, key=is_too_large)
         except Untraceable:
             return None
 
     def _size_that_is_too_large(self, fits: Callable[[int], bool], size: int, factor: float) -> int:
-        """A peak is convex in the size, so between two traced sizes we err on the safe side. A real run stays small."""
-        if self._rehearsal.is_real:
+        """Find a batch size that does not fit, where there is room for `factor` times the example's activations.
+
+        A peak is convex in the size, so between two traced sizes we err on the safe side. A real run stays small.
+        """
+        if self._tracer.is_real:
             return 2 * size
         self._far_size = self._far_size or min(round(size * (2 * factor + 1)), _LARGEST_BATCH)
         while self._far_size < _LARGEST_BATCH and fits(self._far_size):
             self._far_size *= 16
         return self._far_size
 
-    def _rehearse(self, size: int | None, is_cast: bool, recomputed: tuple[nn.Module, ...]) -> Trace:
-        if (key := (size, is_cast, recomputed)) not in self._traces:
+    def _cached_trace(self, size: int | None, is_cast: bool, recomputed: tuple[nn.Module, ...]) -> Trace:
+        key = (size, is_cast, recomputed)
+        if key not in self._traces:
             precision = self._precision if is_cast else Precision.resolve(None, None)
             gathered = [parameter for parameters in self._plan.units.values() for parameter in parameters]
             try:
-                self._traces[key] = self._rehearsal.trace(size, recomputed, precision, gathered)
+                self._traces[key] = self._tracer.trace(size, recomputed, precision, gathered)
             except Untraceable as error:
                 self._traces[key] = error
-        if isinstance(found := self._traces[key], Untraceable):
+        found = self._traces[key]
+        if isinstance(found, Untraceable):
             raise found
         return found
 
     def recomputing(self, options: ShardingOptions, count: int) -> ShardingOptions:
+        """These options, with the first `count` blocks recomputing their activations."""
         return replace(options, activation_checkpointing_policy=count or None)

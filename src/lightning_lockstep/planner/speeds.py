@@ -4,18 +4,18 @@ import math
 import statistics
 import time
 from collections.abc import Callable
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 
 import torch
 
 from lightning_lockstep.comm import Group
 from lightning_lockstep.context import ParallelContext
-from lightning_lockstep.planner.layout import Layout, Traffic
-from lightning_lockstep.planner.meter import Reading
-from lightning_lockstep.planner.rehearsal import Event, Trace, Update
+from lightning_lockstep.planner.footprint import Footprint, Traffic
+from lightning_lockstep.planner.meter import Measurement
+from lightning_lockstep.planner.rehearsal import Trace, TraceEvent, Update
 
 _SECONDS_AN_OPERATION = 1e-5
-# Of the shorter of two things that run side by side, this share still shows.
+# Of the shorter of two things that run side by side, this fraction still shows.
 _NOT_HIDDEN = 0.2
 _REPEATS = 3
 
@@ -32,36 +32,44 @@ class Speeds:
     link: float = 200e9
     network: float = 50e9
 
-    def step_seconds(self, layout: Layout, trace: Trace | None, update: Update, accumulation: int) -> float:
-        passes, in_backward = [0.0, 0.0], False
-        for event, _, reading in trace or ():
-            in_backward = event in (Event.BACKWARD, Event.GRADIENT)
-            passes[in_backward] += self._computing(reading)
+    def step_seconds(self, footprint: Footprint, trace: Trace | None, update: Update, accumulation: int) -> float:
+        """The time of one optimizer step, with its `accumulation` batches."""
+        computing_forward = 0.0
+        computing_backward = 0.0
+        for segment in trace or ():
+            if segment.event in (TraceEvent.BACKWARD, TraceEvent.GRADIENT):
+                computing_backward += self._computing(segment.measured)
+            else:
+                computing_forward += self._computing(segment.measured)
 
-        def beside(computing: float, *parts: Traffic) -> float:
-            computing += sum(part.copied for part in parts) * 2 / self.memory
+        def with_traffic(computing: float, *parts: Traffic) -> float:
+            computing += sum(part.copied for part in parts) * 2 / self.memory  # a copy reads and writes
             sending = sum(max(part.sent / self.link, part.between_nodes / self.network) for part in parts)
-            return max(computing, sending) + min(computing, sending) * (_NOT_HIDDEN if layout.overlaps else 1)
+            not_hidden = _NOT_HIDDEN if footprint.overlaps else 1
+            return max(computing, sending) + min(computing, sending) * not_hidden
 
-        forward, backward = beside(passes[0], layout.forward), beside(passes[1], layout.backward, layout.reduction)
-        accumulating = beside(passes[1], layout.backward) if layout.holds_gradients else backward
-        stepping = self._computing(update.reading._replace(operations=0)) / layout.shards
+        forward = with_traffic(computing_forward, footprint.forward)
+        backward = with_traffic(computing_backward, footprint.backward, footprint.reduction)
+        accumulating = with_traffic(computing_backward, footprint.backward) if footprint.holds_gradients else backward
+        stepping = self._computing(update.measured._replace(operations=0)) / footprint.shards
         return accumulation * forward + (accumulation - 1) * accumulating + backward + stepping
 
-    def _computing(self, reading: Reading) -> float:
-        return reading.flops / self.flops + reading.moved / self.memory + reading.operations * _SECONDS_AN_OPERATION
+    def _computing(self, measured: Measurement) -> float:
+        return measured.flops / self.flops + measured.moved / self.memory + measured.operations * _SECONDS_AN_OPERATION
 
 
 def measure_speeds(context: ParallelContext, dtype: torch.dtype, limit: int) -> Speeds:
-    """With a small part of `limit` bytes. Every rank calls it, and gets the same."""
-    device, dims = context.device, context.dims
+    """Time the ranks, in a small part of `limit` bytes. Every rank calls it, and gets the medians of all."""
+    device = context.device
+    dims = context.dims
     everyone = context.group(dims.model)
     ranks_by_node = dims.nodes()
     node = everyone if ranks_by_node is None else context.group(context.split(ranks_by_node))
     nbytes = max(min(limit // 32, 2**23 if device.type == "cpu" else 2**26), everyone.size)
     side = min(int((nbytes / dtype.itemsize) ** 0.5) + 1, 256 if device.type == "cpu" else 4096)
     whole = torch.zeros(nbytes, dtype=torch.uint8, device=device)
-    other, matrix = torch.empty_like(whole), torch.ones(side, side, dtype=dtype, device=device)
+    other = torch.empty_like(whole)
+    matrix = torch.ones(side, side, dtype=dtype, device=device)
 
     def seconds(action: Callable[[], object]) -> float:
         times = []
@@ -72,7 +80,7 @@ def measure_speeds(context: ParallelContext, dtype: torch.dtype, limit: int) -> 
             if device.type != "cpu":
                 torch.accelerator.synchronize(device)
             times.append(time.perf_counter() - start)
-        return min(times[1:])
+        return min(times[1:])  # the first run warms up
 
     def gathering(group: Group) -> float:
         piece = nbytes // group.size
@@ -85,4 +93,10 @@ def measure_speeds(context: ParallelContext, dtype: torch.dtype, limit: int) -> 
         link=gathering(node) * max(node.size - 1, 1) / node.size,
         network=gathering(everyone) * max(nodes - 1, 1) / nodes,
     )
-    return Speeds(*map(statistics.median, zip(*context.control.sync("sharing speeds", astuple(mine)), strict=True)))
+    everyones = context.control.sync("sharing speeds", mine)
+    return Speeds(
+        flops=statistics.median(speeds.flops for speeds in everyones),
+        memory=statistics.median(speeds.memory for speeds in everyones),
+        link=statistics.median(speeds.link for speeds in everyones),
+        network=statistics.median(speeds.network for speeds in everyones),
+    )

@@ -1,4 +1,4 @@
-"""Lets the user's code run on stand-ins for a model's tensors, and takes back whatever it does to the model."""
+"""Lets the user's code run on substitutes for a model's tensors, and takes back whatever it does to the model."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -14,13 +14,19 @@ from lightning_lockstep.patches import Patches
 from lightning_lockstep.planner.undoing import undoing_changes
 from lightning_lockstep.sharding.plain import as_plain
 
+# Of `dropout_p`, among the arguments of `scaled_dot_product_attention`.
+_DROPOUT_POSITION = 4
+
 
 @contextlib.contextmanager
 def standing_in(root: nn.Module, make: Callable[[Tensor], Tensor]) -> Iterator[None]:
-    """Inside, the layers are unsharded, and have attributes of their own, with what `make` gives for each tensor."""
+    """Replace each of the model's tensors by what `make` gives for it, until the block ends.
+
+    Inside, the layers are unsharded, and have copies of their attributes.
+    """
     made: dict[int, Tensor] = {}
 
-    def convert(value: Any) -> Any:
+    def convert(value: object) -> object:
         if not isinstance(value, Tensor):
             return value
         if id(value) not in made:
@@ -39,7 +45,10 @@ def standing_in(root: nn.Module, make: Callable[[Tensor], Tensor]) -> Iterator[N
 
 
 def keep_to_one_rank(root: nn.Module, device: torch.device) -> None:
-    """For a model of stand-ins. Metrics look at values and take little memory, so they are left out."""
+    """Keep SyncBatchNorm and metrics from calling the other ranks. Call it inside `standing_in`, which undoes it.
+
+    Metrics look at values and take little memory, so they are left out.
+    """
     for layer in root.modules():
         if isinstance(layer, nn.SyncBatchNorm):
             vars(layer)["forward"] = torch_compat.BatchNorm.forward.__get__(layer)
@@ -52,16 +61,23 @@ def _zero(device: torch.device) -> Tensor:
 
 
 def as_on_cuda() -> Patches:
-    """Where the CPU keeps other tensors: CUDA's attention is fused with dropout too, and its autocast widens more."""
+    """Make the CPU keep the tensors for backward that CUDA would.
 
-    def attend(stock: Callable[..., Tensor], *args: Any, dropout_p: float = 0.0, **kwargs: Any) -> Tensor:
-        return stock(*args[:4], *[0.0] * (len(args) > 4), *args[5:], **kwargs)
+    CUDA's attention is fused with dropout too, and its autocast widens more operators to fp32.
+    """
+
+    def attend_without_dropout(
+        stock: Callable[..., Tensor], *args: Any, dropout_p: float = 0.0, **kwargs: Any
+    ) -> Tensor:
+        if len(args) > _DROPOUT_POSITION:
+            args = (*args[:_DROPOUT_POSITION], 0.0, *args[_DROPOUT_POSITION + 1 :])
+        return stock(*args, **kwargs)
 
     def widen(stock: Callable[..., Tensor], input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         return stock(input.float() if torch.is_autocast_enabled("cpu") else input, *args, **kwargs)
 
     patches = Patches()
-    patches.wrap(F, "scaled_dot_product_attention", attend)
+    patches.wrap(F, "scaled_dot_product_attention", attend_without_dropout)
     for name in ("layer_norm", "group_norm", "softmax", "log_softmax"):
         patches.wrap(F, name, widen)
     return patches

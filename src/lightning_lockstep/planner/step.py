@@ -6,7 +6,6 @@ import inspect
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -19,24 +18,25 @@ from lightning_lockstep.trees import graph_tensors, search
 
 
 class Step:
-    """Of a plain module, whose example holds the arguments of `forward`. Subclasses know other ways to run one."""
+    """The step of a plain module, whose example holds the arguments of `forward`. Subclasses run other kinds."""
 
-    def __init__(self, module: nn.Module, example: Any = None, optimizers: Sequence[Optimizer] = ()) -> None:
-        self.module, self.example = module, example
-        self.source = ""  # of the example, if that is no batch of the data
-        self.precision: Callable[[], AbstractContextManager[Any]] = contextlib.nullcontext
-        self.convert_input: Callable[[Any], Any] = lambda batch: batch
+    def __init__(self, module: nn.Module, example: object = None, optimizers: Sequence[Optimizer] = ()) -> None:
+        self.module = module
+        self.example = example
+        self.source = ""  # where the example comes from, if it is no batch of the data
+        self.precision: Callable[[], AbstractContextManager[object]] = contextlib.nullcontext
+        self.convert_input: Callable[[object], object] = lambda batch: batch
         self._names = {id(parameter): name for name, parameter in module.named_parameters()}
         self._optimizers = [part for optimizer in optimizers for part in parts_of(optimizer)]
 
     @property
     def batch_size(self) -> int | None:
-        """The most common first dimension."""
+        """The most common first dimension of the example's tensors."""
         lengths = Counter(len(tensor) for tensor in tensors_in(self.example) if tensor.ndim)
         return lengths.most_common(1)[0][0] if lengths else None
 
-    def batch(self, size: int | None, make: Callable[[Tensor], Tensor]) -> Any:
-        """The example, with its rows repeated or cut to `size`."""
+    def batch(self, size: int | None, make: Callable[[Tensor], Tensor]) -> object:
+        """The example, with what `make` gives for each tensor, and with its rows repeated or cut to `size`."""
         rows = self.batch_size
 
         def resized(tensor: Tensor) -> Tensor:
@@ -47,22 +47,28 @@ class Step:
 
         return apply_to_collection(self.example, Tensor, resized, allow_frozen=True)
 
-    # The rest is called while the module holds stand-ins.
+    # The rest is called while the tracer has replaced the module's tensors.
 
     def prepare(self, device: torch.device) -> None:
         """Keep the module's code from reaching anything outside it."""
 
     def optimizers(self) -> list[Optimizer]:
-        parameters, twins = dict(self.module.named_parameters()), list(map(copy.copy, self._optimizers))
-        for twin in twins:
-            twin.state, groups, twin.param_groups = defaultdict(dict), twin.param_groups, []
+        """Copies of the optimizers, without state, for the parameters that the module has now."""
+        parameters = dict(self.module.named_parameters())
+        twins = []
+        for optimizer in self._optimizers:
+            twin = copy.copy(optimizer)
+            groups = twin.param_groups
+            twin.state = defaultdict(dict)
+            twin.param_groups = []
             for group in groups:
                 own = [parameters[self._names[id(p)]] for p in group["params"] if id(p) in self._names]
                 twin.param_groups.append(group | {"params": own})
+            twins.append(twin)
         return twins
 
-    def loss(self, batch: Any) -> Tensor | None:
-        """None if there is no backward pass left to run."""
+    def loss(self, batch: object) -> Tensor | None:
+        """Run the forward pass, and return its loss. None if there is no backward pass left to run."""
         if isinstance(batch, Mapping):
             return _loss_of(self.module(**batch) if _binds(self.module, batch) else self.module(batch))
         if not isinstance(batch, tuple | list):
@@ -76,11 +82,13 @@ def tensors_in(example: object) -> list[Tensor]:
     return list(search(example, Tensor))
 
 
-def size_of(example: Any) -> int:
+def size_of(example: object) -> int:
+    """The number of elements in its tensors."""
     return sum(tensor.numel() for tensor in tensors_in(example))
 
 
-def _binds(module: nn.Module, kwargs: Mapping[str, Any], *args: Any) -> bool:
+def _binds(module: nn.Module, kwargs: Mapping[str, object], *args: object) -> bool:
+    """Whether `forward` takes these arguments."""
     try:
         inspect.signature(module.forward).bind(*args, **kwargs)
     except TypeError:
@@ -88,8 +96,8 @@ def _binds(module: nn.Module, kwargs: Mapping[str, Any], *args: Any) -> bool:
     return True
 
 
-def _loss_of(output: Any) -> Tensor:
-    """The model's own, or else a cross-entropy of its first output: with a large vocabulary that sets the peak."""
+def _loss_of(output: object) -> Tensor:
+    """The model's own loss, or else a cross-entropy of its first output: with many words, that sets the peak."""
     loss = output.get("loss") if isinstance(output, Mapping) else None
     first = next(iter(graph_tensors(output if loss is None else loss)), None)
     if first is None:

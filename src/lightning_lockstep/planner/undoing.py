@@ -8,14 +8,14 @@ import types
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 # Larger ones hold data, which a step only reads.
-_MOST_ITEMS, _LARGEST_ARRAY = 1000, 2**20
+_MOST_ITEMS = 1000
+_LARGEST_ARRAY = 2**20
 _FOREIGN = {"lightning", "pytorch_lightning", "lightning_fabric", "lightning_lockstep", *sys.stdlib_module_names}
 _OF_THREADS = (type(threading.Lock()), type(threading.RLock()), threading.Thread)
 _CONTAINERS = (list, deque, set)
@@ -23,7 +23,8 @@ _CONTAINERS = (list, deque, set)
 
 @contextlib.contextmanager
 def undoing_changes(*owners: object) -> Iterator[None]:
-    restorers = [restore for value in held_by(owners) if (restore := _restorer(value))]
+    """When the block ends, restore the owners' attributes, and the containers and generators that those hold."""
+    restorers = list(filter(None, map(_restorer, held_by(owners))))
     try:
         yield
     finally:
@@ -31,12 +32,14 @@ def undoing_changes(*owners: object) -> Iterator[None]:
             restore()
 
 
-def held_by(owners: Iterable[object]) -> Iterator[Any]:
-    """Their `__dict__`s, and all that those lead to."""
-    pending: list[Any] = [vars(owner) for owner in owners]
-    seen, attributes = {}, set(map(id, pending))
+def held_by(owners: Iterable[object]) -> Iterator[object]:
+    """The owners' `__dict__`s, and all that those lead to through small containers and helper objects."""
+    pending: list[object] = [vars(owner) for owner in owners]
+    attributes = set(map(id, pending))
+    seen: dict[int, object] = {}  # it keeps the values alive, so that their ids stay theirs
     while pending:
-        if id(value := pending.pop()) in seen:
+        value = pending.pop()
+        if id(value) in seen:
             continue
         seen[id(value)] = value
         yield value
@@ -47,15 +50,19 @@ def held_by(owners: Iterable[object]) -> Iterator[Any]:
             pending.append(vars(value))
 
 
-def _is_helper(value: Any) -> bool:
-    """Not an object that other threads write to, such as a logger's client: we would undo their work."""
+def _is_helper(value: object) -> bool:
+    """Whether it is an object of the user's whose attributes we restore.
+
+    One that other threads write to, such as a logger's client, is not: we would undo their work.
+    """
     if isinstance(value, Tensor | type) or not type(value).__dictoffset__:
         return False
     is_foreign = str(type(value).__module__).partition(".")[0] in _FOREIGN and type(value) is not types.SimpleNamespace
     return not is_foreign and not any(isinstance(item, _OF_THREADS) for item in vars(value).values())
 
 
-def _restorer(value: Any) -> Callable[[], Any] | None:
+def _restorer(value: object) -> Callable[[], object] | None:
+    """A function that gives `value` its present content back. None if it is of no kind that we restore."""
     if isinstance(value, dict):
         return partial(_restore_items, value, list(value.items()))
     if isinstance(value, _CONTAINERS):
@@ -71,14 +78,17 @@ def _restorer(value: Any) -> Callable[[], Any] | None:
     return None
 
 
-def _restore_items(mapping: dict[Any, Any], items: list[tuple[Any, Any]]) -> None:
+def _restore_items(mapping: dict[object, object], items: list[tuple[object, object]]) -> None:
     if [(id(key), id(item)) for key, item in mapping.items()] != [(id(key), id(item)) for key, item in items]:
         mapping.clear()
         for key, item in items:
             mapping[key] = item
 
 
-def _restore_elements(container: Any, elements: list[Any]) -> None:
+def _restore_elements(container: list[object] | deque[object] | set[object], elements: list[object]) -> None:
     if len(container) != len(elements) or any(now is not then for now, then in zip(container, elements, strict=True)):
         container.clear()
-        (container.update if isinstance(container, set) else container.extend)(elements)
+        if isinstance(container, set):
+            container.update(elements)
+        else:
+            container.extend(elements)

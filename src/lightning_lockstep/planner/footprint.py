@@ -1,0 +1,266 @@
+"""What one way of training a model holds and sends, on each rank."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from lightning_lockstep.compression.compressor import CompressedSize
+from lightning_lockstep.compression.wire import Part
+from lightning_lockstep.dims import MeshShape
+from lightning_lockstep.layout import padded_rows
+from lightning_lockstep.planner.layout import Cluster
+from lightning_lockstep.planner.passes import BufferRules, UnitGradient, UnitSizes, activation_peak, peak_in_passes
+from lightning_lockstep.planner.rehearsal import ROOT, Segment, Trace, TraceEvent, Update
+from lightning_lockstep.sharding.setup.mesh import shape_of_mesh, size_after_forward
+from lightning_lockstep.sharding.setup.options import ShardingOptions, check_can_scatter
+from lightning_lockstep.sharding.setup.plan import Plan
+from lightning_lockstep.sharding.setup.precision import Precision
+
+
+@dataclass
+class Traffic:
+    """The bytes that a rank sends, that its node sends to other nodes, and that the rank copies on the way."""
+
+    sent: float = 0
+    between_nodes: float = 0
+    copied: float = 0
+
+
+class _LocalParameter(NamedTuple):
+    """What one rank holds of a parameter."""
+
+    nbytes: int
+    trains: bool
+
+
+class Footprint:
+    """The memory and traffic of a model under some options. Without a `plan` of units, they are DDP's.
+
+    Bad options raise as they would in a run.
+    """
+
+    def __init__(
+        self,
+        root: nn.Module,
+        plan: Plan | None,
+        options: ShardingOptions,
+        precision: Precision,
+        cluster: Cluster,
+        accumulation: int = 1,
+    ) -> None:
+        self._options = options
+        self._cluster = cluster
+        self._accumulation = accumulation
+        self._compressor = options.compression
+        self.is_replicated = plan is None
+
+        ranks = cluster.world_size
+        per_node = cluster.ranks_per_node
+        shape = MeshShape(replicate=ranks) if plan is None else shape_of_mesh(options, ranks, per_node)
+        self._replicas = shape.replicate
+        self.shards = shape.shard
+        if self._replicas == 1 and ranks > 1:
+            check_can_scatter(self._compressor, options.mode.name)
+        rows = torch.arange(ranks, device="cpu").view(-1, self.shards)
+        self._shards_after_forward = 1 if plan is None else size_after_forward(options, rows, per_node)
+        self._reshards = options.reshards_after_forward and (self._shards_after_forward > 1 or self.shards == 1)
+
+        uses_our_transports = not cluster.is_native and self.shards > 1
+        self._shares_memory = uses_our_transports and cluster.shares_memory and self.shards <= per_node
+        self._is_networked = uses_our_transports and not self._shares_memory
+        self._is_mixed = precision.inner.param_dtype is not None
+        self._is_offloaded = plan is not None and options.offloads and cluster.is_accelerated
+
+        self.forward = Traffic()
+        self.backward = Traffic()
+        self.reduction = Traffic()
+        self._units = {ROOT: UnitSizes(0, 0, 0)}
+        self._gradients: dict[str, UnitGradient] = {}
+        self._local: dict[str, _LocalParameter] = {}
+        self._residual_bytes = 0.0
+        self._buffer_bytes = sum(buffer.nbytes for buffer in root.buffers())
+        self._names = {id(parameter): name for name, parameter in root.named_parameters()}
+        if plan is not None:
+            paths = {module: path for path, module in root.named_modules()}
+            for module, parameters in plan.units.items():
+                self._add_unit(paths[module], parameters, precision)
+        kept_whole = root.parameters() if plan is None else plan.whole
+        for parameter in kept_whole:
+            self._local[self._names[id(parameter)]] = _LocalParameter(parameter.nbytes, parameter.requires_grad)
+            self._add_all_reduce(parameter, parameter.numel(), parameter.dtype, ranks, stride=1)
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether traffic runs beside the computing."""
+        cluster = self._cluster
+        if cluster.is_accelerated:
+            return True
+        return not cluster.is_native and (cluster.nodes > 1 or not cluster.shares_memory)
+
+    @property
+    def holds_gradients(self) -> bool:
+        """Whether a sharded model keeps whole gradients while they accumulate."""
+        return self._accumulation > 1 and not self.is_replicated and not self._options.keep_gradients_sharded
+
+    @property
+    def traffic(self) -> Traffic:
+        """All the traffic of a step with one batch."""
+        parts = (self.forward, self.backward, self.reduction)
+        return Traffic(
+            sent=sum(part.sent for part in parts),
+            between_nodes=sum(part.between_nodes for part in parts),
+            copied=sum(part.copied for part in parts),
+        )
+
+    def state(self, states: Mapping[str, float]) -> int:
+        """The bytes on the device of weights, gradients, the optimizer's `states` and the compressor's residuals."""
+        if self._is_offloaded:
+            return round(self._residual_bytes)
+        total = 0.0
+        for name, local in self._local.items():
+            copies = 1.0  # the weights
+            if local.trains:
+                copies += 1 + states.get(name, 0)  # the gradient, and the optimizer's state
+            total += local.nbytes * copies
+        return round(self._residual_bytes + total)
+
+    def peak(self, trace: Trace | None, update: Update) -> int:
+        """The most bytes that a rank's tensors take. Without a trace there are no activations."""
+        if trace is None:
+            trace = self._trace_without_activations()
+        in_update = sum(segment.measured.change for segment in trace)  # what the passes leave behind
+        if not self._is_offloaded:
+            in_update += update.temporaries / self.shards
+        return round(self.state(update.states) + self._buffer_bytes + max(self._peak_in_passes(trace), in_update))
+
+    def _peak_in_passes(self, trace: Trace) -> float:
+        if not self.is_replicated:
+            return peak_in_passes(trace, self._units, self._gradients, self._buffer_rules())
+        activations = activation_peak(trace)
+        if not activations:
+            return 0
+        # DDP builds its buckets anew in the second step.
+        buckets = sum(local.nbytes for local in self._local.values() if local.trains)
+        return max(activations, buckets)
+
+    def _add_unit(self, path: str, parameters: list[nn.Parameter], precision: Precision) -> None:
+        """Count a unit's shards, its gathers and the reduction of its gradients."""
+        shards = self.shards
+        policy = precision.inner
+        gathered = 0
+        reduced = 0
+        gradient_shard = 0
+        message = 0  # what one rank contributes to a gather
+        for parameter in parameters:
+            name = self._names[id(parameter)]
+            numel = padded_rows(len(parameter), shards) * parameter.shape[1:].numel()
+            dtype = policy.param_dtype if policy.param_dtype and parameter.is_floating_point() else parameter.dtype
+            self._local[name] = _LocalParameter(numel * parameter.itemsize, parameter.requires_grad)
+            gathered += shards * numel * dtype.itemsize
+            if self._options.weight_compression:
+                message += Part.of(parameter.shape, numel, dtype).nbytes
+            else:
+                message += numel * dtype.itemsize
+            if parameter.requires_grad:
+                self._gradients[name] = UnitGradient(path, parameter.numel() * dtype.itemsize)
+                reduce_dtype = policy.reduce_dtype or dtype
+                reduced += shards * numel * reduce_dtype.itemsize
+                gradient_shard += self._local[name].nbytes
+                self._add_reduce_scatter(parameter, numel, reduce_dtype)
+                self._add_all_reduce(parameter, numel, reduce_dtype, self._replicas, stride=shards)
+        self._units[path] = UnitSizes(gathered, reduced, gradient_shard)
+
+        copies = 2 if self._shares_memory else 3
+        self._add_collective(self.forward, message, shards)
+        self.forward.copied += copies * gathered
+        self.reduction.copied += copies * reduced
+        if path != ROOT and self._reshards:
+            ranks = self._shards_after_forward
+            self._add_collective(self.backward, message if ranks == shards else gathered / ranks, ranks)
+            self.backward.copied += copies * gathered
+
+    def _add_reduce_scatter(self, parameter: Tensor, numel: int, dtype: torch.dtype) -> None:
+        """Count a reduce-scatter in which each rank gets `numel` values of a parameter's gradient."""
+        if self.shards == 1:
+            return
+        size = CompressedSize(numel * dtype.itemsize)
+        if self._compressor is not None:
+            size = self._compressor.reduce_scatter_size(parameter.shape, numel, dtype, self._replicas > 1)
+        # Where there are several nodes, each node's ranks divide the residual of the whole parameter between them.
+        portions = self._cluster.ranks_per_node if self._cluster.nodes > 1 else 1
+        self._residual_bytes += size.residual_itemsize * parameter.numel() / portions
+        self._add_collective(self.reduction, size.nbytes, self.shards)
+
+    def _add_all_reduce(self, parameter: Tensor, numel: int, dtype: torch.dtype, ranks: int, stride: int) -> None:
+        """Count an all-reduce of `numel` values of a parameter's gradient, between `ranks` that are `stride` apart."""
+        if ranks == 1 or not parameter.requires_grad:
+            return
+        size = CompressedSize(numel * dtype.itemsize)
+        if self._compressor is not None:
+            size = self._compressor.all_reduce_size(parameter.shape, numel, dtype)
+        self._residual_bytes += size.residual_itemsize * numel
+        # It sends as much as a reduce-scatter and an all-gather.
+        self._add_collective(self.reduction, 2 * size.nbytes / ranks, ranks, stride)
+
+    def _add_collective(self, traffic: Traffic, piece: float, ranks: int, stride: int = 1) -> None:
+        """Count a collective in which each of `ranks` has `piece` bytes for every other. A node sends each once."""
+        per_node = self._cluster.ranks_per_node
+        nodes = min(ranks, math.ceil(ranks * stride / per_node))
+        groups_in_node = min(stride, per_node)
+        traffic.sent += piece * (ranks - 1)
+        traffic.between_nodes += piece * ranks * (nodes - 1) / nodes * groups_in_node
+
+    def _trace_without_activations(self) -> Trace:
+        """The trace of a step that runs the units in their order, and allocates nothing."""
+        paths = [path for path in self._units if path != ROOT]
+        arrivals: dict[str, list[Segment]] = {path: [] for path in self._units}
+        for name, gradient in self._gradients.items():
+            arrivals[gradient.unit].append(Segment(TraceEvent.GRADIENT, name))
+        trace = [Segment(TraceEvent.FORWARD, ROOT)]
+        for path in paths:
+            trace += [Segment(TraceEvent.FORWARD, path), Segment(TraceEvent.LEAVE, path)]
+        for path in (ROOT, *reversed(paths)):
+            trace += [Segment(TraceEvent.BACKWARD, path), *arrivals[path]]
+        return trace
+
+    def _buffer_rules(self) -> BufferRules:
+        options = self._options
+        cluster = self._cluster
+        largest_unit = max((unit.gathered for path, unit in self._units.items() if path != ROOT), default=0)
+        message = largest_unit if self.shards > 1 else 0
+        gloo_copies = cluster.is_native and not cluster.is_accelerated  # it copies what it is given
+        prefetches = self._is_networked if options.forward_prefetch is None else options.forward_prefetch
+
+        in_flight = 1.0  # FSDP2's packed buffer
+        messages_in_forward = 1
+        messages_in_backward = 1
+        if gloo_copies:
+            in_flight += 1
+            messages_in_forward += 1
+            messages_in_backward += 1
+        if self._is_networked:  # several units wait for the link
+            in_flight += 2
+            messages_in_backward += 1
+        if options.compression is not None:
+            in_flight += 0.5
+        if prefetches:
+            messages_in_forward += 2
+
+        keeps_secondary_shards = self._reshards and self._shards_after_forward < self.shards
+        keeps_buffers = self._shares_memory or self._is_networked
+        starts_without_gradients = self._accumulation == 1 or self.holds_gradients
+        return BufferRules(
+            reshards=self._reshards,
+            kept_fraction=1 / self._shards_after_forward if keeps_secondary_shards else 0,
+            keeps_memory=keeps_buffers,
+            is_mixed=self._is_mixed,
+            holds_gradients=self.holds_gradients,
+            frees_shards=starts_without_gradients and not (keeps_buffers or self._is_offloaded),
+            in_flight=in_flight,
+            ahead_in_forward=message * messages_in_forward,
+            ahead_in_backward=message * messages_in_backward if self._reshards else 0,
+        )

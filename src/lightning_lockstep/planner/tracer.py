@@ -1,0 +1,243 @@
+"""Runs a step on one unsharded model, on fake tensors if it can, and records when it allocates what."""
+
+import contextlib
+import functools
+import logging
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+import torch
+from lightning_utilities import apply_to_collection
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_lockstep import torch_compat
+from lightning_lockstep.data.randomness import keeping_random_state
+from lightning_lockstep.optim.combined import parameters_of
+from lightning_lockstep.patches import Patches
+from lightning_lockstep.planner.meter import Meter, TooLarge
+from lightning_lockstep.planner.rehearsal import ROOT, Segment, Trace, TraceEvent, Untraceable, Update
+from lightning_lockstep.planner.stand_ins import as_on_cuda, keep_to_one_rank, standing_in
+from lightning_lockstep.planner.step import Step, tensors_in
+from lightning_lockstep.planner.undoing import held_by
+from lightning_lockstep.sharding.recomputation import recompute_in_backward
+from lightning_lockstep.sharding.setup.precision import Precision
+from lightning_lockstep.trees import graph_tensors
+
+T = TypeVar("T")
+
+
+@dataclass
+class Tracer:
+    """Traces a step. One that needs values is run for real, and may then take `budget` bytes.
+
+    With `is_for_gpus` the figures are a GPU's, although `device` may be the CPU.
+    A trace is cut where the `watched` modules are entered and left.
+    """
+
+    step: Step
+    device: torch.device
+    is_for_gpus: bool
+    budget: float
+    watched: Collection[nn.Module] = ()
+    # Whether the step has had to run for real, and its error on fake tensors.
+    is_real: bool = field(default=False, init=False)
+    _why_real: str = field(default="", init=False)
+
+    def trace(
+        self, size: int | None, recomputed: Collection[nn.Module], precision: Precision, gathered: Collection[Tensor]
+    ) -> Trace:
+        """Trace a batch of `size`. The parameters that are `gathered` have the dtype that `precision` gathers in."""
+        attempt = functools.partial(self._trace, size, recomputed, precision, set(map(id, gathered)))
+        if not self.is_real:
+            try:
+                return attempt(is_real=False)
+            except Exception as error:
+                self._why_real = _in_short(error)
+        step = self.step
+        if any(tensor.is_meta for tensor in (*step.module.parameters(), *tensors_in(step.example))):
+            raise Untraceable(
+                f"The step cannot run without data ({self._why_real}), and the model or the example is on the meta "
+                "device. Give them real values, or take .item() and shapes that depend on values out of the step."
+            ) from RuntimeError(self._why_real)
+        try:
+            trace = attempt(is_real=True)
+        except TooLarge:
+            raise Untraceable(
+                f"The step cannot run without data ({self._why_real}), and a real run needs more than the "
+                f"{self.budget / 1e6:,.0f} MB that it may take. Use a smaller example, or take .item() and shapes "
+                "that depend on values out of the step."
+            ) from None
+        except Exception as error:
+            raise Untraceable(f"The step fails on the example: {_in_short(error)}.") from error
+        self.is_real = True
+        return trace
+
+    def update(self) -> Update:
+        """Measure the optimizers' step. One that cannot run on fake tensors counts as AdamW."""
+        with self._isolated(self._blank, is_real=False):
+            parameters = {name: p for name, p in self.step.module.named_parameters() if p.requires_grad}
+            for parameter in parameters.values():
+                parameter.grad = torch.empty_like(parameter)
+            with contextlib.suppress(Exception):
+                optimizers = self.step.optimizers()
+                if optimizers:
+                    return self._update(optimizers, parameters)
+            return self._update([torch.optim.AdamW([{"params": list(parameters.values())}])], parameters)
+
+    def _update(self, optimizers: list[Optimizer], parameters: Mapping[str, Tensor]) -> Update:
+        if self.is_for_gpus:
+            for optimizer in optimizers:
+                _default_to_foreach(optimizer)
+        with Meter() as meter:
+            for optimizer in optimizers:
+                optimizer.step()
+        states: defaultdict[int, float] = defaultdict(float)
+        for optimizer in optimizers:
+            for parameter in parameters_of(optimizer):
+                states[id(parameter)] += _state_bytes(optimizer, parameter) / max(parameter.nbytes, 1)
+        measured = meter.read()
+        return Update(
+            states={name: states[id(parameter)] for name, parameter in parameters.items()},
+            temporaries=measured.rise - measured.change,
+            measured=measured,
+        )
+
+    def _trace(
+        self,
+        size: int | None,
+        recomputed: Collection[nn.Module],
+        precision: Precision,
+        gathered: set[int],
+        is_real: bool,
+    ) -> Trace:
+        root = self.step.module
+        dtype = precision.inner.param_dtype
+
+        def make(tensor: Tensor) -> Tensor:
+            cast = dtype if id(tensor) in gathered and tensor.is_floating_point() else None
+            if not is_real:
+                return self._blank(tensor, cast)
+            return tensor.detach().to(self.device, cast, copy=not isinstance(tensor, nn.Parameter))
+
+        meter = self._meter_for_real_run(gathered, dtype) if is_real else Meter()
+        with self._isolated(make, is_real), torch.inference_mode(False), torch.enable_grad():
+            precision.cast_buffers(root)
+            for module in recomputed:
+                recompute_in_backward(module)
+            recorder = _Recorder(meter, root, self.watched)
+            if dtype and precision.inner.cast_forward_inputs:
+                for module in self.watched:
+                    module.register_forward_pre_hook(lambda _, *call: _cast(call, dtype), with_kwargs=True)
+            with meter:
+                batch = self.step.convert_input(self.step.batch(size, make))
+                with self.step.precision():
+                    loss = self.step.loss(_cast(batch, dtype) if precision.outermost.cast_forward_inputs else batch)
+                if loss is not None:
+                    recorder.cut(TraceEvent.BACKWARD, ROOT)
+                    loss.backward()
+                return recorder.finish()
+
+    def _meter_for_real_run(self, gathered: set[int], dtype: torch.dtype | None) -> Meter:
+        """A meter that protects the model's tensors, with the budget that the weights and their casts leave."""
+        root = self.step.module
+        weights = list(root.parameters())
+        held = sum(weight.nbytes for weight in weights)
+        if dtype is not None:
+            held += sum(weight.numel() * dtype.itemsize for weight in weights if id(weight) in gathered)
+        if held > self.budget:
+            raise TooLarge
+        return Meter(self.budget - held, [*weights, *held_by(root.modules())])
+
+    def _blank(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        return torch.empty(tensor.shape, dtype=dtype or tensor.dtype, device=self.device)
+
+    @contextlib.contextmanager
+    def _isolated(self, make: Callable[[Tensor], Tensor], is_real: bool) -> Iterator[None]:
+        """Inside, the model has what `make` gives for each tensor, and running it leaves no mark on the process."""
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(keeping_random_state(self.device))
+            stack.enter_context(warnings.catch_warnings())
+            warnings.simplefilter("ignore")
+            stack.enter_context(_silenced("torch._subclasses.fake_tensor"))
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(torch.device("cpu"))  # the caller may be building on the meta device
+            if self.is_for_gpus and self.device.type == "cpu":
+                stack.enter_context(as_on_cuda())
+            if not is_real:
+                stack.enter_context(torch_compat.fake_tensors())
+            stack.enter_context(standing_in(self.step.module, make))
+            keep_to_one_rank(self.step.module, self.device)
+            self.step.prepare(self.device)
+            yield
+
+
+class _Recorder:
+    """Cuts a trace into segments. Its hooks go when the model gets its own tensors and attributes back."""
+
+    def __init__(self, meter: Meter, root: nn.Module, watched: Collection[nn.Module]) -> None:
+        self._meter = meter
+        self._segments = [Segment(TraceEvent.FORWARD, ROOT)]
+        for name, module in root.named_modules():
+            if module in watched and module is not root:
+                module.register_forward_pre_hook(functools.partial(self._enter, name))
+                module.register_forward_hook(functools.partial(self._leave, name))
+        for name, parameter in root.named_parameters():
+            if parameter.requires_grad:
+                parameter.register_post_accumulate_grad_hook(functools.partial(self._arrive, name))
+
+    def cut(self, event: TraceEvent, name: str) -> None:
+        """End the current segment, and begin one with this event."""
+        self.finish().append(Segment(event, name))
+
+    def finish(self) -> list[Segment]:
+        """End the current segment, and return all of them."""
+        self._segments[-1] = self._segments[-1]._replace(measured=self._meter.read())
+        return self._segments
+
+    def _enter(self, name: str, *_: object) -> None:
+        if not torch_compat.in_backward():
+            self.cut(TraceEvent.FORWARD, name)
+
+    def _leave(self, name: str, module: nn.Module, args: object, output: object) -> None:
+        if not torch_compat.in_backward():
+            self.cut(TraceEvent.LEAVE, name)
+            first = next(graph_tensors(output), None)
+            if first is not None:
+                first.register_hook(lambda _: self.cut(TraceEvent.BACKWARD, name))
+
+    def _arrive(self, name: str, parameter: Tensor) -> None:
+        parameter.grad = None
+        self.cut(TraceEvent.GRADIENT, name)
+
+
+def _default_to_foreach(optimizer: Optimizer) -> None:
+    """Choose the implementation that torch would for real tensors on a GPU."""
+    for group in optimizer.param_groups:
+        if group.get("foreach", False) is None and not group.get("fused"):
+            group["foreach"] = True
+
+
+def _state_bytes(optimizer: Optimizer, parameter: Tensor) -> int:
+    """The size of a parameter's state, without scalars such as the count of steps."""
+    tensors = tensors_in(optimizer.state.get(parameter))
+    return sum(tensor.nbytes for tensor in tensors if tensor.ndim >= min(parameter.ndim, 1))
+
+
+def _cast(tree: T, dtype: torch.dtype | None) -> T:
+    cast: T = apply_to_collection(tree, Tensor, lambda t: t.to(dtype=dtype) if t.is_floating_point() else t)
+    return cast
+
+
+def _silenced(logger: str) -> Patches:
+    patches = Patches()
+    patches.set(logging.getLogger(logger), "disabled", True)
+    return patches
+
+
+def _in_short(error: Exception) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line[:200].rstrip('.')}"
