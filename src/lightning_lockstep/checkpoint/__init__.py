@@ -1,4 +1,8 @@
-"""State to disk and back."""
+"""Saves state to disk, and loads it back.
+
+`saving.py` and `loading.py` are the entry points. `plan.py` decides which rank writes what, `state/` says what the
+state of an object is, `files/` has the formats, and `storage/` puts a checkpoint in its place in one step.
+"""
 
 from lightning_lockstep.checkpoint.format import CheckpointError
 from lightning_lockstep.checkpoint.loading import load_checkpoint

@@ -1,11 +1,12 @@
-"""What both forms of a checkpoint share: the version, the checksum and the error."""
+"""What both forms of a checkpoint have in common: the version, the checksum and the error."""
 
 import hashlib
 from collections.abc import Callable
-from typing import IO, Any
+from typing import IO
 
 # A checkpoint has the oldest format that can hold it. Only a folder in an object store needs the second.
-FORMAT, PREFIXED_FORMAT = 1, 2
+FORMAT = 1
+PREFIXED_FORMAT = 2
 BLOCK_BYTES = 4 << 20
 
 Progress = Callable[[int, int], None]
@@ -25,6 +26,7 @@ def damaged(path: str, reason: str) -> CheckpointError:
 
 
 def check_format(path: str, version: object) -> int:
+    """Return a stored format version, or raise if it is not one that we can read."""
     if type(version) is not int or version < 1:
         raise damaged(path, f"its format version is {version!r}")
     if version > PREFIXED_FORMAT:
@@ -43,7 +45,7 @@ class HashingWriter:
         self._hash = hashlib.sha256()
         self._size = 0
 
-    def write(self, data: Any) -> int:
+    def write(self, data: bytes | memoryview) -> int:
         size = memoryview(data).nbytes
         self._stream.write(data)
         self._hash.update(data)
@@ -61,7 +63,7 @@ class HashingWriter:
 
 
 def checksum(stream: IO[bytes], size: int, progress: Callable[[int], None]) -> str:
-    """Of the next `size` bytes."""
+    """The SHA-256 of the next `size` bytes."""
     digest = hashlib.sha256()
     while size > 0 and (block := stream.read(min(size, BLOCK_BYTES))):
         digest.update(block)

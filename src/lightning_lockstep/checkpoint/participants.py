@@ -23,11 +23,15 @@ _POLL_SECONDS = 0.05
 
 
 def alone() -> Group:
+    """A group of this process alone. It needs no process group."""
     return Group([0], 0, None, Health(), CommStats())
 
 
 def all_ranks(call: str, context: ParallelContext | None = None) -> Group:
-    """A sync point, if there is a process group. So calls that did not match never reach a checkpoint."""
+    """The group that carries a checkpoint between all ranks, or this process alone if there is no process group.
+
+    It is a sync point named `call`, so ranks whose calls do not match never reach a checkpoint.
+    """
     if not dist.is_initialized():
         return alone()
     context = context or ParallelContext.current()
@@ -37,7 +41,10 @@ def all_ranks(call: str, context: ParallelContext | None = None) -> Group:
 
 
 def on_rank_0_alone(world: World, action: Callable[[], None]) -> None:
-    """For a world that has failed. The other ranks wait, since a launcher kills all ranks once one has exited."""
+    """Run an action on rank 0 of a world that has failed, through nothing but the store.
+
+    The other ranks wait for it, since a launcher kills all ranks once one has exited.
+    """
     store = world.process_group.get_group_store()
 
     def count(name: object, step: int = 0) -> int:
@@ -45,22 +52,29 @@ def on_rank_0_alone(world: World, action: Callable[[], None]) -> None:
             return int(store.add(f"lockstep/alone/{name}", step))
         return 0
 
-    turn, start = count(world.rank, 1), time.monotonic()
+    turn = count(world.rank, 1)  # how often this rank has been here
+    start = time.monotonic()
     if world.rank == 0:
         try:
             return action()
         finally:
             count("done", 1)
     while turn and (waited := time.monotonic() - start) < world.timeout.total_seconds():
-        done, begun, has_store = count("done"), count(0), count(world.rank)
-        if not has_store or (done >= begun and (begun >= turn or waited > _ARRIVAL_SECONDS)):
+        done = count("done")
+        begun = count(0)
+        has_store = count(world.rank) > 0
+        rank_0_may_yet_come = begun < turn and waited <= _ARRIVAL_SECONDS
+        if not has_store or (done >= begun and not rank_0_may_yet_come):
             break
         time.sleep(_POLL_SECONDS)
     return None
 
 
 def agree(group: Group, doing: str, action: Callable[[], T]) -> list[T]:
-    """Every rank's picklable result of an action. If it raises on any rank, all raise. It works in any thread."""
+    """Run an action on every rank, and return all their picklable results. If any raises, all do.
+
+    It works in any thread.
+    """
     return results_of_all(group.gather_objects, doing, action, CheckpointError)
 
 
@@ -85,7 +99,8 @@ def with_star(group: Group, doing: str, action: Callable[[Star], T]) -> T:
         return None
 
     with contextlib.closing(Star(group, timeout.total_seconds())) as star:
-        if broken := next(filter(None, agree(group, doing, attempt)), None):
+        broken = next(filter(None, agree(group, doing, attempt)), None)
+        if broken:
             raise CheckpointError(f"{doing} failed. {broken}")
     return results[0]
 

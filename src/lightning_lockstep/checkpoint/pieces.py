@@ -4,6 +4,7 @@ import ctypes
 import math
 from collections.abc import Sequence
 from itertools import combinations
+from typing import TypeGuard
 
 import torch
 from torch import Tensor
@@ -24,7 +25,7 @@ class Piece:
 
 
 def piece_of(tensor: Tensor) -> Piece:
-    """Shares memory with the tensor, and makes no collective call."""
+    """This rank's piece of a plain or sharded tensor. It is a view, and takes no collective call."""
     layout = TensorLayout.of(tensor)
     if not layout.is_made_of_boxes:
         raise CheckpointError(
@@ -44,6 +45,7 @@ def tile(boxes: Sequence[Box], shape: Sequence[int]) -> bool:
         return False
     if not all(box.is_one_run(shape) for box in boxes):
         return not any(one.overlap(other) for one, other in combinations(boxes, 2))
+    # Runs need only follow each other, which spares comparing all pairs.
     position = 0
     for box in sorted(boxes):
         if position != sum(offset * math.prod(shape[dim + 1 :]) for dim, offset in enumerate(box.offsets)):
@@ -52,8 +54,8 @@ def tile(boxes: Sequence[Box], shape: Sequence[int]) -> bool:
     return True
 
 
-def is_dense(value: object) -> bool:
-    """An ordinary tensor with data, which is nothing more than its type, shape and bytes."""
+def is_dense(value: object) -> TypeGuard[Tensor]:
+    """Whether it is an ordinary tensor with data, which is nothing more than its type, shape and bytes."""
     return (
         isinstance(value, Tensor)
         and type(value) in (Tensor, torch.nn.Parameter)
@@ -63,11 +65,16 @@ def is_dense(value: object) -> bool:
 
 
 def memory_of(data: Tensor) -> memoryview:
-    """Of a contiguous CPU tensor, which must stay alive. `.numpy()` would forbid resizing the tensor for good."""
+    """The memory of a contiguous CPU tensor, which must stay alive.
+
+    `.numpy()` would forbid resizing the tensor for good.
+    """
     return memoryview((ctypes.c_ubyte * data.nbytes).from_address(data.data_ptr())).cast("B")
 
 
 def as_words(tensor: Tensor) -> Tensor:
     """The tensor's bits, as the widest integers that fit."""
     data = as_bytes(tensor.detach())
-    return data if data.numel() % 8 or data.storage_offset() % 8 or not data.numel() else data.view(torch.int64)
+    if not data.numel() or data.numel() % 8 or data.storage_offset() % 8:
+        return data
+    return data.view(torch.int64)

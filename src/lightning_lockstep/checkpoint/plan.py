@@ -6,16 +6,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
-from lightning_lockstep.checkpoint.layout import DOING, Kind, Layout, Offers, Parts, agree_on_layout
+from lightning_lockstep.checkpoint.layout import DOING, Assignment, Offers, Parts, TensorSpec, agree_on_assignment
 from lightning_lockstep.checkpoint.participants import agree, together
 from lightning_lockstep.checkpoint.pieces import Piece, is_dense, memory_of, piece_of
 from lightning_lockstep.checkpoint.stored import StoredTensor, identity, in_memory, release
 from lightning_lockstep.checksums import as_bytes, checksums
 from lightning_lockstep.comm import Group
 from lightning_lockstep.comm.star import Star
-from lightning_lockstep.layout import Box
+from lightning_lockstep.layout import Box, is_sharded
 from lightning_lockstep.trees import Keys, leaves, map_leaves
 
 
@@ -33,31 +32,35 @@ class Entry:
         return Box.whole(self.shape).numel * self.dtype.itemsize
 
     def read(self) -> Tensor:
+        """What this rank supplies, on the CPU."""
         assert self.local is not None
         local: Tensor = in_memory(self.local) if isinstance(self.local, StoredTensor) else self.local
         return local.cpu()
 
     def stream(self, star: Star) -> Iterator[Tensor]:
-        """On rank 0, the tensor's bytes in order. The other ranks are in `Plan.send`."""
+        """Yield the whole tensor's bytes in order, on rank 0. The other ranks are in `SavePlan.send`."""
 
         def fetch(box: Box, rank: int) -> Tensor:
             if rank == 0:
                 return as_bytes(self.read())
-            star.receive(rank, memory_of(data := self._room(box)))
+            data = self._buffer_for(box)
+            star.receive(rank, memory_of(data))
             return data
 
         return self._in_order(fetch)
 
-    def share(self, group: Group) -> Iterator[Tensor]:
-        """The same on every rank, each of which must run it to its end."""
+    def all_gather(self, group: Group) -> Iterator[Tensor]:
+        """Yield the whole tensor's bytes in order, on every rank. Each must run it to its end."""
 
         def fetch(box: Box, rank: int) -> Tensor:
-            group.broadcast(data := as_bytes(self.read()) if rank == group.rank else self._room(box), rank)
+            data = as_bytes(self.read()) if rank == group.rank else self._buffer_for(box)
+            group.broadcast(data, rank)
             return data
 
         return self._in_order(fetch)
 
     def _in_order(self, fetch: Callable[[Box, int], Tensor]) -> Iterator[Tensor]:
+        """Yield the parts one by one if they follow each other, and otherwise put the whole together first."""
         in_order = all(box.is_one_run(self.shape) for box, _ in self.parts)
         whole = None if in_order else torch.empty(self.shape, dtype=self.dtype, device="cpu")
         for box, rank in self.parts:
@@ -70,7 +73,7 @@ class Entry:
         if whole is not None:
             yield as_bytes(whole)
 
-    def _room(self, box: Box) -> Tensor:
+    def _buffer_for(self, box: Box) -> Tensor:
         return torch.empty(box.numel * self.dtype.itemsize, dtype=torch.uint8, device="cpu")
 
     def __deepcopy__(self, memo: object) -> "Entry":
@@ -78,8 +81,8 @@ class Entry:
 
 
 @dataclass(eq=False)
-class Plan:
-    """`skeleton` is the checkpoint with an entry in place of each large tensor."""
+class SavePlan:
+    """What one save writes. `skeleton` is the checkpoint with an entry in place of each large tensor."""
 
     entries: list[Entry]
     skeleton: Any
@@ -89,20 +92,22 @@ class Plan:
         return sum(entry.nbytes for entry in self.entries)
 
     def send(self, star: Star) -> None:
-        """What this rank supplies, while rank 0 streams all entries in turn."""
+        """Send what this rank supplies, while rank 0 streams all entries in turn."""
         for entry in self.entries:
             if entry.local is not None:
-                star.send(memory_of(data := as_bytes(entry.read())))
+                data = as_bytes(entry.read())
+                star.send(memory_of(data))
                 release(data)
 
     def gather(self, stream: Callable[[Entry], Iterator[Tensor]]) -> Any:
-        """The whole checkpoint in memory."""
+        """The whole checkpoint in memory. `stream` gives each entry's bytes."""
         tensors = {}
         for entry in self.entries:
-            if runs := list(stream(entry)):
+            runs = list(stream(entry))
+            if runs:
                 tensors[entry] = torch.cat(runs).view(entry.dtype).view(entry.shape)
 
-        def fill(keys: Keys, leaf: Any) -> Any:
+        def fill(keys: Keys, leaf: object) -> object:
             if not isinstance(leaf, Entry):
                 return leaf
             return tensors[leaf] if leaf.parts else torch.empty(leaf.shape, dtype=leaf.dtype, device="cpu")
@@ -110,56 +115,68 @@ class Plan:
         return map_leaves(fill, self.skeleton)
 
 
-def make_plan(checkpoint: dict[str, Any], bulk: Collection[str], group: Group, spread: bool) -> Plan:
-    """Sharded tensors become entries, and so do the plain ones under the top-level keys in `bulk`.
+def make_plan(checkpoint: dict[str, Any], bulk: Collection[str], group: Group, spread: bool) -> SavePlan:
+    """Plan a save. Every rank of `group` calls it.
 
-    With `spread`, ranks that hold the same data share the work. Otherwise the lowest rank supplies it.
+    Sharded tensors become entries, and so do the plain ones under the top-level keys in `bulk`. With `spread`, ranks
+    that hold the same data divide the work. Otherwise the lowest rank supplies it.
     """
     offers, tensors = together(group, DOING, lambda: make_offers(checkpoint, bulk, group.rank == 0, spread))
-    layout = agree_on_layout(offers, group, spread)
+    assignment = agree_on_assignment(offers, group, spread)
+    specs = assignment.specs
     entries = {}
-    for keys, parts in layout.parts.items():
-        local = tensors[keys] if keys in layout.supplied_here else None
-        entries[keys] = Entry(layout.kinds[keys].shape, layout.kinds[keys].dtype, parts, local)
-    lent = [keys for keys, parts in layout.parts.items() if layout.kinds[keys].is_plain and parts and parts[0][1]]
-    for keys in _unlike_rank_0s(lent, layout, tensors, group):
+    for keys, parts in assignment.parts.items():
+        local = tensors[keys] if keys in assignment.supplied_here else None
+        entries[keys] = Entry(specs[keys].shape, specs[keys].dtype, parts, local)
+    for keys in _copies_that_differ(assignment, tensors, group):
         entry = entries[keys]
-        entry.parts, entry.local = [(entry.parts[0][0], 0)], tensors[keys] if group.rank == 0 else None
+        entry.parts = [(Box.whole(entry.shape), 0)]
+        entry.local = tensors[keys] if group.rank == 0 else None
 
-    def hollow(keys: Keys, leaf: Any) -> Any:
-        return entries[layout.kinds[keys].tied_to] if keys in layout.kinds else leaf
+    def entry_or_leaf(keys: Keys, leaf: object) -> object:
+        return entries[specs[keys].tied_to] if keys in specs else leaf
 
-    return Plan(list(entries.values()), map_leaves(hollow, checkpoint))
+    return SavePlan(list(entries.values()), map_leaves(entry_or_leaf, checkpoint))
 
 
 def make_offers(
     checkpoint: dict[str, Any], bulk: Collection[str], is_first: bool, spread: bool
 ) -> tuple[Offers, dict[Keys, Tensor]]:
     """What this rank could supply, and the tensors themselves."""
-    offers, tensors, first_use = {}, {}, dict[object, Keys]()
+    offers = {}
+    tensors = {}
+    first_use: dict[object, Keys] = {}
     for keys, leaf in leaves(checkpoint):
-        if isinstance(leaf, Piece | DTensor):
-            piece = leaf if isinstance(leaf, Piece) else piece_of(leaf)
+        if isinstance(leaf, Piece):
+            piece = leaf
+        elif is_sharded(leaf):
+            piece = piece_of(leaf)
         elif isinstance(leaf, StoredTensor) and is_first:
             piece = Piece(leaf, leaf.shape, (0,) * leaf.ndim)
         elif keys[0] in bulk and is_dense(leaf) and (is_first or spread):
             piece = piece_of(leaf)
         else:
             continue
+        is_plain = not (isinstance(leaf, Piece) or is_sharded(leaf))
         tied_to = first_use.setdefault((identity(piece.local), piece.shape), keys)
-        kind = Kind(piece.shape, piece.local.dtype, not isinstance(leaf, Piece | DTensor), tied_to)
-        offers[keys], tensors[keys] = (kind, piece.box), piece.local
+        offers[keys] = (TensorSpec(piece.shape, piece.local.dtype, is_plain, tied_to), piece.box)
+        tensors[keys] = piece.local
     return offers, tensors
 
 
-def _unlike_rank_0s(lent: list[Keys], layout: Layout, tensors: dict[Keys, Tensor], group: Group) -> list[Keys]:
-    """Of the plain tensors that other ranks are to write in its place."""
-    if not lent:
+def _copies_that_differ(assignment: Assignment, tensors: dict[Keys, Tensor], group: Group) -> list[Keys]:
+    """The plain tensors that another rank is to supply in rank 0's place, but of which it holds other values."""
+    delegated = [
+        keys
+        for keys, parts in assignment.parts.items()
+        if assignment.specs[keys].is_plain and any(rank != 0 for _, rank in parts)
+    ]
+    if not delegated:
         return []
 
     def digests() -> dict[int, bytes]:
-        mine = [number for number, keys in enumerate(lent) if group.rank == 0 or keys in layout.supplied_here]
-        return dict(zip(mine, checksums([tensors[lent[number]] for number in mine]), strict=True))
+        mine = [number for number, keys in enumerate(delegated) if group.rank == 0 or keys in assignment.supplied_here]
+        return dict(zip(mine, checksums([tensors[delegated[number]] for number in mine]), strict=True))
 
     wanted, *others = agree(group, DOING, digests)
-    return [lent[number] for theirs in others for number, digest in theirs.items() if digest != wanted[number]]
+    return [delegated[number] for theirs in others for number, digest in theirs.items() if digest != wanted[number]]

@@ -8,18 +8,17 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from torch.distributed.tensor import DTensor
-
 from lightning_lockstep.checkpoint.files import folder_writer, single_file
 from lightning_lockstep.checkpoint.participants import collect, on_first, together, with_star
 from lightning_lockstep.checkpoint.pieces import is_dense
-from lightning_lockstep.checkpoint.plan import Plan, make_plan
+from lightning_lockstep.checkpoint.plan import SavePlan, make_plan
 from lightning_lockstep.checkpoint.storage import staging, uploads
 from lightning_lockstep.checkpoint.storage.background import writer
 from lightning_lockstep.checkpoint.storage.choice import storage_of
 from lightning_lockstep.checkpoint.storage.location import Location
 from lightning_lockstep.comm import Group
 from lightning_lockstep.comm.star import Star
+from lightning_lockstep.layout import is_sharded
 from lightning_lockstep.torch_compat import local_tensor
 from lightning_lockstep.trees import leaves
 
@@ -30,7 +29,7 @@ Path = str | os.PathLike[str]
 
 @dataclass(frozen=True)
 class SaveOptions:
-    """`write`, if given, takes the whole checkpoint on rank 0, and stores it in its own way."""
+    """How to save. `write`, if given, takes the whole checkpoint on rank 0, and stores it in its own way."""
 
     sharded: bool = False
     background: bool = False
@@ -38,7 +37,10 @@ class SaveOptions:
 
 
 def save(checkpoint: dict[str, Any], path: Path, bulk: Collection[str], group: Group, options: SaveOptions) -> None:
-    """Every rank of `group` calls it, and rank 0's path counts. `bulk` names the keys that hold large tensors."""
+    """Save a checkpoint. Every rank of `group` calls it, and rank 0's path counts.
+
+    `bulk` names the top-level keys that hold large tensors.
+    """
     target = Location.of(group.gather_objects(os.fspath(path))[0])
     plan = make_plan(checkpoint, bulk, group, spread=options.sharded)
     job = _write_folder if options.sharded else _write_file
@@ -46,21 +48,23 @@ def save(checkpoint: dict[str, Any], path: Path, bulk: Collection[str], group: G
         job = partial(_hand_over, options.write)
     if options.background:
         background_group = writer.group(group)
-        plan.skeleton = plan.skeleton if group.rank == 0 else None
+        if group.rank != 0:
+            plan.skeleton = None
         together(group, f"Taking a snapshot for {target.name}", partial(writer.snapshot, plan))
         if any(group.gather_objects(writer.error is not None)):
-            writer.wait()
+            writer.wait()  # an earlier save has failed, so this raises
         writer.submit(partial(job, plan, target, background_group), target.path)
     else:
         writer.wait()
         job(plan, target, group)
 
 
-def reserve_snapshot(state: Any, plain_share: float) -> None:
-    """Get memory in the background for this rank's shards of `state`, and its share of the plain tensors."""
+def reserve_snapshot(state: object, plain_fraction: float) -> None:
+    """Get memory in the background for this rank's shards of `state`, and a fraction of the plain tensors."""
     tensors = {id(leaf): leaf for _, leaf in leaves(state)}.values()
-    shards = sum(local_tensor(tensor).nbytes for tensor in tensors if isinstance(tensor, DTensor))
-    writer.reserve(shards + int(plain_share * sum(tensor.nbytes for tensor in tensors if is_dense(tensor))))
+    shards = sum(local_tensor(tensor).nbytes for tensor in tensors if is_sharded(tensor))
+    plain = sum(tensor.nbytes for tensor in tensors if is_dense(tensor))
+    writer.reserve(shards + int(plain_fraction * plain))
 
 
 def after_saves(job: Callable[[], None], background: bool, creates: Path | None = None) -> None:
@@ -83,8 +87,8 @@ def wait_for_saves() -> None:
 
 
 def finish_saving() -> None:
-    """Wait, and leave no thread and no snapshot."""
-    writer.rest()
+    """Wait for the background saves, then end their thread and free their snapshot."""
+    writer.shut_down()
     writer.wait()
 
 
@@ -93,8 +97,9 @@ def is_being_saved(path: Path) -> bool:
 
 
 def is_unfinished(path: Path) -> bool:
-    """In an object store, a first save that was killed leaves a folder that holds no checkpoint."""
-    return (target := Location.of(path)).is_in_object_store and uploads.is_unfinished(target)
+    """Whether it is a folder in an object store that holds no checkpoint, as a killed first save leaves it."""
+    target = Location.of(path)
+    return target.is_in_object_store and uploads.is_unfinished(target)
 
 
 def remove(path: Path) -> None:
@@ -117,7 +122,9 @@ def try_saving(folder: Path, sharded: bool, group: Group) -> None:
     on_first(group, f"A trial save to the checkpoint folder {folder}", attempt)
 
 
-def _write_file(plan: Plan, target: Location, group: Group) -> None:
+def _write_file(plan: SavePlan, target: Location, group: Group) -> None:
+    """Rank 0 writes one file, while the other ranks send it their parts."""
+
     def write(star: Star) -> None:
         with storage_of(target).new_file(target, plan.nbytes) as stream:
             single_file.write(stream, plan.skeleton, ((entry, entry.stream(star)) for entry in plan.entries))
@@ -125,9 +132,11 @@ def _write_file(plan: Plan, target: Location, group: Group) -> None:
     with_star(group, f"Saving {target.name}", plan.send if group.rank else write)
 
 
-def _write_folder(plan: Plan, target: Location, group: Group) -> None:
-    doing, storage = f"Saving {target.name}", storage_of(target)
-    with contextlib.closing(storage.Save(target)) if group.rank == 0 else contextlib.nullcontext() as save:
+def _write_folder(plan: SavePlan, target: Location, group: Group) -> None:
+    """Each rank writes its own shards. Rank 0 then adds the index, and commits the folder."""
+    doing = f"Saving {target.name}"
+    storage = storage_of(target)
+    with contextlib.closing(storage.new_save(target)) if group.rank == 0 else contextlib.nullcontext() as save:
 
         def begin() -> str:
             assert save is not None
@@ -145,7 +154,9 @@ def _write_folder(plan: Plan, target: Location, group: Group) -> None:
         on_first(group, doing, finish)
 
 
-def _hand_over(write: Callable[[dict[str, Any]], None], plan: Plan, target: Location, group: Group) -> None:
+def _hand_over(write: Callable[[dict[str, Any]], None], plan: SavePlan, target: Location, group: Group) -> None:
+    """Gather the whole checkpoint on rank 0, and give it to `write`."""
+
     def gather_and_write(star: Star) -> None:
         write(plan.gather(lambda entry: entry.stream(star)))
 

@@ -1,4 +1,4 @@
-"""Weights to a safetensors file, one tensor at a time. The library's own writer wants them all in memory."""
+"""Writes weights to a safetensors file, one tensor at a time. The library's own writer wants them all in memory."""
 
 import json
 from collections.abc import Mapping
@@ -33,7 +33,7 @@ _DTYPES = {
 
 
 def write_safetensors(stream: IO[bytes], tensors: Mapping[str, Tensor], progress: Progress) -> None:
-    """Tied weights are written under each of their names, since the format has no links."""
+    """Write a safetensors file. Tied weights are written under each of their names, since it has no links."""
     # The widest types first, so that each tensor is aligned.
     names = sorted(tensors, key=lambda name: -tensors[name].element_size())
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}

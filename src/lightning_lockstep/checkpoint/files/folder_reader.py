@@ -6,7 +6,7 @@ import io
 import pickle
 import zipfile
 from pathlib import PurePath
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,44 +27,57 @@ from lightning_lockstep.checkpoint.format import CheckpointError, Progress, dama
 from lightning_lockstep.checkpoint.pieces import tile
 from lightning_lockstep.checkpoint.storage.location import Location
 from lightning_lockstep.checkpoint.storage.owners import TOKEN
-from lightning_lockstep.checkpoint.stored import StoredTensor
+from lightning_lockstep.checkpoint.stored import StoredChunk, StoredTensor
 from lightning_lockstep.layout import Box
 from lightning_lockstep.torch_compat import StorageInfo
 from lightning_lockstep.trees import Keys, map_leaves
-
-Span = tuple[str, int, int]
 
 _METADATA_CLASSES = ("Metadata", "MetadataIndex", "StorageMeta", "TensorProperties", "_MEM_FORMAT_ENCODING")
 _STORAGE_CLASSES = ("BytesStorageMetadata", "ChunkStorageMetadata", "TensorStorageMetadata")
 
 
-def verify(folder: Location, progress: Progress, share: int = 0, shares: int = 1) -> int | None:
-    """The format version, or None for a folder that is not ours. It is checked as far as its own checksums go."""
-    if (manifest := _manifest_of(folder)) is not None:
-        manifest.verify(progress, share, shares)
+class _Span(NamedTuple):
+    """Where one archive, of a chunk or of another value, lies in a folder."""
+
+    file: str
+    offset: int
+    length: int
+
+
+def verify(folder: Location, progress: Progress, reader: int = 0, readers: int = 1) -> int | None:
+    """Check the part of a folder that falls to one of several `readers`, and return its format version.
+
+    A folder that is not ours is checked as far as its own checksums go, and gives None.
+    """
+    manifest = _manifest_of(folder)
+    if manifest is not None:
+        manifest.verify(progress, reader, readers)
         return manifest.version
-    index = _Index(folder, None)
-    total = sum(length for _, _, length in index.spans)
-    for span in sorted(index.spans)[share::shares]:
+    index = _CheckedMetadata(folder, None)
+    total = sum(span.length for span in index.spans)
+    for span in sorted(index.spans)[reader::readers]:
         index.read_archive(span, check=True)
-        progress(span[2], total)
+        progress(span.length, total)
     if (folder / META).is_file():
         single_file.verify(folder / META, no_progress)
     return None
 
 
 def read(folder: Location, weights_only: bool | None) -> dict[str, Any]:
-    """Its large tensors are `StoredTensor`s."""
-    index = _Index(folder, manifest := _manifest_of(folder))
+    """Read a folder as a checkpoint whose large tensors are `StoredTensor`s."""
+    manifest = _manifest_of(folder)
+    index = _CheckedMetadata(folder, manifest)
     prefix = "" if manifest is None else manifest.prefix
-    rest = _load(meta, weights_only) if (meta := folder / (prefix + META)).is_file() else {}
+    meta = folder / (prefix + META)
+    rest = _load(meta, weights_only) if meta.is_file() else {}
     if manifest is None:
         return _as_lightning_saves_files({**index.unflatten(weights_only), **rest})
 
-    def fill(keys: Keys, leaf: Any) -> Any:
+    def fill(keys: Keys, leaf: object) -> object:
         if not (isinstance(leaf, str) and leaf.startswith(TENSOR_MARK)):
             return leaf
-        if (name := leaf.removeprefix(TENSOR_MARK)) not in index.tensors:
+        name = leaf.removeprefix(TENSOR_MARK)
+        if name not in index.tensors:
             raise damaged((folder / (prefix + METADATA)).name, f"it lacks the tensor {name}, which {LAYOUT} names")
         return index.tensors[name]
 
@@ -72,7 +85,7 @@ def read(folder: Location, weights_only: bool | None) -> dict[str, Any]:
 
 
 def _manifest_of(folder: Location) -> Manifest | None:
-    """None for a folder that is not ours."""
+    """The folder's manifest, or None if the folder is not ours. It raises if one of ours lacks it."""
     if (folder / MANIFEST).is_file():
         return read_manifest(folder)
     names = folder.children()
@@ -89,7 +102,7 @@ def _load(file: Location, weights_only: bool | None) -> Any:
 
 
 def _as_lightning_saves_files(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    """In a folder, the Trainer spreads its optimizers over top-level keys."""
+    """Give a stock Trainer's folder the keys of its single file. In a folder, each optimizer has a top-level key."""
     if "pytorch-lightning_version" in checkpoint:
         if "state_dict" not in checkpoint and "model" in checkpoint:
             checkpoint["state_dict"] = checkpoint.pop("model")
@@ -98,18 +111,19 @@ def _as_lightning_saves_files(checkpoint: dict[str, Any]) -> dict[str, Any]:
     return checkpoint
 
 
-class _Index:
+class _CheckedMetadata:
     """A folder's `.metadata`, checked against the files: its tensors are never larger than the bytes that are there."""
 
     def __init__(self, folder: Location, manifest: Manifest | None) -> None:
         """What a manifest lists has been verified, so that not every rank has to look at every file."""
-        self._folder, self._file = folder, folder / (METADATA if manifest is None else manifest.prefix + METADATA)
+        self._folder = folder
+        self._file = folder / (METADATA if manifest is None else manifest.prefix + METADATA)
         if not self._file.is_file():
             raise CheckpointError(f"{folder.name} is a folder but no checkpoint, or is damaged: {METADATA} is missing.")
-        self._sizes = {} if manifest is None else {name: size for name, (size, _) in manifest.files.items()}
-        self.spans: set[Span] = set()
+        self._sizes = {} if manifest is None else {name: listed.size for name, listed in manifest.files.items()}
+        self.spans: set[_Span] = set()
         self.tensors: dict[str, Tensor] = {}
-        self._values: dict[str, Span] = {}
+        self._values: dict[str, _Span] = {}
         try:
             metadata = _MetadataUnpickler(io.BytesIO(self._file.read())).load()
             self._paths = {
@@ -122,16 +136,20 @@ class _Index:
             raise damaged(self._file.name, f"it cannot be read ({error!r})") from None
 
     def unflatten(self, weights_only: bool | None) -> dict[str, Any]:
+        """Rebuild the nested dicts and lists from the paths of their leaves."""
         root: dict[Any, Any] = {}
         for name, (*parents, last) in self._paths.items():
-            branch = functools.reduce(lambda branch, key: branch.setdefault(key, _Branch()), parents, root)
+            branch = root
+            for key in parents:
+                branch = branch.setdefault(key, _Branch())
             if name in self.tensors:
                 branch[last] = self.tensors[name]
             else:
                 branch[last] = torch.load(self.read_archive(self._values[name]), "cpu", weights_only=weights_only)
         return {key: _Branch.finish(value) for key, value in root.items()}
 
-    def read_archive(self, span: Span, check: bool = False) -> io.BytesIO:
+    def read_archive(self, span: _Span, check: bool = False) -> io.BytesIO:
+        """Read one item, which `torch.save` could have written. With `check`, its records' checksums must match."""
         name, offset, length = span
         file = self._folder / name
         stream = io.BytesIO(file.read(offset, length))
@@ -147,30 +165,40 @@ class _Index:
         return stream
 
     def _add_items(self, metadata: dcp.Metadata) -> None:
-        distinct: dict[object, Tensor] = {}
-        tilings: dict[object, list[Box]] = {}
+        """Note where each value lies, and make a `StoredTensor` for each tensor."""
+        distinct: dict[object, Tensor] = {}  # names with the same bytes are tied
+        tilings: dict[object, list[Box]] = {}  # tensors that are laid out alike are checked once
         for name, item in metadata.state_dict_metadata.items():
             if isinstance(item, dcp.BytesStorageMetadata):
                 self._values[name] = self._span(metadata, name, None)
                 continue
-            shape, dtype = tuple(item.size), item.properties.dtype
-            if (alike := (id(item.chunks), shape)) not in tilings:
+            shape = tuple(item.size)
+            dtype = item.properties.dtype
+            alike = (id(item.chunks), shape)
+            if alike not in tilings:
                 boxes = [Box(tuple(each.offsets), tuple(each.sizes)) for each in item.chunks if 0 not in each.sizes]
                 if not tile(boxes, shape):
                     raise damaged(self._file.name, f"the chunks of {name} do not make up a tensor of shape {shape}")
                 tilings[alike] = boxes
             boxes = tilings[alike]
             spans = [self._span(metadata, name, box.offsets) for box in boxes]
-            if (same := (shape, dtype, *boxes, *spans)) not in distinct:
-                reads = [functools.partial(self._read_chunk, *pair, dtype) for pair in zip(spans, boxes, strict=True)]
-                distinct[same] = StoredTensor(shape, dtype, list(zip(boxes, reads, strict=True)))
+            same = (shape, dtype, *boxes, *spans)
+            if same not in distinct:
+                chunks = [
+                    StoredChunk(box, functools.partial(self._read_chunk, span, box, dtype))
+                    for span, box in zip(spans, boxes, strict=True)
+                ]
+                distinct[same] = StoredTensor(shape, dtype, chunks)
             self.tensors[name] = distinct[same]
-        claimed = sum(tensor.nbytes for tensor in distinct.values()) + sum(span[2] for span in self._values.values())
+        claimed = sum(tensor.nbytes for tensor in distinct.values())
+        claimed += sum(span.length for span in self._values.values())
         if claimed > sum(self._sizes.values()):
             raise damaged(self._file.name, f"it describes {claimed} bytes, more than the folder holds")
 
-    def _span(self, metadata: dcp.Metadata, item: str, offsets: tuple[int, ...] | None) -> Span:
-        if (info := metadata.storage_data.get(dcp.MetadataIndex(item, offsets))) is None:
+    def _span(self, metadata: dcp.Metadata, item: str, offsets: tuple[int, ...] | None) -> _Span:
+        """Where a value, or a tensor's chunk at `offsets`, lies. It must be inside a file of this folder."""
+        info = metadata.storage_data.get(dcp.MetadataIndex(item, offsets))
+        if info is None:
             raise damaged(self._file.name, f"it does not say where {item} is stored")
         name = info.relative_path
         if name not in self._sizes:
@@ -182,13 +210,15 @@ class _Index:
             raise CheckpointError(f"{self._folder.name} is compressed or encrypted. Convert it with torch's own tools.")
         if not 0 <= info.offset <= info.offset + info.length <= self._sizes[name]:
             raise damaged((self._folder / name).name, f"it is shorter than {METADATA} says")
-        self.spans.add((name, info.offset, info.length))
-        return name, info.offset, info.length
+        span = _Span(name, info.offset, info.length)
+        self.spans.add(span)
+        return span
 
-    def _read_chunk(self, span: Span, box: Box, dtype: torch.dtype) -> Tensor:
+    def _read_chunk(self, span: _Span, box: Box, dtype: torch.dtype) -> Tensor:
         chunk = torch.load(self.read_archive(span), map_location="cpu", weights_only=True)
         if not isinstance(chunk, Tensor) or (chunk.shape, chunk.dtype) != (box.sizes, dtype):
-            raise damaged((self._folder / span[0]).name, f"the item at byte {span[1]} is not what {METADATA} says")
+            file = self._folder / span.file
+            raise damaged(file.name, f"the item at byte {span.offset} is not what {METADATA} says")
         return chunk
 
 
@@ -196,7 +226,7 @@ class _Branch(dict[Any, Any]):
     """A dict or a list that is being rebuilt from paths. Only a list has numbers for keys."""
 
     @classmethod
-    def finish(cls, value: Any) -> Any:
+    def finish(cls, value: object) -> object:
         if not isinstance(value, cls):
             return value
         if all(type(key) is int for key in value):

@@ -17,17 +17,29 @@ from lightning_lockstep.checkpoint.format import (
 )
 from lightning_lockstep.checkpoint.storage.location import Location
 
-MANIFEST, METADATA, META, LAYOUT = "manifest.json", ".metadata", "meta.pt", "layout.pt"
+MANIFEST = "manifest.json"
+# Distributed Checkpoint's index of the shard files.
+METADATA = ".metadata"
+# The top-level keys without large tensors, where Lightning looks for them.
+META = "meta.pt"
+# The other top-level keys, with a name in place of each large tensor.
+LAYOUT = "layout.pt"
 INDEX_FILES = {MANIFEST, METADATA, META, LAYOUT}
 # Where the names have a prefix, torch and Lightning still look for these without one.
 FOR_OTHER_READERS = (META, METADATA)
-# That of 1,024 ranks has 160 KB.
+# The manifest of 1,024 ranks has 160 KB.
 _LARGEST_MIB = 8
 
-Listing = dict[str, tuple[int, str]]
+
+class ListedFile(NamedTuple):
+    size: int
+    sha256: str
 
 
-class Index(NamedTuple):
+Listing = dict[str, ListedFile]
+
+
+class FolderIndex(NamedTuple):
     """What is left to write when all other files of a folder are there."""
 
     manifest: bytes
@@ -36,21 +48,26 @@ class Index(NamedTuple):
 
 @dataclass
 class Manifest:
-    """The names of all `files` begin with `prefix`."""
+    """A folder's `manifest.json`. The names of all `files` begin with `prefix`."""
 
     folder: Location
     version: int
     files: Listing
     prefix: str
 
-    def verify(self, progress: Progress, share: int = 0, shares: int = 1) -> None:
-        """One share of the files. A rank gets the shards that it wrote, as it is likely to read those next."""
-        total = sum(size for size, _ in self.files.values())
+    def verify(self, progress: Progress, reader: int = 0, readers: int = 1) -> None:
+        """Check the files that fall to one of several `readers`.
+
+        A rank gets the shards that it wrote, as it is likely to read those next.
+        """
+        total = sum(listed.size for listed in self.files.values())
         for index, (name, (size, expected)) in enumerate(self.files.items()):
             writer = re.search(r"__(\d{1,9})_0\.distcp$", name)
-            if (int(writer[1]) if writer else index) % shares != share:
+            number = int(writer[1]) if writer else index
+            if number % readers != reader:
                 continue
-            if not (file := self.folder / name).is_file():
+            file = self.folder / name
+            if not file.is_file():
                 raise damaged(self.folder.name, f"{name} is missing")
             if file.size() != size:
                 raise damaged(file.name, f"it has {file.size()} bytes, not {size}")
@@ -60,6 +77,7 @@ class Manifest:
 
 
 def encode(files: Listing, prefix: str = "") -> bytes:
+    """The content of a manifest, which ends in a checksum of itself."""
     listed = {name: {"bytes": size, "sha256": digest} for name, (size, digest) in sorted(files.items())}
     head = {"lockstep_format": PREFIXED_FORMAT, "prefix": prefix} if prefix else {"lockstep_format": FORMAT}
     content = {**head, "files": listed}
@@ -68,14 +86,17 @@ def encode(files: Listing, prefix: str = "") -> bytes:
 
 
 def read_manifest(folder: Location) -> Manifest:
+    """Read a folder's manifest, and check it against its own checksum."""
     file = folder / MANIFEST
-    if (size := file.size()) > _LARGEST_MIB << 20:
+    size = file.size()
+    if size > _LARGEST_MIB << 20:
         raise damaged(file.name, f"it has {size:,} bytes, and the limit for a manifest is {_LARGEST_MIB} MiB")
     data = file.read(length=_LARGEST_MIB << 20)
     try:
         content = json.loads(data)
-        version, prefix = check_format(file.name, content["lockstep_format"]), content.get("prefix", "")
-        files = {name: (int(listed["bytes"]), str(listed["sha256"])) for name, listed in content["files"].items()}
+        version = check_format(file.name, content["lockstep_format"])
+        prefix = content.get("prefix", "")
+        files = {name: ListedFile(int(each["bytes"]), str(each["sha256"])) for name, each in content["files"].items()}
         for name in (*files, prefix + METADATA):
             check_inside(file, name)
     except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError) as error:
@@ -86,7 +107,7 @@ def read_manifest(folder: Location) -> Manifest:
 
 
 def refuse_other_folders(folder: Location) -> None:
-    """Other folders have a manifest.json too. Only shards tell a checkpoint."""
+    """Raise unless a save may replace this folder. Others have a manifest.json too, so it looks for shards."""
     others = set(folder.children()) - INDEX_FILES
     if others and not any(name.endswith((".distcp", *(f"-{index}" for index in INDEX_FILES))) for name in others):
         advice = "Choose a path inside it"
@@ -96,5 +117,6 @@ def refuse_other_folders(folder: Location) -> None:
 
 
 def check_inside(referrer: Location, name: object) -> None:
+    """Raise unless `name`, which the file `referrer` holds, is that of a file in the same folder."""
     if not isinstance(name, str) or not re.fullmatch(r"[\w.-]+", name) or name in (".", ".."):
         raise damaged(referrer.name, f"it points outside its folder, to {name!r}")

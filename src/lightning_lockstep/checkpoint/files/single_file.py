@@ -11,7 +11,6 @@ from typing import IO, Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
 from lightning_lockstep.checkpoint.format import (
     BLOCK_BYTES,
@@ -26,35 +25,45 @@ from lightning_lockstep.checkpoint.format import (
 from lightning_lockstep.checkpoint.pieces import memory_of
 from lightning_lockstep.checkpoint.plan import Entry
 from lightning_lockstep.checkpoint.storage.location import Location
+from lightning_lockstep.layout import is_sharded
 from lightning_lockstep.torch_compat import describe_storage
 
 _VERSION_RECORD = "archive/.lockstep_format"
 _SEAL_PREFIX = b"lockstep sha256 "
 _BLANK_SEAL = _SEAL_PREFIX + b"?" * 64
-_ZIP_MAGIC, _PICKLE_MAGIC = b"PK\x03\x04", b"\x80"
+_ZIP_MAGIC = b"PK\x03\x04"
+_PICKLE_MAGIC = b"\x80"
 _ALIGNMENT = 64
+# The sizes of a zip record's header without its name, of the header of our padding, and of the field for large sizes.
+_HEADER_BYTES = 30
+_PADDING_HEADER_BYTES = 4
+_ZIP64_FIELD_BYTES = 20
 
 
 Tensors = Iterable[tuple[Entry, Iterable[Tensor]]]
 """Every entry of a skeleton, with its bytes."""
 
 
-def write(stream: IO[bytes], skeleton: Any, tensors: Tensors) -> None:
+def write(stream: IO[bytes], skeleton: object, tensors: Tensors) -> None:
+    """Write a checkpoint file. It is sealed: it holds its format version, and ends in its checksum."""
     write_archive(_SealingWriter(stream), skeleton, tensors, sealed=True)
 
 
-def write_archive(out: HashingWriter, skeleton: Any, tensors: Tensors = (), sealed: bool = False) -> None:
+def write_archive(out: HashingWriter, skeleton: object, tensors: Tensors = (), sealed: bool = False) -> None:
     """Append what `torch.load` reads. Unlike `torch.save`, it reports a full disk as such."""
     pickled = io.BytesIO()
     pickler = _Pickler(pickled)
     pickler.dump(skeleton)
-    with zipfile.ZipFile(_FromHere(out), "w") as archive:  # type: ignore[call-overload]
+    with zipfile.ZipFile(_RelativeWriter(out), "w") as archive:  # type: ignore[call-overload]
 
-        def record(name: str, size: int, runs: Iterable[Any]) -> None:
+        def record(name: str, size: int, runs: Iterable[Tensor | bytes]) -> None:
             info = zipfile.ZipInfo(name)
             large = size * 1.05 > zipfile.ZIP64_LIMIT
             # Padding in the header aligns the data, so that the file can be mapped.
-            padding = -(out.tell() + 30 + len(name) + 4 + 20 * large) % _ALIGNMENT
+            header = _HEADER_BYTES + len(name) + _PADDING_HEADER_BYTES
+            if large:
+                header += _ZIP64_FIELD_BYTES
+            padding = -(out.tell() + header) % _ALIGNMENT
             info.extra = struct.pack("<2sH", b"FB", padding) + b"Z" * padding
             with archive.open(info, "w", force_zip64=large) as member:
                 for run in runs:
@@ -76,7 +85,10 @@ def write_archive(out: HashingWriter, skeleton: Any, tensors: Tensors = (), seal
 
 
 def verify(file: Location, progress: Progress) -> int | None:
-    """The format version, or None for a file that is not ours. It is checked as far as its own checksums go."""
+    """Check a file against its checksum, and return its format version.
+
+    A file that is not ours is checked as far as its own checksums go, and gives None.
+    """
     size = file.size()
     with file.open() as stream:
         magic = stream.read(len(_ZIP_MAGIC))
@@ -108,7 +120,7 @@ def verify(file: Location, progress: Progress) -> int | None:
 
 
 def read(file: Location, weights_only: bool | None) -> Any:
-    """Of a local file. Its tensors are mapped, and take no memory until they are used."""
+    """Load a local file. Its tensors are mapped, and take no memory until they are used."""
     # Windows could not replace a file while it is mapped.
     if not hasattr(mmap, "MAP_PRIVATE") or file.read(length=len(_ZIP_MAGIC)) != _ZIP_MAGIC:
         return torch.load(file.path, map_location="cpu", weights_only=weights_only)
@@ -117,6 +129,7 @@ def read(file: Location, weights_only: bool | None) -> Any:
 
 
 def check_records(archive: zipfile.ZipFile, progress: Callable[[int], None]) -> None:
+    """Read every record that has a CRC, so that `zipfile` raises if one does not match."""
     for info in archive.infolist():
         if info.CRC:  # torch can be told to leave it out
             with archive.open(info) as member:
@@ -124,12 +137,14 @@ def check_records(archive: zipfile.ZipFile, progress: Callable[[int], None]) -> 
                     progress(len(block))
 
 
-class _FromHere:
+class _RelativeWriter:
     """Counts positions from where the archive begins, so that it can be cut out of a longer file."""
 
     def __init__(self, out: HashingWriter) -> None:
-        self.write, self.flush = out.write, out.flush
-        self._out, self._start = out, out.tell()
+        self.write = out.write
+        self.flush = out.flush
+        self._out = out
+        self._start = out.tell()
 
     def tell(self) -> int:
         return self._out.tell() - self._start
@@ -138,12 +153,14 @@ class _FromHere:
 class _SealingWriter(HashingWriter):
     """The archive's comment is the last thing in the file. It becomes the checksum of all that comes before it."""
 
-    def write(self, data: Any) -> int:
+    def write(self, data: bytes | memoryview) -> int:
         return super().write(_SEAL_PREFIX + self.checksum().encode() if data is _BLANK_SEAL else data)
 
 
 @dataclass
 class _StorageOf:
+    """Takes the place of an entry's storage in a pickle. `empty` is a storage of the entry's dtype."""
+
     entry: Entry
     empty: object
 
@@ -157,18 +174,20 @@ class _Pickler(pickle.Pickler):
         self._keys: dict[int, str] = {}
 
     def key(self, owner: object) -> str:
+        """The name of the record for an entry or a storage."""
         return self._keys.setdefault(id(owner), str(len(self._keys)))
 
-    def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, DTensor):
+    def reducer_override(self, value: object) -> Any:
+        if is_sharded(value):
             raise CheckpointError("A sharded tensor is inside an object. Put it into a dict, a list or a tuple.")
         if not isinstance(value, Entry):
             return NotImplemented
-        rebuild, (empty, _, _, _, *rest) = torch.empty(0, dtype=value.dtype, device="cpu").__reduce_ex__(2)
+        rebuild, arguments = torch.empty(0, dtype=value.dtype, device="cpu").__reduce_ex__(2)
+        empty, _offset, _shape, _strides, *rest = arguments
         strides = torch.empty(value.shape, device="meta").stride()
         return rebuild, (_StorageOf(value, empty), 0, value.shape, strides, *rest)
 
-    def persistent_id(self, value: Any) -> Any:
+    def persistent_id(self, value: object) -> object:
         if isinstance(value, _StorageOf):
             kind, itemsize, _ = describe_storage(value.empty)
             return "storage", kind, self.key(value.entry), "cpu", value.entry.nbytes // itemsize

@@ -1,1 +1,1 @@
-"""What the state of a module, an optimizer, a compressor, a loader and a generator is."""
+"""Takes and restores the state of a module, an optimizer and a compressor."""

@@ -6,44 +6,46 @@ from typing import Any
 from warnings import warn
 
 from torch import nn
-from torch.distributed.tensor import DTensor
 
 from lightning_lockstep.checkpoint.participants import all_ranks
 from lightning_lockstep.checkpoint.plan import make_plan
 from lightning_lockstep.checkpoint.stored import StreamingCopies
+from lightning_lockstep.layout import is_sharded
 from lightning_lockstep.torch_compat import WRAPPED_MODULE_NAMES, copy_module_versions
 from lightning_lockstep.trees import leaves
 
 
 def plain_name(name: str) -> str:
+    """A dotted name without the parts that wrappers and `torch.compile` add."""
     return ".".join(part for part in name.split(".") if part not in WRAPPED_MODULE_NAMES)
 
 
 def parameter_names(module: nn.Module) -> dict[nn.Parameter, str]:
-    """A tied parameter goes by its first name."""
+    """Each parameter's plain name. A tied parameter goes by its first."""
     return {parameter: plain_name(name) for name, parameter in module.named_parameters()}
 
 
 def module_state(module: nn.Module) -> dict[str, Any]:
-    """Sharded tensors stay sharded."""
+    """The module's state dict, under plain names. Sharded tensors stay sharded."""
     return _renamed(module.state_dict(), plain_name)
 
 
 def whole_state(state: dict[str, Any]) -> dict[str, Any]:
-    """Plain tensors on every rank. If any is sharded, every rank must call it, and gets those on the CPU."""
-    if any(isinstance(leaf, DTensor) for _, leaf in leaves(state)):
+    """Gather a state dict's sharded tensors, whole and on the CPU. If it has any, every rank must call it."""
+    if any(is_sharded(leaf) for _, leaf in leaves(state)):
         group = all_ranks("gathering a state dict")
-        state = make_plan(state, (), group, spread=False).gather(lambda entry: entry.share(group))
+        state = make_plan(state, (), group, spread=False).gather(lambda entry: entry.all_gather(group))
     return state
 
 
 def load_module_state(module: nn.Module, state: Mapping[str, Any], strict: bool) -> None:
-    """The module's own `load_state_dict` does the work, with its hooks. Whole tensors go into shards."""
+    """Load a state dict through the module's own `load_state_dict`, with its hooks. Whole tensors go into shards."""
     own = module.state_dict()
     modules = {plain_name(name): name for name, _ in module.named_modules(remove_duplicate=False)}
     keys = {plain_name(key): key for key in own}
     state = _renamed(state, lambda name: keys.get(plain_name(name), modules.get(plain_name(name), name)))
-    if strict and (left_out := _left_out_as_untrained(module, own, state)):
+    left_out = _left_out_as_untrained(module, own, state) if strict else []
+    if left_out:
         warn(
             f"The checkpoint holds only the trainable parameters. {len(left_out)} other tensors, such as "
             f"{plain_name(left_out[0])!r}, keep the values that they have.",
@@ -54,7 +56,7 @@ def load_module_state(module: nn.Module, state: Mapping[str, Any], strict: bool)
         module.load_state_dict(state, strict=strict)
 
 
-def _left_out_as_untrained(module: nn.Module, own: Mapping[str, Any], state: Mapping[str, Any]) -> list[str]:
+def _left_out_as_untrained(module: nn.Module, own: Mapping[str, object], state: Mapping[str, object]) -> list[str]:
     """The missing keys, if they are all the frozen parameters, all the buffers, or both. Anything else is a fault."""
     trains = {plain_name(name): p.requires_grad for name, p in module.named_parameters(remove_duplicate=False)}
     frozen = {key for key in own if trains.get(plain_name(key)) is False}

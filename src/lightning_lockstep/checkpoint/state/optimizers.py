@@ -25,14 +25,18 @@ Names = Mapping[Any, str] | None
 
 
 def with_names(state: dict[str, Any], optimizer: Optimizer, names: Names) -> dict[str, Any]:
+    """Add the parameters' names to an optimizer's state dict. One of an unusual form stays as it is."""
+    if names is None or not _is_usual(state):
+        return state
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    if names is None or not _is_usual(state) or len(numbers := _numbers(state)) != len(parameters):
+    numbers = _numbers(state)
+    if len(numbers) != len(parameters):
         return state
     return {**state, _NAMES: dict(zip(numbers, _name_all(parameters, names), strict=True))}
 
 
 def keyed_by_name(state: dict[Any, Any]) -> dict[Any, Any]:
-    """As Distributed Checkpoint wants an optimizer's state: with names in place of numbers. Other dicts stay."""
+    """Put names in place of an optimizer's numbers, as Distributed Checkpoint wants. Any other dict stays."""
     if _NAMES not in state:
         return state
     names = state[_NAMES]
@@ -44,7 +48,10 @@ def keyed_by_name(state: dict[Any, Any]) -> dict[Any, Any]:
 
 
 def load_optimizer_state(optimizer: Optimizer, saved: Mapping[str, Any], names: Names) -> None:
-    """Whole tensors go into shards like their parameters'. Nothing changes if the parameters do not match."""
+    """Restore an optimizer, matching its parameters by name where the checkpoint has names.
+
+    Whole tensors go into shards like their parameters'. Nothing changes if the parameters do not match.
+    """
     if not _is_usual(saved):
         return optimizer.load_state_dict(in_memory(dict(saved)))
     groups = [group["params"] for group in optimizer.param_groups]
@@ -57,7 +64,8 @@ def load_optimizer_state(optimizer: Optimizer, saved: Mapping[str, Any], names: 
         {**in_memory(_settings(saved, group, sources)), "params": [numbers[p] for p in group["params"]]}
         for group in optimizer.param_groups
     ]
-    rates, saved_rates = ([group.get("initial_lr") for group in each] for each in (new_groups, saved["param_groups"]))
+    rates = [group.get("initial_lr") for group in new_groups]
+    saved_rates = [group.get("initial_lr") for group in saved["param_groups"]]
     if any(rates) and rates != saved_rates:
         warn(
             "The optimizer's groups are not in the checkpoint's order, and a scheduler keeps its values by position: "
@@ -74,22 +82,25 @@ def load_optimizer_state(optimizer: Optimizer, saved: Mapping[str, Any], names: 
 
 
 def _is_usual(state: Mapping[str, Any]) -> bool:
+    """Whether the state dict has torch's form, with groups that list their parameters."""
     groups = state.get("param_groups")
     return isinstance(groups, list) and all(isinstance(group, dict) and "params" in group for group in groups)
 
 
 def _numbers(state: Mapping[str, Any]) -> list[Any]:
+    """The keys by which a state dict lists its parameters: numbers, or names if Distributed Checkpoint wrote it."""
     return [number for group in state["param_groups"] for number in group["params"]]
 
 
 def _name_all(parameters: Sequence[Tensor], names: Names) -> list[str]:
-    # A parameter outside the model goes by its place among its kind.
+    """Each parameter's name. One outside the model goes by its place among those outside."""
     names = names or {}
-    strangers = {p: f"(unnamed {index})" for index, p in enumerate(p for p in parameters if p not in names)}
-    return [names[p] if p in names else strangers[p] for p in parameters]
+    outside = {p: f"(unnamed {index})" for index, p in enumerate(p for p in parameters if p not in names)}
+    return [names[p] if p in names else outside[p] for p in parameters]
 
 
 def _saved_names(saved: Mapping[str, Any], names: Names) -> dict[Any, str] | None:
+    """The name of each saved parameter, by its key. None if they must be matched by position."""
     numbers = _numbers(saved)
     if names is None:
         return None
@@ -123,6 +134,7 @@ def _match(saved: Mapping[str, Any], groups: list[list[Tensor]], own_names: list
         return [by_name.get(name) for name in own_names]
     difference = f"it lacks {_some(missing)}" if missing else f"it has state for {_some(unplaced)} too"
     known = set((names or {}).values())
+    # Each name that differs must have left the model. Otherwise the parameters have changed places.
     renamed = all(new == old or old not in known for new, old in zip(own_names, saved_names.values(), strict=False))
     if sizes == saved_sizes and renamed:
         warn(f"The checkpoint's optimizer has other names ({difference}), so it is matched by position.", stacklevel=2)
@@ -151,13 +163,15 @@ def _place(states: dict[int, Any], parameters: Sequence[Tensor]) -> dict[int, An
     """Lay each parameter's state out like the parameter."""
     copies: list[tuple[Tensor, Tensor]] = []
 
-    def place(keys: Keys, value: Any) -> Any:
-        parameter = parameters[keys[0]]
+    def place(keys: Keys, value: object) -> object:
+        number, *_ = keys
+        parameter = parameters[number]
         if not (is_dense(value) or isinstance(value, StoredTensor)):
             return value
         if value.ndim and value.shape == parameter.shape:
-            copies.append((torch.empty_like(parameter, dtype=value.dtype), value))
-            return copies[-1][0]
+            target = torch.empty_like(parameter, dtype=value.dtype)
+            copies.append((target, value))
+            return target
         return in_memory(value)
 
     with torch.no_grad():
@@ -169,4 +183,5 @@ def _place(states: dict[int, Any], parameters: Sequence[Tensor]) -> dict[int, An
 
 
 def _some(names: Sequence[str]) -> str:
+    """The first few names, for a message."""
     return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

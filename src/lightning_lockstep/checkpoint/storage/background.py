@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from lightning_lockstep.checkpoint.participants import alone
-from lightning_lockstep.checkpoint.plan import Plan
+from lightning_lockstep.checkpoint.plan import SavePlan
 from lightning_lockstep.checkpoint.storage.snapshot import Snapshot
 from lightning_lockstep.comm import Group, World
 from lightning_lockstep.comm.health import Health
@@ -25,16 +25,19 @@ log = logging.getLogger(__name__)
 @dataclass
 class _Job:
     path: str | None
-    done: Future[None]
+    future: Future[None]
 
 
-class Writer:
+class BackgroundWriter:
+    """Runs jobs in one thread, and owns the snapshot that they read. `error` is that of the job that failed."""
+
     def __init__(self) -> None:
         self.reset()
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self.reset)
 
     def reset(self) -> None:
+        """Forget the thread and its jobs, which a forked process does not have."""
         self._thread: ThreadPoolExecutor | None = None
         self._jobs: list[_Job] = []
         self._groups: weakref.WeakKeyDictionary[World, Group] = weakref.WeakKeyDictionary()
@@ -43,7 +46,10 @@ class Writer:
         self._finalizer: object = None
 
     def group(self, foreground: Group) -> Group:
-        """The same ranks, on connections of their own. They outlive a failure, which must not cost a save under way."""
+        """A group of the same ranks for the background thread, on connections of its own.
+
+        Those outlive a failure, which must not cost a save that is under way.
+        """
         if foreground.size == 1:
             return alone()
         world = ParallelContext.current().world
@@ -51,20 +57,24 @@ class Writer:
             self._groups[world] = world.new_channel("checkpoint", range(world.size), Health("a background save"))
         return self._groups[world]
 
-    def snapshot(self, plan: Plan) -> None:
+    def snapshot(self, plan: SavePlan) -> None:
+        """Replace the plan's tensors by copies. It may have to wait for the save that reads the last ones."""
         self._snapshot.take(plan, self._finish)
 
     def reserve(self, size: int) -> None:
+        """Get `size` bytes for the first snapshot, in the background."""
         self.submit(partial(self._snapshot.reserve, size))
 
-    def rest(self) -> None:
+    def shut_down(self) -> None:
         """Finish the jobs, end the thread and give back the snapshot's memory."""
-        thread, self._thread, self._snapshot = self._thread, None, Snapshot()
+        thread = self._thread
+        self._thread = None
+        self._snapshot = Snapshot()
         if thread is not None:
             thread.shutdown()
 
     def submit(self, job: Callable[[], None], path: str | None = None) -> None:
-        """`path` is what the job creates."""
+        """Run a job after those before it. `path` is what it creates."""
 
         def run() -> None:
             try:
@@ -81,23 +91,26 @@ class Writer:
             with contextlib.suppress(RuntimeError):  # it is exiting already
                 threading._register_atexit(self._finish)  # type: ignore[attr-defined]
         self._thread = self._thread or ThreadPoolExecutor(1, thread_name_prefix="lockstep-checkpoint")
-        self._jobs = [*(job for job in self._jobs if not job.done.done()), _Job(path, self._thread.submit(run))]
+        unfinished = [earlier for earlier in self._jobs if not earlier.future.done()]
+        self._jobs = [*unfinished, _Job(path, self._thread.submit(run))]
 
     def is_writing(self, path: str) -> bool:
-        return any(job.path == path and not job.done.done() for job in self._jobs)
+        return any(job.path == path and not job.future.done() for job in self._jobs)
 
     def wait(self) -> None:
         """Return when all jobs are done, or raise the error of the one that failed."""
         self._finish()
-        error, self.error = self.error, None
+        error = self.error
+        self.error = None
         if error is not None:
             raise error
 
     def _finish(self) -> None:
         for job in self._jobs:
-            job.done.result()
+            job.future.result()
 
     def _fail_exit(self) -> None:
+        """At the end of the process, exit with 1 if a save has failed and nothing has raised its error."""
         self._finish()
         if self.error is not None:
             print(f"The last checkpoint was not saved: {self.error}", file=sys.stderr, flush=True)
@@ -105,4 +118,4 @@ class Writer:
             os._exit(1)  # an exception here would leave the exit code at 0
 
 
-writer = Writer()
+writer = BackgroundWriter()

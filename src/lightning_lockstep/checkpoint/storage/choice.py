@@ -1,6 +1,5 @@
 """The two ways to replace a checkpoint safely, as their callers see them."""
 
-from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import IO, Protocol
 
@@ -9,8 +8,9 @@ from lightning_lockstep.checkpoint.storage.location import Location
 
 
 class Storage(Protocol):
-    @property
-    def Save(self) -> Callable[[Location], staging.Save | uploads.Save]: ...
+    """What the modules `staging` and `uploads` both offer."""
+
+    def new_save(self, target: Location) -> staging.StagedSave | uploads.Save: ...
     def place_of(self, target: Location, token: str) -> tuple[Location, str]: ...
     def new_file(self, target: Location, size: int) -> AbstractContextManager[IO[bytes]]: ...
     def remove(self, target: Location) -> None: ...

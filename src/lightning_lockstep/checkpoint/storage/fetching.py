@@ -9,7 +9,6 @@ import contextlib
 import dataclasses
 import errno
 import io
-import itertools
 import json
 import os
 import posixpath
@@ -17,7 +16,7 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Iterator
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from lightning_lockstep.checkpoint.format import Progress, damaged, no_progress
 from lightning_lockstep.checkpoint.participants import agree, together
@@ -30,8 +29,11 @@ _FETCHES_AT_ONCE = 10  # the host's other ranks need room too
 
 
 @contextlib.contextmanager
-def at_hand(source: Location, group: Group, progress: Progress = no_progress) -> Iterator[Location]:
-    """Every rank calls it, perhaps with a path of its own. What is mapped or opened in the block outlives it."""
+def fetched(source: Location, group: Group, progress: Progress = no_progress) -> Iterator[Location]:
+    """Give a location from which the checkpoint can be read without fetching any byte twice. A local one stays.
+
+    Every rank calls it, perhaps with a path of its own. What is mapped or opened in the block outlives it.
+    """
     doing = f"Loading {source.name}"
     places = group.gather_objects((this_host(), source.name))
     leader = places.index(places[group.rank])
@@ -43,7 +45,7 @@ def at_hand(source: Location, group: Group, progress: Progress = no_progress) ->
             return _new_scratch(source, stack) if group.rank == leader and not source.is_local else None
 
         def join(offered: _Scratch | None) -> _Scratch | None:
-            """Ranks in containers may each have a temporary folder of their own."""
+            """Take the leader's file if this rank sees it. In containers, each may have its own temporary folder."""
             return offered if offered is None or os.path.exists(offered.path) else _new_scratch(source, stack)
 
         offered = agree(group, doing, begin)[leader]
@@ -56,7 +58,9 @@ def at_hand(source: Location, group: Group, progress: Progress = no_progress) ->
                 return source
             if scratch.size is None:
                 return dataclasses.replace(source, fs=FetchedFolder(source, scratch.path))
-            start, end = (scratch.size * (peers.index(group.rank) + step) // len(peers) for step in (0, 1))
+            stripe = peers.index(group.rank)
+            start = scratch.size * stripe // len(peers)
+            end = scratch.size * (stripe + 1) // len(peers)
             with open(scratch.path, "r+b") as copy:
                 copy.seek(start)
                 _download(source, start, end, copy, lambda done, _: progress(done, end - start))
@@ -67,14 +71,19 @@ def at_hand(source: Location, group: Group, progress: Progress = no_progress) ->
 
 @dataclasses.dataclass(frozen=True)
 class _Scratch:
-    """Only that of a single file has a `size`. A folder's begins with a line that lists its files."""
+    """The temporary file. Only that of a single file has a `size`.
+
+    A folder's has a line that lists its files, then a byte for each that says whether it is there, and then the files.
+    """
 
     path: str
     size: int | None
 
 
 def _new_scratch(source: Location, stack: contextlib.ExitStack) -> _Scratch:
-    size, files = (source.size(), {}) if source.is_file() else (None, source.files())
+    """Make a temporary file for `source`, which loses its name when `stack` closes."""
+    size = source.size() if source.is_file() else None
+    files = source.files() if size is None else {}
     if size is None and not files:
         raise _not_found(source)
     if size is not None and not _has_room(size):
@@ -83,20 +92,33 @@ def _new_scratch(source: Location, stack: contextlib.ExitStack) -> _Scratch:
     descriptor, path = tempfile.mkstemp(prefix="lockstep-")
     stack.callback(_unlink, path)
     with open(descriptor, "wb") as scratch:
-        scratch.write(b"" if size is not None else json.dumps(files).encode() + b"\n" + bytes(len(files)))
+        if size is None:
+            scratch.write(json.dumps(files).encode() + b"\n" + bytes(len(files)))
     return _Scratch(path, size)
 
 
+class _ScratchPlace(NamedTuple):
+    """Where one file of a folder lies in the temporary file, and the flag that says whether all of it is there."""
+
+    flag: int
+    start: int
+
+
 class FetchedFolder:
-    """As much of a file system as a `Location` needs to read one folder. After the list comes a flag for each file."""
+    """As much of a file system as a `Location` needs to read one folder. It fetches into a `_Scratch` on demand."""
 
     protocol = "fetched"
 
     def __init__(self, source: Location, scratch: str) -> None:
+        self._source = source
         with open(scratch, "rb") as stream:
-            self._source, self._sizes, flags = source, json.loads(stream.readline()), stream.tell()
-        starts = itertools.accumulate(self._sizes.values(), initial=flags + len(self._sizes))
-        self._places = dict(zip(self._sizes, enumerate(starts, flags), strict=False))
+            self._sizes: dict[str, int] = json.loads(stream.readline())
+            first_flag = stream.tell()
+        self._places = {}
+        start = first_flag + len(self._sizes)
+        for index, (name, size) in enumerate(self._sizes.items()):
+            self._places[name] = _ScratchPlace(first_flag + index, start)
+            start += size
         self._scratch = open(scratch, "r+b", buffering=0)  # noqa: SIM115
         weakref.finalize(self, self._scratch.close)
 
@@ -109,12 +131,15 @@ class FetchedFolder:
     def info(self, path: str) -> dict[str, Any]:
         if path == self._source.path:
             return {"name": path, "type": "directory", "size": 0}
-        if (size := self._sizes.get(posixpath.basename(path))) is None:
+        size = self._sizes.get(posixpath.basename(path))
+        if size is None:
             raise _not_found(self._source / posixpath.basename(path))
         return {"name": path, "type": "file", "size": size}
 
     def open(self, path: str, mode: str, cache_type: str) -> IO[bytes]:
-        size, file = self.info(path)["size"], self._source / posixpath.basename(path)
+        """Fetch a whole file unless it is there, and open it. Without room for it, it is read from its source."""
+        size = self.info(path)["size"]
+        file = self._source / posixpath.basename(path)
         flag, start = self._places[file.basename]
         with _locked(self._scratch, flag):
             if not self._is_set(flag):
@@ -123,20 +148,25 @@ class FetchedFolder:
                 self._scratch.seek(start)
                 _download(file, 0, size, self._scratch, no_progress)
                 self._write(flag, b"\1")
-        return io.BufferedReader(_Window(self._scratch, start, size))
+        return io.BufferedReader(_FileSlice(self._scratch, start, size))
 
     def cat_file(self, path: str, start: int, end: int | None) -> bytes:
-        """A chunk is a zip archive, which never begins with a zero. So its first byte is its flag."""
-        file, size = self._source / posixpath.basename(path), self.info(path)["size"]
+        """Read a range of a file. In a shard file that is one chunk, and only it is fetched.
+
+        A chunk is a zip archive, which never begins with a zero. So its first byte is its flag, and is written last.
+        """
+        file = self._source / posixpath.basename(path)
+        size = self.info(path)["size"]
         length = max(0, (size if end is None else min(end, size)) - start)
         flag, base = self._places[file.basename]
         if not (length and path.endswith(".distcp")):
             with self.open(path, "rb", "none") as stream:
                 stream.seek(start)
                 return stream.read(length)
-        with _locked(self._scratch, position := base + start):
+        position = base + start
+        with _locked(self._scratch, position):
             if self._is_set(flag) or self._is_set(position):
-                return io.BufferedReader(_Window(self._scratch, position, length)).read(length)
+                return io.BufferedReader(_FileSlice(self._scratch, position, length)).read(length)
             chunk = file.read(start, length)
             if len(chunk) == length and _has_room(_FETCHES_AT_ONCE * length):
                 self._write(position + 1, memoryview(chunk)[1:])
@@ -152,9 +182,14 @@ class FetchedFolder:
         _write_all(self._scratch, data)
 
 
-class _Window(io.RawIOBase):
+class _FileSlice(io.RawIOBase):
+    """Reads `size` bytes of a file, from `start`, as a file of their own."""
+
     def __init__(self, file: io.FileIO, start: int, size: int) -> None:
-        self._file, self._start, self._size, self._position = file, start, size, 0
+        self._file = file
+        self._start = start
+        self._size = size
+        self._position = 0
 
     def readable(self) -> bool:
         return True
@@ -163,7 +198,8 @@ class _Window(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = max(0, offset + (0, self._position, self._size)[whence])
+        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._size}
+        self._position = max(0, origins[whence] + offset)
         return self._position
 
     def readinto(self, buffer: Any) -> int:
@@ -180,7 +216,8 @@ def _download(source: Location, start: int, end: int, copy: IO[bytes], progress:
         stream.seek(start)
         for position in range(start, end, _REQUEST_BYTES):
             wanted = min(_REQUEST_BYTES, end - position)
-            if len(block := memoryview(stream.read(wanted))) != wanted:
+            block = memoryview(stream.read(wanted))
+            if len(block) != wanted:
                 raise damaged(source.name, "it has become shorter while it was read")
             _write_all(copy, block)
             progress(wanted, end)
@@ -193,7 +230,7 @@ def _write_all(file: IO[bytes], data: bytes | memoryview) -> None:
 
 @contextlib.contextmanager
 def _locked(file: IO[bytes], position: int) -> Iterator[None]:
-    """Without it, as on Windows, two ranks may both fetch a file, and write the same bytes."""
+    """Lock one byte against other processes. Windows cannot, so there two ranks may fetch and write the same."""
     if os.name != "posix":
         yield
         return

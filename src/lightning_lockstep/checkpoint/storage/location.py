@@ -6,28 +6,33 @@ import os
 import posixpath
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import IO
 
+from fsspec import AbstractFileSystem
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
 _OBJECT_STORES = {"s3", "gs", "abfs", "oss"}
 # S3 takes 10,000 parts of at least 5 MiB.
-_MOST_PARTS, _SMALLEST_PART, _MIB = 9000, 5 << 20, 1 << 20
+_MOST_PARTS = 9000
+_MIB = 1 << 20
+_SMALLEST_PART = 5 * _MIB
 
 
 @dataclass(frozen=True)
 class Location:
-    """`path` is absolute within the file system `fs`. `name` is for messages."""
+    """A file or a folder. `path` is absolute within the file system `fs`, and `name` is for messages."""
 
-    fs: Any
+    fs: AbstractFileSystem
     path: str
     name: str
 
     @classmethod
     def of(cls, path: str | os.PathLike[str]) -> "Location":
         name = os.fspath(path)
-        fs, inner = url_to_fs(name) if "://" in name else (LocalFileSystem(), os.path.expanduser(name))
+        if "://" not in name:
+            return cls(LocalFileSystem(), _resolved(os.path.expanduser(name)), name)
+        fs, inner = url_to_fs(name)
         return cls(fs, _resolved(inner) if type(fs) is LocalFileSystem else inner.rstrip("/"), name)
 
     def __truediv__(self, child: str) -> "Location":
@@ -47,7 +52,7 @@ class Location:
 
     @property
     def is_in_object_store(self) -> bool:
-        """There a file appears whole or not at all, and none can be renamed."""
+        """Whether it is in a store such as S3, where a file appears whole or not at all, and none can be renamed."""
         protocols = self.fs.protocol
         return not _OBJECT_STORES.isdisjoint([protocols] if isinstance(protocols, str) else protocols)
 
@@ -71,7 +76,10 @@ class Location:
         return os.listdir(self.path) if self.is_local else [name for name, _ in self.listing()]
 
     def listing(self) -> list[tuple[str, int | None]]:
-        """Names, with each file's size. In an object store, one name may be a file and a folder at once."""
+        """The names in this folder, each with its size, or with None for a folder.
+
+        In an object store, one name may be a file and a folder at once.
+        """
         self.fs.invalidate_cache()  # others may have written since
         try:
             found = [(entry["name"].rstrip("/"), entry) for entry in self.fs.ls(self.path, detail=True)]
@@ -81,10 +89,11 @@ class Location:
         return [(name, None if entry["type"] == "directory" else int(entry["size"])) for name, entry in inside]
 
     def files(self) -> dict[str, int]:
+        """The size of each file in this folder, by name."""
         return {name: size for name, size in self.listing() if size is not None}
 
     def open(self) -> IO[bytes]:
-        """A remote file fetches just what is read, so read much at a time."""
+        """Open it for reading. A remote file fetches just what is read, so read much at a time."""
         return open(self.path, "rb") if self.is_local else self.fs.open(self.path, "rb", cache_type="none")
 
     def read(self, offset: int = 0, length: int = -1) -> bytes:
@@ -95,12 +104,12 @@ class Location:
             return stream.read(length)
 
     def part_size(self, size: int) -> int:
-        """An object store uploads a file of `size` bytes in parts of this many."""
+        """The size of the parts in which an object store uploads a file of `size` bytes."""
         return max(getattr(self.fs, "default_block_size", _SMALLEST_PART), (size // _MOST_PARTS // _MIB + 1) * _MIB)
 
     @contextlib.contextmanager
     def create(self, size: int = 0) -> Iterator[IO[bytes]]:
-        """A new file of about `size` bytes, which is on the disk when the block ends."""
+        """Open a new file of about `size` bytes, which is on the disk when the block ends."""
         if self.is_in_object_store:
             upload = self.fs.open(self.path, "wb", block_size=self.part_size(size))
             try:
@@ -123,7 +132,7 @@ class Location:
             stream.write(data)
 
     def delete(self, names: Sequence[str]) -> None:
-        """Files in this remote folder. fsspec's calls on several files at once take their paths for patterns."""
+        """Delete files in this remote folder. fsspec's call for several at once takes their paths for patterns."""
         paths = [posixpath.join(self.path, name) for name in names]
         if len(paths) > 1 and not any(map(glob.has_magic, paths)):
             self.fs.rm(paths)
@@ -144,7 +153,7 @@ class Location:
 
 
 def _resolved(path: str) -> str:
-    """As the system resolves it, `link/..` included. If the last name is a link, the path stays that of the link."""
+    """Make a path absolute as the system would, `link/..` included. A link at its end is not followed."""
     folder, name = os.path.split(path.rstrip("/") or path)
     whole = os.path.realpath(path) if name in ("", ".", "..") else os.path.join(os.path.realpath(folder), name)
     return whole.replace(os.sep, "/")

@@ -19,20 +19,22 @@ from pathlib import Path
 import psutil
 
 PREFIX = ".lockstep-"
-TOKEN = re.compile(r"([0-9a-f]{12})-(\d{1,10})-(\d{1,12})-[0-9a-f]{6}")
+TOKEN = re.compile(r"(?P<host>[0-9a-f]{12})-(?P<process>\d{1,10})-(?P<began>\d{1,12})-[0-9a-f]{6}")
 _LONGEST_SAVE_SECONDS = 24 * 3600
 
 _in_use: set[str] = set()
 
 
 class Owner(enum.Enum):
+    """What is known of the process that began a save."""
+
     ALIVE = enum.auto()
     UNKNOWN = enum.auto()
     GONE = enum.auto()
 
 
 def this_host() -> str:
-    """Processes with the same one can look each other up. Containers and machines may share a host name."""
+    """A name for the processes that can look each other up. Containers and machines may have one host name."""
     marks = [socket.gethostname()]
     with contextlib.suppress(OSError):  # only Linux has these
         marks += [Path("/proc/sys/kernel/random/boot_id").read_text(), os.readlink("/proc/self/ns/pid")]
@@ -40,8 +42,9 @@ def this_host() -> str:
 
 
 def new_token() -> str:
-    """It counts as alive until it is released."""
-    _in_use.add(token := f"{this_host()}-{os.getpid()}-{int(time.time())}-{secrets.token_hex(3)}")
+    """A name for a save by this process. Its owner counts as alive until it is released."""
+    token = f"{this_host()}-{os.getpid()}-{int(time.time())}-{secrets.token_hex(3)}"
+    _in_use.add(token)
     return token
 
 
@@ -50,13 +53,16 @@ def release(token: str) -> None:
 
 
 def owner_of(name: str) -> Owner:
-    if not (token := TOKEN.fullmatch(name.removeprefix(PREFIX))):
+    """Look up the process behind a token, or behind a leftover's name. See Note [Leftovers]."""
+    token = TOKEN.fullmatch(name.removeprefix(PREFIX))
+    if not token:
         return Owner.UNKNOWN
-    host, process, began = token[1], int(token[2]), int(token[3])
-    if host != this_host():
-        return Owner.GONE if time.time() - began > _LONGEST_SAVE_SECONDS else Owner.UNKNOWN
+    if token["host"] != this_host():
+        age = time.time() - int(token["began"])
+        return Owner.GONE if age > _LONGEST_SAVE_SECONDS else Owner.UNKNOWN
+    process = int(token["process"])
     if process == os.getpid():
-        return Owner.ALIVE if token[0] in _in_use else Owner.GONE
+        return Owner.ALIVE if token.group() in _in_use else Owner.GONE
     try:
         if os.name == "posix":
             os.kill(process, 0)  # /proc may hide other users' processes

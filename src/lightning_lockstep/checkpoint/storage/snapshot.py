@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import ctypes
+import math
 import mmap
 import threading
 import weakref
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor
 
 from lightning_lockstep.checkpoint.pieces import as_words, is_dense
-from lightning_lockstep.checkpoint.plan import Plan
+from lightning_lockstep.checkpoint.plan import SavePlan
 from lightning_lockstep.trees import leaves
 
 _ALIGNMENT = 64
@@ -23,7 +24,7 @@ class Snapshot:
 
     def __init__(self) -> None:
         self._memory: mmap.mmap | None = None
-        self._readers: weakref.WeakSet[Plan] = weakref.WeakSet()
+        self._readers: weakref.WeakSet[SavePlan] = weakref.WeakSet()
         self._lock = threading.Lock()
         self._is_used = False
 
@@ -34,8 +35,9 @@ class Snapshot:
                 pages = torch.frombuffer(self._make_room(size), dtype=torch.uint8)
                 ctypes.memset(pages.data_ptr(), 0, size)
 
-    def take(self, plan: Plan, wait_for_readers: Callable[[], None]) -> None:
+    def take(self, plan: SavePlan, wait_for_readers: Callable[[], None]) -> None:
         """Turn the plan's tensors into copies. If nothing has changed, as with `save_last`, the last ones serve."""
+        # `deepcopy` refuses a tensor that is inside an autograd graph.
         in_graphs = [leaf for _, leaf in leaves(plan.skeleton) if is_dense(leaf) and not leaf.is_leaf]
         plan.skeleton = copy.deepcopy(plan.skeleton, {id(tensor): tensor.detach().clone() for tensor in in_graphs})
         earlier = next(iter(self._readers), None)
@@ -51,10 +53,11 @@ class Snapshot:
                 self._copy(plan)
         self._readers.add(plan)
 
-    def _copy(self, plan: Plan) -> None:
+    def _copy(self, plan: SavePlan) -> None:
         own = [(entry, entry.local) for entry in plan.entries if entry.local is not None]
-        sizes = [-(-local.nbytes // _ALIGNMENT) * _ALIGNMENT for _, local in own]
-        memory, offset = self._make_room(sum(sizes)), 0
+        sizes = [math.ceil(local.nbytes / _ALIGNMENT) * _ALIGNMENT for _, local in own]
+        memory = self._make_room(sum(sizes))
+        offset = 0
         for (entry, local), size in zip(own, sizes, strict=True):
             room = torch.frombuffer(memory, dtype=torch.uint8, count=local.nbytes, offset=offset)
             entry.local = room.view(local.dtype).view(local.shape).copy_(local)
@@ -69,7 +72,9 @@ class Snapshot:
         return self._memory
 
 
-def _supply_the_same(plan: Plan, other: Plan) -> bool:
+def _supply_the_same(plan: SavePlan, other: SavePlan) -> bool:
+    """Whether this rank supplies the same bits to both."""
+
     def same(one: Tensor | None, two: Tensor | None) -> bool:
         if one is None or two is None:
             return one is two

@@ -17,24 +17,32 @@ import time
 from collections.abc import Iterator
 from typing import IO
 
-from lightning_lockstep.checkpoint.files.manifest import MANIFEST, Index, refuse_other_folders
+from lightning_lockstep.checkpoint.files.manifest import MANIFEST, FolderIndex, refuse_other_folders
 from lightning_lockstep.checkpoint.format import CheckpointError
 from lightning_lockstep.checkpoint.storage import owners
 from lightning_lockstep.checkpoint.storage.location import Location
 from lightning_lockstep.checkpoint.storage.owners import PREFIX, Owner, owner_of
 
 _SECONDS_BETWEEN_RENAMES = 2.0
+# Constants of the C library. macOS calls the first RENAME_SWAP.
+_RENAME_EXCHANGE = 2
+_AT_FDCWD = -100
 
 
-class Save:
-    """One rank makes it, commits and closes it. Any rank may write to `place_of(target, token)` in between."""
+class StagedSave:
+    """One save to a file system. See Note [Staging].
+
+    One rank opens, commits and closes it. Any rank may write to `place_of(target, token)` in between.
+    """
 
     def __init__(self, target: Location) -> None:
-        self.target, self.token = target, owners.new_token()
+        self.target = target
+        self.token = owners.new_token()
         self._folder = target.parent / f"{PREFIX}{self.token}"
         self.new = self._folder / "new" / target.basename
 
     def open(self) -> None:
+        """Clear what dead writers have left, and make the staging folder."""
         for folder in _staging_folders(self.target):
             with contextlib.suppress(OSError):
                 if owner_of(folder.basename) is Owner.GONE:
@@ -43,8 +51,10 @@ class Save:
             refuse_other_folders(self.target)
         self.target.fs.makedirs(self.new.parent.path, exist_ok=True)
 
-    def commit(self, index: Index | None = None) -> None:
-        new, target = self.new, self.target
+    def commit(self, index: FolderIndex | None = None) -> None:
+        """Put the new file or folder in the target's place."""
+        new = self.new
+        target = self.target
         if index is not None:
             (new / MANIFEST).write(index.manifest)
         is_folder = new.is_folder() and not new.is_link()
@@ -60,11 +70,16 @@ class Save:
         _sync(target.parent)
 
     def close(self) -> None:
+        """Delete the staging folder. If the commit stopped halfway, the old checkpoint goes back first."""
         try:
             with contextlib.suppress(OSError):  # the next save tries again
                 _clear(self._folder)
         finally:
             owners.release(self.token)
+
+
+def new_save(target: Location) -> StagedSave:
+    return StagedSave(target)
 
 
 def place_of(target: Location, token: str) -> tuple[Location, str]:
@@ -81,7 +96,7 @@ def place_of(target: Location, token: str) -> tuple[Location, str]:
 
 @contextlib.contextmanager
 def _replacing(target: Location) -> Iterator[Location]:
-    with contextlib.closing(Save(target)) as save:
+    with contextlib.closing(StagedSave(target)) as save:
         save.open()
         yield save.new
         save.commit()
@@ -89,13 +104,13 @@ def _replacing(target: Location) -> Iterator[Location]:
 
 @contextlib.contextmanager
 def new_file(target: Location, size: int) -> Iterator[IO[bytes]]:
-    """What the block writes replaces `target`, unless the block raises."""
+    """Open a file that replaces `target` when the block ends, unless the block raises."""
     with _replacing(target) as new, new.create() as stream:
         yield stream
 
 
 def link(place: Location, target: Location) -> None:
-    """Lightning allows it on local paths only."""
+    """Replace `place` by a relative link to `target`, or else by a copy. Lightning links local paths only."""
     with _replacing(place) as new:
         try:
             os.symlink(os.path.relpath(target.path, place.parent.path), new.path)
@@ -104,11 +119,11 @@ def link(place: Location, target: Location) -> None:
 
 
 def remove(target: Location) -> None:
-    """A folder leaves its path before it is deleted, so that half of one is never found there."""
+    """Delete a checkpoint. A folder leaves its path first, so that half of one is never found there."""
     if target.is_link() or target.is_file():
         target.fs.rm_file(target.path)
     elif target.exists():
-        with contextlib.closing(Save(target)) as save:
+        with contextlib.closing(StagedSave(target)) as save:
             target.fs.makedirs(save.new.parent.path, exist_ok=True)
             _move(target, save.new)
 
@@ -117,7 +132,7 @@ def try_saving(folder: Location, sharded: bool) -> None:
     """Make the moves of a save, and leave nothing. A folder that is yet to be made is tried where it would be."""
     while not folder.exists() and folder.parent.path not in ("", folder.path):
         folder = folder.parent
-    with contextlib.closing(Save(folder / "trial")) as save:
+    with contextlib.closing(StagedSave(folder / "trial")) as save:
         folder.fs.makedirs(save.new.path, exist_ok=True)
         (save.new / "file").write(b"?")
         try:
@@ -131,13 +146,18 @@ def try_saving(folder: Location, sharded: bool) -> None:
 
 def recover(target: Location) -> None:
     """Put back what a killed writer had moved aside. A reader deletes nothing."""
-    for folder in () if target.exists() else _staging_folders(target):
-        old, owner = folder / "old" / target.basename, owner_of(folder.basename)
+    if target.exists():
+        return
+    for folder in _staging_folders(target):
+        old = folder / "old" / target.basename
+        owner = owner_of(folder.basename)
         with contextlib.suppress(OSError):
             if owner is not Owner.ALIVE and old.exists():
+                # A writer on another host may be between its two renames.
                 time.sleep(_SECONDS_BETWEEN_RENAMES if owner is Owner.UNKNOWN else 0)
-                return None if target.exists() else _move(old, target)
-    return None
+                if not target.exists():
+                    _move(old, target)
+                return
 
 
 def _staging_folders(target: Location) -> list[Location]:
@@ -146,10 +166,12 @@ def _staging_folders(target: Location) -> list[Location]:
 
 
 def _clear(folder: Location) -> None:
+    """Delete a staging folder, after putting back an old checkpoint whose path is empty."""
     old = folder / "old"
-    for name in old.children() if old.is_folder() else ():
-        if not (folder.parent / name).exists():
-            _move(old / name, folder.parent / name)
+    if old.is_folder():
+        for name in old.children():
+            if not (folder.parent / name).exists():
+                _move(old / name, folder.parent / name)
     _delete(folder)
 
 
@@ -166,6 +188,7 @@ def _delete(place: Location) -> None:
 
 
 def _copy(source: Location, target: Location) -> None:
+    """Copy a file or a folder. The manifest goes last, so that half a copy is no checkpoint."""
     if source.is_file():
         source.fs.cp_file(source.path, target.path)
         return
@@ -189,14 +212,15 @@ def _exchange(one: str, other: str) -> bool:
     if os.name != "posix":
         return False
     libc = ctypes.CDLL(None)
-    paths = os.fsencode(one), os.fsencode(other)
-    swap, working_directory = 2, -100
+    first = os.fsencode(one)
+    second = os.fsencode(other)
     if sys.platform == "linux" and hasattr(libc, "renameat2"):
-        return bool(libc.renameat2(working_directory, paths[0], working_directory, paths[1], swap) == 0)
-    return hasattr(libc, "renamex_np") and bool(libc.renamex_np(*paths, swap) == 0)
+        return bool(libc.renameat2(_AT_FDCWD, first, _AT_FDCWD, second, _RENAME_EXCHANGE) == 0)
+    return hasattr(libc, "renamex_np") and bool(libc.renamex_np(first, second, _RENAME_EXCHANGE) == 0)
 
 
 def _sync(folder: Location) -> None:
+    """Write a local folder's list of names to the disk."""
     if folder.is_local and os.name == "posix":
         descriptor = os.open(folder.path, os.O_RDONLY)
         try:

@@ -10,6 +10,7 @@ or else its manifest. See also Note [Leftovers].
 """
 
 import contextlib
+import enum
 import logging
 from collections.abc import Iterator
 from typing import IO
@@ -18,7 +19,7 @@ from lightning_lockstep.checkpoint.files.manifest import (
     FOR_OTHER_READERS,
     INDEX_FILES,
     MANIFEST,
-    Index,
+    FolderIndex,
     read_manifest,
     refuse_other_folders,
 )
@@ -34,21 +35,42 @@ _LONGEST_NAME = 1024
 _forbidden: set[str] = set()
 
 
+class _SaveState(enum.Enum):
+    """What closing a save has to do."""
+
+    # Nothing: the save has no marker, or has been closed.
+    NOTHING_TO_TIDY = enum.auto()
+    # Abort its uploads, and delete its files.
+    WRITING = enum.auto()
+    # Nothing: a commit that seemed to fail may yet arrive, so the marker leaves the tidying to a later save.
+    COMMITTING = enum.auto()
+    # Delete the files that it has replaced.
+    DONE = enum.auto()
+
+
 class Save:
-    """One rank makes it, commits and closes it. Any rank may write to `place_of(target, token)` in between."""
+    """One save to an object store. See Note [Uploads].
+
+    One rank opens, commits and closes it. Any rank may write to `place_of(target, token)` in between.
+    """
 
     def __init__(self, target: Location) -> None:
-        self.target, self.token = target, owners.new_token()
+        self.target = target
+        self.token = owners.new_token()
         self._marker = target.parent / f"{PREFIX}{self.token}"
-        self._replaces_file = self.is_done = False
-        # Not while a commit that seemed to fail may yet arrive: the marker then leaves the tidying to a later save.
-        self._may_tidy = False
+        self._replaces_file = False
+        self._state = _SaveState.NOTHING_TO_TIDY
 
     def open(self, is_one_request: bool = False) -> None:
-        """A save that `is_one_request` can leave nothing behind, unless it replaces a folder."""
-        target, name, beside = self.target, self.target.basename, None
+        """Clear what dead writers have left, and write the marker.
+
+        A save that `is_one_request` can leave nothing behind, so it needs no marker unless it replaces a folder.
+        """
+        target = self.target
+        name = target.basename
         if "/" not in target.path:
             raise ValueError(f"{target.name} is a whole bucket. Name a path in it, such as {(target / 'a.ckpt').name}.")
+        beside = None
         with contextlib.suppress(PermissionError):  # a job may not be allowed to list
             beside = target.parent.listing()
         for found, size in beside or ():
@@ -64,28 +86,40 @@ class Save:
         if replaces_folder and not INDEX_FILES.isdisjoint(target.children()):  # no other file would be lost
             refuse_other_folders(target)
         if replaces_folder or not is_one_request:
-            self._may_tidy = True
+            self._state = _SaveState.WRITING
             self._marker.write(name.encode())
 
-    def commit(self, index: Index) -> None:
-        self._may_tidy = False
+    def commit(self, index: FolderIndex) -> None:
+        """Make the new files the checkpoint, by writing the manifest that names them."""
+        self._state = _SaveState.COMMITTING
         (self.target / MANIFEST).write(index.manifest)
         if self._replaces_file:
             self.target.unlink()
         with _tidying(self._marker):
             for name, content in index.for_other_readers.items():
                 (self.target / name).write(content)
-            self._may_tidy = self.is_done = True
+            self._state = _SaveState.DONE
+
+    def mark_done(self) -> None:
+        """Note that work which needs no `commit`, such as the upload of a single file, has succeeded."""
+        if self._state is _SaveState.WRITING:
+            self._state = _SaveState.DONE
 
     def close(self) -> None:
+        """Delete what is no part of the checkpoint, and the marker. A second call does nothing."""
         owners.release(self.token)
-        may_tidy, self._may_tidy = self._may_tidy, False
-        if may_tidy:
+        state = self._state
+        self._state = _SaveState.NOTHING_TO_TIDY
+        if state in (_SaveState.WRITING, _SaveState.DONE):
             with _tidying(self._marker):
-                if not self.is_done:
+                if state is _SaveState.WRITING:
                     _abort_uploads(self.target, self.token)
                 _tidy(self.target)
                 self._marker.unlink()
+
+
+def new_save(target: Location) -> Save:
+    return Save(target)
 
 
 def place_of(target: Location, token: str) -> tuple[Location, str]:
@@ -95,33 +129,35 @@ def place_of(target: Location, token: str) -> tuple[Location, str]:
 
 @contextlib.contextmanager
 def new_file(target: Location, size: int) -> Iterator[IO[bytes]]:
-    """What the block writes replaces `target`, unless the block raises."""
+    """Open a file that replaces `target` when the block ends, unless the block raises."""
     with contextlib.closing(Save(target)) as save:
         save.open(is_one_request=size < 0.9 * target.part_size(size))
         with target.create(size) as stream:
             yield stream
-        save.is_done = True
+        save.mark_done()
 
 
 def remove(target: Location) -> None:
-    """A folder stays whole until its manifest goes."""
+    """Delete a checkpoint. A folder stays whole until its manifest goes."""
     names = []
     with contextlib.suppress(PermissionError):
         names = target.children()
     if names:
         with contextlib.closing(Save(target)) as save:
             save.open()
-            for name in (name for name in (*FOR_OTHER_READERS, MANIFEST) if name in names):
-                (target / name).unlink()
+            for name in (*FOR_OTHER_READERS, MANIFEST):
+                if name in names:
+                    (target / name).unlink()
             target.delete([name for name in names if _is_ours(name) and not TOKEN.match(name)])
-            save.is_done = True
+            save.mark_done()
     target.unlink()
 
 
 def try_saving(folder: Location, sharded: bool) -> None:
+    """Write and delete a marker, which raises if a save could not write here."""
     with contextlib.closing(Save(folder / f"{PREFIX}trial")) as save:
         save.open()
-        save.is_done = True
+        save.mark_done()
 
 
 def is_unfinished(target: Location) -> bool:
@@ -132,6 +168,7 @@ def is_unfinished(target: Location) -> bool:
 
 @contextlib.contextmanager
 def _tidying(marker: Location) -> Iterator[None]:
+    """Turn an error in the block into a warning. The `marker` stays, so that a later save tries again."""
     try:
         yield
     except Exception as error:  # no checkpoint is at stake
@@ -149,7 +186,8 @@ def _clear(marker: Location) -> None:
         if name and "/" not in name and name not in (".", ".."):
             target = marker.parent / name
             with contextlib.suppress(FileNotFoundError):
-                if prefix := read_manifest(target).prefix:
+                prefix = read_manifest(target).prefix
+                if prefix:
                     for copy in FOR_OTHER_READERS:
                         (target / copy).write((target / (prefix + copy)).read())
             _tidy(target)
@@ -159,7 +197,8 @@ def _clear(marker: Location) -> None:
 
 def _tidy(target: Location) -> None:
     """Delete the files that neither belong to the checkpoint at `target`, nor to a save that may be under way."""
-    if not (names := list(filter(_is_ours, target.files()))):
+    names = list(filter(_is_ours, target.files()))
+    if not names:
         return
     live = _live_tokens(target.parent.files())
     if target.is_file():
@@ -173,8 +212,10 @@ def _tidy(target: Location) -> None:
 
 
 def _live_tokens(names: dict[str, int]) -> tuple[str, ...]:
+    """The tokens of the markers among these files whose saves may still be under way."""
     markers = (name for name in names if name.startswith(PREFIX) and owner_of(name) is not Owner.GONE)
-    return tuple(token for name in markers if TOKEN.fullmatch(token := name.removeprefix(PREFIX)))
+    tokens = (marker.removeprefix(PREFIX) for marker in markers)
+    return tuple(filter(TOKEN.fullmatch, tokens))
 
 
 def _is_ours(name: str) -> bool:
@@ -182,7 +223,10 @@ def _is_ours(name: str) -> bool:
 
 
 def _abort_uploads(target: Location, token: str) -> None:
-    """S3 keeps the parts of an unfinished upload for ever, and charges for them. GCS and Azure drop them in a week."""
+    """Abort the unfinished uploads of one save to S3, which would keep their parts for ever, and charge for them.
+
+    GCS and Azure drop them in a week.
+    """
     if not hasattr(target.fs, "call_s3"):
         return
     bucket, _, key = target.path.partition("/")
@@ -190,5 +234,6 @@ def _abort_uploads(target: Location, token: str) -> None:
     is_being_saved = any(marker.read(length=_LONGEST_NAME) == target.basename.encode() for marker in markers)
     with contextlib.suppress(PermissionError):  # these two take permissions of their own
         for upload in target.fs.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=key).get("Uploads", ()):
-            if (own := upload["Key"]).startswith(f"{key}/{token}") or (own == key and not is_being_saved):
+            own = upload["Key"]
+            if own.startswith(f"{key}/{token}") or (own == key and not is_being_saved):
                 target.fs.call_s3("abort_multipart_upload", Bucket=bucket, Key=own, UploadId=upload["UploadId"])

@@ -1,0 +1,174 @@
+"""`lockstep inspect`, `lockstep verify` and `lockstep consolidate`."""
+
+import argparse
+import contextlib
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from typing import IO, Any, NamedTuple
+
+from torch import Tensor
+
+from lightning_lockstep.checkpoint import loading
+from lightning_lockstep.checkpoint.files import single_file
+from lightning_lockstep.checkpoint.files.export import write_safetensors
+from lightning_lockstep.checkpoint.format import CheckpointError, Progress
+from lightning_lockstep.checkpoint.participants import alone
+from lightning_lockstep.checkpoint.plan import Entry, make_plan
+from lightning_lockstep.checkpoint.state.modules import plain_name
+from lightning_lockstep.checkpoint.storage.choice import storage_of
+from lightning_lockstep.checkpoint.storage.fetching import fetched
+from lightning_lockstep.checkpoint.storage.location import Location
+from lightning_lockstep.checkpoint.storage.staging import recover
+from lightning_lockstep.checkpoint.stored import identity
+from lightning_lockstep.trees import dotted, leaves
+
+# Given a word for the work, it shows that work's progress while its block runs.
+ProgressBar = Callable[[str], contextlib.AbstractContextManager[Progress]]
+Command = Callable[[argparse.Namespace, ProgressBar], None]
+
+
+class _Verified(NamedTuple):
+    source: Location
+    # None if lockstep did not write it.
+    version: int | None
+
+
+def verify(arguments: argparse.Namespace, progress_bar: ProgressBar) -> None:
+    """Check every byte of a checkpoint against its checksum."""
+    with _verified(arguments.checkpoint, progress_bar) as (source, version):
+        if version is None:
+            print(f"{source.name}: no damage found, but lockstep did not write it, and not all of it has a checksum")
+        else:
+            print(f"{source.name}: whole, format {version}")
+
+
+def inspect(arguments: argparse.Namespace, progress_bar: ProgressBar) -> None:
+    """Print a line for each top-level key of a checkpoint, and with `--tensors` one for each tensor."""
+    with _verified(arguments.checkpoint, progress_bar) as (source, version):
+        checkpoint = _read(source, arguments.trust)
+        files = source.files() if source.is_folder() else {"": source.size()}
+        form = f"sharded folder of {len(files)} files" if source.is_folder() else "single file"
+    size = _size_in_words(sum(files.values()))
+    origin = "not written by lockstep" if version is None else f"format {version}"
+    print(f"{source.name}: {form}, {size}, {origin}")
+    width = max((len(str(key)) for key in checkpoint), default=0)
+    for key, value in checkpoint.items():
+        print(f"  {key!s:<{width}}  {_summary(key, value)}")
+    if not arguments.tensors:
+        return
+    for keys, leaf in leaves(checkpoint):
+        if isinstance(leaf, Tensor) and keys[0] != "lockstep":
+            print(f"{dotted(keys)}  {str(leaf.dtype).removeprefix('torch.')}  {list(leaf.shape)}")
+
+
+def consolidate(arguments: argparse.Namespace, progress_bar: ProgressBar) -> None:
+    """Write a checkpoint as one file, or its weights as safetensors."""
+    output = Location.of(arguments.output)
+    weights_alone = output.path.lower().endswith(".safetensors")
+    if not weights_alone and (arguments.strip_prefix or arguments.key):
+        raise CheckpointError("--strip-prefix and --key need an output that ends in .safetensors.")
+    if output.is_folder() or arguments.output.endswith("/"):
+        raise CheckpointError(f"{output.name} is a folder. Name a file, such as {(output / 'model.safetensors').name}.")
+    if output.exists() and not arguments.force:
+        raise CheckpointError(f"{output.name} exists. Choose another name, or pass --force.")
+    with _verified(arguments.checkpoint, progress_bar) as (source, _):
+        checkpoint = _read(source, arguments.trust)
+    weights = _weights(checkpoint, arguments.key, arguments.strip_prefix) if weights_alone else None
+    size = sum(
+        leaf.nbytes for _, leaf in leaves(weights or checkpoint) if isinstance(leaf, Tensor) and not leaf.is_sparse
+    )
+    with progress_bar("writing") as progress, storage_of(output).new_file(output, size) as stream:
+        if weights is None:
+            _write_checkpoint(stream, checkpoint, progress)
+        else:
+            write_safetensors(stream, weights, progress)
+    print(f"{output.name}: {_size_in_words(output.size())}" + ("" if weights is None else f", {len(weights)} tensors"))
+
+
+def _write_checkpoint(stream: IO[bytes], checkpoint: dict[str, Any], progress: Progress) -> None:
+    group = alone()
+    plan = make_plan(checkpoint, checkpoint.keys(), group, spread=False)
+    total = plan.nbytes
+
+    def tensors() -> Iterator[tuple[Entry, Iterator[Tensor]]]:
+        for entry in plan.entries:
+            yield entry, entry.all_gather(group)
+            progress(entry.nbytes, total)
+
+    single_file.write(stream, plan.skeleton, tensors())
+
+
+def _weights(checkpoint: dict[str, Any], key: str | None, prefix: str | None) -> dict[str, Tensor]:
+    """The weights to export. With a `prefix`, only those under it, and without it in their names."""
+    weights = {plain_name(name): tensor for name, tensor in _tensors_in(_state_dict(checkpoint, key)).items()}
+    if not prefix:
+        return weights
+    prefix = prefix.removesuffix(".") + "."
+    kept = {name.removeprefix(prefix): tensor for name, tensor in weights.items() if name.startswith(prefix)}
+    if not kept:
+        starts = dict.fromkeys(name.partition(".")[0] for name in weights)
+        raise CheckpointError(f"No weight's name begins with {prefix!r}. They begin with: {', '.join(starts)}.")
+    left_out = [name for name in weights if not name.startswith(prefix)]
+    if left_out:
+        print(f"Leaving out {len(left_out)} tensors outside {prefix!r}, such as {left_out[0]}.", file=sys.stderr)
+    return kept
+
+
+def _state_dict(checkpoint: dict[str, Any], key: str | None) -> object:
+    """The part of a checkpoint that holds the weights. Without a `key`, there must be no doubt which it is."""
+    candidates = [str(name) for name, value in checkpoint.items() if _tensors_in(value)]
+    if key is None:
+        key = next((name for name in ("state_dict", "model") if name in candidates), None)
+    if key is None and len(candidates) == 1:
+        key = candidates[0]
+    if key is not None and key in candidates:
+        return checkpoint[key]
+    if key is None and not candidates and _tensors_in(checkpoint):  # the file is a bare state dict
+        return checkpoint
+    raise CheckpointError(f"Pass --key with the key of the weights. There are: {', '.join(candidates) or 'none'}.")
+
+
+def _tensors_in(value: object) -> dict[str, Tensor]:
+    """The tensors that a mapping holds directly, under names."""
+    if not isinstance(value, Mapping):
+        return {}
+    return {name: item for name, item in value.items() if isinstance(name, str) and isinstance(item, Tensor)}
+
+
+@contextlib.contextmanager
+def _verified(path: str, progress_bar: ProgressBar) -> Iterator[_Verified]:
+    """Fetch and verify a checkpoint. It must be read inside the block."""
+    source = Location.of(path)
+    recover(source)
+    with contextlib.ExitStack() as stack:
+        with progress_bar("fetching") as progress:
+            source = stack.enter_context(fetched(source, alone(), progress))
+        with progress_bar("verifying") as progress:
+            version = loading.verify(source, progress)
+        yield _Verified(source, version)
+
+
+def _read(source: Location, is_trusted: bool) -> dict[str, Any]:
+    checkpoint = loading.read(source, weights_only=not is_trusted)
+    if not isinstance(checkpoint, dict):
+        raise CheckpointError(f"{source.name} holds a {type(checkpoint).__name__}, and a checkpoint is a dict.")
+    return checkpoint
+
+
+def _summary(key: object, value: object) -> str:
+    """Describe the value of one top-level key in a line."""
+    if key == "lockstep" and isinstance(value, dict):
+        return f"what each of {len(value['ranks'])} ranks needs to resume"
+    found = [leaf for _, leaf in leaves(value) if isinstance(leaf, Tensor)]
+    if not found:
+        text = repr(value)
+        return text if len(text) <= 80 else f"{text[:77]}..."
+    distinct = {identity(tensor): tensor for tensor in found if not tensor.is_sparse}.values()
+    elements = sum(tensor.numel() for tensor in distinct)
+    size = sum(tensor.nbytes for tensor in distinct)
+    return f"{len(found)} tensors, {elements:,} elements, {_size_in_words(size)}"
+
+
+def _size_in_words(count: int) -> str:
+    unit = min((max(count, 1).bit_length() - 1) // 10, 4)
+    return f"{count / 1024**unit:.1f} {'BKMGT'[unit]}iB" if unit else f"{count} B"
