@@ -17,7 +17,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from lightning_lockstep.checkpoint import layout
+from lightning_lockstep.checkpoint import assignment as layout
 from lightning_lockstep.checkpoint.files import folder_reader, folder_writer
 from lightning_lockstep.checkpoint.loading import open_checkpoint
 from lightning_lockstep.checkpoint.participants import all_ranks

@@ -215,13 +215,13 @@ def test_a_save_of_another_host_is_left_alone_even_at_the_same_path(s3, bucket, 
     def work():
         with monkeypatch.context() as elsewhere:
             elsewhere.setattr(owners, "this_host", lambda: "0" * 12)
-            (theirs := uploads.Save(target := Location.of(f"{bucket}/a"))).open()
+            (theirs := uploads.UploadedSave(target := Location.of(f"{bucket}/a"))).open()
         (shard := target / f"{theirs.token}-__0_0.distcp").write(b"so far")
         with pytest.raises(FileNotFoundError, match=r"no save to .* has finished"):
             load_checkpoint(target.name)
         save(version(1), target.name, "sharded")
         assert shard.exists()
-        monkeypatch.setattr(owners, "LONGEST_SAVE_SECONDS", -1)
+        monkeypatch.setattr(owners, "_LONGEST_SAVE_SECONDS", -1)
         save(version(1), f"{bucket}/b", "full")
         assert not shard.exists() and whole_number(target.name) == 1 and len(s3.keys(bucket)) == 9
 

@@ -206,9 +206,7 @@ def test_an_example_that_stands_in_for_a_failing_step_is_named():
         task = seeded(Late)
         task.example_input_array = torch.ones(1, 4)
         with (
-            pytest.warns(match="a batch of 1 from.*could not rehearse.*scale")
-            if rank() == 0
-            else contextlib.nullcontext()
+            pytest.warns(match="a batch of 1 from.*could not trace.*scale") if rank() == 0 else contextlib.nullcontext()
         ):
             return planned(auto(), lambda: task, loader)[1].global_step
 

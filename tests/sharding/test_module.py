@@ -376,3 +376,13 @@ def test_choosing_a_device(monkeypatch):
         assert choose_device("cuda", {cpu}, "nccl", 0) == second
     with pytest.warns(UserWarning, match="on CPU and stays there"):
         assert choose_device(None, {cpu}, "gloo", 0) == cpu
+
+
+def test_of_the_replicas_that_edit_summoned_rows_the_first_counts():
+    def work():
+        layer = shard(nn.Linear(2, 4, bias=False), sharding_strategy="HYBRID_SHARD", device_mesh=(2, 2))
+        with lockstep.summon_full_params(layer), torch.no_grad():
+            layer.weight.fill_(rank())
+        return weights(layer)["weight"][:, 0].tolist()
+
+    assert run_ranks(4, work) == [[0, 0, 1, 1]] * 4

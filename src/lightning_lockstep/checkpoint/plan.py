@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_lockstep.checkpoint.layout import DOING, Assignment, Offers, Parts, TensorSpec, agree_on_assignment
+from lightning_lockstep.checkpoint.assignment import DOING, Assignment, Offers, Parts, TensorSpec, agree_on_assignment
 from lightning_lockstep.checkpoint.participants import agree, together
 from lightning_lockstep.checkpoint.pieces import Piece, is_dense, memory_of, piece_of
 from lightning_lockstep.checkpoint.stored import StoredTensor, identity, in_memory, release
@@ -19,7 +19,7 @@ from lightning_lockstep.trees import Keys, leaves, map_leaves
 
 
 @dataclass(eq=False)
-class Entry:
+class TensorEntry:
     """A tensor of the checkpoint. `parts` says which rank supplies which box; `local` is what this rank supplies."""
 
     shape: tuple[int, ...]
@@ -76,7 +76,7 @@ class Entry:
     def _buffer_for(self, box: Box) -> Tensor:
         return torch.empty(box.numel * self.dtype.itemsize, dtype=torch.uint8, device="cpu")
 
-    def __deepcopy__(self, memo: object) -> "Entry":
+    def __deepcopy__(self, memo: object) -> "TensorEntry":
         return self
 
 
@@ -84,7 +84,7 @@ class Entry:
 class SavePlan:
     """What one save writes. `skeleton` is the checkpoint with an entry in place of each large tensor."""
 
-    entries: list[Entry]
+    entries: list[TensorEntry]
     skeleton: Any
 
     @property
@@ -99,7 +99,7 @@ class SavePlan:
                 star.send(memory_of(data))
                 release(data)
 
-    def gather(self, stream: Callable[[Entry], Iterator[Tensor]]) -> Any:
+    def gather(self, stream: Callable[[TensorEntry], Iterator[Tensor]]) -> Any:
         """The whole checkpoint in memory. `stream` gives each entry's bytes."""
         tensors = {}
         for entry in self.entries:
@@ -108,7 +108,7 @@ class SavePlan:
                 tensors[entry] = torch.cat(runs).view(entry.dtype).view(entry.shape)
 
         def fill(keys: Keys, leaf: object) -> object:
-            if not isinstance(leaf, Entry):
+            if not isinstance(leaf, TensorEntry):
                 return leaf
             return tensors[leaf] if leaf.parts else torch.empty(leaf.shape, dtype=leaf.dtype, device="cpu")
 
@@ -127,7 +127,7 @@ def make_plan(checkpoint: dict[str, Any], bulk: Collection[str], group: Group, s
     entries = {}
     for keys, parts in assignment.parts.items():
         local = tensors[keys] if keys in assignment.supplied_here else None
-        entries[keys] = Entry(specs[keys].shape, specs[keys].dtype, parts, local)
+        entries[keys] = TensorEntry(specs[keys].shape, specs[keys].dtype, parts, local)
     for keys in _copies_that_differ(assignment, tensors, group):
         entry = entries[keys]
         entry.parts = [(Box.whole(entry.shape), 0)]

@@ -13,7 +13,7 @@ from tqdm import tqdm  # type: ignore[import-untyped,unused-ignore]
 from lightning_lockstep.checkpoint.format import CheckpointError, Progress
 from lightning_lockstep.cli import checkpoints
 from lightning_lockstep.cli import plan as plan_command
-from lightning_lockstep.planner.rehearsal import Untraceable
+from lightning_lockstep.planner.trace import Untraceable
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -13,7 +13,7 @@ from lightning_lockstep.checkpoint.files import single_file
 from lightning_lockstep.checkpoint.files.export import write_safetensors
 from lightning_lockstep.checkpoint.format import CheckpointError, Progress
 from lightning_lockstep.checkpoint.participants import alone
-from lightning_lockstep.checkpoint.plan import Entry, make_plan
+from lightning_lockstep.checkpoint.plan import TensorEntry, make_plan
 from lightning_lockstep.checkpoint.state.modules import plain_name
 from lightning_lockstep.checkpoint.storage.choice import storage_of
 from lightning_lockstep.checkpoint.storage.fetching import fetched
@@ -90,7 +90,7 @@ def _write_checkpoint(stream: IO[bytes], checkpoint: dict[str, Any], progress: P
     plan = make_plan(checkpoint, checkpoint.keys(), group, spread=False)
     total = plan.nbytes
 
-    def tensors() -> Iterator[tuple[Entry, Iterator[Tensor]]]:
+    def tensors() -> Iterator[tuple[TensorEntry, Iterator[Tensor]]]:
         for entry in plan.entries:
             yield entry, entry.all_gather(group)
             progress(entry.nbytes, total)

@@ -15,9 +15,9 @@ from torch import nn
 from lightning_lockstep.planner.choice import Choice, Planner
 from lightning_lockstep.planner.estimate import table
 from lightning_lockstep.planner.limits import MemoryLimit, in_words
-from lightning_lockstep.planner.rehearsal import Untraceable
 from lightning_lockstep.planner.speeds import Speeds
 from lightning_lockstep.planner.step import tensors_in
+from lightning_lockstep.planner.trace import Untraceable
 from lightning_lockstep.sharding.setup.options import ShardingOptions
 from lightning_lockstep.strategies.planning.estimate import predict_offline
 
@@ -136,7 +136,7 @@ def _row(planner: Planner, choice: Choice, best: Choice | None) -> tuple[str, ..
             largest_batches.append("?" if rows is None else f"{rows:,}")
     return (
         name,
-        in_words(predictor.layout(options).state(predictor.update.states)),
+        in_words(predictor.footprint(options).state(predictor.update.states)),
         f"{choice.arguments.get('activation_checkpointing_policy', 0)} of {len(predictor.blocks)}",
         in_words(choice.peak),
         "yes" if planner.fits(choice) else "no",

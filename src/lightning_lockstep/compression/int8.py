@@ -27,8 +27,6 @@ from lightning_lockstep.compression.packing import as_real, average
 from lightning_lockstep.compression.wire import Part, Wire
 from lightning_lockstep.layout import own_rows, padded_rows
 
-__all__ = ["Int8", "Scattered"]
-
 _RESIDUAL_DTYPE = torch.bfloat16
 
 

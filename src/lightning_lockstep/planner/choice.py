@@ -8,8 +8,8 @@ from typing import Any
 
 from lightning_lockstep.planner.limits import in_words
 from lightning_lockstep.planner.predictor import Predictor
-from lightning_lockstep.planner.rehearsal import Untraceable
 from lightning_lockstep.planner.speeds import Speeds
+from lightning_lockstep.planner.trace import Untraceable
 from lightning_lockstep.sharding.setup.options import ShardingOptions
 
 _RECOMPUTE = "activation_checkpointing_policy"
@@ -73,7 +73,7 @@ class Planner:
         choices = []
         for arguments in self._ways():
             variants = [self._with_least_recomputation(arguments)]
-            holds_gradients = self.predictor.layout(self.options(arguments)).holds_gradients
+            holds_gradients = self.predictor.footprint(self.options(arguments)).holds_gradients
             if holds_gradients and self._given.keep_gradients_sharded is None:
                 variants.append(self._with_least_recomputation(arguments | {"keep_gradients_sharded": True}))
             fitting = [variant for variant in variants if self.fits(variant)]
@@ -145,7 +145,7 @@ class Planner:
         refusals = []
         for arguments in candidates:
             try:
-                self.predictor.layout(self.options(arguments))
+                self.predictor.footprint(self.options(arguments))
             except ValueError as error:
                 refusals.append(error)
             else:
@@ -212,7 +212,7 @@ class Planner:
         """Predict a plan's peak and time."""
         predictor = self.predictor
         options = self.options(arguments)
-        footprint = predictor.layout(options)
+        footprint = predictor.footprint(options)
         trace = predictor.trace(options)
         seconds = self._speeds.step_seconds(footprint, trace, predictor.update, predictor.accumulation)
         return Choice(arguments, footprint.peak(trace, predictor.update), seconds)

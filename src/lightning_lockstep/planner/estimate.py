@@ -56,7 +56,7 @@ def estimate_modes(predictor: Predictor, with_hybrid: bool, limit: int | None) -
         scatters_only = mode in ("FULL_SHARD", "SHARD_GRAD_OP") or is_hybrid_on_one_node
         if scatters_only and compressor is not None and not compressor.scatters:
             continue
-        footprint = predictor.layout(options)
+        footprint = predictor.footprint(options)
         trace = predictor.trace(options)
         result[mode] = Needs(
             state=footprint.state(predictor.update.states),

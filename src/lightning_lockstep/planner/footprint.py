@@ -12,12 +12,12 @@ from lightning_lockstep.compression.compressor import CompressedSize
 from lightning_lockstep.compression.wire import Part
 from lightning_lockstep.dims import MeshShape
 from lightning_lockstep.layout import padded_rows
-from lightning_lockstep.planner.layout import Cluster
+from lightning_lockstep.planner.cluster import Cluster
 from lightning_lockstep.planner.passes import BufferRules, UnitGradient, UnitSizes, activation_peak, peak_in_passes
-from lightning_lockstep.planner.rehearsal import ROOT, Segment, Trace, TraceEvent, Update
+from lightning_lockstep.planner.trace import ROOT, Segment, Trace, TraceEvent, Update
 from lightning_lockstep.sharding.setup.mesh import shape_of_mesh, size_after_forward
 from lightning_lockstep.sharding.setup.options import ShardingOptions, check_can_scatter
-from lightning_lockstep.sharding.setup.plan import Plan
+from lightning_lockstep.sharding.setup.plan import UnitPlan
 from lightning_lockstep.sharding.setup.precision import Precision
 
 
@@ -46,7 +46,7 @@ class Footprint:
     def __init__(
         self,
         root: nn.Module,
-        plan: Plan | None,
+        plan: UnitPlan | None,
         options: ShardingOptions,
         precision: Precision,
         cluster: Cluster,

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from lightning_lockstep.planner.rehearsal import ROOT, Trace, TraceEvent
+from lightning_lockstep.planner.trace import ROOT, Trace, TraceEvent
 
 
 class UnitSizes(NamedTuple):

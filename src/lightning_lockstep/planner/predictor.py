@@ -9,11 +9,11 @@ import torch
 from torch import nn
 
 from lightning_lockstep import torch_compat
+from lightning_lockstep.planner.cluster import Cluster
 from lightning_lockstep.planner.footprint import Footprint
-from lightning_lockstep.planner.layout import Cluster
 from lightning_lockstep.planner.passes import activation_peak
-from lightning_lockstep.planner.rehearsal import Trace, Untraceable, Update, interpolated, spliced
 from lightning_lockstep.planner.step import Step
+from lightning_lockstep.planner.trace import Trace, Untraceable, Update, interpolated, spliced
 from lightning_lockstep.planner.tracer import Tracer
 from lightning_lockstep.sharding.setup.options import ShardingOptions
 from lightning_lockstep.sharding.setup.plan import plan_units
@@ -66,7 +66,7 @@ class Predictor:
         """The largest prediction that counts as fitting."""
         return limit / (_MARGIN_ON_DEVICES if self.cluster.is_accelerated else _MARGIN_ON_CPU)
 
-    def layout(self, options: ShardingOptions | None, cluster: Cluster | None = None) -> Footprint:
+    def footprint(self, options: ShardingOptions | None, cluster: Cluster | None = None) -> Footprint:
         """What a rank holds and sends under these options."""
         plan = self._plan if options else None
         root = self.step.module
@@ -74,7 +74,7 @@ class Predictor:
         return Footprint(root, plan, given, self._precision, cluster or self.cluster, self.accumulation)
 
     def peak(self, options: ShardingOptions | None, cluster: Cluster | None = None) -> int:
-        return self.layout(options, cluster).peak(self.trace(options), self.update)
+        return self.footprint(options, cluster).peak(self.trace(options), self.update)
 
     def trace(self, options: ShardingOptions | None, size: int | None = None) -> Trace | None:
         """The trace of a batch of `size`, by default the example's. None if there is no example."""
@@ -95,7 +95,7 @@ class Predictor:
 
         It interpolates between the example's trace and that of one other size.
         """
-        footprint = self.layout(options)
+        footprint = self.footprint(options)
         room = self.room_in(limit)
         size = self.step.batch_size
 

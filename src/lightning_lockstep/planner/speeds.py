@@ -12,7 +12,7 @@ from lightning_lockstep.comm import Group
 from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.planner.footprint import Footprint, Traffic
 from lightning_lockstep.planner.meter import Measurement
-from lightning_lockstep.planner.rehearsal import Trace, TraceEvent, Update
+from lightning_lockstep.planner.trace import Trace, TraceEvent, Update
 
 _SECONDS_AN_OPERATION = 1e-5
 # Of the shorter of two things that run side by side, this fraction still shows.

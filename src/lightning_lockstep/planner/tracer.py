@@ -18,10 +18,10 @@ from lightning_lockstep import torch_compat
 from lightning_lockstep.data.randomness import keeping_random_state
 from lightning_lockstep.optim.combined import parameters_of
 from lightning_lockstep.patches import Patches
+from lightning_lockstep.planner.isolation import as_on_cuda, keep_to_one_rank, with_tensors_replaced
 from lightning_lockstep.planner.meter import Meter, TooLarge
-from lightning_lockstep.planner.rehearsal import ROOT, Segment, Trace, TraceEvent, Untraceable, Update
-from lightning_lockstep.planner.stand_ins import as_on_cuda, keep_to_one_rank, standing_in
 from lightning_lockstep.planner.step import Step, tensors_in
+from lightning_lockstep.planner.trace import ROOT, Segment, Trace, TraceEvent, Untraceable, Update
 from lightning_lockstep.planner.undoing import held_by
 from lightning_lockstep.sharding.recomputation import recompute_in_backward
 from lightning_lockstep.sharding.setup.precision import Precision
@@ -169,7 +169,7 @@ class Tracer:
                 stack.enter_context(as_on_cuda())
             if not is_real:
                 stack.enter_context(torch_compat.fake_tensors())
-            stack.enter_context(standing_in(self.step.module, make))
+            stack.enter_context(with_tensors_replaced(self.step.module, make))
             keep_to_one_rank(self.step.module, self.device)
             self.step.prepare(self.device)
             yield

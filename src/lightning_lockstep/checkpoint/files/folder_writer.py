@@ -19,7 +19,7 @@ from torch.distributed.checkpoint.metadata import (
 from lightning_lockstep.checkpoint.files import manifest, single_file
 from lightning_lockstep.checkpoint.files.manifest import LAYOUT, META, METADATA
 from lightning_lockstep.checkpoint.format import HashingWriter
-from lightning_lockstep.checkpoint.plan import Entry, SavePlan
+from lightning_lockstep.checkpoint.plan import SavePlan, TensorEntry
 from lightning_lockstep.checkpoint.state.optimizers import keyed_by_name
 from lightning_lockstep.checkpoint.storage.location import Location
 from lightning_lockstep.checksums import as_bytes
@@ -49,7 +49,7 @@ def write_shards(folder: Location, prefix: str, plan: SavePlan, rank: int) -> Wr
     def write(out: HashingWriter) -> None:
         for number, entry in enumerate(plan.entries):
             if entry.local is not None:
-                chunk = Entry(tuple(entry.local.shape), entry.dtype, [], None)
+                chunk = TensorEntry(tuple(entry.local.shape), entry.dtype, [], None)
                 ranges[number] = _append(out, chunk, [(chunk, [as_bytes(entry.read())])])
 
     size = sum(entry.local.nbytes for entry in plan.entries if entry.local is not None)
@@ -61,7 +61,7 @@ def write_index(folder: Location, prefix: str, plan: SavePlan, written: list[Wri
 
     Rank 0 calls it, once all ranks have `written` their shards.
     """
-    bulk = {keys[0] for keys, leaf in leaves(plan.skeleton) if isinstance(leaf, Entry)}
+    bulk = {keys[0] for keys, leaf in leaves(plan.skeleton) if isinstance(leaf, TensorEntry)}
     values = {key: value for key, value in plan.skeleton.items() if key in bulk}
     rest = {key: value for key, value in plan.skeleton.items() if key not in bulk}
     if "pytorch-lightning_version" in plan.skeleton and "state_dict" in values and "model" not in plan.skeleton:
@@ -69,7 +69,7 @@ def write_index(folder: Location, prefix: str, plan: SavePlan, written: list[Wri
     builder = _MetadataBuilder(prefix, plan, written)
 
     def mark(keys: Keys, leaf: object) -> object:
-        return TENSOR_MARK + builder.names[leaf] if isinstance(leaf, Entry) else leaf
+        return TENSOR_MARK + builder.names[leaf] if isinstance(leaf, TensorEntry) else leaf
 
     files = {name: listed for listing, _ in written for name, listed in listing.items()}
     files |= _write_file(folder, prefix + _VALUES, lambda out: builder.add_all(values, out))
@@ -96,7 +96,7 @@ class _MetadataBuilder:
     def __init__(self, prefix: str, plan: SavePlan, written: list[WrittenShards]) -> None:
         self.metadata = Metadata({}, planner_data={}, storage_data={}, version="1.0.0")
         # The first name under which each entry is listed.
-        self.names: dict[Entry, str] = {}
+        self.names: dict[TensorEntry, str] = {}
         self._prefix = prefix
         self._numbers = {entry: number for number, entry in enumerate(plan.entries)}
         self._ranges = [ranges for _, ranges in written]
@@ -112,13 +112,13 @@ class _MetadataBuilder:
             while name in metadata.planner_data:  # {"a.b": ...} beside {"a": {"b": ...}}
                 name += "'"
             metadata.planner_data[name] = keys
-            if isinstance(value, Entry):
+            if isinstance(value, TensorEntry):
                 self._add_tensor(name, value)
             else:
                 metadata.state_dict_metadata[name] = BytesStorageMetadata()
                 metadata.storage_data[MetadataIndex(name)] = StorageInfo(self._prefix + _VALUES, *_append(out, value))
 
-    def _add_tensor(self, name: str, entry: Entry) -> None:
+    def _add_tensor(self, name: str, entry: TensorEntry) -> None:
         self.names.setdefault(entry, name)
         if id(entry.parts) not in self._chunks:
             self._chunks[id(entry.parts)] = [
@@ -138,7 +138,7 @@ def _flatten(tree: object, keys: Keys = ()) -> Iterator[tuple[Keys, object]]:
     if isinstance(tree, dict) and tree:
         for key, child in keyed_by_name(tree).items():
             yield from _flatten(child, (*keys, str(key)))
-    elif isinstance(tree, list | tuple) and any(isinstance(leaf, Entry) for _, leaf in leaves(tree)):
+    elif isinstance(tree, list | tuple) and any(isinstance(leaf, TensorEntry) for _, leaf in leaves(tree)):
         for index, child in enumerate(tree):
             yield from _flatten(child, (*keys, index))
     else:

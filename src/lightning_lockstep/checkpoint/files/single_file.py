@@ -23,7 +23,7 @@ from lightning_lockstep.checkpoint.format import (
     damaged,
 )
 from lightning_lockstep.checkpoint.pieces import memory_of
-from lightning_lockstep.checkpoint.plan import Entry
+from lightning_lockstep.checkpoint.plan import TensorEntry
 from lightning_lockstep.checkpoint.storage.location import Location
 from lightning_lockstep.layout import is_sharded
 from lightning_lockstep.torch_compat import describe_storage
@@ -40,7 +40,7 @@ _PADDING_HEADER_BYTES = 4
 _ZIP64_FIELD_BYTES = 20
 
 
-Tensors = Iterable[tuple[Entry, Iterable[Tensor]]]
+Tensors = Iterable[tuple[TensorEntry, Iterable[Tensor]]]
 """Every entry of a skeleton, with its bytes."""
 
 
@@ -161,7 +161,7 @@ class _SealingWriter(HashingWriter):
 class _StorageOf:
     """Takes the place of an entry's storage in a pickle. `empty` is a storage of the entry's dtype."""
 
-    entry: Entry
+    entry: TensorEntry
     empty: object
 
 
@@ -180,7 +180,7 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, value: object) -> Any:
         if is_sharded(value):
             raise CheckpointError("A sharded tensor is inside an object. Put it into a dict, a list or a tuple.")
-        if not isinstance(value, Entry):
+        if not isinstance(value, TensorEntry):
             return NotImplemented
         rebuild, arguments = torch.empty(0, dtype=value.dtype, device="cpu").__reduce_ex__(2)
         empty, _offset, _shape, _strides, *rest = arguments

@@ -66,7 +66,7 @@ class Snapshot:
     def _make_room(self, size: int) -> mmap.mmap:
         if self._memory is None or len(self._memory) < size:
             # Pages that are never touched cost nothing, and spare us a new block if a little more is needed.
-            self._memory = mmap.mmap(-1, size + size // 4 + mmap.PAGESIZE, flags=mmap.MAP_PRIVATE)
+            self._memory = mmap.mmap(-1, size + size // 4 + mmap.PAGESIZE, access=mmap.ACCESS_COPY)
             with contextlib.suppress(AttributeError, OSError):
                 self._memory.madvise(mmap.MADV_HUGEPAGE)
         return self._memory

@@ -48,7 +48,7 @@ class _SaveState(enum.Enum):
     DONE = enum.auto()
 
 
-class Save:
+class UploadedSave:
     """One save to an object store. See Note [Uploads].
 
     One rank opens, commits and closes it. Any rank may write to `place_of(target, token)` in between.
@@ -118,8 +118,8 @@ class Save:
                 self._marker.unlink()
 
 
-def new_save(target: Location) -> Save:
-    return Save(target)
+def new_save(target: Location) -> UploadedSave:
+    return UploadedSave(target)
 
 
 def place_of(target: Location, token: str) -> tuple[Location, str]:
@@ -130,7 +130,7 @@ def place_of(target: Location, token: str) -> tuple[Location, str]:
 @contextlib.contextmanager
 def new_file(target: Location, size: int) -> Iterator[IO[bytes]]:
     """Open a file that replaces `target` when the block ends, unless the block raises."""
-    with contextlib.closing(Save(target)) as save:
+    with contextlib.closing(UploadedSave(target)) as save:
         save.open(is_one_request=size < 0.9 * target.part_size(size))
         with target.create(size) as stream:
             yield stream
@@ -143,7 +143,7 @@ def remove(target: Location) -> None:
     with contextlib.suppress(PermissionError):
         names = target.children()
     if names:
-        with contextlib.closing(Save(target)) as save:
+        with contextlib.closing(UploadedSave(target)) as save:
             save.open()
             for name in (*FOR_OTHER_READERS, MANIFEST):
                 if name in names:
@@ -155,7 +155,7 @@ def remove(target: Location) -> None:
 
 def try_saving(folder: Location, sharded: bool) -> None:
     """Write and delete a marker, which raises if a save could not write here."""
-    with contextlib.closing(Save(folder / f"{PREFIX}trial")) as save:
+    with contextlib.closing(UploadedSave(folder / f"{PREFIX}trial")) as save:
         save.open()
         save.mark_done()
 

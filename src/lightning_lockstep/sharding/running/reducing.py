@@ -17,7 +17,7 @@ from torch import Tensor
 
 from lightning_lockstep import torch_compat
 from lightning_lockstep.comm import Group, Pending
-from lightning_lockstep.compression.int8 import Scattered
+from lightning_lockstep.compression.compressor import Scattered
 from lightning_lockstep.control import Phase
 from lightning_lockstep.layout import TensorLayout
 from lightning_lockstep.sharding.running.buffers import Buffers

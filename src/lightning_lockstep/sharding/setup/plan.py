@@ -43,9 +43,6 @@ class UnitPlan:
         return ", ".join(parts)
 
 
-Plan = UnitPlan
-
-
 @dataclass(frozen=True)
 class ShardingPlan:
     """All that is decided about a model before it is changed. `build.py` applies it."""

@@ -14,13 +14,13 @@ from torch.optim import Optimizer
 from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.patches import Patches
 from lightning_lockstep.planner.choice import Planner
-from lightning_lockstep.planner.layout import Cluster
+from lightning_lockstep.planner.cluster import Cluster
+from lightning_lockstep.planner.isolation import with_tensors_replaced
 from lightning_lockstep.planner.limits import MemoryLimit
 from lightning_lockstep.planner.predictor import Predictor
-from lightning_lockstep.planner.rehearsal import Untraceable
 from lightning_lockstep.planner.speeds import Speeds, measure_speeds
-from lightning_lockstep.planner.stand_ins import standing_in
 from lightning_lockstep.planner.step import Step, size_of
+from lightning_lockstep.planner.trace import Untraceable
 from lightning_lockstep.sharding.model import sharded_models
 from lightning_lockstep.sharding.setup.options import ShardingOptions
 from lightning_lockstep.sharding.setup.precision import AUTOCAST_DTYPES, Precision
@@ -149,7 +149,7 @@ class Planning:
         verb = "keeps the checkpoint's plan" if choice.arguments == earlier else "chose"
         return _Decision(
             arguments=choice.arguments,
-            state=predictor.layout(planner.options(choice.arguments)).state(predictor.update.states),
+            state=predictor.footprint(planner.options(choice.arguments)).state(predictor.update.states),
             text=f"lockstep {verb} for {ranks} ranks and {basis}:\n  FSDPStrategy({choice})\n{reason}",
             caveat=" ".join([*caveats, *task.training.caveats]),
         )
@@ -161,7 +161,7 @@ class Planning:
 
 def _basis(step: Step, failures: list[Untraceable], why_no_batch: str) -> tuple[str, list[str]]:
     """What the plan was made for, and what the user should know if that is not the real step."""
-    cause = f"The planner could not rehearse the step. {failures[0]}" if failures else ""
+    cause = f"The planner could not trace the step. {failures[0]}" if failures else ""
     if step.example is None:
         return "the model's state alone", [
             "The plan counts the model's state alone, and activations come on top of it.",
@@ -229,7 +229,7 @@ def _as_if_on_meta(root: nn.Module) -> AbstractContextManager[None]:
     def blank(tensor: Tensor) -> Tensor:
         return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
 
-    return standing_in(root, blank)
+    return with_tensors_replaced(root, blank)
 
 
 @contextlib.contextmanager

@@ -8,12 +8,12 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from lightning_lockstep.planner.cluster import Cluster
 from lightning_lockstep.planner.estimate import Estimate, estimate_modes
-from lightning_lockstep.planner.layout import Cluster
 from lightning_lockstep.planner.limits import MemoryLimit
 from lightning_lockstep.planner.predictor import Predictor
-from lightning_lockstep.planner.rehearsal import Update
 from lightning_lockstep.planner.step import Step
+from lightning_lockstep.planner.trace import Update
 from lightning_lockstep.sharding.model import sharded_modules
 from lightning_lockstep.sharding.setup.options import ShardingOptions
 from lightning_lockstep.sharding.setup.policies import Policy

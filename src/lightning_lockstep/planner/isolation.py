@@ -19,7 +19,7 @@ _DROPOUT_POSITION = 4
 
 
 @contextlib.contextmanager
-def standing_in(root: nn.Module, make: Callable[[Tensor], Tensor]) -> Iterator[None]:
+def with_tensors_replaced(root: nn.Module, make: Callable[[Tensor], Tensor]) -> Iterator[None]:
     """Replace each of the model's tensors by what `make` gives for it, until the block ends.
 
     Inside, the layers are unsharded, and have copies of their attributes.
@@ -45,7 +45,7 @@ def standing_in(root: nn.Module, make: Callable[[Tensor], Tensor]) -> Iterator[N
 
 
 def keep_to_one_rank(root: nn.Module, device: torch.device) -> None:
-    """Keep SyncBatchNorm and metrics from calling the other ranks. Call it inside `standing_in`, which undoes it.
+    """Keep SyncBatchNorm and metrics from calling the other ranks. Call it inside `with_tensors_replaced`, which undoes it.
 
     Metrics look at values and take little memory, so they are left out.
     """
