@@ -45,7 +45,9 @@ def with_tensors_replaced(root: nn.Module, make: Callable[[Tensor], Tensor]) -> 
 
 
 def keep_to_one_rank(root: nn.Module, device: torch.device) -> None:
-    """Keep SyncBatchNorm and metrics from calling the other ranks. Call it inside `with_tensors_replaced`, which undoes it.
+    """Keep SyncBatchNorm and metrics from calling the other ranks.
+
+    Call it inside `with_tensors_replaced`, which undoes it.
 
     Metrics look at values and take little memory, so they are left out.
     """
