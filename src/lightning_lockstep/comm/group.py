@@ -110,7 +110,7 @@ class Group:
         assert isinstance(self.transport, CpuTransport)
         return self.run("agreement", len(message) * (self.size - 1), self.transport.exchange, message)
 
-    def gather_objects(self, value: object) -> list[Any]:
+    def gather_objects(self, value: T) -> list[T]:
         """Return every rank's picklable value. Only a CPU group can."""
         return [pickle.loads(data) for data in self._gather_bytes(pickle.dumps(value))]
 

@@ -14,7 +14,7 @@ import functools
 import pickle
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast, overload
 
 from lightning_lockstep.comm import LockstepError, World
 from lightning_lockstep.comm.together import own_result
@@ -104,6 +104,12 @@ class Control:
 
     # Sync points.
 
+    @overload
+    def sync(self, name: str, *, detail: str = "", advice: str = ADVICE) -> list[None]: ...
+
+    @overload
+    def sync(self, name: str, value: T, *, detail: str = "", advice: str = ADVICE) -> list[T]: ...
+
     def sync(self, name: str, value: object = None, *, detail: str = "", advice: str = ADVICE) -> list[Any]:
         """Wait for all ranks and return each one's picklable `value`. If they are in different calls, all raise.
 
@@ -127,6 +133,13 @@ class Control:
         self._side_effects.baseline = side_effects
         self.sync_points += 1
         return [pickle.loads(payload) for payload in last_round.payloads]
+
+    def broadcast(self, name: str, value: T, source: int = 0) -> T:
+        """A sync point that returns the `source` rank's value. The other ranks' values are not sent."""
+        if self.world.rank == source:
+            self.sync(name, value)
+            return value
+        return cast(T, self.sync(name, None)[source])
 
     def together(self, name: str, action: Callable[[], T]) -> T:
         """Run an action that makes no collective call. If it raises on any rank, it raises on all."""

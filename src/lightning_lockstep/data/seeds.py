@@ -70,9 +70,7 @@ class Seeds:
         seed = os.environ.get("PL_GLOBAL_SEED")
         is_untouched = bool(seed) and self._digest_after == digest_of(host_random_state())
         mine = _Seeding(seed, before if is_untouched else None)
-        first: _Seeding = context.control.sync(
-            "agreeing on a random state", mine if context.dims.model.rank == 0 else None
-        )[0]
+        first = context.control.broadcast("agreeing on a random state", mine)
         if seed is not None and first.state is not None:
             set_random_state(first.state if seed == first.seed else before, _HOST)
 
@@ -81,7 +79,7 @@ class Seeds:
         context = self._context
         layer = context.dims.layer
         if layer.size > 1:
-            mine = random_state(context.device) if layer.rank == 0 else None
+            mine = random_state(context.device) if layer.rank == 0 else {}
             everyones = context.control.sync("sharing a random state within each layer", mine)
             set_random_state(everyones[layer.members[0]], context.device)
 

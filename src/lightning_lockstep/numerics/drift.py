@@ -89,7 +89,7 @@ def _differing_pair(rows: Rows, digests: Sequence[int]) -> tuple[int, int] | Non
 
 def _report(context: ParallelContext, comparison: _Comparison, pair: tuple[int, int]) -> None:
     """Name the first value in which the two ranks differ, in an error or in a warning that comes once a run."""
-    everyones = context.world.channel.gather_objects(comparison.values if context.dims.model.rank in pair else None)
+    everyones = context.world.channel.gather_objects(comparison.values if context.dims.model.rank in pair else {})
     first, other = (everyones[rank] for rank in pair)
     name = next((name for name, value in first.items() if other.get(name) != value), "model")
     message = (

@@ -27,7 +27,7 @@ def compare_models(module: nn.Module, context: ParallelContext) -> None:
     other = next((rank for rank, checksum in enumerate(checksums) if checksum != checksums[0]), None)
     if other is None:
         return
-    models = context.control.sync("comparing two models", entries if context.dims.model.rank in (0, other) else None)
+    models = context.control.sync("comparing two models", entries if context.dims.model.rank in (0, other) else [])
     pairs = zip_longest(models[0], models[other], fillvalue="nothing more")
     ours, theirs = next(pair for pair in pairs if pair[0] != pair[1])
     raise LockstepError(

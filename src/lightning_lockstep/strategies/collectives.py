@@ -36,9 +36,7 @@ def barrier(run: Run, name: str | None, stock: Callable[[], None]) -> None:
 def broadcast(run: Run, value: T, source: int) -> T:
     if not run.is_connected:
         return value
-    is_source = run.context.dims.model.rank == source
-    everyones: list[T] = run.context.control.sync(f"broadcast from rank {source}", value if is_source else None)
-    return value if is_source else everyones[source]
+    return run.context.control.broadcast(f"broadcast from rank {source}", value, source)
 
 
 def decide(run: Run, decision: bool, unanimously: bool) -> bool:

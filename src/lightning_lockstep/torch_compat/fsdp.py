@@ -71,8 +71,10 @@ class FsdpUnit:
         group = state._fsdp_param_group  # None for a unit without parameters
         controls: Any = object.__new__(_Controls)
         controls.state = state
-        self.controls, self.key = controls, id(state)
-        self._state, self._group = state, group
+        self.controls = controls
+        self.key = id(state)
+        self._state = state
+        self._group = group
         self._params: list[Any] = group.fsdp_params if group else []
         self._our_prefetch: object = None
 

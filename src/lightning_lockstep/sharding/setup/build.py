@@ -184,7 +184,7 @@ def _agree_on_meta_tensors(root: nn.Module, options: ShardingOptions, context: P
     here = frozenset(name for name, tensor in named_tensors(root).items() if tensor.is_meta)
     if not options.sync_module_states:
         return here
-    on_first_rank: frozenset[str] = context.control.sync("comparing what is on the meta device", here)[0]
+    on_first_rank = context.control.broadcast("comparing what is on the meta device", here)
 
     def make_room() -> None:
         only_there = on_first_rank - here

@@ -94,13 +94,13 @@ class Planning:
         speeds = measure_speeds(context, _computing_dtype(training), limit)
 
         decider = sizes.index(max(sizes))
-        outcome: _Decision | str | None = None
+        outcome: _Decision | str = ""
         if context.dims.model.rank == decider:
             try:
                 outcome = self._decide(_Task(training, run, options, chooses_mode, limit, speeds), examples)
             except ValueError as error:
                 outcome = str(error)
-        decision: _Decision | str = context.control.sync("choosing a plan", outcome)[decider]
+        decision = context.control.broadcast("choosing a plan", outcome, decider)
         if isinstance(decision, str):
             raise ValueError(decision)
 

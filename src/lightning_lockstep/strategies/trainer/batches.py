@@ -73,7 +73,7 @@ class EvenBatches:
         assert loop._combined_loader is not None and loop._data_fetcher is not None
         is_exact = all(map(_has_exact_length, loop._combined_loader.flattened))
         mine = _Count(loop.max_batches, loop._data_fetcher.length, is_exact)
-        everyones: list[_Count] = self._context.control.sync("counting training batches", mine)
+        everyones = self._context.control.sync("counting training batches", mine)
         counts = [theirs.limited for theirs in everyones]
         fewest = min(counts)
         self._lengths_are_exact = all(theirs.is_exact for theirs in everyones)
@@ -100,7 +100,7 @@ class EvenBatches:
         return batch
 
     def _agree_on_end(self, mine: Events, number: int) -> Events:
-        everyones: list[int] = self._context.control.sync("fetching a training batch", mine.value)
+        everyones = self._context.control.sync("fetching a training batch", mine.value)
         events = Events(functools.reduce(operator.or_, everyones))
         if Events.NO_BATCH in events:
             ending, count = Events.NO_BATCH, number - 1

@@ -133,7 +133,7 @@ class ExactEvaluation:
             padded_sets=[each.rows for each in padded if turns is None or not each.is_spare],
             has_run_spare=turns is not None and turns.has_run_spare,
         )
-        everyones: list[_PaddingSeen] = self._context.control.sync("the end of the evaluation batches", mine)
+        everyones = self._context.control.sync("the end of the evaluation batches", mine)
         if not self._trainer.sanity_checking:
             padded_sets = [rows for theirs in everyones for rows in theirs.padded_sets]
             warn_of_padding(self._context, padded_sets, any(theirs.has_run_spare for theirs in everyones))
