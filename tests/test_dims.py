@@ -7,14 +7,17 @@ import torch
 import torch.distributed as dist
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.utils.data import DataLoader
 
 from lightning_lockstep import torch_compat
 from lightning_lockstep.comm.subgroups import ProcessGroups
 from lightning_lockstep.context import ParallelContext
-from lightning_lockstep.dims import MeshShape, ParallelDims, Ranks, grid_of, rows_along
+from lightning_lockstep.dims import MeshShape, ParallelDims, Ranks, grid_of, partition_along
 from lightning_lockstep.layout import TensorLayout, own_rows, padded_rows
-from tests.support.ranks import in_process, rank, run_ranks
+from tests.support.ranks import in_process, rank, run_ranks, world_size
+from tests.support.training import Task, assert_like_one_process, dataset, is_reference, make_trainer, seeded, weights
 
 quick = settings(derandomize=True, max_examples=100, deadline=None, database=None)
 sizes = st.integers(1, 4)
@@ -24,7 +27,7 @@ sizes = st.integers(1, 4)
 @given(sizes, sizes, sizes, st.sets(st.integers(0, 2)))
 def test_a_role_groups_the_ranks_that_differ_only_on_its_axes(replicate, shard, layer, axes):
     grid = grid_of(MeshShape(replicate, shard, layer))
-    rows = rows_along(grid, sorted(axes))
+    rows = partition_along(grid, sorted(axes))
     assert sorted(member for row in rows for member in row) == list(range(grid.numel()))
     others = [axis for axis in range(3) if axis not in axes]
     places = [{tuple((grid == member).nonzero()[0, others].tolist()) for member in row} for row in rows]
@@ -90,3 +93,14 @@ def test_the_number_of_splits_does_not_grow_with_the_cluster(nodes, monkeypatch)
         return len(splits), dims.shard.members, dims.replicate.rank
 
     assert in_process(work) == (2, tuple(range(8, 16)), 1)
+
+
+def test_a_mesh_whose_rows_are_in_different_orders_gives_one_processs_weights():
+    def work():
+        mesh = None if is_reference() else DeviceMesh("cpu", [[0, 3], [2, 1]])
+        task = seeded(Task)
+        trainer = make_trainer("fsdp", {"sharding_strategy": "HYBRID_SHARD", "device_mesh": mesh})
+        trainer.fit(task, DataLoader(dataset(16), 8 // world_size()))
+        return weights(task)
+
+    assert_like_one_process(4, work, init=True)

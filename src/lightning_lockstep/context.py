@@ -13,7 +13,7 @@ import torch.distributed as dist
 from lightning_lockstep import torch_compat
 from lightning_lockstep.comm import CommStats, Group, World, name_ranks
 from lightning_lockstep.comm.native import try_collective
-from lightning_lockstep.comm.subgroups import ProcessGroups, Rows
+from lightning_lockstep.comm.subgroups import Partition, ProcessGroups
 from lightning_lockstep.control import ADVICE, Call, Control, Safeguards
 from lightning_lockstep.dims import MeshShape, ParallelDims, Ranks, grid_of
 
@@ -97,18 +97,18 @@ class ParallelContext:
         """Whether this is the one rank that prints what all ranks have in common."""
         return self.world.rank == 0
 
-    def sharded_on(self, grid: torch.Tensor, given: dict[Rows, dist.ProcessGroup]) -> "ParallelContext":
+    def sharded_on(self, grid: torch.Tensor, given: dict[Partition, dist.ProcessGroup]) -> "ParallelContext":
         """This context with a shard axis. It makes the process groups that are not `given`. Every rank calls it."""
 
-        def split(rows: Rows) -> dist.ProcessGroup:
-            return given.get(rows) or self.split(rows)
+        def split(partition: Partition) -> dist.ProcessGroup:
+            return given.get(partition) or self.split(partition)
 
         dims = ParallelDims.build(grid, self.device.type, self.dims.ranks_per_node, split, is_sharded=True)
         return replace(self, dims=dims)
 
-    def split(self, rows: Rows, purpose: str = "") -> dist.ProcessGroup:
-        """The process group of this rank's row, with the run's timeout. Every rank calls it."""
-        return self.process_groups.split(rows, self.world.timeout, purpose)
+    def split(self, partition: Partition, purpose: str = "") -> dist.ProcessGroup:
+        """The process group of this rank in a partition, with the run's timeout. Every rank calls it."""
+        return self.process_groups.split(partition, self.world.timeout, purpose)
 
     def group(self, ranks: Ranks | dist.ProcessGroup, device: torch.device | None = None) -> Group:
         """What carries collectives between these ranks, for tensors on `device` or else on the run's device."""

@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from lightning_lockstep.comm.subgroups import Rows
+from lightning_lockstep.comm.subgroups import Partition
 
 T = TypeVar("T")
 
@@ -30,18 +30,18 @@ class Ranks:
     """The ranks that have one role together with this one."""
 
     # All groups of this role, by the ranks' numbers in the world.
-    rows: Rows
-    # This rank's own row, and its place in it.
+    partition: Partition
+    # This rank's own group, and its place in it.
     members: tuple[int, ...]
     rank: int
     # A rank that is alone in its group needs none.
     process_group: dist.ProcessGroup | None
 
     @classmethod
-    def among(cls, rows: Rows, process_group: dist.ProcessGroup | None) -> "Ranks":
+    def among(cls, partition: Partition, process_group: dist.ProcessGroup | None) -> "Ranks":
         me = dist.get_rank()
-        members = next(row for row in rows if me in row)
-        return cls(rows, members, members.index(me), process_group)
+        members = next(group for group in partition if me in group)
+        return cls(partition, members, members.index(me), process_group)
 
     @property
     def size(self) -> int:
@@ -49,11 +49,11 @@ class Ranks:
 
     def pick(self, everyones: Sequence[T]) -> list[T]:
         """From a value of each rank in the world, take those of one group. All ranks take the same group's."""
-        return [everyones[member] for member in self.rows[0]]
+        return [everyones[member] for member in self.partition[0]]
 
     def deal(self, values: Sequence[T]) -> list[T]:
         """From a value for each place in a group, make one for each rank in the world."""
-        dealt = {member: value for row in self.rows for member, value in zip(row, values, strict=True)}
+        dealt = {member: value for group in self.partition for member, value in zip(group, values, strict=True)}
         return [dealt[member] for member in range(len(dealt))]
 
 
@@ -76,7 +76,7 @@ class ParallelDims:
     batch: Ranks
     # Their losses make up the step's loss, so they sum counts and average gradients: replicate x shard.
     loss: Ranks
-    # They hold the same rows of a sharded parameter: replicate x layer.
+    # They hold the same part of a sharded parameter: replicate x layer.
     same_shard: Ranks
     # They hold the model between them, and each has all of a parameter that is not sharded: all three axes.
     model: Ranks
@@ -88,20 +88,20 @@ class ParallelDims:
         grid: torch.Tensor,
         device_type: str,
         ranks_per_node: int,
-        split: Callable[[Rows], dist.ProcessGroup],
+        split: Callable[[Partition], dist.ProcessGroup],
         is_sharded: bool = False,
     ) -> "ParallelDims":
         """Make the groups for a `grid` of ranks with the three axes. Every rank calls it.
 
-        `split` returns this rank's process group among some rows.
+        `split` returns this rank's process group in a partition.
         """
         # FSDP2 and DDP need a process group, even for a single rank.
         needed = [("replicate", "shard"), ("shard",) if is_sharded else ("replicate",)]
 
         def along(*axes: str) -> Ranks:
-            rows = rows_along(grid, [AXES.index(axis) for axis in axes])
-            needs_group = len(rows[0]) > 1 or axes in needed
-            return Ranks.among(rows, split(rows) if needs_group else None)
+            partition = partition_along(grid, [AXES.index(axis) for axis in axes])
+            needs_group = len(partition[0]) > 1 or axes in needed
+            return Ranks.among(partition, split(partition) if needs_group else None)
 
         axes = {axis: along(axis) for axis in AXES}
         batch = along("replicate", "shard")
@@ -125,12 +125,12 @@ class ParallelDims:
         assert self.shard.process_group is not None
         return DeviceMesh.from_group(self.shard.process_group, self.mesh.device_type, mesh_dim_names=("shard",))
 
-    def nodes(self) -> Rows | None:
+    def nodes(self) -> Partition | None:
         """The ranks of each node. None unless there are several nodes, of several ranks each."""
         size = self.model.size
         if size % self.ranks_per_node or not 1 < self.ranks_per_node < size:
             return None
-        return rows_along(torch.arange(size, device="cpu").view(-1, self.ranks_per_node), [1])
+        return partition_along(torch.arange(size, device="cpu").view(-1, self.ranks_per_node), [1])
 
 
 def grid_of(shape: MeshShape) -> torch.Tensor:
@@ -138,12 +138,12 @@ def grid_of(shape: MeshShape) -> torch.Tensor:
     return torch.arange(shape.replicate * shape.shard * shape.layer, device="cpu").view(shape)
 
 
-def rows_along(grid: torch.Tensor, axes: Sequence[int]) -> Rows:
+def partition_along(grid: torch.Tensor, axes: Sequence[int]) -> Partition:
     """The groups of ranks that differ only in their places on `axes`. Each is in the order of a process group."""
     others = [axis for axis in range(grid.ndim) if axis not in axes]
     size = torch.Size(grid.shape[axis] for axis in axes).numel()
-    rows = grid.permute(*others, *axes).reshape(-1, size).tolist()
-    return tuple(tuple(sorted(row)) for row in rows)
+    partition = grid.permute(*others, *axes).reshape(-1, size).tolist()
+    return tuple(tuple(sorted(group)) for group in partition)
 
 
 def _named_mesh(grid: torch.Tensor, device_type: str, axes: dict[str, Ranks]) -> DeviceMesh:

@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from lightning_lockstep import torch_compat
-from lightning_lockstep.dims import ParallelDims, Ranks, rows_along
+from lightning_lockstep.dims import ParallelDims, Ranks, partition_along
 
 
 def padded_rows(rows: int, ranks: int) -> int:
@@ -128,7 +128,7 @@ class TensorLayout:
         axes = [axis for axis, placement in enumerate(self.placements) if placement.is_replicate()]
         if len(axes) == self.mesh.ndim:
             return dims.model
-        return Ranks.among(rows_along(self.mesh.mesh, axes), self.mesh.get_group(axes[0]) if axes else None)
+        return Ranks.among(partition_along(self.mesh.mesh, axes), self.mesh.get_group(axes[0]) if axes else None)
 
     def _cuts(self) -> list["_Cut"]:
         if self.mesh is None:

@@ -9,6 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from lightning_lockstep.control import Safeguards
+from lightning_lockstep.data.resumable import ResumableLoader
 from lightning_lockstep.numerics.metrics import sync_metric
 from lightning_lockstep.sharding.setup.options import ShardingOptions
 from lightning_lockstep.strategies.fabric.checkpoints import FabricCheckpoints
@@ -21,6 +22,8 @@ from lightning_lockstep.strategies.trainer.checkpoints import TrainerCheckpoints
 
 
 class _RunOfFormat2(Run):
+    """A `Run` that is unpickled from the attributes that it had in format 2."""
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         Run.__init__(self, state["settings"])
         self.plan = state["plan"]
@@ -33,7 +36,7 @@ _MOVED: dict[str, object] = {
     "adapters.fabric._DDPSyncControl": SyncControl,
     "adapters.fabric._FSDPSyncControl": SyncControl,
     "sharding.options.ShardingOptions": ShardingOptions,
-    # Of format 2: the parts of a strategy that is among the hyperparameters.
+    # Of format 2: what a pickled strategy, or a loader that Fabric has set up, consists of.
     "adapters.arguments.Settings": StrategyOptions,
     "adapters.fabric._SyncControl": SyncControl,
     "adapters.fabric_checkpoints.FabricCheckpoints": FabricCheckpoints,
@@ -41,6 +44,7 @@ _MOVED: dict[str, object] = {
     "adapters.run.Run": _RunOfFormat2,
     "adapters.sharded.Sharding": Sharder,
     "adapters.trainer_checkpoints.TrainerCheckpoints": TrainerCheckpoints,
+    "checkpoint.state.loaders.ResumableLoader": ResumableLoader,
 }
 
 

@@ -15,7 +15,7 @@ T = TypeVar("T")
 Keys = tuple[Any, ...]
 
 _CONTAINERS = (dict, list, tuple)
-_DEEPEST_SEARCH = 6
+_DEEPEST_OUTPUT = 6
 
 
 def leaves(tree: object, keys: Keys = ()) -> Iterator[tuple[Keys, Any]]:
@@ -51,24 +51,22 @@ def map_type(tree: Any, kind: type[T], change: Callable[[T], object]) -> Any:
     return map_leaves(lambda _, leaf: change(leaf) if isinstance(leaf, kind) else leaf, tree)
 
 
-def search(value: object, kind: type[T] | tuple[type[T], ...], depth: int = _DEEPEST_SEARCH) -> Iterator[T]:
-    """Find the instances of `kind` in what a user's code made, such as a batch or a model's output.
-
-    It also looks into any mapping, and into the attributes of objects such as a dataclass or a distribution.
-    """
+def search(value: object, kind: type[T] | tuple[type[T], ...], depth: int, in_attributes: bool = False) -> Iterator[T]:
+    """Find the instances of `kind` in what a user's code made, such as a batch. It looks into any mapping too."""
     if isinstance(value, kind):
         yield value
         return
-    if depth == 0 or isinstance(value, nn.Module | type):
-        return
-    container = value if isinstance(value, Mapping | list | tuple) else getattr(value, "__dict__", {})
-    for _, child in _children(container):
-        yield from search(child, kind, depth - 1)
+    if in_attributes and not isinstance(value, Mapping | list | tuple | nn.Module | type):
+        value = getattr(value, "__dict__", None)
+    if depth > 0 and isinstance(value, Mapping | list | tuple):
+        for _, child in _children(value):
+            yield from search(child, kind, depth - 1, in_attributes)
 
 
 def graph_tensors(value: object) -> Iterator[Tensor]:
-    """The tensors in `value` that a backward pass can start from."""
-    return (tensor for tensor in search(value, Tensor) if tensor.grad_fn is not None)
+    """The tensors that a backward pass can start from, also those inside an object such as a distribution."""
+    found = search(value, Tensor, _DEEPEST_OUTPUT, in_attributes=True)
+    return (tensor for tensor in found if tensor.grad_fn is not None)
 
 
 def dotted(keys: Keys) -> str:

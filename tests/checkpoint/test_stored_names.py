@@ -67,3 +67,8 @@ def test_the_strategies_of_format_2_still_train():
         assert objects["fabric fsdp"].comm_stats.reduce_scatter.calls > 0
 
     run_ranks(2, work, init=False)
+
+
+def test_a_loader_that_fabric_had_set_up_still_yields_its_batches():
+    stored_loader = torch.load(HERE / "format_2" / "pickled_loader.pt", weights_only=False)
+    assert [batch.tolist() for batch in stored_loader] == [[0, 1, 2], [3, 4, 5]]

@@ -4,7 +4,7 @@ import functools
 import gc
 import random
 from collections import deque
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import lightning as L
 import numpy as np
@@ -20,6 +20,7 @@ from benchmarks import planner as benchmark
 from benchmarks.works import gpt
 from examples.gpt import GPT, LanguageModel
 from lightning_lockstep.planner.limits import MemoryLimit, _container_limits
+from lightning_lockstep.planner.step import Step
 from tests.support.ranks import in_process
 from tests.support.training import Net, Task
 
@@ -259,3 +260,11 @@ def test_the_limit_of_an_enclosing_control_group_is_found(tmp_path):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert _container_limits(tmp_path) == [7000, 5000]
+
+
+def test_a_batch_may_be_a_dataclass_with_slots():
+    @dataclass(slots=True)
+    class Batch:
+        inputs: torch.Tensor
+
+    assert Step(Net(), Batch(torch.ones(7, 4))).batch_size == 7

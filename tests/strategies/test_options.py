@@ -51,7 +51,7 @@ def test_register_takes_the_names_on_cpu_too(front_end, ours, registered):
     assert resolve(front_end, "ddp_notebook")._start_method == "fork"
     assert resolve(front_end, "ddp_find_unused_parameters_true")._ddp_kwargs == {"find_unused_parameters": True}
     assert type(resolve(front_end, "fsdp")) is ours.FSDPStrategy
-    assert resolve(front_end, "fsdp_cpu_offload")._sharding.options.offloads
+    assert resolve(front_end, "fsdp_cpu_offload")._sharding.read_options().offloads
 
 
 @pytest.mark.parametrize(("front_end", "ours"), FRONT_ENDS)
@@ -196,7 +196,7 @@ def test_other_options_as_people_type_them():
         options = {"sharding_strategy": "hybrid_shard", "compression": "FP16", "state_dict_type": "Sharded"}
         strategy = lockstep.FSDPStrategy(device_mesh=mesh, safeguards={"warn_after": 3}, **options)
         settings = strategy._run.options
-        assert tuple(strategy._sharding.options.device_mesh) == (2, 2)
+        assert tuple(strategy._sharding.read_options().device_mesh) == (2, 2)
         assert (settings.compression.dtype, settings.state_dict_type) == (torch.float16, "sharded")
         assert settings.safeguards == lockstep.Safeguards(warn_after=3)
 

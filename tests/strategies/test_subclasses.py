@@ -1,5 +1,8 @@
 """Subclasses that were written for Lightning's strategies, with nothing changed but the base class."""
 
+import functools
+import os
+
 import lightning as L
 import pytest
 import torch
@@ -10,6 +13,8 @@ from torch.distributed.fsdp.wrap import wrap
 from torch.nn.parallel import DistributedDataParallel
 
 import lightning_lockstep as lockstep
+from lightning_lockstep.strategies import run
+from lightning_lockstep.trees import leaves_of_type
 from tests.support import platforms
 from tests.support.platforms import everywhere
 from tests.support.ranks import run_ranks
@@ -198,3 +203,66 @@ def test_an_fsdp1_wrapper_of_ones_own_is_refused_by_name():
             fit_with(Wrapping, auto_wrap_policy={Block})
 
     run_ranks(2, work)
+
+
+def test_user_code_that_runs_during_a_save_gets_whole_tensors_and_the_trainer_shards():
+    def kinds_in(state):
+        return {type(value) for value in leaves_of_type(state, torch.Tensor)}
+
+    class Looking(L.Callback):
+        def setup(self, trainer, task, stage):
+            self.trainer = trainer
+
+        def state_dict(self):
+            strategy = self.trainer.strategy
+            assert kinds_in(strategy.optimizer_state(strategy.optimizers[0])) == {torch.Tensor}
+            assert kinds_in(strategy.lightning_module_state_dict()) == {torch.Tensor}
+            return {}
+
+        def on_save_checkpoint(self, trainer, task, checkpoint):
+            self.state_dict()
+            assert torch.Tensor not in kinds_in([checkpoint["state_dict"], checkpoint.get("optimizer_states")])
+
+    def work():
+        (trainer := make_trainer("fsdp", callbacks=Looking())).fit(Task(), loader(6))
+        for weights_only in (False, True):
+            trainer.save_checkpoint("saved.ckpt", weights_only=weights_only)
+
+    run_ranks(2, work, init=False)
+
+
+def test_an_override_that_poses_as_ours_and_an_edit_inside_kwargs_both_count():
+    class Particular(lockstep.FSDPStrategy):
+        def wrap_module(self, module):
+            self.kwargs["ignored_modules"].append(module.net.stem)
+            return super().wrap_module(module)
+
+        def setup_environment(self):
+            self.kwargs["ignored_modules"] = []
+            super().setup_environment()
+
+        @functools.wraps(lockstep.FSDPStrategy.lightning_module_state_dict)
+        def lightning_module_state_dict(self):
+            return {"only": super().lightning_module_state_dict()["net.head.bias"]}
+
+    def work():
+        _, trainer = fit_with(Particular, task := Task())
+        trainer.save_checkpoint("saved.ckpt")
+        return type(task.net.stem.weight), list(lockstep.load_checkpoint("saved.ckpt")["state_dict"])
+
+    assert run_ranks(2, work, init=False) == [(nn.Parameter, ["only"])] * 2
+
+
+def test_under_torchrun_a_process_group_of_a_subclasss_own_gets_a_fresh_store():
+    class Connecting(lockstep.DDPStrategy):
+        def setup_distributed(self):
+            torch.distributed.init_process_group("gloo")
+
+    def work():
+        os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "True"
+        stores = []
+        run.fresh_store = lambda *args: stores.append(torch.distributed.HashStore()) or stores[0]
+        fit_with(Connecting)
+        return [store.num_keys() > 0 for store in stores]
+
+    assert run_ranks(1, work, init=False) == [[True]]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from lightning_lockstep.checkpoint.files import folder_reader, single_file
 from lightning_lockstep.checkpoint.files.manifest import MANIFEST
 from lightning_lockstep.checkpoint.format import CheckpointError, Progress, no_progress
-from lightning_lockstep.checkpoint.participants import agree, alone, together
+from lightning_lockstep.checkpoint.participants import alone, gather_results, together
 from lightning_lockstep.checkpoint.saving import Path, wait_for_saves
 from lightning_lockstep.checkpoint.storage.fetching import fetched
 from lightning_lockstep.checkpoint.storage.location import Location
@@ -39,7 +39,7 @@ def open_checkpoint(path: Path, group: Group, weights_only: bool | None) -> Any:
     with fetched(source, group) as nearby:
         _refuse_mixtures(nearby, group)
         # Ranks that read the same bytes divide the checking.
-        seen = agree(group, doing, lambda: (nearby.path, _which_copy(nearby)))
+        seen = gather_results(group, doing, lambda: (nearby.path, _which_copy(nearby)))
         peers = [rank for rank, theirs in enumerate(seen) if theirs == seen[group.rank]]
         together(group, doing, lambda: verify(nearby, no_progress, peers.index(group.rank), len(peers)))
         return together(group, doing, lambda: read(nearby, weights_only))
@@ -69,7 +69,7 @@ def _refuse_mixtures(source: Location, group: Group) -> None:
         last_bytes = file.read(max(file.size() - _FINGERPRINT_BYTES, 0)) if file.is_file() else b""
         return _Fingerprint(source.name, last_bytes)
 
-    everyones = agree(group, f"Loading {source.name}", fingerprint)
+    everyones = gather_results(group, f"Loading {source.name}", fingerprint)
     expected = everyones[0]
     ranks = [rank for rank, found in enumerate(everyones) if found.name == expected.name and found != expected]
     if ranks:

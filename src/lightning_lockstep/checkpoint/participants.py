@@ -70,7 +70,7 @@ def on_rank_0_alone(world: World, action: Callable[[], None]) -> None:
     return None
 
 
-def agree(group: Group, doing: str, action: Callable[[], T]) -> list[T]:
+def gather_results(group: Group, doing: str, action: Callable[[], T]) -> list[T]:
     """Run an action on every rank, and return all their picklable results. If any raises, all do.
 
     It works in any thread.
@@ -79,7 +79,7 @@ def agree(group: Group, doing: str, action: Callable[[], T]) -> list[T]:
 
 
 def together(group: Group, doing: str, action: Callable[[], T]) -> T:
-    """Like `agree`, but the result stays on its rank."""
+    """Like `gather_results`, but the result stays on its rank."""
     return own_result(group.gather_objects, doing, action, CheckpointError)
 
 
@@ -99,18 +99,18 @@ def with_star(group: Group, doing: str, action: Callable[[Star], T]) -> T:
         return None
 
     with contextlib.closing(Star(group, timeout.total_seconds())) as star:
-        broken = next(filter(None, agree(group, doing, attempt)), None)
+        broken = next(filter(None, gather_results(group, doing, attempt)), None)
         if broken:
             raise CheckpointError(f"{doing} failed. {broken}")
     return results[0]
 
 
 def collect(group: Group, doing: str, action: Callable[[], T]) -> list[T]:
-    """Like `agree`, but only rank 0 gets the results."""
+    """Like `gather_results`, but only rank 0 gets the results."""
     mine = together(group, doing, lambda: pickle.dumps(action()))
     return with_star(group, doing, lambda star: list(map(pickle.loads, star.gather(mine))))
 
 
 def on_first(group: Group, doing: str, action: Callable[[], T]) -> T:
     """Rank 0 alone runs the action. All ranks get its result, or raise."""
-    return cast(T, agree(group, doing, lambda: action() if group.rank == 0 else None)[0])
+    return cast(T, gather_results(group, doing, lambda: action() if group.rank == 0 else None)[0])

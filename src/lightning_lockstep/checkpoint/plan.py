@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_lockstep.checkpoint.assignment import DOING, Assignment, Offers, Parts, TensorSpec, agree_on_assignment
-from lightning_lockstep.checkpoint.participants import agree, together
+from lightning_lockstep.checkpoint.participants import gather_results, together
 from lightning_lockstep.checkpoint.pieces import Piece, is_dense, memory_of, piece_of
 from lightning_lockstep.checkpoint.stored import StoredTensor, identity, in_memory, release
 from lightning_lockstep.checksums import as_bytes, checksums
@@ -178,5 +178,5 @@ def _copies_that_differ(assignment: Assignment, tensors: dict[Keys, Tensor], gro
         mine = [number for number, keys in enumerate(delegated) if group.rank == 0 or keys in assignment.supplied_here]
         return dict(zip(mine, checksums([tensors[delegated[number]] for number in mine]), strict=True))
 
-    wanted, *others = agree(group, DOING, digests)
+    wanted, *others = gather_results(group, DOING, digests)
     return [delegated[number] for theirs in others for number, digest in theirs.items() if digest != wanted[number]]

@@ -31,7 +31,7 @@ class Phase(enum.Enum):
     AFTER_BACKWARD = enum.auto()
     # Clipping, and the optimizer's step.
     UPDATE = enum.auto()
-    # No usual part of a step: evaluation, the rest of a skipped batch, or the end of training. It has no schedule.
+    # No usual part of a step: the rest of a skipped batch, or the way to an evaluation or to the end of training.
     BETWEEN_STEPS = enum.auto()
 
     def runs_user_code(self, hooks: Hooks) -> bool:

@@ -10,10 +10,11 @@ value. A collective is announced, and is checked in the same way unless a schedu
     watchdog      What happens if a rank never comes.
 """
 
+import contextlib
 import functools
 import pickle
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar, cast, overload
 
 from lightning_lockstep.comm import LockstepError, World
@@ -44,6 +45,7 @@ class Control:
         self._watchdog: Watchdog | None = None
         self._phase = Phase.USER_CODE
         self._has_forward_pass = False  # of a sharded model, since the last sync point
+        self._is_evaluating = False
         self._use_world(world)
 
     def _use_world(self, world: World) -> None:
@@ -128,6 +130,8 @@ class Control:
             had_side_effects=any(header.had_side_effects for header in last_round.headers),
             may_have_lone_pass=self._services.has_sharded_a_model,
         )
+        if self._is_evaluating:
+            self._log.skip_interval()
         self._phase = Phase.USER_CODE
         self._has_forward_pass = False
         self._side_effects.baseline = side_effects
@@ -223,6 +227,15 @@ class Control:
             self._log.skip_interval()
         self._phase = phase
         self._log.may_have_lone_pass = self._services.has_sharded_a_model and phase.runs_user_code(self._hooks)
+
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Report an evaluation. The ranks may have unequal numbers of batches in it, so it gets no schedules."""
+        self._is_evaluating = True
+        try:
+            yield
+        finally:
+            self._is_evaluating = False
 
     @property
     def step_has_hooks(self) -> bool:

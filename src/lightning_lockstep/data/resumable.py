@@ -29,8 +29,8 @@ class ResumableLoader:
         self._passes = 0
         # The pass under way: its "batches" so far, and the "random" state at its start.
         self._current: dict[str, Any] | None = None
-        self._was_restored = False
-        self._resumes_next = False
+        self._restored = False
+        self._resume = False  # whether the next pass goes on with the current one
 
     def __len__(self) -> int:
         return len(self._loader)
@@ -41,11 +41,11 @@ class ResumableLoader:
         return getattr(self._loader, name)
 
     def __iter__(self) -> Iterator[Any]:
-        current = self._current if self._resumes_next else None
-        self._resumes_next = False
+        current = self._current if self._resume else None
+        self._resume = False
         if current is None:
             self._passes += 1
-        if self._was_restored:  # Fabric counts passes from 0 again
+        if self._restored:  # Fabric counts passes from 0 again
             self._set_epoch(self._passes - 1)
         batches: Iterator[Any]
         if current is None:
@@ -73,8 +73,8 @@ class ResumableLoader:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._passes = state["passes"]
         self._current = state["current"] and dict(state["current"])
-        self._was_restored = True
-        self._resumes_next = True
+        self._restored = True
+        self._resume = True
         if not state.get("one_order"):
             follow_lightnings_order([self._loader])
         if self._current:

@@ -9,7 +9,6 @@ from torch import Tensor
 from lightning_lockstep import torch_compat
 from lightning_lockstep.comm import LockstepError
 from lightning_lockstep.context import ParallelContext
-from lightning_lockstep.control import Phase
 from lightning_lockstep.evaluation.spare import Padding, current_padding
 
 
@@ -44,7 +43,6 @@ def all_gather_uneven(tensor: Tensor) -> Tensor:
         mine = mine[:0]
     offer = _Offer(tuple(mine.shape), mine.dtype, mine.device.type)
     offers = context.gather(context.dims.batch, "all_gather_uneven", offer)
-    context.control.enter(Phase.BETWEEN_STEPS)
     row = _common_row(offers)
     counts = [offer.shape[0] for offer in offers]
     device = mine.device if mine.device.type == row.device_type else torch.device(row.device_type)
@@ -71,7 +69,6 @@ def _common_row(offers: list[_Offer]) -> _Offer:
 def padded_alike(context: ParallelContext, call: str, tensor: Tensor) -> Tensor:
     """Pad the tensor to the largest shape that any rank has, by repeating its entries. It is a sync point."""
     shapes = context.control.sync(f"{call} of a {tensor.ndim}-D {tensor.dtype} tensor", tensor.shape)
-    context.control.enter(Phase.BETWEEN_STEPS)
     if len(set(shapes)) > 1:
         context.warn_once(
             "padded gather",

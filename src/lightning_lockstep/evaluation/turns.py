@@ -10,7 +10,7 @@ collective.
 from typing import Any, NamedTuple, Protocol
 
 from lightning_lockstep.context import ParallelContext
-from lightning_lockstep.control import Control, Phase
+from lightning_lockstep.control import Control
 from lightning_lockstep.evaluation.padding import Unpadded
 
 
@@ -69,7 +69,6 @@ class TurnFetcher:
         """The first loader of which any rank still has a batch. Without one, it ends the iteration."""
         mine = None if turn is None else (turn.loader_index, bool(self._fetcher.done))
         everyones = [theirs for theirs in self._control.sync("fetching an evaluation batch", mine) if theirs]
-        self._control.enter(Phase.BETWEEN_STEPS)
         if not everyones:
             raise StopIteration
         loader: int = min(index for index, _ in everyones)

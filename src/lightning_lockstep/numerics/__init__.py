@@ -3,5 +3,5 @@
 from lightning_lockstep.replication.wrapper import ReplicatedModule
 from lightning_lockstep.sharding.model import ShardedModel
 
-# A model that has been set up. A run may have several, which this folder calls its `parts`.
+# A model that has been set up. A run may have several.
 Parallel = ReplicatedModule | ShardedModel

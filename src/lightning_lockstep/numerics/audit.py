@@ -138,15 +138,15 @@ class Audit:
     def end_window(self) -> None:
         self._proportions = None
 
-    def observations(self, parts: Sequence[Parallel]) -> Observations:
+    def observations(self, models: Sequence[Parallel]) -> Observations:
         """Look at the models' layers and buffers, and return all that this rank has seen."""
         buffers: dict[str, Tensor] = {}
-        for number, part in enumerate(parts):
-            module = part.module if isinstance(part, ReplicatedModule) else part.root
+        for number, model in enumerate(models):
+            module = model.module if isinstance(model, ReplicatedModule) else model.root
             norms = {name: layer for name, layer in module.named_modules() if isinstance(layer, torch_compat.BatchNorm)}
             if not self._seen.batch_norm:
                 self._seen.batch_norm = next((name for name, layer in norms.items() if _normalises_alone(layer)), None)
-            keeps_own_buffers = isinstance(part, ReplicatedModule) and not part.broadcast_buffers
+            keeps_own_buffers = isinstance(model, ReplicatedModule) and not model.broadcast_buffers
             if keeps_own_buffers or not self._context.safeguards.sync_buffers:
                 continue
             ignored = torch_compat.ignored_by_ddp(module)
@@ -242,7 +242,7 @@ def _normalises_alone(layer: torch_compat.BatchNorm) -> bool:
 
 def _contents(batch: object) -> Iterator[bytes]:
     """Yield the batch's texts, and a sample of the values of each of its tensors."""
-    for item in search(batch, (Tensor, str)):
+    for item in search(batch, (Tensor, str), depth=4):
         if isinstance(item, str):
             yield item.encode(errors="replace")
         elif type(item) is Tensor and item.layout == torch.strided and not (item.is_nested or item.is_meta):

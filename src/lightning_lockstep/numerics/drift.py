@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from lightning_lockstep.checksums import checksums
 from lightning_lockstep.comm import LockstepError
-from lightning_lockstep.comm.subgroups import Rows
+from lightning_lockstep.comm.subgroups import Partition
 from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.layout import TensorLayout
 from lightning_lockstep.numerics import Parallel
@@ -25,26 +25,26 @@ _WEIGHT_CAUSES = (
 
 
 class _Comparison(NamedTuple):
-    """Values by their names, which must be equal within each row of ranks."""
+    """Values by their names, which must be equal within each group of ranks."""
 
-    rows: Rows
+    partition: Partition
     values: dict[str, float | bytes]
     causes: str
 
 
-def check_drift(context: ParallelContext, parts: Sequence[Parallel], optimizers: Iterable[Optimizer]) -> None:
+def check_drift(context: ParallelContext, models: Sequence[Parallel], optimizers: Iterable[Optimizer]) -> None:
     """Compare the learning rates, and each weight among the ranks that hold it. Every rank calls it."""
     dims = context.dims
-    parts = [part for part in parts if part.keeps_ranks_equal]
-    if not (context.safeguards.check_drift and parts and dims.model.size > 1):
+    models = [model for model in models if model.keeps_ranks_equal]
+    if not (context.safeguards.check_drift and models and dims.model.size > 1):
         return
-    comparisons = [_Comparison(dims.model.rows, _learning_rates(optimizers), _RATE_CAUSES), *_weights(parts)]
+    comparisons = [_Comparison(dims.model.partition, _learning_rates(optimizers), _RATE_CAUSES), *_weights(models)]
     digests = [zlib.crc32(repr(comparison.values).encode()) for comparison in comparisons]
     everyones = context.control.try_sync("comparing the replicas", digests)
     if everyones is None:
         return
     for index, comparison in enumerate(comparisons):
-        pair = _differing_pair(comparison.rows, [theirs[index] for theirs in everyones])
+        pair = _differing_pair(comparison.partition, [theirs[index] for theirs in everyones])
         if pair is not None:
             _report(context, comparison, pair)
             return
@@ -65,22 +65,22 @@ def _learning_rates(optimizers: Iterable[Optimizer]) -> dict[str, float | bytes]
     return rates
 
 
-def _weights(parts: Sequence[Parallel]) -> list[_Comparison]:
-    by_holders: dict[Rows, dict[str, Tensor]] = {}
-    for number, part in enumerate(parts):
-        for name, parameter in part.usage.parameters.items():
-            holders = TensorLayout.of(parameter).holders(part.context.dims)
+def _weights(models: Sequence[Parallel]) -> list[_Comparison]:
+    by_holders: dict[Partition, dict[str, Tensor]] = {}
+    for number, model in enumerate(models):
+        for name, parameter in model.usage.parameters.items():
+            holders = TensorLayout.of(parameter).holders(model.context.dims)
             if holders.size > 1:
-                by_holders.setdefault(holders.rows, {})[f"parameter {name}{numbered('model', number)}"] = parameter
+                by_holders.setdefault(holders.partition, {})[f"parameter {name}{numbered('model', number)}"] = parameter
     return [
-        _Comparison(rows, dict(zip(named, checksums(named.values()), strict=True)), _WEIGHT_CAUSES)
-        for rows, named in by_holders.items()
+        _Comparison(partition, dict(zip(named, checksums(named.values()), strict=True)), _WEIGHT_CAUSES)
+        for partition, named in by_holders.items()
     ]
 
 
-def _differing_pair(rows: Rows, digests: Sequence[int]) -> tuple[int, int] | None:
+def _differing_pair(partition: Partition, digests: Sequence[int]) -> tuple[int, int] | None:
     """Find two ranks of one row whose digests differ."""
-    for first, *others in rows:
+    for first, *others in partition:
         for other in others:
             if digests[other] != digests[first]:
                 return first, other

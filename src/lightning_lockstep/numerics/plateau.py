@@ -15,21 +15,21 @@ _runs: list[Callable[[], Sequence[Parallel]]] = []
 
 
 @contextlib.contextmanager
-def stepping_plateaus_together(parts: Callable[[], Sequence[Parallel]]) -> Iterator[None]:
-    """Patch the scheduler's class. Schedulers of models that are not among the `parts` keep their own rank's value."""
-    _runs.append(parts)
+def stepping_plateaus_together(models: Callable[[], Sequence[Parallel]]) -> Iterator[None]:
+    """Patch the scheduler's class. Schedulers of models that are not among the `models` keep their own rank's value."""
+    _runs.append(models)
     try:
         with _patch.in_use():
             yield
     finally:
-        _runs.remove(parts)
+        _runs.remove(models)
 
 
 def _step(
     stock: Callable[..., None], scheduler: ReduceLROnPlateau, metrics: SupportsFloat, *args: Any, **kwargs: Any
 ) -> None:
     parameters = parameters_of(scheduler.optimizer)
-    trained = [part for parts in _runs for part in parts() if part.usage.holds_any(parameters)]
+    trained = [model for models in _runs for model in models() if model.usage.holds_any(parameters)]
     if trained:
         values = trained[0].context.control.try_sync("stepping ReduceLROnPlateau", float(metrics))
         if values and len(set(values)) > 1:

@@ -24,18 +24,18 @@ _DRIFT_PERIOD = 100
 class Numerics:
     """Weighs a run's losses, audits its first steps, and checks for drift.
 
-    `parts` gives the models that have been set up, and `optimizers` the optimizers.
+    `models` gives the models that have been set up, and `optimizers` the optimizers.
     """
 
     def __init__(
         self,
         context: ParallelContext,
-        parts: Callable[[], Sequence[Parallel]],
+        models: Callable[[], Sequence[Parallel]],
         optimizers: Callable[[], Sequence[Optimizer]],
         patches: Patches,
     ) -> None:
         self._context = context
-        self._parts = parts
+        self._models = models
         self._optimizers = optimizers
         self.audit = Audit(context)
         self._weights = LossWeights(context, patches)
@@ -45,12 +45,12 @@ class Numerics:
 
     def read(self, loss: Tensor) -> LossReading:
         """Find what a loss is made of, without talking to the other ranks."""
-        return self._weights.read(loss, self._parts())
+        return self._weights.read(loss, self._models())
 
     def weigh(self, reading: LossReading, form: int, divided_by: int) -> None:
         """Weigh the next `backward`. Every rank calls it, right after a sync point that has agreed on the `form`."""
         self._hooks = contextlib.ExitStack()
-        counts = self._weights.apply(reading, form, self._parts(), self._optimizers(), divided_by, self._hooks)
+        counts = self._weights.apply(reading, form, self._models(), self._optimizers(), divided_by, self._hooks)
         self.audit.note_loss(reading, counts, self._hooks)
 
     def weighed(self, loss: Tensor) -> Tensor:
@@ -62,8 +62,8 @@ class Numerics:
     def backward(self, loss: Tensor, divided_by: int, is_scaled: bool) -> Iterator[None]:
         """Surround a backward pass, and weigh it unless `weigh` has done so."""
         if self._hooks is None:
-            reading = self._weights.read(loss, self._parts(), is_scaled)
-            self.weigh(reading, self._weights.agree(reading, self._parts()), divided_by)
+            reading = self._weights.read(loss, self._models(), is_scaled)
+            self.weigh(reading, self._weights.agree(reading, self._models()), divided_by)
         hooks = self._hooks
         self._hooks = None
         with hooks or contextlib.nullcontext():
@@ -75,9 +75,9 @@ class Numerics:
         self.audit.end_window()
         if not self._is_on_all_ranks(optimizer):
             return
-        parts = self._parts()
-        for part in parts:
-            part.usage.forget_averaged(parameters_of(optimizer))
+        models = self._models()
+        for model in models:
+            model.usage.forget_averaged(parameters_of(optimizer))
         steps = self._steps.get(optimizer, 0) + 1
         self._steps[optimizer] = steps
         if steps <= self._most_steps:  # a run has as many steps as its busiest optimizer
@@ -85,15 +85,15 @@ class Numerics:
         self._most_steps = steps
         if self.audit.is_on:
             self.audit.is_on = steps < _FIRST_STEPS
-            everyones = self._context.control.try_sync("the audit", self.audit.observations(parts))
+            everyones = self._context.control.try_sync("the audit", self.audit.observations(models))
             if everyones:
                 self.audit.report(everyones)
         if 1 < steps <= _FIRST_STEPS + 1 or steps % _DRIFT_PERIOD == 0:
             self.check_drift()
 
     def check_drift(self) -> None:
-        check_drift(self._context, self._parts(), filter(self._is_on_all_ranks, self._optimizers()))
+        check_drift(self._context, self._models(), filter(self._is_on_all_ranks, self._optimizers()))
 
     def _is_on_all_ranks(self, optimizer: Optimizer) -> bool:
         """Whether the optimizer trains a model that has been set up. Any other may exist on one rank alone."""
-        return any(part.usage.holds_any(parameters_of(optimizer)) for part in self._parts())
+        return any(model.usage.holds_any(parameters_of(optimizer)) for model in self._models())

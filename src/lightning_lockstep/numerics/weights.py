@@ -163,7 +163,7 @@ class LossWeights:
         self._form = PLAIN
         self._has_agreed = False
 
-    def read(self, loss: Tensor, parts: Sequence[Parallel], is_scaled: bool = False) -> LossReading:
+    def read(self, loss: Tensor, models: Sequence[Parallel], is_scaled: bool = False) -> LossReading:
         """Find what a loss is made of. With `is_scaled` the user gives its gradient, so only terms count."""
         last = last_operation(loss)
         if last is None:
@@ -172,22 +172,22 @@ class LossWeights:
             terms = sorted(filter(is_term, arithmetic_before(last, is_term)), key=lambda term: term.number)
             if terms:
                 return LossReading(loss, last, terms, last.count if is_term(last) else None)
-        looks_for_targets = not is_scaled and self._weighs_unasked(parts)
+        looks_for_targets = not is_scaled and self._weighs_unasked(models)
         return LossReading(loss, last, [], torch_compat.target_count(last) if looks_for_targets else None)
 
-    def agree(self, reading: LossReading, parts: Sequence[Parallel]) -> int:
+    def agree(self, reading: LossReading, models: Sequence[Parallel]) -> int:
         """Return the form that all ranks go by, where no sync point has carried it.
 
         It never falls, so the ranks have to talk only at the first pass and when it rises.
         """
         may_communicate = self._form != PLAIN or not self._has_agreed or reading.form != PLAIN
-        if may_communicate and _is_of_no_part(reading, parts):
+        if may_communicate and _is_of_no_model(reading, models):
             return PLAIN
-        if reading.form > self._form or (not self._has_agreed and self._weighs_unasked(parts)):
+        if reading.form > self._form or (not self._has_agreed and self._weighs_unasked(models)):
             self._form = max(self._form, *self._context.control.sync(_CALL, reading.form, advice=_ADVICE))
             self._has_agreed = True
-        elif self._form != PLAIN and parts:
-            announcer = next((part for part in parts if isinstance(part, ShardedModel)), parts[0])
+        elif self._form != PLAIN and models:
+            announcer = next((model for model in models if isinstance(model, ShardedModel)), models[0])
             announcer.announce_in_backward(_CALL, _ADVICE)
         return self._form
 
@@ -196,7 +196,7 @@ class LossWeights:
         self,
         reading: LossReading,
         form: int,
-        parts: Sequence[Parallel],
+        models: Sequence[Parallel],
         optimizers: Sequence[Optimizer],
         divided_by: int,
         hooks: contextlib.ExitStack,
@@ -230,19 +230,19 @@ class LossWeights:
             self.last_weight = weights.first_term
 
         has_terms = sums.ranks_with_terms > 0
-        in_window = self.windows.join(reading.loss, sums.first_term, has_terms, parts, optimizers, hooks)
+        in_window = self.windows.join(reading.loss, sums.first_term, has_terms, models, optimizers, hooks)
         in_window = torch.where(has_terms, in_window * divided_by, 1)
         if reading.loss.requires_grad:
             hooks.enter_context(reading.loss.register_hook(lambda gradient: _scaled(gradient, in_window)))
         return sums.terms
 
-    def _weighs_unasked(self, parts: Sequence[Parallel]) -> bool:
+    def _weighs_unasked(self, models: Sequence[Parallel]) -> bool:
         """Whether a cross-entropy's mean is weighed without `weighted`."""
         is_wanted = self._context.safeguards.weigh_losses and self._context.dims.loss.size > 1
-        return is_wanted and bool(parts) and all(part.keeps_ranks_equal for part in parts)
+        return is_wanted and bool(models) and all(model.keeps_ranks_equal for model in models)
 
 
-def _is_of_no_part(reading: LossReading, parts: Sequence[Parallel]) -> bool:
+def _is_of_no_model(reading: LossReading, models: Sequence[Parallel]) -> bool:
     """Whether a loss trains only parameters that are not set up, as that of a probe which one rank trains alone.
 
     The search ends at the first parameter that is set up.
@@ -251,7 +251,7 @@ def _is_of_no_part(reading: LossReading, parts: Sequence[Parallel]) -> bool:
         return False
     has_parameters = False
     for parameter in parameters_before(reading.loss):
-        if any(part.usage.holds_any([parameter]) for part in parts):
+        if any(model.usage.holds_any([parameter]) for model in models):
             return False
         has_parameters = True
     return has_parameters

@@ -56,7 +56,7 @@ class Windows:
         loss: Tensor,
         count: Tensor,
         has_terms: Tensor,
-        parts: Sequence[Parallel],
+        models: Sequence[Parallel],
         optimizers: Sequence[Optimizer],
         after_pass: contextlib.ExitStack,
     ) -> Tensor:
@@ -68,8 +68,8 @@ class Windows:
             self._sees_steps = True
             self._patches.callback(register_optimizer_step_post_hook(lambda stepped, *_: self.end(stepped)).remove)
         joined = [
-            self._add_pass(owner, parameters, count, has_terms, parts)
-            for owner, parameters in _reached(loss, parts, optimizers).items()
+            self._add_pass(owner, parameters, count, has_terms, models)
+            for owner, parameters in _reached(loss, models, optimizers).items()
         ]
         if not joined:
             return torch.ones_like(count)
@@ -79,15 +79,15 @@ class Windows:
             correction = torch.where(fraction > 0, fraction / factor, 1)
             kept = torch.where(has_terms & was_open, 1 - fraction, 1)
             if was_open or needs_correction:
-                _scale(parts, parameters, kept / correction)
+                _scale(models, parameters, kept / correction)
             if needs_correction:
-                after_pass.callback(_scale, parts, parameters, correction)
+                after_pass.callback(_scale, models, parameters, correction)
         return factor
 
     def _add_pass(
-        self, owner: Owner, parameters: set[int], count: Tensor, has_terms: Tensor, parts: Sequence[Parallel]
+        self, owner: Owner, parameters: set[int], count: Tensor, has_terms: Tensor, models: Sequence[Parallel]
     ) -> _Joined:
-        was_open = owner in self._open and bool(_gradients(parts, parameters))  # `zero_grad` may have ended it
+        was_open = owner in self._open and bool(_gradients(models, parameters))  # `zero_grad` may have ended it
         before = self._open[owner] if was_open else _Window(parameters)
         items = before.items + count
         passes = before.passes + has_terms.double()
@@ -105,17 +105,17 @@ class Windows:
                 del self._open[owner]
 
 
-def _reached(loss: Tensor, parts: Sequence[Parallel], optimizers: Sequence[Optimizer]) -> dict[Owner, set[int]]:
+def _reached(loss: Tensor, models: Sequence[Parallel], optimizers: Sequence[Optimizer]) -> dict[Owner, set[int]]:
     """Return the owners that the loss has gradients for, each with the ids of its parameters.
 
     The graph is searched only if there is a choice.
     """
-    left = {part: {id(p) for p in part.usage.parameters.values() if p.requires_grad} for part in parts}
+    left = {model: {id(p) for p in model.usage.parameters.values() if p.requires_grad} for model in models}
     owners: dict[Owner, set[int]] = {}
     for optimizer in optimizers:
         held = set(map(id, parameters_of(optimizer)))
         owners[optimizer] = {number for own in left.values() for number in own & held}
-        left = {part: own - held for part, own in left.items()}
+        left = {model: own - held for model, own in left.items()}
     owners = {owner: parameters for owner, parameters in (*owners.items(), *left.items()) if parameters}
     if len(owners) == 1:
         return owners
@@ -123,14 +123,14 @@ def _reached(loss: Tensor, parts: Sequence[Parallel], optimizers: Sequence[Optim
     return {owner: parameters for owner, parameters in owners.items() if not used.isdisjoint(parameters)}
 
 
-def _gradients(parts: Sequence[Parallel], parameters: Collection[int]) -> list[Tensor]:
-    return [gradient for part in parts for parameter, gradient in part.gradients() if id(parameter) in parameters]
+def _gradients(models: Sequence[Parallel], parameters: Collection[int]) -> list[Tensor]:
+    return [gradient for model in models for parameter, gradient in model.gradients() if id(parameter) in parameters]
 
 
 @torch.no_grad()
-def _scale(parts: Sequence[Parallel], parameters: Collection[int], factor: Tensor) -> None:
+def _scale(models: Sequence[Parallel], parameters: Collection[int], factor: Tensor) -> None:
     by_kind = defaultdict(list)
-    for gradient in _gradients(parts, parameters):
+    for gradient in _gradients(models, parameters):
         by_kind[gradient.device, torch.promote_types(gradient.dtype.to_real(), torch.float32)].append(gradient)
     for (device, dtype), alike in by_kind.items():
         torch_compat.scale_(alike, factor.to(device, dtype))

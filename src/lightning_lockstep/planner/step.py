@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_lockstep.optim.combined import parts_of
-from lightning_lockstep.trees import graph_tensors, search
+from lightning_lockstep.trees import graph_tensors
 
 
 class Step:
@@ -79,7 +79,9 @@ class Step:
 
 
 def tensors_in(example: object) -> list[Tensor]:
-    return list(search(example, Tensor))
+    found: list[Tensor] = []
+    apply_to_collection(example, Tensor, found.append, allow_frozen=True)  # as Lightning moves a batch
+    return found
 
 
 def size_of(example: object) -> int:

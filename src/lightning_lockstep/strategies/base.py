@@ -63,7 +63,8 @@ class BaseStrategy(_Lightning):
 
     def _has_own(self, name: str) -> bool:
         """Whether the user has overridden this method, in a subclass or on the object."""
-        return not str(getattr(getattr(self, name), "__module__", "")).startswith("lightning_lockstep.")
+        ours = next(cls for cls in type(self).__mro__ if cls.__module__.startswith("lightning_lockstep."))
+        return getattr(getattr(self, name), "__func__", None) is not getattr(ours, name)
 
     def __repr__(self) -> str:
         return self.namespace.describe(self)

@@ -25,7 +25,7 @@ from lightning_lockstep.comm import Group, LockstepError
 from lightning_lockstep.compression import Compressor
 from lightning_lockstep.layout import has_sharded_parameters, is_sharded
 from lightning_lockstep.sharding.plain import whole_copy
-from lightning_lockstep.strategies.models import compressor_of, parallel_parts, unwrap
+from lightning_lockstep.strategies.models import compressor_of, parallel_models, unwrap
 from lightning_lockstep.strategies.options import StrategyOptions
 from lightning_lockstep.strategies.run import Run
 from lightning_lockstep.trees import leaves, map_leaves, map_type
@@ -116,8 +116,8 @@ class Checkpoints(Generic[S]):
         checkpoint = request.checkpoint
         if self._run.is_connected:
             for module in request.modules.values():
-                for part in parallel_parts(module):
-                    part.sync_buffers()
+                for model in parallel_models(module):
+                    model.sync_buffers()
             self._run.check_drift()
             checkpoint = map_leaves(partial(_without_shards, group.rank == 0), checkpoint)
         if request.rank_state is not None:
@@ -139,7 +139,7 @@ class Checkpoints(Generic[S]):
 
         ours: dict[str, Any] = {"format": FORMAT, "ranks": collect(group, "Saving", own_state)}
         if group.size > 1 and self._run.context.dims.layer.size > 1:
-            ours["batch_ranks"] = list(self._run.context.dims.batch.rows[0])
+            ours["batch_ranks"] = list(self._run.context.dims.batch.partition[0])
         if self._run.plan is not None:
             ours["plan"] = self._run.plan
         if not compressed:

@@ -16,7 +16,6 @@ TRAINER_NAMES = {
     "strategies.ddp:DDPStrategy": "_configure_launcher _ddp_comm_hook _ddp_comm_state _ddp_comm_wrapper _ddp_kwargs "
     "_enable_model_averaging _launcher _layer_sync _model_averaging_period _process_group_backend _register_ddp_hooks "
     "_setup_model _start_method _timeout",
-    "strategies.ddp:": "_init_dist_connection",
     "trainer.connectors.checkpoint_connector:_CheckpointConnector": "_get_lightning_module_state_dict dump_checkpoint",
     "core.module:LightningModule": "_current_fx_name _device _device_mesh _fabric _trainer",
     "trainer.trainer:Trainer": "_checkpoint_connector _data_connector _logger_connector _results _signal_connector",
@@ -48,8 +47,7 @@ TRAINER_NAMES = {
 }
 FABRIC_NAMES = {
     "strategies.ddp:DDPStrategy": "_backward_sync_control _configure_launcher _ddp_kwargs _launcher "
-    "_process_group_backend _determine_ddp_device_ids _set_world_ranks _setup_distributed _start_method _timeout",
-    "strategies.ddp:": "_init_dist_connection",
+    "_process_group_backend _determine_ddp_device_ids _start_method _timeout",
     "fabric:": "_auto_add_worker_init_fn _do_nothing",
     "fabric:Fabric": "_get_distributed_sampler _requires_distributed_sampler _setup_dataloader",
     "utilities.data:": "_update_dataloader",

@@ -28,6 +28,8 @@ def show_data_to_audit(audit: Audit, loader: object, will_be_split: bool) -> Non
 
 
 def seed_workers_by_batch(strategy: "BaseStrategy", context: ParallelContext, loader: object) -> None:
-    """Lightning would go by the world's rank, and so augment one batch differently on the ranks that share it."""
+    """Give the loader's workers the same seeds on all ranks of a layer. Lightning would go by the world's rank."""
+    if context.dims.layer.size == 1:
+        return
     home = "fabric" if strategy.namespace.is_fabric else "trainer.connectors.data_connector"
     strategy.namespace.find(f"{home}:_auto_add_worker_init_fn")(loader, context.dims.batch.rank)

@@ -22,7 +22,7 @@ from lightning_lockstep.sharding.model import ShardedModel, sharded_models
 averagers: weakref.WeakKeyDictionary[nn.Module, Averager] = weakref.WeakKeyDictionary()
 
 
-def parallel_parts(module: nn.Module) -> list[Parallel]:
+def parallel_models(module: nn.Module) -> list[Parallel]:
     """The replicated and sharded models in `module`."""
     return [*(inner for inner in module.modules() if isinstance(inner, ReplicatedModule)), *sharded_models(module)]
 
@@ -34,27 +34,27 @@ def unwrap(module: nn.Module) -> nn.Module:
 
 
 def compressor_of(module: nn.Module) -> Compressor | None:
-    parts = parallel_parts(module)
-    averager = parts[0].averager if parts else averagers.get(unwrap(module))
+    models = parallel_models(module)
+    averager = models[0].averager if models else averagers.get(unwrap(module))
     return None if averager is None else averager.compressor
 
 
-def sync_left_over_gradients(parts: Iterable[Parallel], optimizer: Optimizer, only_its_own: bool = False) -> None:
+def sync_left_over_gradients(models: Iterable[Parallel], optimizer: Optimizer, only_its_own: bool = False) -> None:
     """Average the gradients that no backward pass has, so that the optimizer never steps on one rank's own.
 
     With `only_its_own`, a model is left alone unless some of those belong to this optimizer.
     """
     parameters = parameters_of(optimizer)
-    for part in parts:
-        context = part.context
-        has_new_parameters = part.usage.adopt_newcomers(parameters, context)
-        unsynced = set(map(id, part.unsynced_parameters()))
+    for model in models:
+        context = model.context
+        has_new_parameters = model.usage.adopt_newcomers(parameters, context)
+        unsynced = set(map(id, model.unsynced_parameters()))
         if only_its_own and unsynced:
             unsynced &= set(map(id, parameters))
         if has_new_parameters or unsynced:
-            part.sync_gradients()
-        if context.safeguards.average_assigned and _has_equal_replicas(part):
-            assigned = part.usage.assigned(parameters, context.control)
+            model.sync_gradients()
+        if context.safeguards.average_assigned and _has_equal_replicas(model):
+            assigned = model.usage.assigned(parameters, context.control)
             Averager(None).average(assigned, context.group(context.dims.loss))
 
 
@@ -62,26 +62,26 @@ def sync_left_over_gradients(parts: Iterable[Parallel], optimizer: Optimizer, on
 def no_sync(module: nn.Module) -> Iterator[None]:
     """Accumulate gradients on each rank. The first backward pass after the context averages them all."""
     replicated = [inner for inner in module.modules() if isinstance(inner, DistributedDataParallel)]
-    parts: list[DistributedDataParallel | ShardedModel] = [*replicated, *sharded_models(module)]
-    if not parts:
+    models: list[DistributedDataParallel | ShardedModel] = [*replicated, *sharded_models(module)]
+    if not models:
         raise TypeError(
             f"no_sync needs a module that is wrapped in `DistributedDataParallel` or sharded, not a plain "
             f"{type(module).__name__}. Pass what fabric.setup or lockstep.shard returned, or trainer.strategy.model."
         )
     with contextlib.ExitStack() as stack:
-        for part in parts:
-            stack.enter_context(part.no_sync())
+        for model in models:
+            stack.enter_context(model.no_sync())
         yield
 
 
 @contextlib.contextmanager
-def dividing_muons_work(parts: Iterable[Parallel], optimizer: Optimizer) -> Iterator[None]:
+def dividing_muons_work(models: Iterable[Parallel], optimizer: Optimizer) -> Iterator[None]:
     """Let replicas divide Muon's work if they have the same gradients, which a user's hook does not promise."""
     muons = [inner for inner in parts_of(optimizer) if isinstance(inner, Muon)]
     replicated: set[int] = set()
-    for part in parts:
-        if muons and isinstance(part, ReplicatedModule) and not part.has_users_hook and _has_equal_replicas(part):
-            replicated.update(map(id, part.usage.whole.values()))
+    for model in models:
+        if muons and isinstance(model, ReplicatedModule) and not model.has_users_hook and _has_equal_replicas(model):
+            replicated.update(map(id, model.usage.whole.values()))
     with Patches() as patches:
         if replicated:
             for each in muons:
@@ -89,5 +89,5 @@ def dividing_muons_work(parts: Iterable[Parallel], optimizer: Optimizer) -> Iter
         yield
 
 
-def _has_equal_replicas(part: Parallel) -> bool:
-    return part.keeps_ranks_equal and part.context.dims.loss.size > 1
+def _has_equal_replicas(model: Parallel) -> bool:
+    return model.keeps_ranks_equal and model.context.dims.loss.size > 1

@@ -1,7 +1,9 @@
 """Starting and ending a run of the ranks."""
 
+import inspect
+import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
@@ -32,7 +34,7 @@ if TYPE_CHECKING:
 
 
 class Run:
-    """A Trainer starts it for each `fit`, `validate`, `test` and `predict`, and Fabric once, at its launch."""
+    """Each strategy has one. A Trainer starts it for each `fit`, `test` and the like, and Fabric at its launch."""
 
     def __init__(self, options: StrategyOptions) -> None:
         self.options = options
@@ -66,10 +68,10 @@ class Run:
         self,
         strategy: "BaseStrategy",
         make_process_group: Callable[[], None],
-        parts: Callable[[], list[Parallel]],
+        models: Callable[[], Sequence[Parallel]],
         optimizers: Callable[[], list[Optimizer]],
     ) -> ParallelContext:
-        """Connect the ranks. `parts` gives the models that have been set up, and `optimizers` their optimizers."""
+        """Connect the ranks. `models` gives the models that have been set up, and `optimizers` their optimizers."""
         options = self.options
         safeguards = options.safeguards
         self.patches.close()
@@ -81,7 +83,9 @@ class Run:
         divide_cores(strategy.num_processes)
 
         random_state = host_random_state()
-        with ending_with_launcher(safeguards.watch_ranks):
+        with Patches() as patches, ending_with_launcher(safeguards.watch_ranks):
+            if store_outlives_ranks():
+                patches.wrap(dist, "init_process_group", _init_with_fresh_store)
             make_process_group()
             self.started = context = ParallelContext.start(
                 strategy.root_device,
@@ -97,11 +101,11 @@ class Run:
         context.try_device()
 
         self.seeds = Seeds(context, random_state, options.seed_per_rank)
-        self.numerics = Numerics(context, parts, optimizers, self.patches)
+        self.numerics = Numerics(context, models, optimizers, self.patches)
         self.uneven_shapes = UnevenShapes(context)
         self.patches.callback(self.uneven_shapes.restore_torch)
         if safeguards.match_logs and context.dims.model.size > 1:
-            self.patches.enter_context(stepping_plateaus_together(parts))
+            self.patches.enter_context(stepping_plateaus_together(models))
         return context
 
     def report(self, exception: BaseException) -> None:
@@ -182,18 +186,11 @@ class Run:
             )
 
 
-def connect_past_earlier_attempts(strategy: "BaseStrategy", set_world_ranks: Callable[[], None]) -> None:
-    """Under torchrun, make the process group on a store that no earlier attempt has used. Lightning then keeps it."""
-    if dist.is_initialized() or not store_outlives_ranks():
-        return
-    set_world_ranks()
-    cluster = strategy.cluster_environment
-    assert cluster is not None
-    device = strategy.root_device
-    strategy.namespace.find("strategies.ddp:_init_dist_connection")(
-        cluster,
-        strategy._get_process_group_backend(),
-        store=fresh_store(cluster.global_rank(), cluster.world_size(), strategy._timeout or DEFAULT_TIMEOUT),
-        timeout=strategy._timeout,
-        device_id=None if device.type == "cpu" else device,
-    )
+def _init_with_fresh_store(init: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    """It stands in for `init_process_group`, which a subclass may call in a way of its own."""
+    given = inspect.signature(init).bind(*args, **kwargs).arguments
+    if given.get("store") is None and given.get("init_method") is None:
+        given["rank"] = given.get("rank", int(os.environ["RANK"]))
+        given["world_size"] = given.get("world_size", int(os.environ["WORLD_SIZE"]))
+        given["store"] = fresh_store(given["rank"], given["world_size"], given.get("timeout") or DEFAULT_TIMEOUT)
+    init(**given)

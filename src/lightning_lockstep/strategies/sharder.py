@@ -11,7 +11,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision
 from torch.distributed.fsdp.wrap import enable_wrap
 
 from lightning_lockstep.context import ParallelContext
-from lightning_lockstep.dims import ParallelDims, grid_of, rows_along
+from lightning_lockstep.dims import grid_of, partition_along
 from lightning_lockstep.layout import TensorLayout
 from lightning_lockstep.planner.limits import MemoryLimit
 from lightning_lockstep.sharding.model import sharded_modules
@@ -55,9 +55,6 @@ def parse_sharding(arguments: dict[str, Any], also_known: Collection[str] = ()) 
 
 
 class Sharder:
-    # The options, and the arguments that they were parsed from.
-    _parsed: tuple[ShardingOptions, dict[str, Any]] | None = None
-
     def __init__(self, strategy: "ShardedStrategy", planning: Planning, may_offload: bool) -> None:
         self._strategy = strategy
         self._run = strategy._run
@@ -66,18 +63,10 @@ class Sharder:
         self._chosen: dict[str, Any] = {}  # by the planner
         self._is_wrapping = False
 
-    @property
-    def options(self) -> ShardingOptions:
-        """They are parsed again only if a subclass or the planner has changed them."""
+    def read_options(self) -> ShardingOptions:
+        """The options as they are now. Each set-up reads them once, as a subclass or the planner may change them."""
         attributes = {name: getattr(self._strategy, name) for name in ATTRIBUTES}
-        given = attributes | self._strategy.kwargs | self._chosen
-        if self._parsed is not None:
-            options, before = self._parsed
-            if given.keys() == before.keys() and all(given[name] is before[name] for name in given):
-                return options
-        options = parse_sharding(given)
-        self._parsed = options, given
-        return options
+        return parse_sharding(attributes | self._strategy.kwargs | self._chosen)
 
     @property
     def plans(self) -> bool:
@@ -89,7 +78,7 @@ class Sharder:
             return
         module = training.module
         self._chosen = {}
-        options = self.options
+        options = self.read_options()
         chooses_mode = is_auto(self._strategy.sharding_strategy)
         unit = unit_of(module)
         if unit is not None:  # an earlier run has sharded it
@@ -123,10 +112,9 @@ class Sharder:
             return MixedPrecision(AUTOCAST_DTYPES[self._precision.precision], torch.float32)
         return given
 
-    def check(self) -> None:
+    def check(self, options: ShardingOptions) -> None:
         """Refuse what can be refused before the ranks connect."""
         strategy = self._strategy
-        options = self.options
         precision = self._precision
         if any(cls.__name__ == "FSDPPrecision" for cls in type(precision).__mro__):
             raise ValueError(f"FSDPPrecision serves FSDP1 only. Pass precision={precision.precision!r} in its place.")
@@ -139,20 +127,23 @@ class Sharder:
         awaits_plan = is_auto(strategy.sharding_strategy) and not self._chosen
         if shape.replicate == 1 and shape.shard > 1 and not awaits_plan:
             check_can_scatter(self._run.options.compression, f"{options.mode.name} with one replica")
-        size_after_forward(options, torch.tensor(rows_along(grid_of(shape), [1]), device="cpu"), strategy.num_processes)
+        size_after_forward(
+            options, torch.tensor(partition_along(grid_of(shape), [1]), device="cpu"), strategy.num_processes
+        )
 
-    def divide_ranks(self) -> ParallelDims:
+    def divide_ranks(self, options: ShardingOptions) -> None:
         """Give the run the replicas and shards that the options ask for. Every rank calls it."""
-        self._run.started = with_shards(self._run.context, self.options)
-        return self._run.started.dims
+        self._run.started = with_shards(self._run.context, options)
 
     def wrap(self, module: nn.Module, split_root: bool = False, **overrides: Any) -> nn.Module:
         refuse_fsdp1(module)
-        self.check()
-        self.divide_ranks()
+        options = self.read_options()
+        self.check(options)
+        self.divide_ranks(options)
         context = self._run.context
-        options = ShardingOptions.from_arguments(vars(self.options) | overrides) if overrides else self.options
-        context.control.together("choosing a device", lambda: self._check_device(module, context))
+        if overrides:
+            options = ShardingOptions.from_arguments(vars(options) | overrides)
+        context.control.together("choosing a device", lambda: _check_device(module, options, context))
         dtypes = Precision.resolve(options.mixed_precision, AUTOCAST_DTYPES.get(self._precision.precision))
         model = shard_with(module, options, context, dtypes, split_root)
         is_2d = any(len(TensorLayout.of(p).placements) > 1 for p in module.parameters())
@@ -186,14 +177,15 @@ class Sharder:
                 self._is_wrapping = True
             yield
 
-    def _check_device(self, module: nn.Module, context: ParallelContext) -> None:
-        device = context.device
-        wanted = self.options.device_id
-        rank = context.dims.model.rank
-        devices = {parameter.device for parameter in module.parameters()}
-        backend = str(torch.distributed.get_backend())
-        if choose_device(device if wanted is None else wanted, devices, backend, rank) != device:
-            raise ValueError(f"device_id={wanted!r}, but rank {rank} runs on {device}. Leave device_id out.")
+
+def _check_device(module: nn.Module, options: ShardingOptions, context: ParallelContext) -> None:
+    device = context.device
+    wanted = options.device_id
+    rank = context.dims.model.rank
+    devices = {parameter.device for parameter in module.parameters()}
+    backend = str(torch.distributed.get_backend())
+    if choose_device(device if wanted is None else wanted, devices, backend, rank) != device:
+        raise ValueError(f"device_id={wanted!r}, but rank {rank} runs on {device}. Leave device_id out.")
 
 
 def refuse_fsdp1(model: nn.Module) -> None:

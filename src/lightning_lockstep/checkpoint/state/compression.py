@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_lockstep.checkpoint.format import CheckpointError
-from lightning_lockstep.checkpoint.participants import agree
+from lightning_lockstep.checkpoint.participants import gather_results
 from lightning_lockstep.checkpoint.pieces import Piece, piece_of
 from lightning_lockstep.checkpoint.state.modules import plain_name
 from lightning_lockstep.checkpoint.stored import read_box
@@ -48,7 +48,9 @@ def residual_pieces(compressor: Compressor, module: nn.Module, group: Group) -> 
                 raise CheckpointError(f"The compressor's residual {name!r} is not shaped like this rank's gradient.")
         return {name: residual.dtype for name, residual in residuals.items()}
 
-    dtypes = {name: dtype for theirs in agree(group, "Saving residuals", describe) for name, dtype in theirs.items()}
+    dtypes = {
+        name: dtype for theirs in gather_results(group, "Saving residuals", describe) for name, dtype in theirs.items()
+    }
     pieces = {}
     for name, replica in _replicas({name: places[name].box for name in dtypes}, group).items():
         place = places[name]

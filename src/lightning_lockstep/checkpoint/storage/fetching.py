@@ -19,7 +19,7 @@ from collections.abc import Iterator
 from typing import IO, Any, NamedTuple
 
 from lightning_lockstep.checkpoint.format import Progress, damaged, no_progress
-from lightning_lockstep.checkpoint.participants import agree, together
+from lightning_lockstep.checkpoint.participants import gather_results, together
 from lightning_lockstep.checkpoint.storage.location import Location
 from lightning_lockstep.checkpoint.storage.owners import this_host
 from lightning_lockstep.comm import Group
@@ -48,8 +48,8 @@ def fetched(source: Location, group: Group, progress: Progress = no_progress) ->
             """Take the leader's file if this rank sees it. In containers, each may have its own temporary folder."""
             return offered if offered is None or os.path.exists(offered.path) else _new_scratch(source, stack)
 
-        offered = agree(group, doing, begin)[leader]
-        scratches = agree(group, doing, lambda: join(offered))
+        offered = gather_results(group, doing, begin)[leader]
+        scratches = gather_results(group, doing, lambda: join(offered))
         scratch = scratches[group.rank]
         peers = [rank for rank, theirs in enumerate(scratches) if theirs == scratch and places[rank] == places[leader]]
 

@@ -13,7 +13,7 @@ from torch.distributed.fsdp import ShardingStrategy
 
 from lightning_lockstep.comm.backend import carries
 from lightning_lockstep.context import ParallelContext
-from lightning_lockstep.dims import MeshShape, grid_of, rows_along
+from lightning_lockstep.dims import MeshShape, grid_of, partition_along
 from lightning_lockstep.sharding.setup.options import ShardingOptions, replicas_and_shards
 
 
@@ -28,11 +28,11 @@ class Resharding:
     def of(cls, options: ShardingOptions, context: ParallelContext) -> "Resharding":
         """Read the options, and make the group for secondary shards if they need one. Every rank calls it."""
         dims = context.dims
-        rows = torch.tensor(dims.shard.rows, device="cpu")
+        rows = torch.tensor(dims.shard.partition, device="cpu")
         size = size_after_forward(options, rows, dims.ranks_per_node)
         secondary = None
         if 1 < size < dims.shard.size:
-            secondary = context.split(rows_along(rows.view(-1, size), [1]), "secondary")
+            secondary = context.split(partition_along(rows.view(-1, size), [1]), "secondary")
         return cls(options.reshards_after_forward and (size > 1 or dims.shard.size == 1), secondary)
 
 
@@ -45,8 +45,11 @@ def with_shards(context: ParallelContext, options: ShardingOptions) -> ParallelC
         return context.sharded_on(grid_of(shape), {})
     if given.device_type != context.device.type:
         raise ValueError(f"device_mesh is on {given.device_type}, but the model is to run on {context.device}.")
-    groups = {rows_along(given.mesh, [axis]): given.get_group(axis) for axis in range(given.ndim)}
-    return context.sharded_on(given.mesh.reshape(shape), groups)
+    # A process group numbers its ranks in ascending order, and that number decides which shard a rank holds.
+    grid = given.mesh.sort().values
+    is_in_order = torch.equal(grid, given.mesh) and torch.equal(grid, grid.sort(dim=0).values)
+    groups = {partition_along(grid, [axis]): given.get_group(axis) for axis in range(given.ndim) if is_in_order}
+    return context.sharded_on(grid.reshape(shape), groups)
 
 
 def shape_of_mesh(options: ShardingOptions, ranks: int, ranks_per_node: int, ranks_per_layer: int = 1) -> MeshShape:

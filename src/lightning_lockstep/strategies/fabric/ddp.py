@@ -50,7 +50,7 @@ class FabricDDP(ReplicatedStrategy, FabricStrategy):
             cls.setup_module = setup_module  # type: ignore[method-assign]
 
     def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
-        with dividing_muons_work(self._live_parts(), optimizer):
+        with dividing_muons_work(self._live_models(), optimizer):
             output = super().optimizer_step(optimizer, **kwargs)
         self._read_torch_hook().after_optimizer_step(optimizer, self._run.context)
         return output

@@ -65,9 +65,10 @@ class FabricFSDP(ShardedStrategy, FabricStrategy):
         return largest_of_first_batches(self._first_loader)
 
     def setup_environment(self) -> None:
-        self._sharding.check()
+        options = self._sharding.read_options()
+        self._sharding.check(options)
         super().setup_environment()
-        self._sharding.divide_ranks()
+        self._sharding.divide_ranks(options)
 
     def module_sharded_context(self) -> AbstractContextManager[None]:
         return self._sharding.wrapping()

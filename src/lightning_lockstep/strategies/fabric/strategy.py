@@ -25,12 +25,11 @@ from lightning_lockstep.strategies.fsdp import ShardedStrategy
 from lightning_lockstep.strategies.models import (
     Parallel,
     no_sync,
-    parallel_parts,
+    parallel_models,
     sync_left_over_gradients,
     unwrap,
 )
 from lightning_lockstep.strategies.out_of_memory import pointing_to_planner
-from lightning_lockstep.strategies.run import connect_past_earlier_attempts
 
 if TYPE_CHECKING:
     from lightning.fabric.strategies.ddp import DDPStrategy as _Lightning
@@ -62,11 +61,11 @@ class SyncControl:
 
 class FabricStrategy(SplitsLoaders, _Lightning):
     _checkpoints: FabricCheckpoints
+    _models: tuple[weakref.ref[Parallel], ...] = ()
 
     def _add_collaborators(self) -> None:
         self._checkpoints = FabricCheckpoints(self, self._run)
         self._backward_sync_control: Any = SyncControl(isinstance(self, ShardedStrategy))
-        self._parts: list[weakref.ref[Parallel]] = []
         self._optimizers: list[weakref.ref[Optimizer]] = []
 
     def _launch(self, launch: Callable[..., Any], function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -93,13 +92,9 @@ class FabricStrategy(SplitsLoaders, _Lightning):
         finally:
             self._run.end()
 
-    def _setup_distributed(self) -> None:
-        connect_past_earlier_attempts(self, self._set_world_ranks)
-        super()._setup_distributed()
-
     def setup_environment(self) -> None:
         run = self._run
-        run.start(self, super().setup_environment, self._live_parts, self._live_optimizers)
+        run.start(self, super().setup_environment, self._live_models, self._live_optimizers)
         assert run.seeds is not None
         run.seeds.after_setup_hooks()
         run.patches.enter_context(splitting_loaders(self.namespace))
@@ -113,7 +108,7 @@ class FabricStrategy(SplitsLoaders, _Lightning):
 
     def setup_module(self, module: nn.Module) -> Any:
         wrapped = self.wrap_module(module)
-        self._parts += map(weakref.ref, parallel_parts(wrapped))
+        self._models += tuple(map(weakref.ref, parallel_models(wrapped)))
         self._run.compare_seeds()
         return wrapped
 
@@ -156,11 +151,13 @@ class FabricStrategy(SplitsLoaders, _Lightning):
         return super().optimizer_step(optimizer, **kwargs)
 
     def _sync_gradients(self, optimizer: Optimizer) -> None:
-        sync_left_over_gradients(self._live_parts(), optimizer, only_its_own=True)
+        sync_left_over_gradients(self._live_models(), optimizer, only_its_own=True)
 
-    def _live_parts(self) -> list[Parallel]:
-        parts = (reference() for reference in self._parts)
-        return [part for part in parts if part is not None and not (isinstance(part, ShardedModel) and part.has_ended)]
+    def _live_models(self) -> list[Parallel]:
+        models = (reference() for reference in self._models)
+        return [
+            model for model in models if model is not None and not (isinstance(model, ShardedModel) and model.has_ended)
+        ]
 
     def _parameters_to_clip(self, optimizer: Optimizer) -> list[Tensor]:
         self._sync_gradients(optimizer)
@@ -195,6 +192,6 @@ class FabricStrategy(SplitsLoaders, _Lightning):
         self, path: saving.Path, state: Any = None, strict: bool = True, weights_only: bool | None = None
     ) -> dict[str, Any]:
         rest = self._checkpoints.load(path, state, strict, weights_only)
-        if self._live_parts():  # at another world size the ranks may have got one random state
+        if self._live_models():  # at another world size the ranks may have got one random state
             self._run.compare_seeds()
         return rest

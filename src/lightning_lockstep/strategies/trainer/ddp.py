@@ -56,14 +56,14 @@ class TrainerDDP(ReplicatedStrategy, TrainerStrategy):
             self.model.before_backward(closure_loss)
 
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
-        with dividing_muons_work(self._parts, optimizer):
+        with dividing_muons_work(self._models, optimizer):
             output = super().optimizer_step(optimizer, closure, model, **kwargs)
         self._torch_hook.after_optimizer_step(optimizer, self._run.context)
         return output
 
     def _release_model(self, lightnings_teardown: Callable[[], None]) -> None:
-        for part in self._parts:
-            part.usage.close()
+        for model in self._models:
+            model.usage.close()
         vars(self).pop("_torch_hook", None)
         if self.lightning_module is not None:
             disable_cpu_sync_batchnorm(self.lightning_module)

@@ -59,10 +59,12 @@ class TrainerFSDP(ShardedStrategy, TrainerStrategy):
         for name, advice in _CANNOT_BE_SHARDED.items():
             if self._callbacks_of_class(name):
                 raise ValueError(f"{name} cannot work on a sharded model. {advice}")
-        self._sharding.check()
+        options = self._sharding.read_options()
+        self._sharding.check(options)
         self._late_setups = []
         super().setup_environment()
-        lightning_compat.set_device_mesh(self.lightning_module, self._sharding.divide_ranks().mesh)
+        self._sharding.divide_ranks(options)
+        lightning_compat.set_device_mesh(self.lightning_module, self._run.context.dims.mesh)
 
     def _callbacks_of_class(self, name: str) -> list[object]:
         callbacks = self.lightning_module.trainer.callbacks if self.lightning_module else ()  # type: ignore[attr-defined]
@@ -109,7 +111,7 @@ class TrainerFSDP(ShardedStrategy, TrainerStrategy):
         self._sharding.plan(training, will_train=trainer.state.fn == "fit")
         self.model = model = self._setup_model(module)
         refuse_fsdp1(model)
-        lightning_compat.set_device_mesh(module, self._sharding.divide_ranks().mesh)
+        lightning_compat.set_device_mesh(module, self._run.context.dims.mesh)
         lightning_compat.set_device(self.namespace, module, self.root_device)
         with warnings.catch_warnings(), Patches() as patches:
             patches.set(module, "configure_model", lambda: None)  # WeightAveraging would build the model again
@@ -133,7 +135,7 @@ class TrainerFSDP(ShardedStrategy, TrainerStrategy):
             return self._layer_sync.apply(module)
 
     def _forget_forward_pass(self) -> None:
-        if self._parts:
+        if self._models:
             for model in sharded_models(self._module):
                 model.forget_pass()
 
@@ -146,12 +148,12 @@ class TrainerFSDP(ShardedStrategy, TrainerStrategy):
     @contextlib.contextmanager
     def block_backward_sync(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            for part in self._parts:
-                stack.enter_context(part.no_sync())
+            for model in self._models:
+                stack.enter_context(model.no_sync())
             yield
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        if any(isinstance(part, ShardedModel) and part.has_ended for part in self._parts):
+        if any(isinstance(model, ShardedModel) and model.has_ended for model in self._models):
             raise RuntimeError(
                 "The model was unsharded while it trains, so each rank would now train a model of its own. Call "
                 "lockstep.unshard when training is over, and use summon_full_params until then."

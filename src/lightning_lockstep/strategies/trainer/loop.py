@@ -89,7 +89,7 @@ class TrainerLoop:
         wrap(fit, "on_advance_end", self._end_epoch)
         if self._position is not None:
             wrap(fit, "_load_combined_loader_states", self._position.before_first_iterator)
-            wrap(fit, "update_restart_stage", self._position.guess_unless_known)
+            wrap(fit, "update_restart_stage", self._position.update_restart_stage)
         if self._steps is not None:
             wrap(epoch.automatic_optimization, "run", self._optimize, self._steps)
             replace(epoch.automatic_optimization, "_training_step", self._steps.training_step)
@@ -194,7 +194,7 @@ class TrainerLoop:
 
     def _optimize_manually(self, steps: StepAgreement, stock: Stock, *args: object) -> object:
         result = stock(*args)
-        steps.sync("the end of a training step")
+        steps.agree("the end of a training step")
         return result
 
     def _clip_gradients(self, stock: Stock, optimizer: Optimizer, *args: object, **kwargs: object) -> None:
@@ -216,17 +216,16 @@ class TrainerLoop:
             self._position.before_end_of_epoch()
         stock()
         if self._batches is not None and self._steps is not None:
-            self._steps.sync("the end of an epoch")
+            self._steps.agree("the end of an epoch")
 
     # Evaluation. `ExactEvaluation` has its batches.
 
     def _evaluate(self, loop: "_EvaluationLoop", stock: Stock) -> object:
-        if self._batches is None or self._steps is None:
-            return stock()
-        if loop is not self._trainer.fit_loop.epoch_loop.val_loop:
-            return self._batches.run_with_exit_status(stock)
-        result = stock()
-        self._steps.sync("the end of validation")
+        is_inside_fit = loop is self._trainer.fit_loop.epoch_loop.val_loop
+        with self._context.control.evaluating():
+            result = stock() if is_inside_fit or self._batches is None else self._batches.run_with_exit_status(stock)
+        if is_inside_fit and self._batches is not None and self._steps is not None:
+            self._steps.agree("the end of validation")
         return result
 
     def _start_evaluation(self, stock: Stock) -> None:

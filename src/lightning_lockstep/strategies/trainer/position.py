@@ -145,10 +145,10 @@ class FitPosition:
         self._load_loader_states(saved)
         if saved["loaders"] and not self._loop.fetches_ahead():
             self._loop.restart_loaders()  # a stateful loader resumes once, at the end of the finished pass
-        self._arrive(saved)
+        self._restore_moment_of_save(saved)
         self._finish_epoch(saved)
 
-    def guess_unless_known(self, guess_place: Callable[[], None]) -> None:
+    def update_restart_stage(self, guess_place: Callable[[], None]) -> None:
         """Switch off Lightning's guess at where a checkpoint was saved. Hooks still see that the run resumes."""
         if not self._knows_place:
             guess_place()
@@ -195,7 +195,7 @@ class FitPosition:
         if self._loop.fetches_ahead() and (states := self._current_loader_states()):
             self._earlier_loader_states.append(states)
         if saved is not None:
-            self._arrive(saved)
+            self._restore_moment_of_save(saved)
 
     def _return_to_batch(self, saved: dict[str, Any], fetcher: "_DataFetcher") -> None:
         def begin_pass() -> Iterator[Any]:
@@ -249,7 +249,7 @@ class FitPosition:
         if saved["ended"] or not saved["pass"]["is_first"]:
             warn_of_persistent_workers(self._loaders)
 
-    def _arrive(self, saved: dict[str, Any]) -> None:
+    def _restore_moment_of_save(self, saved: dict[str, Any]) -> None:
         """Restore the random state and the counters of the moment of the save, and finish its batch."""
         self._pass = saved["pass"]
         self._resume = None

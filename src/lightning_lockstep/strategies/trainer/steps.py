@@ -85,7 +85,7 @@ class StepAgreement:
 
         # The backward pass that follows makes other calls while it accumulates, so the sync point has another name.
         name = "the end of training_step" + (", accumulating" if epoch_loop._should_accumulate() else "")
-        events = self.sync(name, Events.SKIP if output is None else Events.NONE, reading)
+        events = self.agree(name, Events.SKIP if output is None else Events.NONE, reading)
 
         if Events.SKIP in events:
             output = None
@@ -100,19 +100,19 @@ class StepAgreement:
 
     def before_update(self) -> None:
         if self._hooks:
-            self.sync("the optimizer's step")
+            self.agree("the optimizer's step")
             self._context.control.enter(Phase.UPDATE, self._hooks)
 
     def after_update(self) -> None:
         if Hooks.IN_UPDATE in self._hooks:  # before ModelCheckpoint reads what they logged
-            self.sync("the end of a training step")
+            self.agree("the end of a training step")
 
     def end_batch(self) -> Events:
         if not self._trainer.training:
-            return self.sync(END_OF_EVALUATION_BATCH, advice=_UNEVEN_EVALUATION)
-        return self.sync("the end of a batch", self._batches.timed_validation() if self._batches else Events.NONE)
+            return self.agree(END_OF_EVALUATION_BATCH, advice=_UNEVEN_EVALUATION)
+        return self.agree("the end of a batch", self._batches.timed_validation() if self._batches else Events.NONE)
 
-    def sync(
+    def agree(
         self, name: str, events: Events = Events.NONE, loss: LossReading | None = None, advice: str = ADVICE
     ) -> Events:
         """Make one sync point, and combine the values that were logged since the last. Returns all ranks' events."""

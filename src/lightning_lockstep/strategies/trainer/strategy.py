@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -10,12 +10,12 @@ from torch.optim import LBFGS, Optimizer
 
 from lightning_lockstep.checkpoint import saving
 from lightning_lockstep.checkpoint.state.modules import whole_state
-from lightning_lockstep.patches import Patches, wrap_for_good
+from lightning_lockstep.patches import wrap_for_good
 from lightning_lockstep.strategies import collectives
 from lightning_lockstep.strategies.base import BaseStrategy
-from lightning_lockstep.strategies.models import Parallel, parallel_parts, sync_left_over_gradients
-from lightning_lockstep.strategies.run import connect_past_earlier_attempts
+from lightning_lockstep.strategies.models import Parallel, parallel_models, sync_left_over_gradients
 from lightning_lockstep.strategies.trainer.checkpoints import TrainerCheckpoints
+from lightning_lockstep.strategies.trainer.dumping import dump_with_shards
 from lightning_lockstep.strategies.trainer.loop import TrainerLoop
 
 if TYPE_CHECKING:
@@ -35,11 +35,12 @@ Wrapper = tuple[object, str, Callable[..., Any]]
 
 class TrainerStrategy(BaseStrategy, _Lightning):
     _checkpoints: TrainerCheckpoints
-    _loop: TrainerLoop | None = None  # during a run
+    # These two are set during a run.
+    _loop: TrainerLoop | None = None
+    _models: Sequence[Parallel] = ()
 
     def _add_collaborators(self) -> None:
         self._checkpoints = TrainerCheckpoints(self, self._run)
-        self._parts: list[Parallel] = []
         self._is_failing = False
         self._has_begun_training = False
 
@@ -50,12 +51,8 @@ class TrainerStrategy(BaseStrategy, _Lightning):
 
     # The start and the end of a run.
 
-    def setup_distributed(self) -> None:
-        connect_past_earlier_attempts(self, self.set_world_ranks)
-        super().setup_distributed()
-
     def setup_environment(self) -> None:
-        self._run.start(self, super().setup_environment, lambda: self._parts, lambda: self.optimizers)
+        self._run.start(self, super().setup_environment, lambda: self._models, lambda: self.optimizers)
         self._has_begun_training = False
         if self.lightning_module is None:
             return
@@ -63,7 +60,7 @@ class TrainerStrategy(BaseStrategy, _Lightning):
         self._loop = TrainerLoop(trainer, self)
         self._loop.install()
         # The Trainer can save after the run too.
-        wrap_for_good(trainer._checkpoint_connector, "dump_checkpoint", self._dump_with_shards, trainer)
+        wrap_for_good(trainer._checkpoint_connector, "dump_checkpoint", self._dump, trainer)
 
     def barrier(self, name: str | None = None, *args: Any, **kwargs: Any) -> None:
         super().barrier(name)
@@ -73,7 +70,7 @@ class TrainerStrategy(BaseStrategy, _Lightning):
     def setup(self, trainer: "Trainer") -> None:
         super().setup(trainer)
         assert self.model is not None and self._loop is not None
-        self._parts = parallel_parts(self.model)
+        self._models = parallel_models(self.model)
         self._checkpoints.check_before_training(trainer)
         self._loop.install_after_setup()
 
@@ -95,7 +92,7 @@ class TrainerStrategy(BaseStrategy, _Lightning):
                 raise
             log.exception("Cleaning up after an exception failed too.")  # the first one is the user's to see
         finally:
-            self._parts = []
+            self._models = ()
             self._run.is_alone = False
 
     def _end_together(self) -> None:
@@ -135,7 +132,7 @@ class TrainerStrategy(BaseStrategy, _Lightning):
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
         def closure_then_sync() -> Any:
             loss = closure()
-            sync_left_over_gradients(self._parts, optimizer)
+            sync_left_over_gradients(self._models, optimizer)
             self._run.before_update(optimizer)
             if isinstance(optimizer, LBFGS) and isinstance(loss, Tensor) and self._run.numerics is not None:
                 return self.reduce(self._run.numerics.weighed(loss))  # it chooses its steps by the loss
@@ -155,12 +152,12 @@ class TrainerStrategy(BaseStrategy, _Lightning):
         return collectives.all_reduce(self._run, tensor, group, reduce_op, super().reduce)
 
     def _average_left_over(self, optimizer: Optimizer) -> None:
-        sync_left_over_gradients(self._parts, optimizer, only_its_own=True)
+        sync_left_over_gradients(self._models, optimizer, only_its_own=True)
 
     def _sync_buffers(self) -> None:
         if self._run.options.safeguards.sync_buffers:
-            for part in self._parts:
-                part.sync_buffers()
+            for model in self._models:
+                model.sync_buffers()
 
     # Checkpoints.
 
@@ -172,29 +169,12 @@ class TrainerStrategy(BaseStrategy, _Lightning):
         """With whole tensors. For a sharded model, every rank must call it."""
         return whole_state(super().optimizer_state(optimizer))
 
-    def _dump_with_shards(
-        self, trainer: "Trainer", dump: Callable[..., dict[str, Any]], *args: Any, **kwargs: Any
+    def _dump(
+        self, trainer: "Trainer", stock: Callable[..., dict[str, Any]], weights_only: bool | None = None
     ) -> dict[str, Any]:
-        """Let the Trainer collect shards, which are gathered later, one at a time, while the file is written.
-
-        A subclass's own methods, and the hooks that run inside, still get whole tensors from the two above.
-        """
-        stock = super().optimizer_state
-        waiting = list(trainer.optimizers)
-
-        def optimizer_state(optimizer: Optimizer) -> dict[str, Any]:
-            waiting.pop()
-            if not waiting:  # the `on_save_checkpoint` hooks come next
-                patches.close()
-            return stock(optimizer)
-
-        with Patches() as patches:
-            if not self._has_own("lightning_module_state_dict"):
-                connector = trainer._checkpoint_connector
-                patches.set(connector, "_get_lightning_module_state_dict", self._checkpoints.module_state)
-            if waiting and not self._has_own("optimizer_state"):
-                patches.set(self, "optimizer_state", optimizer_state)
-            return dump(*args, **kwargs)
+        module_state = None if self._has_own("lightning_module_state_dict") else self._checkpoints.module_state
+        optimizer_state = None if self._has_own("optimizer_state") else super().optimizer_state
+        return dump_with_shards(trainer, stock, weights_only, module_state, optimizer_state)
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: saving.Path, storage_options: Any = None) -> None:
         self._checkpoints.save(checkpoint, filepath, storage_options)
