@@ -1,6 +1,6 @@
 """A GPT that is too large for DDP, trained with `sharding_strategy="auto"` and no other setting. It needs Linux.
 
-    python examples/fit_in_memory.py --strategy ddp     # runs out of memory, and says what would have fitted
+    python examples/fit_in_memory.py --strategy ddp     # runs out of memory, and points to the planner
     python examples/fit_in_memory.py
 
 Each CPU rank caps its own memory, as a container or a GPU would. The planner finds the cap by itself.

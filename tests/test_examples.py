@@ -209,7 +209,7 @@ def test_auto_trains_under_a_cap_that_kills_ddp():
 
         return launch(2, main, init=False, limit=240)
 
-    assert any('sharding_strategy="auto" finds such a plan' in outcome.error for outcome in run("ddp"))
+    assert any('FSDPStrategy(sharding_strategy="auto") chooses one' in outcome.error for outcome in run("ddp"))
     first, second = run("auto")
     assert (first.error, second.error) == (None, None)
     assert number_after("Training loss", first.output) < math.log(256)

@@ -102,10 +102,11 @@ class Star:
 
 def _allow_more_files(count: int) -> None:
     """Raise the limit on open files, to fit `count` more sockets. The usual soft limit of 1,024 is too low."""
-    if os.name == "posix":
+    try:
         import resource
-
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        wanted = len(os.listdir("/dev/fd")) + 2 * count
-        if 0 <= soft < wanted:
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))
+    except ImportError:  # Windows has no such limit
+        return
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = len(os.listdir("/dev/fd")) + 2 * count
+    if 0 <= soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))
