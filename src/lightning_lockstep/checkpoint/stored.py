@@ -8,7 +8,6 @@ import contextlib
 import ctypes
 import math
 import mmap
-import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeGuard, TypeVar
 
@@ -164,7 +163,8 @@ def release(tensor: Tensor) -> None:
     first, offset = divmod(storage.data_ptr(), mmap.PAGESIZE)
     count = math.ceil((offset + storage.nbytes()) / mmap.PAGESIZE)
     with contextlib.suppress(OSError), open("/proc/self/pagemap", "rb", buffering=0) as pagemap:
-        entries = os.pread(pagemap.fileno(), _PAGEMAP_ENTRY_BYTES * count, _PAGEMAP_ENTRY_BYTES * first)
+        pagemap.seek(_PAGEMAP_ENTRY_BYTES * first)
+        entries = pagemap.read(_PAGEMAP_ENTRY_BYTES * count)
         top_bytes = set(entries[_PAGEMAP_ENTRY_BYTES - 1 :: _PAGEMAP_ENTRY_BYTES])
         states = {byte >> 5 for byte in top_bytes}
         # A page that a hook has edited exists in memory only, and must stay.

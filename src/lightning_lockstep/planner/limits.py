@@ -1,7 +1,9 @@
 """How much memory a rank may use."""
 
 import contextlib
+import ctypes
 import math
+import platform
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +18,8 @@ _AMOUNT = re.compile(
 # The rest is for a device's context and collectives, and for the gaps in a CPU's heap.
 _DEFAULT_ON_DEVICES = 0.9
 _DEFAULT_ON_CPU = 0.8
+_M_MMAP_THRESHOLD = -3  # from malloc.h
+_SMALLEST_OUTSIDE_HEAP = 2**20
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,15 @@ class MemoryLimit:
             return round(self.share * min(bound.nbytes for bound in bounds))
         available = min(bound.nbytes - max(bound.used - weights, 0) for bound in bounds)
         return max(round(_DEFAULT_ON_CPU * available), 0)
+
+
+def keep_heap_tight(peak: int, limit: int) -> None:
+    """Where a CPU rank's `peak` comes near its `limit`, make the memory of each freed tensor go back to the system.
+
+    glibc would keep it in its heap, whose gaps can reach half of the peak. Taking it anew makes a step slower.
+    """
+    if 2 * peak > limit and platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, _SMALLEST_OUTSIDE_HEAP)
 
 
 def in_words(nbytes: float) -> str:

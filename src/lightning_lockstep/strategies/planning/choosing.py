@@ -16,7 +16,7 @@ from lightning_lockstep.patches import Patches
 from lightning_lockstep.planner.choice import Planner
 from lightning_lockstep.planner.cluster import Cluster
 from lightning_lockstep.planner.isolation import with_tensors_replaced
-from lightning_lockstep.planner.limits import MemoryLimit
+from lightning_lockstep.planner.limits import MemoryLimit, keep_heap_tight
 from lightning_lockstep.planner.predictor import Predictor
 from lightning_lockstep.planner.speeds import Speeds, measure_speeds
 from lightning_lockstep.planner.step import Step, size_of
@@ -72,6 +72,7 @@ class _Decision(NamedTuple):
     arguments: dict[str, Any]
     # The bytes that a rank's weights, gradients and optimizer state take.
     state: int
+    peak: int
     text: str
     caveat: str
 
@@ -108,6 +109,8 @@ class Planning:
             print(decision.text, flush=True)
             if decision.caveat:
                 warnings.warn(decision.caveat, stacklevel=2)
+        if context.device.type == "cpu":
+            keep_heap_tight(decision.peak, limit)
         run.plan = {"world_size": context.dims.model.size, "arguments": decision.arguments}
         if training.accumulation is None:  # Fabric may set up further models
             self._taken += decision.state
@@ -150,6 +153,7 @@ class Planning:
         return _Decision(
             arguments=choice.arguments,
             state=predictor.footprint(planner.options(choice.arguments)).state(predictor.update.states),
+            peak=choice.peak,
             text=f"lockstep {verb} for {ranks} ranks and {basis}:\n  FSDPStrategy({choice})\n{reason}",
             caveat=" ".join([*caveats, *task.training.caveats]),
         )
