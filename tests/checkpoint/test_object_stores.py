@@ -247,6 +247,7 @@ def test_other_readers_and_a_full_temporary_folder(bucket, tmp_path, monkeypatch
     in_process(work)
 
 
+@pytest.mark.sample(1)
 @everywhere
 @pytest.mark.parametrize("form", FORMS)
 def test_the_trainer_prunes_and_resumes(s3, bucket, form):

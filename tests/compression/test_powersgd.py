@@ -230,6 +230,7 @@ SCENARIOS = [
 ]
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize(("size", "shared_memory", "as_on_gpu"), [(1, True, False), (2, False, True), (3, True, False)])
 def test_powersgd(size, shared_memory, as_on_gpu):
     def main():

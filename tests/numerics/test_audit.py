@@ -125,6 +125,7 @@ def findings(name, kind="ddp", in_fabric=False, arguments=None, **options):
     return warned(r"silence=\['(\w+)'\]", train)
 
 
+@pytest.mark.sample(1)
 @everywhere
 @pytest.mark.parametrize(("kind", "in_fabric"), [("ddp", False), ("fsdp", True)])
 def test_each_finding_and_its_correct_twin(kind, in_fabric):

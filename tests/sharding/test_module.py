@@ -54,6 +54,7 @@ def unit_names(model, **options):
     return [names[unit] for unit in lockstep.sharded_modules(model, **options)]
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("size", [1, 3])
 def test_summon_full_params_in_every_combination(size):
     def work():
@@ -230,6 +231,7 @@ def test_inputs_may_be_nested_with_or_without_gradients(size):
     like_one_process(size, work)
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize(("policy", "units"), [(set(), 1), ({Block}, 4), ({Block, nn.LayerNorm}, 7)])
 @pytest.mark.parametrize("shared_memory", [True, False])
 def test_traffic_is_exactly_what_is_needed(policy, units, shared_memory):

@@ -65,6 +65,7 @@ def test_collectives_appear_by_name_in_the_profiler(shared_memory):
     }
 
 
+@pytest.mark.sample(1)
 @everywhere
 @pytest.mark.parametrize("precision", [None, "bf16-mixed"])
 def test_the_estimate_agrees_with_a_run(precision):

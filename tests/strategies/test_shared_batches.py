@@ -102,6 +102,7 @@ def test_training_evaluation_and_prediction_give_one_processs_result(kind, optio
     assert_like_one_process(4, work)
 
 
+@pytest.mark.sample(1)
 @everywhere
 @both
 def test_fabric_weighs_accumulated_batches_and_resumes(kind):
@@ -158,6 +159,7 @@ class Dropping(Task):
         return super().loss((batch[0] * noise, *batch[1:]))
 
 
+@pytest.mark.sample(1)
 @on("cpu", "sim", "cuda")
 @both
 def test_a_pair_draws_the_same_random_numbers_and_the_other_pair_others(kind):
@@ -193,6 +195,7 @@ def test_drift_within_a_pair_is_found(kind):
     run_ranks(4, work, init=False)
 
 
+@pytest.mark.sample(1)
 @on("cpu", "native")
 @both
 def test_a_run_resumes_exactly_with_pairs_and_without(kind, tmp_path):

@@ -34,6 +34,7 @@ class AdamTask(Task):
         return torch.optim.AdamW(groups, lr=0.01)
 
 
+@pytest.mark.sample(3)
 @everywhere
 @both
 @pytest.mark.parametrize("size", [1, 2, 3])
@@ -89,6 +90,7 @@ def test_hybrid_shards_within_each_node():
     assert_like_one_process(6, work, nodes=2)
 
 
+@pytest.mark.sample(1)
 @everywhere
 @pytest.mark.parametrize("size", [1, 2, 3])
 def test_each_rank_holds_its_share_of_weights_and_moments(size):
@@ -145,6 +147,7 @@ def test_evaluation_under_inference_mode_does_not_spoil_training():
     assert_like_one_process(2, work)
 
 
+@pytest.mark.sample(4)
 @everywhere
 @both
 @pytest.mark.parametrize(("precision", "atol"), [("64-true", 1e-12), ("bf16-mixed", 0.02), ("bf16-true", 0.04)])
