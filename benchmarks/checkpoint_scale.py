@@ -18,10 +18,10 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from lightning_lockstep.checkpoint import assignment as layout
+from lightning_lockstep.checkpoint.contents import list_contents, make_offers
 from lightning_lockstep.checkpoint.files import folder_reader, folder_writer
 from lightning_lockstep.checkpoint.loading import open_checkpoint
 from lightning_lockstep.checkpoint.participants import all_ranks
-from lightning_lockstep.checkpoint.plan import make_offers, make_plan
 from lightning_lockstep.checkpoint.storage.location import Location
 from lightning_lockstep.checkpoint.stored import in_memory
 from lightning_lockstep.layout import Box
@@ -65,8 +65,8 @@ def timed(action, *args):
     return time.perf_counter() - start, result
 
 
-def plan_for(ranks):
-    """The weights and AdamW's moments. Returns the seconds of two plans, and of writing and reading the index."""
+def seconds_for(ranks):
+    """The weights and AdamW's moments. Returns the seconds of two listings, and of writing and reading the index."""
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
     mesh = init_device_mesh("cpu", (ranks,))
 
@@ -81,14 +81,14 @@ def plan_for(ranks):
         "moments": [{"exp_avg": shard(shape), "exp_avg_sq": shard(shape)} for shape in LLAMA_8B],
     }
     group = FirstOfMany(ranks, make_offers(checkpoint, (), True, True)[0])
-    gc.freeze()  # or a collection that walks the imported modules lands in one plan or another
-    first, plan = timed(make_plan, checkpoint, (), group, True)
-    later = statistics.median(timed(make_plan, checkpoint, (), group, True)[0] for _ in range(5))
+    gc.freeze()  # or a collection that walks the imported modules lands in one timing or another
+    first, contents = timed(list_contents, checkpoint, (), group, True)
+    later = statistics.median(timed(list_contents, checkpoint, (), group, True)[0] for _ in range(5))
     room = 2**40
-    spans = {number: (number, room // 2**12) for number in range(len(plan.entries))}
+    spans = {number: (number, room // 2**12) for number in range(len(contents.entries))}
     written = [({f"__{rank}_0.distcp": (room, "")}, spans) for rank in range(ranks)]
     with tempfile.TemporaryDirectory() as name:
-        writing, index = timed(folder_writer.write_index, Location.of(name), "", plan, written)
+        writing, index = timed(folder_writer.write_index, Location.of(name), "", contents, written)
         Path(name, "manifest.json").write_bytes(index.manifest)
         return first, later, writing, timed(folder_reader.read, Location.of(name), True)[0]
 
@@ -133,8 +133,8 @@ def main():
             )
     limits = (5, 0.5, None, None)
     for ranks in (256, 1024):
-        seconds = run_ranks(1, plan_for, ranks, init=False, limit=900)[0]
-        names = ("first plan", "later plan", "writing the index", "reading the index")
+        seconds = run_ranks(1, seconds_for, ranks, init=False, limit=900)[0]
+        names = ("first listing", "later listing", "writing the index", "reading the index")
         for name, value, limit in zip(names, seconds, limits, strict=True):
             row(f"An 8B model on {ranks} ranks: {name}, s", value, limit)
         limits = (5 * seconds[0], 5 * seconds[1], None, None)

@@ -28,9 +28,9 @@ def test_each_shard_is_sent_once(tmp_path):
 
 def test_rank_0_plans_once_for_each_layout(tmp_path):
     def work():
-        plans, assign = [], layout._assign
+        assignments, assign = [], layout._assign
         layout._kept.clear()
-        layout._assign = lambda *args: plans.append(args) or assign(*args)
+        layout._assign = lambda *args: assignments.append(args) or assign(*args)
         counts = []
         for number, rows in enumerate([7, 7, 9, 7, 7]):
             checkpoint = sharded(version(number, rows))
@@ -38,7 +38,7 @@ def test_rank_0_plans_once_for_each_layout(tmp_path):
                 del checkpoint["state_dict"]["plain"]
             save(checkpoint, tmp_path / str(number), "sharded")
             assert whole_number(tmp_path / str(number), rows=rows) == number
-            counts.append(len(plans))
+            counts.append(len(assignments))
         return counts
 
     assert run_ranks(2, work) == [[1, 1, 2, 2, 3], [0] * 5]
@@ -75,7 +75,7 @@ def test_a_rank_that_cannot_read_its_shard_fails_the_save_on_all(tmp_path, monke
         save(sharded(version(1)), tmp_path / "a", "full")
         with monkeypatch.context() as broken, pytest.raises(Exception, match="division by zero"):
             if rank() == 1:
-                broken.setattr("lightning_lockstep.checkpoint.plan.TensorEntry.read", lambda entry: 1 / 0)
+                broken.setattr("lightning_lockstep.checkpoint.contents.TensorEntry.read", lambda entry: 1 / 0)
             save(sharded(version(2, rows=400_000)), tmp_path / "a", "full")
         assert whole_number(tmp_path / "a") == 1
         save(sharded(version(3)), tmp_path / "a", "full")

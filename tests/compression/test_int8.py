@@ -8,7 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lightning_lockstep.compression.wire import Part, Wire
+from lightning_lockstep.compression.wire import Payload, Wire
 from lightning_lockstep.strategies.models import compressor_of
 from tests.compression.test_strategies import EVENTFUL, agreed
 from tests.compression.training import FRONTS, Job, distance, make_strategy, train, train_alone
@@ -25,19 +25,19 @@ slow = pytest.mark.slow
 @given(st.lists(st.tuples(st.integers(0, 700), DTYPES, st.booleans(), st.integers(-4, 3)), min_size=1, max_size=4))
 def test_a_message_misses_half_a_step_at_most_and_says_by_how_much(specs):
     generator = torch.Generator().manual_seed(0)
-    parts = [Part.of((9, 9) if is_matrix else (9,), numel, dtype) for numel, dtype, is_matrix, _ in specs]
+    payloads = [Payload.of((9, 9) if is_matrix else (9,), numel, dtype) for numel, dtype, is_matrix, _ in specs]
     values = [
-        (torch.randn(3, part.numel, generator=generator) * 10.0**exponent).to(part.dtype)
-        for part, (*_, exponent) in zip(parts, specs, strict=True)
+        (torch.randn(3, payload.numel, generator=generator) * 10.0**exponent).to(payload.dtype)
+        for payload, (*_, exponent) in zip(payloads, specs, strict=True)
     ]
     errors = [
-        v.to(p.working_dtype if p.is_quantised else p.dtype, copy=True) for v, p in zip(values, parts, strict=True)
+        v.to(p.working_dtype if p.is_quantised else p.dtype, copy=True) for v, p in zip(values, payloads, strict=True)
     ]
-    wire = Wire(parts)
+    wire = Wire(payloads)
     message = wire.write(errors, leave_errors=True)
     for slot, sent, error in zip(wire.slots, values, errors, strict=True):
         received = slot.read(message)
-        if not slot.part.is_quantised:
+        if not slot.payload.is_quantised:
             assert torch.equal(received, sent)
             continue
         assert ((received - sent).abs() <= sent.abs().amax(1, keepdim=True).double() / 253.9).all()
@@ -46,7 +46,7 @@ def test_a_message_misses_half_a_step_at_most_and_says_by_how_much(specs):
 
 @pytest.mark.parametrize("bad", [math.inf, -math.inf, math.nan])
 def test_what_is_not_finite_arrives_so_and_spoils_only_its_block(bad):
-    wire, values = Wire([Part.of((4, 256), 1024, torch.float32)]), torch.zeros(1, 1024)
+    wire, values = Wire([Payload.of((4, 256), 1024, torch.float32)]), torch.zeros(1, 1024)
     values[0, 300] = bad
     blocks = wire.slots[0].read(wire.write([values])).view(4, 256)
     assert not blocks[1].isfinite().any()

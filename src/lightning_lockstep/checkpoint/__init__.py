@@ -1,6 +1,6 @@
 """Saves state to disk, and loads it back.
 
-`saving.py` and `loading.py` are the entry points. `plan.py` decides which rank writes what, `state/` says what the
+`saving.py` and `loading.py` are the entry points. `contents.py` says which rank writes what, `state/` says what the
 state of an object is, `files/` has the formats, and `storage/` puts a checkpoint in its place in one step.
 """
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from lightning_lockstep.checkpoint.contents import SaveContents, list_contents
 from lightning_lockstep.checkpoint.files import folder_writer, single_file
 from lightning_lockstep.checkpoint.participants import collect, on_first, together, with_star
 from lightning_lockstep.checkpoint.pieces import is_dense
-from lightning_lockstep.checkpoint.plan import SavePlan, make_plan
 from lightning_lockstep.checkpoint.storage import staging, uploads
 from lightning_lockstep.checkpoint.storage.background import writer
 from lightning_lockstep.checkpoint.storage.choice import storage_of
@@ -42,21 +42,21 @@ def save(checkpoint: dict[str, Any], path: Path, bulk: Collection[str], group: G
     `bulk` names the top-level keys that hold large tensors.
     """
     target = Location.of(group.gather_objects(os.fspath(path))[0])
-    plan = make_plan(checkpoint, bulk, group, spread=options.sharded)
+    contents = list_contents(checkpoint, bulk, group, spread=options.sharded)
     job = _write_folder if options.sharded else _write_file
     if options.write is not None:
         job = partial(_hand_over, options.write)
     if options.background:
         background_group = writer.group(group)
         if group.rank != 0:
-            plan.skeleton = None
-        together(group, f"Taking a snapshot for {target.name}", partial(writer.snapshot, plan))
+            contents.skeleton = None
+        together(group, f"Taking a snapshot for {target.name}", partial(writer.snapshot, contents))
         if any(group.gather_objects(writer.error is not None)):
             writer.wait()  # an earlier save has failed, so this raises
-        writer.submit(partial(job, plan, target, background_group), target.path)
+        writer.submit(partial(job, contents, target, background_group), target.path)
     else:
         writer.wait()
-        job(plan, target, group)
+        job(contents, target, group)
 
 
 def reserve_snapshot(state: object, plain_fraction: float) -> None:
@@ -122,17 +122,17 @@ def try_saving(folder: Path, sharded: bool, group: Group) -> None:
     on_first(group, f"A trial save to the checkpoint folder {folder}", attempt)
 
 
-def _write_file(plan: SavePlan, target: Location, group: Group) -> None:
+def _write_file(contents: SaveContents, target: Location, group: Group) -> None:
     """Rank 0 writes one file, while the other ranks send it their parts."""
 
     def write(star: Star) -> None:
-        with storage_of(target).new_file(target, plan.nbytes) as stream:
-            single_file.write(stream, plan.skeleton, ((entry, entry.stream(star)) for entry in plan.entries))
+        with storage_of(target).new_file(target, contents.nbytes) as stream:
+            single_file.write(stream, contents.skeleton, ((entry, entry.stream(star)) for entry in contents.entries))
 
-    with_star(group, f"Saving {target.name}", plan.send if group.rank else write)
+    with_star(group, f"Saving {target.name}", contents.send if group.rank else write)
 
 
-def _write_folder(plan: SavePlan, target: Location, group: Group) -> None:
+def _write_folder(contents: SaveContents, target: Location, group: Group) -> None:
     """Each rank writes its own shards. Rank 0 then adds the index, and commits the folder."""
     doing = f"Saving {target.name}"
     storage = storage_of(target)
@@ -146,18 +146,18 @@ def _write_folder(plan: SavePlan, target: Location, group: Group) -> None:
         def finish() -> None:
             assert save is not None
             with contextlib.closing(save):  # before the others go on
-                save.commit(folder_writer.write_index(folder, prefix, plan, written))
+                save.commit(folder_writer.write_index(folder, prefix, contents, written))
 
         token = on_first(group, doing, begin)
         folder, prefix = together(group, doing, lambda: storage.place_of(target, token))
-        written = collect(group, doing, lambda: folder_writer.write_shards(folder, prefix, plan, group.rank))
+        written = collect(group, doing, lambda: folder_writer.write_shards(folder, prefix, contents, group.rank))
         on_first(group, doing, finish)
 
 
-def _hand_over(write: Callable[[dict[str, Any]], None], plan: SavePlan, target: Location, group: Group) -> None:
+def _hand_over(write: Callable[[dict[str, Any]], None], contents: SaveContents, target: Location, group: Group) -> None:
     """Gather the whole checkpoint on rank 0, and give it to `write`."""
 
     def gather_and_write(star: Star) -> None:
-        write(plan.gather(lambda entry: entry.stream(star)))
+        write(contents.gather(lambda entry: entry.stream(star)))
 
-    with_star(group, f"Saving {target.name}", plan.send if group.rank else gather_and_write)
+    with_star(group, f"Saving {target.name}", contents.send if group.rank else gather_and_write)

@@ -9,11 +9,11 @@ from typing import IO, Any, NamedTuple
 from torch import Tensor
 
 from lightning_lockstep.checkpoint import loading
+from lightning_lockstep.checkpoint.contents import TensorEntry, list_contents
 from lightning_lockstep.checkpoint.files import single_file
 from lightning_lockstep.checkpoint.files.export import write_safetensors
 from lightning_lockstep.checkpoint.format import CheckpointError, Progress
 from lightning_lockstep.checkpoint.participants import alone
-from lightning_lockstep.checkpoint.plan import TensorEntry, make_plan
 from lightning_lockstep.checkpoint.state.modules import plain_name
 from lightning_lockstep.checkpoint.storage.choice import storage_of
 from lightning_lockstep.checkpoint.storage.fetching import fetched
@@ -87,15 +87,15 @@ def consolidate(arguments: argparse.Namespace, progress_bar: ProgressBar) -> Non
 
 def _write_checkpoint(stream: IO[bytes], checkpoint: dict[str, Any], progress: Progress) -> None:
     group = alone()
-    plan = make_plan(checkpoint, checkpoint.keys(), group, spread=False)
-    total = plan.nbytes
+    contents = list_contents(checkpoint, checkpoint.keys(), group, spread=False)
+    total = contents.nbytes
 
     def tensors() -> Iterator[tuple[TensorEntry, Iterator[Tensor]]]:
-        for entry in plan.entries:
+        for entry in contents.entries:
             yield entry, entry.all_gather(group)
             progress(entry.nbytes, total)
 
-    single_file.write(stream, plan.skeleton, tensors())
+    single_file.write(stream, contents.skeleton, tensors())
 
 
 def _weights(checkpoint: dict[str, Any], key: str | None, prefix: str | None) -> dict[str, Tensor]:

@@ -1,7 +1,8 @@
 """Gradients sent as 8-bit integers, with error feedback.
 
-Each rank quantises what it has for each other rank, and the owner of a part takes the mean in floats. For an all-reduce
-the owner quantises that mean, and all gather it. So a value is rounded once or twice, at any number of ranks.
+Each rank quantises what it has for each other rank, and the owner of a shard takes the mean in floats. For an
+all-reduce the owner quantises that mean, and all gather it. So a value is rounded once or twice, at any number of
+ranks.
 
 Note [Nodes first]
 If every rank sent its own values, a node of eight would put twice as many bytes on the network as a plain
@@ -24,7 +25,7 @@ from torch.nn.functional import pad
 from lightning_lockstep.comm import Group
 from lightning_lockstep.compression.compressor import CompressedSize, Compressor, Scattered, Topology
 from lightning_lockstep.compression.packing import as_real, average
-from lightning_lockstep.compression.wire import Part, Wire
+from lightning_lockstep.compression.wire import Payload, Wire
 from lightning_lockstep.layout import own_rows, padded_rows
 
 _RESIDUAL_DTYPE = torch.bfloat16
@@ -86,8 +87,8 @@ class Int8(Compressor):
         return range(first.start, last.stop)
 
     def all_reduce_size(self, shape: Sequence[int], numel: int, dtype: torch.dtype) -> CompressedSize:
-        part = Part.of(shape, numel, dtype)
-        return CompressedSize(part.nbytes, _RESIDUAL_DTYPE.itemsize if part.is_quantised else 0)
+        payload = Payload.of(shape, numel, dtype)
+        return CompressedSize(payload.nbytes, _RESIDUAL_DTYPE.itemsize if payload.is_quantised else 0)
 
     def reduce_scatter_size(
         self, shape: Sequence[int], numel: int, dtype: torch.dtype, has_replicas: bool
@@ -103,17 +104,17 @@ class Int8(Compressor):
     def reduce_scatter_named(self, output: Tensor, input: Tensor, gradients: Sequence[Scattered], group: Group) -> None:
         node = self.node_of(group)
         sizes = [gradient.padded for gradient in gradients]
-        wire = Wire(Part.of(gradient.whole_shape, gradient.padded, input.dtype) for gradient in gradients)
+        wire = Wire(Payload.of(gradient.whole_shape, gradient.padded, input.dtype) for gradient in gradients)
         portion = _averaged_in_node(input.view(group.size, -1), node)
         message = wire.blank(len(portion), input.device)
         scale = self._scale(input, len(portion))
         for gradient, slot, values in zip(gradients, wire.slots, portion.split(sizes, 1), strict=True):
-            if not slot.part.is_quantised:
+            if not slot.payload.is_quantised:
                 slot.write(message, values)
                 continue
             shape = (len(self.residual_rows(gradient.whole_shape[0]) or ()), *gradient.whole_shape[1:])
             residual = self._residual(gradient.name, shape, input.device)
-            values = values.to(slot.part.working_dtype)
+            values = values.to(slot.payload.working_dtype)
             _add_scaled(values, residual, scale)
             slot.write(message, values, leave_errors=True)
             residual.copy_(_from_rows(values.div_(scale), shape))
@@ -124,12 +125,12 @@ class Int8(Compressor):
 
     @torch.no_grad()
     def all_reduce(self, gradients: Mapping[str, Tensor], group: Group) -> None:
-        parts = {
-            name: Part.of(gradient.shape, padded_rows(gradient.numel(), group.size), gradient.dtype)
+        payloads = {
+            name: Payload.of(gradient.shape, padded_rows(gradient.numel(), group.size), gradient.dtype)
             for name, gradient in gradients.items()
         }
-        average([as_real(gradients[name]) for name, part in parts.items() if not part.is_quantised], group)
-        quantised = {name: part for name, part in parts.items() if part.is_quantised}
+        average([as_real(gradients[name]) for name, payload in payloads.items() if not payload.is_quantised], group)
+        quantised = {name: payload for name, payload in payloads.items() if payload.is_quantised}
         if quantised:
             self._all_reduce({name: gradients[name] for name in quantised}, Wire(quantised.values()), group)
         self._check_later(list(gradients.values()), group.all_ranks)
@@ -141,7 +142,7 @@ class Int8(Compressor):
         """
         sample = next(iter(gradients.values()))
         node = self.node_of(group)
-        sizes = [slot.part.numel for slot in wire.slots]
+        sizes = [slot.payload.numel for slot in wire.slots]
         scale = self._scale(sample, group.size)
         residuals = [self._residual(name, gradient.shape, sample.device) for name, gradient in gradients.items()]
 

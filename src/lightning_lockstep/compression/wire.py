@@ -18,7 +18,7 @@ _LEVELS = 127
 _ALIGNMENT = 8
 
 
-class Part(NamedTuple):
+class Payload(NamedTuple):
     """What one rank sends of one tensor to one other."""
 
     numel: int
@@ -26,7 +26,7 @@ class Part(NamedTuple):
     is_quantised: bool
 
     @classmethod
-    def of(cls, shape: Sequence[int], numel: int, dtype: torch.dtype) -> "Part":
+    def of(cls, shape: Sequence[int], numel: int, dtype: torch.dtype) -> "Payload":
         """Describe `numel` values of a tensor of `shape`. Only matrices are quantised.
 
         Norms and biases are small and sensitive. A column counts as a vector, as packed 4-bit weights are one.
@@ -46,73 +46,73 @@ class Part(NamedTuple):
 
 
 class Slot:
-    """A part's place in a message. Messages are bytes, and both they and the values have a row for each rank."""
+    """A payload's place in a message. Messages are bytes, and both they and the values have a row for each rank."""
 
-    def __init__(self, part: Part, start: int) -> None:
-        self.part = part
+    def __init__(self, payload: Payload, start: int) -> None:
+        self.payload = payload
         self._start = start
-        if part.is_quantised:
-            self._blocks = math.ceil(part.numel / _LONGEST_BLOCK)
-            self._length = math.ceil(part.numel / self._blocks)
-            self._padding = self._blocks * self._length - part.numel
+        if payload.is_quantised:
+            self._blocks = math.ceil(payload.numel / _LONGEST_BLOCK)
+            self._length = math.ceil(payload.numel / self._blocks)
+            self._padding = self._blocks * self._length - payload.numel
             # The blocks' steps come first, and their multiples from here on.
-            self._middle = start + self._blocks * part.working_dtype.itemsize
+            self._middle = start + self._blocks * payload.working_dtype.itemsize
             self.end = self._middle + self._blocks * self._length
         else:
-            self.end = start + part.numel * part.dtype.itemsize
+            self.end = start + payload.numel * payload.dtype.itemsize
 
     def write(self, message: Tensor, values: Tensor, leave_errors: bool = False) -> None:
         """Put `values`, which may be given as bytes, into the message.
 
         With `leave_errors`, quantised values are replaced by their rounding errors.
         """
-        if not self.part.is_quantised:
+        if not self.payload.is_quantised:
             message[:, self._start : self.end].view(values.dtype).copy_(values)
             return
         if values.dtype == torch.uint8:  # and perhaps not _aligned
-            values = values.flatten().clone().view(self.part.dtype).view(len(values), -1)
+            values = values.flatten().clone().view(self.payload.dtype).view(len(values), -1)
         steps, multiples = self._views(message)
         blocks = (pad(values, (0, self._padding)) if self._padding else values).unflatten(1, multiples.shape[1:])
         work = blocks.abs().to(steps.dtype)
         torch.div(work.amax(2, keepdim=True), _LEVELS, out=steps).clamp_min_(torch.finfo(steps.dtype).tiny)
         multiples.copy_(torch.div(blocks, steps, out=work).round_())
         if leave_errors:
-            values.sub_(work.mul_(steps).flatten(1)[:, : self.part.numel])
+            values.sub_(work.mul_(steps).flatten(1)[:, : self.payload.numel])
 
     def read(self, message: Tensor, out: Tensor | None = None) -> Tensor:
         """Take the values out of the message, into `out` if it is given, which may be bytes.
 
         Without `out`, quantised values come in their working dtype.
         """
-        if not self.part.is_quantised:
-            values = message[:, self._start : self.end].view(self.part.dtype if out is None else out.dtype)
+        if not self.payload.is_quantised:
+            values = message[:, self._start : self.end].view(self.payload.dtype if out is None else out.dtype)
             return values if out is None else out.copy_(values)
         steps, multiples = self._views(message)
-        if out is not None and out.dtype == self.part.dtype and not self._padding:
+        if out is not None and out.dtype == self.payload.dtype and not self._padding:
             out.unflatten(1, multiples.shape[1:]).copy_(multiples).mul_(steps)
             return out
-        values = multiples.to(steps.dtype).mul_(steps).flatten(1)[:, : self.part.numel]
+        values = multiples.to(steps.dtype).mul_(steps).flatten(1)[:, : self.payload.numel]
         if out is not None and out.dtype == torch.uint8:
-            values = values.to(self.part.dtype).flatten().view(torch.uint8).view(out.shape)
+            values = values.to(self.payload.dtype).flatten().view(torch.uint8).view(out.shape)
         return values if out is None else out.copy_(values)
 
     def mean(self, message: Tensor) -> Tensor:
         """The mean of the message's rows, in the working dtype."""
-        return self.read(message).mean(0, dtype=self.part.working_dtype)
+        return self.read(message).mean(0, dtype=self.payload.working_dtype)
 
     def _views(self, message: Tensor) -> tuple[Tensor, Tensor]:
-        steps = message[:, self._start : self._middle].view(self.part.working_dtype).unsqueeze(2)
+        steps = message[:, self._start : self._middle].view(self.payload.working_dtype).unsqueeze(2)
         return steps, message[:, self._middle : self.end].view(torch.int8).unflatten(1, (self._blocks, self._length))
 
 
 class Wire:
-    """The layout of a message. No block spans two parts."""
+    """The layout of a message. No block spans two payloads."""
 
-    def __init__(self, parts: Iterable[Part]) -> None:
+    def __init__(self, payloads: Iterable[Payload]) -> None:
         self.slots: list[Slot] = []
         self.nbytes = 0
-        for part in parts:
-            self.slots.append(Slot(part, _aligned(self.nbytes, max(_ALIGNMENT, part.dtype.itemsize))))
+        for payload in payloads:
+            self.slots.append(Slot(payload, _aligned(self.nbytes, max(_ALIGNMENT, payload.dtype.itemsize))))
             self.nbytes = self.slots[-1].end
         self.nbytes = _aligned(self.nbytes or 1, 2 * _ALIGNMENT)
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_lockstep.compression.compressor import CompressedSize
-from lightning_lockstep.compression.wire import Part
+from lightning_lockstep.compression.wire import Payload
 from lightning_lockstep.dims import MeshShape
 from lightning_lockstep.layout import padded_rows
 from lightning_lockstep.planner.cluster import Cluster
@@ -162,7 +162,7 @@ class Footprint:
             self._local[name] = _LocalParameter(numel * parameter.itemsize, parameter.requires_grad)
             gathered += shards * numel * dtype.itemsize
             if self._options.weight_compression:
-                message += Part.of(parameter.shape, numel, dtype).nbytes
+                message += Payload.of(parameter.shape, numel, dtype).nbytes
             else:
                 message += numel * dtype.itemsize
             if parameter.requires_grad:

@@ -16,10 +16,10 @@ from torch.distributed.checkpoint.metadata import (
     TensorStorageMetadata,
 )
 
+from lightning_lockstep.checkpoint.contents import SaveContents, TensorEntry
 from lightning_lockstep.checkpoint.files import manifest, single_file
 from lightning_lockstep.checkpoint.files.manifest import LAYOUT, META, METADATA
 from lightning_lockstep.checkpoint.format import HashingWriter
-from lightning_lockstep.checkpoint.plan import SavePlan, TensorEntry
 from lightning_lockstep.checkpoint.state.optimizers import keyed_by_name
 from lightning_lockstep.checkpoint.storage.location import Location
 from lightning_lockstep.checksums import as_bytes
@@ -42,38 +42,40 @@ class WrittenShards(NamedTuple):
     ranges: dict[int, ByteRange]
 
 
-def write_shards(folder: Location, prefix: str, plan: SavePlan, rank: int) -> WrittenShards:
+def write_shards(folder: Location, prefix: str, contents: SaveContents, rank: int) -> WrittenShards:
     """Write all that this rank supplies to one file, as an archive for each part."""
     ranges = {}
 
     def write(out: HashingWriter) -> None:
-        for number, entry in enumerate(plan.entries):
+        for number, entry in enumerate(contents.entries):
             if entry.local is not None:
                 chunk = TensorEntry(tuple(entry.local.shape), entry.dtype, [], None)
                 ranges[number] = _append(out, chunk, [(chunk, [as_bytes(entry.read())])])
 
-    size = sum(entry.local.nbytes for entry in plan.entries if entry.local is not None)
+    size = sum(entry.local.nbytes for entry in contents.entries if entry.local is not None)
     return WrittenShards(_write_file(folder, _shard_name(prefix, rank), write, size), ranges)
 
 
-def write_index(folder: Location, prefix: str, plan: SavePlan, written: list[WrittenShards]) -> manifest.FolderIndex:
+def write_index(
+    folder: Location, prefix: str, contents: SaveContents, written: list[WrittenShards]
+) -> manifest.FolderIndex:
     """Write the files that describe the shards, and return what the commit will write.
 
     Rank 0 calls it, once all ranks have `written` their shards.
     """
-    bulk = {keys[0] for keys, leaf in leaves(plan.skeleton) if isinstance(leaf, TensorEntry)}
-    values = {key: value for key, value in plan.skeleton.items() if key in bulk}
-    rest = {key: value for key, value in plan.skeleton.items() if key not in bulk}
-    if "pytorch-lightning_version" in plan.skeleton and "state_dict" in values and "model" not in plan.skeleton:
+    bulk = {keys[0] for keys, leaf in leaves(contents.skeleton) if isinstance(leaf, TensorEntry)}
+    values = {key: value for key, value in contents.skeleton.items() if key in bulk}
+    rest = {key: value for key, value in contents.skeleton.items() if key not in bulk}
+    if "pytorch-lightning_version" in contents.skeleton and "state_dict" in values and "model" not in contents.skeleton:
         values["model"] = values["state_dict"]  # the same bytes, where Lightning's consolidate_checkpoint looks
-    builder = _MetadataBuilder(prefix, plan, written)
+    builder = _MetadataBuilder(prefix, contents, written)
 
     def mark(keys: Keys, leaf: object) -> object:
         return TENSOR_MARK + builder.names[leaf] if isinstance(leaf, TensorEntry) else leaf
 
     files = {name: listed for listing, _ in written for name, listed in listing.items()}
     files |= _write_file(folder, prefix + _VALUES, lambda out: builder.add_all(values, out))
-    layout = {key: map_leaves(mark, value) if key in bulk else None for key, value in plan.skeleton.items()}
+    layout = {key: map_leaves(mark, value) if key in bulk else None for key, value in contents.skeleton.items()}
     files |= _write_file(folder, prefix + LAYOUT, lambda out: _append(out, layout))
     for_other_readers = {}
     writers: dict[str, Callable[[HashingWriter], object]] = {
@@ -93,12 +95,12 @@ def write_index(folder: Location, prefix: str, plan: SavePlan, written: list[Wri
 class _MetadataBuilder:
     """Makes Distributed Checkpoint's `.metadata`, which says where each leaf of a checkpoint lies."""
 
-    def __init__(self, prefix: str, plan: SavePlan, written: list[WrittenShards]) -> None:
+    def __init__(self, prefix: str, contents: SaveContents, written: list[WrittenShards]) -> None:
         self.metadata = Metadata({}, planner_data={}, storage_data={}, version="1.0.0")
         # The first name under which each entry is listed.
         self.names: dict[TensorEntry, str] = {}
         self._prefix = prefix
-        self._numbers = {entry: number for number, entry in enumerate(plan.entries)}
+        self._numbers = {entry: number for number, entry in enumerate(contents.entries)}
         self._ranges = [ranges for _, ranges in written]
         self._shard_names = [_shard_name(prefix, rank) for rank in range(len(written))]
         # By the id of an entry's parts, so that tensors that are laid out alike have one list in the pickle.

@@ -12,6 +12,7 @@ from typing import IO, Any
 import torch
 from torch import Tensor
 
+from lightning_lockstep.checkpoint.contents import TensorEntry
 from lightning_lockstep.checkpoint.format import (
     BLOCK_BYTES,
     FORMAT,
@@ -23,7 +24,6 @@ from lightning_lockstep.checkpoint.format import (
     damaged,
 )
 from lightning_lockstep.checkpoint.pieces import memory_of
-from lightning_lockstep.checkpoint.plan import TensorEntry
 from lightning_lockstep.checkpoint.storage.location import Location
 from lightning_lockstep.layout import is_sharded
 from lightning_lockstep.torch_compat import describe_storage

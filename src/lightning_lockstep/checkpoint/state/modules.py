@@ -7,8 +7,8 @@ from warnings import warn
 
 from torch import nn
 
+from lightning_lockstep.checkpoint.contents import list_contents
 from lightning_lockstep.checkpoint.participants import all_ranks
-from lightning_lockstep.checkpoint.plan import make_plan
 from lightning_lockstep.checkpoint.stored import StreamingCopies
 from lightning_lockstep.layout import is_sharded
 from lightning_lockstep.torch_compat import WRAPPED_MODULE_NAMES, copy_module_versions
@@ -34,7 +34,7 @@ def whole_state(state: dict[str, Any]) -> dict[str, Any]:
     """Gather a state dict's sharded tensors, whole and on the CPU. If it has any, every rank must call it."""
     if any(is_sharded(leaf) for _, leaf in leaves(state)):
         group = all_ranks("gathering a state dict")
-        state = make_plan(state, (), group, spread=False).gather(lambda entry: entry.all_gather(group))
+        state = list_contents(state, (), group, spread=False).gather(lambda entry: entry.all_gather(group))
     return state
 
 

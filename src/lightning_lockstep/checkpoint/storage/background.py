@@ -12,8 +12,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 
+from lightning_lockstep.checkpoint.contents import SaveContents
 from lightning_lockstep.checkpoint.participants import alone
-from lightning_lockstep.checkpoint.plan import SavePlan
 from lightning_lockstep.checkpoint.storage.snapshot import Snapshot
 from lightning_lockstep.comm import Group, World
 from lightning_lockstep.comm.health import Health
@@ -57,9 +57,9 @@ class BackgroundWriter:
             self._groups[world] = world.new_channel("checkpoint", range(world.size), Health("a background save"))
         return self._groups[world]
 
-    def snapshot(self, plan: SavePlan) -> None:
-        """Replace the plan's tensors by copies. It may have to wait for the save that reads the last ones."""
-        self._snapshot.take(plan, self._finish)
+    def snapshot(self, contents: SaveContents) -> None:
+        """Replace the contents' tensors by copies. It may have to wait for the save that reads the last ones."""
+        self._snapshot.take(contents, self._finish)
 
     def reserve(self, size: int) -> None:
         """Get `size` bytes for the first snapshot, in the background."""

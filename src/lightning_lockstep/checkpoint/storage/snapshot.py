@@ -12,8 +12,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from lightning_lockstep.checkpoint.contents import SaveContents
 from lightning_lockstep.checkpoint.pieces import as_words, is_dense
-from lightning_lockstep.checkpoint.plan import SavePlan
 from lightning_lockstep.trees import leaves
 
 _ALIGNMENT = 64
@@ -24,7 +24,7 @@ class Snapshot:
 
     def __init__(self) -> None:
         self._memory: mmap.mmap | None = None
-        self._readers: weakref.WeakSet[SavePlan] = weakref.WeakSet()
+        self._readers: weakref.WeakSet[SaveContents] = weakref.WeakSet()
         self._lock = threading.Lock()
         self._is_used = False
 
@@ -35,14 +35,16 @@ class Snapshot:
                 pages = torch.frombuffer(self._make_room(size), dtype=torch.uint8)
                 ctypes.memset(pages.data_ptr(), 0, size)
 
-    def take(self, plan: SavePlan, wait_for_readers: Callable[[], None]) -> None:
-        """Turn the plan's tensors into copies. If nothing has changed, as with `save_last`, the last ones serve."""
+    def take(self, contents: SaveContents, wait_for_readers: Callable[[], None]) -> None:
+        """Turn the contents' tensors into copies. If nothing has changed, as with `save_last`, the last ones serve."""
         # `deepcopy` refuses a tensor that is inside an autograd graph.
-        in_graphs = [leaf for _, leaf in leaves(plan.skeleton) if is_dense(leaf) and not leaf.is_leaf]
-        plan.skeleton = copy.deepcopy(plan.skeleton, {id(tensor): tensor.detach().clone() for tensor in in_graphs})
+        in_graphs = [leaf for _, leaf in leaves(contents.skeleton) if is_dense(leaf) and not leaf.is_leaf]
+        contents.skeleton = copy.deepcopy(
+            contents.skeleton, {id(tensor): tensor.detach().clone() for tensor in in_graphs}
+        )
         earlier = next(iter(self._readers), None)
-        if earlier is not None and _supply_the_same(plan, earlier):
-            for entry, old in zip(plan.entries, earlier.entries, strict=True):
+        if earlier is not None and _supply_the_same(contents, earlier):
+            for entry, old in zip(contents.entries, earlier.entries, strict=True):
                 entry.local = old.local
         else:
             if earlier is not None:
@@ -50,11 +52,11 @@ class Snapshot:
             self._readers.clear()
             with self._lock:
                 self._is_used = True
-                self._copy(plan)
-        self._readers.add(plan)
+                self._copy(contents)
+        self._readers.add(contents)
 
-    def _copy(self, plan: SavePlan) -> None:
-        own = [(entry, entry.local) for entry in plan.entries if entry.local is not None]
+    def _copy(self, contents: SaveContents) -> None:
+        own = [(entry, entry.local) for entry in contents.entries if entry.local is not None]
         sizes = [math.ceil(local.nbytes / _ALIGNMENT) * _ALIGNMENT for _, local in own]
         memory = self._make_room(sum(sizes))
         offset = 0
@@ -72,7 +74,7 @@ class Snapshot:
         return self._memory
 
 
-def _supply_the_same(plan: SavePlan, other: SavePlan) -> bool:
+def _supply_the_same(contents: SaveContents, other: SaveContents) -> bool:
     """Whether this rank supplies the same bits to both."""
 
     def same(one: Tensor | None, two: Tensor | None) -> bool:
@@ -81,5 +83,5 @@ def _supply_the_same(plan: SavePlan, other: SavePlan) -> bool:
         alike = one.shape == two.shape and one.dtype == two.dtype
         return alike and torch.equal(as_words(one.cpu()), as_words(two))
 
-    pairs = zip(plan.entries, other.entries, strict=False)
-    return len(plan.entries) == len(other.entries) and all(same(one.local, two.local) for one, two in pairs)
+    pairs = zip(contents.entries, other.entries, strict=False)
+    return len(contents.entries) == len(other.entries) and all(same(one.local, two.local) for one, two in pairs)

@@ -21,7 +21,7 @@ from torch.nn.functional import pad
 
 from lightning_lockstep import torch_compat
 from lightning_lockstep.comm import Group, Pending
-from lightning_lockstep.compression.wire import Part, Wire
+from lightning_lockstep.compression.wire import Payload, Wire
 from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.control import Call
 from lightning_lockstep.layout import TensorLayout
@@ -135,10 +135,10 @@ class AllGather:
         """The padded shard of a parameter as it arrives, if it is quantised on the way."""
         if not self.quantises:
             return None
-        part = self._wire.slots[index].part
-        if not part.is_quantised:
+        payload = self._wire.slots[index].payload
+        if not payload.is_quantised:
             return None
-        wire = Wire([part])
+        wire = Wire([payload])
         shard = self._padded_shards()[index].unsqueeze(0)
         return wire.slots[0].read(wire.write([shard]), torch.empty_like(shard))[0]
 
@@ -166,41 +166,43 @@ class AllGather:
             size = self._wire.nbytes
             dtype = torch.uint8
         else:
-            size, dtype = _packed_size(self._parts())
+            size, dtype = _packed_size(self._payloads())
         return functools.partial(_serve_blank, self._model.context, self._shard_group, size, dtype)
 
-    def _parts(self) -> list[Part]:
+    def _payloads(self) -> list[Payload]:
         """What this rank contributes of each parameter."""
-        parts = []
+        payloads = []
         with torch_compat.without_subclass_hooks():
             for shard, policy in zip(self._unit.weights.shards, self._unit.fsdp.parameter_policies(), strict=True):
                 dtype = policy.param_dtype if policy.param_dtype and shard.is_floating_point() else shard.dtype
-                parts.append(Part.of(shard.shape, TensorLayout.of(shard).padded_numel, dtype))
-        return parts
+                payloads.append(Payload.of(shard.shape, TensorLayout.of(shard).padded_numel, dtype))
+        return payloads
 
     def _padded_shards(self) -> list[Tensor]:
         """This rank's shards as FSDP2 sends them: flat, padded and cast."""
         padded = []
-        for shard, part in zip(self._unit.weights.shards, self._parts(), strict=True):
-            values = local_tensor(shard).detach().flatten().to(self._model.context.device, part.dtype)
-            padded.append(values if len(values) == part.numel else pad(values, (0, part.numel - len(values))))
+        for shard, payload in zip(self._unit.weights.shards, self._payloads(), strict=True):
+            values = local_tensor(shard).detach().flatten().to(self._model.context.device, payload.dtype)
+            padded.append(values if len(values) == payload.numel else pad(values, (0, payload.numel - len(values))))
         return padded
 
     @functools.cached_property
     def _wire(self) -> Wire:
-        return Wire(self._parts())
+        return Wire(self._payloads())
 
     def _gather_quantised(self, lane: Group, output: Tensor, input: Tensor) -> None:
         message = _gathered(lane, self._row(input))
-        for slot, part in zip(self._wire.slots, self._split(output.view(lane.size, -1)), strict=True):
-            slot.read(message, part)
+        for slot, columns in zip(self._wire.slots, self._split(output.view(lane.size, -1)), strict=True):
+            slot.read(message, columns)
 
     def _row(self, packed: Tensor) -> Tensor:
         return self._wire.write(self._split(packed.unsqueeze(0))) if self.quantises else packed
 
     def _split(self, packed: Tensor) -> Sequence[Tensor]:
-        parts = (slot.part for slot in self._wire.slots)
-        return torch.split(packed, [part.numel * part.dtype.itemsize // packed.itemsize for part in parts], 1)
+        payloads = (slot.payload for slot in self._wire.slots)
+        return torch.split(
+            packed, [payload.numel * payload.dtype.itemsize // packed.itemsize for payload in payloads], 1
+        )
 
 
 def _lane(context: ParallelContext, process_group: dist.ProcessGroup) -> Group:
@@ -213,10 +215,10 @@ def _pack(shards: Sequence[Tensor]) -> Tensor:
     return torch.cat([shard.view(torch.uint8) if is_mixed else shard for shard in shards], -1)
 
 
-def _packed_size(parts: Sequence[Part]) -> tuple[int, torch.dtype]:
+def _packed_size(payloads: Sequence[Payload]) -> tuple[int, torch.dtype]:
     """The length and the dtype of what `_pack` makes of them."""
-    dtype = parts[0].dtype if len({part.dtype for part in parts}) == 1 else torch.uint8
-    return sum(part.numel * part.dtype.itemsize for part in parts) // dtype.itemsize, dtype
+    dtype = payloads[0].dtype if len({payload.dtype for payload in payloads}) == 1 else torch.uint8
+    return sum(payload.numel * payload.dtype.itemsize for payload in payloads) // dtype.itemsize, dtype
 
 
 def _gathered(lane: Group, mine: Tensor) -> Tensor:

@@ -38,7 +38,7 @@ class TensorEntry:
         return local.cpu()
 
     def stream(self, star: Star) -> Iterator[Tensor]:
-        """Yield the whole tensor's bytes in order, on rank 0. The other ranks are in `SavePlan.send`."""
+        """Yield the whole tensor's bytes in order, on rank 0. The other ranks are in `SaveContents.send`."""
 
         def fetch(box: Box, rank: int) -> Tensor:
             if rank == 0:
@@ -81,7 +81,7 @@ class TensorEntry:
 
 
 @dataclass(eq=False)
-class SavePlan:
+class SaveContents:
     """What one save writes. `skeleton` is the checkpoint with an entry in place of each large tensor."""
 
     entries: list[TensorEntry]
@@ -115,8 +115,8 @@ class SavePlan:
         return map_leaves(fill, self.skeleton)
 
 
-def make_plan(checkpoint: dict[str, Any], bulk: Collection[str], group: Group, spread: bool) -> SavePlan:
-    """Plan a save. Every rank of `group` calls it.
+def list_contents(checkpoint: dict[str, Any], bulk: Collection[str], group: Group, spread: bool) -> SaveContents:
+    """List what a save writes, and which rank supplies each piece. Every rank of `group` calls it.
 
     Sharded tensors become entries, and so do the plain ones under the top-level keys in `bulk`. With `spread`, ranks
     that hold the same data divide the work. Otherwise the lowest rank supplies it.
@@ -136,7 +136,7 @@ def make_plan(checkpoint: dict[str, Any], bulk: Collection[str], group: Group, s
     def entry_or_leaf(keys: Keys, leaf: object) -> object:
         return entries[specs[keys].tied_to] if keys in specs else leaf
 
-    return SavePlan(list(entries.values()), map_leaves(entry_or_leaf, checkpoint))
+    return SaveContents(list(entries.values()), map_leaves(entry_or_leaf, checkpoint))
 
 
 def make_offers(
