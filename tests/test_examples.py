@@ -20,10 +20,11 @@ EXAMPLES = Path(__file__).parent.parent / "examples"
 TEXT = "Crème brûlée costs 5 €.\n\nA naïve “quote”.\n"
 
 
-def run_example(script, *arguments, ranks=2, limit=90):
+def run_example(script, *arguments, ranks=2, limit=90, dtype=torch.float32):
     """What rank 0 printed. The script runs as under torchrun, and must leave its working folder empty."""
 
     def main():
+        torch.set_default_dtype(dtype)
         sys.path.insert(0, str(EXAMPLES))
         sys.argv = [script, "--devices", str(ranks), "--accelerator", device().type, *map(str, arguments)]
         lockstep.register()
@@ -119,21 +120,28 @@ def test_train_gpt_on_a_users_file_gives_one_devices_loss_and_saves(tmp_path):
     assert sample.split() == sharded.partition("nats a byte")[2].split()
 
 
+def loss_of_train_gpt(kind, steps, dtype, ranks):
+    arguments = ["--strategy", kind, "--steps", steps, "--sample", 5]
+    return number_after("Validation loss", run_example("train_gpt.py", *arguments, ranks=ranks, limit=900, dtype=dtype))
+
+
 @functools.cache
-def loss_of_one_cpu(steps):
+def loss_of_one_cpu(steps, dtype):
     with platforms.using("cpu"):
-        output = run_example("train_gpt.py", "--strategy", "ddp", "--steps", steps, "--sample", 1, ranks=1, limit=600)
-    return number_after("Validation loss", output)
+        return loss_of_train_gpt("ddp", steps, dtype, ranks=1)
 
 
 @on("native", "sim", "cuda")
 @pytest.mark.parametrize("kind", ["ddp", "fsdp"])
-@pytest.mark.parametrize(("steps", "tolerance"), [(10, 2e-4), pytest.param(500, 2e-2, marks=pytest.mark.slow)])
-def test_train_gpt_reaches_the_loss_of_one_cpu(kind, steps, tolerance):
-    """Over the whole run Adam magnifies rounding, as it does between two CPUs."""
-    output = run_example("train_gpt.py", "--strategy", kind, "--steps", steps, "--sample", 5, limit=600)
-    assert number_after("Validation loss", output) == pytest.approx(loss_of_one_cpu(steps), abs=tolerance)
-    assert loss_of_one_cpu(steps) < math.log(256) - 1
+@pytest.mark.parametrize(
+    ("steps", "dtype"),
+    [pytest.param(10, torch.float32, id="10"), pytest.param(500, torch.float64, id="500", marks=pytest.mark.slow)],
+)
+def test_train_gpt_reaches_the_loss_of_one_cpu(kind, steps, dtype):
+    """The whole run takes float64: over 500 steps, Adam magnifies float32's rounding to 0.02."""
+    expected = loss_of_one_cpu(steps, dtype)
+    assert loss_of_train_gpt(kind, steps, dtype, ranks=2) == pytest.approx(expected, abs=2e-4)
+    assert expected < math.log(256) - 1
 
 
 @platforms.everywhere
