@@ -17,7 +17,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from lightning_lockstep.checkpoint import assignment as layout
+from lightning_lockstep.checkpoint import assignment
 from lightning_lockstep.checkpoint.contents import list_contents, make_offers
 from lightning_lockstep.checkpoint.files import folder_reader, folder_writer
 from lightning_lockstep.checkpoint.loading import open_checkpoint
@@ -46,17 +46,19 @@ class FirstOfMany:
     rank = 0
 
     def __init__(self, size, offers):
-        self.size, kinds = size, {keys: kind for keys, (kind, _) in offers.items()}
-        self._answers = [
-            layout.boxes_held(kinds, {keys: (kind, rows_of(kind.shape, rank, size)) for keys, kind in kinds.items()})
-            for rank in range(size)
-        ]
+        self.size = size
+        specs = {keys: spec for keys, (spec, _) in offers.items()}
+        self._answers = []
+        for other in range(size):
+            theirs = {keys: (spec, rows_of(spec.shape, other, size)) for keys, spec in specs.items()}
+            self._answers.append(assignment.boxes_held(specs, theirs))
 
     def gather_objects(self, value):
         own = pickle.dumps(value)
         if isinstance(value, bytes):
             return list(self._answers)
-        others = own if len(own) < 200 else pickle.dumps((None, None))  # digests and verdicts, or nothing
+        # The others send the same digests and verdicts. Only rank 0 has results to send.
+        others = pickle.dumps(value._replace(result=None)) if "result" in value._fields else own
         return [pickle.loads(each) for each in (own, *[others] * (self.size - 1))]
 
 

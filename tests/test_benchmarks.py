@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from benchmarks import __main__ as command
-from benchmarks import figures
+from benchmarks import checkpoint_scale, checkpoints, figures
 from benchmarks.contestants import METHODS, why_unavailable
 from benchmarks.runner import Contestant, Result, Turn, run_in_turns
 from benchmarks.suites import SUITES, Suite, enter
@@ -239,3 +239,17 @@ def test_gpu_runs_fit_the_gpus_that_there_are(monkeypatch):
         "scale-8",
         "safeguards-8",
     }
+
+
+@linux_only
+def test_a_checkpoint_is_listed_and_indexed_for_fake_ranks():
+    (seconds,) = run_ranks(1, checkpoint_scale.seconds_for, 64, init=False)
+    assert [each > 0 for each in seconds] == [True] * 4
+
+
+@linux_only
+def test_the_checkpoint_benchmark_fills_its_row(capsys):
+    checkpoints.main(["lockstep-fsdp-sharded", "--blocks", "1", "--width", "16", "--laps", "1"])
+    row = capsys.readouterr().out.splitlines()[2]
+    assert row.startswith("| lockstep-fsdp-sharded |")
+    assert len(re.findall(r"\d\.\d\d", row)) == 8
