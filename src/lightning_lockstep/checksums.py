@@ -22,8 +22,8 @@ def checksums(tensors: Iterable[Tensor]) -> list[bytes]:
     """
     all_words = [_words(local_tensor(tensor).detach()) for tensor in tensors]
     longest = max(map(len, all_words), default=0)
-    keys = {device: _keys_on(device, longest) for device in {words.device for words in all_words}}
-    sums = [_block_sums(words, keys[words.device]) for words in all_words]
+    hashers = {device: _BlockHasher(device, longest) for device in {words.device for words in all_words}}
+    sums = [hashers[words.device].sums(words) for words in all_words]
     if not sums:
         return []
     joined = torch.cat([each.to(sums[0].device) for each in sums]).cpu()
@@ -50,13 +50,23 @@ def _words(tensor: Tensor) -> Tensor:
     return data.view(torch.int32)
 
 
-def _block_sums(words: Tensor, keys: Tensor) -> Tensor:
-    return torch.stack([block.long().mul_(keys[: len(block)]).sum() for block in words.split(len(keys))])
+class _BlockHasher:
+    """Hashes tensors of up to `longest` words on one device."""
 
+    def __init__(self, device: torch.device, longest: int) -> None:
+        block = _BLOCK_ON_CPU if device.type == "cpu" else _BLOCK_ON_DEVICE
+        self._keys = _keys(block)[: longest + 1].to(device)
+        # One buffer serves all blocks. A new one for each would double the time on a CPU, and fragment its heap.
+        self._products = torch.empty_like(self._keys)
 
-def _keys_on(device: torch.device, longest: int) -> Tensor:
-    block = _BLOCK_ON_CPU if device.type == "cpu" else _BLOCK_ON_DEVICE
-    return _keys(block)[: longest + 1].to(device)
+    def sums(self, words: Tensor) -> Tensor:
+        """One number for each block."""
+        sums = []
+        for block in words.split(len(self._keys)):
+            products = self._products[: len(block)].copy_(block)
+            products.mul_(self._keys[: len(block)])
+            sums.append(products.sum())
+        return torch.stack(sums)
 
 
 @functools.cache
