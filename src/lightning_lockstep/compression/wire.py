@@ -69,7 +69,7 @@ class Slot:
         if not self.payload.is_quantised:
             message[:, self._start : self.end].view(values.dtype).copy_(values)
             return
-        if values.dtype == torch.uint8:  # and perhaps not _aligned
+        if values.dtype == torch.uint8:  # and perhaps not aligned
             values = values.flatten().clone().view(self.payload.dtype).view(len(values), -1)
         steps, multiples = self._views(message)
         blocks = (pad(values, (0, self._padding)) if self._padding else values).unflatten(1, multiples.shape[1:])

@@ -79,7 +79,7 @@ def _weights(models: Sequence[Parallel]) -> list[_Comparison]:
 
 
 def _differing_pair(partition: Partition, digests: Sequence[int]) -> tuple[int, int] | None:
-    """Find two ranks of one row whose digests differ."""
+    """Find two ranks of one group whose digests differ."""
     for first, *others in partition:
         for other in others:
             if digests[other] != digests[first]:

@@ -32,7 +32,7 @@ def compare_models(module: nn.Module, context: ParallelContext) -> None:
     ours, theirs = next(pair for pair in pairs if pair[0] != pair[1])
     raise LockstepError(
         f"The ranks built different models: where rank 0 has {ours}, rank {other} has {theirs}. "
-        "Build the model from the same settings on every rank, and not from a set or from each rank's ignored data."
+        "Build the model from the same settings on every rank, and not from a set or from each rank's own data."
     )
 
 
