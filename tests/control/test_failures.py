@@ -73,6 +73,7 @@ def test_different_models_are_refused_with_the_first_difference(kind):
 
     def work():
         message = r"rank 0 has parameter net\.blocks\.1\.up\.weight of shape \(13, 8\).*rank 2 has .*\(14, 8\)"
+        message += ".*same settings on every rank.*each rank's own data"
         with pytest.raises(lockstep.LockstepError, match=message):
             fit(kind, build)
         with pytest.raises(lockstep.LockstepError, match=message):
