@@ -20,10 +20,11 @@ def checksums(tensors: Iterable[Tensor]) -> list[bytes]:
     Each block is hashed on the tensor's own device: its 32-bit words are multiplied by random 64-bit keys, and summed.
     Two different blocks collide with a chance of at most 2^-32, whatever the difference is.
     """
-    all_words = [_words(local_tensor(tensor).detach()) for tensor in tensors]
-    longest = max(map(len, all_words), default=0)
-    hashers = {device: _BlockHasher(device, longest) for device in {words.device for words in all_words}}
-    sums = [hashers[words.device].sums(words) for words in all_words]
+    hasher_on = functools.cache(_BlockHasher)
+    sums = []
+    for tensor in tensors:
+        words = _words(local_tensor(tensor).detach())  # it may be a copy, so only one is made at a time
+        sums.append(hasher_on(words.device).sums(words))
     if not sums:
         return []
     joined = torch.cat([each.to(sums[0].device) for each in sums]).cpu()
@@ -51,18 +52,22 @@ def _words(tensor: Tensor) -> Tensor:
 
 
 class _BlockHasher:
-    """Hashes tensors of up to `longest` words on one device."""
+    """Hashes tensors on one device. It brings there only as many keys as they need."""
 
-    def __init__(self, device: torch.device, longest: int) -> None:
-        block = _BLOCK_ON_CPU if device.type == "cpu" else _BLOCK_ON_DEVICE
-        self._keys = _keys(block)[: longest + 1].to(device)
+    def __init__(self, device: torch.device) -> None:
+        self._block = _BLOCK_ON_CPU if device.type == "cpu" else _BLOCK_ON_DEVICE
+        self._keys = torch.empty(0, dtype=torch.int64, device=device)
         # One buffer serves all blocks. A new one for each would double the time on a CPU, and fragment its heap.
         self._products = torch.empty_like(self._keys)
 
     def sums(self, words: Tensor) -> Tensor:
         """One number for each block."""
+        longest = min(len(words), self._block)
+        if len(self._keys) < longest:
+            self._keys = _keys(self._block)[:longest].to(words.device)
+            self._products = torch.empty_like(self._keys)
         sums = []
-        for block in words.split(len(self._keys)):
+        for block in words.split(self._block):
             products = self._products[: len(block)].copy_(block)
             products.mul_(self._keys[: len(block)])
             sums.append(products.sum())
