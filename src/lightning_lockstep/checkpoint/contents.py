@@ -9,11 +9,12 @@ from torch import Tensor
 
 from lightning_lockstep.checkpoint.assignment import DOING, Assignment, Offers, Parts, TensorSpec, agree_on_assignment
 from lightning_lockstep.checkpoint.participants import gather_results, together
-from lightning_lockstep.checkpoint.pieces import Piece, is_dense, memory_of, piece_of
+from lightning_lockstep.checkpoint.pieces import Piece, is_dense, piece_of
 from lightning_lockstep.checkpoint.stored import StoredTensor, identity, in_memory, release
 from lightning_lockstep.checksums import as_bytes, checksums
 from lightning_lockstep.comm import Group
 from lightning_lockstep.comm.star import Star
+from lightning_lockstep.comm.transport import bytes_of
 from lightning_lockstep.layout import Box, is_sharded
 from lightning_lockstep.trees import Keys, leaves, map_leaves
 
@@ -44,7 +45,7 @@ class TensorEntry:
             if rank == 0:
                 return as_bytes(self.read())
             data = self._buffer_for(box)
-            star.receive(rank, memory_of(data))
+            star.receive(rank, bytes_of(data))
             return data
 
         return self._in_order(fetch)
@@ -96,7 +97,7 @@ class SaveContents:
         for entry in self.entries:
             if entry.local is not None:
                 data = as_bytes(entry.read())
-                star.send(memory_of(data))
+                star.send(bytes_of(data))
                 release(data)
 
     def gather(self, stream: Callable[[TensorEntry], Iterator[Tensor]]) -> Any:

@@ -1,6 +1,5 @@
 """Which part of a whole tensor a rank, or a file, holds."""
 
-import ctypes
 import math
 from collections.abc import Sequence
 from itertools import combinations
@@ -62,14 +61,6 @@ def is_dense(value: object) -> TypeGuard[Tensor]:
         and value.layout == torch.strided
         and not (value.is_meta or value.is_quantized or value.is_nested)
     )
-
-
-def memory_of(data: Tensor) -> memoryview:
-    """The memory of a contiguous CPU tensor, which must stay alive.
-
-    `.numpy()` would forbid resizing the tensor for good.
-    """
-    return memoryview((ctypes.c_ubyte * data.nbytes).from_address(data.data_ptr())).cast("B")
 
 
 def as_words(tensor: Tensor) -> Tensor:

@@ -114,7 +114,10 @@ def reduce_parts(output: Tensor, parts: Sequence[Tensor], op: Reduction) -> None
 
 
 def bytes_of(tensor: Tensor) -> memoryview:
-    """Return a writable view of a CPU tensor's memory. It is valid while the tensor lives."""
+    """Return a writable view of a CPU tensor's memory. It is valid while the tensor lives.
+
+    `.numpy()` would forbid resizing the tensor for good.
+    """
     end = tensor.storage_offset() * tensor.itemsize + tensor.nbytes
     lacks_its_data = tensor.numel() and tensor.untyped_storage().nbytes() < end
     if not (tensor.is_cpu and tensor.is_contiguous()) or lacks_its_data:

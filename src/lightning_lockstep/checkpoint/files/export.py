@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from lightning_lockstep.checkpoint.format import CheckpointError, Progress
-from lightning_lockstep.checkpoint.pieces import memory_of
 from lightning_lockstep.checkpoint.stored import in_memory
 from lightning_lockstep.checksums import as_bytes
+from lightning_lockstep.comm.transport import bytes_of
 
 _DTYPES = {
     torch.float64: "F64",
@@ -50,5 +50,5 @@ def write_safetensors(stream: IO[bytes], tensors: Mapping[str, Tensor], progress
     stream.write(len(encoded).to_bytes(8, "little") + encoded)
     for name in names:
         data = as_bytes(in_memory(tensors[name]).detach())
-        stream.write(memory_of(data))
+        stream.write(bytes_of(data))
         progress(tensors[name].nbytes, total)

@@ -23,8 +23,8 @@ from lightning_lockstep.checkpoint.format import (
     checksum,
     damaged,
 )
-from lightning_lockstep.checkpoint.pieces import memory_of
 from lightning_lockstep.checkpoint.storage.location import Location
+from lightning_lockstep.comm.transport import bytes_of
 from lightning_lockstep.layout import is_sharded
 from lightning_lockstep.torch_compat import describe_storage
 
@@ -67,7 +67,7 @@ def write_archive(out: HashingWriter, skeleton: object, tensors: Tensors = (), s
             info.extra = struct.pack("<2sH", b"FB", padding) + b"Z" * padding
             with archive.open(info, "w", force_zip64=large) as member:
                 for run in runs:
-                    data = memory_of(run) if isinstance(run, Tensor) else run
+                    data = bytes_of(run) if isinstance(run, Tensor) else run
                     for start in range(0, len(data), BLOCK_BYTES):
                         member.write(data[start : start + BLOCK_BYTES])
 
