@@ -15,7 +15,7 @@ from lightning_lockstep.layout import padded_rows
 from lightning_lockstep.planner.cluster import Cluster
 from lightning_lockstep.planner.passes import BufferRules, UnitGradient, UnitSizes, activation_peak, peak_in_passes
 from lightning_lockstep.planner.trace import ROOT, Segment, Trace, TraceEvent, Update
-from lightning_lockstep.sharding.setup.mesh import shape_of_mesh, size_after_forward
+from lightning_lockstep.sharding.setup.mesh import is_resharded, shape_of_mesh, size_after_forward
 from lightning_lockstep.sharding.setup.options import ShardingOptions, check_can_scatter
 from lightning_lockstep.sharding.setup.plan import UnitPlan
 from lightning_lockstep.sharding.setup.precision import Precision
@@ -67,7 +67,7 @@ class Footprint:
             check_can_scatter(self._compressor, options.mode.name)
         rows = torch.arange(ranks, device="cpu").view(-1, self.shards)
         self._shards_after_forward = 1 if plan is None else size_after_forward(options, rows, per_node)
-        self._reshards = options.reshards_after_forward and (self._shards_after_forward > 1 or self.shards == 1)
+        self._reshards = is_resharded(options, self._shards_after_forward, self.shards)
 
         uses_our_transports = not cluster.is_native and self.shards > 1
         self._shares_memory = uses_our_transports and cluster.shares_memory and self.shards <= per_node

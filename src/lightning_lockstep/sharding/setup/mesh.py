@@ -33,7 +33,7 @@ class Resharding:
         secondary = None
         if 1 < size < dims.shard.size:
             secondary = context.split(partition_along(rows.view(-1, size), [1]), "secondary")
-        return cls(options.reshards_after_forward and (size > 1 or dims.shard.size == 1), secondary)
+        return cls(is_resharded(options, size, dims.shard.size), secondary)
 
 
 def with_shards(context: ParallelContext, options: ShardingOptions) -> ParallelContext:
@@ -86,6 +86,11 @@ def size_after_forward(options: ShardingOptions, layout: torch.Tensor, ranks_per
             f"of {', '.join(map(str, divisors))}."
         )
     return int(given)
+
+
+def is_resharded(options: ShardingOptions, size: int, shards: int) -> bool:
+    """Whether a unit is freed between its two passes. `size` is its `size_after_forward`."""
+    return options.reshards_after_forward and (size > 1 or shards == 1)
 
 
 def _divisors(number: int) -> list[int]:
