@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from lightning_lockstep import torch_compat
-from lightning_lockstep.comm import CommStats, Group, World, name_ranks
+from lightning_lockstep.comm import CommStats, Group, LockstepError, World, name_ranks
 from lightning_lockstep.comm.native import try_collective
 from lightning_lockstep.comm.subgroups import Partition, ProcessGroups
 from lightning_lockstep.control import ADVICE, Call, Control, Safeguards
@@ -20,6 +20,16 @@ from lightning_lockstep.dims import MeshShape, ParallelDims, Ranks, grid_of
 T = TypeVar("T")
 
 _START_UP_SECONDS = 60.0
+
+
+@dataclass
+class CurrentBatch:
+    """This rank's part of the batch that the ranks are working on."""
+
+    # Its number of samples, if that is known.
+    rows: int | None = None
+    # The batch had no sample for this rank, which runs a stand-in only to keep step. That must count for nothing.
+    is_spare: bool = False
 
 
 @dataclass(frozen=True)
@@ -31,6 +41,7 @@ class ParallelContext:
     dims: ParallelDims
     device: torch.device
     safeguards: Safeguards
+    current_batch: CurrentBatch = field(default_factory=CurrentBatch)
     # The causes that this run has warned of.
     _warned: set[str] = field(default_factory=set)
 
@@ -131,6 +142,18 @@ class ParallelContext:
         if self.speaks_for_all and cause not in self._warned:
             self._warned.add(cause)
             warnings.warn(message, stacklevel=3)
+
+    def notice(self, finding: str, text: str) -> None:
+        """Say once that the numbers are not one device's, where nothing could make them so and the run is sound."""
+        if finding not in self.safeguards.silence:
+            how = f"To silence this, pass safeguards=lockstep.Safeguards(silence=[{finding!r}])."
+            self.warn_once(finding, f"The numbers will differ from one device's: {text} {how}")
+
+    def stop(self, finding: str, text: str) -> None:
+        """Raise because going on would give wrong numbers, unless the user has accepted that. Every rank calls it."""
+        if finding not in self.safeguards.silence:
+            how = f"To go on as Lightning does, pass safeguards=lockstep.Safeguards(silence=[{finding!r}])."
+            raise LockstepError(f"The numbers would differ from one device's: {text} {how}")
 
     def try_device(self) -> None:
         """Make sure that the device's backend works, before a run can hang in it. Every rank calls it."""

@@ -3,7 +3,17 @@
 from dataclasses import dataclass, fields
 from typing import Any
 
-FINDINGS = ("same_batches", "other_data", "unequal_counts", "batchnorm", "buffers", "same_random_numbers")
+FINDINGS = (
+    "same_batches",
+    "other_data",
+    "unsplit_loader",
+    "repeated_rows",
+    "unequal_counts",
+    "coupled_loss",
+    "batchnorm",
+    "buffers",
+    "same_random_numbers",
+)
 
 
 @dataclass(frozen=True)
@@ -23,12 +33,14 @@ class Safeguards:
         exact_resume: Restore each rank's random state and place in the epoch from a checkpoint.
         watch_ranks: End the job when a rank dies or raises, and name ranks that are late.
         warn_after: The seconds that a rank waits before it names the late ones.
-        weigh_losses: Weigh the ranks by their numbers of targets, where the loss is `cross_entropy`'s own mean.
+        weigh_losses: Weigh the means and sums in a loss, so that each item counts as it does on one device.
         average_assigned: Average gradients that were assigned to `.grad`.
         audit: Report, after the first steps, what keeps the numbers from being one device's.
-        silence: The names of the audit's findings to leave out.
-        check_drift: Compare replicated weights and learning rates now and then, and warn if they differ.
-        raise_on_drift: Make that an error.
+        silence: The names of findings to accept. They then neither stop the run nor give a notice.
+        check_drift: Compare replicated weights and learning rates now and then, and stop if they differ.
+        raise_on_drift: With False, such a difference is only a warning.
+        exact_training: Train on each sample once an epoch, instead of padding the last batch.
+        sync_batchnorm: Take BatchNorm's statistics from the whole batch, and not from each rank's part.
     """
 
     match_calls: bool = True
@@ -47,17 +59,20 @@ class Safeguards:
     audit: bool = True
     silence: list[str] | tuple[str, ...] | set[str] | str = ()
     check_drift: bool = True
-    raise_on_drift: bool = False
+    raise_on_drift: bool = True
+    exact_training: bool = True
+    sync_batchnorm: bool = True
 
     def __post_init__(self) -> None:
+        for switch in _switches():
+            if getattr(self, switch) not in (True, False):
+                raise ValueError(f"{switch} must be True or False, without quotes, not {getattr(self, switch)!r}.")
         names = self.silence.replace(",", " ").split() if isinstance(self.silence, str) else self.silence
         object.__setattr__(self, "silence", tuple(names))
         unknown = set(names) - set(FINDINGS)
         if unknown:
             raise ValueError(f"silence has {min(unknown)!r}, which is no finding. Choose from {', '.join(FINDINGS)}.")
-        if self.raise_on_drift and not self.check_drift:
-            raise ValueError("raise_on_drift=True needs check_drift=True.")
-        if not self.warn_after > 0:
+        if not (isinstance(self.warn_after, int | float) and self.warn_after > 0):
             raise ValueError(f"warn_after must be a positive number of seconds, not {self.warn_after!r}.")
         if self.exact_evaluation and not (self.match_calls and self.match_logs):
             raise ValueError(
@@ -68,5 +83,9 @@ class Safeguards:
     @classmethod
     def off(cls) -> "Safeguards":
         """Switch every safeguard off."""
-        switches: dict[str, Any] = {field.name: False for field in fields(cls) if field.default is True}
+        switches: dict[str, Any] = dict.fromkeys(_switches(), False)
         return cls(**switches)
+
+
+def _switches() -> list[str]:
+    return [field.name for field in fields(Safeguards) if field.default is True]
