@@ -7,7 +7,7 @@ from lightning_lockstep.compression import Compressor, PowerSGD
 from lightning_lockstep.control import Safeguards
 from lightning_lockstep.evaluation.gathers import all_gather_uneven
 from lightning_lockstep.evaluation.predictions import gather_predictions
-from lightning_lockstep.numerics.weights import weighted
+from lightning_lockstep.numerics.marking import weighted
 from lightning_lockstep.optim.combined import CombinedOptimizer
 from lightning_lockstep.pytorch import DDPStrategy, FSDPStrategy, TimeReport
 from lightning_lockstep.registry import register, unregister

@@ -308,13 +308,13 @@ def test_the_logged_loss_is_one_processs(kind):
 
 
 @on("cpu", "native")
-@pytest.mark.parametrize("why", ["scaled", "given a gradient", "switched off", "another loss on one rank"])
+@pytest.mark.parametrize("why", ["given a gradient", "switched off", "another loss on one rank"])
 def test_what_is_left_alone(why):
     def loss_of(net, share):
         inputs, labels = (field[share::2].to(device()) for field in rows()[12:30])
         if why == "another loss on one rank" and share:
             return net(inputs).square().mean()
-        return cross_entropy(net(inputs), labels) * 1.0 if why == "scaled" else cross_entropy(net(inputs), labels)
+        return cross_entropy(net(inputs), labels)
 
     def work():
         net = seeded(Net)
@@ -362,14 +362,21 @@ def test_weighing_adds_no_round_to_a_steady_step(kind, loop):
 def test_outside_our_strategies_and_with_bad_input():
     loss = torch.ones((), requires_grad=True)
     assert lockstep.weighted(loss, 3) is loss
-    for bad in [(torch.ones(2), 1), (loss, -1), (loss, torch.ones(2)), (1.0, 1)]:
+    for bad in [
+        (torch.ones(2), 1),
+        (loss, -1),
+        (loss, float("inf")),
+        (loss, torch.tensor(-1)),
+        (loss, torch.ones(2)),
+        (1.0, 1),
+    ]:
         with pytest.raises(ValueError, match="weighted takes"):
             lockstep.weighted(*bad)
 
     def work():
         net = make_fabric("ddp").setup_module(Net())
         with pytest.warns(UserWarning, match="has no effect on this backward pass"):
-            lockstep.weighted(net(torch.ones(4)).mean(), 2).backward()
+            torch.autograd.grad(lockstep.weighted(net(torch.ones(4)).mean(), 2), list(net.parameters()))
 
     run_ranks(2, work)
 

@@ -1,74 +1,406 @@
-"""Finds the means that a loss is a sum of, so that the audit can tell whether the ranks weigh their items alike."""
+"""Reads the terms of a loss from autograd's graph. See Note [Terms].
 
-from typing import NamedTuple
+The walk goes back from the loss through arithmetic on single numbers, and ends at the reductions. It reads no value
+from a device.
+"""
 
+import itertools
+import math
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
 from torch import Tensor
 
 from lightning_lockstep import torch_compat
-from lightning_lockstep.numerics.graph import Node, is_small
-from lightning_lockstep.sharding.running.exits import EXIT_NODE
+from lightning_lockstep.numerics import items
+from lightning_lockstep.numerics.graph import (
+    NEUTRAL,
+    Edge,
+    Node,
+    constant_operand,
+    inputs,
+    operation,
+    past_neutral,
+    reduced_dims,
+    shape,
+    size,
+)
+from lightning_lockstep.numerics.terms import Kind, Number, Term
 
-_MOST_NODES = 256
-_LINEAR = tuple(f"{name}Backward" for name in ("Add", "Sub", "Neg", "Mul", "Div", "Clone", "ToCopy", "View", "Stack"))
+_MEAN, _SUM = 1, 2  # ATen's numbers for a loss's `reduction`
+_DEEPEST = 100
+_MOST_TERMS = 1024
+# How many operations may lie between a sum and a division or a mean that belongs to it.
+_INSIDE_A_SUM = 8
+
+_ADDITIVE = NEUTRAL | {"Add", "Sub", "Rsub", "Neg", "Stack", "Cat", "Where", "NanToNum"}
+_NOT_LINEAR = {"Mul", "Div", "Reciprocal", "Pow", "Sqrt", "Rsqrt", "Exp", "Log", "Log2", "Log10", "Log1P", "Abs"}
+_NOT_LINEAR |= {"Relu", "Clamp", "ClampMin", "ClampMax", "Maximum", "Minimum", "Sigmoid", "Tanh", "Softplus"}
+_ARITHMETIC = NEUTRAL | {"Sum", "Mean", "Add", "Neg", "Mul", "Div", "Reciprocal", "Pow", "Sqrt", "Log"}
+_COUPLING = frozenset(("LinalgVectorNorm", "Norm", "Std", "Var", "Max", "Min", "Amax", "Amin", "Median", "Logsumexp"))
 
 
-class MeanNode(NamedTuple):
-    """An operation that reduces many items to one number."""
+@dataclass
+class Sum(Term):
+    """A sum that has not been divided by a count, so far."""
 
-    node: Node
-    # The number of items that it is taken to be a mean of.
-    denominator: float
-    # What the node itself divides by. It is 1 for a sum that a later node divides.
-    own_divisor: float
+    items: list[Edge] = field(default_factory=list)
+    divisions: int = 0
+    # The user has multiplied it by the number of ranks.
+    is_corrected: bool = False
 
 
-def means_in(last: Node | None) -> list[MeanNode]:
-    """Walk back from a loss's last operation, through sums and factors, to the reductions."""
-    found = []
-    waiting = [(last, 1.0)]  # each node, with what the nodes after it divide by
-    for _ in range(_MOST_NODES):
-        if not waiting:
-            break
-        node, later_divisor = waiting.pop()
-        if node is None:
-            break
-        mean = _as_mean(node, later_divisor)
-        if mean is not None:
-            found.append(mean)
+@dataclass
+class Opaque(Term):
+    """One number from an operation that we cannot see into, such as a fused or a compiled loss."""
+
+
+@dataclass
+class Coupled(Term):
+    """It is no sum of a part for each sample, so no factor could make it one device's."""
+
+
+class LossReader:
+    """Reads one run's losses. It remembers what full batches showed, for a short one whose sizes say too little."""
+
+    def __init__(self, shares: int) -> None:
+        self._shares = shares
+        self._most_rows = 0
+        self._verdicts: dict[object, bool] = {}
+        # Of the loss that is being read.
+        self._rows: int | None = None
+        self._is_thorough = False
+        self._seen: set[Edge] = set()
+
+    def read(self, loss: Tensor, rows: int | None, is_thorough: bool) -> list[Term]:
+        """`rows` is this rank's number of samples. `is_thorough` looks further for terms that are `Coupled`."""
+        if loss.grad_fn is None:
+            return []
+        self._rows = rows
+        self._most_rows = max(self._most_rows, rows or 0)
+        self._is_thorough = is_thorough
+        try:
+            terms = self._terms((loss.grad_fn, loss.output_nr), 0)
+        finally:
+            self._seen = set()
+        marked = sorted((term for term in terms if term.kind is Kind.MARKED), key=lambda t: t.outputs[0][0].number)
+        others = [term for term in terms if term.kind is not Kind.MARKED]
+        return [*marked, *(finished for term in others[:_MOST_TERMS] for finished in self._finish(term))]
+
+    def _terms(self, start: Edge, depth: int) -> list[Term]:
+        """The terms of a number, or of a stack of numbers. Additions make a loop, because they may be thousands."""
+        terms: list[Term] = []
+        waiting = [start]
+        while waiting:
+            edge = waiting.pop()
+            if edge in self._seen:
+                continue
+            self._seen.add(edge)
+            node, output = edge
+            name = operation(node)
+            if name == "_DDPSink":
+                waiting.append(node.next_functions[output])
+            elif name in _ADDITIVE:
+                waiting += reversed(inputs(node))
+            elif depth < _DEEPEST:
+                terms += self._terms_of_operation(name, edge, depth + 1)
+        return terms
+
+    def _terms_of_operation(self, name: str, edge: Edge, depth: int) -> list[Term]:
+        node = edge[0]
+        if name == "_Weighted":
+            return [Term(name, Kind.MARKED, [edge], node.count, fragile=_arithmetic_before(node))]
+        if name == "_WholeBatch":
+            return [Term(name, Kind.WHOLE, [edge])]
+        if name in ("Sum", "Nansum", "Mean"):
+            return self._reduction(name, edge, depth)
+        reduction = torch_compat.saved(node, "reduction")
+        if reduction in (_MEAN, _SUM):
+            return self._torchs_loss(name, edge, reduction)
+        if name in ("Mul", "Div"):
+            constant = constant_operand(node)
+            if constant is not None:
+                return self._scaled(name, self._terms(inputs(node)[0], depth), constant)
+        if name == "Pow" and _is_squared_norm(edge):
+            return self._sum(name, edge, inputs(inputs(node)[0][0])[0])
+        if name in _NOT_LINEAR:
+            return self._not_linear(name, edge, depth)
+        if not items.come_from_samples(edge):
+            return []
+        if name in _COUPLING:
+            return self._coupled(name, edge, inputs(node)[0])
+        return [Opaque(name, Kind.PER_SAMPLE, [edge])]
+
+    # Reductions.
+
+    def _reduction(self, name: str, edge: Edge, depth: int) -> list[Term]:
+        [source] = inputs(edge[0])
+        if _holds_terms(source):
+            terms = self._terms(source, depth)
+            if any(type(term) is not Opaque or is_custom(term) for term in terms):
+                is_divided = name == "Mean" and shape(source) != ()
+                return self._divided(terms, size(source)) if is_divided else terms
+        return self._mean(name, edge, source, size(source)) if name == "Mean" else self._sum(name, edge, source)
+
+    def _torchs_loss(self, name: str, edge: Edge, reduction: int) -> list[Term]:
+        node = edge[0]
+        source = inputs(node)[0]
+        if reduction == _SUM:
+            return self._sum(name, edge, source)
+        if name in ("NllLoss", "NllLoss2D"):
+            return [Term(name, Kind.MEAN, [edge], torch_compat.saved(node, "total_weight"))]
+        return self._mean(name, edge, source, size(source))
+
+    def _mean(self, name: str, edge: Edge, source: Edge, count: int) -> list[Term]:
+        if not items.come_from_samples(source):
+            return []
+        if self._is_thorough and items.statistics_in(source, self._rows) is items.Statistics.COUPLED:
+            return [Coupled(name, Kind.PER_SAMPLE, [edge])]
+        return [Term(_named(name, source), Kind.MEAN, [edge], count)]
+
+    def _sum(self, name: str, edge: Edge, source: Edge) -> list[Term]:
+        """Read a sum, and the divisions and means that were made before it."""
+        if not items.come_from_samples(source):
+            return []
+        total = Sum(name, Kind.SUM, [edge])
+        steps: list[tuple[str, Number]] = []
+        for _ in range(_INSIDE_A_SUM if name in ("Sum", "Nansum") else 0):
+            node = past_neutral(source)[0]
+            step = operation(node)
+            constant = constant_operand(node) if step in ("Mul", "Div") and not _is_recomputed(node) else None
+            if step == "Mean" and self._is_over_samples(node):
+                return self._mean(name, edge, inputs(node)[0], size(inputs(node)[0]))
+            if constant is not None and _is_one_number(constant):
+                steps.append((step, constant))
+                total.fragile.append(node)
+            elif step not in ("Neg", "Sum", "Mean"):
+                break
+            source = inputs(node)[0]
+        statistics = items.statistics_in(source, self._rows)
+        if statistics is not items.Statistics.NONE:
+            return [(Coupled if statistics is items.Statistics.COUPLED else Term)(name, Kind.PER_SAMPLE, [edge])]
+        total.name = _named(name, source)
+        total.items = [edge if name.startswith("NllLoss") else source]
+        terms: list[Term] = [total]
+        for step, constant in reversed(steps):
+            terms = self._scaled(step, terms, constant)
+        return terms
+
+    def _is_over_samples(self, mean: Node) -> bool:
+        """Whether a mean takes away the batch's dimension. That is the first, unless only another has its size."""
+        sizes = shape(inputs(mean)[0])
+        dims = reduced_dims(mean)
+        if self._rows and sizes and sizes[0] % self._rows:
+            return 0 in dims or any(sizes[dim] == self._rows for dim in dims)
+        return 0 in dims
+
+    def _coupled(self, name: str, edge: Edge, source: Edge) -> list[Term]:
+        kind = Opaque if items.are_of_all_ranks(source, self._rows) else Coupled
+        return [kind(name, Kind.PER_SAMPLE, [edge])]
+
+    # Arithmetic.
+
+    def _scaled(self, name: str, terms: list[Term], constant: Number) -> list[Term]:
+        if not _is_one_number(constant):  # a weight for each term of a stack
+            return terms
+        if isinstance(constant, Tensor):
+            constant = constant.reshape(()).double()
+        elif constant == 0 and name == "Mul":  # it only keeps parameters in the graph
+            return []
+        if name == "Div":
+            return self._divided(terms, constant)
+        if not isinstance(constant, Tensor) and self._is_one_over_rows(constant):
+            return self._divided(terms, round(1 / abs(constant)))
+        for term in terms:
+            if type(term) is Sum and type(constant) is int and constant == self._shares:
+                term.is_corrected = True
+            term.scale = term.scale * constant
+        return terms
+
+    def _is_one_over_rows(self, factor: float) -> bool:
+        rows = self._rows
+        if not rows or not 0 < abs(factor) <= 1:
+            return False
+        # Halves are too common to mean anything.
+        return self._verdict(("Mul", factor), lambda: math.isclose(abs(factor) * rows, 1) and self._most_rows > 2)
+
+    def _divided(self, terms: list[Term], divisor: Number) -> list[Term]:
+        if not isinstance(divisor, Tensor) and self._are_of_single_samples(terms, divisor):
+            return [Term("samples", Kind.PER_SAMPLE, [], count=divisor)]
+        sums = [term for term in terms if type(term) is Sum and not term.divisions]
+        divided: list[Term] = []
+        for term in terms:
+            if sums and term is sums[0]:
+                divided.append(self._divided_sum(_joined(sums), divisor))
+            elif type(term) is not Sum:
+                divided.append(_divided_term(term, divisor))
+            elif term.divisions:
+                divided.append(self._divided_sum(term, divisor))
+        return divided
+
+    def _divided_sum(self, total: Sum, divisor: Number) -> Term:
+        """A tensor is taken for a count, and a number if the batch's sizes or a mask explain it."""
+        counted = sum(map(items.number_counted, total.items))
+        if isinstance(divisor, Tensor):
+            divisor = divisor * ((divisor != 1) | (counted != 0))  # `clamp(min=1)` hides a count of zero
+            kind = Kind.MEAN
+        elif divisor == 1 and isinstance(counted, int) and counted == 0:
+            divisor, kind = 0, Kind.MEAN
+        elif self._verdict((total.name, total.divisions, divisor), lambda: self._is_a_size(divisor, total.items)):
+            kind = Kind.PER_SAMPLE if divisor == self._rows else Kind.MEAN
         else:
-            waiting += _summands(node, later_divisor)
+            total.divisions += 1
+            total.count = total.count * divisor
+            if isinstance(counted, Tensor) and not isinstance(total.kind, Tensor):
+                is_count = (counted == divisor) | ((counted == 0) & (divisor == 1))
+                total.kind = torch.where(is_count, int(Kind.MEAN), int(Kind.SUM))
+                total.count = total.count * (~is_count | (counted != 0))
+            return total
+        return Term(total.name, kind, total.outputs, total.count * divisor, total.scale, total.fragile)
+
+    def _is_a_size(self, divisor: Number, summed: list[Edge]) -> bool:
+        rows = self._rows
+        if rows and (divisor == rows or (rows > 1 and divisor % rows == 0)):
+            return True
+        shapes = [shape(edge if shape(edge) or not inputs(edge[0]) else inputs(edge[0])[0]) for edge in summed]
+        return any(divisor in itertools.accumulate(sizes, operator.mul) for sizes in shapes)
+
+    def _are_of_single_samples(self, terms: list[Term], divisor: float) -> bool:
+        """Whether a loop has made terms for each sample, and their mean is being taken."""
+        rows = self._rows
+        if not rows or divisor != rows or not terms or len(terms) % rows:
+            return False
+        if any(term.kind is Kind.MARKED or term.kind is Kind.WHOLE for term in terms):
+            return False
+        if all(type(term) is Sum for term in terms):
+            return False
+        names = frozenset(term.name for term in terms)
+
+        def decide() -> bool:
+            is_repeated = len(names) * rows <= len(terms) and rows > 2
+            return is_repeated or all(items.are_of_one_sample(edge) for term in terms for edge in term.outputs)
+
+        return self._verdict(names, decide)
+
+    def _verdict(self, question: object, decide: Callable[[], bool]) -> bool:
+        """In a short batch, answer as in a full one. Small sizes match a constant too easily."""
+        if (self._rows or 0) < self._most_rows:
+            return self._verdicts[question] if question in self._verdicts else decide()
+        if len(self._verdicts) > _MOST_TERMS:
+            self._verdicts.clear()
+        self._verdicts[question] = decide()
+        return self._verdicts[question]
+
+    def _not_linear(self, name: str, edge: Edge, depth: int) -> list[Term]:
+        node = edge[0]
+        parts = [self._terms(source, depth) for source in inputs(node)]
+        terms = list(itertools.chain(*parts))
+        is_linear = len(parts) == 2 and (not parts[1] if name == "Div" else name == "Mul" and not all(parts))
+        if is_linear:  # the other factor is learned, as the weight of a task may be
+            for term in terms:
+                term.fragile.append(node)
+            if len(terms) == 1 and type(terms[0]) is not Sum and terms[0].kind is not Kind.MARKED:
+                terms[0].outputs = [edge]  # so that its gradient is weighed too
+            return terms
+        marked = [term for term in terms if term.kind is Kind.MARKED]
+        if marked or not terms:
+            return marked
+        if all(type(term) is Opaque or term.kind is Kind.WHOLE for term in terms):
+            return [Opaque(name, Kind.PER_SAMPLE, [edge])]
+        return self._coupled(name, edge, edge)
+
+    def _finish(self, term: Term) -> list[Term]:
+        """Decide about a sum that no count has divided."""
+        if type(term) is not Sum:
+            return [term]
+        if term.is_corrected:
+            return [Term(term.name, Kind.WHOLE, term.outputs)]
+        if any(items.are_of_all_ranks(edge, self._rows) for edge in term.items):
+            return []
+        is_of_samples = " of " not in term.name or any(items.have_an_axis_of_samples(e, self._rows) for e in term.items)
+        if not is_of_samples and not isinstance(term.kind, Tensor):  # unless another rank finds that it is
+            term.kind = Kind.PER_SAMPLE
+        weights = items.mask_of(term.items[0]) if len(term.items) == 1 else None
+        if weights is not None and weights.is_floating_point() and weights.shape[:1] == shape(term.items[0])[:1]:
+            is_normalised = ((weights.sum(dtype=torch.float32) - 1).abs() < 1e-2) & (weights.count_nonzero() > 1)
+            term.kind = torch.where(is_normalised, int(Kind.MEAN), term.kind)
+            term.count = torch.where(is_normalised, weights.count_nonzero().double(), term.count)
+        return [term]
+
+
+def _divided_term(term: Term, divisor: Number) -> Term:
+    if isinstance(divisor, Tensor) and type(term) is Opaque:  # a fused sum
+        return Term(term.name, Kind.MEAN, term.outputs, divisor, term.scale, term.fragile)
+    if isinstance(divisor, Tensor) and term.name.startswith("Mean") and _is_masked(term):  # by `mask.mean()`
+        term.count = term.count * divisor
+    elif isinstance(divisor, Tensor) or divisor:
+        term.scale = term.scale / divisor
+    return term
+
+
+def _is_masked(mean: Term) -> bool:
+    return items.mask_of(inputs(mean.outputs[0][0])[0]) is not None
+
+
+def _joined(sums: list[Sum]) -> Sum:
+    """Sums that are divided together have one count, however many a rank has."""
+    if len(sums) == 1:
+        return sums[0]
+    joined = Sum(sums[0].name, Kind.SUM, [], is_corrected=all(each.is_corrected for each in sums))
+    for each in sums:
+        joined.outputs += each.outputs
+        joined.items += each.items
+        joined.fragile += each.fragile
+    return joined
+
+
+def _holds_terms(edge: Edge) -> bool:
+    """Whether a tensor is one number or a stack of such, and not an entry for each item."""
+    for _ in range(_INSIDE_A_SUM):
+        node = edge[0]
+        if shape(edge) == ():
+            return True
+        name = operation(node)
+        if not inputs(node) or not (name in NEUTRAL or name in ("Stack", "Cat", "Mul", "Div", "Add", "Neg")):
+            return False
+        earlier = inputs(node)[0]
+        if name not in ("Stack", "Cat") and size(earlier) != size(edge):
+            return False
+        edge = earlier
+    return False
+
+
+def _arithmetic_before(node: Node) -> list[Node]:
+    """The last operations of a mean, whatever their order, as in `(errors * mask / count).sum()`."""
+    found: list[Node] = []
+    layer = [node]
+    for _ in range(_INSIDE_A_SUM):
+        earlier = dict.fromkeys(source for node in layer for source, _ in inputs(node))
+        layer = [node for node in earlier if operation(node) in _ARITHMETIC]
+        found += layer
     return found
 
 
-def _as_mean(node: Node, later_divisor: float) -> MeanNode | None:
-    targets = torch_compat.target_count(node)
-    if targets is not None:
-        return MeanNode(node, float(targets), float(targets))
-    items = torch_compat.divisor_of_loss(node)
-    if items is not None:
-        return MeanNode(node, float(items if items != 1 else later_divisor), float(items))
-    if not _is_reduction(node):
-        return None
-    edge = node.next_functions[0]
-    source, _ = edge
-    if is_small(edge, most=1) or source.name() == "StackBackward0":  # it combines terms, and not items
-        return None
-    divisor = torch_compat.divisor_of(node)
-    return MeanNode(node, float(divisor or later_divisor), float(divisor or 1))
+def _named(name: str, source: Edge) -> str:
+    return f"{name} of {operation(past_neutral(source)[0])}" if name in ("Sum", "Nansum", "Mean") else name
 
 
-def _summands(node: Node, later_divisor: float) -> list[tuple[Node | None, float]]:
-    """Return the nodes of which `node` is a linear function, each with what it is divided by."""
-    if node.name() == "DivBackward0":
-        (numerator, _), (denominator, _) = node.next_functions
-        divisor = torch_compat.divisor_of(node)
-        is_by_a_constant = denominator is None
-        if is_by_a_constant and isinstance(divisor, Tensor) and divisor.numel() == 1:
-            return [(numerator, later_divisor * float(divisor))]
-    elif _is_reduction(node) or node.name().startswith((*_LINEAR, EXIT_NODE)):
-        return [(source, later_divisor) for source, output in node.next_functions if is_small((source, output))]
-    return []
+def is_custom(term: Term) -> bool:
+    """Whether it comes from an autograd function that is written in Python, as fused and compiled ones are."""
+    return type(term) is Opaque and isinstance(term.outputs[0][0], torch.autograd.function.BackwardCFunction)
 
 
-def _is_reduction(node: Node) -> bool:
-    return node.name() in ("SumBackward0", "MeanBackward0")
+def _is_one_number(constant: Number) -> bool:
+    return not isinstance(constant, Tensor) or (constant.numel() == 1 and type(constant) is Tensor)
+
+
+def _is_recomputed(node: Node) -> bool:
+    return torch_compat.is_recomputed(node, "self") or torch_compat.is_recomputed(node, "other")
+
+
+def _is_squared_norm(power: Edge) -> bool:
+    norm = inputs(power[0])[0][0]
+    is_euclidean = operation(norm) == "LinalgVectorNorm" and torch_compat.saved(norm, "ord") == 2
+    return is_euclidean and torch_compat.saved(power[0], "exponent") == 2

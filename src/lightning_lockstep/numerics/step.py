@@ -5,20 +5,30 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.numerics import Parallel
-from lightning_lockstep.numerics.audit import Audit
+from lightning_lockstep.numerics.alarms import Alarms
+from lightning_lockstep.numerics.audit import audit_buffers
+from lightning_lockstep.numerics.balancing import balance_over_ranks
 from lightning_lockstep.numerics.drift import check_drift
-from lightning_lockstep.numerics.weights import LossReading, LossWeights
+from lightning_lockstep.numerics.means import Coupled, LossReader
+from lightning_lockstep.numerics.opaque import Targets
+from lightning_lockstep.numerics.terms import Kind
+from lightning_lockstep.numerics.weights import LossReading, LossWeights, Offer
 from lightning_lockstep.optim.combined import parameters_of
 from lightning_lockstep.patches import Patches
+from lightning_lockstep.trees import search
 
 # The audit watches the first steps. Drift is checked after each of those, and then now and then.
 _FIRST_STEPS = 3
 _DRIFT_PERIOD = 100
+_COUPLED = (
+    "the loss couples the samples of a batch, as Dice or a root of a mean does, so each rank takes it over its own "
+    "samples. To take it over the whole batch, gather its inputs with all_gather(..., sync_grads=True)."
+)
 
 
 class Numerics:
@@ -37,42 +47,86 @@ class Numerics:
         self._context = context
         self._models = models
         self._optimizers = optimizers
-        self.audit = Audit(context)
-        self._weights = LossWeights(context, patches)
+        self._patches = patches
+        self._alarms = Alarms()
+        self._reader = LossReader(context.dims.batch.size)
+        self._targets = Targets()
+        self.weights = LossWeights(context, self._alarms, patches)
         self._steps: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
         self._most_steps = 0
         self._hooks: contextlib.ExitStack | None = None  # of the next backward pass, once it has been weighed
+        self.is_in_backward = False
 
-    def read(self, loss: Tensor) -> LossReading:
-        """Find what a loss is made of, without talking to the other ranks."""
-        return self._weights.read(loss, self._models())
+    @property
+    def is_in_first_steps(self) -> bool:
+        return self._most_steps < _FIRST_STEPS
 
-    def weigh(self, reading: LossReading, form: int, divided_by: int) -> None:
-        """Weigh the next `backward`. Every rank calls it, right after a sync point that has agreed on the `form`."""
+    def adopt(self, module: nn.Module) -> None:
+        """Prepare for the losses of a module that has been set up."""
+        if self.weights.weighs_unasked(self._models()):
+            self._targets.watch(module, self._patches)
+            balance_over_ranks(module, self._context, self._patches)
+
+    def note_batch(self, batch: object) -> None:
+        """See what the next loss is computed from."""
+        self._context.current_batch.rows = rows_of(batch)
+        if "unequal_counts" not in self._context.safeguards.silence:
+            self._targets.note_batch(batch)
+
+    def note_inputs(self, inputs: object) -> None:
+        """See a model's inputs. They show the number of samples also where we are shown no batch."""
+        if torch.is_grad_enabled():
+            self._context.current_batch.rows = rows_of(inputs) or self._context.current_batch.rows
+
+    def read(self, loss: Tensor, is_scaled: bool = False) -> LossReading:
+        """Find what a loss is made of. With `is_scaled` the user gives its gradient, so only `weighted` counts."""
+        batch = self._context.current_batch
+        is_audited = self.is_in_first_steps and self._context.safeguards.audit
+        terms = self._reader.read(loss, batch.rows, is_audited) if loss.numel() == 1 else []
+        rows = batch.rows
+        if is_scaled or not self.weights.weighs_unasked(self._models()):
+            terms = [term for term in terms if term.kind is Kind.MARKED]
+            rows = None
+        self._targets.count(terms)
+        if self._context.safeguards.audit and any(type(term) is Coupled for term in terms):
+            self._context.notice("coupled_loss", _COUPLED)
+        return LossReading(loss, terms, 0 if batch.is_spare else rows)
+
+    def offer(self, reading: LossReading) -> Offer:
+        """What a sync point is to carry for `weigh`."""
+        return self.weights.offer(reading, self._models())
+
+    def weigh(self, reading: LossReading, offers: Sequence[Offer], divided_by: int) -> None:
+        """Weigh the next `backward`. Every rank calls it, right after the sync point that has carried the offers."""
         self._hooks = contextlib.ExitStack()
-        counts = self._weights.apply(reading, form, self._models(), self._optimizers(), divided_by, self._hooks)
-        self.audit.note_loss(reading, counts, self._hooks)
+        self.weights.apply(reading, offers, self._models(), self._optimizers(), divided_by, self._hooks)
 
     def weighed(self, loss: Tensor) -> Tensor:
         """Return the last loss times its weight, so that the mean over the ranks goes with its gradient."""
-        weight = torch.as_tensor(self._weights.last_weight).to(loss)
-        return torch.where(weight > 0, loss.detach() * weight, 0)
+        weight = self.weights.last_weight
+        if not isinstance(weight, Tensor):
+            return loss.detach() * weight if weight else torch.zeros_like(loss)
+        return torch.where(weight > 0, loss.detach() * weight, 0).to(loss.dtype)
 
     @contextlib.contextmanager
     def backward(self, loss: Tensor, divided_by: int, is_scaled: bool) -> Iterator[None]:
         """Surround a backward pass, and weigh it unless `weigh` has done so."""
         if self._hooks is None:
-            reading = self._weights.read(loss, self._models(), is_scaled)
-            self.weigh(reading, self._weights.agree(reading, self._models()), divided_by)
+            reading = self.read(loss, is_scaled)
+            self.weigh(reading, self.weights.agree(reading, self._models()), divided_by)
         hooks = self._hooks
         self._hooks = None
-        with hooks or contextlib.nullcontext():
-            yield
+        self.is_in_backward = True
+        try:
+            with hooks or contextlib.nullcontext():
+                yield
+        finally:
+            self.is_in_backward = False
 
     def before_update(self, optimizer: Optimizer) -> None:
         """End the optimizer's window, and make the checks that are due. Its gradients must be complete."""
-        self._weights.windows.end(optimizer)  # even if the loss scaler skips its step
-        self.audit.end_window()
+        self._alarms.check()
+        self.weights.end_window(optimizer)  # even if the loss scaler skips its step
         if not self._is_on_all_ranks(optimizer):
             return
         models = self._models()
@@ -82,18 +136,23 @@ class Numerics:
         self._steps[optimizer] = steps
         if steps <= self._most_steps:  # a run has as many steps as its busiest optimizer
             return
+        if self.is_in_first_steps:
+            audit_buffers(self._context, models)
         self._most_steps = steps
-        if self.audit.is_on:
-            self.audit.is_on = steps < _FIRST_STEPS
-            everyones = self._context.control.try_sync("the audit", self.audit.observations(models))
-            if everyones:
-                self.audit.report(everyones)
+        self._alarms.waits = self.is_in_first_steps
         if 1 < steps <= _FIRST_STEPS + 1 or steps % _DRIFT_PERIOD == 0:
             self.check_drift()
 
     def check_drift(self) -> None:
+        self._alarms.check(wait=True)
         check_drift(self._context, self._models(), filter(self._is_on_all_ranks, self._optimizers()))
 
     def _is_on_all_ranks(self, optimizer: Optimizer) -> bool:
         """Whether the optimizer trains a model that has been set up. Any other may exist on one rank alone."""
         return any(model.usage.holds_any(parameters_of(optimizer)) for model in self._models())
+
+
+def rows_of(batch: object) -> int | None:
+    """The number of samples, if all tensors of the batch agree on it."""
+    lengths = {tensor.size(0) for tensor in search(batch, Tensor, depth=3) if tensor.ndim}
+    return lengths.pop() if len(lengths) == 1 else None

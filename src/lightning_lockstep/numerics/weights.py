@@ -1,284 +1,261 @@
-"""Weighs each rank's mean loss by its number of items, so that the gradient is one process's.
+"""Weighs the terms of each rank's loss, so that the gradient is one process's. See Note [Terms].
 
-Before a backward pass the ranks sum their counts, on the device, and each scales its gradient by its weight: its
-count over the ranks' mean count. `weighted` also weighs the accumulated batches: see Note [Running mean].
+The ranks tell each other their terms before a backward pass. A sync point carries them if there is one and the host
+knows every count. Otherwise they travel in one small all-gather, and the factors never leave the device.
+`weighted` also weighs the accumulated batches: see Note [Running mean].
 """
 
 import contextlib
-import itertools
-import warnings
-import weakref
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_lockstep import torch_compat
 from lightning_lockstep.context import ParallelContext
+from lightning_lockstep.control.places import call_site
 from lightning_lockstep.numerics import Parallel
-from lightning_lockstep.numerics.graph import Node, arithmetic_before, last_operation, parameters_before
+from lightning_lockstep.numerics.alarms import Alarms
+from lightning_lockstep.numerics.graph import operation, parameters_before
+from lightning_lockstep.numerics.marking import BAD_COUNT
+from lightning_lockstep.numerics.opaque import SUSPECT
+from lightning_lockstep.numerics.terms import (
+    Factors,
+    Kind,
+    Number,
+    Term,
+    as_tensor,
+    entries_of,
+    factors_of,
+    keys_of,
+    padded,
+)
 from lightning_lockstep.numerics.windows import Windows
 from lightning_lockstep.patches import Patches
 from lightning_lockstep.sharding.model import ShardedModel
 
-# The form of a loss is one of these two, or its number of `weighted` terms. The ranks go by the highest of theirs.
-PLAIN = -1  # we do not know what it is a mean of
-TARGET_MEAN = 0  # it is a cross-entropy's own mean over its targets
-
 _CALL = "the start of the backward pass, where losses are weighed"
 _ADVICE = (
-    "The ranks sum a loss's counts before each backward pass, so they must make equally many, under no-sync too. "
-    "Safeguards(weigh_losses=False) switches that off for a plain cross-entropy."
+    "The ranks exchange a loss's counts before each backward pass, so they must make equally many, under no-sync too. "
+    "Safeguards(weigh_losses=False) switches that off, except for `weighted`."
 )
-# How many operations are searched for a division by zero beyond those on a few numbers, and which of them lead further.
-_PAST_THE_SUM = 3
-_LEAD_ON = ("Sum", "Mean", "Mul", "Div", "Neg")
-_MAKE_NANS = ("Div", "Mul", "Pow", "Sqrt", "Reciprocal", "LogBackward")
-_TINY = 1e-300
-_term_numbers = itertools.count()
-# The nodes of `weighted` whose graphs are alive. Without any, no loss is searched for them.
-_living_terms: "weakref.WeakSet[Node]" = weakref.WeakSet()
-
-
-@torch_compat.never_compiled
-def weighted(loss: Tensor, count: Tensor | float) -> Tensor:
-    """Mark `loss` as a mean over `count` items. Return the result from `training_step`, or give it to `backward`.
-
-    The step's gradient is then the mean over the items of all ranks and of all accumulated batches, so do not divide
-    by their number. With a count of zero, `loss` may be NaN. Outside our strategies this returns `loss` as it is.
-    """
-    if not isinstance(loss, Tensor) or loss.numel() != 1:
-        raise ValueError("weighted takes a loss that is one number: the mean over `count` items.")
-    is_valid_count = count.numel() == 1 if isinstance(count, Tensor) else count >= 0
-    if not is_valid_count:
-        raise ValueError(f"weighted takes as count one number that is not negative, such as mask.sum(), not {count!r}.")
-    context = ParallelContext.existing()
-    if context is None or not context.control.is_in_run or not (loss.requires_grad and torch.is_grad_enabled()):
-        return loss
-    if isinstance(count, Tensor) and count.device == loss.device:
-        count = count.detach().reshape(()).double()
-    else:
-        count = torch.full((), float(count), dtype=torch.float64, device=loss.device)
-    term: Tensor = _Term.apply(loss, count)
-    return term
-
-
-class _Term(torch.autograd.Function):
-    """Marks a mean in the graph. Its node has the `count`, and gets a `factor` before the backward pass."""
-
-    @staticmethod
-    def forward(ctx: Any, loss: Tensor, count: Tensor) -> Tensor:
-        ctx.count = count
-        ctx.factor = None
-        ctx.number = next(_term_numbers)
-        _living_terms.add(ctx)
-        return torch.where(count > 0, loss, 0)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        if ctx.factor is None:
-            warnings.warn(
-                "lockstep.weighted has no effect on this backward pass. Return its result, or a sum of such terms, "
-                "from training_step, or give it to manual_backward or fabric.backward.",
-                stacklevel=1,
-            )
-            return gradient, None
-        return _scaled(gradient, ctx.factor), None
-
-
-def is_term(node: Node) -> bool:
-    return bool(node.name() == "_TermBackward")
+_UNEQUAL_TARGETS = (
+    "the loss for {site} comes from {source}, which we cannot see into, and the ranks have unequal numbers of targets "
+    "that are not -100. Write lockstep.weighted(loss, count), with the number of items that the loss is a mean of."
+)
+_UNEVEN_TERMS = (
+    "the loss has weighted terms whose counts are in another proportion in each accumulated batch, and their gradients "
+    "are added up, so only the first can be exact. Keep `weighted` on one term. We weigh the others batch by batch."
+)
+# Without a sync point, a rank may bring this many more terms than any had when the ranks last agreed.
+_ROOM = 4
+_MAKE_NANS = ("Div", "Mul", "Pow", "Sqrt", "Reciprocal", "Log")
 
 
 class LossReading(NamedTuple):
-    """What a loss is made of."""
+    """What a loss is made of. Its marked terms come first."""
 
     loss: Tensor
-    # The last operation that changes its value.
-    last: Node | None
-    # The nodes of `weighted`, in the order in which they were made.
-    terms: list[Node]
-    # Set if the whole loss is one mean, and we know of how many items.
-    denominator: Tensor | None
-
-    @property
-    def form(self) -> int:
-        if self.terms:
-            return len(self.terms)
-        return PLAIN if self.denominator is None else TARGET_MEAN
+    terms: list[Term]
+    rows: int | None  # 0 for a spare batch
 
 
-class _Counts:
-    """Names the entries of the one tensor that the ranks sum before a backward pass. Each property is a view."""
+class Offer(NamedTuple):
+    """What a rank says of its loss at a sync point. It travels as a plain tuple, which is the quickest to unpickle."""
 
-    _FIXED_ENTRIES = 3
-
-    def __init__(self, values: Tensor) -> None:
-        self.values = values
-
-    @classmethod
-    def of(cls, reading: LossReading, form: int, device: torch.device) -> "_Counts":
-        """This rank's counts, with room for as many terms as the ranks' `form` says."""
-        mine = cls(torch.zeros(cls._FIXED_ENTRIES + form, dtype=torch.float64, device=device))
-        is_target_mean = reading.form == TARGET_MEAN
-        mine.ranks_without_target_mean.fill_(not is_target_mean)
-        if is_target_mean and reading.denominator is not None:
-            mine.targets.copy_(reading.denominator)
-        if reading.terms:
-            mine.ranks_with_terms.fill_(1)
-            mine.terms[: len(reading.terms)].copy_(torch.stack([term.count for term in reading.terms]))
-        return mine
-
-    @property
-    def ranks_without_target_mean(self) -> Tensor:
-        return self.values[0]
-
-    @property
-    def targets(self) -> Tensor:
-        return self.values[1]
-
-    @property
-    def ranks_with_terms(self) -> Tensor:
-        return self.values[2]
-
-    @property
-    def first_term(self) -> Tensor:
-        return self.values[self._FIXED_ENTRIES]
-
-    @property
-    def terms(self) -> Tensor:
-        return self.values[self._FIXED_ENTRIES :]
+    length: int = 0  # of its entries; 0 if it weighs nothing
+    marked: int = 0
+    entries: tuple[tuple[float, ...], ...] | None = None  # if the host knows them all
 
 
 class LossWeights:
-    """Weighs the losses of one run: `read` a loss, `agree` on its form, then `apply` before the backward pass."""
+    """Weighs the losses of one run: the ranks exchange an `offer` or else `agree`, and then `apply` the result."""
 
-    def __init__(self, context: ParallelContext, patches: Patches) -> None:
+    def __init__(self, context: ParallelContext, alarms: Alarms, patches: Patches) -> None:
         self.windows = Windows(patches)
         # What this rank's last loss counts for, where the usual is 1.
-        self.last_weight: Tensor | float = 1.0
+        self.last_weight: Number = 1.0
         self._context = context
-        self._form = PLAIN
-        self._has_agreed = False
+        self._alarms = alarms
+        self._agreed: Offer | None = None
+        # Between the marked terms' counts, in the first pass since an optimizer's step.
+        self._proportions: Tensor | None = None
 
-    def read(self, loss: Tensor, models: Sequence[Parallel], is_scaled: bool = False) -> LossReading:
-        """Find what a loss is made of. With `is_scaled` the user gives its gradient, so only terms count."""
-        last = last_operation(loss)
-        if last is None:
-            return LossReading(loss, last, [], None)
-        if _living_terms:
-            terms = sorted(filter(is_term, arithmetic_before(last, is_term)), key=lambda term: term.number)
-            if terms:
-                return LossReading(loss, last, terms, last.count if is_term(last) else None)
-        looks_for_targets = not is_scaled and self._weighs_unasked(models)
-        return LossReading(loss, last, [], torch_compat.target_count(last) if looks_for_targets else None)
+    def weighs_unasked(self, models: Sequence[Parallel]) -> bool:
+        """Whether terms are weighed without `weighted`."""
+        is_wanted = self._context.safeguards.weigh_losses and self._context.dims.loss.size > 1
+        return is_wanted and bool(models) and all(model.keeps_ranks_equal for model in models)
 
-    def agree(self, reading: LossReading, models: Sequence[Parallel]) -> int:
-        """Return the form that all ranks go by, where no sync point has carried it.
+    def offer(self, reading: LossReading, models: Sequence[Parallel]) -> Offer:
+        marked = sum(term.kind is Kind.MARKED for term in reading.terms)
+        if not marked and not self.weighs_unasked(models):
+            return Offer()
+        entries = entries_of(reading.terms, reading.rows)
+        if any(isinstance(cell, Tensor) and not cell.is_cpu for entry in entries for cell in entry):
+            return Offer(len(entries), marked)
+        return Offer(len(entries), marked, tuple(tuple(map(float, entry)) for entry in entries))
 
-        It never falls, so the ranks have to talk only at the first pass and when it rises.
+    def agree(self, reading: LossReading, models: Sequence[Parallel]) -> list[Offer]:
+        """Return an offer that all ranks go by, where no sync point has carried theirs.
+
+        It never falls, so the ranks have to talk only at the first pass and when a loss outgrows it.
         """
-        may_communicate = self._form != PLAIN or not self._has_agreed or reading.form != PLAIN
-        if may_communicate and _is_of_no_model(reading, models):
-            return PLAIN
-        if reading.form > self._form or (not self._has_agreed and self._weighs_unasked(models)):
-            self._form = max(self._form, *self._context.control.sync(_CALL, reading.form, advice=_ADVICE))
-            self._has_agreed = True
-        elif self._form != PLAIN and models:
+        mine = self.offer(reading, models)
+        agreed = self._agreed or Offer()
+        if not (mine.length or agreed.length) or (not mine.marked and _is_of_no_model(reading.loss, models)):
+            return [Offer()]
+        if mine.length > agreed.length or mine.marked > agreed.marked:
+            everyones = self._context.control.sync(_CALL, (mine.length + _ROOM, mine.marked), advice=_ADVICE)
+            self._agreed = agreed = Offer(*map(max, agreed[:2], *everyones))
+        elif models:
             announcer = next((model for model in models if isinstance(model, ShardedModel)), models[0])
             announcer.announce_in_backward(_CALL, _ADVICE)
-        return self._form
+        return [agreed]
 
     @torch.no_grad()
     def apply(
         self,
         reading: LossReading,
-        form: int,
+        offers: Sequence[Offer],
         models: Sequence[Parallel],
         optimizers: Sequence[Optimizer],
         divided_by: int,
         hooks: contextlib.ExitStack,
-    ) -> Tensor | None:
-        """Hook the weights into the next backward pass, until `hooks` closes. All ranks call it with one `form`.
+    ) -> None:
+        """Hook the factors into the next backward pass, until `hooks` closes. All ranks call it with the same offers.
 
-        `divided_by` is what the loop divides the loss by for accumulation. Returns the terms' counts, summed over the
-        ranks, if the form has terms.
+        `divided_by` is what the loop divides the loss by for accumulation.
         """
         self.last_weight = 1.0
-        if form == PLAIN:
-            return None
+        if _needs_no_factors(offers):
+            return
+        marked = max(offer.marked for offer in offers)
+        own_keys = keys_of(reading.terms)
+        keys = list(dict.fromkeys([*range(1, marked + 1), *own_keys]))
+        factors = factors_of(self._table(reading, offers), keys, self._context.dims.batch.size)
+        self._check(reading, factors, marked)
+
+        rank = self._context.dims.loss.rank
+        [of_samples] = _numbers(factors.of_samples[rank])
+        of_terms = dict(zip(keys, _numbers(factors.of_terms[rank]), strict=True))
+        for term, key in zip(reading.terms, own_keys, strict=True):
+            _hook(term, of_terms[key], of_samples, hooks)
+        self.last_weight = of_terms[own_keys[0]] if own_keys else of_samples
+
+        of_loss = of_samples
+        if marked:
+            device = self._context.device
+            has_terms = factors.is_present[0].to(device)
+            count = factors.totals[0].to(device)
+            in_window = self.windows.join(reading.loss, count, has_terms, models, optimizers, hooks)
+            of_loss = of_samples * torch.where(has_terms, in_window * divided_by, 1)
+        if reading.loss.requires_grad and (isinstance(of_loss, Tensor) or of_loss != 1):
+            hooks.enter_context(reading.loss.register_hook(partial(_scaled, factor=of_loss)))
+
+    def end_window(self, optimizer: Optimizer) -> None:
+        self.windows.end(optimizer)
+        self._proportions = None
+
+    def _table(self, reading: LossReading, offers: Sequence[Offer]) -> Tensor:
+        """Every rank's entries."""
+        length = max(offer.length for offer in offers)
+        carried = [padded(offer.entries, length) for offer in offers if offer.entries is not None]
+        if len(carried) == len(offers):
+            return torch.tensor(self._context.dims.loss.pick(carried), dtype=torch.float64, device="cpu")
         group = self._context.group(self._context.dims.loss)
-        mine = _Counts.of(reading, form, self._context.device)
-        sums = _Counts(mine.values.clone())
-        group.all_reduce(sums.values)
-        weights = _Counts(mine.values * group.size / sums.values.clamp(min=_TINY))
+        mine = as_tensor(padded(entries_of(reading.terms, reading.rows), length), self._context.device)
+        table = mine.new_empty((group.size, *mine.shape))
+        group.all_gather(table, mine)
+        return table
 
-        if reading.form == TARGET_MEAN and reading.last is not None:
-            # A loss of another kind has no count, so one such on any rank leaves all unweighted.
-            weight = torch.where(sums.ranks_without_target_mean == 0, weights.targets, 1)
-            hooks.enter_context(reading.last.register_prehook(lambda grads: (_scaled(grads[0], weight), *grads[1:])))
-            self.last_weight = weight
-        if form == TARGET_MEAN:
-            return None
-
-        for term, term_weight in zip(reading.terms, weights.terms, strict=False):
-            term.factor = term_weight
-            _stop_nans_if_empty(term, hooks)
-        if reading.terms:
-            self.last_weight = weights.first_term
-
-        has_terms = sums.ranks_with_terms > 0
-        in_window = self.windows.join(reading.loss, sums.first_term, has_terms, models, optimizers, hooks)
-        in_window = torch.where(has_terms, in_window * divided_by, 1)
-        if reading.loss.requires_grad:
-            hooks.enter_context(reading.loss.register_hook(lambda gradient: _scaled(gradient, in_window)))
-        return sums.terms
-
-    def _weighs_unasked(self, models: Sequence[Parallel]) -> bool:
-        """Whether a cross-entropy's mean is weighed without `weighted`."""
-        is_wanted = self._context.safeguards.weigh_losses and self._context.dims.loss.size > 1
-        return is_wanted and bool(models) and all(model.keeps_ranks_equal for model in models)
+    def _check(self, reading: LossReading, factors: Factors, marked: int) -> None:
+        stop = partial(self._context.stop, "unequal_counts")
+        suspect = next((term for term in reading.terms if term.name == SUSPECT), None)
+        if suspect is not None:
+            text = _UNEQUAL_TARGETS.format(site=call_site(), source=operation(suspect.outputs[0][0]))
+            self._alarms.set(factors.has_unequal_targets, partial(stop, text))
+        if marked:
+            self._alarms.set(factors.has_bad_count, _refuse_count)
+        if marked > 1:
+            proportions = factors.totals[:marked] / factors.totals[:marked].sum()
+            first = self._proportions
+            if first is not None and first.shape == proportions.shape:
+                self._alarms.set(((first - proportions).abs() > 1e-5).any(), partial(stop, _UNEVEN_TERMS))
+                proportions = torch.where(first.isnan(), proportions, first)
+            self._proportions = proportions
 
 
-def _is_of_no_model(reading: LossReading, models: Sequence[Parallel]) -> bool:
+def _needs_no_factors(offers: Sequence[Offer]) -> bool:
+    """Whether no rank weighs anything, or all have equal means, as in most steps of most programs."""
+    first = offers[0]
+    if any(offer != first for offer in offers):
+        return False
+    if not first.length:
+        return True
+    if first.marked or first.entries is None:
+        return False
+    return all(count > 0 and kind != Kind.SUM for _, kind, count, _ in first.entries[1:])
+
+
+def _refuse_count() -> None:
+    raise ValueError(f"{BAD_COUNT}. A rank has given it one that is negative, infinite or NaN.")
+
+
+def _is_of_no_model(loss: Tensor, models: Sequence[Parallel]) -> bool:
     """Whether a loss trains only parameters that are not set up, as that of a probe which one rank trains alone.
 
     The search ends at the first parameter that is set up.
     """
-    if reading.terms:
-        return False
     has_parameters = False
-    for parameter in parameters_before(reading.loss):
+    for parameter in parameters_before(loss):
         if any(model.usage.holds_any([parameter]) for model in models):
             return False
         has_parameters = True
     return has_parameters
 
 
-def _scaled(gradient: Tensor, factor: Tensor) -> Tensor:
-    return (gradient * factor.to(gradient.device)).to(gradient.dtype)
+def _numbers(factors: Tensor) -> Sequence[Number]:
+    return factors.tolist() if factors.is_cpu else factors.unbind()
 
 
-def _stop_nans_if_empty(term: Node, hooks: contextlib.ExitStack) -> None:
-    """If the term's count is zero, replace the NaNs in the gradients of its last operations with zeros.
+def _hook(term: Term, factor: Number, of_samples: Number, hooks: contextlib.ExitStack) -> None:
+    """Give a term its factor. The whole loss gets `of_samples`."""
+    if term.kind is Kind.MARKED:
+        for node, _ in term.outputs:
+            node.is_weighed = True
+    if isinstance(factor, Tensor) or factor:
+        factor = factor / of_samples
+    if not isinstance(factor, Tensor) and factor == 1:
+        return
+    for node, output in term.outputs:
+        hooks.enter_context(node.register_prehook(partial(_scale_output, output, factor)))
+    if isinstance(factor, Tensor) or not factor:
+        for node in term.fragile:
+            if operation(node) in _MAKE_NANS:
+                hooks.enter_context(node.register_hook(partial(_without_nans, ~torch.as_tensor(factor > 0))))
 
-    A division by a count of zero turns even a gradient of zero into NaN, which would reach every weight.
-    """
-    is_empty = term.count == 0
+
+def _scale_output(output: int, factor: Number, gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
+    gradient = gradients[output]
+    return gradients if gradient is None else (*gradients[:output], _scaled(gradient, factor), *gradients[output + 1 :])
+
+
+def _scaled(gradient: Tensor, factor: Number) -> Tensor:
+    """A factor of zero also ends the infinite gradient that a division by a count of zero has made."""
+    if not isinstance(factor, Tensor):
+        return gradient * factor if factor else torch.zeros_like(gradient)
+    factor = factor.to(gradient.device)
+    return torch.where(factor > 0, gradient * factor, 0).to(gradient.dtype)
+
+
+def _without_nans(is_empty: Tensor, gradients: tuple[Tensor | None, ...], _: object) -> tuple[Tensor | None, ...]:
+    """A division by a count of zero turns even a gradient of zero into NaN, which would reach every weight."""
 
     def cleaned(gradient: Tensor | None) -> Tensor | None:
-        if gradient is None or gradient.device != is_empty.device or gradient.is_sparse:
+        if gradient is None or type(gradient) is not Tensor or gradient.is_sparse:
             return gradient
-        return gradient.masked_fill(is_empty & gradient.isnan(), 0)
+        return gradient.masked_fill(is_empty.to(gradient.device, non_blocking=True) & gradient.isnan(), 0)
 
-    layer = set(arithmetic_before(term))
-    nodes = set(layer)
-    for _ in range(_PAST_THE_SUM):  # as in `(errors * mask / count).sum()`
-        layer = {earlier for node in layer if node.name().startswith(_LEAD_ON) for earlier, _ in node.next_functions}
-        layer.discard(None)
-        nodes |= layer
-    for node in nodes:
-        if node.name().startswith(_MAKE_NANS):
-            hooks.enter_context(node.register_hook(lambda gradients, _: tuple(map(cleaned, gradients))))
+    return tuple(map(cleaned, gradients))

@@ -27,6 +27,11 @@ def compile_blocks(
     return compile_each(blocks_to_compile(root, arguments, units), arguments)
 
 
+def is_compiled(layer: nn.Module) -> bool:
+    """Whether it is, by us or by the user."""
+    return getattr(layer.forward, "func", None) is _run or torch_compat.is_compiled_by_torch(layer)
+
+
 def blocks_to_compile(
     root: nn.Module, arguments: bool | Mapping[str, Any], units: Collection[nn.Module]
 ) -> list[nn.Module]:

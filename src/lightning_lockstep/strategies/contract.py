@@ -30,6 +30,7 @@ TRAINER_NAMES = {
     "trainer.connectors.logger_connector.result:_ResultMetric": "_forward_cache has_reset is_tensor meta",
     "plugins.precision:Precision": "_clip_gradients",
     "trainer.call:": "_call_strategy_hook",
+    "tuner.lr_finder:": "_LRCallback",
     "loops.fit_loop:_FitLoop": "_combined_loader _combined_loader_states_to_load _data_fetcher _data_source "
     "_last_train_dl_reload_epoch _load_combined_loader_states _restart_stage _resuming_from_checkpoint max_batches "
     "on_advance_end setup_data update_restart_stage",

@@ -2,11 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from torch.utils.data import DistributedSampler
-
 from lightning_lockstep.context import ParallelContext
-from lightning_lockstep.data.fingerprint import fingerprint
-from lightning_lockstep.numerics.audit import Audit
 
 if TYPE_CHECKING:
     from lightning_lockstep.strategies.base import BaseStrategy
@@ -17,14 +13,6 @@ def keeps_order(strategy: "BaseStrategy", context: ParallelContext) -> bool:
     batch = context.dims.batch
     is_usual = strategy.distributed_sampler_kwargs == {"num_replicas": batch.size, "rank": batch.rank}
     return context.safeguards.keep_order and is_usual
-
-
-def show_data_to_audit(audit: Audit, loader: object, will_be_split: bool) -> None:
-    """Ranks that split a data set between them must have the same one."""
-    sampler = getattr(loader, "sampler", None)
-    is_split = isinstance(sampler, DistributedSampler) and sampler.num_replicas > 1
-    if audit.is_on and (will_be_split or is_split):
-        audit.note_data(fingerprint(getattr(loader, "dataset", None), sampler))
 
 
 def seed_workers_by_batch(strategy: "BaseStrategy", context: ParallelContext, loader: object) -> None:

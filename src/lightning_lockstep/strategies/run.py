@@ -20,6 +20,7 @@ from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.data.seeds import Seeds, host_random_state
 from lightning_lockstep.evaluation.direct_calls import UnevenShapes
 from lightning_lockstep.numerics import Parallel
+from lightning_lockstep.numerics.bare_backward import weighing_bare_backward
 from lightning_lockstep.numerics.plateau import stepping_plateaus_together
 from lightning_lockstep.numerics.step import Numerics
 from lightning_lockstep.patches import Patches
@@ -102,6 +103,7 @@ class Run:
 
         self.seeds = Seeds(context, random_state, options.seed_per_rank)
         self.numerics = Numerics(context, models, optimizers, self.patches)
+        self.patches.enter_context(weighing_bare_backward(self.numerics))
         self.uneven_shapes = UnevenShapes(context)
         self.patches.callback(self.uneven_shapes.restore_torch)
         if safeguards.match_logs and context.dims.model.size > 1:
@@ -134,7 +136,7 @@ class Run:
     def note_batch(self, batch: object) -> None:
         self.before_forward()
         if self.numerics is not None:
-            self.numerics.audit.note_batch(batch)
+            self.numerics.note_batch(batch)
 
     def backward(
         self, loss: Tensor, args: tuple[object, ...], kwargs: dict[str, object], divided_by: int = 1

@@ -1,15 +1,19 @@
 """The private names of autograd's nodes."""
 
-import math
 from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
+from torch.overrides import TorchFunctionMode
 from torch.utils import _python_dispatch
 
-_MEAN, _SUM = 1, 2  # ATen's numbers for a loss's `reduction`
+_NARROW = {
+    torch.int64: torch.zeros((), dtype=torch.int8, device="cpu"),
+    torch.float64: torch.zeros((), dtype=torch.float32, device="cpu"),
+}
 
 
 def will_run(node: Any) -> bool:
@@ -43,27 +47,39 @@ def in_function_transform() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
-def output_size(node: Any, output: int) -> int:
-    return math.prod(node._input_metadata[output].shape)
+def without_mode(mode: TorchFunctionMode) -> AbstractContextManager[object]:
+    """Leave the mode for a while, if it is the innermost."""
+    is_innermost = torch.overrides._get_current_function_mode() is mode
+    return torch.overrides._pop_mode_temporarily() if is_innermost else nullcontext()
 
 
-def target_count(node: Any) -> Tensor | None:
-    """The denominator, if the node is the mean of `nll_loss` or `cross_entropy`."""
-    is_mean = node.name() in ("NllLossBackward0", "NllLoss2DBackward0") and node._saved_reduction == _MEAN
-    return node._saved_total_weight.detach() if is_mean else None
+def is_compiled_by_torch(layer: torch.nn.Module) -> bool:
+    """By `torch.compile`, or by its own `compile`. Lightning keeps a compiled module's `forward`."""
+    is_wrapper = isinstance(layer, torch._dynamo.OptimizedModule)
+    return is_wrapper or layer._compiled_call_impl is not None or hasattr(layer.forward, "_torchdynamo_orig_callable")
 
 
-def divisor_of(node: Any) -> Tensor | int | None:
-    """For a division or a mean."""
-    if node.name() == "MeanBackward0":
-        return int(node._saved_self_sym_numel)
-    divisor: Tensor | None = node._saved_other if node.name() == "DivBackward0" else None
-    return divisor
+def output_shape(node: Any, output: int) -> tuple[int, ...]:
+    return tuple(node._input_metadata[output].shape)
 
 
-def divisor_of_loss(node: Any) -> int | None:
-    """For one of torch's losses that reduces by itself, such as `mse_loss`."""
-    reduction = getattr(node, "_saved_reduction", None)
-    if reduction == _MEAN and node.next_functions[0][0] is not None:
-        return output_size(*node.next_functions[0])
-    return 1 if reduction == _SUM else None
+def saved(node: Any, name: str) -> Any:
+    """What the node keeps of its operation's argument `name`, or None."""
+    value = getattr(node, f"_saved_{name}", None)
+    if not isinstance(value, Tensor):
+        return value
+    return value.item() if _is_wrapped_number(value) else value.detach()
+
+
+def is_recomputed(node: Any, name: str) -> bool:
+    """Whether `saved` would have to compute or fetch that tensor, as inside a checkpoint."""
+    raw = getattr(node, f"_raw_saved_{name}", None)
+    return raw is not None and raw.unpack_hook is not None
+
+
+def _is_wrapped_number(tensor: Tensor) -> bool:
+    """Autograd keeps a Python number as a tensor. Unlike a real one, it takes on the type of a narrower tensor."""
+    narrow = _NARROW.get(tensor.dtype)
+    if narrow is None or tensor.ndim or not tensor.is_cpu:
+        return False
+    return torch.result_type(tensor, narrow) == narrow.dtype

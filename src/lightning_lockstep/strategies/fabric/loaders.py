@@ -11,7 +11,7 @@ from lightning_lockstep.data.splitting import split_loader
 from lightning_lockstep.patches import SharedPatch
 from lightning_lockstep.strategies.base import BaseStrategy
 from lightning_lockstep.strategies.contract import Namespace
-from lightning_lockstep.strategies.loaders import keeps_order, seed_workers_by_batch, show_data_to_audit
+from lightning_lockstep.strategies.loaders import keeps_order, seed_workers_by_batch
 
 if TYPE_CHECKING:
     from lightning.fabric import Fabric
@@ -50,7 +50,6 @@ def _set_up_loader(
     assert run.numerics is not None
     strategy._note_loader(dataloader)
     needs_splitting = use_distributed_sampler and fabric._requires_distributed_sampler(dataloader)
-    show_data_to_audit(run.numerics.audit, dataloader, needs_splitting)
     if needs_splitting and keeps_order(strategy, run.context):
         with_sampler = functools.partial(strategy.namespace.find("utilities.data:_update_dataloader"), dataloader)
         sampler = functools.partial(fabric._get_distributed_sampler, dataloader, **strategy.distributed_sampler_kwargs)

@@ -110,6 +110,8 @@ class FabricStrategy(SplitsLoaders, _Lightning):
         wrapped = self.wrap_module(module)
         self._models += tuple(map(weakref.ref, parallel_models(wrapped)))
         self._run.compare_seeds()
+        if self._run.numerics is not None:
+            self._run.numerics.adopt(module)
         return wrapped
 
     def teardown(self) -> None:
@@ -126,6 +128,8 @@ class FabricStrategy(SplitsLoaders, _Lightning):
 
     def _before_forward(self, convert_input: Callable[[object], object], data: object) -> object:
         self._run.before_forward()
+        if self._run.numerics is not None:
+            self._run.numerics.note_inputs(data)
         return convert_input(data)
 
     @contextlib.contextmanager

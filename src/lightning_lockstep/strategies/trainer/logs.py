@@ -1,18 +1,19 @@
-"""Combines `self.log(sync_dist=True)` values and torchmetrics by name.
+"""Makes `self.log` values and torchmetrics those of the whole batch.
 
-Lightning reduces each value at once and without its name, so that keys which ranks log in different orders are averaged
-into each other. Here a value stays local until the step, the batch or the epoch ends. Names then travel on the CPU and
-the values on their device, all in one collective.
+Lightning reduces a value only with `sync_dist`, at once and without its name, so that keys which ranks log in different
+orders are averaged into each other. Here a value stays local until the step, the batch or the epoch ends. Names then
+travel on the CPU, and values on their device. One that is a formula over means and sums is first computed again for the
+whole batch: see Note [Formulas].
 """
 
 import math
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torchmetrics import Metric
 
 from lightning_lockstep import torch_compat
@@ -20,13 +21,21 @@ from lightning_lockstep.comm import LockstepError
 from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.evaluation.spare import Padding, current_padding
 from lightning_lockstep.numerics.metrics import syncs_itself
-from lightning_lockstep.numerics.weights import LossReading
+from lightning_lockstep.numerics.recorder import Formula, Recorder, cells_of, of_whole_batch
+from lightning_lockstep.numerics.step import Numerics, rows_of
+from lightning_lockstep.numerics.terms import Number, as_tensor
+from lightning_lockstep.patches import Patches
+from lightning_lockstep.sharding.compilation import is_compiled
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
     from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultCollection
 
+T = TypeVar("T")
+
 _NEUTRAL = {"mean": 0.0, "sum": 0.0, "max": -math.inf, "min": math.inf}
+# Training steps are recorded this many times, and from then on only if that has changed a value.
+_TRIAL_STEPS = 3
 
 
 @dataclass(frozen=True)
@@ -41,22 +50,46 @@ class _LoggedKey:
 
 
 class _Weighed(NamedTuple):
-    """A value, multiplied by its weight if it is to be averaged. None counts as a weight of one."""
+    """A value, multiplied by its weight if it is to be averaged."""
 
     value: Tensor
-    weight: Tensor | None
+    weight: Number = 1
+
+
+class _Pending(NamedTuple):
+    """A value of this batch that is still local."""
+
+    value: Tensor
+    formula: Formula | None
+    # The samples that it stands for.
+    size: Number
+    # The epoch's sum before the value was added to it.
+    total_before: Number
 
 
 class Logs:
-    def __init__(self, trainer: "Trainer", context: ParallelContext, has_own_reduce: bool) -> None:
-        """With `has_own_reduce`, the strategy's `reduce` gets each value, as in Lightning."""
+    def __init__(self, trainer: "Trainer", context: ParallelContext, numerics: Numerics, has_own_reduce: bool) -> None:
+        """With `has_own_reduce`, the strategy's `reduce` gets each value with `sync_dist`, as in Lightning."""
         self._trainer = trainer
         self._context = context
+        self._numerics = numerics
         self._has_own_reduce = has_own_reduce
-        self._is_in_batch = False
         self._entries: dict[str, _LoggedKey] = {}
-        self._step_keys: set[str] = set()
         self._unmatched_keys: set[str] = set()
+        # All ranks' keys and numbers of leaves, by the checksums for which they were last gathered.
+        self._agreed: dict[tuple[int, ...], dict[str, int]] = {}
+        # This rank's samples in the current loop, by the id of the loop's results.
+        self._samples: dict[int, int] = {}
+
+        # Of the current batch.
+        self._is_in_batch = False
+        self._rows = 1
+        self._pending: dict[str, _Pending] = {}
+        self._recorder: Recorder | None = None
+
+        self._encoders: list[nn.TransformerEncoder] = []
+        self._trial_steps = _TRIAL_STEPS
+        self._records_training = False
 
     @property
     def _results(self) -> "_ResultCollection":
@@ -64,117 +97,216 @@ class Logs:
         assert results is not None
         return results
 
-    def step_checksum(self) -> int:
-        """Of the keys whose values of this step are still local. It is 0 if there are none."""
-        return self._checksum(sorted(self._step_keys))
+    def look_at_module(self) -> None:
+        """After set-up."""
+        layers = list(self._trainer.lightning_module.modules())
+        self._encoders = [layer for layer in layers if isinstance(layer, nn.TransformerEncoder)]
+        if any(map(is_compiled, layers)):  # it would be compiled again when the recording ends
+            self._trial_steps = 0
 
-    def sync_step_values(self, checksums: Sequence[int], loss: LossReading | None) -> None:
-        """Combine what was logged for this step, right after a sync point that carried each rank's `step_checksum`."""
-        if not any(checksums):
-            return
-        results = self._results
-        mine, self._step_keys = self._step_keys, set()
-        values = {}
-        for key in mine:
-            is_mean = self._entries[key].reduction == "mean"
-            values[key] = _with_weight(results[key]._forward_cache, loss if is_mean else None)
-        for key, value in self._combine(self._agree_on_keys(mine, checksums), values).items():
-            results[key]._forward_cache = value
-            if not results[key].meta.on_epoch:
-                results[key].value = value
+    # A batch.
 
-    def start_batch(self, start_batch: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    def start_batch(self, start_batch: Callable[..., None], batch: object, *args: Any, **kwargs: Any) -> None:
         self._is_in_batch = True
-        start_batch(*args, **kwargs)
+        self._rows = rows_of(batch) or 1
+        if batch is not None:
+            loop = id(self._results)
+            self._samples[loop] = self._samples.get(loop, 0) + (0 if self._is_spare else self._rows)
+        start_batch(batch, *args, **kwargs)
+
+    def record(self, step: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+        """Run a step so that the formulas of its values are known."""
+        if self._trainer.training and not (self._records_training or self._trial_steps):
+            return step(*args, **kwargs)
+        self._recorder = Recorder(self._rows)
+        try:
+            with self._recorder.recording(self._encoders):
+                return step(*args, **kwargs)
+        finally:
+            self._recorder = None
 
     def end_batch(self) -> None:
         self._is_in_batch = False
-
-    def end_epoch(self, end_epoch: Callable[[], None]) -> None:
-        self._is_in_batch = False
-        self._unmatched_keys = set()
-        items = self._results.valid_items()
-        self._sync_epoch_values({key for key, item in items if key in self._entries and item.meta.on_epoch}, "an epoch")
-        end_epoch()
+        if self._trainer.training and self._trial_steps:
+            self._trial_steps -= 1
 
     @torch_compat.never_compiled
     def log(
         self, results: "_ResultCollection", log: Callable[..., None], hook: str, name: str, value: Any, **options: Any
     ) -> None:
         is_metric = isinstance(value, Metric)
-        by_lightning = options["rank_zero_only"] or options["sync_dist_group"] is not None or self._has_own_reduce
-        if not (by_lightning or is_metric or options["sync_dist"]) and self._is_monitored(name, results):
-            options["sync_dist"] = True
-        if by_lightning or not (syncs_itself(value) if is_metric else options["sync_dist"]):
+        is_asked_for = options["sync_dist"]
+        is_own_way = is_asked_for and (options["sync_dist_group"] is not None or self._has_own_reduce)
+        if options["rank_zero_only"] or is_own_way or (is_metric and not syncs_itself(value)):
             log(hook, name, value, **options)
             return
-        if current_padding() is Padding.SPARE_BATCH and not is_metric:
+        if self._is_in_batch and self._is_spare and not is_metric:
             return
-        log(hook, name, value, **(options | {"sync_dist_fn": None}))
         index = results.dataloader_idx if options["add_dataloader_idx"] else None
         key = f"{hook}.{name}" + ("" if index is None else f".{index}")
+        total_before = getattr(results.get(key), "value", 0)
+        options |= {"sync_dist": True, "sync_dist_fn": None}
+        log(hook, name, value, **options)
+
         if key not in self._entries:
             kept = {option: options[option] for option in options.keys() - {"sync_dist_fn", "batch_size"}}
             reduction = results[key].meta.reduce_fx.__name__
             self._entries[key] = _LoggedKey(hook, name, reduction, is_metric, tuple(sorted(kept.items())))
-        if options["on_step"] and not is_metric:
-            self._step_keys.add(key)
-        if self._is_in_batch or is_metric:
+        if is_metric:
             return
-        # Checkpointing and early stopping read what an epoch's hooks logged before the epoch has ended.
-        if options["on_epoch"]:
+        is_mean = self._entries[key].reduction == "mean"
+        formula = self._recorder.formula_of(value) if self._recorder and is_mean else None
+        may_be_loss = is_mean and hook == "training_step"
+        if options["on_step"] or formula is not None or may_be_loss:
+            size = options["batch_size"]
+            if size is None:  # Lightning has worked it out if the epoch's mean needs it
+                size = (options["on_epoch"] and results.batch_size) or self._rows
+            self._pending[key] = _Pending(value.detach(), formula, size, total_before)
+        if options["on_epoch"] and is_asked_for and not self._is_in_batch:  # the hook may read it back at once
             self._unmatched_keys.add(key)
             self._sync_epoch_values(self._unmatched_keys, "a hook", f" of {name!r}")
 
-    def _is_monitored(self, name: str, results: "_ResultCollection") -> bool:
-        """Schedulers, early stopping and checkpoints must all decide by the same value."""
-        trainer = self._trainer
-        deciders = (*trainer.checkpoint_callbacks, *trainer.early_stopping_callbacks, *trainer.lr_scheduler_configs)
-        loader = "" if results.dataloader_idx is None else f"/dataloader_idx_{results.dataloader_idx}"
-        names = [name + part + end for part in ("", "_step", "_epoch") for end in ("", loader)]
-        monitors = (getattr(each, "monitor", None) for each in deciders)
-        return any(isinstance(monitor, str) and monitor in names for monitor in monitors)
+    def step_checksum(self) -> int:
+        """Of the keys whose values of this step are still local. It is 0 if there are none."""
+        return self._checksum(_numbers_of_leaves(self._pending))
+
+    def sync_step_values(self, checksums: Sequence[int], loss: Tensor | None = None) -> None:
+        """Combine what was logged for this step, right after a sync point that carried each rank's `step_checksum`.
+
+        `loss` is the step's, if it has just been weighed.
+        """
+        if not any(checksums):
+            return
+        pending, self._pending = self._pending, {}
+        leaves = self._agree_on_keys(_numbers_of_leaves(pending), checksums)
+        local = {key: self._weighed(key, each, loss) for key, each in pending.items()}
+        exact = self._evaluate_formulas(pending, {key: number for key, number in leaves.items() if number})
+        combined = self._combine(list(leaves), local | exact)
+        if self._trainer.training and self._trial_steps and any(leaves.values()):
+            plain = self._combine(list(leaves), local)
+            self._records_training |= not all(plain[key].allclose(combined[key], 1e-4, equal_nan=True) for key in plain)
+        for key, value in combined.items():
+            self._replace(key, value, pending.get(key))
+
+    def _weighed(self, key: str, pending: _Pending, loss: Tensor | None) -> _Weighed:
+        """Without a formula, a value counts by its samples. A copy of the loss, told by its value, counts as that."""
+        if self._entries[key].reduction != "mean":
+            return _Weighed(pending.value)
+        device = self._trainer.strategy.root_device
+        value = pending.value.to(device, torch.float64, non_blocking=device.type != "cpu")
+        weight = as_tensor([[pending.size]], value.device).reshape(())
+        if loss is not None and loss.device == value.device:
+            is_loss = value.isclose(loss.detach().reshape(()).double(), rtol=0, atol=0, equal_nan=True)
+            weight = torch.where(is_loss, self._numerics.weights.last_weight, weight)
+        return _Weighed(torch.where(weight > 0, value * weight, 0), weight)
+
+    def _evaluate_formulas(self, pending: dict[str, _Pending], leaves: dict[str, int]) -> dict[str, _Weighed]:
+        """Compute this rank's recorded values again for the whole batch. `leaves` has all ranks' keys of such."""
+        if not leaves:
+            return {}
+        formulas = {key: each.formula for key, each in pending.items() if each.formula is not None}
+        rows = [cells_of(formulas.get(key), number) for key, number in leaves.items()]
+        tables = self._gather([cell for row in rows for cell in row]).split(list(map(len, rows)), 1)
+        exact = {}
+        for key, everyones in zip(leaves, tables, strict=True):
+            if key in formulas:
+                value = of_whole_batch(formulas[key], everyones, self._context.dims.layer.size)
+                exact[key] = _Weighed(value * pending[key].size, pending[key].size)
+        return exact
+
+    def _replace(self, key: str, value: Tensor, own: _Pending | None) -> None:
+        """Put the combined value in the place of this rank's own."""
+        result = self._results[key]
+        value = value.to(result.value.dtype)
+        if result.meta.on_step:
+            result._forward_cache = value
+        if not result.meta.on_epoch:
+            result.value = value
+        elif own is not None and result.meta.is_mean_reduction:
+            result.value = own.total_before + value * own.size
+
+    # The end of an epoch.
+
+    def end_epoch(self, end_epoch: Callable[[], None]) -> None:
+        self._is_in_batch = False
+        self._sync_epoch()
+        end_epoch()
+
+    def after_epoch_hook(self, patches: Patches, hook: Callable[[], None]) -> None:
+        """Stands in for the module's `on_train_epoch_end`. What comes after that may save or copy the module."""
+        patches.close()
+        hook()
+        self._sync_epoch()
+
+    def end_loop(self, end_loop: Callable[[], None]) -> None:
+        self.end_epoch(end_loop)
+        self._samples.pop(id(self._results), None)
+
+    def _sync_epoch(self) -> None:
+        self._unmatched_keys = set()
+        items = self._results.valid_items()
+        self._sync_epoch_values({key for key, item in items if key in self._entries and item.meta.on_epoch}, "an epoch")
 
     def _sync_epoch_values(self, mine: set[str], place: str, detail: str = "") -> None:
         results = self._results
-        checksums = self._context.control.sync(
-            f"self.log(sync_dist=True) in {place}", self._checksum(sorted(mine)), detail=detail
-        )
-        keys = self._agree_on_keys(mine, checksums)
+        own = dict.fromkeys(sorted(mine), 0)
+        checksums = self._context.control.sync(f"self.log in {place}", self._checksum(own), detail=detail)
+        keys = self._agree_on_keys(own, checksums)
+        if len(set(checksums)) == 1:
+            self._unmatched_keys.clear()
         plain = [key for key in keys if not self._entries[key].is_metric]
-        values = {
-            key: _Weighed(results[key].value, getattr(results[key], "cumulated_batch_size", None)) for key in plain
-        }
-        for key, value in self._combine(plain, values).items():
-            results[key]._computed = value
+        for key, value in self._combine(plain, {key: self._of_epoch(key) for key in plain}).items():
+            results[key]._computed = value.to(results[key].value.dtype)
         for key in keys:
             if self._entries[key].is_metric:
                 results[key].compute()  # a collective of the metric's own, so all ranks take them in one order
 
-    def _checksum(self, keys: list[str]) -> int:
-        return zlib.crc32("\n".join(f"{key} {self._entries[key].reduction}" for key in keys).encode())
+    def _of_epoch(self, key: str) -> _Weighed:
+        result = self._results[key]
+        entry = self._entries[key]
+        if entry.reduction != "mean":
+            return _Weighed(result.value)
+        # Such a hook logs what the module has worked out from all of this rank's samples.
+        samples = self._samples.get(id(self._results), 1) if entry.hook.endswith("epoch_end") else 1
+        return _Weighed(result.value.double() * samples, result.cumulated_batch_size * samples)
 
-    def _agree_on_keys(self, mine: set[str], checksums: Sequence[int]) -> list[str]:
-        """All ranks' keys, sorted. This rank gets an empty result for those that it did not log."""
-        keys = sorted(mine)
+    # Matching and combining.
+
+    @property
+    def _is_spare(self) -> bool:
+        return self._context.current_batch.is_spare or current_padding() is Padding.SPARE_BATCH
+
+    def _checksum(self, leaves: dict[str, int]) -> int:
+        lines = (f"{key} {self._entries[key].reduction} {number}" for key, number in leaves.items())
+        return zlib.crc32("\n".join(lines).encode())
+
+    def _agree_on_keys(self, mine: dict[str, int], checksums: Sequence[int]) -> dict[str, int]:
+        """All ranks' keys, sorted, with their most leaves. This rank gets an empty result for those that it lacks."""
         if len(set(checksums)) == 1:
-            if mine is self._unmatched_keys:
-                mine.clear()
-            return keys
+            return mine
+        if tuple(checksums) not in self._agreed:
+            self._agreed = {tuple(checksums): self._gather_keys(mine)}
+        leaves = self._agreed[tuple(checksums)]
+        for key in leaves.keys() - mine:
+            self._hold(key, self._entries[key])
+        return leaves
+
+    def _gather_keys(self, mine: dict[str, int]) -> dict[str, int]:
         entries: dict[str, _LoggedKey] = {}
-        for theirs in self._context.world.channel.gather_objects({key: self._entries[key] for key in keys}):
-            for key, entry in theirs.items():
+        leaves: dict[str, int] = {}
+        offered = {key: (self._entries[key], number) for key, number in mine.items()}
+        for theirs in self._context.world.channel.gather_objects(offered):
+            for key, (entry, number) in theirs.items():
                 if entries.setdefault(key, entry).reduction != entry.reduction:
                     raise LockstepError(f"Ranks log {entry.name!r} with different reduce_fx. Use the same on all.")
-        for key in entries.keys() - mine:
-            self._hold(key, entries[key])
-        return sorted(entries)
+                leaves[key] = max(number, leaves.get(key, 0))
+        self._entries = entries | self._entries
+        return dict(sorted(leaves.items()))
 
     def _hold(self, key: str, entry: _LoggedKey) -> None:
         """Give this rank an empty result for a key that only others have logged."""
         results = self._results
         module = self._trainer.lightning_module
-        self._entries[key] = entry
         if key in results and not results[key].has_reset:
             return
         options = dict(entry.options)
@@ -189,18 +321,8 @@ class Logs:
         """Reduce the keys' values over the ranks, in one collective. A key that `mine` lacks has no weight here."""
         if not keys:
             return {}
-        device = self._trainer.strategy.root_device
-        one = torch.ones((), device=device)
-        zero = torch.zeros((), device=device)
-        cells = []
-        for key in keys:
-            value, weight = mine.get(key) or (one * _NEUTRAL[self._entries[key].reduction], zero)
-            cells += [value.detach().to(device), one if weight is None else weight.to(device)]
-        row = torch.stack([cell.double() for cell in cells])
-        group = self._context.group(self._context.dims.loss, device)
-        table = row.new_empty((group.size, len(keys), 2))
-        group.all_gather(table, row)
-        values, weights = table.unbind(2)
+        cells = [cell for key in keys for cell in mine.get(key) or (_NEUTRAL[self._entries[key].reduction], 0)]
+        values, weights = self._gather(cells).unflatten(1, (-1, 2)).unbind(2)
         needed = {self._entries[key].reduction for key in keys}
         reductions = {
             "mean": lambda: values.sum(0) / weights.sum(0),
@@ -209,18 +331,19 @@ class Logs:
             "min": lambda: values.amin(0),
         }
         combined = {reduction: reductions[reduction]().unbind() for reduction in needed}
-        return {
-            key: combined[self._entries[key].reduction][index].to(cells[2 * index].dtype)
-            for index, key in enumerate(keys)
-        }
+        return {key: combined[self._entries[key].reduction][index] for index, key in enumerate(keys)}
+
+    @torch.no_grad()
+    def _gather(self, cells: Sequence[Number]) -> Tensor:
+        """A row for each rank, on the device."""
+        device = self._trainer.strategy.root_device
+        group = self._context.group(self._context.dims.loss, device)
+        row = as_tensor([cells], device)
+        table = row.new_empty((group.size, len(cells)))
+        group.all_gather(table, row)
+        return table
 
 
-def _with_weight(value: Tensor, loss: LossReading | None) -> _Weighed:
-    """A logged copy of the loss is weighed as the loss is. The device tells by its value whether it is one."""
-    if loss is None or loss.denominator is None:
-        return _Weighed(value, None)
-    count = loss.denominator.to(value.dtype)
-    value = value.detach().to(count.device)
-    is_loss = (value == loss.loss.detach().reshape(())) | (value.isnan() & (count == 0))
-    weight = torch.where(is_loss, count, 1)
-    return _Weighed(torch.where(weight > 0, value * weight, 0), weight)
+def _numbers_of_leaves(pending: dict[str, _Pending]) -> dict[str, int]:
+    """The keys in order, each with the number of leaves in its formula."""
+    return {key: len(each.formula.leaves) if each.formula else 0 for key, each in sorted(pending.items())}

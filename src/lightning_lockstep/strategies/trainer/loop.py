@@ -6,7 +6,7 @@ calls patch nothing for good. A feature whose safeguard is off is None.
 
 A steady training step has three sync points:
 
-1. The end of `training_step`: whether to skip the batch, the form of the loss, and what was logged.
+1. The end of `training_step`: whether to skip the batch, the terms of the loss, and what was logged.
 2. The end of the backward pass, in the replicated or sharded model: which parameters were used.
 3. The end of the batch: what the hooks have logged since, `should_stop`, and signals.
 
@@ -53,7 +53,7 @@ class TrainerLoop:
         self._context = context = run.context
         self._patches = Patches()
 
-        self._samplers = Samplers(trainer, strategy, context, run.numerics.audit)
+        self._samplers = Samplers(trainer, strategy, context)
         self._position = strategy._checkpoints.begin_run(trainer)
         self._logs: Logs | None = None
         self._evaluation: ExactEvaluation | None = None
@@ -62,7 +62,7 @@ class TrainerLoop:
         on = context.safeguards
         if context.dims.model.size > 1:
             if on.match_logs:
-                self._logs = Logs(trainer, context, strategy._has_own("reduce"))
+                self._logs = Logs(trainer, context, run.numerics, strategy._has_own("reduce"))
             if on.match_calls:
                 self._evaluation = ExactEvaluation(trainer, strategy.namespace, context, run.uneven_shapes)
             if on.even_batches:
@@ -122,7 +122,9 @@ class TrainerLoop:
                 wrap(results, "log", self._logs.log, results)
             wrap(trainer._logger_connector, "on_batch_start", self._logs.start_batch)
             wrap(trainer._logger_connector, "epoch_end_reached", self._logs.end_epoch)
-            wrap(trainer._logger_connector, "on_epoch_end", self._logs.end_epoch)
+            wrap(trainer._logger_connector, "on_epoch_end", self._logs.end_loop)
+            for step in ("training_step", "validation_step", "test_step"):
+                wrap(self._strategy, step, self._logs.record)
 
         for target, name, wrapper in self._strategy._own_wrappers(trainer):
             wrap(target, name, wrapper)
@@ -135,6 +137,7 @@ class TrainerLoop:
             if callback.save_last == "link":
                 self._patches.set(callback, "_link_checkpoint", checkpoints.link)
         if self._logs is not None:
+            self._logs.look_at_module()
             sync_metrics_by_name(self._trainer.lightning_module, self._patches)
 
     def remove(self) -> None:
@@ -143,7 +146,6 @@ class TrainerLoop:
     # Loaders, of any stage.
 
     def _prepare_loader(self, stock: Stock, loader: object, shuffle: bool, mode: "RunningStage") -> object:
-        self._samplers.show_to_audit(loader)
         split = partial(self._samplers.split, stock, loader, shuffle, mode)
         if self._evaluation is not None and mode not in ("train", "predict"):
             prepared = self._evaluation.without_padding(loader, split)
@@ -185,7 +187,7 @@ class TrainerLoop:
         result = stock(*args)  # `steps.training_step`, the backward pass, `_before_update`, and the update
         self._context.control.enter(Phase.USER_CODE)
         steps.after_update()
-        return result
+        return steps.for_callbacks(result)
 
     def _before_update(self, steps: StepAgreement, clip: Stock, *args: object, **kwargs: object) -> None:
         if self._trainer.lightning_module.automatic_optimization:
@@ -214,7 +216,10 @@ class TrainerLoop:
     def _end_epoch(self, stock: Stock) -> None:
         if self._position is not None:
             self._position.before_end_of_epoch()
-        stock()
+        with Patches() as patches:
+            if self._logs is not None:  # checkpoints and early stopping come right after the module's hook
+                patches.wrap(self._trainer.lightning_module, "on_train_epoch_end", self._logs.after_epoch_hook, patches)
+            stock()
         if self._batches is not None and self._steps is not None:
             self._steps.agree("the end of an epoch")
 

@@ -10,10 +10,9 @@ from torch.utils.data import DataLoader, DistributedSampler, SequentialSampler
 from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.data.order import dealt_sampler_of
 from lightning_lockstep.data.splitting import split_loader
-from lightning_lockstep.numerics.audit import Audit
 from lightning_lockstep.patches import Patches
 from lightning_lockstep.strategies.base import BaseStrategy
-from lightning_lockstep.strategies.loaders import keeps_order, show_data_to_audit
+from lightning_lockstep.strategies.loaders import keeps_order
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -21,17 +20,12 @@ if TYPE_CHECKING:
 
 
 class Samplers:
-    def __init__(self, trainer: "Trainer", strategy: BaseStrategy, context: ParallelContext, audit: Audit) -> None:
+    def __init__(self, trainer: "Trainer", strategy: BaseStrategy, context: ParallelContext) -> None:
         self._trainer = trainer
         self._strategy = strategy
         self._context = context
-        self._audit = audit
         self._keeps_order = keeps_order(strategy, context)
         self._has_drawn_orders = False
-
-    def show_to_audit(self, loader: object) -> None:
-        if isinstance(loader, DataLoader):
-            show_data_to_audit(self._audit, loader, self._needs_splitting(loader))
 
     def split(self, stock: Callable[..., object], loader: object, shuffle: bool, mode: "RunningStage") -> object:
         """The loader with this rank's share of its samples: ours where that is possible, and otherwise Lightning's."""

@@ -4,13 +4,13 @@ import functools
 import operator
 import re
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor
 
 from lightning_lockstep.control import ADVICE, Hooks, Phase
 from lightning_lockstep.numerics.step import Numerics
-from lightning_lockstep.numerics.weights import PLAIN, LossReading
+from lightning_lockstep.numerics.weights import Offer
 from lightning_lockstep.strategies.trainer.batches import EvenBatches, Events
 from lightning_lockstep.strategies.trainer.evaluation import END_OF_EVALUATION_BATCH
 from lightning_lockstep.strategies.trainer.logs import Logs
@@ -38,12 +38,12 @@ _HOOK_NAMES = {
 
 
 class _Report(NamedTuple):
-    """What one rank sends. It travels as a plain tuple of numbers, which is the quickest to unpickle."""
+    """What one rank sends. It travels as plain tuples of numbers, which is the quickest to unpickle."""
 
     events: int
     logged_keys: int
     hooks: int
-    loss_form: int
+    offer: tuple[Any, ...]
 
 
 class StepAgreement:
@@ -62,12 +62,12 @@ class StepAgreement:
         self._batches = batches
         self._logs = logs
         self._call_strategy_hook = strategy.namespace.find("trainer.call:_call_strategy_hook")
+        self._finder = strategy.namespace.find("tuner.lr_finder:_LRCallback")
         # This rank's hooks, and the callbacks that they were found in.
         self._own_hooks = Hooks.NONE
         self._callbacks: list[Callback] | None = None
         # Of any rank, as of the last sync point.
         self._hooks = Hooks.ANYWHERE
-        self._loss_form = PLAIN
 
     def training_step(self, kwargs: Mapping[str, object]) -> "ClosureResult":
         """Run the user's step, and agree on its loss. Lightning's own method refuses a None on several ranks."""
@@ -85,7 +85,15 @@ class StepAgreement:
 
         # The backward pass that follows makes other calls while it accumulates, so the sync point has another name.
         name = "the end of training_step" + (", accumulating" if epoch_loop._should_accumulate() else "")
-        events = self.agree(name, Events.SKIP if output is None else Events.NONE, reading)
+        offer = Offer() if reading is None else self._numerics.offer(reading)
+        events, reports = self._exchange(name, Events.SKIP if output is None else Events.NONE, offer)
+
+        is_weighed = reading is not None and Events.SKIP not in events
+        if reading is not None and is_weighed:
+            offers = [Offer(*report.offer) for report in reports]
+            self._numerics.weigh(reading, offers, trainer.accumulate_grad_batches)
+        if self._logs:
+            self._logs.sync_step_values([report.logged_keys for report in reports], loss if is_weighed else None)
 
         if Events.SKIP in events:
             output = None
@@ -93,8 +101,6 @@ class StepAgreement:
             self._context.control.enter(Phase.BETWEEN_STEPS)
         else:
             self._context.control.enter(Phase.AFTER_LOSS, self._hooks)
-            if reading is not None:
-                self._numerics.weigh(reading, self._loss_form, trainer.accumulate_grad_batches)
         result = epoch_loop.automatic_optimization.output_result_cls
         return result.from_training_step_output(output, trainer.accumulate_grad_batches)
 
@@ -107,34 +113,40 @@ class StepAgreement:
         if Hooks.IN_UPDATE in self._hooks:  # before ModelCheckpoint reads what they logged
             self.agree("the end of a training step")
 
+    def for_callbacks(self, outputs: dict[str, Any]) -> dict[str, Any]:
+        """The learning-rate finder reads the loss from the step's outputs, and must see the whole batch's."""
+        callbacks = self._trainer.callbacks  # type: ignore[attr-defined]
+        if "loss" in outputs and any(isinstance(callback, self._finder) for callback in callbacks):
+            return outputs | {"loss": self._strategy.reduce(self._numerics.weighed(outputs["loss"]))}
+        return outputs
+
     def end_batch(self) -> Events:
         if not self._trainer.training:
             return self.agree(END_OF_EVALUATION_BATCH, advice=_UNEVEN_EVALUATION)
         return self.agree("the end of a batch", self._batches.timed_validation() if self._batches else Events.NONE)
 
-    def agree(
-        self, name: str, events: Events = Events.NONE, loss: LossReading | None = None, advice: str = ADVICE
-    ) -> Events:
+    def agree(self, name: str, events: Events = Events.NONE, advice: str = ADVICE) -> Events:
         """Make one sync point, and combine the values that were logged since the last. Returns all ranks' events."""
+        events, reports = self._exchange(name, events, Offer(), advice)
+        if self._logs:
+            self._logs.sync_step_values([report.logged_keys for report in reports])
+        return events
+
+    def _exchange(self, name: str, events: Events, offer: Offer, advice: str = ADVICE) -> tuple[Events, list[_Report]]:
         batches = self._batches
-        logs = self._logs
         mine = _Report(
             events=(events | batches.pending_events() if batches else events).value,
-            logged_keys=logs.step_checksum() if logs else 0,
+            logged_keys=self._logs.step_checksum() if self._logs else 0,
             hooks=self._find_own_hooks().value,
-            loss_form=PLAIN if loss is None else loss.form,
+            offer=tuple(offer),
         )
         reports = list(map(_Report._make, self._context.control.sync(name, tuple(mine), advice=advice)))
 
         self._hooks = Hooks(functools.reduce(operator.or_, (report.hooks for report in reports)))
-        forms = [report.loss_form for report in reports]
-        self._loss_form = max(forms)
-        if logs:
-            logs.sync_step_values([report.logged_keys for report in reports], None if PLAIN in forms else loss)
         events = Events(functools.reduce(operator.or_, (report.events for report in reports)))
         if batches and Events.STOP in events:
             self._trainer.should_stop = True
-        return events
+        return events, reports
 
     def _find_own_hooks(self) -> Hooks:
         callbacks = self._trainer.callbacks  # type: ignore[attr-defined]

@@ -71,6 +71,8 @@ class TrainerStrategy(BaseStrategy, _Lightning):
         super().setup(trainer)
         assert self.model is not None and self._loop is not None
         self._models = parallel_models(self.model)
+        if self._run.numerics is not None:
+            self._run.numerics.adopt(self._module)
         self._checkpoints.check_before_training(trainer)
         self._loop.install_after_setup()
 

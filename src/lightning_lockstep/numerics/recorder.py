@@ -1,0 +1,264 @@
+"""Records how a step computes single numbers, so that a logged one can be computed again for the whole batch.
+
+Note [Formulas]
+A logged value is a formula over reductions, such as `exp(cross_entropy(...))` or `correct.sum() / mask.sum()`. The mean
+of the ranks' values is another number, and NaN if a rank has nothing to count. So the ranks combine the reductions,
+and each evaluates its formula on the results. Evaluation makes no autograd graph, and a graph lacks the values, so a
+`TorchFunctionMode` writes the formulas down.
+"""
+
+import contextlib
+import enum
+import inspect
+import math
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from lightning_lockstep import torch_compat
+from lightning_lockstep.patches import Patches
+
+_MOST_LEAVES = 64
+_SAME = {"detach", "clone", "contiguous", "float", "double", "to", "cpu", "type", "type_as", "squeeze"}
+_ARITHMETIC = {"add", "sub", "rsub", "neg", "mul", "div", "rdiv", "true_divide", "reciprocal", "abs", "nan_to_num"}
+_ARITHMETIC |= {"pow", "rpow", "square", "sqrt", "exp", "log", "log2", "log10", "log1p"}
+_ARITHMETIC |= {"clamp", "clamp_min", "clamp_max", "clip", "maximum", "minimum"}
+_ARITHMETIC |= {"where", "gt", "ge", "lt", "le", "eq", "ne"}
+_DIVISIONS = frozenset(("div", "true_divide"))
+_LOSSES = frozenset(
+    name
+    for name, function in vars(functional).items()
+    if inspect.isfunction(function) and name[0] != "_" and "reduction" in inspect.signature(function).parameters
+)
+
+
+class Way(enum.Enum):
+    """How the ranks' values of a leaf are combined."""
+
+    MEAN = enum.auto()
+    SUM = enum.auto()  # over the samples
+    # A sum that may not be over the samples, or a number that is divided by. It is averaged, which keeps ratios.
+    OTHER = enum.auto()
+    MAX = enum.auto()
+    MIN = enum.auto()
+
+
+_REDUCTIONS = {"mean": Way.MEAN, "nanmean": Way.MEAN, "sum": Way.SUM, "nansum": Way.SUM, "count_nonzero": Way.SUM}
+_REDUCTIONS |= {"max": Way.MAX, "min": Way.MIN}
+_MEANS = (torch.mean, Tensor.mean)
+_WATCHED = {*_SAME, *_ARITHMETIC, *_LOSSES, *_REDUCTIONS, "stack", "item", "tensor"}
+
+
+@dataclass(frozen=True, eq=False)
+class Leaf:
+    way: Way
+    value: Tensor | float
+    # A mean's number of items. It is computed only if the mean is logged.
+    count: Callable[[], Tensor | float] = lambda: 1
+
+
+@dataclass(frozen=True, eq=False)
+class Formula:
+    """`function` of arguments, each of which is a formula, a leaf or a constant."""
+
+    name: str
+    function: Callable[..., Any]
+    arguments: Sequence[object]
+    keywords: dict[str, object]
+    leaves: tuple[Leaf, ...]
+
+    @classmethod
+    def of(cls, name: str, function: Callable[..., Any], *arguments: object, **keywords: object) -> "Formula":
+        leaves: list[Leaf] = []
+        for argument in (*arguments, *keywords.values()):
+            leaves += [argument] if isinstance(argument, Leaf) else getattr(argument, "leaves", ())
+        return cls(name, function, arguments, keywords, tuple(leaves))
+
+    @property
+    def signature(self) -> int:
+        """The same on the ranks whose leaves go together."""
+        return zlib.crc32(bytes(leaf.way in (Way.SUM, Way.OTHER) for leaf in self.leaves))
+
+    def evaluate(self, values: dict[Leaf, Tensor]) -> Tensor:
+        def value_of(argument: object) -> object:
+            if isinstance(argument, Leaf):
+                return values[argument].clone()  # the function may work in place
+            return argument.evaluate(values) if isinstance(argument, Formula) else argument
+
+        keywords = {name: value_of(argument) for name, argument in self.keywords.items()}
+        result: Tensor = self.function(*map(value_of, self.arguments), **keywords)
+        return result
+
+
+class Recorder(TorchFunctionMode):
+    """Records one step of a batch of `rows` samples. See Note [Formulas]."""
+
+    def __init__(self, rows: int | None) -> None:
+        super().__init__()
+        self._rows = rows
+        # By the id of a tensor or a float, which is kept so that no other gets that id.
+        self._formulas: dict[int, tuple[object, Formula]] = {}
+        # Means over the samples that have kept other dimensions, by their ids.
+        self._partial_means: dict[int, Tensor] = {}
+
+    def formula_of(self, value: object) -> Formula | None:
+        return self._formulas.get(id(value), (None, None))[1]
+
+    @contextlib.contextmanager
+    def recording(self, encoders: Iterable[nn.TransformerEncoder]) -> Iterator[None]:
+        """Under any mode, the `encoders` would leave their fast path, which gives other values for padding."""
+        with Patches() as patches:
+            for encoder in encoders:
+                if not encoder.training:
+                    patches.wrap(encoder, "forward", self._unrecorded)
+            with self:
+                yield
+
+    def _unrecorded(self, forward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        with contextlib.nullcontext() if torch.compiler.is_compiling() else torch_compat.without_mode(self):
+            return forward(*args, **kwargs)
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if torch.compiler.is_compiling():
+            return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        is_small = type(result) is float or (type(result) is Tensor and (not result.ndim or func is torch.stack))
+        if is_small and args:
+            name = getattr(func, "__name__", "").strip("_")
+            formula = self._formula(name, func, args, kwargs, result) if name in _WATCHED else None
+            if formula is not None and len(formula.leaves) <= _MOST_LEAVES:
+                self._formulas[id(result)] = (result, formula)
+            elif not name.startswith("get"):  # it may have been changed in place
+                self._formulas.pop(id(result), None)
+        elif func in _MEANS and type(result) is Tensor and _takes_first_dim(*args[1:2], **kwargs):
+            self._partial_means[id(result)] = result
+        return result
+
+    def _formula(
+        self, name: str, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], result: Any
+    ) -> Formula | None:
+        first = self.formula_of(args[0])
+        if name in _SAME or name in ("item", "tensor"):
+            return first
+        if name == "stack":
+            formulas = list(map(self.formula_of, args[0]))
+            is_of_terms = all(formulas) and result.ndim == 1 and len(formulas) != self._rows
+            return Formula.of(name, lambda *terms: torch.stack(terms), *formulas) if is_of_terms else None
+        if name in _ARITHMETIC:
+            return self._arithmetic(name, func, args, kwargs)
+        if first is not None and name in _REDUCTIONS and len(args) == 1:
+            return Formula.of(name, func, first)
+        if type(args[0]) is not Tensor or (not args[0].ndim and name in _REDUCTIONS):
+            return None
+        value = result.detach().clone()
+        leaf = _of_loss(name, args, kwargs, value) if name in _LOSSES else self._of_reduction(name, args[0], value)
+        return None if leaf is None else Formula.of(name, lambda value: value, leaf)
+
+    def _of_reduction(self, name: str, items: Tensor, value: Tensor) -> Leaf:
+        way = _REDUCTIONS[name]
+        if name == "nanmean":
+            counted = (~items.isnan()).sum()
+            return Leaf(way, value, lambda: counted)
+        if way in (Way.SUM, Way.MEAN) and id(items) in self._partial_means:
+            return Leaf(Way.MEAN, value, lambda: self._rows or 1)
+        if way is Way.SUM and len(items) != self._rows:
+            way = Way.OTHER
+        number = items.numel()
+        return Leaf(way, value, lambda: number)
+
+    def _arithmetic(
+        self, name: str, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Formula | None:
+        operands = [*args, *kwargs.values()]
+        formulas = list(map(self.formula_of, operands))
+        if not any(formulas) or "out" in kwargs:
+            return None
+        numerator = formulas[0] if name in _DIVISIONS and len(args) == 2 else None
+        recorded: list[object] = []
+        for place, (operand, formula) in enumerate(zip(operands, formulas, strict=True)):
+            if formula is not None:
+                recorded.append(formula)
+            elif isinstance(operand, Tensor):
+                if operand.dtype == torch.bool or type(operand) is not Tensor or operand.ndim:
+                    return None
+                recorded.append(Leaf(Way.OTHER, operand.detach().clone()))
+            elif numerator is not None and place == 1:
+                if self._is_mean_of_samples(numerator, operand):
+                    return None
+                recorded.append(Leaf(Way.OTHER, operand) if _has_sums(numerator) else operand)
+            elif name == "mul" and self._rows and math.isclose(operand * self._rows, 1):
+                recorded.append(Leaf(Way.OTHER, operand))
+            else:
+                recorded.append(operand)
+        return Formula.of(name, func, *recorded[: len(args)], **dict(zip(kwargs, recorded[len(args) :], strict=True)))
+
+    def _is_mean_of_samples(self, numerator: Formula, divisor: float) -> bool:
+        """Whether a loop may have made a number for each sample. The mean over the ranks' samples is then right."""
+        return divisor == self._rows and len(numerator.leaves) >= max(divisor, 2)
+
+
+def _takes_first_dim(dim: int | Sequence[int] = (), **others: object) -> bool:
+    return 0 in (dim if isinstance(dim, Sequence) else [dim])
+
+
+def _has_sums(formula: Formula) -> bool:
+    return any(leaf.way in (Way.SUM, Way.OTHER) for leaf in formula.leaves)
+
+
+def _of_loss(name: str, args: Sequence[Any], kwargs: dict[str, Any], value: Tensor) -> Leaf | None:
+    """`torch.nn.functional` passes a mode all but a loss's tensors by name."""
+    reduction = kwargs.get("reduction")
+    if reduction == "sum":
+        return Leaf(Way.SUM, value)
+    if reduction not in ("mean", "batchmean"):
+        return None
+    if name in ("cross_entropy", "nll_loss") and not args[1].is_floating_point():
+        targets, weights, ignored = args[1], kwargs.get("weight"), kwargs.get("ignore_index", -100)
+        return Leaf(Way.MEAN, value, lambda: _targets(targets, weights, ignored))
+    inputs = args[0]
+    number = inputs.numel()
+    if reduction == "batchmean":
+        number = len(inputs)
+    elif name == "ctc_loss":  # its inputs have the time first
+        number //= len(inputs)
+    return Leaf(Way.MEAN, value, lambda: number)
+
+
+def _targets(targets: Tensor, weights: Tensor | None, ignored: int) -> Tensor:
+    counts = targets != ignored
+    return counts.sum() if weights is None else (weights[targets * counts] * counts).sum()
+
+
+def cells_of(formula: Formula | None, width: int) -> list[Tensor | float]:
+    """What a rank sends of a formula: its signature, and `width` leaves' values and counts."""
+    cells: list[Tensor | float] = [-1]
+    if formula is not None:
+        cells = [formula.signature, *(cell for leaf in formula.leaves for cell in (leaf.value, leaf.count()))]
+    return cells + [0] * (1 + 2 * width - len(cells))
+
+
+def of_whole_batch(formula: Formula, everyones: Tensor, repeats: int) -> Tensor:
+    """Evaluate the formula on all ranks' `cells_of`. Each share of the batch is on `repeats` ranks."""
+    has_formula = everyones[:, :1] == formula.signature
+    cells = everyones[:, 1 : 1 + 2 * len(formula.leaves)]
+    values = cells[:, 0::2]
+    counts = cells[:, 1::2] * has_formula
+    sums = values.masked_fill(~has_formula, 0).sum(0)
+    over_ranks = sums / has_formula.sum()
+    totals = counts.sum(0)
+    means = torch.where(totals > 0, (values * counts).masked_fill(counts == 0, 0).sum(0) / totals, over_ranks)
+    ways = {leaf.way for leaf in formula.leaves}
+    combined = {Way.MEAN: means, Way.OTHER: over_ranks, Way.SUM: over_ranks if Way.OTHER in ways else sums / repeats}
+    if Way.MAX in ways or Way.MIN in ways:
+        combined[Way.MAX] = values.masked_fill(~has_formula, -math.inf).amax(0)
+        combined[Way.MIN] = values.masked_fill(~has_formula, math.inf).amin(0)
+    return formula.evaluate({leaf: combined[leaf.way][index] for index, leaf in enumerate(formula.leaves)})
