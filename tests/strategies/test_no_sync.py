@@ -51,7 +51,7 @@ def test_no_sync_sends_nothing_nests_and_survives_an_exception(kind):
                 assert not sends()
             assert not sends()
         assert sends()
-        assert model.head.bias.grad.tolist() == [5, 5]
+        assert model.head.bias.grad.tolist() == [10, 10]  # five passes, each a sum over two samples
         with pytest.raises(KeyError), fabric.no_backward_sync(model):
             raise KeyError
         with fabric.no_backward_sync(model, enabled=False):

@@ -77,6 +77,15 @@ class Group:
         else:
             _flat(output).copy_(_flat(input))
 
+    def all_gather_counts(self, counts: Tensor) -> Tensor:
+        """Stack every rank's few numbers. They are no payload, so their bytes count towards `agreement`."""
+        table = counts.new_empty((self.size, *counts.shape))
+        if self.transport is None:
+            return table.copy_(counts)
+        self.stats.agreement.bytes += counts.nbytes * (self.size - 1)
+        self._run_in_turn("agreement", self.transport.all_gather, _flat(table), _flat(counts))
+        return table
+
     def reduce_scatter(self, output: Tensor, input: Tensor, op: Reduction = "sum") -> None:
         """Reduce `input`, which may be overwritten, and keep this rank's part of it in `output`."""
         if self.transport and output.numel():
@@ -161,15 +170,18 @@ class Group:
 
         `sent` is its number of bytes. An exception in it is the group's failure.
         """
+        counter = getattr(self.stats, kind)
+        counter.calls += 1
+        counter.bytes += sent
+        self.bytes_sent += sent
+        return self._run_in_turn(kind, collective, *args)
+
+    def _run_in_turn(self, kind: str, collective: Callable[..., T], *args: Any) -> T:
         self.health.check()
         if self._last_job is not None and not threading.current_thread().name.startswith(_WORKER):
             last_job = self._last_job
             self._last_job = None
             last_job.wait()
-        counter = getattr(self.stats, kind)
-        counter.calls += 1
-        counter.bytes += sent
-        self.bytes_sent += sent
         with torch_compat.named_in_profiler(f"lockstep::{kind}"):
             return self._wait(kind, collective, *args)
 

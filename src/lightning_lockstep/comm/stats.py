@@ -17,7 +17,8 @@ class CommStats:
     """Calls, bytes and waiting time of this rank, by kind of collective.
 
     `agreement` is the small messages between the ranks' hosts. They come before data moves, so the wait for a slower
-    rank shows there. On a GPU the other kinds only enqueue work, and their `seconds` say nothing about the device.
+    rank shows there. Its bytes include a loss's counts, which may travel between the devices instead.
+    On a GPU the other kinds only enqueue work, and their `seconds` say nothing about the device.
     """
 
     all_reduce: Counter = field(default_factory=Counter)

@@ -30,7 +30,7 @@ _ARITHMETIC = {"add", "sub", "rsub", "neg", "mul", "div", "rdiv", "true_divide",
 _ARITHMETIC |= {"pow", "rpow", "square", "sqrt", "exp", "log", "log2", "log10", "log1p"}
 _ARITHMETIC |= {"clamp", "clamp_min", "clamp_max", "clip", "maximum", "minimum"}
 _ARITHMETIC |= {"where", "gt", "ge", "lt", "le", "eq", "ne"}
-_DIVISIONS = frozenset(("div", "true_divide"))
+_DIVISIONS = {"div", "true_divide"}
 _LOSSES = frozenset(
     name
     for name, function in vars(functional).items()
@@ -97,11 +97,14 @@ class Formula:
 
 
 class Recorder(TorchFunctionMode):
-    """Records one step of a batch of `rows` samples. See Note [Formulas]."""
+    """Records a run's steps, one at a time. See Note [Formulas]."""
 
-    def __init__(self, rows: int | None) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self._rows = rows
+        # Each divisor that has been another number than the batch's samples, with the kind of formula that it divided.
+        self._constants: set[tuple[float, str, int]] = set()
+        # The rest is of the current step.
+        self._rows = 1
         # By the id of a tensor or a float, which is kept so that no other gets that id.
         self._formulas: dict[int, tuple[object, Formula]] = {}
         # Means over the samples that have kept other dimensions, by their ids.
@@ -111,9 +114,15 @@ class Recorder(TorchFunctionMode):
         return self._formulas.get(id(value), (None, None))[1]
 
     @contextlib.contextmanager
-    def recording(self, encoders: Iterable[nn.TransformerEncoder]) -> Iterator[None]:
-        """Under any mode, the `encoders` would leave their fast path, which gives other values for padding."""
+    def recording(self, rows: int, encoders: Iterable[nn.TransformerEncoder]) -> Iterator[None]:
+        """Record a step of `rows` samples.
+
+        Under any mode, the `encoders` would leave their fast path, which gives other values for padding.
+        """
+        self._rows = rows
         with Patches() as patches:
+            patches.callback(self._formulas.clear)
+            patches.callback(self._partial_means.clear)
             for encoder in encoders:
                 if not encoder.training:
                     patches.wrap(encoder, "forward", self._unrecorded)
@@ -151,8 +160,10 @@ class Recorder(TorchFunctionMode):
             return first
         if name == "stack":
             formulas = list(map(self.formula_of, args[0]))
-            is_of_terms = all(formulas) and result.ndim == 1 and len(formulas) != self._rows
-            return Formula.of(name, lambda *terms: torch.stack(terms), *formulas) if is_of_terms else None
+            if not all(formulas) or result.ndim != 1:
+                return None
+            stack = Formula.of(name, lambda *terms: torch.stack(terms), *formulas)
+            return None if self._is_mean_of_samples(stack, len(formulas)) else stack
         if name in _ARITHMETIC:
             return self._arithmetic(name, func, args, kwargs)
         if first is not None and name in _REDUCTIONS and len(args) == 1:
@@ -169,7 +180,7 @@ class Recorder(TorchFunctionMode):
             counted = (~items.isnan()).sum()
             return Leaf(way, value, lambda: counted)
         if way in (Way.SUM, Way.MEAN) and id(items) in self._partial_means:
-            return Leaf(Way.MEAN, value, lambda: self._rows or 1)
+            return Leaf(Way.MEAN, value, lambda: self._rows)
         if way is Way.SUM and len(items) != self._rows:
             way = Way.OTHER
         number = items.numel()
@@ -195,7 +206,7 @@ class Recorder(TorchFunctionMode):
                 if self._is_mean_of_samples(numerator, operand):
                     return None
                 recorded.append(Leaf(Way.OTHER, operand) if _has_sums(numerator) else operand)
-            elif name == "mul" and self._rows and math.isclose(operand * self._rows, 1):
+            elif name == "mul" and math.isclose(operand * self._rows, 1):
                 recorded.append(Leaf(Way.OTHER, operand))
             else:
                 recorded.append(operand)
@@ -203,7 +214,11 @@ class Recorder(TorchFunctionMode):
 
     def _is_mean_of_samples(self, numerator: Formula, divisor: float) -> bool:
         """Whether a loop may have made a number for each sample. The mean over the ranks' samples is then right."""
-        return divisor == self._rows and len(numerator.leaves) >= max(divisor, 2)
+        leaves = len(numerator.leaves)
+        division = (divisor, numerator.name, leaves)
+        if divisor != self._rows and divisor in range(leaves + 1):  # a short last batch may have just so many samples
+            self._constants.add(division)
+        return divisor == self._rows and leaves >= max(divisor, 2) and division not in self._constants
 
 
 def _takes_first_dim(dim: int | Sequence[int] = (), **others: object) -> bool:

@@ -164,11 +164,8 @@ class LossWeights:
         carried = [padded(offer.entries, length) for offer in offers if offer.entries is not None]
         if len(carried) == len(offers):
             return torch.tensor(self._context.dims.loss.pick(carried), dtype=torch.float64, device="cpu")
-        group = self._context.group(self._context.dims.loss)
         mine = as_tensor(padded(entries_of(reading.terms, reading.rows), length), self._context.device)
-        table = mine.new_empty((group.size, *mine.shape))
-        group.all_gather(table, mine)
-        return table
+        return self._context.group(self._context.dims.loss).all_gather_counts(mine)
 
     def _check(self, reading: LossReading, factors: Factors, marked: int) -> None:
         stop = partial(self._context.stop, "unequal_counts")

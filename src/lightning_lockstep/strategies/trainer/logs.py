@@ -85,8 +85,8 @@ class Logs:
         self._is_in_batch = False
         self._rows = 1
         self._pending: dict[str, _Pending] = {}
-        self._recorder: Recorder | None = None
 
+        self._recorder = Recorder()
         self._encoders: list[nn.TransformerEncoder] = []
         self._trial_steps = _TRIAL_STEPS
         self._records_training = False
@@ -118,12 +118,8 @@ class Logs:
         """Run a step so that the formulas of its values are known."""
         if self._trainer.training and not (self._records_training or self._trial_steps):
             return step(*args, **kwargs)
-        self._recorder = Recorder(self._rows)
-        try:
-            with self._recorder.recording(self._encoders):
-                return step(*args, **kwargs)
-        finally:
-            self._recorder = None
+        with self._recorder.recording(self._rows, self._encoders):
+            return step(*args, **kwargs)
 
     def end_batch(self) -> None:
         self._is_in_batch = False
@@ -155,7 +151,7 @@ class Logs:
         if is_metric:
             return
         is_mean = self._entries[key].reduction == "mean"
-        formula = self._recorder.formula_of(value) if self._recorder and is_mean else None
+        formula = self._recorder.formula_of(value) if is_mean else None
         may_be_loss = is_mean and hook == "training_step"
         if options["on_step"] or formula is not None or may_be_loss:
             size = options["batch_size"]
