@@ -206,11 +206,14 @@ class Recorder(TorchFunctionMode):
                 if self._is_mean_of_samples(numerator, operand):
                     return None
                 recorded.append(Leaf(Way.OTHER, operand) if _has_sums(numerator) else operand)
-            elif name == "mul" and math.isclose(operand * self._rows, 1):
+            elif name == "mul" and self._is_one_over_rows(operand) and any(map(_has_sums, filter(None, formulas))):
                 recorded.append(Leaf(Way.OTHER, operand))
             else:
                 recorded.append(operand)
         return Formula.of(name, func, *recorded[: len(args)], **dict(zip(kwargs, recorded[len(args) :], strict=True)))
+
+    def _is_one_over_rows(self, factor: float) -> bool:
+        return self._rows > 2 and math.isclose(factor * self._rows, 1)  # halves are too common to mean anything
 
     def _is_mean_of_samples(self, numerator: Formula, divisor: float) -> bool:
         """Whether a loop may have made a number for each sample. The mean over the ranks' samples is then right."""
