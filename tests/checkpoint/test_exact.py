@@ -7,7 +7,7 @@ import lightning as L
 import numpy as np
 import pytest
 import torch
-from lightning.pytorch.callbacks import GradientAccumulationScheduler, LearningRateFinder, LearningRateMonitor
+from lightning.pytorch.callbacks import LearningRateFinder, LearningRateMonitor
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler, WeightedRandomSampler
 
@@ -67,6 +67,8 @@ LOADERS = {
     "persistent": lambda: DataLoader(dataset(BATCHES * 4), 2, shuffle=True, num_workers=1, persistent_workers=True),
     "own sampler": lambda: DataLoader(Augmented(), 4, shuffle=True),
     "own generator": lambda: DataLoader(Augmented(), 4, shuffle=True, generator=torch.Generator().manual_seed(rank())),
+    "own stream": lambda: DataLoader(Stream(), 4),
+    "own stream in a worker": lambda: DataLoader(Stream(), 4, num_workers=1),
     "stateful": SizedCounting,
     "unsized": Counting,
 }
@@ -99,6 +101,14 @@ class SaveEverywhere(L.Callback):
 
     def on_train_batch_end(self, trainer, *arguments):
         self.save(trainer, "batch")
+
+    def on_train_batch_start(self, trainer, *arguments):
+        if trainer.global_step in (4, 5):
+            self.save(trainer, "batch start")
+
+    def on_validation_batch_start(self, trainer, module, batch, batch_idx):
+        if trainer.global_step == 6:
+            self.save(trainer, "in validation")
 
     def on_validation_end(self, trainer, module):
         self.save(trainer, "validation")
@@ -136,6 +146,7 @@ def _resume_from(kind, form, cases):
 
 SOME_MOMENTS = ["batch 1", "batch 5", "epoch end 4"]
 EVERY_MOMENT = ["batch 5", "batch 6", "batch 8", "validation 6", "validation 8", "epoch end 8", "epoch start 8"]
+EVERY_MOMENT += ["in validation 6", "batch start 4", "batch start 5"]
 
 
 @pytest.mark.parametrize(
@@ -157,27 +168,6 @@ def test_trainer(kind, form, cases):
 @pytest.mark.parametrize(("kind", "form"), [("fsdp", "sharded"), ("ddp", "full")])
 def test_dropout_and_shuffling_go_on_where_they_were(kind, form):
     run_ranks(2, _resume_from, kind, form, {"shuffled": ["batch 5"]}, init=False)
-
-
-class NotesRestarting(L.Callback):
-    def __init__(self):
-        self.seen = []
-
-    def on_train_start(self, trainer, *arguments):
-        self.seen.append(trainer.fit_loop.restarting)
-
-    on_train_batch_start = on_train_start
-
-
-@pytest.mark.sample(1)
-@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
-def test_hooks_see_a_restart_until_the_interrupted_epoch_is_over(kind):
-    def work():
-        _fit(kind, "shuffled", 0, max_epochs=1, callbacks=SaveEverywhere("saved"))
-        _fit(kind, "shuffled", 0, "saved/batch 1", max_epochs=2, callbacks=(notes := NotesRestarting()))
-        return notes.seen
-
-    assert run_ranks(2, work, init=False) == [[True] + [True] * (BATCHES - 1) + [False] * BATCHES] * 2
 
 
 def _stop_and_go_on():
@@ -220,17 +210,22 @@ def test_a_run_that_began_with_the_rate_finder():
     run_ranks(2, _after_the_rate_finder, init=False)
 
 
+class Unseeded(IterableDataset):
+    def __iter__(self):
+        return ((inputs + random.SystemRandom().random(), targets) for inputs, targets in Augmented())
+
+
 def _what_cannot_be_exact():
-    LOADERS["stream"] = lambda: DataLoader(Stream(), 4)
+    LOADERS["stream"] = lambda: DataLoader(Unseeded(), 4)
     _fit("ddp", "stream", 0, callbacks=SaveEverywhere("stream"))
     with pytest.warns(UserWarning, match="its first 1 batches will be replayed"):
         _fit("ddp", "stream", 0, "stream/batch 5")
     _fit("ddp", "shuffled", 0, callbacks=SaveEverywhere("accumulating"), accumulate_grad_batches=4)
-    with pytest.warns(UserWarning, match="gradients are not saved"):
-        _fit("ddp", "shuffled", 0, "accumulating/validation 1", accumulate_grad_batches=4)
+    with pytest.warns(UserWarning, match="another point of a gradient accumulation"):
+        _fit("ddp", "shuffled", 0, "accumulating/validation 1", accumulate_grad_batches=2)
     with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*(replayed|not resumable|not saved)")
-        _fit("ddp", "shuffled", 0, "accumulating/batch 1")
+        warnings.filterwarnings("error", ".*(replayed|not resumable|checkpoint was saved)")
+        _fit("ddp", "shuffled", 0, "accumulating/validation 1", accumulate_grad_batches=4)
 
 
 def test_what_cannot_be_exact_warns():
@@ -284,25 +279,9 @@ def test_validation_workers_that_draw_their_seed_only_once():
     run_ranks(1, _persistent_validation_workers, init=False)
 
 
-class Anneals(Noisy):
+class Rebinds(Noisy):
     def on_train_epoch_start(self):
-        self.net[0].p = 0.3 / (1 + self.current_epoch)
-
-
-class WatchesTrainingLoss(Noisy):
-    def training_step(self, batch, batch_idx):
-        self.log("train", loss := self.loss(batch), on_step=False, on_epoch=True)
-        return loss
-
-    def configure_optimizers(self):
-        setup = super().configure_optimizers()
-        setup["lr_scheduler"]["monitor"] = "train"
-        return setup
-
-
-class SavesInValidation(SaveEverywhere):
-    def on_validation_batch_start(self, trainer, *arguments):
-        self.save(trainer, "in validation")
+        self.scale = lambda x: x / (1 + self.current_epoch)
 
 
 def warnings_of(function, *arguments, **options):
@@ -316,21 +295,14 @@ def _more_that_cannot_be_exact():
     def resume(task, path, **arguments):
         return warnings_of(_one_rank_fit, task, path, **arguments)
 
-    _one_rank_fit(Noisy(), callbacks=SavesInValidation("."), val_check_interval=2)
-    assert "Anneals.on_train_epoch_start" in resume(Anneals(), "batch 5")
-    schedule = GradientAccumulationScheduler({1: 2})
-    assert "GradientAccumulationScheduler.on_train_epoch_start" in resume(Noisy(), "batch 6", callbacks=schedule)
-    assert "SaveEverywhere.on_train_epoch_end" in resume(Noisy(), "batch 4", callbacks=SaveEverywhere("other"))
+    _one_rank_fit(Noisy(), callbacks=SaveEverywhere("."), val_check_interval=2)
+    _one_rank_fit(Rebinds(), callbacks=SaveEverywhere("rebinds"))
+    assert "module.scale cannot be restored" in resume(Rebinds(), "rebinds/batch 5")
     assert "persistent workers" in resume(Noisy(), "epoch end 4", data="own persistent")
+    assert resume(Noisy(), "epoch end 4", data="persistent") == ""
     assert "4 batches an epoch, and this run has 3" in resume(Noisy(), "batch 5", limit_train_batches=3)
-    assert "in the middle of a validation" in resume(Noisy(), "in validation 2", val_check_interval=2)
     observers = {"callbacks": LearningRateMonitor(), "logger": True, "enable_progress_bar": True}
-    assert resume(Anneals(), "epoch end 4") == resume(Noisy(), "batch 5", **observers) == ""
-
-    _one_rank_fit(WatchesTrainingLoss(), callbacks=SaveEverywhere("."))
-    for moment in ("batch 2", "batch 4", "validation 4"):
-        assert "'train' is monitored" in resume(WatchesTrainingLoss(), moment)
-    assert resume(WatchesTrainingLoss(), "epoch end 4") == ""
+    assert resume(Rebinds(), "rebinds/epoch end 4") == resume(Noisy(), "batch 5", **observers) == ""
 
     checkpoint = torch.load("epoch end 4")
     del checkpoint["lockstep"]
@@ -338,7 +310,7 @@ def _more_that_cannot_be_exact():
     assert "no random state" in resume(Noisy(), "stock")
 
 
-def test_hooks_workers_and_metrics_that_a_resume_cannot_bring_back_warn(monkeypatch):
+def test_hooks_and_workers_that_a_resume_cannot_bring_back_warn(monkeypatch):
     persistent = {"num_workers": 1, "persistent_workers": True}
     monkeypatch.setitem(LOADERS, "own persistent", lambda: DataLoader(Augmented(), 2, **persistent))
     run_ranks(1, _more_that_cannot_be_exact, init=False)

@@ -13,12 +13,15 @@ from typing import Any, NamedTuple
 from warnings import warn
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from lightning_lockstep.data.order import dealt_sampler_of
-from lightning_lockstep.data.randomness import keeping_random_state, set_random_state
+from lightning_lockstep.data.randomness import keeping_random_state, random_state, set_random_state
+from lightning_lockstep.trees import map_type
 
 log = logging.getLogger(__name__)
+
+_TRIAL_SAMPLES = 4
 
 
 class PassSoFar(NamedTuple):
@@ -35,29 +38,27 @@ def return_to_batch(
     so_far: PassSoFar,
     device: torch.device,
     may_replay: bool = True,
+    is_at_beginning: Callable[[], bool] = lambda: True,
 ) -> tuple[Iterator[Any], bool]:
     """Begin a pass over the loaders again, and go to where it was. See Note [Replay].
 
-    Returns the iterator, and whether it was replayed. A stateful loader needs no replay, and a stream allows none.
+    Returns the iterator, and whether it was replayed. A stateful loader needs no replay. Nor does one that the user's
+    code has put in its place, which `is_at_beginning` tells once the pass has begun.
     """
     stateless = [loader for loader in loaders if not is_stateful(loader)]
-    replays = may_replay and len(stateless) == len(loaders) and all(map(can_replay, loaders))
+    can = may_replay and len(stateless) == len(loaders)
     with keeping_random_state(device):
         set_random_state(so_far.at_iterator, device, loaders)
         batches = begin_pass()
+        if can and so_far.at_first_batch is not None:
+            set_random_state(so_far.at_first_batch, device, loaders)
+        replays = can and is_at_beginning()
         if replays:
-            if so_far.at_first_batch is not None:
-                set_random_state(so_far.at_first_batch, device, loaders)
             log.info(f"Reading and dropping {so_far.batches} batches, to get back to where the checkpoint was saved.")
             for _ in range(so_far.batches):
                 next(batches, None)
-    if stateless and not replays:
-        warn(
-            f"The checkpoint was saved after {so_far.batches} batches of an epoch, and {type(stateless[0]).__name__} "
-            f"cannot be brought back there: it starts from its beginning, so its first {so_far.batches} batches will "
-            "be replayed. Use a map-style dataset, or a loader with state_dict() and load_state_dict().",
-            stacklevel=2,
-        )
+    if stateless and not can and so_far.batches:
+        warn_of_repeated_batches(stateless[0], so_far.batches)
     return batches, replays
 
 
@@ -85,9 +86,19 @@ def is_stateful(loader: object) -> bool:
 
 
 def can_replay(loader: object) -> bool:
+    """Whether it is sure to give the same pass again. Anything else is a stream, which may or may not."""
     if isinstance(loader, DataLoader):
         return not isinstance(loader.dataset, IterableDataset)
     return isinstance(loader, Sequence)
+
+
+def warn_of_repeated_batches(loader: object, batches: int) -> None:
+    warn(
+        f"The checkpoint was saved after {batches} batches of an epoch, and {type(loader).__name__} cannot be brought "
+        f"back there. If it starts from its beginning, its first {batches} batches will be replayed. Seed it, or use "
+        "loaders that all have state_dict() and load_state_dict().",
+        stacklevel=2,
+    )
 
 
 def warn_of_shared_state(saved_size: int, size: int) -> None:
@@ -111,9 +122,44 @@ def warn_of_new_random_numbers(saved_size: int, size: int) -> None:
 
 def warn_of_persistent_workers(loaders: Iterable[object]) -> None:
     """For a run that resumes after a loader's first pass."""
-    if any(getattr(loader, "persistent_workers", False) and not is_stateful(loader) for loader in loaders):
+    persistent = (each for each in loaders if getattr(each, "persistent_workers", False) and not is_stateful(each))
+    if any(map(_may_draw_in_workers, persistent)):
         warn(
-            "The random state of persistent workers is not saved. If the dataset draws random numbers, they will not "
-            "be those of an uninterrupted run. With persistent_workers=False they are.",
+            "The random state of persistent workers is not saved, so the dataset draws other random numbers than in an "
+            "uninterrupted run. With persistent_workers=False it draws the same.",
             stacklevel=2,
         )
+
+
+def _may_draw_in_workers(loader: Any) -> bool:
+    """Try a few samples in a worker of their own: a dataset may open files that no later worker must inherit."""
+    if not isinstance(loader, DataLoader) or not can_replay(loader):
+        return True
+    options: dict[str, Any] = {
+        "multiprocessing_context": loader.multiprocessing_context,
+        "generator": torch.Generator(),
+    }
+    try:
+        [draws] = DataLoader(_Trial(loader), batch_size=None, num_workers=1, **options)
+    except Exception:  # as from a dataset that needs its `worker_init_fn`
+        return True
+    return bool(draws)
+
+
+class _Trial(Dataset[bool]):
+    """Its one item says whether making a batch of a loader's first samples draws random numbers."""
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self.dataset: Any = loader.dataset
+        self._collate = loader.collate_fn if loader.batch_sampler is not None else list
+
+    def __len__(self) -> int:
+        return 1
+
+    def __getitem__(self, index: int) -> bool:
+        def state() -> object:
+            return map_type(random_state(torch.device("cpu"), [self]), torch.Tensor, torch.Tensor.tolist)
+
+        before = state()
+        self._collate([self.dataset[each] for each in range(min(len(self.dataset), _TRIAL_SAMPLES))])
+        return state() != before

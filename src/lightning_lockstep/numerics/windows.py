@@ -12,8 +12,8 @@ after it.
 import contextlib
 import weakref
 from collections import defaultdict
-from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -48,6 +48,7 @@ class Windows:
 
     def __init__(self, patches: Patches) -> None:
         self._open: weakref.WeakKeyDictionary[Owner, _Window] = weakref.WeakKeyDictionary()
+        self._restored: list[_Window] = []  # from a checkpoint, which knows their parameters but not their owners
         self._patches = patches
         self._sees_steps = False
 
@@ -87,6 +88,8 @@ class Windows:
     def _add_pass(
         self, owner: Owner, parameters: set[int], count: Tensor, has_terms: Tensor, models: Sequence[Parallel]
     ) -> _Joined:
+        for window in self._take_restored(parameters):
+            self._open[owner] = window
         was_open = owner in self._open and bool(_gradients(models, parameters))  # `zero_grad` may have ended it
         before = self._open[owner] if was_open else _Window(parameters)
         items = before.items + count
@@ -97,12 +100,33 @@ class Windows:
 
     def end(self, optimizer: Optimizer) -> None:
         """Close the windows that have any of the optimizer's parameters."""
-        if not self._open:
+        if not self._open and not self._restored:
             return
         stepped = set(map(id, parameters_of(optimizer)))
+        self._take_restored(stepped)
         for owner, window in list(self._open.items()):
             if not stepped.isdisjoint(window.parameters):
                 del self._open[owner]
+
+    def state_dict(self, names: Mapping[int, str]) -> list[dict[str, Any]]:
+        """The open windows of the parameters that have `names`, by their ids. The host waits for the device."""
+        state = []
+        for window in (*self._open.values(), *self._restored):
+            if known := sorted(names[number] for number in window.parameters if number in names):
+                state.append({"parameters": known, "items": float(window.items), "passes": float(window.passes)})
+        return state
+
+    def load_state_dict(self, state: Sequence[Mapping[str, Any]], names: Mapping[int, str]) -> None:
+        self._take_restored(set(names))
+        for saved in state:
+            known = set(saved["parameters"])
+            parameters = {number for number, name in names.items() if name in known}
+            self._restored.append(_Window(parameters, saved["items"], saved["passes"]))
+
+    def _take_restored(self, parameters: set[int]) -> list[_Window]:
+        taken = [window for window in self._restored if not parameters.isdisjoint(window.parameters)]
+        self._restored = [window for window in self._restored if parameters.isdisjoint(window.parameters)]
+        return taken
 
 
 def _reached(loss: Tensor, models: Sequence[Parallel], optimizers: Sequence[Optimizer]) -> dict[Owner, set[int]]:

@@ -5,7 +5,7 @@ import logging
 import os
 import sys
 import weakref
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 from warnings import warn
@@ -20,10 +20,13 @@ from lightning_lockstep.checkpoint.loading import open_checkpoint
 from lightning_lockstep.checkpoint.participants import all_ranks, alone, collect, on_rank_0_alone, together
 from lightning_lockstep.checkpoint.saving import Path
 from lightning_lockstep.checkpoint.state.compression import compressor_state, load_compressor, residual_pieces
+from lightning_lockstep.checkpoint.state.gradients import load_gradients, open_gradients
+from lightning_lockstep.checkpoint.state.modules import parameter_names
 from lightning_lockstep.checkpoint.storage.location import Location
 from lightning_lockstep.comm import Group, LockstepError
 from lightning_lockstep.compression import Compressor
 from lightning_lockstep.layout import has_sharded_parameters, is_sharded
+from lightning_lockstep.optim.combined import parameters_of
 from lightning_lockstep.sharding.plain import whole_copy
 from lightning_lockstep.strategies.models import compressor_of, parallel_models, unwrap
 from lightning_lockstep.strategies.options import StrategyOptions
@@ -35,6 +38,7 @@ log = logging.getLogger(__name__)
 # The keys that we add to a checkpoint.
 OURS = "lockstep"
 RESIDUALS = "lockstep_residuals"
+GRADIENTS = "lockstep_gradients"
 
 
 class SavingStrategy(Protocol):
@@ -48,6 +52,15 @@ class SavingStrategy(Protocol):
 S = TypeVar("S", bound=SavingStrategy)
 
 
+class Resumable(NamedTuple):
+    """What one rank adds to a checkpoint, so that training can resume from it."""
+
+    # It gives this rank's entry.
+    rank_state: Callable[[], dict[str, Any]]
+    # Those whose accumulated gradients are to be saved. The ranks must agree on whether there are any.
+    optimizers: Iterable[Optimizer]
+
+
 class SaveRequest(NamedTuple):
     checkpoint: dict[str, Any]
     path: Path
@@ -56,8 +69,8 @@ class SaveRequest(NamedTuple):
     bulk: Collection[str]
     # The modules that have been set up, by their keys.
     modules: Mapping[str, nn.Module]
-    # It gives what this rank needs to resume. None if training cannot resume from this checkpoint anyway.
-    rank_state: Callable[[], dict[str, Any]] | None
+    # All ranks that save call it together. None if training cannot resume from this checkpoint anyway.
+    resumable: Callable[[Group], Resumable] | None
 
 
 class Checkpoints(Generic[S]):
@@ -120,9 +133,41 @@ class Checkpoints(Generic[S]):
                     model.sync_buffers()
             self._run.check_drift()
             checkpoint = map_leaves(partial(_without_shards, group.rank == 0), checkpoint)
-        if request.rank_state is not None:
-            checkpoint = checkpoint | self._what_resuming_needs(request.rank_state, request.modules, group)
-        saving.save(checkpoint, request.path, request.bulk, group, options)
+        if request.resumable is not None:
+            rank_state, optimizers = request.resumable(group)
+            checkpoint = checkpoint | self._what_resuming_needs(rank_state, request.modules, group)
+            if gradients := self._open_gradients(request.modules, optimizers, group):
+                checkpoint[GRADIENTS] = gradients
+        saving.save(checkpoint, request.path, {*request.bulk, GRADIENTS}, group, options)
+
+    def _open_gradients(
+        self, modules: Mapping[str, nn.Module], optimizers: Iterable[Optimizer], group: Group
+    ) -> dict[str, Any]:
+        """By module, the gradients that the optimizers have yet to step on, and their windows."""
+        trained = {id(parameter) for optimizer in optimizers for parameter in parameters_of(optimizer)}
+        numerics = self._run.numerics
+        if not (trained and numerics and self._run.is_connected and self._options.safeguards.exact_resume):
+            return {}
+        saved = {}
+        for key, module in modules.items():
+            names = parameter_names(unwrap(module))
+            gradients = {}
+            for model in parallel_models(module):
+                gradients |= open_gradients(model, names, trained, group)
+            if gradients:
+                saved[key] = {"parameters": gradients, "windows": numerics.windows.state_dict(_by_id(names))}
+        return saved
+
+    def _restore_gradients(self, saved: Mapping[str, Any], modules: Mapping[str, nn.Module]) -> None:
+        """Takes what `_open_gradients` gave. Every rank calls it."""
+        for key, module in modules.items():
+            if key not in saved or self._run.numerics is None:
+                continue
+            names = parameter_names(unwrap(module))
+            self._run.context.announce("restoring accumulated gradients")
+            for model in parallel_models(module):
+                load_gradients(model, names, saved[key]["parameters"])
+            self._run.numerics.windows.load_state_dict(saved[key]["windows"], _by_id(names))
 
     def _what_resuming_needs(
         self, rank_state: Callable[[], dict[str, Any]], modules: Mapping[str, nn.Module], group: Group
@@ -225,6 +270,10 @@ def states_by_batch(checkpoint: Mapping[str, Any]) -> list[dict[str, Any]]:
     ours = checkpoint.get(OURS, {})
     states = ours.get("ranks", [])
     return [states[rank] for rank in ours.get("batch_ranks", range(len(states)))]
+
+
+def _by_id(names: Mapping[nn.Parameter, str]) -> dict[int, str]:
+    return {id(parameter): name for parameter, name in names.items()}
 
 
 def _is_our_folder(path: Path) -> bool:

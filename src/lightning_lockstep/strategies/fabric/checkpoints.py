@@ -5,15 +5,26 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 from torch.optim import Optimizer
+from torch.utils.data import IterableDataset
 
 from lightning_lockstep.checkpoint.saving import Path
 from lightning_lockstep.checkpoint.state.modules import module_state, parameter_names
 from lightning_lockstep.checkpoint.state.optimizers import load_optimizer_state, with_names
+from lightning_lockstep.checkpoint.state.own_values import put_own_values, unlike_first
 from lightning_lockstep.checkpoint.stored import in_memory
+from lightning_lockstep.comm import Group
 from lightning_lockstep.data.position import is_stateful, warn_of_new_random_numbers, warn_of_shared_state
 from lightning_lockstep.data.randomness import random_state, set_random_state, takes_first_state
 from lightning_lockstep.data.resumable import ResumableLoader, without_random_state
-from lightning_lockstep.strategies.checkpoints import OURS, RESIDUALS, Checkpoints, SaveRequest, states_by_batch
+from lightning_lockstep.strategies.checkpoints import (
+    GRADIENTS,
+    OURS,
+    RESIDUALS,
+    Checkpoints,
+    Resumable,
+    SaveRequest,
+    states_by_batch,
+)
 from lightning_lockstep.strategies.models import unwrap
 
 if TYPE_CHECKING:
@@ -45,14 +56,23 @@ class FabricCheckpoints(Checkpoints["DDPStrategy"]):
                 value = {name: item for name, item in value.items() if filter[key](name, item)}
             checkpoint[key] = value
 
-        def rank_state() -> dict[str, Any]:
-            return {
-                "random": random_state(self._strategy.root_device),
-                "loaders": {key: checkpoint[key] for key in loaders},
-            }
+        def resumable(group: Group) -> Resumable:
+            others = {(key,): checkpoint[key] for key in checkpoint if key not in (*modules, *optimizers, *loaders)}
+            own = unlike_first(others if self._options.safeguards.exact_resume else {}, group)
 
-        resumable = rank_state if optimizers or loaders else None
-        self._save(SaveRequest(checkpoint, path, storage_options, {*modules, *optimizers}, modules, resumable))
+            def rank_state() -> dict[str, Any]:
+                return {
+                    "random": random_state(self._strategy.root_device),
+                    "loaders": {key: checkpoint[key] for key in loaders},
+                    "own": own,
+                }
+
+            return Resumable(rank_state, optimizers.values())
+
+        bulk = {*modules, *optimizers}
+        self._save(
+            SaveRequest(checkpoint, path, storage_options, bulk, modules, resumable if optimizers or loaders else None)
+        )
 
     def load(self, path: Path, state: Any, strict: bool, weights_only: bool | None) -> dict[str, Any]:
         checkpoint = self._load(path, weights_only)
@@ -65,8 +85,8 @@ class FabricCheckpoints(Checkpoints["DDPStrategy"]):
         if state:
             self._restore(state, checkpoint, strict)
         if isinstance(checkpoint, dict):
-            checkpoint.pop(OURS, None)
-            checkpoint.pop(RESIDUALS, None)
+            for key in (OURS, RESIDUALS, GRADIENTS):
+                checkpoint.pop(key, None)
         remainder: dict[str, Any] = in_memory(checkpoint)
         return remainder
 
@@ -85,6 +105,9 @@ class FabricCheckpoints(Checkpoints["DDPStrategy"]):
         batch = self._run.context.dims.batch if self._run.is_connected else None
         rank, size = (0, 1) if batch is None else (batch.rank, batch.size)
         own = ranks[rank] if len(ranks) == size else None
+        is_exact = self._options.safeguards.exact_resume
+        if own is not None and is_exact:
+            put_own_values(checkpoint, own.get("own", {}), size)
         saved = [each["random"] for each in ranks]
         present = [found[key] for key in loaders]
         takes_first = own is None and bool(ranks) and takes_first_state(saved, self._run.context, present)
@@ -100,6 +123,8 @@ class FabricCheckpoints(Checkpoints["DDPStrategy"]):
                 value = value if takes_first or rank == 0 else without_random_state(value)
             elif key in loaders and ranks:
                 warn_of_shared_state(len(ranks), size)
+            if isinstance(found[key], ResumableLoader) and _has_stream_among(found[key], found.values()):
+                value = {**value, "current": value["current"] and {**value["current"], "batches": 0}}
             if is_stateful(found[key]):
                 found[key].load_state_dict(value)
             else:
@@ -107,7 +132,9 @@ class FabricCheckpoints(Checkpoints["DDPStrategy"]):
         # Loading weights alone begins something new. With an optimizer or a loader, it resumes.
         if ranks and optimizers:
             self._restore_compressors(checkpoint, modules)
-        if (optimizers or loaders) and self._options.safeguards.exact_resume:
+        if optimizers and is_exact:
+            self._restore_gradients(checkpoint.get(GRADIENTS, {}), modules)
+        if (optimizers or loaders) and is_exact:
             if own is None:
                 warn_of_new_random_numbers(len(ranks), size)
             if own is not None or takes_first:
@@ -121,6 +148,12 @@ def _only(kind: type, state: Mapping[str, Any]) -> dict[str, Any]:
 def _loaders(state: Mapping[str, Any]) -> list[str]:
     iterables = _only(Iterable, state).items()
     return [key for key, value in iterables if is_stateful(value) and not isinstance(value, nn.Module)]
+
+
+def _has_stream_among(loader: ResumableLoader, restored: Iterable[object]) -> bool:
+    """Whether the loader's stream gets its own position back, so that none of its batches must be dropped."""
+    stream = getattr(loader, "dataset", None)
+    return isinstance(stream, IterableDataset) and is_stateful(stream) and any(each is stream for each in restored)
 
 
 def _names(optimizer: Optimizer, modules: Mapping[str, nn.Module]) -> dict[Any, str] | None:

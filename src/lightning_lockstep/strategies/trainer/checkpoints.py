@@ -8,16 +8,28 @@ from typing import TYPE_CHECKING, Any
 from warnings import warn
 
 from torch import nn
+from torch.optim import Optimizer
 
 from lightning_lockstep.checkpoint import saving
 from lightning_lockstep.checkpoint.participants import all_ranks
 from lightning_lockstep.checkpoint.saving import Path
 from lightning_lockstep.checkpoint.state.modules import load_module_state, module_state, parameter_names
 from lightning_lockstep.checkpoint.state.optimizers import load_optimizer_state, with_names
+from lightning_lockstep.checkpoint.state.own_values import put_own_values, unlike_first
 from lightning_lockstep.checkpoint.stored import in_memory
-from lightning_lockstep.strategies.checkpoints import OURS, RESIDUALS, Checkpoints, SaveRequest, states_by_batch
+from lightning_lockstep.comm import Group
+from lightning_lockstep.strategies.checkpoints import (
+    GRADIENTS,
+    OURS,
+    RESIDUALS,
+    Checkpoints,
+    Resumable,
+    SaveRequest,
+    states_by_batch,
+)
 from lightning_lockstep.strategies.models import unwrap
 from lightning_lockstep.strategies.trainer.position import FitPosition
+from lightning_lockstep.trees import Keys
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -25,7 +37,25 @@ if TYPE_CHECKING:
     from lightning.pytorch.strategies import DDPStrategy  # noqa: F401
 
 # WeightAveraging keeps the trained weights under "current_model_state".
-_BULK = ("state_dict", "optimizer_states", "current_model_state", RESIDUALS)
+_BULK = ("state_dict", "optimizer_states", "current_model_state", RESIDUALS, GRADIENTS)
+# Lightning's keys, which are the same on all ranks. Any other is a DataModule's, or from `on_save_checkpoint`.
+_COMMON = (
+    "epoch",
+    "global_step",
+    "pytorch-lightning_version",
+    "loops",
+    "callbacks",
+    "lr_schedulers",
+    "hparams_name",
+    "hparams_type",
+    "hyper_parameters",
+    "datamodule_hparams_name",
+    "datamodule_hparams_type",
+    "datamodule_hyper_parameters",
+    "MixedPrecision",
+    OURS,
+)
+_COMMON_CALLBACKS = ("ModelCheckpoint", "EarlyStopping", "Timer")
 
 
 class TrainerCheckpoints(Checkpoints["DDPStrategy"]):
@@ -70,13 +100,27 @@ class TrainerCheckpoints(Checkpoints["DDPStrategy"]):
             self._stepped = None
             self._is_fitting = False
 
+    def after_optimizer_step(self, optimizer: Optimizer, module: nn.Module | None = None) -> None:
+        super().after_optimizer_step(optimizer, module)
+        if self.position is not None:
+            self.position.after_optimizer_step()
+
     def module_state(self) -> dict[str, Any]:
         """The module's state dict. Shards stay shards, to be gathered one at a time while the file is written."""
         return module_state(self._plain_module())
 
     def save(self, checkpoint: dict[str, Any], path: Path, storage_options: object) -> None:
-        def rank_state() -> dict[str, Any]:
-            return {"position": None if self.position is None else self.position.state_dict()}
+        def resumable(group: Group) -> Resumable:
+            position = self.position
+            if position is None:
+                return Resumable(lambda: {"position": None}, ())
+            is_complete = self._is_fitting and self._run.is_connected
+            has_gradients = all(group.gather_objects(is_complete and position.has_gradients_of_whole_batches()))
+            own = unlike_first(_users_values(checkpoint), group)
+            return Resumable(
+                lambda: {"position": position.state_dict(has_gradients), "own": own},
+                optimizers if has_gradients else (),
+            )
 
         self._remove_what_waited()
         states = checkpoint.get("optimizer_states")
@@ -84,8 +128,8 @@ class TrainerCheckpoints(Checkpoints["DDPStrategy"]):
         if isinstance(states, list) and states and len(states) == len(optimizers):
             named = map(partial(with_names, names=parameter_names(self._plain_module())), states, optimizers)
             checkpoint = checkpoint | {"optimizer_states": list(named)}
-        resumable = rank_state if "optimizer_states" in checkpoint else None
-        self._save(SaveRequest(checkpoint, path, storage_options, _BULK, self._wrapped_modules(), resumable))
+        for_resuming = resumable if "optimizer_states" in checkpoint else None
+        self._save(SaveRequest(checkpoint, path, storage_options, _BULK, self._wrapped_modules(), for_resuming))
 
     def remove(self, path: Path) -> None:
         if self._removals_after_link is None:
@@ -98,6 +142,13 @@ class TrainerCheckpoints(Checkpoints["DDPStrategy"]):
         checkpoint: dict[str, Any] = self._load(path, weights_only)
         # What hooks and callbacks keep must not depend on the file.
         checkpoint.update(in_memory({key: value for key, value in checkpoint.items() if key not in _BULK}))
+        ranks = checkpoint.get(OURS, {}).get("ranks", ())
+        if self._is_fitting and self.position is not None and ranks:
+            everyone = self._run.context.dims.model
+            if len(ranks) == everyone.size:
+                put_own_values(checkpoint, ranks[everyone.rank].get("own", {}), everyone.size)
+            if ranks[0].get("position") and _users_values(checkpoint):
+                self.position.expect_users_state()
         return checkpoint
 
     def restore_module(self, checkpoint: Mapping[str, Any], strict: bool) -> None:
@@ -114,7 +165,11 @@ class TrainerCheckpoints(Checkpoints["DDPStrategy"]):
             self._restore_compressors(checkpoint, self._wrapped_modules())
         if self.position is not None:
             ranks = states_by_batch(checkpoint) or [{}]
-            self.position.load_state_dicts([rank.get("position") for rank in ranks])
+            gradients = checkpoint.get(GRADIENTS)
+            restore = partial(self._restore_gradients, gradients, self._wrapped_modules()) if gradients else None
+            datamodule = type(self._strategy.lightning_module.trainer.datamodule).__qualname__  # type: ignore[union-attr]
+            differs = any((datamodule,) in rank.get("own", ()) for rank in ranks)
+            self.position.load_state_dicts([rank.get("position") for rank in ranks], restore, differs)
 
     def _try_folders(self, trainer: Any, callbacks: list[Any]) -> None:
         if trainer.fast_dev_run or self._has_custom_io():
@@ -149,6 +204,15 @@ class TrainerCheckpoints(Checkpoints["DDPStrategy"]):
     def _remove_what_waited(self) -> None:
         while self._removals_after_link:
             super().remove(self._removals_after_link.pop())
+
+
+def _users_values(checkpoint: Mapping[str, Any]) -> dict[Keys, object]:
+    """What the DataModule, the callbacks and `on_save_checkpoint` have put into a checkpoint."""
+    values: dict[Keys, object] = {(key,): value for key, value in checkpoint.items() if key not in (*_BULK, *_COMMON)}
+    for key, state in checkpoint.get("callbacks", {}).items():
+        if not str(key).startswith(_COMMON_CALLBACKS):
+            values["callbacks", key] = state
+    return values
 
 
 def is_name_taken(file_exists: Callable[[Path, "Trainer"], bool], filepath: Path, trainer: "Trainer") -> bool:

@@ -1,12 +1,47 @@
 """The private names of Lightning that exact resumption needs."""
 
 import contextlib
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 from torch.utils.data import DataLoader
 
+from lightning_lockstep.data.order import length_of
 from lightning_lockstep.patches import Patches
+
+# In place of a hook's name, for what was logged only before the save. The hook's own key must keep its own options.
+_BEFORE_SAVE = "before the save: "
+
+
+class Tap:
+    """Stands between the fetcher and the loaders, so that batches can be seen and put back.
+
+    An item is what a CombinedLoader yields: a batch, its index and its loader's index.
+    """
+
+    def __init__(self, iterator: Iterator[Any]) -> None:
+        self._iterator = iterator
+        self.unread: deque[Any] = deque()
+        self.recent: deque[Any] = deque(maxlen=0)  # the last items, if it is given room for them
+        self.on_next_batch: Callable[[object], None] | None = None  # it is called once
+
+    def __iter__(self) -> "Tap":
+        return self
+
+    def __next__(self) -> Any:
+        item = self.unread.popleft() if self.unread else next(self._iterator)
+        if self.on_next_batch is not None:
+            note, self.on_next_batch = self.on_next_batch, None
+            note(item[0])
+        self.recent.append(item)
+        return item
+
+    def peek(self) -> Any:
+        """The next item, or None at the end."""
+        if not self.unread and (item := next(self._iterator, None)) is not None:
+            self.unread.append(item)
+        return self.unread[0] if self.unread else None
 
 
 class FitLoop:
@@ -56,9 +91,86 @@ class FitLoop:
         return bool(self._trainer.validating and (self._trainer.interrupted or hook != "on_validation_end"))
 
     def unfinished_metrics(self) -> list[str]:
-        """The names of what `self.log` is summing up over this training epoch."""
-        metas = [item.meta for _, item in self._epoch._results.valid_items() if item.meta.on_epoch]
-        return [meta.forked_name(on_step=False) for meta in metas]
+        """The names of what `self.log` is summing up over this training epoch, and nothing has read yet."""
+        items = [item for _, item in self._epoch._results.valid_items() if item.meta.on_epoch]
+        return [item.meta.forked_name(on_step=False) for item in items if item._computed is None]
+
+    def epoch_logs(self) -> dict[str, dict[str, Any]]:
+        """This rank's sums of what has been logged for the training epoch."""
+        logs = {}
+        for key, item in self._epoch._results.valid_items():
+            meta = item.meta
+            if meta.on_epoch:
+                logs[key] = {
+                    "name": meta.name,
+                    "epoch_name": meta.forked_name(on_step=False),
+                    "value": item.value if item.is_tensor else None,
+                    "weight": getattr(item, "cumulated_batch_size", None),
+                    "metric": meta.metric_attribute,
+                    "reduction": meta.reduce_fx.__name__,
+                    "options": {
+                        "prog_bar": meta.prog_bar,
+                        "logger": meta.logger,
+                        "sync_dist": meta.sync.should,
+                        "rank_zero_only": meta.sync.rank_zero_only,
+                    },
+                }
+        return logs
+
+    def set_epoch_logs(self, logs: Mapping[str, Mapping[str, Any]]) -> None:
+        """Replace sums by these, right before the epoch ends."""
+        results = self._epoch._results
+        present = dict(results.valid_items())
+        for key, log in logs.items():
+            for item in [present[key]] if key in present else self._log_anew(key, log):
+                item._computed = None
+                if item.is_tensor:
+                    item.value = log["value"]
+                if log["weight"] is not None:
+                    item.cumulated_batch_size = log["weight"]
+
+    def _log_anew(self, key: str, log: Mapping[str, Any]) -> list[Any]:
+        """Make the results of a key that this run has not logged, under each name that can be monitored."""
+        trainer = self._trainer
+        results = self._epoch._results
+        value = log["value"]
+        if value is None:
+            value = dict(trainer.lightning_module.named_modules()).get(log["metric"])
+        if value is None:
+            return []
+        trainer._logger_connector.on_batch_start(None)  # outside a batch, the value would be combined at once
+        hook = key if key.startswith(_BEFORE_SAVE) else _BEFORE_SAVE + key
+        names = {log["name"]: {"prog_bar": False, "logger": False}, log["epoch_name"]: {}}
+        for name, options in names.items():
+            results.log(
+                hook,
+                name,
+                value,
+                on_step=False,
+                on_epoch=True,
+                reduce_fx=log["reduction"],
+                enable_graph=False,
+                sync_dist_fn=trainer.strategy.reduce,
+                sync_dist_group=None,
+                add_dataloader_idx=False,
+                batch_size=1,
+                metric_attribute=log["metric"],
+                **log["options"] | options,
+            )
+        return [results[f"{hook}.{name}"] for name in names if f"{hook}.{name}" in results]
+
+    @contextlib.contextmanager
+    def stepping_plateaus(self) -> Iterator[None]:
+        """Inside, the end of an epoch steps ReduceLROnPlateau even in a restart, where Lightning lacks its metric."""
+
+        def after_metrics(on_epoch_end: Callable[[], None]) -> None:
+            on_epoch_end()
+            if self._fit.restarting and self._epoch._num_ready_batches_reached():
+                self._epoch.update_lr_schedulers("epoch", update_plateau_schedulers=True)
+
+        with Patches() as patches:
+            patches.wrap(self._trainer._logger_connector, "on_epoch_end", after_metrics)
+            yield
 
     def has_validation_workers(self) -> bool:
         return any(loader._iterator is not None for loader in self._persistent_validation_loaders())
@@ -74,13 +186,54 @@ class FitLoop:
         loaders = getattr(self._epoch.val_loop._combined_loader, "flattened", ())
         return [loader for loader in loaders if isinstance(loader, DataLoader) and loader.persistent_workers]
 
-    def restart_loaders(self) -> Iterator[Any]:
-        """Begin a new pass, and return the iterator that the fetcher reads from."""
-        iterator: Iterator[Any] = iter(self._fit._data_fetcher).iterator
-        return iterator
+    def restart_loaders(self) -> None:
+        """Begin a new pass."""
+        iter(self._fit._data_fetcher)
 
     def is_accumulating(self) -> bool:
         return bool(self._epoch._should_accumulate())
+
+    def tap(self) -> Tap:
+        """Tap the pass that has just begun."""
+        fetcher = self._fit._data_fetcher
+        tap = fetcher.iterator = Tap(fetcher.iterator)
+        return tap
+
+    @property
+    def fetched_ahead(self) -> list[Any]:
+        """The items that the fetcher has read, and not handed out."""
+        items: list[Any] = getattr(self._fit._data_fetcher, "batches", [])
+        return items
+
+    def fetch_ahead(self, tap: Tap) -> None:
+        """Put the fetcher one batch ahead again, if it needs that, after its batches have been taken away."""
+        fetcher = self._fit._data_fetcher
+        if self.fetches_ahead():
+            fetcher.done = tap.peek() is None
+            fetcher.batches = [] if fetcher.done else [next(tap)]
+
+    @contextlib.contextmanager
+    def hiding_streams(self) -> Iterator[None]:
+        """Inside, the loaders from which Lightning would fetch ahead in this process seem to be empty."""
+        combined = self.combined_loader
+        loaders = combined.flattened
+        is_hidden = [length_of(each) is None and not getattr(each, "num_workers", 0) for each in loaders]
+        combined.flattened = [iter(()) if hidden else each for each, hidden in zip(loaders, is_hidden, strict=True)]
+        try:
+            yield
+        finally:
+            combined.flattened = loaders
+
+    def savers_of_this_step(self) -> list[str]:
+        """The ModelCheckpoints that will not save again before the next optimizer step."""
+        step = self._trainer.global_step
+        savers = self._trainer.checkpoint_callbacks
+        return [each.state_key for each in savers if getattr(each, "_last_global_step_saved", None) == step]
+
+    def mark_step_as_saved(self, savers: Collection[str]) -> None:
+        for callback in self._trainer.checkpoint_callbacks:
+            if callback.state_key in savers:
+                callback._last_global_step_saved = self._trainer.global_step
 
     def drop_loader_states(self) -> None:
         """Those that Lightning has read from a checkpoint. They are rank 0's."""
@@ -101,6 +254,14 @@ class FitLoop:
         with Patches() as patches:
             patches.set(self._fit, "_resuming_from_checkpoint", keeps_iterators)
             yield
+
+    def finish_step(self, is_counted: bool) -> None:
+        """What follows the optimizer's step in a batch: the count of steps, and the schedulers."""
+        if not is_counted:
+            self._epoch.automatic_optimization.optim_progress.optimizer.step.increment_completed()
+        self._epoch.update_lr_schedulers("step", update_plateau_schedulers=False)
+        if self._epoch._num_ready_batches_reached():
+            self._epoch.update_lr_schedulers("epoch", update_plateau_schedulers=False)
 
     def finish_batch(self, validate: bool) -> None:
         """What follows `on_train_batch_end`: validation if it is due, and counters."""
