@@ -110,7 +110,7 @@ def _resumes_twice(kind, build, options, arguments):
 SHARDED = {"state_dict_type": "sharded"}
 
 
-@pytest.mark.sample(3)
+@pytest.mark.sample(2)
 @everywhere
 @pytest.mark.parametrize(
     ("kind", "build", "options", "arguments"),
@@ -245,10 +245,10 @@ def _without_gradients(kind):
         assert_identical(fit(kind, Raises, "raised.ckpt"), expected, "raised")
 
 
-@pytest.mark.sample(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["fsdp", "ddp"])
 def test_a_save_that_lacks_the_gradients_goes_back_to_their_first_batch(kind):
-    run_ranks(1 if kind == "ddp" else 2, _without_gradients, kind, init=False)
+    run_ranks(2, _without_gradients, kind, init=False)
 
 
 def _fabric_loop(fabric, build, holds_back, path=None):

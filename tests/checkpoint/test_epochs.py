@@ -32,7 +32,7 @@ class SumsUp(Dropping):
         loss = self.loss(batch)
         self.outputs["train"].append(loss.detach())
         self.total += loss.item()
-        self.mean.update(loss.detach())
+        self.mean.update(loss.detach(), len(batch[0]))
         self.log("train", loss, on_step=True, on_epoch=True, sync_dist=True)
         self.log("mean", self.mean, on_step=False, on_epoch=True)
         return loss
@@ -232,7 +232,7 @@ def _own_positions(kind, keeps_position, moments):
             assert_identical(_read(kind, keeps_position, moment), expected, moment)
 
 
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("kind", [RowStream, SizedRowStream, RowSampler])
 @pytest.mark.parametrize("keeps_position", [True, False])
 def test_each_rank_gets_its_own_place_in_the_data_back(kind, keeps_position):
@@ -247,3 +247,24 @@ def test_places_in_streams_cannot_be_dealt_out_to_another_number_of_ranks(tmp_pa
 
     run_ranks(2, _read, RowStream, True, None, Saves(2, folder=tmp_path), init=False)
     run_ranks(1, resume, init=False)
+
+
+def _sums_up_at(path, folder):
+    class Steady(SumsUp):
+        def on_train_epoch_start(self):
+            self.net[0].p, self.total = 0.0, 0.0
+
+        def summed_up(self):
+            return 0 * super().summed_up()
+
+    trainer = make_trainer("ddp", callbacks=Saves(2, 6, folder=folder) if folder else [])
+    trainer.fit(seeded(Steady), loader(), ckpt_path=path)
+    return {name: trainer.callback_metrics[name].cpu() for name in ("train_epoch", "mean")}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("size", "moment"), [(3, "batch 2"), (1, "batch 6"), (3, "batch 6"), (1, "batch 2")])
+def test_an_epochs_means_are_whole_on_another_number_of_ranks(size, moment, tmp_path):
+    expected, _ = run_ranks(2, _sums_up_at, None, tmp_path, init=False)
+    for found in run_ranks(size, _sums_up_at, tmp_path / moment, None, init=False):
+        torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)

@@ -79,6 +79,8 @@ class Checkpoints(Generic[S]):
         self._run = run
         # The optimizers that have stepped under `async_save`, and whether they had state by then.
         self._stepped: weakref.WeakKeyDictionary[Optimizer, bool] | None = None
+        # By their parameters' ids. DDP adds to them on another stream and drops them, so they must outlast that pass.
+        self._restored_gradients: dict[int, Tensor | None] = {}
 
     @property
     def _options(self) -> StrategyOptions:
@@ -90,6 +92,11 @@ class Checkpoints(Generic[S]):
             saving.after_saves(partial(remove, path), self._saves_in_background())
 
     def after_optimizer_step(self, optimizer: Optimizer, module: nn.Module | None = None) -> None:
+        for parameter in parameters_of(optimizer) if self._restored_gradients else ():
+            self._restored_gradients.pop(id(parameter), None)
+        self._reserve_snapshot(optimizer, module)
+
+    def _reserve_snapshot(self, optimizer: Optimizer, module: nn.Module | None) -> None:
         """Reserve the memory for a background save, now that the state's size is known.
 
         With fresh memory, the first save would block several times as long.
@@ -151,7 +158,7 @@ class Checkpoints(Generic[S]):
         saved = {}
         for key, module in modules.items():
             names = parameter_names(unwrap(module))
-            gradients = {}
+            gradients: dict[str, Any] = {}
             for model in parallel_models(module):
                 gradients |= open_gradients(model, names, trained, group)
             if gradients:
@@ -167,6 +174,8 @@ class Checkpoints(Generic[S]):
             self._run.context.announce("restoring accumulated gradients")
             for model in parallel_models(module):
                 load_gradients(model, names, saved[key]["parameters"])
+                whole = model.usage.whole.values()
+                self._restored_gradients |= {id(each): each.grad for each in whole if each.grad is not None}
             self._run.numerics.windows.load_state_dict(saved[key]["windows"], _by_id(names))
 
     def _what_resuming_needs(

@@ -98,6 +98,7 @@ class TrainerCheckpoints(Checkpoints["DDPStrategy"]):
         finally:
             self._removals_after_link = None
             self._stepped = None
+            self._restored_gradients.clear()
             self._is_fitting = False
 
     def after_optimizer_step(self, optimizer: Optimizer, module: nn.Module | None = None) -> None:
@@ -167,7 +168,8 @@ class TrainerCheckpoints(Checkpoints["DDPStrategy"]):
             ranks = states_by_batch(checkpoint) or [{}]
             gradients = checkpoint.get(GRADIENTS)
             restore = partial(self._restore_gradients, gradients, self._wrapped_modules()) if gradients else None
-            datamodule = type(self._strategy.lightning_module.trainer.datamodule).__qualname__  # type: ignore[union-attr]
+            module: Any = self._strategy.lightning_module
+            datamodule = type(module.trainer.datamodule).__qualname__
             differs = any((datamodule,) in rank.get("own", ()) for rank in ranks)
             self.position.load_state_dicts([rank.get("position") for rank in ranks], restore, differs)
 

@@ -37,7 +37,8 @@ class EpochTotals:
         self._loop = loop
         # Each list's length and each number's value, at the start of the pass.
         self._at_start: dict[Keys, object] = {}
-        # These two are from before the save, and are added when the epoch ends.
+        # These three are from before the save, and are added when the epoch ends.
+        self._everyones_logs: dict[str, dict[str, Any]] = {}
         self._earlier_logs: dict[str, dict[str, Any]] = {}
         self._earlier_items: dict[Keys, list[Any]] = {}
         self._called: set[str] = set()  # the owners whose hook has begun, at this end of an epoch
@@ -92,11 +93,12 @@ class EpochTotals:
         # With more ranks than before, some have no totals to take over. Their hooks still need something to sum up.
         inherited = map_type(list(states[ranks.rank :: ranks.size]), Tensor, lambda tensor: tensor.to(device))
         some = inherited or map_type([states[ranks.rank % len(states)]], Tensor, lambda tensor: tensor.to(device))
+        everyones = merged_logs([state["logs"] for state in states])
+        self._everyones_logs = map_type(everyones, Tensor, lambda tensor: tensor.to(device))
         if len(states) == ranks.size:
             self._earlier_logs = inherited[0]["logs"]
         else:
-            everyones = merged_logs([state["logs"] for state in states])
-            self._earlier_logs = {key: _one_share(log, ranks.size, device) for key, log in everyones.items()}
+            self._earlier_logs = {key: _one_share(log, ranks.size) for key, log in self._everyones_logs.items()}
         for keys, value in some[0]["numbers"].items():
             if (holder := self._holder(keys)) is not None:
                 holder[keys[-1]] = value
@@ -113,29 +115,42 @@ class EpochTotals:
     @contextlib.contextmanager
     def ending_epoch(self) -> Iterator[None]:
         """Inside, the epoch's totals are whole, and no hook is called that has been called before the save."""
-        logs, self._earlier_logs = self._earlier_logs, {}
-        now = self._loop.epoch_logs() if logs else {}
-        self._loop.set_epoch_logs(merged_logs([logs, {key: now[key] for key in logs if key in now}]))
+        self._complete_logs()
         items, self._earlier_items = self._earlier_items, {}
         with Patches() as patches:
             for keys, earlier in items.items():
                 if (holder := self._holder(keys)) is not None:
                     patches.enter_context(_lending(holder.setdefault(keys[-1], []), earlier))
-            users = self._hooks()
+            users = self._users = self._hooks()
+            patches.callback(setattr, self, "_users", None)
+            # Lightning calls the module's hook after the callbacks', except for those that monitor a value.
+            monitors = (*self._trainer.checkpoint_callbacks, *self._trainer.early_stopping_callbacks)
             for key, owner in self._owners().items():
                 if key in self._called:
                     patches.set(owner, _HOOK, lambda *_: None)
-                elif key in users:
-                    patches.wrap(owner, _HOOK, self._call_hook, key)
-            self._users = users
-            try:
-                yield
-            finally:
-                self._users = None
+                elif key in users and key != _MODULE:
+                    is_before_module = _MODULE not in self._called and owner not in monitors
+                    patches.wrap(owner, _HOOK, self._call_hook, key, is_before_module)
+            self._called.add(_MODULE)
+            yield
 
-    def _call_hook(self, key: str, hook: Callable[..., None], *args: object) -> None:
+    def _complete_logs(self) -> None:
+        own, self._earlier_logs = self._earlier_logs, {}
+        everyones, self._everyones_logs = self._everyones_logs, {}
+        now = self._loop.epoch_logs() if everyones else {}
+        for key in sorted(everyones):
+            if key in now:
+                self._loop.set_epoch_log(key, merged_logs([own, {key: now[key]}])[key])
+            else:
+                self._loop.add_epoch_log(key, everyones[key])
+
+    def _call_hook(self, key: str, is_before_module: bool, hook: Callable[..., None], *args: object) -> None:
+        """The module is not wrapped, because a callback may copy it. Its hook counts as called outside of these."""
         self._called.add(key)
+        if is_before_module:
+            self._called.discard(_MODULE)
         hook(*args)
+        self._called.add(_MODULE)
 
     def _owners(self) -> dict[str, Any]:
         owners = {_MODULE: self._trainer.lightning_module}
@@ -188,10 +203,10 @@ def merged_logs(parts: Sequence[Mapping[str, dict[str, Any]]]) -> dict[str, dict
     return merged
 
 
-def _one_share(log: dict[str, Any], ranks: int, device: torch.device) -> dict[str, Any]:
+def _one_share(log: dict[str, Any], ranks: int) -> dict[str, Any]:
     """What each of the ranks takes of a total."""
     parts = ranks if log["reduction"] in ("mean", "sum") else 1
-    return log | {name: log[name].to(device) / parts for name in ("value", "weight") if log[name] is not None}
+    return log | {name: log[name] / parts for name in ("value", "weight") if log[name] is not None}
 
 
 def _load_metric(metric: Metric, saved: Sequence[dict[str, Any]]) -> None:

@@ -108,68 +108,57 @@ class FitLoop:
                     "weight": getattr(item, "cumulated_batch_size", None),
                     "metric": meta.metric_attribute,
                     "reduction": meta.reduce_fx.__name__,
-                    "options": {
-                        "prog_bar": meta.prog_bar,
-                        "logger": meta.logger,
-                        "sync_dist": meta.sync.should,
-                        "rank_zero_only": meta.sync.rank_zero_only,
-                    },
+                    "prog_bar": meta.prog_bar,
+                    "logger": meta.logger,
                 }
         return logs
 
-    def set_epoch_logs(self, logs: Mapping[str, Mapping[str, Any]]) -> None:
-        """Replace sums by these, right before the epoch ends."""
-        results = self._epoch._results
-        present = dict(results.valid_items())
-        for key, log in logs.items():
-            for item in [present[key]] if key in present else self._log_anew(key, log):
-                item._computed = None
-                if item.is_tensor:
-                    item.value = log["value"]
-                if log["weight"] is not None:
-                    item.cumulated_batch_size = log["weight"]
+    def set_epoch_log(self, key: str, log: Mapping[str, Any]) -> None:
+        """Replace this rank's sum of a key that `epoch_logs` has."""
+        item = self._epoch._results[key]
+        item._computed = None
+        if item.is_tensor:
+            item.value = log["value"]
+        if log["weight"] is not None:
+            item.cumulated_batch_size = log["weight"]
 
-    def _log_anew(self, key: str, log: Mapping[str, Any]) -> list[Any]:
-        """Make the results of a key that this run has not logged, under each name that can be monitored."""
-        trainer = self._trainer
+    def add_epoch_log(self, key: str, log: Mapping[str, Any]) -> None:
+        """Take all ranks' sum of a key that this run has not logged, under each name that can be monitored."""
         results = self._epoch._results
         value = log["value"]
         if value is None:
-            value = dict(trainer.lightning_module.named_modules()).get(log["metric"])
+            value = dict(self._trainer.lightning_module.named_modules()).get(log["metric"])
         if value is None:
-            return []
-        trainer._logger_connector.on_batch_start(None)  # outside a batch, the value would be combined at once
-        hook = key if key.startswith(_BEFORE_SAVE) else _BEFORE_SAVE + key
-        names = {log["name"]: {"prog_bar": False, "logger": False}, log["epoch_name"]: {}}
-        for name, options in names.items():
-            results.log(
+            return
+        hook = _BEFORE_SAVE + key
+        for name in dict.fromkeys((log["name"], log["epoch_name"])):
+            is_shown = name == log["epoch_name"]
+            type(results).log(  # without our wrapper or a `sync_dist_fn`, nothing combines it again
+                results,
                 hook,
                 name,
                 value,
-                on_step=False,
-                on_epoch=True,
+                prog_bar=is_shown and log["prog_bar"],
+                logger=is_shown and log["logger"],
                 reduce_fx=log["reduction"],
-                enable_graph=False,
-                sync_dist_fn=trainer.strategy.reduce,
-                sync_dist_group=None,
+                sync_dist=True,
                 add_dataloader_idx=False,
                 batch_size=1,
                 metric_attribute=log["metric"],
-                **log["options"] | options,
             )
-        return [results[f"{hook}.{name}"] for name in names if f"{hook}.{name}" in results]
+            self.set_epoch_log(f"{hook}.{name}", log)
 
     @contextlib.contextmanager
     def stepping_plateaus(self) -> Iterator[None]:
         """Inside, the end of an epoch steps ReduceLROnPlateau even in a restart, where Lightning lacks its metric."""
 
-        def after_metrics(on_epoch_end: Callable[[], None]) -> None:
-            on_epoch_end()
+        def before_logging(log_epoch: Callable[[], None]) -> None:
             if self._fit.restarting and self._epoch._num_ready_batches_reached():
                 self._epoch.update_lr_schedulers("epoch", update_plateau_schedulers=True)
+            log_epoch()
 
         with Patches() as patches:
-            patches.wrap(self._trainer._logger_connector, "on_epoch_end", after_metrics)
+            patches.wrap(self._trainer._logger_connector, "update_train_epoch_metrics", before_logging)
             yield
 
     def has_validation_workers(self) -> bool:

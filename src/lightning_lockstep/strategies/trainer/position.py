@@ -77,7 +77,7 @@ class _Moment(NamedTuple):
 class FitPosition:
     def __init__(self, trainer: "Trainer", context: ParallelContext) -> None:
         self._context = context
-        self._trainer = trainer
+        self._trainer: Any = trainer
         self._loop = FitLoop(trainer)
         self._epoch_loop: Any = trainer.fit_loop.epoch_loop
         self._settings = EpochSettings(trainer)
@@ -198,7 +198,7 @@ class FitPosition:
     def _first_batch_of_window(self, done: int) -> int:
         trainer = self._trainer
         if trainer.lightning_module.automatic_optimization:
-            return done - done % trainer.accumulate_grad_batches
+            return done - done % int(trainer.accumulate_grad_batches)
         start = self._window_start
         # Lightning counts no steps of an optimizer that is used without its wrapper.
         return start.batches if start is not None and 0 < start.step == trainer.global_step else done
@@ -460,7 +460,7 @@ class FitPosition:
             )
 
     def _warn_of_what_is_lost(self, saved: dict[str, Any]) -> None:
-        trainer: Any = self._trainer
+        trainer = self._trainer
         losses = []
         if saved["in_step"]:
             losses.append(
@@ -565,7 +565,7 @@ class FitPosition:
 
     @property
     def _device(self) -> torch.device:
-        return self._trainer.strategy.root_device
+        return self._context.device
 
 
 def _lacks_epoch_end(saved: dict[str, Any]) -> bool:
