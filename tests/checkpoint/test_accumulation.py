@@ -287,3 +287,45 @@ def _fabric_resumes(kind, build, holds_back):
 @pytest.mark.parametrize("kind", ["ddp", "fsdp"])
 def test_fabric_resumes_bit_for_bit(kind, build, holds_back):
     run_ranks(2, _fabric_resumes, kind, build, holds_back, init=False)
+
+
+class Sparse(Task):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(36, 2, sparse=True)
+        self.scale = nn.Parameter(torch.tensor(1.0))
+
+    def training_step(self, batch, batch_idx):
+        return (self.scale * self(batch[0]) + self.table(batch[2]) - batch[1]).square().mean()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.05)
+
+
+def _only_the_mean(options):
+    gradients.MOST_RANKS_APART = 2
+    expected = fit("ddp", Sparse, None, options, callbacks=Saves(2))
+    torch.testing.assert_close(fit("ddp", Sparse, "batch 2", options), expected, atol=1e-6, rtol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{}, SHARDED])
+def test_many_ranks_save_the_mean_of_sparse_scalar_and_small_gradients(options):
+    run_ranks(3, _only_the_mean, options, init=False)
+
+
+def _raises_on_one_rank(folder):
+    class RaisesAlone(L.Callback):
+        def on_train_batch_start(self, trainer, module, batch, batch_idx):
+            if batch_idx == 2 and rank() == 0:
+                raise ZeroDivisionError
+
+    with pytest.raises((ZeroDivisionError, lockstep.LockstepError)):
+        fit("ddp", Task, enable_checkpointing=True, callbacks=[RaisesAlone(), OnExceptionCheckpoint(folder, "raised")])
+
+
+@pytest.mark.slow
+def test_rank_0_saves_alone_inside_an_accumulation(tmp_path):
+    run_ranks(2, _raises_on_one_rank, tmp_path, init=False)
+    for found in run_ranks(2, _leg, "ddp", tmp_path / "raised.ckpt", None, init=False):
+        torch.testing.assert_close(found, oracle(_leg, "ddp", None, None), atol=1e-5, rtol=0)
