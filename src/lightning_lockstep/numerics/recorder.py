@@ -256,6 +256,10 @@ def _targets(targets: Tensor, weights: Tensor | None, ignored: int) -> Tensor:
     return counts.sum() if weights is None else (weights[targets * counts] * counts).sum()
 
 
+def _is_a_count(leaf: Leaf) -> bool:
+    return isinstance(leaf.value, Tensor) and not leaf.value.is_floating_point()
+
+
 def cells_of(formula: Formula | None, width: int) -> list[Tensor | float]:
     """What a rank sends of a formula: its signature, and `width` leaves' values and counts."""
     cells: list[Tensor | float] = [-1]
@@ -275,7 +279,11 @@ def of_whole_batch(formula: Formula, everyones: Tensor, repeats: int) -> Tensor:
     totals = counts.sum(0)
     means = torch.where(totals > 0, (values * counts).masked_fill(counts == 0, 0).sum(0) / totals, over_ranks)
     ways = {leaf.way for leaf in formula.leaves}
-    combined = {Way.MEAN: means, Way.OTHER: over_ranks, Way.SUM: over_ranks if Way.OTHER in ways else sums / repeats}
+    combined = {Way.MEAN: means, Way.OTHER: over_ranks, Way.SUM: over_ranks}
+    if Way.SUM in ways and Way.OTHER not in ways:
+        # A weight may have as many rows as the batch. Its sum is a float, and the same on all ranks.
+        is_of_samples = ((values != values[:1]) & has_formula).any() | any(map(_is_a_count, formula.leaves))
+        combined[Way.SUM] = torch.where(is_of_samples, sums / repeats, over_ranks)
     if Way.MAX in ways or Way.MIN in ways:
         combined[Way.MAX] = values.masked_fill(~has_formula, -math.inf).amax(0)
         combined[Way.MIN] = values.masked_fill(~has_formula, math.inf).amin(0)

@@ -40,6 +40,7 @@ class Usage:
         # The whole ones that got a gradient since the last averaging, and in the current backward pass.
         self.since_sync: set[str] = set()
         self.this_pass: set[str] = set()
+        self.unspent: set[str] = set()  # those with an averaged gradient that no optimizer has stepped on
         self._bits: dict[str, int] = {}  # each one's bit in the bitmap
         self._used: set[str] = set()  # on any rank
         self._before_zeros: dict[str, Tensor | None] = {}  # the gradients to put back if no rank has a new one
@@ -87,6 +88,7 @@ class Usage:
         bitmaps, extras = zip(*control.sync(call, (mine, extra), advice=advice), strict=True)
         anywhere = functools.reduce(operator.or_, bitmaps)
         self._used = used if anywhere == mine else {name for name, bit in self._bits.items() if anywhere & bit}
+        self.unspent |= self._used
         return self._used, list(extras)
 
     def take_back_zeros(self, used: Collection[str]) -> set[str]:
@@ -142,7 +144,8 @@ class Usage:
 
     def forget_averaged(self, parameters: Iterable[Tensor]) -> None:
         """Record that an optimizer has used their gradients. Any that no backward pass brings then is assigned."""
-        used = set(map(id, parameters)) if self._averaged else ()
+        used = set(map(id, parameters))
+        self.unspent = {name for name in self.unspent if id(self.parameters[name]) not in used}
         self._averaged = {name: ref for name, ref in (self._averaged or {}).items() if id(self.whole[name]) not in used}
 
     def assigned(self, parameters: Iterable[Tensor], control: Control) -> dict[str, nn.Parameter]:

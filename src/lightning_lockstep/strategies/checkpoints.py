@@ -162,7 +162,7 @@ class Checkpoints(Generic[S]):
             for model in parallel_models(module):
                 gradients |= open_gradients(model, names, trained, group)
             if gradients:
-                saved[key] = {"parameters": gradients, "windows": numerics.windows.state_dict(_by_id(names))}
+                saved[key] = {"parameters": gradients, "windows": numerics.weights.windows.state_dict(_by_id(names))}
         return saved
 
     def _restore_gradients(self, saved: Mapping[str, Any], modules: Mapping[str, nn.Module]) -> None:
@@ -176,7 +176,7 @@ class Checkpoints(Generic[S]):
                 load_gradients(model, names, saved[key]["parameters"])
                 whole = model.usage.whole.values()
                 self._restored_gradients |= {id(each): each.grad for each in whole if each.grad is not None}
-            self._run.numerics.windows.load_state_dict(saved[key]["windows"], _by_id(names))
+            self._run.numerics.weights.windows.load_state_dict(saved[key]["windows"], _by_id(names))
 
     def _what_resuming_needs(
         self, rank_state: Callable[[], dict[str, Any]], modules: Mapping[str, nn.Module], group: Group

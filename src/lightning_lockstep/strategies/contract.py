@@ -25,9 +25,9 @@ TRAINER_NAMES = {
     "utilities.data:": "_update_dataloader",
     "trainer.connectors.signal_connector:_SignalConnector": "_sigterm_notifier_fn _slurm_sigusr_handler_fn",
     "trainer.connectors.logger_connector.logger_connector:_LoggerConnector": "_callback_metrics epoch_end_reached "
-    "on_batch_end on_batch_start on_epoch_end",
+    "on_batch_end on_batch_start on_epoch_end update_train_epoch_metrics",
     "trainer.connectors.logger_connector.result:_ResultCollection": "dataloader_idx log valid_items",
-    "trainer.connectors.logger_connector.result:_ResultMetric": "_forward_cache has_reset is_tensor meta",
+    "trainer.connectors.logger_connector.result:_ResultMetric": "_computed _forward_cache has_reset is_tensor meta",
     "plugins.precision:Precision": "_clip_gradients",
     "trainer.call:": "_call_strategy_hook",
     "tuner.lr_finder:": "_LRCallback",
@@ -36,14 +36,14 @@ TRAINER_NAMES = {
     "on_advance_end setup_data update_restart_stage",
     "trainer.setup:_init_debugging_flags": "_val_check_time_interval",
     "loops.training_epoch_loop:_TrainingEpochLoop": "_broadcast_sigterm_tensor _is_training_done _results "
-    "_should_accumulate _should_check_val_fx _skip_next_val advance",
+    "_num_ready_batches_reached _should_accumulate _should_check_val_fx _skip_next_val advance",
     "loops.optimization.automatic:_AutomaticOptimization": "_training_step output_result_cls run",
     "loops.optimization.manual:_ManualOptimization": "run",
     "loops.evaluation_loop:_EvaluationLoop": "_combined_loader _data_fetcher _evaluation_step _has_run _is_sequential "
     "_max_batches _results _seen_batches_per_dataloader on_run_end on_run_start reset setup_data",
     "loops.prediction_loop:_PredictionLoop": "max_batches on_run_end setup_data",
     "loops.fetchers:_DataLoaderIterDataFetcher": "done",
-    "callbacks.model_checkpoint:ModelCheckpoint": "_link_checkpoint",
+    "callbacks.model_checkpoint:ModelCheckpoint": "_last_global_step_saved _link_checkpoint _save_checkpoint",
     "utilities.combined_loader:CombinedLoader": "_iterator",
 }
 FABRIC_NAMES = {

@@ -24,7 +24,6 @@ from lightning_lockstep.numerics.metrics import syncs_itself
 from lightning_lockstep.numerics.recorder import Formula, Recorder, cells_of, of_whole_batch
 from lightning_lockstep.numerics.step import Numerics, rows_of
 from lightning_lockstep.numerics.terms import Number, as_tensor
-from lightning_lockstep.patches import Patches
 from lightning_lockstep.sharding.compilation import is_compiled
 
 if TYPE_CHECKING:
@@ -228,11 +227,10 @@ class Logs:
         self._sync_epoch()
         end_epoch()
 
-    def after_epoch_hook(self, patches: Patches, hook: Callable[[], None]) -> None:
-        """Stands in for the module's `on_train_epoch_end`. What comes after that may save or copy the module."""
-        patches.close()
-        hook()
+    def before_deciding(self, hook: Callable[..., None], *args: object) -> None:
+        """Checkpoints and early stopping read what an epoch's other hooks have logged, before the epoch has ended."""
         self._sync_epoch()
+        hook(*args)
 
     def end_loop(self, end_loop: Callable[[], None]) -> None:
         self.end_epoch(end_loop)

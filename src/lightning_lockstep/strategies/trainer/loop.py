@@ -134,6 +134,8 @@ class TrainerLoop:
         checkpoints = self._strategy._checkpoints
         for callback in checkpoints.managed_callbacks(self._trainer):
             self._patches.wrap(callback, "file_exists", is_name_taken)
+            if self._position is not None:
+                self._patches.wrap(callback, "_save_checkpoint", self._position.save_by, callback.state_key)
             if callback.save_last == "link":
                 self._patches.set(callback, "_link_checkpoint", checkpoints.link)
         if self._logs is not None:
@@ -166,7 +168,10 @@ class TrainerLoop:
 
     def _set_up_training_data(self, stock: Stock) -> None:
         fetcher = self._trainer.fit_loop._data_fetcher
-        stock()
+        if self._position is None:
+            stock()
+        else:
+            self._position.set_up_data(stock)
         has_new_loaders = self._trainer.fit_loop._data_fetcher is not fetcher
         if has_new_loaders and self._batches is not None:
             self._batches.count()
@@ -181,6 +186,8 @@ class TrainerLoop:
     def _train_on_batch(self, stock: Stock, fetcher: "_DataFetcher") -> None:
         if self._evaluation is not None:
             self._evaluation.before_training()
+        if self._position is not None:
+            self._position.before_batch()
         stock(fetcher if self._batches is None else self._batches.in_place_of(fetcher))
 
     def _optimize(self, steps: StepAgreement, stock: Stock, *args: object) -> object:
@@ -214,12 +221,15 @@ class TrainerLoop:
             self._batches.act_on(events)
 
     def _end_epoch(self, stock: Stock) -> None:
-        if self._position is not None:
-            self._position.before_end_of_epoch()
+        trainer = self._trainer
         with Patches() as patches:
-            if self._logs is not None:  # checkpoints and early stopping come right after the module's hook
-                patches.wrap(self._trainer.lightning_module, "on_train_epoch_end", self._logs.after_epoch_hook, patches)
-            stock()
+            if self._logs is not None:
+                for callback in (*trainer.checkpoint_callbacks, *trainer.early_stopping_callbacks):
+                    patches.wrap(callback, "on_train_epoch_end", self._logs.before_deciding)
+            if self._position is None:
+                stock()
+            else:
+                self._position.end_epoch(stock)
         if self._batches is not None and self._steps is not None:
             self._steps.agree("the end of an epoch")
 
@@ -227,6 +237,8 @@ class TrainerLoop:
 
     def _evaluate(self, loop: "_EvaluationLoop", stock: Stock) -> object:
         is_inside_fit = loop is self._trainer.fit_loop.epoch_loop.val_loop
+        if is_inside_fit and self._position is not None:
+            self._position.before_validation()
         with self._context.control.evaluating():
             result = stock() if is_inside_fit or self._batches is None else self._batches.run_with_exit_status(stock)
         if is_inside_fit and self._batches is not None and self._steps is not None:
