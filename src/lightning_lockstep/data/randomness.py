@@ -12,6 +12,7 @@ import torch
 from torch.utils.data import Dataset, Sampler
 
 from lightning_lockstep.context import ParallelContext
+from lightning_lockstep.data.streams import Stage, running
 from lightning_lockstep.trees import map_type
 
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
@@ -19,22 +20,32 @@ _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, rand
 
 def random_state(device: torch.device, loaders: Iterable[object] = ()) -> dict[str, Any]:
     """Return the states of Python, NumPy and torch, and of the generators in `loaders` and in what those hold."""
-    state = {
-        "python": _state_of(random),
-        "numpy": _state_of(np.random),
-        "torch": torch.get_rng_state(),
-        "loaders": [_state_of(generator) for generator in _generators(loaders)],
-    }
-    if device.type != "cpu":
-        state[device.type] = torch.get_device_module(device).get_rng_state(device)
+    streams = running[-1] if running else None
+    with streams.looking_outside() if streams else contextlib.nullcontext():
+        state = {
+            "python": _state_of(random),
+            "numpy": _state_of(np.random),
+            "torch": torch.get_rng_state(),
+            "loaders": [_state_of(generator) for generator in _generators(loaders)],
+        }
+        if device.type != "cpu":
+            state[device.type] = torch.get_device_module(device).get_rng_state(device)
+    if streams:
+        state["streams"] = streams.state_dict()
     return state
 
 
 def set_random_state(state: dict[str, Any], device: torch.device, loaders: Iterable[object] = ()) -> None:
     """Restore what `random_state` returned. If the loaders now have other generators, warn and leave those alone."""
-    _set_state(random, state["python"])
-    _set_state(np.random, state["numpy"])
-    torch.set_rng_state(state["torch"])
+    streams = running[-1] if running else None
+    with streams.inside(Stage.OUTSIDE) if streams else contextlib.nullcontext():
+        _set_state(random, state["python"])
+        _set_state(np.random, state["numpy"])
+        torch.set_rng_state(state["torch"])
+        if device.type in state:
+            torch.get_device_module(device).set_rng_state(state[device.type], device)
+        if streams:
+            streams.load_state_dict(state.get("streams", {}))
     generators = _generators(loaders)
     if [type(_state_of(generator)) for generator in generators] == list(map(type, state["loaders"])):
         for generator, saved in zip(generators, state["loaders"], strict=True):
@@ -45,8 +56,6 @@ def set_random_state(state: dict[str, Any], device: torch.device, loaders: Itera
             "and samples may come in another order.",
             stacklevel=2,
         )
-    if device.type in state:
-        torch.get_device_module(device).set_rng_state(state[device.type], device)
 
 
 def torch_digest(device: torch.device) -> int:

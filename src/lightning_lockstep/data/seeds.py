@@ -1,4 +1,4 @@
-"""The ranks' random streams over a run.
+"""The ranks' seeds at the start of a run. `streams.py` has what happens in its steps.
 
 After `seed_everything`, Lightning seeds the ranks again as they connect, where one process would go on. The `setup`
 hooks must see that seed, or a `random_split` there would differ between `fit` and `test`. So we undo it after them.
@@ -24,13 +24,17 @@ class _Seeding(NamedTuple):
 
 
 def host_random_state() -> dict[str, Any]:
-    return random_state(_HOST)
+    """Return the state of the host's generators, without that of a run's own streams."""
+    return {name: value for name, value in random_state(_HOST).items() if name != "streams"}
 
 
 class Seeds:
-    """Make one as soon as the ranks have connected. `before` is the `host_random_state` from before that."""
+    """Make one as soon as the ranks have connected. `before` is the `host_random_state` from before that.
 
-    def __init__(self, context: ParallelContext, before: dict[str, Any], per_rank: bool) -> None:
+    `per_rank` is the strategy's `seed_per_rank`.
+    """
+
+    def __init__(self, context: ParallelContext, before: dict[str, Any], per_rank: bool | None) -> None:
         self._context = context
         self._before: dict[str, Any] | None = before
         self._digest_after = digest_of(host_random_state())
@@ -49,7 +53,9 @@ class Seeds:
     def compare(self) -> None:
         """Find out whether this rank draws the same numbers as one that has other samples. Every rank calls it."""
         self._follow_first_of_layer()
-        self._needs_own_seed = self._per_rank and self._draws_like_first_rank()
+        if self._per_rank is None and self._context.dims.batch.size > 1:
+            self._context.control.sync("comparing random states")  # see Note [Anchors]
+        self._needs_own_seed = bool(self._per_rank) and self._draws_like_first_rank()
 
     def before_training(self) -> None:
         """Take a seed of this rank's own, if it needs one. Earlier, the ranks could split their data differently."""

@@ -31,7 +31,8 @@ class StrategyOptions:
     state_dict_type: str
     async_save: bool
     safeguards: Safeguards
-    seed_per_rank: bool
+    # Which random numbers are a rank's own: all, none, or with None those that belong to its samples.
+    seed_per_rank: bool | None
     # How many ranks work on each batch. They repeat each other's work, so no argument sets it.
     ranks_per_layer: int = 1
 
@@ -46,13 +47,16 @@ class StrategyOptions:
         safeguards: object,
         seed_per_rank: object,
     ) -> "StrategyOptions":
+        checked = _as_safeguards(safeguards)
+        if seed_per_rank is None and ("same_random_numbers" in checked.silence or checked == Safeguards.off()):
+            seed_per_rank = False
         return cls(
             compression=make_compressor(compression),
             shared_memory=one_of("shared_memory", shared_memory, _SWITCH),
             state_dict_type=one_of("state_dict_type", state_dict_type, STATE_DICT_TYPES),
             async_save=one_of("async_save", async_save, _SWITCH),
-            safeguards=_as_safeguards(safeguards),
-            seed_per_rank=one_of("seed_per_rank", seed_per_rank, _SWITCH),
+            safeguards=checked,
+            seed_per_rank=one_of("seed_per_rank", seed_per_rank, (*_SWITCH, None)),
         )
 
 
