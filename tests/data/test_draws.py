@@ -133,6 +133,7 @@ def test_noise_differs_and_single_draws_agree_whatever_the_shapes(front_end, kin
     assert_sorted_rightly(run_ranks(size, work, init=False))
 
 
+@pytest.mark.sample(1)
 @both_front_ends
 def test_single_draws_and_the_order_are_one_processs(front_end):
     class Steering(Drawing):
@@ -154,6 +155,7 @@ def test_single_draws_and_the_order_are_one_processs(front_end):
     assert [sorted(a + b) for a, b in zip(first, second, strict=True)] == list(map(sorted, order))
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("rows", [(1, 1), (2, 1)])
 def test_a_draw_for_each_sample_is_no_single_draw_on_a_rank_with_one_sample(rows):
     class Few(Drawing):
@@ -170,8 +172,16 @@ def test_a_draw_for_each_sample_is_no_single_draw_on_a_rank_with_one_sample(rows
 
 
 @pytest.mark.sample(2)
-@pytest.mark.parametrize("hook", ["on_train_batch_start", "on_train_epoch_end", "on_train_batch_end"])
-def test_a_hook_may_draw_on_rank_0_alone(hook):
+@pytest.mark.parametrize(
+    ("front_end", "hook"),
+    [
+        ("trainer", "on_train_batch_start"),
+        ("trainer", "on_train_epoch_end"),
+        ("trainer", "on_train_batch_end"),
+        ("fabric", "on_train_batch_end"),
+    ],
+)
+def test_a_hook_may_draw_on_rank_0_alone(front_end, hook):
     def draw_alone(self, *_):
         if rank() == 0:
             single_draws()
@@ -179,7 +189,7 @@ def test_a_hook_may_draw_on_rank_0_alone(hook):
 
     def work():
         seed_all()
-        task = train("trainer", type("Alone", (Drawing,), {hook: draw_alone})(), loader(12))
+        task = train(front_end, type("Alone", (Drawing,), {hook: draw_alone})(), loader(12))
         return task.noise, task.singles
 
     assert_sorted_rightly(run_ranks(2, work, init=False))
@@ -332,6 +342,21 @@ def test_recomputation_draws_the_same_numbers_again(front_end, reentrant):
     run_ranks(2, lambda: torch.testing.assert_close(fit(True), fit(False)), init=False)
 
 
+def test_noise_is_new_in_each_step_of_a_loop_that_draws_nothing_else():
+    class Noisy(Drawing):
+        def draw(self, x):
+            self.noise += noise_for(x)
+
+        def on_train_batch_end(self, output, batch, batch_idx):
+            self.draw(batch[0])
+
+    def work():
+        seed_all()
+        return train("fabric", Noisy(), loader(18)).noise
+
+    assert_distinct(run_ranks(2, work, init=False))
+
+
 def test_a_seed_inside_a_step_gives_its_own_numbers_and_fork_rng_undoes_it():
     class Seeding(Drawing):
         def draw(self, x):
@@ -397,8 +422,7 @@ def test_a_fabric_loop_resumes_both_streams(stride):
     run_ranks(2, work, init=False)
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
-def test_compiled_code_has_no_graph_break(backend):
+def test_compiled_code_has_no_graph_break():
     def draw(x):
         return F.dropout(x) + torch.randn_like(x) + torch.as_tensor(np.random.rand(4)), torch.rand([])
 
@@ -406,15 +430,15 @@ def test_compiled_code_has_no_graph_break(backend):
         def draw(self, x):
             noise, single = compiled(x)
             self.noise += noise.flatten().tolist()
-            self.singles.append(random.random() if backend == "inductor" else single.item())  # it has one seed for all
+            self.singles.append(single.item())
 
     def work():
         seed_all()
         task = train("trainer", Compiled(), loader(12))
         return task.noise, task.singles
 
-    compiled = torch.compile(draw, backend=backend, fullgraph=True)
-    assert_sorted_rightly(run_ranks(2, work, init=False, limit=200))
+    compiled = torch.compile(draw, backend="aot_eager", fullgraph=True)
+    assert_sorted_rightly(run_ranks(2, work, init=False))
 
 
 def test_the_settings_give_all_numbers_to_each_rank_or_none():

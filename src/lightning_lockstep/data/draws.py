@@ -21,6 +21,7 @@ from lightning_lockstep import torch_compat
 from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.control.written_sizes import caller_asks_for_one
 from lightning_lockstep.data.generators import mixed
+from lightning_lockstep.data.randomness import end_streams
 from lightning_lockstep.data.streams import Stage, Streams
 from lightning_lockstep.patches import Patches
 
@@ -44,8 +45,9 @@ class Draws:
         self.has_unmarked_steps = False
         self._context = streams.context
         self._optimizers = optimizers
-        self._weight_count = 0
-        self._weights: dict[tuple[int, ...], list[Tensor]] = {}  # by their shape
+        # Where the optimizers' groups have weights of each shape, and what tells whether they are still the same.
+        self._places: dict[tuple[int, ...], list[tuple[int, int]]] = {}
+        self._groups: list[tuple[int, int]] = []
         self._datasets: set[int] = set()  # the ids of those that the run's loaders read
         self._own_numpy = np.random.RandomState(0)
 
@@ -70,8 +72,9 @@ class Draws:
     def _for_noise_like(self, tensor: Tensor) -> _Context:
         context = self._for_noise(tensor)
         stream = self.streams.torch.get(tensor.device.type)
-        if context is None and stream is not None and self.has_unmarked_steps and self.streams.stage is Stage.OUTSIDE:
-            return stream.own() if _is_main_thread() and get_worker_info() is None else None
+        may_be_in_step = self.has_unmarked_steps and self.streams.are_in_use and self.streams.stage is Stage.OUTSIDE
+        if context is None and stream is not None and may_be_in_step and _is_the_rank_itself():
+            return None if stream.generator.is_being_captured else stream.own()
         return context
 
     def _shared(self, tensor: Tensor) -> _Context:
@@ -105,20 +108,20 @@ class Draws:
 
     def _weights_of_shape(self, shape: Sequence[int]) -> list[Tensor]:
         groups = [group["params"] for optimizer in self._optimizers() for group in optimizer.param_groups]
-        count = sum(map(len, groups))
-        if count != self._weight_count:
-            self._weight_count = count
-            self._weights = {}
-            for group in groups:
-                for weight in group:
-                    self._weights.setdefault(tuple(weight.shape), []).append(weight)
-        return self._weights.get(tuple(shape), [])
+        marks = [(id(group[0]) if group else 0, len(group)) for group in groups]
+        if marks != self._groups:
+            self._groups = marks
+            self._places = {}
+            for number, group in enumerate(groups):
+                for place, weight in enumerate(group):
+                    self._places.setdefault(tuple(weight.shape), []).append((number, place))
+        return [groups[number][place] for number, place in self._places.get(tuple(shape), ())]
 
     # NumPy's functions.
 
     def _own_array(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Return this rank's own numbers, or None if the draw is for the whole batch. Its result shows which."""
-        if self.streams.stage is not Stage.STEP or not _is_main_thread() or get_worker_info() is not None:
+        if self.streams.stage is not Stage.STEP or not _is_the_rank_itself():
             return None
         stream = self.streams.numpy
         self._own_numpy.seed(stream.own_seed(stream.generator.get()) % 2**32)
@@ -134,15 +137,18 @@ class Draws:
 
     def note_loader(self, loader: object) -> None:
         dataset = getattr(loader, "dataset", None)
-        if dataset is not None and not isinstance(dataset, IterableDataset):
+        if dataset is not None:
             self._datasets.add(id(dataset))
 
+    def _is_ours(self, dataset: object) -> bool:
+        return id(dataset) in self._datasets and not isinstance(dataset, IterableDataset) and self.streams.are_in_use
+
     def _seed_workers(self, iterator: object, loader: Any) -> None:
-        if id(loader.dataset) in self._datasets:
+        if self._is_ours(loader.dataset):
             torch_compat.change_worker_seed(iterator, lambda seed: mixed(seed, self._context.dims.batch.rank))
 
     def _reading(self, dataset: object) -> contextlib.AbstractContextManager[None]:
-        if id(dataset) not in self._datasets or not _is_main_thread():
+        if not self._is_ours(dataset) or not is_main_thread():
             return contextlib.nullcontext()
         return self.streams.reading_samples(in_worker=get_worker_info() is not None)
 
@@ -154,17 +160,22 @@ _patches = Patches()
 
 @contextlib.contextmanager
 def sorting_draws(context: ParallelContext, optimizers: Callable[[], Sequence[Optimizer]]) -> Iterator[Draws]:
+    """Inside, each draw comes from the stream that it belongs to."""
     draws = Draws(Streams(context), optimizers)
-    _sorters.append(draws)
-    try:
+    with contextlib.ExitStack() as stack:
+        _sorters.append(draws)
+        stack.callback(_remove, draws)
         if len(_sorters) == 1:
             _install()
-        with draws.streams.running():
-            yield draws
-    finally:
-        _sorters.remove(draws)
-        if not _sorters:
-            _patches.close()
+        stack.enter_context(draws.streams.running())
+        stack.callback(end_streams, draws.streams)
+        yield draws
+
+
+def _remove(draws: Draws) -> None:
+    _sorters.remove(draws)
+    if not _sorters:
+        _patches.close()
 
 
 def _install() -> None:
@@ -218,6 +229,10 @@ def _fetch(fetcher: Any, fetch: Callable[..., object], indices: object) -> objec
         return fetch(fetcher, indices)
 
 
-def _is_main_thread() -> bool:
+def is_main_thread() -> bool:
     """Only it may exchange the generators' states: another thread would do so in the middle of a step."""
     return threading.current_thread() is threading.main_thread()
+
+
+def _is_the_rank_itself() -> bool:
+    return is_main_thread() and get_worker_info() is None

@@ -4,7 +4,7 @@ import contextlib
 import random
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 from warnings import warn
 
 import numpy as np
@@ -12,40 +12,71 @@ import torch
 from torch.utils.data import Dataset, Sampler
 
 from lightning_lockstep.context import ParallelContext
-from lightning_lockstep.data.streams import Stage, running
+from lightning_lockstep.data.streams import Stage, Streams, running
 from lightning_lockstep.trees import map_type
 
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
 
+class _EndOfRun(NamedTuple):
+    state: dict[str, Any]  # as the last step left it
+    digest_after: int  # of the global generators, once the run had moved them on
+
+
+# A Trainer can save after its run.
+_last_end: _EndOfRun | None = None
+
+
 def random_state(device: torch.device, loaders: Iterable[object] = ()) -> dict[str, Any]:
-    """Return the states of Python, NumPy and torch, and of the generators in `loaders` and in what those hold."""
-    streams = running[-1] if running else None
-    with streams.looking_outside() if streams else contextlib.nullcontext():
-        state = {
-            "python": _state_of(random),
-            "numpy": _state_of(np.random),
-            "torch": torch.get_rng_state(),
-            "loaders": [_state_of(generator) for generator in _generators(loaders)],
-        }
+    """Return the states of Python, NumPy and torch, and of the generators in `loaders` and in what those hold.
+
+    It also has what the run's own streams need to go on. See Note [Two streams].
+    """
+    state = global_state(device)
+    if not running and _last_end is not None and _last_end.digest_after == digest_of(state):
+        state["end_of_run"] = _last_end.state
+    state["streams"] = running[-1].state_dict() if running else {}
+    state["loaders"] = [_state_of(generator) for generator in _generators(loaders)]
+    return state
+
+
+def global_state(device: torch.device) -> dict[str, Any]:
+    """Return the states of Python, NumPy and torch, as code outside a step sees them."""
+    with running[-1].looking_outside() if running else contextlib.nullcontext():
+        state = {"python": _state_of(random), "numpy": _state_of(np.random), "torch": torch.get_rng_state()}
         if device.type != "cpu":
             state[device.type] = torch.get_device_module(device).get_rng_state(device)
-    if streams:
-        state["streams"] = streams.state_dict()
     return state
+
+
+def set_global_state(state: dict[str, Any], device: torch.device) -> None:
+    """Restore what `global_state` returned. Call it outside a step."""
+    _set_state(random, state["python"])
+    _set_state(np.random, state["numpy"])
+    torch.set_rng_state(state["torch"])
+    if device.type in state:
+        torch.get_device_module(device).set_rng_state(state[device.type], device)
+
+
+def end_streams(streams: Streams) -> None:
+    """Move on the generators that own streams came from, so that the next run gets other numbers."""
+    global _last_end
+    device = streams.context.device
+    streams.enter(Stage.OUTSIDE)
+    state = global_state(device) | {"streams": streams.state_dict()}
+    streams.move_on()
+    _last_end = _EndOfRun(state, digest_of(global_state(device)))
 
 
 def set_random_state(state: dict[str, Any], device: torch.device, loaders: Iterable[object] = ()) -> None:
     """Restore what `random_state` returned. If the loaders now have other generators, warn and leave those alone."""
-    streams = running[-1] if running else None
-    with streams.inside(Stage.OUTSIDE) if streams else contextlib.nullcontext():
-        _set_state(random, state["python"])
-        _set_state(np.random, state["numpy"])
-        torch.set_rng_state(state["torch"])
-        if device.type in state:
-            torch.get_device_module(device).set_rng_state(state[device.type], device)
-        if streams:
-            streams.load_state_dict(state.get("streams", {}))
+    if running:
+        in_run = state.get("end_of_run", state)
+        with running[-1].inside(Stage.OUTSIDE):
+            set_global_state(in_run, device)
+            running[-1].load_state_dict(in_run.get("streams"))
+    else:
+        set_global_state(state, device)
     generators = _generators(loaders)
     if [type(_state_of(generator)) for generator in generators] == list(map(type, state["loaders"])):
         for generator, saved in zip(generators, state["loaders"], strict=True):

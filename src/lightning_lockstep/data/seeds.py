@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from lightning_lockstep.context import ParallelContext
-from lightning_lockstep.data.randomness import digest_of, random_state, set_random_state
+from lightning_lockstep.data.randomness import digest_of, global_state, random_state, set_global_state, set_random_state
 
 _HOST = torch.device("cpu")
 
@@ -24,8 +24,7 @@ class _Seeding(NamedTuple):
 
 
 def host_random_state() -> dict[str, Any]:
-    """Return the state of the host's generators, without that of a run's own streams."""
-    return {name: value for name, value in random_state(_HOST).items() if name != "streams"}
+    return global_state(_HOST)
 
 
 class Seeds:
@@ -63,7 +62,7 @@ class Seeds:
             return
         self._needs_own_seed = False
         device = self._context.device
-        seed = digest_of([random_state(device), self._context.dims.batch.rank])
+        seed = digest_of([global_state(device), self._context.dims.batch.rank])
         random.seed(seed)
         np.random.seed(seed)
         torch.default_generator.manual_seed(seed)
@@ -78,7 +77,7 @@ class Seeds:
         mine = _Seeding(seed, before if is_untouched else None)
         first = context.control.broadcast("agreeing on a random state", mine)
         if seed is not None and first.state is not None:
-            set_random_state(first.state if seed == first.seed else before, _HOST)
+            set_global_state(first.state if seed == first.seed else before, _HOST)
 
     def _follow_first_of_layer(self) -> None:
         """Ranks that work on one batch must draw the same dropout masks and augmentations."""
@@ -93,6 +92,6 @@ class Seeds:
         """The first rank keeps its streams, and so one process's order of the data."""
         context = self._context
         batch = context.dims.batch
-        mine = {name: digest_of(value) for name, value in random_state(context.device).items() if name != "loaders"}
+        mine = {name: digest_of(value) for name, value in global_state(context.device).items()}
         first = context.gather(batch, "comparing random states", mine if batch.rank == 0 else {})[0]
         return batch.rank != 0 and bool(mine.items() & first.items())

@@ -14,12 +14,14 @@ Note [Anchors]
 The ranks' shared streams differ if they were never seeded alike, or if one rank has drawn alone. Each sync point
 carries their checksums. Where those differ, steps take their shared numbers from an *anchor*: a seed that rank 0 gives
 to all. Outside the steps each rank keeps its stream, because it may be all that tells the ranks' data apart.
+
+A Fabric loop has no sync point between its optimizer's step and the next batch, where rank 0 often draws alone. So what
+it draws there is set *aside*: it comes from a seed that all ranks can compute, and leaves the shared stream as it was.
 """
 
 import contextlib
 import enum
 import os
-import struct
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -90,7 +92,8 @@ class Stream:
 
     def own_seed(self, shared: Any) -> int:
         """Return a seed for this rank's numbers in a step."""
-        return self._steps.next(self.generator.digest(shared))
+        is_aside = self._outside is not None and not self.anchor
+        return self._steps.next(self.generator.digest(self._outside if is_aside else shared))
 
     @contextlib.contextmanager
     def own(self) -> Iterator[None]:
@@ -105,17 +108,20 @@ class Stream:
             self.has_drawn_own = fresh is None or fresh != generator.digest(generator.get())
             generator.set(shared)
 
-    def use_anchor(self) -> None:
-        """Go on from the anchor's next seed, if there is an anchor. See Note [Anchors]."""
-        if not self.anchor:
+    def use_anchor(self, aside: int | None) -> None:
+        """Go on from the anchor's next seed, or else from the seed with the number `aside`. See Note [Anchors]."""
+        if not self.anchor and aside is None:
             self.leave_anchor()
             return
         if self._outside is None:
             self._outside = self.generator.get()
         else:
             self.generator.set(self._outside)
-        self.anchor = self.anchor % (2**32 - 1) + 1
-        self.generator.seed(mixed(self.anchor))
+        if self.anchor:
+            self.anchor = self.anchor % (2**32 - 1) + 1
+            self.generator.seed(mixed(self.anchor))
+        elif aside is not None:
+            self.generator.seed(mixed(self.generator.digest(self._outside), aside))
 
     def leave_anchor(self) -> None:
         if self._outside is not None:
@@ -188,12 +194,16 @@ class Streams:
         rank = context.dims.batch.rank
         self.context = context
         self.stage = Stage.OUTSIDE
+        # A run from a checkpoint that is older than the own streams goes on as it began.
+        self.are_in_use = True
+        self._asides = 0  # how often draws were set aside
         self.open_passes = 0  # over Fabric's loaders
         self.numpy = Stream(NumpyGenerator(), rank)
         self.torch = {device.type: TorchStream(device, rank) for device in (torch.device("cpu"), context.device)}
         self._all = {"python": Stream(PythonGenerator(), rank), "numpy": self.numpy, **self.torch}
-        # What a sync point carries: the seed of `seed_everything`, each stream's checksum, and each one's anchor.
-        self._message = struct.Struct(f"={1 + 2 * len(self._all)}I")
+        for_each = ("u4", len(self._all))
+        fields = {"seed": "u4", "are_in_use": "?", "asides": "u8", "digests": for_each, "anchors": for_each}
+        self._message = np.dtype(list(fields.items()))
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -203,25 +213,29 @@ class Streams:
         try:
             yield
         finally:
-            self.enter(Stage.OUTSIDE)
             running.remove(self)
             control.passengers.remove(self)
-            for stream in self._all.values():
-                if stream.has_drawn_own:  # or the next run would get the same own numbers
-                    stream.generator.skip()
 
-    def enter(self, stage: Stage) -> None:
+    def move_on(self) -> None:
+        for stream in self._all.values():
+            if stream.has_drawn_own:
+                stream.generator.skip()
+
+    def enter(self, stage: Stage, aside: bool = False) -> None:
         if self not in running:  # an iterator may outlive the run
             return
+        if not self.are_in_use:
+            stage = Stage.OUTSIDE
         if self.stage is Stage.STEP:
             for each in self.torch.values():
                 each.join()
         self.stage = stage
+        self._asides += aside
         for stream in self._all.values():
             if stage is Stage.OUTSIDE:
                 stream.leave_anchor()
             else:
-                stream.use_anchor()
+                stream.use_anchor(self._asides if aside else None)
         if stage is Stage.STEP:
             for each in self.torch.values():
                 each.split()
@@ -258,9 +272,13 @@ class Streams:
             yield
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: stream.state_dict() for name, stream in self._all.items()}
+        streams = {name: stream.state_dict() for name, stream in self._all.items()}
+        return {"are_in_use": self.are_in_use, "asides": self._asides, **streams}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Any] | None) -> None:
+        state = {"are_in_use": False} if state is None else state
+        self.are_in_use = state.get("are_in_use", True)
+        self._asides = state.get("asides", 0)
         for name in state.keys() & self._all.keys():
             self._all[name].load_state_dict(state[name])
 
@@ -270,17 +288,21 @@ class Streams:
         streams = self._all.values()
         seed = zlib.crc32(os.environ.get("PL_GLOBAL_SEED", "").encode())
         digests = [stream.generator.digest(stream.outside_state()) for stream in streams]
-        return self._message.pack(seed, *digests, *(stream.anchor for stream in streams))
+        anchors = [stream.anchor for stream in streams]
+        return np.array((seed, self.are_in_use, self._asides, digests, anchors), self._message).tobytes()
 
     def receive(self, messages: list[bytes]) -> None:
-        table = np.frombuffer(b"".join(messages), np.uint32).reshape(len(messages), -1)
-        first = table[0].tolist()
-        seeds_differ, *differences = (table != table[0]).any(axis=0).tolist()
-        is_meant = seeds_differ and table[:, 0].all()  # as after `seed_everything(seed + rank)`
+        everyones = np.frombuffer(b"".join(messages), self._message)
+        seeds = everyones["seed"]
+        digests = everyones["digests"]
+        _, _, self._asides, first_digests, anchors = everyones[0].item()
+        is_meant = (seeds != seeds[0]).any() and seeds.all()  # as after `seed_everything(seed + rank)`
+        differences = (digests != first_digests).any(axis=0)
         for place, stream in enumerate(self._all.values()):
-            digest = first[1 + place]
-            anchor = first[1 + len(self._all) + place]
-            stream.anchor = (anchor or digest or 1) if differences[place] and not is_meant else 0
+            needs_anchor = differences[place] and not is_meant
+            stream.anchor = int(anchors[place] or first_digests[place] or 1) if needs_anchor else 0
+        if not self.are_in_use:  # at another number of ranks, only some take a checkpoint's state
+            self.are_in_use = bool(everyones["are_in_use"].any())
 
 
 # The streams of the runs under way. torch's operators and `random_state` are handed none, and go by the last.

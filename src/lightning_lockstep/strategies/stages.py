@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from lightning_lockstep.data.draws import Draws
+from lightning_lockstep.data.draws import Draws, is_main_thread
 from lightning_lockstep.data.streams import Stage, Streams, running
 from lightning_lockstep.patches import SharedPatch
 from lightning_lockstep.strategies.contract import Namespace
@@ -88,7 +88,12 @@ def _forward_context(streams: Streams, stock: _Stock) -> Iterator[None]:
 def _fabrics_update(streams: Streams, stock: _Stock, optimizer: object, **kwargs: Any) -> object:
     if kwargs.get("closure") is not None:
         kwargs["closure"] = functools.partial(_in_stage, streams, streams.stage, kwargs["closure"])
-    return _in_stage(streams, Stage.UPDATE, stock, optimizer, **kwargs)
+    before = streams.stage
+    streams.enter(Stage.UPDATE)
+    try:
+        return stock(optimizer, **kwargs)
+    finally:
+        streams.enter(before, aside=True)
 
 
 @functools.cache
@@ -98,6 +103,9 @@ def _patch_of_loaders(namespace: Namespace) -> SharedPatch:
 
 def _steps_over(stock: _Stock, loader: object) -> Iterator[Any]:
     """Yield a loader's batches. What the caller does with each is a step, until the last pass that is open ends."""
+    if not running or not is_main_thread():
+        yield from stock(loader)
+        return
     streams = running[-1]
     streams.open_passes += 1
     try:
