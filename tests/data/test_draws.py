@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, random_split
 
 import lightning_lockstep as lockstep
 from lightning_lockstep.context import ParallelContext
+from tests.strategies.test_shared_batches import trainer_for
 from tests.support.oracles import oracle
 from tests.support.platforms import everywhere, on
 from tests.support.ranks import device, rank, run_ranks, world_size
@@ -474,3 +475,15 @@ def test_nothing_outlives_a_run_that_fails_in_a_step():
         assert not torch._C._dispatch_has_kernel_for_dispatch_key("aten::uniform_", "BackendSelect")
 
     run_ranks(2, work, init=False)
+
+
+@pytest.mark.slow
+def test_ranks_that_share_a_batch_share_its_noise():
+    def work():
+        seed_all(rank())
+        trainer_for("ddp").fit(task := Noting(), DataLoader(Augmented(), 3))
+        return task.noise, task.singles
+
+    first, its_twin, second, other_twin = run_ranks(4, work, init=False)
+    assert first == its_twin and second == other_twin
+    assert_sorted_rightly([first, second])
