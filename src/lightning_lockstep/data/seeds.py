@@ -1,4 +1,4 @@
-"""The ranks' random streams over a run.
+"""The ranks' seeds at the start of a run. `streams.py` has what happens in its steps.
 
 After `seed_everything`, Lightning seeds the ranks again as they connect, where one process would go on. The `setup`
 hooks must see that seed, or a `random_split` there would differ between `fit` and `test`. So we undo it after them.
@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from lightning_lockstep.context import ParallelContext
-from lightning_lockstep.data.randomness import digest_of, random_state, set_random_state
+from lightning_lockstep.data.randomness import digest_of, global_state, random_state, set_global_state, set_random_state
 
 _HOST = torch.device("cpu")
 
@@ -24,13 +24,16 @@ class _Seeding(NamedTuple):
 
 
 def host_random_state() -> dict[str, Any]:
-    return random_state(_HOST)
+    return global_state(_HOST)
 
 
 class Seeds:
-    """Make one as soon as the ranks have connected. `before` is the `host_random_state` from before that."""
+    """Make one as soon as the ranks have connected. `before` is the `host_random_state` from before that.
 
-    def __init__(self, context: ParallelContext, before: dict[str, Any], per_rank: bool) -> None:
+    `per_rank` is the strategy's `seed_per_rank`.
+    """
+
+    def __init__(self, context: ParallelContext, before: dict[str, Any], per_rank: bool | None) -> None:
         self._context = context
         self._before: dict[str, Any] | None = before
         self._digest_after = digest_of(host_random_state())
@@ -49,7 +52,9 @@ class Seeds:
     def compare(self) -> None:
         """Find out whether this rank draws the same numbers as one that has other samples. Every rank calls it."""
         self._follow_first_of_layer()
-        self._needs_own_seed = self._per_rank and self._draws_like_first_rank()
+        if self._per_rank is None and self._context.dims.batch.size > 1:
+            self._context.control.sync("comparing random states")  # see Note [Anchors]
+        self._needs_own_seed = bool(self._per_rank) and self._draws_like_first_rank()
 
     def before_training(self) -> None:
         """Take a seed of this rank's own, if it needs one. Earlier, the ranks could split their data differently."""
@@ -57,7 +62,7 @@ class Seeds:
             return
         self._needs_own_seed = False
         device = self._context.device
-        seed = digest_of([random_state(device), self._context.dims.batch.rank])
+        seed = digest_of([global_state(device), self._context.dims.batch.rank])
         random.seed(seed)
         np.random.seed(seed)
         torch.default_generator.manual_seed(seed)
@@ -72,7 +77,7 @@ class Seeds:
         mine = _Seeding(seed, before if is_untouched else None)
         first = context.control.broadcast("agreeing on a random state", mine)
         if seed is not None and first.state is not None:
-            set_random_state(first.state if seed == first.seed else before, _HOST)
+            set_global_state(first.state if seed == first.seed else before, _HOST)
 
     def _follow_first_of_layer(self) -> None:
         """Ranks that work on one batch must draw the same dropout masks and augmentations."""
@@ -87,6 +92,6 @@ class Seeds:
         """The first rank keeps its streams, and so one process's order of the data."""
         context = self._context
         batch = context.dims.batch
-        mine = {name: digest_of(value) for name, value in random_state(context.device).items() if name != "loaders"}
+        mine = {name: digest_of(value) for name, value in global_state(context.device).items()}
         first = context.gather(batch, "comparing random states", mine if batch.rank == 0 else {})[0]
         return batch.rank != 0 and bool(mine.items() & first.items())
