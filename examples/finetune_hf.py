@@ -77,7 +77,7 @@ def main():
     L.seed_everything(0, verbose=False)
     module = FineTuner(folder, options.muon, options.export)
     trainer = L.Trainer(
-        strategy=lockstep.FSDPStrategy(seed_per_rank=True),  # or all ranks would draw the same dropout masks
+        strategy=lockstep.FSDPStrategy(),
         accelerator=options.accelerator,
         devices=options.devices,
         max_epochs=1,

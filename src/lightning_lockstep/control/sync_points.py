@@ -15,7 +15,7 @@ import functools
 import pickle
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar, cast, overload
+from typing import Any, Protocol, TypeVar, cast, overload
 
 from lightning_lockstep.comm import LockstepError, World
 from lightning_lockstep.comm.together import own_result
@@ -29,6 +29,14 @@ from lightning_lockstep.control.watchdog import Watchdog
 T = TypeVar("T")
 
 
+class Passenger(Protocol):
+    """Has a few bytes travel with every sync point: equally many on all ranks."""
+
+    def message(self) -> bytes: ...
+
+    def receive(self, messages: list[bytes]) -> None: ...
+
+
 class Control:
     """Decides when the ranks check a call with each other.
 
@@ -40,6 +48,7 @@ class Control:
         self.sync_points = 0  # how many have passed
         # What will, or may, make collective calls in a backward pass. See Note [Late buckets].
         self.backward_traffic: weakref.WeakSet[object] = weakref.WeakSet()
+        self.passengers: list[Passenger] = []  # the last one travels
         self._services = Services()
         self._side_effects = SideEffects()
         self._watchdog: Watchdog | None = None
@@ -118,9 +127,10 @@ class Control:
         `detail` and `advice` go into the error, and need not be the same on all ranks.
         """
         side_effects = self._checker.count_side_effects()
+        message = self.passengers[-1].message() if self.passengers else b""
         last_round = self._checker.check(
             name,
-            payload=pickle.dumps(value),
+            payload=pickle.dumps(value) + message,  # pickle ignores what follows its end
             had_side_effects=side_effects != self._side_effects.baseline,
             detail=detail,
             advice=advice,
@@ -136,6 +146,8 @@ class Control:
         self._has_forward_pass = False
         self._side_effects.baseline = side_effects
         self.sync_points += 1
+        if message:
+            self.passengers[-1].receive([payload[-len(message) :] for payload in last_round.payloads])
         return [pickle.loads(payload) for payload in last_round.payloads]
 
     def broadcast(self, name: str, value: T, source: int = 0) -> T:

@@ -52,6 +52,7 @@ FABRIC_NAMES = {
     "fabric:": "_auto_add_worker_init_fn _do_nothing",
     "fabric:Fabric": "_get_distributed_sampler _requires_distributed_sampler _setup_dataloader",
     "utilities.data:": "_update_dataloader",
+    "wrappers:_FabricDataLoader": "__iter__",
     "connector:": "_FSDP_ALIASES",
 }
 

@@ -61,7 +61,7 @@ class ReplicatedStrategy(BaseStrategy):
         state_dict_type: Literal["full", "sharded"] = "full",
         async_save: bool = False,
         safeguards: Safeguards | None = None,
-        seed_per_rank: bool = False,
+        seed_per_rank: bool | None = None,
         **wrapper_options: Any,
     ) -> None:
         """docs/options.md describes each argument. Those not named here go to `DistributedDataParallel`."""

@@ -63,7 +63,7 @@ class ShardedStrategy(BaseStrategy):
         shared_memory: bool = True,
         async_save: bool = False,
         safeguards: Safeguards | None = None,
-        seed_per_rank: bool = False,
+        seed_per_rank: bool | None = None,
         **other_options: Any,
     ) -> None:
         """docs/options.md describes each argument."""

@@ -17,6 +17,8 @@ def keeps_order(strategy: "BaseStrategy", context: ParallelContext) -> bool:
 
 def seed_workers_by_batch(strategy: "BaseStrategy", context: ParallelContext, loader: object) -> None:
     """Give the loader's workers the same seeds on all ranks of a layer. Lightning would go by the world's rank."""
+    if strategy._run.draws is not None:
+        strategy._run.draws.note_loader(loader)
     if context.dims.layer.size == 1:
         return
     home = "fabric" if strategy.namespace.is_fabric else "trainer.connectors.data_connector"

@@ -17,6 +17,7 @@ from lightning_lockstep.comm.backend import backend_for, check_backend
 from lightning_lockstep.comm.rendezvous import fresh_store, store_outlives_ranks
 from lightning_lockstep.comm.world import DEFAULT_TIMEOUT
 from lightning_lockstep.context import ParallelContext
+from lightning_lockstep.data.draws import Draws, sorting_draws
 from lightning_lockstep.data.seeds import Seeds, host_random_state
 from lightning_lockstep.evaluation.direct_calls import UnevenShapes
 from lightning_lockstep.numerics import Parallel
@@ -48,6 +49,7 @@ class Run:
         self.uneven_shapes: UnevenShapes | None = None
         # These end with it.
         self.seeds: Seeds | None = None
+        self.draws: Draws | None = None
         self.numerics: Numerics | None = None
         self.patches = Patches()
 
@@ -102,6 +104,8 @@ class Run:
         context.try_device()
 
         self.seeds = Seeds(context, random_state, options.seed_per_rank)
+        if options.seed_per_rank is None and context.dims.batch.size > 1:
+            self.draws = self.patches.enter_context(sorting_draws(context, optimizers))
         self.numerics = Numerics(context, models, optimizers, self.patches)
         self.patches.enter_context(weighing_bare_backward(self.numerics))
         self.uneven_shapes = UnevenShapes(context)
@@ -118,6 +122,7 @@ class Run:
     def end(self) -> None:
         self.patches.close()
         self.seeds = None
+        self.draws = None
         self.numerics = None
         if self.started is not None:
             self.started.control.end_run()

@@ -6,6 +6,7 @@ A name that only one feature needs is looked up when it is used, so that its abs
 from lightning_lockstep.torch_compat.collectives import *  # noqa: F403
 from lightning_lockstep.torch_compat.contract import *  # noqa: F403
 from lightning_lockstep.torch_compat.core import *  # noqa: F403
+from lightning_lockstep.torch_compat.draws import *  # noqa: F403
 from lightning_lockstep.torch_compat.fsdp import *  # noqa: F403
 from lightning_lockstep.torch_compat.graph import *  # noqa: F403
 from lightning_lockstep.torch_compat.modules import *  # noqa: F403

@@ -41,6 +41,10 @@ _EVERY_RUN = {
     "torch._C._distributed_c10d": "_dump_fr_trace",
     "torch.overrides": "_get_current_function_mode _pop_mode_temporarily",
     "torch.nn:Module": "_buffers _compiled_call_impl _non_persistent_buffers_set",
+    "torch.library:Library": "_destroy",
+    "torch.ops:aten": "_sample_dirichlet _standard_gamma",
+    "torch.utils.data._utils.fetch:_MapDatasetFetcher": "fetch",
+    "torch.utils.data.dataloader:_BaseDataLoaderIter": "_base_seed",
     "torch.distributed:ProcessGroup": "_device_types _get_backend _get_sequence_number_for_group",
     "torch.distributed.distributed_c10d": "_abort_process_group _world",
 }

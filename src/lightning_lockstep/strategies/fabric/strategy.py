@@ -30,6 +30,7 @@ from lightning_lockstep.strategies.models import (
     unwrap,
 )
 from lightning_lockstep.strategies.out_of_memory import pointing_to_planner
+from lightning_lockstep.strategies.stages import mark_fabrics_stages
 
 if TYPE_CHECKING:
     from lightning.fabric.strategies.ddp import DDPStrategy as _Lightning
@@ -102,6 +103,7 @@ class FabricStrategy(SplitsLoaders, _Lightning):
         run.patches.wrap(self.precision, "forward_context", self._forward_context)
         # Fabric refuses a bare `loss.backward()` under a strategy whose class overrides this method.
         run.patches.wrap(self, "backward", self._backward)
+        mark_fabrics_stages(self, run)
 
     def wrap_module(self, module: nn.Module) -> nn.Module:
         raise NotImplementedError

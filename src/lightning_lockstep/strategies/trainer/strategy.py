@@ -14,6 +14,7 @@ from lightning_lockstep.patches import wrap_for_good
 from lightning_lockstep.strategies import collectives
 from lightning_lockstep.strategies.base import BaseStrategy
 from lightning_lockstep.strategies.models import Parallel, parallel_models, sync_left_over_gradients
+from lightning_lockstep.strategies.stages import mark_trainers_stages
 from lightning_lockstep.strategies.trainer.checkpoints import TrainerCheckpoints
 from lightning_lockstep.strategies.trainer.dumping import dump_with_shards
 from lightning_lockstep.strategies.trainer.loop import TrainerLoop
@@ -59,6 +60,7 @@ class TrainerStrategy(BaseStrategy, _Lightning):
         trainer = self._module.trainer
         self._loop = TrainerLoop(trainer, self)
         self._loop.install()
+        mark_trainers_stages(self, self._run)
         # The Trainer can save after the run too.
         wrap_for_good(trainer._checkpoint_connector, "dump_checkpoint", self._dump, trainer)
 
