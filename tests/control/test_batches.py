@@ -13,6 +13,7 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler
 
 import lightning_lockstep as lockstep
+from tests.data.rows import Counting
 from tests.support.oracles import oracle
 from tests.support.platforms import everywhere, on_cpu_and_native
 from tests.support.ranks import launch, rank, run_ranks, world_size
@@ -44,17 +45,18 @@ class Batches(Stream):
         return len(self.items)
 
 
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 @everywhere
 @both
 @pytest.mark.parametrize("source", [Batches, Stream])
-def test_all_ranks_stop_with_the_shortest_and_one_warns(kind, source):
+def test_without_exact_training_all_ranks_stop_with_the_shortest_and_one_warns(kind, source):
     def work():
         task, count = seeded(Task), 5 if rank() == 1 or "RANK" not in os.environ else 8
         saver = ModelCheckpoint(".", "{step}", save_top_k=-1, every_n_train_steps=2)
         interval = 0.4 if source is Batches else 2
         trainer = make_trainer(
             kind,
+            {"safeguards": lockstep.Safeguards(exact_training=False)},
             max_epochs=2,
             accumulate_grad_batches=2,
             val_check_interval=interval,
@@ -71,6 +73,24 @@ def test_all_ranks_stop_with_the_shortest_and_one_warns(kind, source):
         assert outcome.error is None, outcome.error
         torch.testing.assert_close(outcome.value, expected, atol=1e-5, rtol=0)
     assert "".join(outcome.output for outcome in outcomes).count("Rank 1 ran out of training data after 5 batches") == 1
+
+
+@pytest.mark.sample(1)
+@everywhere
+@both
+@pytest.mark.parametrize("source", [Batches, Stream])
+def test_a_rank_whose_data_ends_early_is_spare_until_the_others_has(kind, source):
+    class Validating(Counting):
+        def on_validation_batch_start(self, batch, batch_idx):
+            self.validated_at = self.global_step
+
+    def work():
+        task, mine = Validating(), batches(24)[: (3, 1, 4)[rank()]]
+        make_trainer(kind, max_epochs=2, accumulate_grad_batches=3).fit(task, source(mine), loader(6))
+        assert task.validated_at == 4
+        return [len(rows) for rows in task.steps.values()]
+
+    assert run_ranks(3, work) == [[2, 2, 2, 0] * 2, [2, 0, 0, 0] * 2, [2, 2, 2, 2] * 2]
 
 
 @everywhere

@@ -199,11 +199,6 @@ def test_another_rank_alone_says_what_it_waits_for():
     assert "The timeout" in first.error and "for rank 0 to draw the order of a data loader" in second.output
 
 
-def test_ranks_with_data_sets_of_their_own_use_their_own_indices():
-    results = run_ranks(2, lambda: in_trainer(DataLoader(dataset(24 - 12 * rank()), 3, shuffle=True), max_epochs=1))
-    assert [len(steps) for steps in results] == [2, 2]
-
-
 @pytest.mark.sample(1)
 @pytest.mark.parametrize(
     ("workers", "sampler"), [(0, None), (0, data.RandomSampler), pytest.param(2, None, marks=pytest.mark.slow)]

@@ -1,20 +1,14 @@
 """Evaluation code that relies on Lightning's padding still runs, and gets exact numbers wherever it can."""
 
-import itertools
-import re
-import warnings
-
 import lightning as L
 import pytest
 import torch
 import torch.distributed as dist
-from hypothesis import given, settings
-from hypothesis import strategies as st
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader
 from torchmetrics import CatMetric, MeanMetric
 
 import lightning_lockstep as lockstep
-from lightning_lockstep.evaluation.padding import Unpadded
+from tests.data.rows import notices
 from tests.support.platforms import everywhere
 from tests.support.ranks import device, rank, run_ranks
 from tests.support.training import Task, dataset, loader, make_trainer
@@ -22,32 +16,11 @@ from tests.support.training import Task, dataset, loader, make_trainer
 both = pytest.mark.parametrize("kind", ["ddp", "fsdp"])
 
 
-@settings(derandomize=True, deadline=None, max_examples=300)
-@given(st.integers(1, 60), st.integers(2, 5), st.integers(1, 7))
-def test_ranks_have_equally_many_batches_and_none_smaller_than_lightnings(rows, ranks, size):
-    counted = []
-    for place in range(ranks):
-        sampler = DistributedSampler(range(rows), ranks, place, shuffle=False)
-        data = DataLoader(range(rows), size, sampler=sampler)
-        stock = list(data.batch_sampler)
-        share = Unpadded(data, sampler)
-        batches = list(data.batch_sampler)
-        assert len(batches) == len(stock) and max(map(len, batches)) <= size
-        assert min(map(len, batches)) >= min(2, *map(len, stock))
-        if share.padded_batch is not None:
-            assert size < 3 or len(batches) == 1
-            assert share.is_spare == (len(batches[-1]) == 1)
-            batches[-1].pop()
-        counted += itertools.chain(*batches)
-    assert sorted(counted) == list(range(rows))
-
-
 def validate(kind, task, rows, size, **arguments):
-    """Returns the logged values, and our warnings."""
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+    """Returns the logged values, and our notices."""
+    with notices() as said:
         [logged] = make_trainer(kind, **arguments).validate(task, DataLoader(dataset(rows), size), verbose=False)
-    return logged, [str(each.message) for each in caught if "all_gather_uneven" in str(each.message)]
+    return logged, said
 
 
 @everywhere
@@ -64,16 +37,17 @@ def test_collected_outputs(kind):
 
         def on_validation_epoch_end(self):
             mine = torch.cat(self.outputs)
-            self.exact, self.padded = lockstep.all_gather_uneven(mine), self.all_gather(mine)
+            self.exact, self.gathered = lockstep.all_gather_uneven(mine), self.all_gather(mine)
             dist.all_gather(parts := [torch.empty_like(mine) for _ in range(3)], mine)
-            assert torch.equal(torch.stack(parts), self.padded)
+            dist.all_gather_into_tensor(whole := mine.new_empty(3 * len(mine)), mine)
+            assert torch.cat(parts).tolist() == whole.tolist() == self.gathered.view(-1).tolist() == self.exact.tolist()
 
     def work():
-        for rows in (1, 2, 13, 14):
+        for rows in (1, 2, 5, 13, 14, 16):
             logged, said = validate(kind, task := Collecting(), rows, 4)
-            assert sorted(task.exact.tolist()) == task.padded.cpu().unique().tolist() == list(range(rows))
+            assert sorted(task.exact.tolist()) == list(range(rows))
             assert logged["mean"] == pytest.approx((rows - 1) / 2)
-            assert len(said) == (rank() == 0), said
+            assert not said
 
     run_ranks(3, work)
 
@@ -94,14 +68,19 @@ def test_collectives_and_metrics_in_every_step(kind):
     class Gathering(Task):
         def __init__(self):
             super().__init__()
-            self.metric, self.joined = MeanMetric(dist_sync_on_step=True), []
+            self.metric, self.joined, self.own = MeanMetric(dist_sync_on_step=True), [], []
 
         def validation_step(self, batch, batch_idx):
-            assert len(self.all_gather(self(batch[0]))) == 2
-            dist.all_reduce(batch[1].sum())
-            self.joined += lockstep.all_gather_uneven(batch[2]).tolist()
+            joined = lockstep.all_gather_uneven(batch[2])
+            dist.all_reduce(total := batch[2].sum())
+            assert len(self.all_gather(self(batch[0])).view(-1, 2)) == len(joined) and total == joined.sum()
+            self.joined += joined.tolist()
+            self.own.append(batch[2])
             self.metric(batch[2].float())
             self.log("mean", self.metric)
+
+        def on_validation_epoch_end(self):
+            assert sorted(self.all_gather(torch.cat(self.own)).view(-1).tolist()) == sorted(self.joined)
 
     def work():
         for rows, size in [(9, 4), (7, 4), (5, 1), (1, 3)]:
@@ -112,20 +91,19 @@ def test_collectives_and_metrics_in_every_step(kind):
     run_ranks(2, work)
 
 
-def test_a_batch_of_two_keeps_its_padding_with_one_warning_and_training_goes_on():
+def test_batches_of_two_lose_their_padding_and_have_no_single_row():
     class Squeezing(Task):
         def validation_step(self, batch, batch_idx):
             assert len(self(batch[0])[:, :1].squeeze()) >= 2
-            self.all_gather(batch[0])
+            self.log("mean", self.all_gather(batch[2].float()).mean(), batch_size=len(batch[2]), sync_dist=True)
 
     def work():
-        assert validate("ddp", Squeezing(), 11, 3)[1][1:] == []
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            make_trainer("ddp", max_epochs=2).fit(Squeezing(), loader(12), DataLoader(dataset(7), 2))
-        return sum(bool(re.search("of 7 rows does not divide.*at least 3", str(each.message))) for each in caught)
+        with notices() as said:
+            trainer = make_trainer("ddp", max_epochs=2)
+            trainer.fit(Squeezing(), loader(12), DataLoader(dataset(7), 2))
+        return trainer.callback_metrics["mean"].item(), said
 
-    assert run_ranks(2, work) == [1, 0]
+    assert run_ranks(2, work) == [(3, [])] * 2
 
 
 @everywhere
@@ -147,18 +125,32 @@ def test_all_gather_uneven():
     assert lockstep.all_gather_uneven(torch.ones(2)).tolist() == [1, 1]
 
 
-def test_paired_loaders_and_a_reduction_of_rows_keep_lightnings_shapes():
+def test_paired_loaders_that_may_need_one_size_keep_their_padding_with_a_notice():
     class Pairing(Task):
         def validation_step(self, batch, batch_idx):
-            self.log("product", (batch[0][2] * batch[1][2]).float().mean(), batch_size=1)
-
-    class Reducing(Task):
-        def validation_step(self, batch, batch_idx):
-            assert self.trainer.strategy.reduce(batch[2].float()).shape == batch[2].shape
+            self.log("product", (batch[0][2] * batch[1][2]).float().mean(), batch_size=1, rank_zero_only=True)
 
     def work():
         paired = L.pytorch.utilities.CombinedLoader([DataLoader(dataset(rows), 4) for rows in (7, 8)], "min_size")
-        [logged] = make_trainer("ddp").validate(Pairing(), paired, verbose=False)
-        return logged["product"], len(validate("ddp", Reducing(), 7, 4)[1])
+        with notices() as said:
+            [logged] = make_trainer("ddp").validate(Pairing(), paired, verbose=False)
+        return logged["product"], said
 
-    assert run_ranks(2, work) == [(56 / 4, 1), (35 / 4, 0)]
+    assert run_ranks(2, work)[0] == (56 / 4, ["repeated_rows"])
+
+
+@pytest.mark.sample(1)
+@pytest.mark.parametrize(
+    "call", [lambda task, x: task.trainer.strategy.reduce(x), lambda task, x: task.all_gather(x.T)]
+)
+def test_a_collective_that_would_need_padding_stops_the_run_unless_the_user_accepts_that(call):
+    class Calling(Task):
+        def validation_step(self, batch, batch_idx):
+            call(self, batch[0])
+
+    def work():
+        validate("ddp", Calling(), 7, 4, options={"safeguards": lockstep.Safeguards(silence="repeated_rows")})
+        with pytest.raises(lockstep.LockstepError, match=r"given tensors of the shapes .* would count rows twice"):
+            validate("ddp", Calling(), 7, 4)
+
+    run_ranks(2, work)

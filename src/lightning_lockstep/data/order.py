@@ -34,6 +34,18 @@ class _PassNumber(NamedTuple):
     repeat: int  # how many passes began before it since the last of those
 
 
+class End(NamedTuple):
+    """How a pass ends whose items do not divide among the ranks."""
+
+    items: int
+    last_items: list[Any]  # up to two rounds of them, without the padding
+
+
+class _Chunk(NamedTuple):
+    items: list[Any]
+    end: End | None = None  # only a chunk with padding has it
+
+
 class DealtSampler(DistributedSampler[Any]):
     """Yields every N-th item of a sampler or a batch sampler. See Note [One order].
 
@@ -63,6 +75,9 @@ class DealtSampler(DistributedSampler[Any]):
         self.follows_stock = False
         # Each rank goes by its own order, because rank 0 may come to a pass too late for the others.
         self.draws_alone = False
+        # The end of the current pass, from the time that its last chunk is reached. It has the last items on request.
+        self.end: End | None = None
+        self.tells_last_items = False
         self._context = context
         self._bulletin = context.world.bulletin
         self._topic = self._bulletin.new_topic()
@@ -106,6 +121,7 @@ class DealtSampler(DistributedSampler[Any]):
         return self._deal(iter(self.source_sampler) if self.of_batches else self.source_sampler)
 
     def _deal(self, source: Iterable[Any]) -> Iterator[Any]:
+        self.end = None
         topic = self._name_pass()
         if topic is None and self.stock_sampler is not None:
             yield from itertools.islice(self.stock_sampler, self.num_samples)
@@ -114,40 +130,47 @@ class DealtSampler(DistributedSampler[Any]):
         chunks = self._chunks(items)
         if topic is None:
             for chunk in chunks:
-                yield from chunk[self.rank :: self.num_replicas]
+                yield from self._items_of(self._share_of(chunk, self.rank))
         elif self._context.dims.model.rank == 0:
             yield from self._lead(topic, chunks)
         else:
             yield from self._follow(topic, chunks)
         next(items, None)  # as in one process, a sampler's last lines run only if the loader asks for more
 
-    def _lead(self, topic: str, chunks: Iterator[list[Any]]) -> Iterator[Any]:
+    def _share_of(self, chunk: _Chunk, rank: int) -> _Chunk:
+        return chunk._replace(items=chunk.items[rank :: self.num_replicas])
+
+    def _items_of(self, share: _Chunk) -> list[Any]:
+        self.end = share.end
+        return share.items
+
+    def _lead(self, topic: str, chunks: Iterator[_Chunk]) -> Iterator[Any]:
         """On rank 0: post each chunk's shares, and yield its own one chunk later. An empty chunk ends the pass."""
-        mine: list[Any] = []
-        for index, chunk in enumerate(itertools.chain(chunks, [[]])):
-            shares = [chunk[rank :: self.num_replicas] for rank in range(self.num_replicas)]
+        mine = _Chunk([])
+        for index, chunk in enumerate(itertools.chain(chunks, [_Chunk([])])):
+            shares = [self._share_of(chunk, rank) for rank in range(self.num_replicas)]
             self._bulletin.post(f"{topic}/{index}", self._context.dims.batch.deal(shares))
-            yield from mine
+            yield from self._items_of(mine)
             mine = shares[0]
 
-    def _follow(self, topic: str, chunks: Iterator[list[Any]]) -> Iterator[Any]:
+    def _follow(self, topic: str, chunks: Iterator[_Chunk]) -> Iterator[Any]:
         """On the other ranks: yield the shares that rank 0 posts, and draw this rank's own chunks at the same pace."""
-        padded = itertools.chain(chunks, itertools.repeat([]))
+        padded = itertools.chain(chunks, itertools.repeat(_Chunk([])))
         for index, (own, _) in enumerate(itertools.pairwise(padded)):
             try:
                 mine = self._bulletin.take(f"{topic}/{index}", self._context.safeguards.warn_after, _AWAITED)
                 if self._unread is not None and not self._unread.startswith(f"{topic}/"):
                     self._bulletin.discard(self._unread)
             except DistNetworkError:  # the store has gone with rank 0, which need not have failed
-                mine = own[self.rank :: self.num_replicas]
-                if mine:
+                mine = self._share_of(own, self.rank)
+                if mine.items:
                     warnings.warn(_ALONE, stacklevel=2)
-            self._unread = f"{topic}/{index + 1}" if mine else None
-            if not mine:
+            self._unread = f"{topic}/{index + 1}" if mine.items else None
+            if not mine.items:
                 return
-            yield from mine
+            yield from self._items_of(mine)
 
-    def _chunks(self, items: Iterator[Any]) -> Iterator[list[Any]]:
+    def _chunks(self, items: Iterator[Any]) -> Iterator[_Chunk]:
         """Cut a pass into chunks that divide among the ranks. No chunk is empty."""
         ranks = self.num_replicas
         per_rank = min(_ROWS, _ALL_ROWS // ranks)
@@ -159,14 +182,19 @@ class DealtSampler(DistributedSampler[Any]):
         else:
             items = itertools.islice(items, None)  # it does not ask a sampler again that has ended
         first: list[Any] = []
+        last: list[Any] = []
+        count = 0
         # A batch sampler may fill one list again and again.
         while chunk := [item.copy() if type(item) is list else item for item in itertools.islice(items, size)]:
             first = first or chunk[:ranks]
             if self.drop_last:
                 del chunk[len(chunk) - len(chunk) % ranks :]
+            count += len(chunk)
+            last = (last + chunk[-2 * ranks :])[-2 * ranks :]
+            end = End(count, last if self.tells_last_items else []) if count % ranks else None
             chunk += itertools.islice(itertools.cycle(first), -len(chunk) % ranks)
             if chunk:
-                yield chunk
+                yield _Chunk(chunk, end)
 
     def _name_pass(self) -> str | None:
         """Return the topic of the pass that begins. None if the ranks cannot agree on it, as when the run is over."""

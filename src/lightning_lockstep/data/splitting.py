@@ -9,12 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 from torch.utils import data
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, SequentialSampler
+from torch.utils.data import DataLoader, DistributedSampler, SequentialSampler
 
 from lightning_lockstep.context import ParallelContext
-from lightning_lockstep.data.fingerprint import fingerprint
+from lightning_lockstep.data.fingerprint import digest_of_table
 from lightning_lockstep.data.order import DealtBatches, DealtSampler, length_of
+from lightning_lockstep.data.padding import only_groups_in_order
 from lightning_lockstep.data.randomness import keeping_random_state, random_state, set_random_state
+from lightning_lockstep.data.same_data import Likeness
 
 _KNOW_NO_RANKS = (data.SequentialSampler, data.RandomSampler, data.WeightedRandomSampler)
 # The attributes by which a sampler says that it splits the data itself.
@@ -32,7 +34,7 @@ class _Description(NamedTuple):
     has_steady_length: bool
     has_workers: bool  # they begin a pass earlier
     names_its_rank: bool
-    data: bytes
+    weights: bytes
 
 
 class _Source(NamedTuple):
@@ -66,16 +68,20 @@ def split_loader(
     context: ParallelContext,
     with_sampler: Callable[[DistributedSampler[Any]], DataLoader[Any]],
     stock_sampler: Callable[[], DistributedSampler[Any]],
+    likeness: Likeness,
     fewest_batches: int = 1,
 ) -> DataLoader[Any] | None:
     """Return a loader of this rank's share: a new one, or `loader` if it is split already. Every rank calls it.
 
     It returns None if the ranks' loaders differ, so that rank 0's order means nothing to the others.
-    `with_sampler` builds the loader anew, and `stock_sampler` makes Lightning's sampler.
+    `with_sampler` builds the loader anew, and `stock_sampler` makes Lightning's sampler. `likeness` is that of
+    the ranks' data sets.
     """
     ranks = context.dims.batch
     source = _Source.of(loader)
     mine = _describe(loader, source, context)
+    if likeness is Likeness.MADE_ALIKE:  # the weights were made for the rows that this rank had before
+        mine = mine._replace(weights=b"")
     drops = not source.of_batches and _drops_last_round(loader, mine.length, fewest_batches, ranks.size)
 
     is_in_plain_order = type(source.items) is SequentialSampler and mine.length == length_of(loader.dataset)
@@ -88,10 +94,10 @@ def split_loader(
     if all(each.names_its_rank for each in everyones):
         return loader
     lengths = [each.length or 0 for each in everyones]
-    has_same_data = len({each.data for each in everyones}) == 1
-    if has_same_data and _yields_own_samples(loader, source, lengths, context):
+    has_same_data = likeness is not Likeness.DIFFERENT and len({each.weights for each in everyones}) == 1
+    if has_same_data and likeness is not Likeness.MADE_ALIKE and _yields_own_samples(loader, source, lengths, context):
         return loader
-    if len(set(everyones)) > 1 or not mine.has_steady_length:
+    if not has_same_data or len(set(everyones)) > 1 or not mine.has_steady_length:
         return None
     dealt = DealtSampler(source.items, loader.dataset, context, of_batches=source.of_batches, drop_last=drops)
     if source.users_batches is None and mine.length is not None:
@@ -99,15 +105,10 @@ def split_loader(
     return _drawing_from(dealt, loader, source, with_sampler)
 
 
-def only_groups_in_order(batches: object) -> bool:
-    """Whether it is a batch sampler of torch's, which only groups its sampler's items as they come.
-
-    Any other has reasons for which rows it puts together, so its batches stay whole.
-    """
-    if not isinstance(batches, BatchSampler):
-        return False
-    package, _, _ = type(batches).__iter__.__module__.partition(".")
-    return package in ("torch", "torchdata")
+def splits_by_rank(loader: DataLoader[Any], context: ParallelContext) -> bool:
+    """Whether the loader's sampler or batch sampler says that it splits the data itself."""
+    source = _Source.of(loader)
+    return names_this_rank(source.items, context) or names_this_rank(source.users_batches, context)
 
 
 def _describe(loader: DataLoader[Any], source: _Source, context: ParallelContext) -> _Description:
@@ -118,8 +119,8 @@ def _describe(loader: DataLoader[Any], source: _Source, context: ParallelContext
         length=length,
         has_steady_length=recounts <= {length},
         has_workers=loader.num_workers > 0,
-        names_its_rank=_names_this_rank(source.items, context) or _names_this_rank(source.users_batches, context),
-        data=fingerprint(loader.dataset, source.items),
+        names_its_rank=splits_by_rank(loader, context),
+        weights=digest_of_table(getattr(source.items, "weights", None)),
     )
 
 
@@ -154,7 +155,7 @@ def _drawing_from(
     return split
 
 
-def _names_this_rank(sampler: object, context: ParallelContext) -> bool:
+def names_this_rank(sampler: object, context: ParallelContext) -> bool:
     """Whether a sampler, or one inside it, knows this rank's place, and so splits the data itself."""
 
     def has(names: tuple[str, ...], value: int) -> bool:
@@ -165,7 +166,7 @@ def _names_this_rank(sampler: object, context: ParallelContext) -> bool:
     if isinstance(sampler, DistributedSampler) or (has(_RANKS, ranks.rank) and has(_SIZES, ranks.size)):
         return True
     inner = [value for name, value in getattr(sampler, "__dict__", {}).items() if name.endswith("sampler")]
-    return any(_names_this_rank(each, context) for each in inner if each is not sampler)
+    return any(names_this_rank(each, context) for each in inner if each is not sampler)
 
 
 def _yields_own_samples(loader: DataLoader[Any], source: _Source, lengths: list[int], context: ParallelContext) -> bool:

@@ -1,17 +1,21 @@
-"""Checks and pads the user's own calls of `torch.distributed`, while the ranks have unequal shapes."""
+"""Serves the user's own calls of `torch.distributed` while shapes are unequal, and notes which steps gather rows."""
 
+import contextlib
 import inspect
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from lightning_lockstep import torch_compat
 from lightning_lockstep.context import ParallelContext
-from lightning_lockstep.evaluation.gathers import padded_alike
+from lightning_lockstep.evaluation.gathers import Shapes
+from lightning_lockstep.evaluation.spare import counts_for_nothing
 from lightning_lockstep.patches import Patches
+from lightning_lockstep.trees import search
 
 _GATHERS = ("all_gather", "all_gather_into_tensor", "all_gather_single", "gather")
 _OTHERS = (
@@ -26,17 +30,27 @@ _OTHERS = (
 
 
 class UnevenShapes:
-    """Whether the ranks' tensors may differ in shape: from an evaluation without padding, until training goes on."""
+    """Whether the ranks' tensors may differ in shape: from a batch that does not divide, until training goes on."""
 
     def __init__(self, context: ParallelContext) -> None:
         self._context = context
         self._patches = Patches()
+        self._checks_all_calls: bool | None = None
+        # The step that is being watched: its number of rows, and whether it trains.
+        self._watched: tuple[int, bool] | None = None
+        self._evaluation_gathers = False
+        self.training_gathers = False
         self.are_expected = False
+        self.is_in_training_step = False
 
-    def begin(self) -> None:
+    def begin(self, is_training: bool = False) -> None:
+        """In training, DDP makes calls of its own, which the ranks may come to at different times."""
         self.are_expected = True
+        if self._checks_all_calls == (not is_training):
+            return
         self._patches.close()
-        for name in (*_GATHERS, *_OTHERS):
+        self._checks_all_calls = not is_training
+        for name in (*_GATHERS, *(["all_reduce"] if is_training else _OTHERS)):
             if hasattr(dist, name):
                 self._patches.wrap(dist, name, self._call, name, inspect.signature(getattr(dist, name)))
 
@@ -45,43 +59,119 @@ class UnevenShapes:
         self.restore_torch()
 
     def restore_torch(self) -> None:
-        """When the run ends. The strategy's own collectives go on padding, for what the run has returned."""
+        """When the run ends. The strategy's own collectives go on as before, for what the run has returned."""
         self._patches.close()
+        self._checks_all_calls = None
+
+    @contextlib.contextmanager
+    def in_training_step(self) -> Iterator[None]:
+        self.is_in_training_step = True
+        try:
+            yield
+        finally:
+            self.is_in_training_step = False
+
+    # A loss over gathered rows finds a rank's own by their position, so its batches must keep their padding.
+
+    def needs_one_shape(self, is_training: bool) -> bool:
+        return self.training_gathers and (is_training or self._evaluation_gathers)
+
+    @contextlib.contextmanager
+    def watching(self, batch: object, is_training: bool) -> Iterator[None]:
+        """Note whether the step inside gathers its rows from all ranks."""
+        rows = next((len(tensor) for tensor in search(batch, Tensor, 4, in_attributes=True) if tensor.ndim), 1)
+        self._watched = (rows or 1, is_training)
+        try:
+            with _seeing_gathers(self.note_gather):
+                yield
+        finally:
+            self._watched = None
+
+    def note_gather(self, tensor: Tensor, sync_grads: bool = False) -> None:
+        if not tensor.ndim:
+            return
+        self.training_gathers |= sync_grads
+        if self._watched is None:
+            return
+        rows, is_training = self._watched
+        if len(tensor) % rows == 0 or rows in tensor.shape:
+            self.training_gathers |= is_training
+            self._evaluation_gathers |= not is_training
 
     @torch_compat.never_compiled
     def _call(
         self, name: str, signature: inspect.Signature, collective: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
         bound = signature.bind(*args, **kwargs)
-        call = f"torch.distributed.{name}"
         is_main_thread = threading.current_thread() is threading.main_thread()
         if not is_main_thread or bound.arguments.get("group") not in (None, dist.group.WORLD):
             return collective(*args, **kwargs)
-        if name not in _GATHERS:
-            self._context.announce(call)
-            return collective(*args, **kwargs)
-        first, second = list(signature.parameters)[:2]
+        if name in _GATHERS:
+            return self._gather(name, bound, collective)
+        if self._checks_all_calls:
+            self._context.announce(f"torch.distributed.{name}")
+        is_sum = name.endswith("reduce") and bound.arguments.get("op", dist.ReduceOp.SUM) == dist.ReduceOp.SUM
+        is_users = self._checks_all_calls or torch.is_grad_enabled()  # and not of a backward pass
+        if is_sum and is_users and counts_for_nothing(self._context):
+            bound.arguments["tensor"].data.zero_()
+        return collective(*args, **kwargs)
+
+    def _gather(self, name: str, bound: inspect.BoundArguments, collective: Callable[..., Any]) -> Any:
+        """Gather tensors of one shape, and resize the outputs, which the user has made for this rank's."""
+        context = self._context
+        call = f"torch.distributed.{name}"
+        first, second = list(bound.signature.parameters)[:2]
         source, target = (first, second) if name == "gather" else (second, first)
         tensor = bound.arguments[source]
         outputs = bound.arguments.get(target)
+        self.note_gather(tensor)
+        if name == "all_gather" and len({output.shape for output in outputs or ()}) > 1:  # the user has seen to it
+            context.announce(call)
+            return collective(*bound.args, **bound.kwargs)
+        shapes = Shapes.of(context, call, tensor)
+        if shapes.are_alike:
+            return collective(*bound.args, **bound.kwargs)
+
+        keeps_padding = shapes.keep_padding(context, call, in_loss=self.is_in_training_step)
+        padded = bound.arguments[source] = shapes.padded(tensor)
         if outputs is None:
-            outputs = ()
-        expects_uneven = name == "all_gather" and len({output.shape for output in outputs}) > 1
-        if expects_uneven:
-            self._context.announce(call)
+            return collective(*bound.args, **bound.kwargs)
+        table = padded.new_empty((len(shapes.of_ranks), *padded.shape))
+        is_stacked = isinstance(outputs, Tensor) and outputs.ndim > tensor.ndim
+        bound.arguments[target] = table.view(-1, *padded.shape[1:]) if isinstance(outputs, Tensor) else list(table)
+        work = collective(*bound.args, **bound.kwargs)
+        if work is not None:
+            work.wait()
+        if isinstance(outputs, Tensor):
+            joined = table if keeps_padding else shapes.joined(table)
+            outputs.data = joined if is_stacked else joined.reshape(-1, *padded.shape[1:])
         else:
-            padded = bound.arguments[source] = padded_alike(self._context, call, tensor)
-            if padded is not tensor:
-                _make_room(outputs, tensor, padded, self._context.dims.model.size)
-        return collective(*bound.args, **bound.kwargs)
+            parts = list(table) if keeps_padding else shapes.parts(table)
+            del outputs[len(parts) :]
+            for output, part in zip(outputs, parts, strict=False):
+                output.data = part
+        return work
 
 
-def _make_room(outputs: Tensor | Sequence[Tensor], tensor: Tensor, padded: Tensor, ranks: int) -> None:
-    """Resize the outputs, which the user made for `tensor`, to take `padded` from each rank."""
-    if not isinstance(outputs, Tensor):
-        for output in outputs:
-            output.data = padded.new_empty(padded.shape)
-    elif outputs.ndim > tensor.ndim:
-        outputs.data = padded.new_empty((len(outputs), *padded.shape))
-    else:
-        outputs.data = padded.new_empty((ranks * len(padded), *padded.shape[1:]))
+@contextlib.contextmanager
+def _seeing_gathers(note: Callable[[Tensor], None]) -> Iterator[None]:
+    """Show `note` what the user's code gathers, also through a function that it has imported by name."""
+    stock = dist.ProcessGroup.allgather
+
+    def allgather(group: dist.ProcessGroup, outputs: Any, inputs: Any, /, *args: Any, **kwargs: Any) -> Any:
+        for tensor in search(inputs, Tensor, depth=1):
+            if tensor.is_floating_point():  # pickled objects travel this way too
+                note(tensor)
+        return stock(group, outputs, inputs, *args, **kwargs)
+
+    @torch_compat.never_compiled
+    def into_tensor(collective: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        note(args[1] if len(args) > 1 else kwargs["input_tensor"])
+        return collective(*args, **kwargs)
+
+    with Patches() as patches:
+        patches.set(dist.ProcessGroup, "allgather", allgather)
+        for name in ("all_gather_into_tensor", "all_gather_single"):
+            if hasattr(dist, name):
+                patches.wrap(dist, name, into_tensor)
+        yield

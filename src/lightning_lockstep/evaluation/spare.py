@@ -1,8 +1,7 @@
-"""Whether this rank is running a batch of nothing but padding, which must count for nothing. See Note [Padding]."""
+"""Makes the stand-in that a spare rank runs count for nothing. See Note [Padding]."""
 
 import contextlib
 import copy
-import enum
 from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any
@@ -10,33 +9,25 @@ from typing import Any
 from torch import Tensor
 from torchmetrics import Metric
 
+from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.numerics.metrics import syncs_itself
 from lightning_lockstep.patches import Patches
 
-
-class Padding(enum.Enum):
-    """What the data that the user's code is working on consists of."""
-
-    NONE = enum.auto()
-    SPARE_BATCH = enum.auto()
-    # The hooks at the end of an evaluation in which this rank ran spare batches only.
-    WHOLE_EVALUATION = enum.auto()
+_has_only_stand_ins: ContextVar[bool] = ContextVar("has_only_stand_ins", default=False)
 
 
-_padding: ContextVar[Padding] = ContextVar("padding", default=Padding.NONE)
-
-
-def current_padding() -> Padding:
-    return _padding.get()
+def counts_for_nothing(context: ParallelContext) -> bool:
+    """Whether this rank's tensors come from a stand-in: in a spare batch, or after an evaluation that had no other."""
+    return context.current_batch.is_spare or _has_only_stand_ins.get()
 
 
 @contextlib.contextmanager
-def working_on(padding: Padding) -> Iterator[None]:
-    token = _padding.set(padding)
+def after_stand_ins_only() -> Iterator[None]:
+    _has_only_stand_ins.set(True)
     try:
         yield
     finally:
-        _padding.reset(token)
+        _has_only_stand_ins.set(False)
 
 
 @contextlib.contextmanager

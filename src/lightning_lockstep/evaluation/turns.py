@@ -7,11 +7,11 @@ has a spare batch (see Note [Padding]) it runs that instead when it has had no o
 collective.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
-from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.control import Control
-from lightning_lockstep.evaluation.padding import Unpadded
+from lightning_lockstep.evaluation.batches import Settled
 
 
 class Turn(NamedTuple):
@@ -36,14 +36,15 @@ class Fetcher(Protocol):
 
 
 class TurnFetcher:
-    """Yields a batch or an idle turn for as long as any rank has batches. `unpadded` goes by the loader's index."""
+    """Yields a batch or an idle turn for as long as any rank has batches. `settle` gives what to run of a turn."""
 
-    def __init__(self, control: Control, fetcher: Fetcher, unpadded: dict[int, Unpadded]) -> None:
+    def __init__(self, control: Control, fetcher: Fetcher, settle: Callable[[Turn], tuple[Turn, Settled]]) -> None:
         self._control = control
         self._fetcher = fetcher
-        self._unpadded = unpadded
+        self._settle = settle
         self._held: Turn | None = None
         self.loaders_run: set[int] = set()
+        self.settled = Settled([])  # of the current turn
         self.has_run_spare = False
         self.done = False
 
@@ -57,10 +58,11 @@ class TurnFetcher:
         turn = self._held
         loader = self._agree_on_loader(turn)
         if turn is None or turn.loader_index != loader:
+            self.settled = Settled([])
             return Turn(Idle(), 0, loader)
         self._held = None
-        unpadded = self._unpadded.get(loader)
-        if unpadded is not None and unpadded.is_spare and unpadded.padded_batch == turn.batch_index:
+        turn, self.settled = self._settle(turn)
+        if self.settled.is_spare:
             return Turn(Idle(turn, must_run=loader not in self.loaders_run), 0, loader)
         self.loaders_run.add(loader)
         return turn
@@ -74,23 +76,3 @@ class TurnFetcher:
         loader: int = min(index for index, _ in everyones)
         self.done = all(index == loader and is_last for index, is_last in everyones)
         return loader
-
-
-def warn_of_padding(context: ParallelContext, padded_sets: list[int], has_run_spare: bool) -> None:
-    """`padded_sets` has the number of rows of each evaluation set whose padding was counted."""
-    if padded_sets:
-        context.warn_once(
-            "padded batch",
-            f"An evaluation set of {padded_sets[0]} rows does not divide among {context.dims.batch.size} ranks, and "
-            "without padding a batch would be too small, or of another size than drop_last or a CombinedLoader needs. "
-            "So it is padded as in Lightning, and a few rows count twice. For exact numbers, choose a batch size of at "
-            "least 3 without drop_last, or evaluate on fewer ranks; join outputs with lockstep.all_gather_uneven.",
-        )
-    if has_run_spare:
-        context.warn_once(
-            "spare batch",
-            "An evaluation set has too few rows to give every rank as many batches as the code needs, so some ranks "
-            "run a batch of padding, as in Lightning. self.log(sync_dist=True) and torchmetrics leave it out, but what "
-            "you collect yourself has those rows twice. Join outputs with lockstep.all_gather_uneven, or use a larger "
-            "batch size or fewer ranks.",
-        )

@@ -13,7 +13,7 @@ from torchmetrics import Metric
 from torchmetrics.utilities.distributed import gather_all_tensors
 
 from lightning_lockstep.context import ParallelContext
-from lightning_lockstep.patches import Patches
+from lightning_lockstep.patches import Patches, SharedPatch
 from lightning_lockstep.trees import map_type
 
 
@@ -27,18 +27,21 @@ def sync_metrics_by_name(module: nn.Module, patches: Patches) -> None:
 
     The class is patched, because a metric may be made anywhere and at any time, and must pickle as it is.
     """
-    names = {id(inner): name for name, inner in module.named_modules()}
-    stock = Metric._sync_dist
+    _names.update({id(inner): name for name, inner in module.named_modules()})
+    patches.callback(_names.clear)
+    patches.enter_context(_PATCH.in_use())
 
-    def sync_dist(metric: Metric, *args: Any, **kwargs: Any) -> None:
-        is_plain = metric.process_group is None and metric.dist_sync_fn is None and not kwargs.get("process_group")
-        if is_plain and args and args[0] is gather_all_tensors:
-            name = names.get(id(metric), type(metric).__name__)
-            sync_metric(name, metric, stock.__get__(metric), *args, **kwargs)
-        else:
-            stock(metric, *args, **kwargs)
 
-    patches.set(Metric, "_sync_dist", sync_dist)
+def _sync_dist(stock: Any, metric: Metric, *args: Any, **kwargs: Any) -> None:
+    is_plain = metric.process_group is None and metric.dist_sync_fn is None and not kwargs.get("process_group")
+    if is_plain and args and args[0] is gather_all_tensors:
+        sync_metric(_names.get(id(metric), type(metric).__name__), metric, stock.__get__(metric), *args, **kwargs)
+    else:
+        stock(metric, *args, **kwargs)
+
+
+_PATCH = SharedPatch(Metric, "_sync_dist", _sync_dist)
+_names: dict[int, str] = {}
 
 
 def sync_metric(

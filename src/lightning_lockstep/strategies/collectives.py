@@ -13,7 +13,8 @@ from torch import Tensor
 
 from lightning_lockstep.comm.transport import Reduction
 from lightning_lockstep.context import ParallelContext
-from lightning_lockstep.evaluation.gathers import padded_alike
+from lightning_lockstep.evaluation.gathers import Shapes
+from lightning_lockstep.evaluation.spare import counts_for_nothing
 from lightning_lockstep.replication.bucket_gate import communicates_in_backward
 from lightning_lockstep.strategies.run import Run
 
@@ -52,10 +53,20 @@ def all_gather(
     context = run.context
     if _is_users_own(group):
         return _gather_by_lightning(context, tensor, group, sync_grads, stock)
-    if _expects_uneven_shapes(run):
-        tensor = padded_alike(context, "all_gather", tensor)
-    else:
+    uneven = run.uneven_shapes
+    if uneven is not None:
+        uneven.note_gather(tensor, sync_grads)
+    if uneven is None or not uneven.are_expected:
         context.announce(f"all_gather of {_describe(tensor)}", _SHAPE_ADVICE)
+        return _gather(context, tensor, sync_grads, stock)
+    shapes = Shapes.of(context, "all_gather", tensor, context.dims.batch)
+    in_loss = sync_grads or uneven.is_in_training_step
+    keeps_padding = shapes.are_alike or shapes.keep_padding(context, "all_gather", in_loss)
+    table = _gather(context, shapes.padded(tensor), sync_grads, stock)
+    return table if keeps_padding else shapes.joined(table)
+
+
+def _gather(context: ParallelContext, tensor: Tensor, sync_grads: bool, stock: Callable[..., Tensor]) -> Tensor:
     if sync_grads:
         return _gather_by_lightning(context, tensor, context.dims.batch.process_group, sync_grads, stock)
     ranks = context.group(context.dims.batch, tensor.device)
@@ -71,10 +82,35 @@ def all_reduce(
         return tensor
     if _is_users_own(group):
         return stock(tensor, group, reduce_op)
-    if _expects_uneven_shapes(run) and tensor.ndim and not tensor.is_sparse:
-        reduced = _reduce(run.context, padded_alike(run.context, "all_reduce", tensor), reduce_op, stock)
-        return reduced[tuple(map(slice, tensor.shape))]
+    if _expects_uneven_shapes(run) and not tensor.is_sparse:
+        return _reduce_real_rows(run.context, tensor, reduce_op, stock)
     return _reduce(run.context, tensor, reduce_op, stock)
+
+
+def _reduce_real_rows(
+    context: ParallelContext, tensor: Tensor, reduce_op: object, stock: Callable[..., Tensor]
+) -> Tensor:
+    """Leave the spare ranks out of a sum or a mean."""
+    shapes = Shapes.of(context, "all_reduce", tensor, context.dims.loss)
+    if len(set(shapes.of_ranks)) > 1:
+        shapes.stop(
+            context, "all_reduce", "Reduce sums over the rows, or join the rows with lockstep.all_gather_uneven."
+        )
+        return _reduce(context, shapes.padded(tensor), reduce_op, stock)[tuple(map(slice, tensor.shape))]
+    op = _REDUCTIONS.get(_name_of(reduce_op))
+    real = sum(shapes.are_real)
+    if op not in ("sum", "mean") or real in (0, len(shapes.are_real)):
+        return _reduce(context, tensor, reduce_op, stock)
+    if counts_for_nothing(context):
+        tensor.data.zero_()
+    reduced = _reduce(context, tensor, reduce_op, stock)
+    if op == "mean":
+        reduced.data.mul_(len(shapes.are_real) / real)
+    return reduced
+
+
+def _name_of(reduce_op: object) -> str:
+    return "sum" if reduce_op is None else str(getattr(reduce_op, "name", reduce_op)).lower()
 
 
 def _gather_by_lightning(
@@ -92,7 +128,7 @@ def _gather_by_lightning(
 
 
 def _reduce(context: ParallelContext, tensor: Tensor, reduce_op: object, stock: Callable[..., Tensor]) -> Tensor:
-    name = "sum" if reduce_op is None else str(getattr(reduce_op, "name", reduce_op)).lower()
+    name = _name_of(reduce_op)
     op = _REDUCTIONS.get(name)
     context.announce(f"all_reduce ({op or name}) of {_describe(tensor)}", _SHAPE_ADVICE)
     if op is None or tensor.is_sparse:

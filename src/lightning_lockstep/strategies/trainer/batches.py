@@ -1,21 +1,29 @@
 """Keeps the Trainer's loops together: the same batches, validations, signals and stops on every rank."""
 
+import contextlib
 import enum
 import functools
 import logging
 import math
 import operator
+import pickle
 import signal
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
+from torch import Tensor
 from torch.utils import data
 
 from lightning_lockstep.comm import name_ranks
 from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.control import Phase
 from lightning_lockstep.data.order import dealt_sampler_of, length_of
-from lightning_lockstep.strategies.trainer.evaluation import pulls_its_own_batches
+from lightning_lockstep.data.padding import Unpadded
+from lightning_lockstep.data.proxy import unproxied
+from lightning_lockstep.evaluation.batches import is_exact
+from lightning_lockstep.evaluation.direct_calls import UnevenShapes
+from lightning_lockstep.strategies.trainer.last_batches import pulls_its_own_batches
+from lightning_lockstep.trees import map_type
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -50,39 +58,62 @@ class _Count(NamedTuple):
 
 
 class EvenBatches:
-    """It also stands in for the training loop's fetcher, and ends where the first rank's data ends."""
+    """It also stands in for the training loop's fetcher.
 
-    def __init__(self, trainer: "Trainer", context: ParallelContext) -> None:
+    A rank whose data ends early is spare until all ranks' has, and runs a copy of another's batch as its stand-in. If
+    that cannot be, the epoch ends where the first rank's data does.
+    """
+
+    def __init__(self, trainer: "Trainer", context: ParallelContext, shapes: UnevenShapes) -> None:
+        self._shapes = shapes
         self._trainer = trainer
         self._context = context
         self._epoch_loop = trainer.fit_loop.epoch_loop
         self._should_validate = self._epoch_loop._should_check_val_fx
         self._signals = Events.NONE
         self._time_is_up: bool | None = None
-        # The number of the last batch, if the ranks' loaders differ in length.
-        self._uneven_end: float | None = None
+        # The number of the first rank's last batch, if the ranks' loaders differ in length.
+        self._uneven_end = math.inf
+        self._stand_in: bytes | None = None
         # Then every rank has every batch and knows which is the last, so that fetching needs no sync point.
         self._lengths_are_exact = False
         self._has_warned = False
         self.done = False
+        self.has_spare_ranks = False
+        self.is_spare = False
 
     def count(self) -> None:
         """Agree on the length of an epoch, after the training loaders have been set up."""
         trainer = self._trainer
         loop = trainer.fit_loop
         assert loop._combined_loader is not None and loop._data_fetcher is not None
-        is_exact = all(map(_has_exact_length, loop._combined_loader.flattened))
-        mine = _Count(loop.max_batches, loop._data_fetcher.length, is_exact)
+        is_sure = all(map(_has_exact_length, loop._combined_loader.flattened))
+        mine = _Count(loop.max_batches, loop._data_fetcher.length, is_sure)
         everyones = self._context.control.sync("counting training batches", mine)
         counts = [theirs.limited for theirs in everyones]
         fewest = min(counts)
         self._lengths_are_exact = all(theirs.is_exact for theirs in everyones)
-        self._uneven_end = fewest if len({theirs.length for theirs in everyones}) > 1 else None
+        self._uneven_end = fewest if len({theirs.length for theirs in everyones}) > 1 else math.inf
         if fewest < max(counts) < math.inf:
-            loop.max_batches = int(fewest)
-            self._warn([rank for rank, count in enumerate(counts) if count == fewest], loop.max_batches)
-            if isinstance(trainer.val_check_interval, float) and not self._validates_by_time:
-                trainer.val_check_batch = max(1, int(loop.max_batches * trainer.val_check_interval))
+            if fewest and self._may_be_spare and not pulls_its_own_batches(loop._data_fetcher):
+                self._set_length(int(max(counts)))
+            else:
+                self._set_length(int(fewest))
+                self._warn([rank for rank, count in enumerate(counts) if count == fewest], int(fewest))
+
+    def _set_length(self, batches: int) -> None:
+        trainer = self._trainer
+        trainer.fit_loop.max_batches = batches
+        if isinstance(trainer.val_check_interval, float) and not self._validates_by_time:
+            trainer.val_check_batch = max(1, int(batches * trainer.val_check_interval))
+
+    @property
+    def _may_be_spare(self) -> bool:
+        return is_exact(self._context, is_training=True) and not self._shapes.training_gathers
+
+    @property
+    def may_have_spare_ranks(self) -> bool:
+        return self._uneven_end < math.inf or not self._lengths_are_exact
 
     def in_place_of(self, fetcher: "_DataFetcher") -> "_DataFetcher | EvenBatches":
         self._fetcher = fetcher
@@ -93,14 +124,41 @@ class EvenBatches:
         self.done = batch is not None and self._fetcher.done
         events = Events.NO_BATCH if batch is None else Events.LAST_BATCH if self.done else Events.NONE
         number = self._epoch_loop.batch_idx + 2  # counted from 1, and Lightning's index is still the last batch's
-        if number in (1, self._uneven_end) or self._epoch_loop.restarting or not self._lengths_are_exact:
-            events = self._agree_on_end(events, number)
+        self.has_spare_ranks = self.is_spare = False
+        if number == 1 or number >= self._uneven_end or self._epoch_loop.restarting or not self._lengths_are_exact:
+            everyones = self._context.control.sync("fetching a training batch", events.value)
+            if self._goes_on_with_spare_ranks(everyones, batch):
+                return pickle.loads(self._stand_in) if self._stand_in and self.is_spare else batch
+            events = self._agree_on_end(everyones, number)
+        self._stand_in = None
         if Events.NO_BATCH in events:
             raise StopIteration
         return batch
 
-    def _agree_on_end(self, mine: Events, number: int) -> Events:
-        everyones = self._context.control.sync("fetching a training batch", mine.value)
+    def _goes_on_with_spare_ranks(self, everyones: list[int], batch: object) -> bool:
+        """Whether some ranks' data ends before the others', and the epoch goes on all the same."""
+        with_batch = [rank for rank, theirs in enumerate(everyones) if theirs != Events.NO_BATCH.value]
+        if len(set(everyones)) == 1 or not self._may_be_spare:
+            return False
+        if len(with_batch) < len(everyones):
+            if self._stand_in is None:
+                self._stand_in = self._share_batch(batch, with_batch[0])
+            if self._stand_in is None:
+                return False
+            self.has_spare_ranks = True
+            self.is_spare = batch is None
+        self.done = Events.NONE.value not in everyones
+        return True
+
+    def _share_batch(self, batch: object, source: int) -> bytes | None:
+        """The source rank's batch, pickled. None if it cannot be."""
+        pickled = None
+        if self._context.dims.model.rank == source:
+            with contextlib.suppress(Exception):
+                pickled = pickle.dumps(map_type(batch, Tensor, lambda each: each.to("cpu", copy=True)))
+        return self._context.control.broadcast("sharing a stand-in batch", pickled, source)
+
+    def _agree_on_end(self, everyones: list[int], number: int) -> Events:
         events = Events(functools.reduce(operator.or_, everyones))
         if Events.NO_BATCH in events:
             ending, count = Events.NO_BATCH, number - 1
@@ -112,6 +170,8 @@ class EvenBatches:
         ended = [rank for rank, theirs in enumerate(everyones) if theirs & ending.value]
         if len(ended) < len(everyones):
             self._warn(ended, count)
+            if self._uneven_end <= count < self._trainer.fit_loop.max_batches < math.inf:
+                self._set_length(count)
         return events
 
     def pending_events(self) -> Events:
@@ -183,13 +243,16 @@ class EvenBatches:
         self._has_warned = True
 
 
-def _has_exact_length(loader: object) -> bool:
+def _has_exact_length(loader: Any) -> bool:
     """Whether the loader is sure to yield as many batches as its length says."""
+    loader = unproxied(loader)
     if type(loader) is not data.DataLoader:
         return type(loader) in (list, tuple)
     dealt = dealt_sampler_of(loader)
     if dealt is not None:
         return not dealt.draws_alone and length_of(dealt) is not None
     batches = loader.batch_sampler
+    if isinstance(batches, Unpadded):
+        batches = batches.stock
     sampler = batches.sampler if type(batches) is data.BatchSampler else batches or loader.sampler
     return type(sampler) in _EXACT_SAMPLERS

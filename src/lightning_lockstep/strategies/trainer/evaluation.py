@@ -2,20 +2,22 @@
 
 import math
 import warnings
-import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
-
-from torch.utils.data import DataLoader, DistributedSampler
+from contextlib import nullcontext
+from functools import partial
+from typing import TYPE_CHECKING, TypeVar
 
 from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.data.order import dealt_sampler_of
+from lightning_lockstep.data.padding import Unpadded, pair, share_of
+from lightning_lockstep.evaluation.batches import PADDED_FOR_STEP, Settled, UnevenBatches
+from lightning_lockstep.evaluation.collected import Collected
 from lightning_lockstep.evaluation.direct_calls import UnevenShapes
-from lightning_lockstep.evaluation.padding import Unpadded, is_padded
-from lightning_lockstep.evaluation.spare import Padding, metric_updates_undone, working_on
-from lightning_lockstep.evaluation.turns import Idle, TurnFetcher, warn_of_padding
+from lightning_lockstep.evaluation.spare import after_stand_ins_only
+from lightning_lockstep.evaluation.turns import Idle, Turn, TurnFetcher
 from lightning_lockstep.patches import Patches
 from lightning_lockstep.strategies.contract import Namespace
+from lightning_lockstep.strategies.trainer.last_batches import pulls_its_own_batches, settle, users_objects
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -25,17 +27,6 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 END_OF_EVALUATION_BATCH = "the end of an evaluation batch"
-
-
-class _PaddingSeen(NamedTuple):
-    # The number of rows of each set whose padding this rank has counted.
-    padded_sets: list[int]
-    has_run_spare: bool
-
-
-def pulls_its_own_batches(fetcher: object) -> bool:
-    """Whether the step takes a `dataloader_iter`."""
-    return type(fetcher).__name__ == "_DataLoaderIterDataFetcher"
 
 
 def evaluation_loops(trainer: "Trainer") -> tuple["_EvaluationLoop", ...]:
@@ -51,21 +42,8 @@ class ExactEvaluation:
         self._namespace = namespace
         self._trainer = trainer
         self._context = context
-        self._uneven_shapes = uneven_shapes
-        self._unpadded: weakref.WeakKeyDictionary[DataLoader[Any], Unpadded] = weakref.WeakKeyDictionary()
-
-    def without_padding(self, given: object, split: Callable[[], Any]) -> object:
-        """Split the `given` loader, and take out the rows that were repeated for that."""
-        if not self._context.safeguards.exact_evaluation:
-            return split()
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", message="Using `DistributedSampler` with the dataloaders")
-            loader = split()
-        if loader is not given:
-            sampler = dealt_sampler_of(loader) or getattr(loader.batch_sampler, "sampler", loader.sampler)
-            if isinstance(sampler, DistributedSampler) and is_padded(sampler):
-                self._unpadded[loader] = Unpadded(loader, sampler)
-        return loader
+        self._uneven = UnevenBatches(context, uneven_shapes)
+        self._collected = Collected(context)
 
     def count_batches(
         self, loop: "_EvaluationLoop | _PredictionLoop", attribute: str, stock: Callable[[], None]
@@ -90,18 +68,32 @@ class ExactEvaluation:
                 dealt.draws_alone = True
 
     def take_turns(self, loop: "_EvaluationLoop", stock: Callable[[], None]) -> None:
-        unpadded = self._unpadded_of(loop)
-        for index, batches in unpadded.items():
-            batches.limit = loop.max_batches[index]
-            batches.is_paired = not loop._is_sequential
+        loaders = _loaders(loop)
+        unpadded = [share for share in map(share_of, loaders) if isinstance(share, Unpadded)]
+        if not loop._is_sequential:
+            pair(loaders)
         if unpadded:
-            self._uneven_shapes.begin()
+            self._uneven.shapes.begin()
+        self._collected.clear()
         stock()
         fetcher = loop._data_fetcher
-        if fetcher is not None and not pulls_its_own_batches(fetcher):
-            vars(loop)["_data_fetcher"] = TurnFetcher(
-                self._context.control, fetcher, unpadded if loop._is_sequential else {}
-            )
+        if fetcher is None:
+            return
+        if not pulls_its_own_batches(fetcher):
+            vars(loop)["_data_fetcher"] = TurnFetcher(self._context.control, fetcher, partial(self._settle, loop))
+        elif any(share.has_spare_ranks for share in unpadded):
+            for share in unpadded:
+                share.keeps_padding |= share.has_spare_ranks
+            self._context.notice("repeated_rows", PADDED_FOR_STEP.format(self._context.dims.batch.size))
+
+    def _settle(self, loop: "_EvaluationLoop", turn: Turn) -> tuple[Turn, Settled]:
+        assert loop._combined_loader is not None
+        loaders = _loaders(loop)[turn.loader_index] if loop._is_sequential else loop._combined_loader.iterables
+        batch, settled = settle(self._uneven, loaders, _loaders(loop), turn.batch, turn.batch_index, is_training=False)
+        if settled.is_uneven:
+            self._uneven.shapes.begin()
+        self._collected.may_have_stand_ins |= settled.has_spare_ranks
+        return turn._replace(batch=batch), settled
 
     def step_or_idle(
         self,
@@ -114,41 +106,32 @@ class ExactEvaluation:
     ) -> None:
         """See Note [Idle turns]."""
         if not isinstance(batch, Idle):
-            stock(batch, batch_index, loader, iterator)
+            with self._uneven.shapes.watching(batch, is_training=False) if batch_index == 0 else nullcontext():
+                stock(batch, batch_index, loader, iterator)
         elif batch.spare and (batch.must_run or self._context.control.others_call_before(END_OF_EVALUATION_BATCH)):
-            vars(loop)["_data_fetcher"].has_run_spare = True
-            with working_on(Padding.SPARE_BATCH), metric_updates_undone():
+            turns: TurnFetcher = vars(loop)["_data_fetcher"]
+            turns.has_run_spare = True
+            with (
+                self._uneven.running(turns.settled, is_training=False),
+                self._collected.noting(users_objects(self._trainer)),
+            ):
                 stock(*batch.spare, iterator)
         else:
             self._idle(loop, loader)
 
     def end(self, loop: "_EvaluationLoop", stock: Callable[[], T]) -> T:
-        unpadded = self._unpadded_of(loop).values()
-        if not unpadded:
-            return stock()
-        fetcher: object = loop._data_fetcher
-        turns = fetcher if isinstance(fetcher, TurnFetcher) and loop._is_sequential else None
-        padded = [each for each in unpadded if each.padded_batch is not None and each.padded_batch < each.limit]
-        mine = _PaddingSeen(
-            padded_sets=[each.rows for each in padded if turns is None or not each.is_spare],
-            has_run_spare=turns is not None and turns.has_run_spare,
-        )
-        everyones = self._context.control.sync("the end of the evaluation batches", mine)
-        if not self._trainer.sanity_checking:
-            padded_sets = [rows for theirs in everyones for rows in theirs.padded_sets]
-            warn_of_padding(self._context, padded_sets, any(theirs.has_run_spare for theirs in everyones))
-        has_only_padding = turns is not None and turns.has_run_spare and not turns.loaders_run
-        with working_on(Padding.WHOLE_EVALUATION if has_only_padding else Padding.NONE):
+        turns: object = loop._data_fetcher
+        has_only_stand_ins = isinstance(turns, TurnFetcher) and turns.has_run_spare and not turns.loaders_run
+        if has_only_stand_ins:  # the hooks that follow count on having had a batch
+            self._collected.forget_additions()
+        self._collected.take_back(users_objects(self._trainer))
+        with after_stand_ins_only() if has_only_stand_ins else nullcontext():
             return stock()
 
     def end_prediction(self, stock: Callable[[], T]) -> T:
         """A rank that has finished serves its shards here, to those that have more batches."""
         self._context.control.sync("the end of prediction")
         return stock()
-
-    def before_training(self) -> None:
-        if self._uneven_shapes.are_expected:
-            self._uneven_shapes.end()
 
     def _idle(self, loop: "_EvaluationLoop", loader: int) -> None:
         """Do what Lightning's step does, without the user's code."""
@@ -162,11 +145,6 @@ class ExactEvaluation:
             loop._seen_batches_per_dataloader[loader] += 1
         if not loop.batch_progress.is_last_batch and trainer.received_sigterm:
             raise self._namespace.find("utilities.exceptions:SIGTERMException")
-
-    def _unpadded_of(self, loop: "_EvaluationLoop") -> dict[int, Unpadded]:
-        """By the index of their loader."""
-        known = {id(loader): batches for loader, batches in self._unpadded.items()}
-        return {index: known[id(loader)] for index, loader in enumerate(_loaders(loop)) if id(loader) in known}
 
 
 def _loaders(loop: "_EvaluationLoop | _PredictionLoop") -> list[object]:

@@ -1,6 +1,7 @@
 """Puts our shares of the data in the place of the Trainer's samplers."""
 
 import math
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -9,11 +10,12 @@ from torch.utils.data import DataLoader, DistributedSampler, SequentialSampler
 
 from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.data.order import dealt_sampler_of
+from lightning_lockstep.data.proxy import LoaderProxy, unproxied
+from lightning_lockstep.data.same_data import Likeness
 from lightning_lockstep.data.splitting import split_loader
-from lightning_lockstep.numerics.audit import Audit
 from lightning_lockstep.patches import Patches
 from lightning_lockstep.strategies.base import BaseStrategy
-from lightning_lockstep.strategies.loaders import keeps_order, show_data_to_audit
+from lightning_lockstep.strategies.loaders import Use, keeps_order, share_out
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -21,21 +23,37 @@ if TYPE_CHECKING:
 
 
 class Samplers:
-    def __init__(self, trainer: "Trainer", strategy: BaseStrategy, context: ParallelContext, audit: Audit) -> None:
+    def __init__(self, trainer: "Trainer", strategy: BaseStrategy, context: ParallelContext) -> None:
         self._trainer = trainer
         self._strategy = strategy
         self._context = context
-        self._audit = audit
         self._keeps_order = keeps_order(strategy, context)
-        self._has_drawn_orders = False
+        self._has_shared_passes = False
 
-    def show_to_audit(self, loader: object) -> None:
-        if isinstance(loader, DataLoader):
-            show_data_to_audit(self._audit, loader, self._needs_splitting(loader))
+    def prepare(self, stock: Callable[..., Any], loader: object, shuffle: bool, mode: "RunningStage") -> object:
+        """The loader with this rank's share of its samples."""
+        use = {"train": Use.TRAINING, "predict": Use.PREDICTION}.get(mode.value, Use.EVALUATION)
+        split = None
+        if isinstance(loader, DataLoader) and (self._needs_splitting(loader) or use is Use.PREDICTION):
+            split = partial(self._split, stock, unproxied(loader), shuffle, mode)
+        may_split = self._trainer._accelerator_connector.use_distributed_sampler
+        with warnings.catch_warnings():
+            if use.is_exact(self._context):
+                warnings.filterwarnings("ignore", message="Using `DistributedSampler` with the dataloaders")
+            prepared = share_out(loader, self._strategy, use, split, may_split, self._fewest_batches(mode))
+        self._has_shared_passes |= dealt_sampler_of(prepared) is not None or type(prepared) is LoaderProxy
+        return prepared
 
-    def split(self, stock: Callable[..., object], loader: object, shuffle: bool, mode: "RunningStage") -> object:
-        """The loader with this rank's share of its samples: ours where that is possible, and otherwise Lightning's."""
-        if self._keeps_order and mode != "predict" and isinstance(loader, DataLoader) and self._needs_splitting(loader):
+    def _split(
+        self,
+        stock: Callable[..., Any],
+        loader: DataLoader[Any],
+        shuffle: bool,
+        mode: "RunningStage",
+        likeness: Likeness,
+    ) -> Any:
+        """Our split where that is possible, and otherwise Lightning's."""
+        if self._keeps_order and mode != "predict":
             find = self._strategy.namespace.find
             with_sampler = partial(find("utilities.data:_update_dataloader"), loader, mode=mode)
             stock_sampler = partial(
@@ -45,9 +63,10 @@ class Samplers:
                 self._trainer.overfit_batches,  # type: ignore[attr-defined]
                 **self._strategy.distributed_sampler_kwargs,
             )
-            split = split_loader(loader, self._context, with_sampler, stock_sampler, self._fewest_batches(mode))
+            split = split_loader(
+                loader, self._context, with_sampler, stock_sampler, likeness, self._fewest_batches(mode)
+            )
             if split is not None:
-                self._has_drawn_orders |= dealt_sampler_of(split) is not None
                 return split
         return stock(loader, shuffle=shuffle, mode=mode)
 
@@ -77,7 +96,7 @@ class Samplers:
 
     def before_pass(self) -> None:
         """A hook may have looked into a loader on rank 0 alone. See Note [One order]."""
-        if self._has_drawn_orders:
+        if self._has_shared_passes:
             self._context.control.sync("starting a pass over the data")
 
     def _needs_splitting(self, loader: DataLoader[Any]) -> bool:

@@ -1,0 +1,328 @@
+"""Deals out a loader that has no sampler to split, if it gives all ranks the same batches.
+
+Note [Dealing]
+The ranks compare their first batches. If these differ or never change, the loader is left alone. Otherwise every rank
+reads all of it, and keeps its own batch of each N. Workers take turns batch by batch, so they are asked for batches of
+N times the size, as in one process, and collate only this rank's rows.
+
+A stream may not be able to begin again, so it is compared in its first pass. Only one with a length is compared before
+that, in a copy, because its length depends on the outcome.
+"""
+
+import contextlib
+import copy
+import enum
+import itertools
+import pickle
+import random
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import BatchSampler, DataLoader
+
+from lightning_lockstep.context import ParallelContext
+from lightning_lockstep.data.fingerprint import digest_of_batch
+from lightning_lockstep.data.order import length_of
+from lightning_lockstep.data.own_split import shows_own_split
+from lightning_lockstep.data.padding import Part, count_ranks_with_rows, note_share
+from lightning_lockstep.data.proxy import LoaderProxy
+from lightning_lockstep.data.randomness import random_state, set_random_state
+from lightning_lockstep.trees import search
+
+_HOST = torch.device("cpu")
+_MOST_COMPARED = 8
+_ENDED = b"ended"
+_UNSPLIT = (
+    "a {} cannot be split between the ranks, and shows no sign of splitting itself, so each rank may go through all of "
+    "the data. Give it a DistributedSampler, or one seed on all ranks so that its batches can be dealt out."
+)
+_SAME_BATCHES = (
+    "all ranks train on the same batches, so the work is repeated and the batch is no larger. Leave out "
+    "use_distributed_sampler=False, or give the loader a DistributedSampler."
+)
+
+
+class _Batches(enum.Enum):
+    UNKNOWN = enum.auto()
+    SAME = enum.auto()
+    OWN = enum.auto()
+
+
+def dealt_if_same(loader: Any, context: ParallelContext, *, expects_split: bool, may_deal: bool = True) -> Any:
+    """Return what to iterate in the loader's place.
+
+    Without `may_deal`, the same batches only get a notice. With `expects_split`, other ones get one unless the loader
+    shows that it splits itself.
+    """
+    stream = DealtStream(loader, context, may_deal, expects_split)
+    if may_deal and length_of(loader) is not None and _can_be_tried(loader):
+        stream.compare_in_a_copy()
+        if stream.batches is _Batches.OWN:
+            return loader
+    proxy = LoaderProxy(stream.loader, stream.begin_pass, stream.count)
+    note_share(proxy, stream)
+    return proxy
+
+
+class DealtStream:
+    """The `Share` of a loader without a sampler. See Note [Dealing]."""
+
+    def __init__(self, loader: Any, context: ParallelContext, may_deal: bool, expects_split: bool) -> None:
+        self._context = context
+        self._ranks = context.dims.batch
+        self._may_deal = may_deal
+        self._expects_split = expects_split
+        self._size: int | None = loader.batch_size if isinstance(loader, DataLoader) else None
+        self._drops_last = self._size is not None and loader.drop_last
+        has_plain_workers = (
+            self._size is not None and loader.num_workers and type(loader).__iter__ is DataLoader.__iter__
+        )
+        self._deals_in_workers = bool(may_deal and has_plain_workers and not hasattr(loader, "state_dict"))
+        self._parts: dict[int, Part] = {}
+        self._last_length: int | None = None
+        self.loader: Any = _copy_of(loader) if self._deals_in_workers else loader
+        self.batches = _Batches.UNKNOWN
+        self.keeps_padding = False
+        self.start = 0
+
+    def count(self) -> int:
+        batches = len(self.loader)
+        if not self._is_dealt:
+            return batches
+        return batches // self._ranks.size if self._drops_last else -(-batches // self._ranks.size)
+
+    def part_at(self, index: int) -> Part | None:
+        if index not in self._parts and self._last_length:
+            index %= self._last_length
+        return self._parts.get(index)
+
+    def compare_in_a_copy(self) -> None:
+        trial = _copy_of(self.loader)
+        if isinstance(trial, DataLoader):
+            vars(trial).update(dataset=copy.copy(trial.dataset), persistent_workers=False)
+        state = random_state(self._context.device, [self.loader])
+        try:
+            self._compare(iter(trial))
+        finally:
+            set_random_state(state, self._context.device, [self.loader])
+
+    def begin_pass(self) -> Iterator[Any]:
+        if self._is_dealt:
+            return self._begin_dealt_pass()
+        if self.batches is not _Batches.UNKNOWN:
+            return cast(Iterator[Any], iter(self.loader))
+        before = random_state(_HOST, [self.loader])
+        rest = iter(self.loader)
+        if not self._may_deal:
+            return self._comparing(rest)
+        first = self._compare(rest)
+        if not self._is_dealt:
+            return itertools.chain(first, rest)
+        if self._deals_in_workers:  # they have read copies of the data set
+            del rest
+            vars(self.loader)["_iterator"] = None
+            set_random_state(before, _HOST, [self.loader])
+            return self._begin_dealt_pass()
+        generators = self._generators_of_first_rank()
+        return self._noting_parts(self._deal(itertools.chain(first, rest), generators))
+
+    @property
+    def _is_dealt(self) -> bool:
+        return self._may_deal and self.batches is _Batches.SAME
+
+    def _compare(self, batches: Iterator[Any]) -> list[Any]:
+        """Read as few batches as will tell whether the ranks get the same ones, and return them."""
+        read: list[Any] = []
+        digests: list[bytes] = []
+        while self.batches is _Batches.UNKNOWN:
+            read += itertools.islice(batches, 1)
+            if not self._compare_next(digests, digest_of_batch(read[-1]) if len(read) > len(digests) else _ENDED):
+                break
+        return read
+
+    def _comparing(self, batches: Iterator[Any]) -> Iterator[Any]:
+        """Compare the batches as they are asked for."""
+        digests: list[bytes] = []
+        goes_on = True
+        for batch in batches:
+            if goes_on and self.batches is _Batches.UNKNOWN:
+                goes_on = self._compare_next(digests, digest_of_batch(batch))
+            yield batch
+
+    def _compare_next(self, digests: list[bytes], mine: bytes | None) -> bool:
+        """Add one batch's digest to those that the ranks had in common. False if there is no more to learn."""
+        everyones = self._exchange("comparing the ranks' batches", mine)
+        if everyones is None or (set(everyones) == {_ENDED} and not digests):
+            return False
+        if mine is None or len(set(everyones)) > 1:
+            self.batches = _Batches.OWN
+            if self._expects_split and None not in everyones and not shows_own_split(self.loader, self._context):
+                self._context.notice("unsplit_loader", _UNSPLIT.format(type(self.loader).__name__))
+        elif mine == _ENDED:
+            self.batches = _Batches.SAME if len(digests) == 1 else _Batches.OWN
+        elif digests and mine != digests[0]:
+            self.batches = _Batches.SAME
+            if not self._may_deal:
+                self._context.notice("same_batches", _SAME_BATCHES)
+        else:
+            digests.append(mine)
+            if len(digests) == _MOST_COMPARED:
+                self.batches = _Batches.OWN
+        return True
+
+    def _exchange(self, name: str, value: Any) -> list[Any] | None:
+        """The value of each share of the data. None if this rank is looking into the loader alone."""
+        control = self._context.control
+        if not control.is_in_run or threading.current_thread() is not threading.main_thread():
+            return None
+        everyones = control.try_sync(name, value)
+        return None if everyones is None else self._ranks.pick(everyones)
+
+    def _generators_of_first_rank(self) -> "_PassGenerators":
+        state = _GlobalStates.now()
+        everyones = self._exchange("beginning a pass over a stream", state if self._ranks.rank == 0 else None)
+        return _PassGenerators(state if everyones is None else everyones[0])
+
+    def _begin_dealt_pass(self) -> Iterator[Any]:
+        generators = self._generators_of_first_rank()
+        if not self._deals_in_workers:
+            with generators.in_use():
+                batches = iter(self.loader)
+            return self._noting_parts(self._deal(batches, generators))
+        loader = self.loader
+        assert self._size is not None
+        own = {"batch_sampler": loader.batch_sampler, "collate_fn": loader.collate_fn}
+        vars(loader).update(
+            batch_sampler=BatchSampler(loader.sampler, self._size * self._ranks.size, loader.drop_last),
+            collate_fn=_CollateShare(loader.collate_fn, self._ranks.rank, self._ranks.size, self._size),
+        )
+        try:
+            with generators.in_use():
+                return self._noting_parts(iter(loader))
+        finally:
+            vars(loader).update(own)
+
+    def _deal(self, batches: Iterator[Any], generators: "_PassGenerators") -> Iterator["_Dealt"]:
+        ranks = self._ranks
+        sizes: set[int | None] = set()
+        while True:
+            kept = {}
+            count = 0
+            with generators.in_use():
+                for count, last in enumerate(itertools.islice(batches, ranks.size), 1):
+                    if count - 1 in (0, ranks.rank):
+                        kept[count - 1] = last
+            if count == 0 or (self._drops_last and count < ranks.size):
+                return
+            sizes.add(_rows_in(kept[0]))
+            is_short = len(sizes) == 1 and _rows_in(last) not in sizes
+            if count == ranks.size and not is_short:
+                yield _Dealt(kept[ranks.rank])
+            else:
+                mine = kept.get(ranks.rank, kept[0])
+                yield _Dealt(mine, count, kept[0] if is_short and mine is last else mine)
+            if count < ranks.size:  # some loaders begin again if they are asked again
+                return
+
+    def _noting_parts(self, batches: Iterator["_Dealt"]) -> Iterator[Any]:
+        count = 0
+        for count, (batch, ranks_with_rows, padded) in enumerate(batches, 1):
+            if ranks_with_rows is None:
+                self._parts.pop(count - 1, None)
+            else:
+                is_spare = self._ranks.rank >= ranks_with_rows
+                self._parts[count - 1] = Part(ranks_with_rows, is_spare, lambda _, padded=padded: padded)  # type: ignore[misc]
+            if self._last_length is not None and count > self._last_length:
+                self._last_length = None
+            yield batch
+        self._last_length = count
+
+
+class _Dealt(NamedTuple):
+    batch: Any
+    # These two are given if the rows do not divide among the ranks. See `Part`.
+    ranks_with_rows: int | None = None
+    padded: Any = None
+
+
+class _CollateShare(NamedTuple):
+    """Collates one rank's rows of the whole batch, in a worker."""
+
+    collate: Callable[[list[Any]], Any]
+    rank: int
+    ranks: int
+    size: int
+
+    def __call__(self, rows: list[Any]) -> _Dealt:
+        if len(rows) % self.ranks == 0:
+            return _Dealt(self.collate(rows[self.rank :: self.ranks]))
+        places = range(self.rank, len(rows) + -len(rows) % self.ranks, self.ranks)
+        padded = self.collate([copy.copy(rows[place % len(rows)]) for place in places])
+        with_rows = count_ranks_with_rows(len(rows), self.ranks, self.size)
+        return _Dealt(
+            self.collate(rows[self.rank :: with_rows]) if self.rank < with_rows else padded, with_rows, padded
+        )
+
+
+class _GlobalStates(NamedTuple):
+    """The global generators' states, in the form that is quickest to take and to compare."""
+
+    python: object
+    numpy: bytes
+    torch: bytes
+
+    @classmethod
+    def now(cls) -> "_GlobalStates":
+        return cls(random.getstate(), pickle.dumps(np.random.get_state()), torch.get_rng_state().numpy().tobytes())
+
+
+class _PassGenerators:
+    """The random numbers of one pass over a stream. They are rank 0's, whatever each rank draws in its steps."""
+
+    def __init__(self, state: _GlobalStates) -> None:
+        self._state = state
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        """A generator that is in the pass's state goes along with it, as it would in one process."""
+        own = _GlobalStates.now()
+        others = [place for place in range(len(own)) if own[place] != self._state[place]]
+        _set_generators(self._state, others)
+        try:
+            yield
+        finally:
+            self._state = _GlobalStates.now()
+            _set_generators(own, others)
+
+
+def _set_generators(state: Any, places: list[int]) -> None:
+    setters: tuple[Callable[[Any], object], ...] = (
+        random.setstate,
+        lambda saved: np.random.set_state(pickle.loads(saved)),
+        lambda saved: torch.set_rng_state(torch.frombuffer(bytearray(saved), dtype=torch.uint8)),
+    )
+    for place in places:
+        setters[place](state[place])
+
+
+def _rows_in(batch: object) -> int | None:
+    return next((len(tensor) for tensor in search(batch, Tensor, depth=4) if tensor.ndim), None)
+
+
+def _copy_of(loader: Any) -> Any:
+    """A copy without the loader's persistent workers."""
+    twin = copy.copy(loader)
+    if isinstance(twin, DataLoader):
+        vars(twin)["_iterator"] = None
+    return twin
+
+
+def _can_be_tried(loader: Any) -> bool:
+    """Whether a pass over a copy leaves the loader as it is."""
+    source = loader.dataset if isinstance(loader, DataLoader) else loader
+    holds_iterator = any(isinstance(value, Iterator) for value in (source, *getattr(source, "__dict__", {}).values()))
+    return not holds_iterator and (isinstance(loader, DataLoader) or not hasattr(loader, "state_dict"))

@@ -1,0 +1,196 @@
+"""Runs the batches that do not divide among the ranks, in a loop of the user's own. See Note [Padding].
+
+Fabric is not told whether a loop trains, so that is judged by what it has done. In training a spare rank runs its
+stand-in. In an evaluation it leaves the batch out, so that the user's own sums are right, unless the others make a
+collective call in it.
+"""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from lightning_lockstep.data.padding import Share, Unpadded, pair, share_of
+from lightning_lockstep.data.proxy import LoaderProxy
+from lightning_lockstep.evaluation.batches import UnevenBatches
+from lightning_lockstep.evaluation.spare import after_stand_ins_only
+from lightning_lockstep.numerics.metrics import sync_metrics_by_name
+from lightning_lockstep.strategies.run import Run
+
+_UNEVEN = "a batch that does not divide among the ranks"
+
+
+@dataclass(eq=False)
+class _Loop:
+    """One pass over a loader, and what the user's code has done in it."""
+
+    loader: object
+    share: Share | None
+    batches: int = 0  # so far
+    # The loop whose batches come just before its own, for the same step.
+    leader: "_Loop | None" = None
+    # Whether gradients were on when its first batch was asked for.
+    allows_gradients: bool = False
+    has_backward_pass: bool = False
+    # Whether any forward pass had gradients. None before the first.
+    has_gradients: bool | None = None
+
+
+class LoopsOfFabric:
+    def __init__(self, strategy: Any, run: Run, models: Callable[[], list[Any]]) -> None:
+        assert run.uneven_shapes is not None
+        self._context = run.context
+        self._run = run
+        self._models = models
+        self._uneven = UnevenBatches(run.context, run.uneven_shapes)
+        self._loops: list[_Loop] = []
+        # What holds for the current batch, and for what follows an evaluation in which this rank had no row.
+        self._step = run.patches.enter_context(contextlib.ExitStack())
+        self._without_rows = run.patches.enter_context(contextlib.ExitStack())
+        self._is_in_uneven_batch = False
+        self._has_evaluated = False
+        # The loop whose batch no model has seen yet. A batch that comes now is paired with it, as by `zip`.
+        self._fresh: _Loop | None = None
+        run.patches.wrap(strategy.precision, "forward_context", self._forward_context)
+        run.patches.wrap(strategy, "backward", self._backward)
+        if run.context.safeguards.match_logs:
+            sync_metrics_by_name(nn.Module(), run.patches)
+
+    def loader_for(self, loader: Any) -> Any:
+        """The loader to give to Fabric."""
+        return LoaderProxy(loader, lambda: self._go_through(iter(loader), loader), loader.__len__)
+
+    def _go_through(self, batches: Iterator[Any], loader: object) -> Iterator[Any]:
+        share = share_of(loader)
+        loop = _Loop(loader, share)
+        self._loops.append(loop)
+        try:
+            for count, batch in enumerate(batches):
+                index = count if share is None else share.start + count
+                part = None if share is None else share.part_at(index)
+                if self._run.numerics is None or threading.current_thread() is not threading.main_thread():
+                    yield part.padded(batch) if part and part.padded else batch
+                    continue
+                self._note_batch(loop)
+                if part is not None or count == 0:
+                    yield from self._run_batch(batch, index, loop, is_uneven=part is not None)
+                else:
+                    yield batch
+        finally:
+            self._loops.remove(loop)
+
+    def _note_batch(self, loop: _Loop) -> None:
+        """Pair two loops whose first batches come one after the other, with no pass of a model in between."""
+        before, self._fresh = self._fresh, loop
+        loop.batches += 1
+        if loop.batches > 1:
+            return
+        loop.allows_gradients = torch.is_grad_enabled()
+        if before and before in self._loops and (before.batches, before.allows_gradients) == (1, loop.allows_gradients):
+            loop.leader = before
+
+    def _pair(self, loop: _Loop, is_uneven: bool) -> bool:
+        """Keep the padding that loops need which have stayed in step. Return whether this one's batch comes second."""
+        follows = loop.leader is not None and loop.leader in self._loops and loop.leader.batches == loop.batches
+        followers = [other for other in self._loops if other.leader is loop and other.batches == loop.batches - 1]
+        partners = [loop.leader, *followers] if follows and loop.leader else followers
+        if partners and loop.share is not None and is_uneven:
+            pair([each.loader for each in (loop, *partners)])
+            loop.share.keeps_padding |= not isinstance(loop.share, Unpadded)
+        return follows
+
+    def _run_batch(self, batch: Any, index: int, loop: _Loop, is_uneven: bool) -> Iterator[Any]:
+        """Yield the batch, unless this rank leaves it out."""
+        control = self._context.control
+        is_training = self._is_training(loop)
+        follows = self._pair(loop, is_uneven)
+        settled = self._uneven.settle([loop.share], [batch], index, is_training)
+        [batch] = settled.batches
+        if follows:  # the leader's batch decides whether this rank is spare
+            if settled.is_uneven:
+                self._uneven.shapes.begin(is_training)
+            yield batch
+            return
+        if settled.is_uneven and control.try_sync(_UNEVEN, None) is None:  # this rank looks into the loader alone
+            yield batch
+            return
+        may_leave_out = settled.has_spare_ranks and not is_training
+        with contextlib.ExitStack() as step:
+            if settled.is_uneven:
+                self._uneven.shapes.begin(is_training)
+                step.callback(setattr, self, "_is_in_uneven_batch", False)
+                self._is_in_uneven_batch = True
+            if may_leave_out:
+                with control.evaluating():  # no schedule holds, so each call is checked
+                    control.sync(_UNEVEN)
+            if may_leave_out and settled.is_spare:
+                if self._has_evaluated and not control.others_call_before(_UNEVEN):
+                    return
+                if not self._has_evaluated:  # the code after the loop counts on having had a batch
+                    step.callback(self._without_rows.enter_context, after_stand_ins_only())
+            else:
+                self._without_rows.close()
+                self._has_evaluated = not is_training
+            if may_leave_out:
+                step.callback(self._release_spare_ranks)
+            if settled.is_uneven:
+                step.enter_context(self._uneven.running(settled, is_training))
+            elif loop.batches == 1:
+                step.enter_context(self._uneven.shapes.watching(batch, is_training))
+            self._step.close()  # another loader's batch may still be open
+            self._step.push(mine := step.pop_all())
+        try:
+            yield batch
+        finally:
+            mine.close()
+
+    def _release_spare_ranks(self) -> None:
+        """Answer the ranks that wait to see whether this one makes a collective call."""
+        control = self._context.control
+        if control.is_in_run and self._context.world.health.is_sound:
+            control.others_call_before(_UNEVEN)
+
+    def _is_training(self, loop: _Loop) -> bool:
+        if loop.has_backward_pass:
+            return True
+        if not torch.is_grad_enabled() or loop.has_gradients is False:
+            return False
+        return self._has_training_model()
+
+    def _has_training_model(self) -> bool:
+        return any(getattr(model, "root", model).training for model in self._models())
+
+    def _forward_context(self, stock: Callable[[], AbstractContextManager[None]]) -> AbstractContextManager[None]:
+        has_gradients = torch.is_grad_enabled()
+        self._fresh = None
+        if (
+            has_gradients
+            and self._uneven.shapes.are_expected
+            and not self._is_in_uneven_batch
+            and self._has_training_model()
+        ):
+            self._go_on_training()
+        for loop in self._loops:
+            loop.has_gradients = loop.has_gradients or has_gradients
+        return stock()
+
+    def _backward(self, stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        for loop in self._loops:
+            loop.has_backward_pass = True
+        self._fresh = None
+        self._go_on_training()
+        stock(*args, **kwargs)
+
+    def _go_on_training(self) -> None:
+        self._has_evaluated = False
+        shapes = self._uneven.shapes
+        if self._is_in_uneven_batch:
+            shapes.begin(is_training=True)
+        elif shapes.are_expected:
+            shapes.end()
+            self._without_rows.close()
