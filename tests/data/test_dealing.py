@@ -96,6 +96,7 @@ def test_other_loaders_are_dealt_out_or_split_themselves():
         "generator": lambda: (batch for batch in whole_batches(range(13))),
         "nodes": lambda: of_nodes(range(13)),
         "own batches": lambda: Batches(whole_batches(range(rank(), 12, world_size()))),
+        "own iterator": lambda: iter(whole_batches(range(rank(), 12, world_size()))),
         "own batches that end early": lambda: Batches(whole_batches(range(rank(), 13, world_size()))),
     }
     assert_one_processs_batches(2, trainer_trains, "ddp", loaders)

@@ -293,3 +293,35 @@ def test_in_fabric_rank_0_can_go_through_a_loader_alone():
         fabric.barrier()
 
     run_ranks(2, work)
+
+
+def test_in_fabric_a_rank_stays_spare_over_an_evaluation_at_the_top_of_its_step():
+    def work():
+        fabric, seen = make_fabric("ddp"), []
+        model = fabric.setup(Task())
+        training, validation = fabric.setup_dataloaders(loader(7), loader(13))
+        for index, batch in enumerate(training):
+            with torch.no_grad():
+                rows = sum(len(model(each[0])) for each in validation)
+            assert fabric.all_reduce(torch.tensor(rows), reduce_op="max") == 7
+            seen.append(counted(batch))
+            fabric.backward(model.training_step(batch, index))
+        return seen
+
+    assert run_ranks(2, work) == [[[0, 2, 4], [6]], [[1, 3, 5], []]]
+
+
+def test_a_stand_in_is_left_out_of_a_sum_and_a_weight_is_not():
+    class Summing(Task):
+        def training_step(self, batch, batch_idx):
+            dist.all_reduce(rows := torch.tensor(len(batch[2])))
+            before = self.net.head.bias.detach().clone()
+            dist.all_reduce(self.net.head.bias.data)
+            assert rows == (6, 1)[batch_idx] and torch.equal(self.net.head.bias.data.div_(2), before)
+            return self.loss(batch)
+
+    def work():
+        (trainer := make_trainer("ddp")).fit(task := Summing(), loader(7))
+        assert len(make_trainer("ddp").predict(task, trainer.train_dataloader)) == 2
+
+    run_ranks(2, work)

@@ -1,6 +1,7 @@
 """Digests by which ranks tell whether they have the same data."""
 
 import hashlib
+import itertools
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -17,6 +18,7 @@ ROWS = 32
 _VALUES_A_ROW = 8
 _HASHED_VALUES = 2**16
 _DEEPEST = 6
+_MOST_PARTS = 256
 _CACHE = re.compile(r"cache|memo", re.IGNORECASE)
 
 
@@ -46,7 +48,7 @@ def parts_of(dataset: object, depth: int = _DEEPEST) -> Iterator[Any]:
 def tables_of(dataset: object) -> list[Any]:
     """What a data set and those inside it keep for each sample, such as indices, names or labels."""
     tables: list[Any] = []
-    for part in parts_of(dataset):
+    for part in itertools.islice(parts_of(dataset), _MOST_PARTS):
         if isinstance(part, TensorDataset):
             tables += part.tensors
         elif isinstance(part, Subset):
@@ -55,11 +57,11 @@ def tables_of(dataset: object) -> list[Any]:
             tables.append(part)
         else:
             for name, value in getattr(part, "__dict__", {}).items():
-                if hasattr(value, "iloc") and len(value) == length_of(part):  # of pandas
+                if hasattr(value, "iloc") and len(value) == _rows_of(part):  # of pandas
                     tables.append(value.iloc[:: len(value) // ROWS + 1].to_numpy().tolist())
                 elif name == "_fingerprint":  # a Hugging Face data set's own
                     tables.append([value])
-                elif _is_table(value) and len(value) == length_of(part) and not _CACHE.search(name):
+                elif _is_table(value) and len(value) == _rows_of(part) and not _CACHE.search(name):
                     tables.append(value)
     return list({id(table): table for table in tables}.values())
 
@@ -113,6 +115,13 @@ def _contents(value: Any, depth: int) -> Iterator[object]:
         fields = value if isinstance(value, Mapping | list | tuple) else getattr(value, "__dict__", {})
         for field in fields.values() if isinstance(fields, Mapping) else fields:
             yield from _contents(field, depth - 1)
+
+
+def _rows_of(part: object) -> int | None:
+    try:
+        return length_of(part)
+    except Exception:  # as of a file that only the workers open
+        return None
 
 
 def _is_dense(tensor: Tensor) -> bool:

@@ -1,6 +1,7 @@
 """Looks for signs that a loader which we cannot split does so itself."""
 
 import inspect
+import itertools
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -13,6 +14,7 @@ from lightning_lockstep.data.fingerprint import digest, summary
 from lightning_lockstep.trees import search
 
 _RANK = re.compile(r"rank|shard|process_index", re.IGNORECASE)
+_ITERATORS = (type(iter([])), type(iter(())))
 _MOST_OBJECTS = 2000
 _MOST_ROWS = 4096
 
@@ -25,7 +27,7 @@ def shows_own_split(loader: object, context: ParallelContext) -> bool:
     if isinstance(loader, DataLoader):
         return True
     parts = list(_reachable(loader))
-    mine = (any(map(_knows_ranks, parts)), _stored_rows(loader) if context.dims.batch.rank < 2 else set())
+    mine = (any(map(_knows_ranks, parts)), _stored_rows(parts) if context.dims.batch.rank < 2 else set())
     everyones = context.gather(context.dims.batch, "looking for a loader's own split", mine)
     (_, first), (_, second), *_ = everyones
     avoid_each_other = bool(first and second) and 2 * len(first & second) < min(len(first), len(second))
@@ -49,6 +51,8 @@ def _reachable(loader: object) -> Iterator[object]:
 def _fields(part: Any) -> Mapping[Any, object]:
     if inspect.isgenerator(part):
         return inspect.getgeneratorlocals(part)
+    if type(part) in _ITERATORS:
+        return dict(enumerate(part.__reduce__()[1]))
     if isinstance(part, list | tuple):
         return dict(enumerate(part[:8]))
     return part if type(part) is dict and len(part) <= 64 else getattr(part, "__dict__", {})
@@ -65,14 +69,14 @@ def _knows_ranks(part: Any) -> bool:
     return any(map(_RANK.search, names))
 
 
-def _stored_rows(loader: object) -> set[bytes]:
-    """Digests of the rows of the batches that the loader is, or holds, as a list or a tensor."""
-    rows: set[bytes] = set()
-    for value in (loader, *_fields(loader).values()):
-        if isinstance(value, list | tuple | Tensor) and not rows:
-            for batch in value if not isinstance(value, Tensor) else [value]:
-                tensor = next((each for each in search(batch, Tensor, depth=3) if each.ndim), ())
-                rows.update(digest(summary(row)) for row in tensor[: _MOST_ROWS - len(rows)])
-                if len(rows) >= _MOST_ROWS:
-                    break
-    return rows
+def _stored_rows(parts: list[object]) -> set[bytes]:
+    """Digests of the first rows of the largest store of tensors that a loader is or holds."""
+    stores: list[list[Tensor]] = []
+    for part in parts:
+        stores += [[value] for value in (part, *_fields(part).values()) if isinstance(value, Tensor) and value.ndim]
+        if isinstance(part, list | tuple):
+            firsts = (next(search(batch, Tensor, depth=3), None) for batch in part[:_MOST_ROWS])
+            stores.append([tensor for tensor in firsts if tensor is not None and tensor.ndim])
+    largest = max(stores, key=lambda store: sum(map(len, store)), default=[])
+    rows = (row for tensor in largest for row in tensor[:_MOST_ROWS])
+    return {digest(summary(row)) for row in itertools.islice(rows, _MOST_ROWS)}

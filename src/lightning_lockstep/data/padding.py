@@ -114,7 +114,6 @@ class Unpadded:
         # The last batch with its padding, if it was drawn without.
         self._padded: list[Any] | None = None
         self._ranks_with_rows = sampler.num_replicas
-        self.size: int = getattr(self.stock, "batch_size", 1) if self._regroups else 1
         self.keeps_padding = False
         self.start = 0
         if self._regroups:
@@ -139,6 +138,15 @@ class Unpadded:
         return (_StatefulBatches if hasattr(batches, "state_dict") else _UnpaddedBatches)(self, batches)
 
     @property
+    def batch_size(self) -> int:
+        """It is 1 where the sampler deals out whole batches."""
+        return int(self.stock.batch_size) if self._regroups else 1
+
+    @batch_size.setter
+    def batch_size(self, size: int) -> None:
+        self.stock.batch_size = size
+
+    @property
     def rows(self) -> int | None:
         """Those of all ranks. A sampler without a length tells them when it comes to its padding."""
         sampler = self._sampler
@@ -159,11 +167,11 @@ class Unpadded:
     def part_at(self, index: int) -> Part | None:
         rows = self.rows
         ranks = self._sampler.num_replicas
-        if rows is None or self._drops_last_batch or (self._has_drop_last and self.last_size < self.size):
+        if rows is None or self._drops_last_batch or (self._has_drop_last and self.last_size < self.batch_size):
             return None
         if not (self._regroups or self._deals_batches):  # any batch may have the padding
             return None if index else Part(ranks, is_spare=False, padded=None)
-        if (index + 1) % (rows // (ranks * self.size) + 1):
+        if (index + 1) % (rows // (ranks * self.batch_size) + 1):
             return None
         if self._deals_batches:
             return Part(self._last_rows, self._sampler.rank >= self._last_rows, padded=lambda batch: batch)
@@ -178,7 +186,7 @@ class Unpadded:
         rows = self.rows
         ranks = self._sampler.num_replicas
         rank = self._sampler.rank
-        if rows is None or index != rows // (ranks * self.size):
+        if rows is None or index != rows // (ranks * self.batch_size):
             return batch
         if self._drops_last_batch:
             raise StopIteration
@@ -191,12 +199,12 @@ class Unpadded:
         if items is None:
             self._ranks_with_rows = min(last_rows, ranks)
             return batch[: len(range(rank, last_rows, ranks))] or batch
-        self._ranks_with_rows = count_ranks_with_rows(last_rows, ranks, self.size + self._may_exceed)
+        self._ranks_with_rows = count_ranks_with_rows(last_rows, ranks, self.batch_size + self._may_exceed)
         return list(items[rank :: self._ranks_with_rows]) if rank < self._ranks_with_rows else batch
 
     @property
     def _last_rows(self) -> int:
-        return (self.rows or 0) % (self._sampler.num_replicas * self.size)
+        return (self.rows or 0) % (self._sampler.num_replicas * self.batch_size)
 
     @property
     def _has_drop_last(self) -> bool:
@@ -205,9 +213,9 @@ class Unpadded:
     @property
     def _drops_last_batch(self) -> bool:
         """Whether the padding fills a batch that one process drops."""
-        if not self._has_drop_last or self.last_size < self.size:
+        if not self._has_drop_last or self.last_size < self.batch_size:
             return False
-        return (self.rows or 0) >= self._fewest_batches * self._sampler.num_replicas * self.size
+        return (self.rows or 0) >= self._fewest_batches * self._sampler.num_replicas * self.batch_size
 
 
 class _UnpaddedBatches(Iterator[list[Any]]):
@@ -230,7 +238,7 @@ class _StatefulBatches(_UnpaddedBatches):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._batches.load_state_dict(state)
-        self._drawn = self._share.start = -(-state["samples_yielded"] // self._share.size)
+        self._drawn = self._share.start = -(-state["samples_yielded"] // self._share.batch_size)
 
     def update_state_dict(self) -> None:
         self._batches.update_state_dict()
@@ -255,7 +263,7 @@ def pair(loaders: Sequence[object]) -> None:
 
 def _end_alike(shares: Sequence[Share | None]) -> bool:
     """Whether the loaders' uneven batches are sure to come in the same step, and to be shared out in the same way."""
-    return len({(share.rows, share.size) if isinstance(share, Unpadded) else id(share) for share in shares}) == 1
+    return len({(share.rows, share.batch_size) if isinstance(share, Unpadded) else id(share) for share in shares}) == 1
 
 
 def _last_items(sampler: DistributedSampler[Any], count: int) -> Sequence[Any] | None:

@@ -4,6 +4,7 @@ What each rank drew at random becomes rank 0's: the indices of a `random_split`,
 differ for harmless reasons, as a cache does. So any other difference counts only if the samples show it too.
 """
 
+import copy
 import enum
 import random
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ from torch.utils.data import Subset
 from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.data.fingerprint import digest, digest_of_table, parts_of, some_rows, summary, tables_of
 from lightning_lockstep.data.order import length_of
-from lightning_lockstep.data.randomness import keeping_random_state
+from lightning_lockstep.data.randomness import digest_of, keeping_random_state, random_state
 from lightning_lockstep.trees import search
 
 _MOST_COPIED_VALUES = 2**24
@@ -131,7 +132,8 @@ def _adopt_noise(dataset: object, outlines: list[_Outline], context: ParallelCon
         return False
     columns = zip(*(outline.tables for outline in outlines), strict=True)
     tables = [table for table, column in zip(tables_of(dataset), columns, strict=True) if len(set(column)) > 1]
-    mine = (torch.initial_seed(), any(map(_is_noise, tables)))
+    seed = (torch.initial_seed(), digest_of(random_state(context.device)["numpy"]))
+    mine = (seed, any(map(_is_noise, tables)))
     seeds, are_noise = zip(*context.control.sync("looking for synthetic data", mine), strict=True)
     if len(set(seeds)) == 1 or not all(are_noise):
         return False
@@ -150,9 +152,12 @@ def _adopt_noise(dataset: object, outlines: list[_Outline], context: ParallelCon
 def _is_noise(table: Any) -> bool:
     """Whether a table's first field could have come from `randn`, `rand` or `randint`."""
     fields = [next(search(row, (Tensor, np.ndarray, np.generic), depth=2), None) for row in some_rows(table)]
-    if not fields or any(field is None for field in fields):
+    if not fields or not all(map(_has_numbers, fields)):
         return False
-    rows = [torch.as_tensor(field).detach().cpu().reshape(-1)[: _TESTED_VALUES // len(fields)] for field in fields]
+    rows = [
+        torch.as_tensor(copy.copy(field)).detach().cpu().reshape(-1)[: _TESTED_VALUES // len(fields)]
+        for field in fields
+    ]
     values = torch.cat(rows).double().sort().values
     if rows[0].is_floating_point():
         candidates = [torch.special.ndtr(values), values]
@@ -164,3 +169,9 @@ def _is_noise(table: Any) -> bool:
     uniform = (torch.arange(len(values)) + 0.5) / len(values)
     steps = 0 if rows[0].is_floating_point() else 0.5 / float(values[-1].abs() + 1)
     return any(float((each - uniform).abs().max()) < 2.5 / len(values) ** 0.5 + steps for each in candidates)
+
+
+def _has_numbers(field: Any) -> bool:
+    if isinstance(field, Tensor):
+        return field.layout == torch.strided and not field.is_complex() and field.numel() > 0
+    return field is not None and field.dtype.kind in "fi" and field.size > 0

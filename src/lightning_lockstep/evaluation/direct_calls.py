@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from lightning_lockstep import torch_compat
 from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.evaluation.gathers import Shapes
 from lightning_lockstep.evaluation.spare import counts_for_nothing
+from lightning_lockstep.numerics import Parallel
 from lightning_lockstep.patches import Patches
 from lightning_lockstep.trees import search
 
@@ -32,8 +33,9 @@ _OTHERS = (
 class UnevenShapes:
     """Whether the ranks' tensors may differ in shape: from a batch that does not divide, until training goes on."""
 
-    def __init__(self, context: ParallelContext) -> None:
+    def __init__(self, context: ParallelContext, models: Callable[[], Sequence[Parallel]]) -> None:
         self._context = context
+        self._models = models
         self._patches = Patches()
         self._checks_all_calls: bool | None = None
         # The step that is being watched: its number of rows, and whether it trains.
@@ -71,6 +73,15 @@ class UnevenShapes:
         finally:
             self.is_in_training_step = False
 
+    def leave_out_of_sum(self, tensor: Tensor) -> None:
+        """Zero the tensor if it is of a stand-in. A weight or a buffer is not."""
+        if not counts_for_nothing(self._context):
+            return
+        modules: list[Any] = [getattr(model, "root", model) for model in self._models()]
+        state = (each for module in modules for each in (*module.parameters(), *module.buffers()))
+        if not any(type(each.data) is Tensor and each.data_ptr() == tensor.data_ptr() for each in state):
+            tensor.data.zero_()
+
     # A loss over gathered rows finds a rank's own by their position, so its batches must keep their padding.
 
     def needs_one_shape(self, is_training: bool) -> bool:
@@ -94,7 +105,7 @@ class UnevenShapes:
         if self._watched is None:
             return
         rows, is_training = self._watched
-        if len(tensor) % rows == 0 or rows in tensor.shape:
+        if rows in tensor.shape or (tensor.ndim > 1 and len(tensor) % rows == 0):
             self.training_gathers |= is_training
             self._evaluation_gathers |= not is_training
 
@@ -112,8 +123,8 @@ class UnevenShapes:
             self._context.announce(f"torch.distributed.{name}")
         is_sum = name.endswith("reduce") and bound.arguments.get("op", dist.ReduceOp.SUM) == dist.ReduceOp.SUM
         is_users = self._checks_all_calls or torch.is_grad_enabled()  # and not of a backward pass
-        if is_sum and is_users and counts_for_nothing(self._context):
-            bound.arguments["tensor"].data.zero_()
+        if is_sum and is_users:
+            self.leave_out_of_sum(bound.arguments["tensor"])
         return collective(*args, **kwargs)
 
     def _gather(self, name: str, bound: inspect.BoundArguments, collective: Callable[..., Any]) -> Any:

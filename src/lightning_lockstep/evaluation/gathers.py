@@ -98,7 +98,7 @@ class Shapes(NamedTuple):
     def keep_padding(self, context: ParallelContext, call: str, in_loss: bool) -> bool:
         """Whether a gather's result must have its padding. That gives a notice or stops the run."""
         if in_loss:
-            if self.of_ranks[0]:
+            if len(set(self.of_ranks)) > 1 or len(self.of_ranks[0]) > 1:  # a vector may be of statistics
                 context.notice("repeated_rows", PADDED_FOR_GATHER)
             return True
         if len({shape[1:] for shape in self._real(self.of_ranks) if shape.numel()}) <= 1:

@@ -83,14 +83,14 @@ def all_reduce(
     if _is_users_own(group):
         return stock(tensor, group, reduce_op)
     if _expects_uneven_shapes(run) and not tensor.is_sparse:
-        return _reduce_real_rows(run.context, tensor, reduce_op, stock)
+        return _reduce_real_rows(run, tensor, reduce_op, stock)
     return _reduce(run.context, tensor, reduce_op, stock)
 
 
-def _reduce_real_rows(
-    context: ParallelContext, tensor: Tensor, reduce_op: object, stock: Callable[..., Tensor]
-) -> Tensor:
+def _reduce_real_rows(run: Run, tensor: Tensor, reduce_op: object, stock: Callable[..., Tensor]) -> Tensor:
     """Leave the spare ranks out of a sum or a mean."""
+    assert run.uneven_shapes is not None
+    context = run.context
     shapes = Shapes.of(context, "all_reduce", tensor, context.dims.loss)
     if len(set(shapes.of_ranks)) > 1:
         shapes.stop(
@@ -101,7 +101,9 @@ def _reduce_real_rows(
     real = sum(shapes.are_real)
     if op not in ("sum", "mean") or real in (0, len(shapes.are_real)):
         return _reduce(context, tensor, reduce_op, stock)
-    if counts_for_nothing(context):
+    if op == "sum":
+        run.uneven_shapes.leave_out_of_sum(tensor)
+    elif counts_for_nothing(context):
         tensor.data.zero_()
     reduced = _reduce(context, tensor, reduce_op, stock)
     if op == "mean":

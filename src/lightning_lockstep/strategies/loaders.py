@@ -18,7 +18,7 @@ from lightning_lockstep.data.padding import (
     share_of,
 )
 from lightning_lockstep.data.position import is_stateful
-from lightning_lockstep.data.proxy import LoaderProxy, unproxied
+from lightning_lockstep.data.proxy import unproxied
 from lightning_lockstep.data.same_data import Likeness, agree_on_data
 from lightning_lockstep.data.splitting import splits_by_rank
 from lightning_lockstep.evaluation.batches import is_exact
@@ -61,7 +61,7 @@ def share_out(
     is the user's `use_distributed_sampler`.
     """
     context = strategy._run.context
-    if share_of(loader) is not None and type(loader) is not LoaderProxy:  # a `CombinedLoader` has kept it
+    if isinstance(share_of(loader), Unpadded):  # it has served before
         return loader
     loader = unproxied(loader)
     takes_part = context.dims.batch.size > 1 and keeps_order(strategy, context)

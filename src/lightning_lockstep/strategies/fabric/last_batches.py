@@ -17,7 +17,7 @@ from torch import nn
 
 from lightning_lockstep.data.padding import Share, Unpadded, pair, share_of
 from lightning_lockstep.data.proxy import LoaderProxy
-from lightning_lockstep.evaluation.batches import UnevenBatches
+from lightning_lockstep.evaluation.batches import Settled, UnevenBatches
 from lightning_lockstep.evaluation.spare import after_stand_ins_only
 from lightning_lockstep.numerics.metrics import sync_metrics_by_name
 from lightning_lockstep.strategies.run import Run
@@ -37,6 +37,9 @@ class _Loop:
     # Whether gradients were on when its first batch was asked for.
     allows_gradients: bool = False
     has_backward_pass: bool = False
+    has_had_uneven_batch: bool = False
+    # Its current batch, if that is an uneven one that has yet to be trained on.
+    pending: Settled | None = None
     # Whether any forward pass had gradients. None before the first.
     has_gradients: bool | None = None
 
@@ -82,7 +85,25 @@ class LoopsOfFabric:
                 else:
                     yield batch
         finally:
-            self._loops.remove(loop)
+            self._end(loop)
+
+    def _end(self, loop: _Loop) -> None:
+        self._loops.remove(loop)
+        shapes = self._uneven.shapes
+        if loop.has_had_uneven_batch and not shapes.are_expected and self._run.numerics is not None:
+            shapes.begin(is_training=True)  # the code that follows may gather what the steps have collected
+        for outer in self._loops:
+            if outer.pending is not None and not self._is_in_uneven_batch:  # an evaluation has come before its step
+                self._step.enter_context(self._running(outer.pending, is_training=True))
+
+    @contextlib.contextmanager
+    def _running(self, settled: Settled, is_training: bool) -> Iterator[None]:
+        self._is_in_uneven_batch = True
+        try:
+            with self._uneven.running(settled, is_training):
+                yield
+        finally:
+            self._is_in_uneven_batch = False
 
     def _note_batch(self, loop: _Loop) -> None:
         """Pair two loops whose first batches come one after the other, with no pass of a model in between."""
@@ -120,11 +141,11 @@ class LoopsOfFabric:
             yield batch
             return
         may_leave_out = settled.has_spare_ranks and not is_training
+        self._step.close()  # another loader's batch may still be open
         with contextlib.ExitStack() as step:
             if settled.is_uneven:
+                loop.has_had_uneven_batch = True
                 self._uneven.shapes.begin(is_training)
-                step.callback(setattr, self, "_is_in_uneven_batch", False)
-                self._is_in_uneven_batch = True
             if may_leave_out:
                 with control.evaluating():  # no schedule holds, so each call is checked
                     control.sync(_UNEVEN)
@@ -139,15 +160,18 @@ class LoopsOfFabric:
             if may_leave_out:
                 step.callback(self._release_spare_ranks)
             if settled.is_uneven:
-                step.enter_context(self._uneven.running(settled, is_training))
+                step.enter_context(self._running(settled, is_training))
+                loop.pending = settled if is_training else None
             elif loop.batches == 1:
                 step.enter_context(self._uneven.shapes.watching(batch, is_training))
-            self._step.close()  # another loader's batch may still be open
             self._step.push(mine := step.pop_all())
         try:
             yield batch
         finally:
             mine.close()
+            if settled.is_uneven and is_training:
+                loop.pending = None
+                self._step.close()
 
     def _release_spare_ranks(self) -> None:
         """Answer the ranks that wait to see whether this one makes a collective call."""
@@ -182,6 +206,7 @@ class LoopsOfFabric:
     def _backward(self, stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         for loop in self._loops:
             loop.has_backward_pass = True
+            loop.pending = None
         self._fresh = None
         self._go_on_training()
         stock(*args, **kwargs)

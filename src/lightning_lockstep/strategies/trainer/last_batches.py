@@ -64,6 +64,7 @@ class LastBatches:
         self._shares: list[Share] = []
         self._has_watched = False
         self._watches = False
+        self._has_had_uneven_batch = False  # in this epoch
         self._fetcher: Any = None
         self._step = contextlib.ExitStack()
 
@@ -105,6 +106,7 @@ class LastBatches:
             )
         if settled.is_uneven:
             self._step.enter_context(self._uneven.running(settled, is_training=True))
+            self._has_had_uneven_batch = True
             self._collected.may_have_stand_ins |= settled.has_spare_ranks
             if settled.is_spare:
                 self._step.enter_context(self._collected.noting(users_objects(self._trainer)))
@@ -115,6 +117,9 @@ class LastBatches:
         return batch, *rest
 
     def end_epoch(self) -> None:
+        if self._has_had_uneven_batch:  # the hooks that follow may gather what the steps have collected
+            self._shapes.begin(is_training=True)
+        self._has_had_uneven_batch = False
         self._collected.take_back(users_objects(self._trainer))
 
     def _train_on_iterator(self, stock: Callable[[Any], None], fetcher: Any) -> None:

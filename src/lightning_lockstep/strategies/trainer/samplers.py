@@ -1,5 +1,6 @@
 """Puts our shares of the data in the place of the Trainer's samplers."""
 
+import copy
 import math
 import warnings
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from torch.utils.data import DataLoader, DistributedSampler, SequentialSampler
 
 from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.data.order import dealt_sampler_of
+from lightning_lockstep.data.padding import Unpadded, share_of
 from lightning_lockstep.data.proxy import LoaderProxy, unproxied
 from lightning_lockstep.data.same_data import Likeness
 from lightning_lockstep.data.splitting import split_loader
@@ -33,6 +35,10 @@ class Samplers:
     def prepare(self, stock: Callable[..., Any], loader: object, shuffle: bool, mode: "RunningStage") -> object:
         """The loader with this rank's share of its samples."""
         use = {"train": Use.TRAINING, "predict": Use.PREDICTION}.get(mode.value, Use.EVALUATION)
+        share = share_of(loader)
+        if isinstance(share, Unpadded) and use is Use.PREDICTION:  # Lightning builds the batch sampler anew
+            loader = copy.copy(loader)
+            vars(loader)["batch_sampler"] = share.stock
         split = None
         if isinstance(loader, DataLoader) and (self._needs_splitting(loader) or use is Use.PREDICTION):
             split = partial(self._split, stock, unproxied(loader), shuffle, mode)
