@@ -14,7 +14,7 @@ from lightning_lockstep.data.fingerprint import digest, summary
 from lightning_lockstep.trees import search
 
 _RANK = re.compile(r"rank|shard|process_index", re.IGNORECASE)
-_ITERATORS = (type(iter([])), type(iter(())))
+_ITERATORS: tuple[type, ...] = (type(iter([])), type(iter(())))
 _MOST_OBJECTS = 2000
 _MOST_ROWS = 4096
 
