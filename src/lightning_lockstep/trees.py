@@ -69,6 +69,12 @@ def graph_tensors(value: object) -> Iterator[Tensor]:
     return (tensor for tensor in found if tensor.grad_fn is not None)
 
 
+def rows_of(batch: object) -> int | None:
+    """The number of samples, if all tensors of the batch agree on it."""
+    lengths = {tensor.size(0) for tensor in search(batch, Tensor, depth=3) if tensor.ndim}
+    return lengths.pop() if len(lengths) == 1 else None
+
+
 def dotted(keys: Keys) -> str:
     return ".".join(map(str, keys))
 

@@ -255,7 +255,7 @@ def test_all_ranks_know_the_last_batch_of_uneven_streams_before_its_step():
         return flags
 
     flags = []
-    assert run_ranks(2, work, init=False) == [[False] * 6 + [True]] * 2
+    assert run_ranks(2, work, init=False) == [[False] * 8 + [True]] * 2
 
 
 def test_one_rank_samples_anywhere_in_a_steady_loop_of_fabrics():

@@ -89,12 +89,6 @@ def set_random_state(state: dict[str, Any], device: torch.device, loaders: Itera
         )
 
 
-def torch_digest(device: torch.device) -> int:
-    """Return a checksum of torch's generators, on the CPU and on `device`."""
-    state = random_state(device)
-    return zlib.crc32(b"".join(state[name].numpy().tobytes() for name in ("torch", device.type) if name in state))
-
-
 def takes_first_state(
     saved: Sequence[dict[str, Any] | None], context: ParallelContext, loaders: Iterable[object]
 ) -> bool:

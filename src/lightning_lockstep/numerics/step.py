@@ -20,7 +20,7 @@ from lightning_lockstep.numerics.terms import Kind
 from lightning_lockstep.numerics.weights import LossReading, LossWeights, Offer
 from lightning_lockstep.optim.combined import parameters_of
 from lightning_lockstep.patches import Patches
-from lightning_lockstep.trees import search
+from lightning_lockstep.trees import rows_of
 
 # The audit watches the first steps. Drift is checked after each of those, and then now and then.
 _FIRST_STEPS = 3
@@ -150,9 +150,3 @@ class Numerics:
     def _is_on_all_ranks(self, optimizer: Optimizer) -> bool:
         """Whether the optimizer trains a model that has been set up. Any other may exist on one rank alone."""
         return any(model.usage.holds_any(parameters_of(optimizer)) for model in self._models())
-
-
-def rows_of(batch: object) -> int | None:
-    """The number of samples, if all tensors of the batch agree on it."""
-    lengths = {tensor.size(0) for tensor in search(batch, Tensor, depth=3) if tensor.ndim}
-    return lengths.pop() if len(lengths) == 1 else None

@@ -18,7 +18,8 @@ TRAINER_NAMES = {
     "_setup_model _start_method _timeout",
     "trainer.connectors.checkpoint_connector:_CheckpointConnector": "_get_lightning_module_state_dict dump_checkpoint",
     "core.module:LightningModule": "_current_fx_name _device _device_mesh _fabric _trainer",
-    "trainer.trainer:Trainer": "_checkpoint_connector _data_connector _logger_connector _results _signal_connector",
+    "trainer.trainer:Trainer": "_accelerator_connector _checkpoint_connector _data_connector _logger_connector "
+    "_results _signal_connector",
     "trainer.connectors.data_connector:_DataConnector": "_prepare_dataloader _requires_distributed_sampler "
     "_resolve_sampler",
     "trainer.connectors.data_connector:": "_auto_add_worker_init_fn _get_distributed_sampler",

@@ -108,7 +108,7 @@ class Run:
             self.draws = self.patches.enter_context(sorting_draws(context, optimizers))
         self.numerics = Numerics(context, models, optimizers, self.patches)
         self.patches.enter_context(weighing_bare_backward(self.numerics))
-        self.uneven_shapes = UnevenShapes(context)
+        self.uneven_shapes = UnevenShapes(context, models)
         self.patches.callback(self.uneven_shapes.restore_torch)
         if safeguards.match_logs and context.dims.model.size > 1:
             self.patches.enter_context(stepping_plateaus_together(models))

@@ -12,6 +12,7 @@ from lightning_lockstep.data.streams import Stage, Streams, running
 from lightning_lockstep.patches import SharedPatch
 from lightning_lockstep.strategies.contract import Namespace
 from lightning_lockstep.strategies.run import Run
+from lightning_lockstep.trees import rows_of
 
 if TYPE_CHECKING:
     from lightning_lockstep.strategies.fabric.strategy import FabricStrategy
@@ -36,6 +37,7 @@ def mark_trainers_stages(strategy: "TrainerStrategy", run: Run) -> None:
 
 def _begin_batch(streams: Streams, convert_input: _Stock, batch: object) -> object:
     if batch is not None:
+        streams.context.current_batch.rows = rows_of(batch)
         streams.enter(Stage.STEP)
     return convert_input(batch)
 
@@ -111,6 +113,7 @@ def _steps_over(stock: _Stock, loader: object) -> Iterator[Any]:
     try:
         streams.enter(Stage.OUTSIDE)
         for batch in stock(loader):
+            streams.context.current_batch.rows = rows_of(batch)
             streams.enter(Stage.STEP)
             yield batch
             streams.enter(Stage.OUTSIDE)

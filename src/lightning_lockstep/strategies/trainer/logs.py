@@ -19,12 +19,12 @@ from torchmetrics import Metric
 from lightning_lockstep import torch_compat
 from lightning_lockstep.comm import LockstepError
 from lightning_lockstep.context import ParallelContext
-from lightning_lockstep.evaluation.spare import Padding, current_padding
 from lightning_lockstep.numerics.metrics import syncs_itself
 from lightning_lockstep.numerics.recorder import Formula, Recorder, cells_of, of_whole_batch
-from lightning_lockstep.numerics.step import Numerics, rows_of
+from lightning_lockstep.numerics.step import Numerics
 from lightning_lockstep.numerics.terms import Number, as_tensor
 from lightning_lockstep.sharding.compilation import is_compiled
+from lightning_lockstep.trees import rows_of
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -110,7 +110,9 @@ class Logs:
         self._rows = rows_of(batch) or 1
         if batch is not None:
             loop = id(self._results)
-            self._samples[loop] = self._samples.get(loop, 0) + (0 if self._is_spare else self._rows)
+            self._samples[loop] = self._samples.get(loop, 0) + (
+                0 if self._context.current_batch.is_spare else self._rows
+            )
         start_batch(batch, *args, **kwargs)
 
     def record(self, step: Callable[..., T], *args: Any, **kwargs: Any) -> T:
@@ -135,7 +137,7 @@ class Logs:
         if options["rank_zero_only"] or is_own_way or (is_metric and not syncs_itself(value)):
             log(hook, name, value, **options)
             return
-        if self._is_in_batch and self._is_spare and not is_metric:
+        if self._context.current_batch.is_spare and not is_metric:
             return
         index = results.dataloader_idx if options["add_dataloader_idx"] else None
         key = f"{hook}.{name}" + ("" if index is None else f".{index}")
@@ -265,10 +267,6 @@ class Logs:
         return _Weighed(result.value.double() * samples, result.cumulated_batch_size * samples)
 
     # Matching and combining.
-
-    @property
-    def _is_spare(self) -> bool:
-        return self._context.current_batch.is_spare or current_padding() is Padding.SPARE_BATCH
 
     def _checksum(self, leaves: dict[str, int]) -> int:
         lines = (f"{key} {self._entries[key].reduction} {number}" for key, number in leaves.items())

@@ -15,7 +15,6 @@ comes after them. Manual optimization has the first after its backward passes.
 """
 
 from collections.abc import Callable
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from torch.optim import Optimizer
@@ -28,6 +27,7 @@ from lightning_lockstep.strategies.out_of_memory import pointing_to_planner
 from lightning_lockstep.strategies.trainer.batches import EvenBatches
 from lightning_lockstep.strategies.trainer.checkpoints import is_name_taken
 from lightning_lockstep.strategies.trainer.evaluation import ExactEvaluation, evaluation_loops
+from lightning_lockstep.strategies.trainer.last_batches import LastBatches
 from lightning_lockstep.strategies.trainer.logs import Logs
 from lightning_lockstep.strategies.trainer.samplers import Samplers
 from lightning_lockstep.strategies.trainer.steps import StepAgreement
@@ -54,6 +54,7 @@ class TrainerLoop:
         self._patches = Patches()
 
         self._samplers = Samplers(trainer, strategy, context)
+        self._last_batches = LastBatches(trainer, context, run.uneven_shapes)
         self._position = strategy._checkpoints.begin_run(trainer)
         self._logs: Logs | None = None
         self._evaluation: ExactEvaluation | None = None
@@ -66,7 +67,7 @@ class TrainerLoop:
             if on.match_calls:
                 self._evaluation = ExactEvaluation(trainer, strategy.namespace, context, run.uneven_shapes)
             if on.even_batches:
-                self._batches = EvenBatches(trainer, context)
+                self._batches = EvenBatches(trainer, context, run.uneven_shapes)
             if on.match_logs or on.even_batches or on.skip_together or on.weigh_losses:
                 self._steps = StepAgreement(trainer, strategy, run.numerics, self._batches, self._logs)
 
@@ -148,11 +149,7 @@ class TrainerLoop:
     # Loaders, of any stage.
 
     def _prepare_loader(self, stock: Stock, loader: object, shuffle: bool, mode: "RunningStage") -> object:
-        split = partial(self._samplers.split, stock, loader, shuffle, mode)
-        if self._evaluation is not None and mode not in ("train", "predict"):
-            prepared = self._evaluation.without_padding(loader, split)
-        else:
-            prepared = split()
+        prepared = self._samplers.prepare(stock, loader, shuffle, mode)
         seed_workers_by_batch(self._strategy, self._context, prepared)
         return prepared
 
@@ -178,17 +175,16 @@ class TrainerLoop:
 
     def _start_epoch(self, stock: Stock, fetcher: "_DataFetcher") -> None:
         self._samplers.before_pass()
+        self._last_batches.start_epoch()
         if self._position is None:
             stock(fetcher)
         else:
             self._position.start_pass(stock, fetcher)
 
     def _train_on_batch(self, stock: Stock, fetcher: "_DataFetcher") -> None:
-        if self._evaluation is not None:
-            self._evaluation.before_training()
         if self._position is not None:
             self._position.before_batch()
-        stock(fetcher if self._batches is None else self._batches.in_place_of(fetcher))
+        self._last_batches.train(stock, fetcher if self._batches is None else self._batches.in_place_of(fetcher))
 
     def _optimize(self, steps: StepAgreement, stock: Stock, *args: object) -> object:
         result = stock(*args)  # `steps.training_step`, the backward pass, `_before_update`, and the update
@@ -221,6 +217,7 @@ class TrainerLoop:
             self._batches.act_on(events)
 
     def _end_epoch(self, stock: Stock) -> None:
+        self._last_batches.end_epoch()
         trainer = self._trainer
         with Patches() as patches:
             if self._logs is not None:

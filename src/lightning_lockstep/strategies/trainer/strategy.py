@@ -59,8 +59,8 @@ class TrainerStrategy(BaseStrategy, _Lightning):
             return
         trainer = self._module.trainer
         self._loop = TrainerLoop(trainer, self)
+        mark_trainers_stages(self, self._run)  # the run's wrappers are taken off after the loop's
         self._loop.install()
-        mark_trainers_stages(self, self._run)
         # The Trainer can save after the run too.
         wrap_for_good(trainer._checkpoint_connector, "dump_checkpoint", self._dump, trainer)
 
