@@ -83,5 +83,6 @@ class SharedPatch:
 
 def _replacement(target: object, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     replacing = _Replacement(function)
-    replacing.__wrapped__ = getattr(target, name)
+    replaced = getattr(target, name)
+    replacing.__wrapped__ = replaced.__wrapped__ if isinstance(replaced, _Replacement) else replaced
     return replacing

@@ -90,7 +90,7 @@ TERMS = {
     "a mean over a mask's mean": lambda out, y: (errors(out, y) * mask(y)).mean() / mask(y).float().mean(),
     "selected rows": lambda out, y: F.smooth_l1_loss(out[mask(y)][:, 1], y[mask(y)].float()),
     "only if any": only_if_any,
-    "a sum over the rows": lambda out, y: (out.square().sum() + out.abs().sum()) / len(out),
+    "a sum over the rows": lambda out, y: 0.1 * (out.square().sum() + out.abs().sum()) / len(out),
     "a sum, then a mean": lambda out, y: out.square().sum((1, 2)).mean() / 10,
     "a mean, then a sum": lambda out, y: out.square().mean(0).sum() / 10,
     "a mean for each task": lambda out, y: (out.square().mean((0, 1)) * torch.arange(2.0, device=out.device)).sum(),

@@ -94,9 +94,9 @@ def can_replay(loader: object) -> bool:
 
 def warn_of_repeated_batches(loader: object, batches: int) -> None:
     warn(
-        f"The checkpoint was saved after {batches} batches of an epoch, and {loader.__class__.__name__} cannot be brought "
-        f"back there. If it starts from its beginning, its first {batches} batches will be replayed. Seed it, or use "
-        "loaders that all have state_dict() and load_state_dict().",
+        f"The checkpoint was saved after {batches} batches of an epoch, and {loader.__class__.__name__} cannot be "
+        f"brought back there. If it starts from its beginning, its first {batches} batches will be replayed. Seed it, "
+        "or use loaders that all have state_dict() and load_state_dict().",
         stacklevel=2,
     )
 

@@ -9,6 +9,7 @@ import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -29,6 +30,8 @@ from lightning_lockstep.numerics.graph import (
 )
 from lightning_lockstep.numerics.terms import Kind, Number, Term
 
+T = TypeVar("T")
+
 _MEAN, _SUM = 1, 2  # ATen's numbers for a loss's `reduction`
 _DEEPEST = 100
 _MOST_TERMS = 1024
@@ -44,10 +47,12 @@ _COUPLING = frozenset(("LinalgVectorNorm", "Norm", "Std", "Var", "Max", "Min", "
 
 @dataclass
 class Sum(Term):
-    """A sum that has not been divided by a count, so far."""
+    """A sum over items. All that it is divided by goes into its count."""
 
     items: list[Edge] = field(default_factory=list)
     divisions: int = 0
+    # One of the divisors is known to grow with the batch.
+    has_count: bool = False
     # The user has multiplied it by the number of ranks.
     is_corrected: bool = False
 
@@ -68,7 +73,7 @@ class LossReader:
     def __init__(self, shares: int) -> None:
         self._shares = shares
         self._most_rows = 0
-        self._verdicts: dict[object, bool] = {}
+        self._verdicts: dict[object, Any] = {}
         # Of the loss that is being read.
         self._rows: int | None = None
         self._is_thorough = False
@@ -229,36 +234,36 @@ class LossReader:
     def _divided(self, terms: list[Term], divisor: Number) -> list[Term]:
         if not isinstance(divisor, Tensor) and self._are_of_single_samples(terms, divisor):
             return [Term("samples", Kind.PER_SAMPLE, [], count=divisor)]
-        sums = [term for term in terms if type(term) is Sum and not term.divisions]
-        divided: list[Term] = []
-        for term in terms:
-            if sums and term is sums[0]:
-                divided.append(self._divided_sum(_joined(sums), divisor))
-            elif type(term) is not Sum:
-                divided.append(_divided_term(term, divisor))
-            elif term.divisions:
-                divided.append(self._divided_sum(term, divisor))
+        divided = []
+        for term in self._with_chunks_joined(terms, divisor):
+            divided.append(self._divided_sum(term, divisor) if type(term) is Sum else _divided_term(term, divisor))
         return divided
 
-    def _divided_sum(self, total: Sum, divisor: Number) -> Term:
+    @staticmethod
+    def _with_chunks_joined(terms: list[Term], divisor: Number) -> list[Term]:
+        """Sums that share a count are one term, because the ranks may have cut their items into other numbers."""
+        groups: dict[object, list[Any]] = {}
+        for term in terms:
+            is_chunk = type(term) is Sum and not term.divisions and (isinstance(divisor, Tensor) or _is_a_loss(term))
+            groups.setdefault(term.name if is_chunk else id(term), []).append(term)
+        return [group[0] if len(group) == 1 else _joined(group) for group in groups.values()]
+
+    def _divided_sum(self, total: Sum, divisor: Number) -> Sum:
         """A tensor is taken for a count, and a number if the batch's sizes or a mask explain it."""
-        counted = sum(map(items.number_counted, total.items))
-        if isinstance(divisor, Tensor):
-            divisor = divisor * ((divisor != 1) | (counted != 0))  # `clamp(min=1)` hides a count of zero
-            kind = Kind.MEAN
-        elif divisor == 1 and isinstance(counted, int) and counted == 0:
-            divisor, kind = 0, Kind.MEAN
-        elif self._verdict((total.name, total.divisions, divisor), lambda: self._is_a_size(divisor, total.items)):
-            kind = Kind.PER_SAMPLE if divisor == self._rows else Kind.MEAN
-        else:
-            total.divisions += 1
-            total.count = total.count * divisor
-            if isinstance(counted, Tensor) and not isinstance(total.kind, Tensor):
-                is_count = (counted == divisor) | ((counted == 0) & (divisor == 1))
-                total.kind = torch.where(is_count, int(Kind.MEAN), int(Kind.SUM))
-                total.count = total.count * (~is_count | (counted != 0))
-            return total
-        return Term(total.name, kind, total.outputs, total.count * divisor, total.scale, total.fragile)
+        if not total.has_count:
+            counted = sum(map(items.number_counted, total.items))
+            question = (total.name, total.divisions, divisor)
+            if isinstance(divisor, Tensor):
+                total.kind = Kind.MEAN
+            elif self._verdict(question, lambda: self._is_a_size(divisor, total.items)):
+                total.kind = Kind.PER_SAMPLE if divisor == self._rows else Kind.MEAN
+            elif isinstance(counted, Tensor):
+                total.kind = torch.where(counted == divisor, int(Kind.MEAN), total.kind)
+            total.has_count = total.kind is Kind.MEAN or total.kind is Kind.PER_SAMPLE
+            total.count = total.count * ((divisor != 1) | (counted != 0))  # `clamp(min=1)` hides a count of zero
+        total.divisions += 1
+        total.count = total.count * divisor
+        return total
 
     def _is_a_size(self, divisor: Number, summed: list[Edge]) -> bool:
         rows = self._rows
@@ -274,7 +279,7 @@ class LossReader:
             return False
         if any(term.kind is Kind.MARKED or term.kind is Kind.WHOLE for term in terms):
             return False
-        if all(type(term) is Sum for term in terms):
+        if all(type(term) is Sum and not term.has_count for term in terms):
             return False
         names = frozenset(term.name for term in terms)
 
@@ -284,14 +289,15 @@ class LossReader:
 
         return self._verdict(names, decide)
 
-    def _verdict(self, question: object, decide: Callable[[], bool]) -> bool:
+    def _verdict(self, question: object, decide: Callable[[], T]) -> T:
         """In a short batch, answer as in a full one. Small sizes match a constant too easily."""
-        if (self._rows or 0) < self._most_rows:
-            return self._verdicts[question] if question in self._verdicts else decide()
-        if len(self._verdicts) > _MOST_TERMS:
-            self._verdicts.clear()
-        self._verdicts[question] = decide()
-        return self._verdicts[question]
+        is_short = (self._rows or 0) < self._most_rows
+        verdict: T = self._verdicts[question] if is_short and question in self._verdicts else decide()
+        if not is_short:
+            if len(self._verdicts) > _MOST_TERMS:
+                self._verdicts.clear()
+            self._verdicts[question] = verdict
+        return verdict
 
     def _not_linear(self, name: str, edge: Edge, depth: int) -> list[Term]:
         node = edge[0]
@@ -301,7 +307,7 @@ class LossReader:
         if is_linear:  # the other factor is learned, as the weight of a task may be
             for term in terms:
                 term.fragile.append(node)
-            if len(terms) == 1 and type(terms[0]) is not Sum and terms[0].kind is not Kind.MARKED:
+            if len(terms) == 1 and terms[0].kind is not Kind.MARKED:
                 terms[0].outputs = [edge]  # so that its gradient is weighed too
             return terms
         marked = [term for term in terms if term.kind is Kind.MARKED]
@@ -313,18 +319,18 @@ class LossReader:
 
     def _finish(self, term: Term) -> list[Term]:
         """Decide about a sum that no count has divided."""
-        if type(term) is not Sum:
+        if type(term) is not Sum or term.has_count:
             return [term]
         if term.is_corrected:
             return [Term(term.name, Kind.WHOLE, term.outputs)]
         if any(items.are_of_all_ranks(edge, self._rows) for edge in term.items):
             return []
-        is_of_samples = " of " not in term.name or any(items.have_an_axis_of_samples(e, self._rows) for e in term.items)
+        is_of_samples = _is_a_loss(term) or any(items.have_an_axis_of_samples(e, self._rows) for e in term.items)
         if not is_of_samples and not isinstance(term.kind, Tensor):  # unless another rank finds that it is
             term.kind = Kind.PER_SAMPLE
         weights = items.mask_of(term.items[0]) if len(term.items) == 1 else None
         if weights is not None and weights.is_floating_point() and weights.shape[:1] == shape(term.items[0])[:1]:
-            is_normalised = ((weights.sum(dtype=torch.float32) - 1).abs() < 1e-2) & (weights.count_nonzero() > 1)
+            is_normalised = self._verdict((term.name, weights.ndim), lambda: _add_up_to_one(weights))
             term.kind = torch.where(is_normalised, int(Kind.MEAN), term.kind)
             term.count = torch.where(is_normalised, weights.count_nonzero().double(), term.count)
         return [term]
@@ -344,10 +350,11 @@ def _is_masked(mean: Term) -> bool:
     return items.mask_of(inputs(mean.outputs[0][0])[0]) is not None
 
 
+def _add_up_to_one(weights: Tensor) -> Tensor:
+    return ((weights.sum(dtype=torch.float32) - 1).abs() < 1e-2) & (weights.count_nonzero() > 1)
+
+
 def _joined(sums: list[Sum]) -> Sum:
-    """Sums that are divided together have one count, however many a rank has."""
-    if len(sums) == 1:
-        return sums[0]
     joined = Sum(sums[0].name, Kind.SUM, [], is_corrected=all(each.is_corrected for each in sums))
     for each in sums:
         joined.outputs += each.outputs
@@ -385,6 +392,11 @@ def _arithmetic_before(node: Node) -> list[Node]:
 
 def _named(name: str, source: Edge) -> str:
     return f"{name} of {operation(past_neutral(source)[0])}" if name in ("Sum", "Nansum", "Mean") else name
+
+
+def _is_a_loss(total: Sum) -> bool:
+    """Whether it is one of torch's losses with `reduction="sum"`."""
+    return operation(total.outputs[0][0]) not in ("Sum", "Nansum")
 
 
 def is_custom(term: Term) -> bool:
