@@ -9,6 +9,7 @@ from pathlib import Path
 import lightning as L
 import torch
 import torch.distributed as dist
+import torch.distributed.nn.functional as differentiable
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
@@ -65,6 +66,34 @@ def _fsdp(worker, guarded=True, **options):
 def _our_options(worker, guarded):
     safeguards = lockstep.Safeguards() if guarded else lockstep.Safeguards.off()
     return {"safeguards": safeguards, "process_group_backend": worker.backend, "shared_memory": not worker.backend}
+
+
+def _per_rank_statistics(worker, strategy):
+    options = _our_options(worker, guarded=True) | {"safeguards": lockstep.Safeguards(sync_batchnorm=False)}
+    _fit(worker, strategy=strategy(**options))
+
+
+def _lightning_synced_batchnorm(worker):
+    """torch's SyncBatchNorm refuses the CPU. There the peer is what its users write: a differentiable all-reduce."""
+    strategy = DDPStrategy(process_group_backend=worker.backend)
+    if worker.device.type != "cpu":
+        _fit(worker, strategy=strategy, sync_batchnorm=True)
+        return
+    model = worker.work.model()
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.BatchNorm2d):
+            layer.forward = partial(_batchnorm_by_all_reduce, layer)
+    _fit(worker, model, strategy=strategy)
+
+
+def _batchnorm_by_all_reduce(layer, x):
+    moments = torch.stack([x.mean((0, 2, 3)), x.square().mean((0, 2, 3))])
+    mean, mean_square = differentiable.all_reduce(moments) / dist.get_world_size()
+    variance = mean_square - mean.square()
+    layer.running_mean.lerp_(mean.detach(), layer.momentum)
+    layer.running_var.lerp_(variance.detach(), layer.momentum)
+    factor = layer.weight * (variance + layer.eps).rsqrt()
+    return x * factor[:, None, None] + (layer.bias - mean * factor)[:, None, None]
 
 
 def _powersgd(worker, train, **options):
@@ -170,12 +199,14 @@ METHODS = {
     "floor": _floor,
     "ddp": _ddp,
     "ddp-unguarded": partial(_ddp, guarded=False),
+    "ddp-per-rank": partial(_per_rank_statistics, strategy=lockstep.DDPStrategy),
     "ddp-fp16": partial(_ddp, compression="fp16"),
     "ddp-int8": partial(_ddp, compression="int8"),
     "ddp-compiled": partial(_ddp, compile_units=True),
     "ddp-powersgd": partial(_powersgd, train=_ddp),
     "full-shard": _fsdp,
     "full-shard-unguarded": partial(_fsdp, guarded=False),
+    "full-shard-per-rank": partial(_per_rank_statistics, strategy=lockstep.FSDPStrategy),
     "full-shard-node": partial(_fsdp, reshard_after_forward="node"),
     "full-shard-int8": partial(_fsdp, compression="int8", weight_compression="int8"),
     "full-shard-compiled": partial(_fsdp, compile_units=True),
@@ -183,6 +214,7 @@ METHODS = {
     "hybrid-powersgd": partial(_powersgd, train=_fsdp, sharding_strategy="HYBRID_SHARD"),
     "lightning-ddp": _lightning_ddp,
     "lightning-ddp-views": partial(_lightning_ddp, gradient_as_bucket_view=True),  # which is our default
+    "lightning-ddp-synced": _lightning_synced_batchnorm,
     "lightning-fsdp2": _lightning_fsdp2,
     "lightning-fsdp2-no-reshard": partial(_lightning_fsdp2, reshard=False),
     "fsdp1": _fsdp1,

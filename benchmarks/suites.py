@@ -21,7 +21,7 @@ from benchmarks.figures import (
     step_ratio,
 )
 from benchmarks.runner import Contestant
-from benchmarks.works import COMPUTE_HEAVY, HOST_BOUND, MLP, NARROW, TENFOLD, WIDE
+from benchmarks.works import COMPUTE_HEAVY, CONVNET, HOST_BOUND, MLP, NARROW, NARROW_CONVNET, TENFOLD, WIDE
 
 OURS = ("ddp", "full-shard")
 
@@ -81,6 +81,23 @@ def _tenfold(method):
     )
 
 
+def _batchnorm(title, laps, **setting):
+    per_rank = [f"{method}-per-rank" for method in OURS]
+    return Suite(
+        f"BatchNorm over the whole batch against each rank's own: {title}",
+        enter(*OURS, *per_rank, "lightning-ddp", "lightning-ddp-synced", **setting),
+        [
+            *map(step_ratio, OURS, per_rank),
+            *map(extra_milliseconds, OURS, per_rank),
+            step_ratio("ddp", "lightning-ddp"),
+            step_ratio("ddp", "lightning-ddp-synced"),
+            rounds("ddp"),
+        ],
+        laps=laps,
+        warm_up=6,
+    )
+
+
 _UNGUARDED = ("ddp-unguarded", "full-shard-unguarded")
 _COMPRESSED = ("ddp-fp16", "ddp-int8", "ddp-powersgd", "full-shard-int8", "hybrid-powersgd")
 _COMPILED = ("ddp-compiled", "full-shard-compiled")
@@ -135,6 +152,10 @@ SUITES = {
         [step_ratio("full-shard", "lightning-fsdp2", 0.70), step_ratio("ddp", "lightning-ddp", 1.02)],
         laps=200,
         warm_up=6,
+    ),
+    "batchnorm": _batchnorm("16 convolutions of width 64, 16 images of 32 x 32 a rank", 15, work=CONVNET),
+    "batchnorm-host-bound": _batchnorm(
+        "32 convolutions of width 8 on torch's own collectives", 100, work=NARROW_CONVNET, native=True
     ),
     "first-step": Suite("The first step of 320 blocks of width 16", {}, [], 0, study=first_step.readings),
     "muon": Suite(

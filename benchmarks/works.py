@@ -54,6 +54,31 @@ class Classifier(L.LightningModule):
         return torch.optim.AdamW(self.parameters())
 
 
+class ConvNet(L.LightningModule):
+    """Convolutions of one width, each followed by a BatchNorm."""
+
+    def __init__(self, layers, width):
+        super().__init__()
+        self.layers = nn.Sequential()
+        for inputs in (3, *[width] * (layers - 1)):
+            self.layers.extend([nn.Conv2d(inputs, width, 3, padding=1, bias=False), nn.BatchNorm2d(width), nn.ReLU()])
+        self.layers.extend([nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(width, 10)])
+
+    def training_step(self, batch):
+        images, labels = batch
+        return F.cross_entropy(self.layers(images), labels)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.01, momentum=0.9)
+
+
+def _images(size):
+    generator = torch.Generator().manual_seed(0)
+    samples = 2**12
+    images = torch.randn(samples, 3, size, size, generator=generator)
+    return TensorDataset(images, torch.randint(10, (samples,), generator=generator))
+
+
 def _noise():
     # Too many samples to learn by heart: a loss near zero brings denormal numbers, which are slow.
     generator = torch.Generator().manual_seed(0)
@@ -78,4 +103,6 @@ HOST_BOUND = gpt(32, 16)
 DEEP = gpt(320, 16)
 WIDE = gpt(12, 1024)
 TENFOLD = gpt(20, 1024)
+CONVNET = Work(partial(ConvNet, 16, 64), partial(_images, 32), batch=16)
+NARROW_CONVNET = Work(partial(ConvNet, 32, 8), partial(_images, 4), batch=2)
 MLP = Work(Classifier, _noise, batch=32, steps_per_turn=10)

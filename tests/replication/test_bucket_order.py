@@ -122,7 +122,7 @@ def test_beside_another_model(body):
     [
         ("nothing", {}, True),
         ("all_gather", {}, True),
-        ("norm", {}, False),
+        ("norm", {}, True),
         ("norm in eval mode", {}, True),
         ("norm", {"find_unused_parameters": False}, True),
     ],
@@ -140,7 +140,7 @@ def test_buckets_wait_no_longer_than_they_must(beside, options, overlaps):
         model = fabric.setup(net)
         model._forward_module.register_comm_hook(sent, hook)
         net.stem.weight.register_hook(lambda _: sent_early.append(len(sent)))
-        for _ in range(2):
+        for _ in range(3):
             sent.clear()
             output = model(ones(2, 4))
             fabric.backward((fabric.all_gather(output, sync_grads=True) if beside == "all_gather" else output).sum())

@@ -1,5 +1,6 @@
 """Any write to a sharded tensor reaches the shards, or raises."""
 
+import contextlib
 import copy
 import ctypes
 import random
@@ -10,9 +11,10 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from lightning_lockstep import LockstepError
 from lightning_lockstep.torch_compat import local_tensor
 from tests.support.platforms import everywhere, on
-from tests.support.ranks import device, rank, run_ranks
+from tests.support.ranks import device, run_ranks
 from tests.support.training import Net, assert_like_one_process, batches, seeded, shard, weights
 
 # They end the process, need another device, or change no values.
@@ -169,8 +171,8 @@ def test_a_write_that_cannot_reach_the_shards_raises():
     run_ranks(2, work)
 
 
-@pytest.mark.parametrize(("reaches", "rate", "warns"), [(False, 0.1, True), (False, 0, False), (True, 1e-6, False)])
-def test_an_optimizer_that_changes_nothing_is_reported(reaches, rate, warns):
+@pytest.mark.parametrize(("reaches", "rate", "stops"), [(False, 0.1, True), (False, 0, False), (True, 1e-6, False)])
+def test_an_optimizer_that_changes_nothing_stops_every_rank(reaches, rate, stops):
     class Raw(torch.optim.Optimizer):
         @torch.no_grad()
         def step(self):
@@ -181,10 +183,9 @@ def test_an_optimizer_that_changes_nothing_is_reported(reaches, rate, warns):
 
     def work():
         optimizer = Raw((net := shard(seeded(Net))).parameters(), {"lr": rate})
-        with warnings.catch_warnings(record=True) as caught:
+        with pytest.raises(LockstepError, match="NOTHING IS TRAINING") if stops else contextlib.nullcontext():
             for inputs, *_ in batches():
                 net(inputs).sum().backward()
                 optimizer.step()
-        return rank() or sum("NOTHING IS TRAINING" in str(each.message) for each in caught)
 
-    assert run_ranks(2, work)[0] == warns
+    run_ranks(2, work)

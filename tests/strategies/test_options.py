@@ -271,3 +271,26 @@ def test_a_lightning_whose_private_names_moved_gives_one_error(monkeypatch):
     monkeypatch.delattr(L.pytorch.trainer.connectors.data_connector._DataConnector, "_resolve_sampler")
     with pytest.raises(RuntimeError, match=r"2\.6\.99 does not have: \S+_resolve_sampler\. Install lightning=="):
         contract.check_contract.__wrapped__(NAMESPACES["lightning.pytorch"])
+
+
+@pytest.mark.parametrize(
+    ("strategy", "names"),
+    [
+        (lockstep.DDPStrategy, "find_unused_parameters static_graph gradient_as_bucket_view broadcast_buffers"),
+        (lockstep.fabric.DDPStrategy, "init_sync shared_memory async_save compile_units"),
+        (lockstep.FSDPStrategy, "sync_module_states keep_gradients_sharded forward_prefetch cpu_offload"),
+        (lockstep.fabric.FSDPStrategy, "use_orig_params limit_all_gathers shared_memory compile_units"),
+    ],
+)
+def test_the_text_false_is_refused_as_a_switch(strategy, names):
+    for name in names.split():
+        with pytest.raises((ValueError, TypeError), match=name):
+            strategy(**{name: "false"})
+
+
+@pytest.mark.parametrize(
+    "options", [{"mixed_precision": {"cast_forward_inputs": "false"}}, {"compile_units": {"fullgraph": "false"}}]
+)
+def test_the_text_false_is_refused_inside_an_option(options):
+    with pytest.raises(ValueError, match="must be True or False"):
+        lockstep.FSDPStrategy(**options)

@@ -1,7 +1,11 @@
-"""Finds replicas that have drifted apart, which nothing in a step would show."""
+"""Finds replicas that have drifted apart, which nothing in a step would show.
+
+Before a weight's first update, a difference comes from an initialisation with each rank's own data, and rank 0's values
+serve as well as any. After it, the ranks train different models, and the run stops.
+"""
 
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
@@ -11,8 +15,11 @@ from lightning_lockstep.checksums import checksums
 from lightning_lockstep.comm import LockstepError
 from lightning_lockstep.comm.subgroups import Partition
 from lightning_lockstep.context import ParallelContext
+from lightning_lockstep.dims import Ranks
 from lightning_lockstep.layout import TensorLayout
 from lightning_lockstep.numerics import Parallel
+from lightning_lockstep.replication.state import broadcast_tensors
+from lightning_lockstep.torch_compat import local_tensor
 
 _RATE_CAUSES = (
     "A scheduler is stepped on a value that differs between the ranks, or on some ranks only. Average the value first, "
@@ -48,6 +55,35 @@ def check_drift(context: ParallelContext, models: Sequence[Parallel], optimizers
         if pair is not None:
             _report(context, comparison, pair)
             return
+
+
+def take_first_ranks_values(
+    context: ParallelContext, models: Sequence[Parallel], is_untrained: Callable[[Tensor], bool]
+) -> None:
+    """Give the untrained weights that differ between their replicas the first one's values. Every rank calls it."""
+    models = [model for model in models if model.keeps_ranks_equal and model.has_run]
+    if not (context.safeguards.check_drift and context.dims.model.size > 1):
+        return
+    for model in models:
+        by_holders: dict[Partition, tuple[Ranks, list[Tensor]]] = {}
+        for parameter in filter(is_untrained, model.usage.parameters.values()):
+            holders = TensorLayout.of(parameter).holders(model.context.dims)
+            if holders.size > 1:
+                by_holders.setdefault(holders.partition, (holders, []))[1].append(parameter)
+        for holders, parameters in by_holders.values():
+            digest = zlib.crc32(b"".join(checksums(parameters)))
+            digests = context.control.try_sync("comparing the initial weights", digest)
+            if digests is not None and _differing_pair(holders.partition, digests) is not None:
+                _broadcast(context, holders, parameters)
+
+
+def _broadcast(context: ParallelContext, holders: Ranks, parameters: list[Tensor]) -> None:
+    """One at a time and through the run's device, because shards may be offloaded."""
+    for parameter in parameters:
+        own = local_tensor(parameter).data
+        values = own.to(context.device)
+        broadcast_tensors([values], context.group(holders))
+        own.copy_(values)
 
 
 def numbered(kind: str, number: int) -> str:
@@ -97,6 +133,6 @@ def _report(context: ParallelContext, comparison: _Comparison, pair: tuple[int, 
         f"{comparison.causes}"
     )
     if context.safeguards.raise_on_drift:
-        raise LockstepError(message)
-    options = "Safeguards(raise_on_drift=True) makes this an error, and check_drift=False silences it."
-    context.warn_once("drift", f"{message} Checkpoints will hold rank 0's. {options}")
+        how = "To go on with a warning, pass safeguards=lockstep.Safeguards(raise_on_drift=False)."
+        raise LockstepError(f"{message} {how}")
+    context.warn_once("drift", f"{message} Checkpoints will hold rank 0's. check_drift=False silences this.")

@@ -12,6 +12,7 @@ from torchmetrics import Metric
 from lightning_lockstep import torch_compat
 from lightning_lockstep.patches import Patches
 from lightning_lockstep.planner.undoing import undoing_changes
+from lightning_lockstep.replication.batchnorm.interception import keeping_to_one_rank
 from lightning_lockstep.sharding.plain import as_plain
 
 # Of `dropout_p`, among the arguments of `scaled_dot_product_attention`.
@@ -22,7 +23,7 @@ _DROPOUT_POSITION = 4
 def with_tensors_replaced(root: nn.Module, make: Callable[[Tensor], Tensor]) -> Iterator[None]:
     """Replace each of the model's tensors by what `make` gives for it, until the block ends.
 
-    Inside, the layers are unsharded, and have copies of their attributes.
+    Inside, the layers are unsharded, and have copies of their attributes. BatchNorm calls no other rank.
     """
     made: dict[int, Tensor] = {}
 
@@ -41,6 +42,7 @@ def with_tensors_replaced(root: nn.Module, make: Callable[[Tensor], Tensor]) -> 
             stack.enter_context(torch_compat.as_if_not_sharded(layer))
             vars(layer).update(torch_compat.copied_attributes(vars(layer), convert))
         stack.enter_context(undoing_changes(*layers))
+        stack.enter_context(keeping_to_one_rank())
         yield
 
 

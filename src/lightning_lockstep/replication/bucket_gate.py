@@ -2,11 +2,13 @@
 
 Note [Late buckets]
 A bucket leaves when its last gradient arrives, so on a rank that did not use one of its parameters it leaves later than
-on the others. Any collective in between, such as SyncBatchNorm's, would be paired with the bucket. So buckets wait for
+on the others. Any collective in between, such as an all-gather's, would be paired with the bucket. So buckets wait for
 as long as anything else has yet to communicate in the pass. Each rank decides that alone: waiting longer than the
 others changes no order. A group of their own for the buckets would not do, as two of nccl's can deadlock.
+Only BatchNorm lets them pass: see Note [Slots].
 """
 
+import contextlib
 import functools
 import weakref
 from collections.abc import Callable
@@ -17,6 +19,7 @@ from torch import Tensor
 from torch.futures import Future
 
 from lightning_lockstep import torch_compat
+from lightning_lockstep.replication.bucket_slots import Slots
 from lightning_lockstep.replication.buckets import BucketHook
 from lightning_lockstep.replication.torch_hooks import Bucket
 
@@ -24,6 +27,11 @@ from lightning_lockstep.replication.torch_hooks import Bucket
 class _HeldBucket(NamedTuple):
     start: Callable[[], Future[Tensor]]
     promised: Future[Tensor]  # what the reducer was given for it
+    stream: torch.Stream | None  # on which the reducer has filled it
+
+    def send(self) -> None:
+        with self.stream or contextlib.nullcontext():
+            self.start().add_done_callback(functools.partial(_pass_on, self.promised))
 
 
 class BucketGate:
@@ -34,6 +42,9 @@ class BucketGate:
     """
 
     hook: BucketHook
+    # Only while buckets may leave in slots. `slot` is the number of BatchNorm's collectives so far in this pass.
+    slots: Slots | None = None
+    slot = 0
 
     def __init__(self, traffic: "weakref.WeakSet[object]") -> None:
         self._traffic = traffic
@@ -53,17 +64,33 @@ class BucketGate:
         """Send the buckets that are held, in their order."""
         self._ahead.clear()
         held, self._held = self._held, []
-        for start, promised in held:
-            start().add_done_callback(functools.partial(_pass_on, promised))
+        for bucket in held:
+            bucket.send()
+
+    def end_slot(self, kind: int) -> None:
+        """Send the buckets that are due before BatchNorm's next collective, or zeros in place of the late ones."""
+        if self.slots is None:
+            return
+        for index in self.slots.due(kind, self.slot):
+            if self._held:
+                self._held.pop(0).send()
+            else:
+                self.slots.send_stand_in(index, self.hook)
 
     def pass_through(self, bucket: Bucket) -> Future[Tensor]:
         """Send or hold a bucket. This is the one hook that torch's reducer takes."""
+        if self.slots is not None:
+            self.slots.note_arrival(bucket, self.slot)
+            result = self.slots.result_of_stand_in(bucket)
+            if result is not None:
+                return result
         if not self.is_closed:
             self.open()
             return self.hook(bucket)
         device = bucket.buffer().device
         promised: Future[Tensor] = Future(devices=[] if device.type == "cpu" else [device])
-        self._held.append(_HeldBucket(functools.partial(self.hook, bucket), promised))
+        stream = None if device.type == "cpu" else torch.accelerator.current_stream(device)
+        self._held.append(_HeldBucket(functools.partial(self.hook, bucket), promised, stream))
         return promised
 
 

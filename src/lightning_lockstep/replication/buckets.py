@@ -35,6 +35,18 @@ def natively(process_group: dist.ProcessGroup, device: torch.device) -> BucketHo
     return average
 
 
+def views_in(buffer: Tensor, parameters: Sequence[Tensor]) -> list[Tensor]:
+    """Return a view of each gradient in a bucket's buffer.
+
+    The bucket's own `gradients()` garble channels_last ones, and cover only half of a complex bucket.
+    """
+    parts = buffer.view(parameters[0].dtype).split([parameter.numel() for parameter in parameters])
+    return [
+        part.as_strided(p.shape, torch.empty_like(p, device="meta").stride())
+        for p, part in zip(parameters, parts, strict=True)
+    ]
+
+
 class _StartedBucket(NamedTuple):
     complete: Callable[[], None]
     future: Future[Tensor]  # what the reducer was given for it
@@ -117,15 +129,7 @@ class Buckets:
         return pending.wait
 
     def _gradients(self, buffer: Tensor, parameters: Sequence[Tensor]) -> dict[str, Tensor]:
-        """Return a view of each gradient in a bucket's buffer, by name.
-
-        The bucket's own `gradients()` garble channels_last ones, and cover only half of a complex bucket.
-        """
-        parts = buffer.view(parameters[0].dtype).split([parameter.numel() for parameter in parameters])
-        return {
-            self._names[id(p)]: part.as_strided(p.shape, torch.empty_like(p, device="meta").stride())
-            for p, part in zip(parameters, parts, strict=True)
-        }
+        return {self._names[id(p)]: view for p, view in zip(parameters, views_in(buffer, parameters), strict=True)}
 
     def _announced(self, job: Callable[[], None]) -> None:
         self._announce()

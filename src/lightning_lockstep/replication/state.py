@@ -2,11 +2,10 @@
 
 import zlib
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from itertools import zip_longest
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from lightning_lockstep import torch_compat
@@ -41,35 +40,6 @@ def _describe(kind: str, name: str, tensor: Tensor) -> str:
         return f"uninitialised {kind} {name}"
     frozen = "frozen " if kind == "parameter" and not tensor.requires_grad else ""
     return f"{frozen}{kind} {name} of shape {tuple(tensor.shape)} and {tensor.dtype}"
-
-
-def buffer_shapes(layers: Iterable[nn.Module]) -> int:
-    """Return a checksum of the shapes of the layers' buffers. It is 0 if they have none."""
-    return zlib.crc32("".join(str(buffer.shape) for buffer in torch_compat.own_buffers(layers)).encode())
-
-
-def sync_buffers(
-    module: nn.Module,
-    context: ParallelContext,
-    ignored: Collection[str] = (),
-    group: dist.ProcessGroup | None = None,
-    shapes: list[int] | None = None,
-) -> None:
-    """Give every rank rank 0's buffers. Non-persistent ones may be caches that differ in size, and then stay.
-
-    `shapes` has every rank's `buffer_shapes`, if an earlier sync point has carried them.
-    """
-    buffers = [buffer for name, buffer in module.named_buffers() if name not in ignored]
-    if not buffers:
-        return
-    if shapes is None:
-        shapes = context.control.sync("syncing buffers", buffer_shapes(module.modules()))
-    if len(set(shapes)) > 1:
-        buffers = [buffer for name, buffer in torch_compat.persistent_buffers(module) if name not in ignored]
-    context.announce(f"syncing {sum(buffer.numel() for buffer in buffers)} buffer values")
-    ranks = group or context.dims.model
-    for device in dict.fromkeys(buffer.device for buffer in buffers):
-        broadcast_tensors([buffer for buffer in buffers if buffer.device == device], context.group(ranks, device))
 
 
 def broadcast_tensors(tensors: Iterable[Tensor], group: Group) -> None:

@@ -10,7 +10,8 @@ import contextlib
 import functools
 import operator
 import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -20,6 +21,9 @@ from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.control import ADVICE, Control
 from lightning_lockstep.layout import is_sharded
 from lightning_lockstep.replication.state import broadcast_tensors
+
+# In an optimizer's first steps all its gradients are compared, which finds edits in place of any kind.
+_COMPARED_STEPS = 3
 
 
 class Usage:
@@ -45,6 +49,8 @@ class Usage:
         self._before_zeros: dict[str, Tensor | None] = {}  # the gradients to put back if no rank has a new one
         # The gradients that the ranks last averaged. None if none of the user's code has run since.
         self._averaged: dict[str, weakref.ref[Tensor]] | None = {}
+        self._steps: Counter[int] = Counter()  # of each optimizer, by the id of its first parameter
+        self._edited: set[str] = set()  # their gradients were edited in place, differently on each rank
         self._on_first = on_first
         self._hooks = contextlib.ExitStack()
         self.close = weakref.finalize(self, self._hooks.close)
@@ -140,31 +146,41 @@ class Usage:
         gradients = ((name, parameter.grad) for name, parameter in self.whole.items() if name in self._used)
         self._averaged = (self._averaged or {}) | {name: weakref.ref(g) for name, g in gradients if g is not None}
 
-    def forget_averaged(self, parameters: Iterable[Tensor]) -> None:
+    def forget_averaged(self, parameters: Sequence[Tensor]) -> None:
         """Record that an optimizer has used their gradients. Any that no backward pass brings then is assigned."""
+        self._steps.update(map(id, parameters[:1]))
         used = set(map(id, parameters)) if self._averaged else ()
         self._averaged = {name: ref for name, ref in (self._averaged or {}).items() if id(self.whole[name]) not in used}
 
-    def assigned(self, parameters: Iterable[Tensor], control: Control) -> dict[str, nn.Parameter]:
-        """Find those of `parameters` whose gradients the user has set, to other values on each rank."""
+    def assigned(self, parameters: Sequence[Tensor], control: Control) -> dict[str, nn.Parameter]:
+        """Find those of `parameters` whose gradients the user has set or edited, to other values on each rank."""
         averaged = self._averaged
-        if averaged is None:
+        if averaged is None or not parameters:
             return {}
+        compares_all = self._steps[id(parameters[0])] < _COMPARED_STEPS
         stepping = set(map(id, parameters))
         gradients = {}
+        in_place = set()
         for name, parameter in self.whole.items():
             if id(parameter) not in stepping:
                 continue
             gradient = parameter.grad
             known = averaged.get(name)
-            if gradient is not None and (known is None or known() is not gradient):
+            if gradient is None:
+                continue
+            if known is None or known() is not gradient:
                 gradients[name] = gradient
                 averaged[name] = weakref.ref(gradient)
+            elif compares_all or name in self._edited:
+                gradients[name] = gradient
+                in_place.add(name)
         if not gradients:
             return {}
         mine = dict(zip(gradients, checksums(gradients.values()), strict=True))
         everyones = control.try_sync("comparing assigned gradients", mine) or [mine]
-        return {name: p for name, p in self.whole.items() if len({theirs.get(name) for theirs in everyones}) > 1}
+        differing = {name: p for name, p in self.whole.items() if len({theirs.get(name) for theirs in everyones}) > 1}
+        self._edited |= in_place & differing.keys()
+        return differing
 
 
 def _on_gradient(

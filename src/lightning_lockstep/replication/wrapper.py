@@ -17,17 +17,21 @@ from torch import Tensor, nn
 from lightning_lockstep import torch_compat
 from lightning_lockstep.comm import Group, LockstepError, name_ranks
 from lightning_lockstep.context import ParallelContext
-from lightning_lockstep.replication.batchnorm import enable_cpu_sync_batchnorm
+from lightning_lockstep.replication.batchnorm.calls import norm_calls
 from lightning_lockstep.replication.bucket_gate import BucketGate
+from lightning_lockstep.replication.bucket_slots import Arrivals, Slots
 from lightning_lockstep.replication.buckets import BucketHook, Buckets, natively
+from lightning_lockstep.replication.buffers import SharedBuffers
 from lightning_lockstep.replication.gradients import Averager
-from lightning_lockstep.replication.state import broadcast_tensors, buffer_shapes, sync_buffers
+from lightning_lockstep.replication.kept_gradients import KeptGradients
+from lightning_lockstep.replication.state import broadcast_tensors
 from lightning_lockstep.replication.torch_hooks import Hook, TorchHook, in_order
 from lightning_lockstep.replication.usage import Usage, trainable
 from lightning_lockstep.trees import graph_tensors
 
 # Attributes that a copy makes anew, and those that only a deep copy keeps. A pickle has neither.
-_ATTACHED = ("context", "usage", "_bucketed", "_sparse", "_buckets", "_gate", "_pass", "_layers")
+_ATTACHED = ("context", "usage", "_bucketed", "_sparse", "_buckets", "_gate", "_pass", "_shared_buffers")
+_ATTACHED += ("_norm_calls", "_kept")
 _SETTINGS = ("averager", "has_users_hook", "_safeguards", "_torch_hook", "_refuses_unused")
 HOOK_WITH_COMPRESSION = "compression cannot be combined with a communication hook of your own. Use one of them."
 
@@ -45,7 +49,8 @@ class _PassReport(NamedTuple):
     """What a rank says at the end of a backward pass. It travels as a plain tuple, which is quicker to pickle."""
 
     refused: list[str]  # the unused parameters, if those are an error
-    buffer_shapes: int
+    buffer_layout: int
+    arrivals: tuple[Any, ...]  # see Note [Slots]
 
 
 class ReplicatedModule(torch_compat.DistributedDataParallel):
@@ -64,7 +69,6 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
         **options: Any,
     ) -> None:
         torch_compat.require(torch_compat.Feature.DDP)
-        enable_cpu_sync_batchnorm(module, context.device)
         self._gate = BucketGate(context.control.backward_traffic)  # before torch's mixed precision registers its hook
         self.context = context
         self.averager = averager
@@ -120,10 +124,15 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
         self._sparse = {id(layer.weight) for layer in module.modules() if getattr(layer, "sparse", None) is True}
         self._pass = _Pass()
         self._synced_passes = 0
-        self._buffer_shapes: list[int] | None = None  # every rank's, once a backward pass has let their values differ
+        self.is_running = False
+        self.has_run = False
+        self._shared_buffers = SharedBuffers(module, self.parameters_to_ignore)
+        self._buffer_layouts: list[int] | None = None  # every rank's, once a backward pass has let their values differ
         self._buckets = None
-        self._layers = list(module.modules())
-        self._norms = [layer for layer in self._layers if isinstance(layer, nn.SyncBatchNorm)]
+        self._kept: KeptGradients | None = None
+        self._norm_calls = norm_calls(context)
+        self._norm_calls.add_model(self)
+        self._norms_before = self._norm_calls.forward_count  # as of the last pass that reduced
         if not self.has_users_hook and (self._group().transport_is_ours or averager.compressor is not None):
             self._buckets = Buckets(named, self.process_group, averager, context)
             self._use_hook(self._buckets.average)
@@ -154,7 +163,10 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         self._before_forward()
-        output = super().forward(*inputs, **kwargs)
+        try:
+            output = super().forward(*inputs, **kwargs)
+        finally:
+            self.is_running = False
         self._after_forward(output)
         return output
 
@@ -162,11 +174,11 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
         """Keep torch from sending the buffers. We send them ourselves, once the ranks have agreed."""
         return False
 
-    def sync_buffers(self, shapes: list[int] | None = None) -> None:
-        """Give every replica the first one's buffers. `shapes` are the ranks' `buffer_shapes`, if they are known."""
-        self._buffer_shapes = None
+    def sync_buffers(self, layouts: list[int] | None = None) -> None:
+        """Give every replica the first one's buffers. `layouts` are the ranks' checksums, if they are known."""
+        self._buffer_layouts = None
         if self.broadcast_buffers:
-            sync_buffers(self.module, self.context, self.parameters_to_ignore, self.process_group, shapes)
+            self._shared_buffers.sync(self.context, self.process_group, layouts)
 
     def before_backward(self, loss: Tensor) -> None:
         """Take part in the coming backward pass, even if `loss` depends on none of this rank's parameters."""
@@ -186,6 +198,11 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
         if self.context.safeguards.match_calls:
             self.context.control.announce_among_buckets(name, advice)
 
+    def before_norm_collective(self) -> None:
+        if self._pass.reduces:
+            self._gate.end_slot(self._kind_of_pass())
+            self._gate.slot += 1
+
     def gradients(self) -> list[tuple[Tensor, Tensor]]:
         """Each parameter that has a gradient, with that gradient."""
         return [(parameter, parameter.grad) for parameter in self.usage.whole.values() if parameter.grad is not None]
@@ -200,6 +217,10 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
         self.averager.average({name: p for name, p in self.usage.whole.items() if name in used}, self._group())
         self.averager.end()
         self.usage.clear()
+
+    def _kind_of_pass(self) -> int:
+        """The number of BatchNorm's calls that have led up to it. It is the same on all ranks."""
+        return self._norm_calls.forward_count - self._norms_before
 
     def _group(self) -> Group:
         return self.context.group(self.process_group, self.device)
@@ -216,16 +237,17 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
                 )
             self.usage.this_pass.clear()
         self._pass.has_begun = False
-        if self._buffer_shapes is not None and any(self._buffer_shapes):
-            self.sync_buffers(self._buffer_shapes)
+        if self._buffer_layouts is not None and any(self._buffer_layouts):
+            self.sync_buffers(self._buffer_layouts)
         if torch.is_grad_enabled():
             self._before_rebuilding_buckets()
+        self.is_running = True
+        self.has_run = True
 
     @torch_compat.never_compiled
     def _after_forward(self, output: Any) -> None:
         if torch.is_grad_enabled():
             self._pass.reduces |= self.require_backward_grad_sync
-            self._expect_norms()  # before another wrapper's pass can begin
             for tensor in graph_tensors(output):
                 tensor.register_hook(self._on_backward)
 
@@ -234,6 +256,21 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
         if self._synced_passes == 1:
             self._synced_passes += 1
             self.context.announce("the second training step")
+            self._use_final_buckets()
+
+    def _use_final_buckets(self) -> None:
+        """Begin what needs each pass to have the same buckets."""
+        if self.gradient_as_bucket_view:
+            self._kept = KeptGradients(self._bucketed)
+        # Our own hook overlaps nothing on one host, and a compressor must see each gradient once, and whole.
+        sends_plainly = self._buckets is None and self.keeps_ranks_equal and self.mixed_precision is None
+        if sends_plainly and not self._all_use_the_same:
+            self._gate.slots = Slots()
+
+    @property
+    def _all_use_the_same(self) -> bool:
+        """Whether the user has promised that no parameter is used by some ranks only."""
+        return bool(self._refuses_unused or self.static_graph)
 
     def _on_backward(self, gradient: Tensor | None = None) -> None:
         """Begin the backward pass, at the first of the hooks that can notice it."""
@@ -241,7 +278,9 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
             return
         self._pass.has_begun = True
         torch_compat.after_backward(self._after_backward)
-        if not self._pass.reduces:
+        if self._pass.reduces:
+            self._norm_calls.announce_backward(self.context)
+        else:
             self.usage.this_pass.clear()
             if self.require_backward_grad_sync and not self.static_graph:
                 self._before_rebuilding_buckets()
@@ -249,28 +288,19 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
                 self._pass.reduces = True
         if self._pass.reduces:
             self._queue_behind_other_traffic()
+            if self._kept is not None:
+                self._kept.before_pass()
 
     def _queue_behind_other_traffic(self) -> None:
         """Hold the buckets until the pass's other collectives are made. See Note [Late buckets].
 
         A wrapper that joins this backward pass later queues behind this one.
         """
-        self._expect_norms()
-        if not (self._refuses_unused or self.static_graph):  # or all ranks use the same parameters
+        if not self._all_use_the_same:
             self._gate.close()
         if not torch_compat.has_comm_hook(self):
             self._use_hook(natively(self.process_group, self.device))
         self.context.control.backward_traffic.add(self._gate)
-
-    def _expect_norms(self) -> None:
-        """Count the SyncBatchNorm layers as traffic while any of them trains. The first stands for all."""
-        if not self._norms:
-            return
-        traffic = self.context.control.backward_traffic
-        if any(norm.training for norm in self._norms):
-            traffic.add(self._norms[0])
-        else:
-            traffic.discard(self._norms[0])
 
     def _after_backward(self) -> None:
         try:
@@ -304,7 +334,7 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
         elif not self._group().transport_is_ours:
             self._count_torchs_traffic()
 
-        used = self._agree_on_usage(used_here, missing)
+        used, late = self._agree_on_usage(used_here, missing)
         usage.take_back_zeros(used)
         unbucketed = used - self._bucketed.keys()
         if unbucketed:
@@ -313,22 +343,36 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
         if self.static_graph and self.gradient_as_bucket_view:  # a view gets the result, used or not
             dropped = {name for name in dropped if self._bucketed[name].grad is None}
         self.averager.end(dropped)
-        usage.clear(may_be_edited=self.context.control.step_has_hooks)
+        torch_compat.after_backward(partial(self._after_reducer, late, self.context.control.step_has_hooks))
 
-    def _agree_on_usage(self, used_here: set[str], missing: dict[str, nn.Parameter]) -> set[str]:
-        """Return the parameters that any rank has used. This is the sync point that ends a backward pass."""
+    def _after_reducer(self, late: list[int], may_be_edited: bool) -> None:
+        """Complete the gradients that the reducer has just set. Some rank has sent zeros for the `late` buckets."""
+        if self._kept is not None:
+            self._kept.after_pass()
+        if late and self._gate.slots is not None:
+            self._gate.slots.make_up(late, partial(self._group().all_reduce, op="mean"))
+        self.usage.clear(may_be_edited)
+
+    def _agree_on_usage(self, used_here: set[str], missing: dict[str, nn.Parameter]) -> tuple[set[str], list[int]]:
+        """Return the parameters that any rank has used, and the buckets that were late on any. It is a sync point."""
         usage = self.usage
         control = self.context.control
         refused = [name for name, p in missing.items() if p.requires_grad] if self._refuses_unused else []
         trains = len(used_here) + sum(usage.whole[name].requires_grad for name in usage.whole.keys() - used_here)
         call = f"the end of the backward pass, with {trains} trainable tensors"
-        mine = _PassReport(refused, buffer_shapes(self._layers))
-        control.note_buckets()
+        slots = self._gate.slots
+        mine = _PassReport(refused, self._shared_buffers.note_layout(), tuple(slots.arrivals()) if slots else ())
+        if not self._norm_calls.has_announced_backward(control):
+            control.note_buckets()
         used, everyones = usage.agree(control, call, used_here, tuple(mine))
         reports = list(map(_PassReport._make, everyones))
-        self._buffer_shapes = [report.buffer_shapes for report in reports]
+        self._buffer_layouts = [report.buffer_layout for report in reports]
         _refuse_unused([report.refused for report in reports])
-        return used
+
+        late = slots.end_pass(self._kind_of_pass(), [Arrivals(*each.arrivals) for each in reports]) if slots else []
+        self._norms_before = self._norm_calls.forward_count
+        self._gate.slot = 0
+        return used, late
 
     def _feed_zeros(self, parameters: list[nn.Parameter]) -> None:
         """Give the reducer a gradient of zeros for each. See Note [Unused parameters]."""

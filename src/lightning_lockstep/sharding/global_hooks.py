@@ -14,6 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from lightning_lockstep import torch_compat
 from lightning_lockstep.layout import has_sharded_parameters
 from lightning_lockstep.patches import Patches
+from lightning_lockstep.replication.batchnorm.interception import serving_sync_batchnorm
 from lightning_lockstep.sharding import optimizers
 from lightning_lockstep.sharding.full_params import summon_full_params
 from lightning_lockstep.sharding.living import living_models
@@ -32,6 +33,7 @@ def install_for(model: ShardedModel) -> None:
         _installed.callback(register_optimizer_step_pre_hook(optimizers.before_step).remove)
         _installed.callback(register_optimizer_step_post_hook(optimizers.after_step).remove)
         _installed.wrap(torch.autograd, torch_compat.RUN_BACKWARD, _run_backward)
+        _installed.enter_context(serving_sync_batchnorm())
         summon = _for_our_models(FullyShardedDataParallel.summon_full_params)
         _installed.set(FullyShardedDataParallel, "summon_full_params", staticmethod(summon))
     living_models.add(model)

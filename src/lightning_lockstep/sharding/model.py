@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from lightning_lockstep import torch_compat
 from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.control import Call
+from lightning_lockstep.replication.batchnorm.calls import norm_calls
+from lightning_lockstep.replication.buffers import SharedBuffers
 from lightning_lockstep.replication.gradients import Averager
-from lightning_lockstep.replication.state import buffer_shapes, sync_buffers
 from lightning_lockstep.replication.usage import Usage
 from lightning_lockstep.sharding.running.backward import Backward
 from lightning_lockstep.sharding.running.buffers import Buffers, SpareWeights
@@ -51,7 +52,10 @@ class ShardedModel:
         self.syncs = True  # False under no-sync
         self.number = -1  # `Control` gives it one
         self.has_ended = False
+        self.has_run = False
+        self.has_had_backward = False
         self._has_started = False
+        self._shared_buffers = SharedBuffers(root)
         self._buffers_may_differ = False
         # Whether a shard was differentiated outside its unit. Such gradients reach `.grad` at any time.
         self.has_outside_gradients = False
@@ -81,6 +85,7 @@ class ShardedModel:
         # In the order in which they are most likely needed.
         services = (service for unit in self.units for service in unit.weights.services)
         context.control.add_sharded(self, [self, *self.units, *services])
+        norm_calls(context).add_model(self)
         self.own_averager = None if options.compression is None else Averager(options.compression)
         if self.own_averager is not None:
             self.use(self.own_averager)
@@ -101,6 +106,14 @@ class ShardedModel:
         """Whether it is inside a pass that all ranks make."""
         return torch_compat.in_backward() or (bool(self.calls.running) and not self.calls.may_be_alone)
 
+    @property
+    def is_running(self) -> bool:
+        return bool(self.calls.running)
+
+    def before_norm_collective(self) -> None:
+        if self.backward.is_unfinished and self.context.safeguards.match_calls:
+            self.context.control.begin_backward(UNITS_ADVICE, is_reducing=self.syncs)
+
     def use(self, averager: Averager) -> None:
         """Average the gradients with `averager` from now on. Every rank calls it."""
         averager.attach(self.context, is_sharded=True)
@@ -119,6 +132,7 @@ class ShardedModel:
 
     def before_forward(self, call: UnitCall) -> None:
         """Note that a unit's call begins. Before an evaluation, give all ranks the same buffers."""
+        self.has_run = True
         if call.purpose is Purpose.TRAINING:
             if len(self.calls.running) == 1:
                 self.backward.routes.begin_forward_pass()
@@ -139,6 +153,7 @@ class ShardedModel:
 
     def after_backward(self) -> None:
         self._end_step()
+        self.has_had_backward = True
         self._buffers_may_differ = True
 
     def _end_step(self) -> None:
@@ -152,7 +167,7 @@ class ShardedModel:
 
         This uses the raw channel. A sync point would reset the call log in the middle of that rank's pass.
         """
-        self.sync_buffers(self.context.world.channel.gather_objects(buffer_shapes(self.root.modules())))
+        self.sync_buffers(self.context.world.channel.gather_objects(self._shared_buffers.note_layout()))
 
     def count_new_writes(self) -> int:
         """How often this rank's shards were written to since the last call."""
@@ -188,10 +203,10 @@ class ShardedModel:
             self.abandon_backward()
         self.backward.run_empty()
 
-    def sync_buffers(self, shapes: list[int] | None = None) -> None:
+    def sync_buffers(self, layouts: list[int] | None = None) -> None:
         self._buffers_may_differ = False
         if self.context.safeguards.sync_buffers:
-            sync_buffers(self.root, self.context, shapes=shapes)
+            self._shared_buffers.sync(self.context, layouts=layouts)
 
     def free_gathered(self) -> None:
         """Free the copies that were kept gathered. They are stale once the shards have changed."""

@@ -139,10 +139,12 @@ def after_step(optimizer: optim.Optimizer, args: object, kwargs: object) -> None
     """Tell the models that their shards have changed."""
     if _ADOPTED not in vars(optimizer):
         return
-    for model in _models_of(optimizer):
+    models = _models_of(optimizer)
+    for model in models:
         edits.note_edit()
         model.free_gathered()
-    vars(optimizer)[_ADOPTED].after_step(optimizer)
+    if models:
+        vars(optimizer)[_ADOPTED].after_step(optimizer, models[0].context)
 
 
 def _step_on_shards(optimizer: optim.Optimizer) -> None:

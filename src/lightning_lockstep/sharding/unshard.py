@@ -10,11 +10,11 @@ from torch.optim import Optimizer
 from lightning_lockstep import torch_compat
 from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.layout import has_sharded_parameters, is_sharded
-from lightning_lockstep.replication.batchnorm import disable_cpu_sync_batchnorm
 from lightning_lockstep.sharding.global_hooks import remove_unless_needed
 from lightning_lockstep.sharding.model import sharded_models
 from lightning_lockstep.sharding.optimizers import follow_unsharded
 from lightning_lockstep.sharding.plain import make_plain
+from lightning_lockstep.sharding.setup.options import check_switches
 from lightning_lockstep.sharding.setup.replacements import note_replacement, replacement_of
 from lightning_lockstep.sharding.tensors.whole import gather_whole
 
@@ -29,6 +29,7 @@ def unshard(module: M, *, offload_to_cpu: bool = False) -> M:
     Args:
         offload_to_cpu: Leave the module on the CPU. The device then holds one whole parameter at a time.
     """
+    check_switches({"offload_to_cpu": offload_to_cpu})
     models = sharded_models(module)
     layers = list(module.modules())
     for model in models:
@@ -47,7 +48,6 @@ def unshard(module: M, *, offload_to_cpu: bool = False) -> M:
         for layer in layers:
             make_plain(layer)
             torch_compat.forget_fully_sharded(layer)
-        disable_cpu_sync_batchnorm(module)
         remove_unless_needed(*models)
         for optimizer in _all_optimizers():  # or they would go on updating the old shards
             follow_unsharded(optimizer)

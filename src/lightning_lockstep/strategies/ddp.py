@@ -20,13 +20,18 @@ from lightning_lockstep.replication.state import compare_models
 from lightning_lockstep.replication.torch_hooks import TorchHook, picklable
 from lightning_lockstep.replication.wrapper import HOOK_WITH_COMPRESSION, ReplicatedModule
 from lightning_lockstep.sharding.model import sharded_modules
-from lightning_lockstep.sharding.setup.options import checked_compile_units, refuse_unknown
+from lightning_lockstep.sharding.setup.options import check_switches, checked_compile_units, refuse_unknown
 from lightning_lockstep.strategies.base import BaseStrategy
 from lightning_lockstep.strategies.options import StrategyOptions, argument_names, arguments_for_lightning
 from lightning_lockstep.strategies.run import Run
 from lightning_lockstep.torch_compat import has_comm_hook
 
 WRAPPER_OPTIONS = inspect.signature(DistributedDataParallel).parameters.keys() - {"module", "device_ids"}
+_WRAPPER_SWITCHES = {
+    name
+    for name, parameter in inspect.signature(DistributedDataParallel).parameters.items()
+    if isinstance(parameter.default, bool) or name in ("broadcast_buffers", "forward_sync_buffers")
+}
 
 _compressing: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
@@ -107,6 +112,7 @@ class ReplicatedStrategy(BaseStrategy):
             "bucket_cap_mb": bucket_cap_mb,
         }
         self._ddp_kwargs = wrapper_options | {name: value for name, value in spelt_out.items() if value is not None}
+        check_switches({name: value for name, value in self._ddp_kwargs.items() if name in _WRAPPER_SWITCHES})
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_ddp_comm_state": picklable(self._ddp_comm_state)}

@@ -2,14 +2,16 @@
 
 import contextlib
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Muon, Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from lightning_lockstep import torch_compat
 from lightning_lockstep.compression import Compressor
+from lightning_lockstep.control.places import call_site
 from lightning_lockstep.numerics import Parallel as Parallel
 from lightning_lockstep.optim import muon
 from lightning_lockstep.optim.combined import parameters_of, parts_of
@@ -17,6 +19,11 @@ from lightning_lockstep.patches import Patches
 from lightning_lockstep.replication.gradients import Averager
 from lightning_lockstep.replication.wrapper import ReplicatedModule
 from lightning_lockstep.sharding.model import ShardedModel, sharded_models
+
+_STEP_IN_BACKWARD = (
+    "{} steps {} inside the backward pass, at {}, where the ranks have not averaged its gradient yet. Step after the "
+    "backward pass."
+)
 
 # By unwrapped module: error feedback outlives the wrapper of one `fit`, for a checkpoint or the next `fit`.
 averagers: weakref.WeakKeyDictionary[nn.Module, Averager] = weakref.WeakKeyDictionary()
@@ -56,6 +63,26 @@ def sync_left_over_gradients(models: Iterable[Parallel], optimizer: Optimizer, o
         if context.safeguards.average_assigned and _has_equal_replicas(model):
             assigned = model.usage.assigned(parameters, context.control)
             Averager(None).average(assigned, context.group(context.dims.loss))
+
+
+@contextlib.contextmanager
+def refusing_steps_in_backward(models: Callable[[], Iterable[Parallel]]) -> Iterator[None]:
+    """Stop any optimizer that is about to step on this rank's own gradient, from a hook of the backward pass."""
+
+    def check(optimizer: Optimizer, args: object, kwargs: object) -> None:
+        if not torch_compat.in_backward():
+            return
+        stepping = {id(p) for p in parameters_of(optimizer) if not torch_compat.has_optimizer_in_reducer(p)}
+        for model in filter(_has_equal_replicas, models()):
+            if isinstance(model, ReplicatedModule) and model.has_users_hook:  # that may step, after its averaging
+                continue
+            name = next((name for name, p in model.usage.whole.items() if id(p) in stepping), None)
+            if name is not None:
+                text = _STEP_IN_BACKWARD.format(type(optimizer).__name__, name, call_site())
+                model.context.stop("step_in_backward", text)
+
+    with register_optimizer_step_pre_hook(check):
+        yield
 
 
 @contextlib.contextmanager

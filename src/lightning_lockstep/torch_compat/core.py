@@ -118,9 +118,20 @@ def adjusted_muon_rate(rate: float, rule: str | None, shape: torch.Size) -> floa
     return _adjust_lr(rate, rule, shape)
 
 
-def own_buffers(layers: Iterable[nn.Module]) -> list[Tensor]:
-    """`buffers()` would cost a millisecond in a deep model."""
-    return [buffer for layer in layers for buffer in layer._buffers.values() if buffer is not None]
+def own_persistent_buffers(layers: Iterable[tuple[str, nn.Module]]) -> dict[str, Tensor]:
+    """Those of some layers, each given with the prefix of its names. `buffers()` would cost a deep model 1 ms."""
+    return {
+        prefix + name: buffer
+        for prefix, layer in layers
+        if layer._buffers
+        for name, buffer in layer._buffers.items()
+        if buffer is not None and name not in layer._non_persistent_buffers_set
+    }
+
+
+def has_room_for_buffers(layers: Iterable[nn.Module]) -> bool:
+    """Whether any has registered a buffer, even one that is None for now."""
+    return any(layer._buffers for layer in layers)
 
 
 def persistent_buffers(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
@@ -159,7 +170,21 @@ def has_accumulation_hooks(tensors: Iterable[Tensor]) -> bool:
 
 def has_other_users(tensor: Tensor) -> bool:
     """Whether any other tensor shares its memory. The tensor and its Python storage object count two."""
-    return bool(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2)
+    return count_memory_users(tensor) > 2
+
+
+def count_memory_users(tensor: Tensor) -> int:
+    return int(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata))
+
+
+def is_traced_by_compiler(tensor: Tensor) -> bool:
+    """Whether it has no values, but stands for a tensor in a graph that is being compiled."""
+    return type(tensor) is not Tensor and torch._subclasses.fake_tensor.is_fake(tensor)
+
+
+def has_optimizer_in_reducer(parameter: Tensor) -> bool:
+    """Whether torch's `_apply_optimizer_in_backward` is at work. DDP then steps after each bucket's averaging."""
+    return hasattr(parameter, "_in_backward_optimizers")
 
 
 def swap_memory(first: Any, second: torch.UntypedStorage) -> None:

@@ -12,6 +12,7 @@ from torch.distributed.tensor import Shard
 
 from lightning_lockstep import torch_compat
 from lightning_lockstep.layout import TensorLayout
+from lightning_lockstep.replication.state import broadcast_tensors
 from lightning_lockstep.replication.usage import trainable
 from lightning_lockstep.sharding.running.forward import UnitHooks, outside_inference_mode
 from lightning_lockstep.sharding.running.gathering import AllGather
@@ -256,8 +257,19 @@ class Unit:
         """Apply what the pass has done to the gathered copies to the shards. See Note [Edits to copies]."""
         if self.state is not UnitState.COMPUTING or not (self.weights.copies and self.fsdp.is_gathered):
             return
+        if not self.model.has_had_backward:
+            self._take_first_ranks_edits()
         if self.weights.carry_edits_over(self.all_gather.rounded):
             self.all_gather.follow_edit()
+
+    def _take_first_ranks_edits(self) -> None:
+        """Take rank 0's values after an initialisation from data. Otherwise each rank would supply its own rows."""
+        context = self.model.context
+        edited = self.weights.edited_copies()
+        if not (edited and context.safeguards.check_drift):
+            return
+        if context.control.try_sync(f"editing {', '.join(edited)}", None) is not None:
+            broadcast_tensors(edited.values(), context.group(context.dims.model))
 
 
 def _is_cut_by_rows(shard: Tensor) -> bool:

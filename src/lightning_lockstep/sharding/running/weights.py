@@ -140,6 +140,15 @@ class Weights:
         self._write_counts = torch_compat.write_counts(self.copies)
         self._required_grad = [copy.requires_grad for copy in self.copies]
 
+    def edited_copies(self) -> dict[str, Tensor]:
+        """Those that may have been edited since `watch_for_edits`, by name."""
+        counts = torch_compat.write_counts(self.copies)
+        return {
+            service.name: self.copies[index]
+            for index, service in enumerate(self.services)
+            if service in self.used_through_data or counts[index] != self._write_counts[index]
+        }
+
     def carry_edits_over(self, rounded: Callable[[int], Tensor | None]) -> bool:
         """Apply the edits of the copies since `watch_for_edits` to the shards. See Note [Edits to copies].
 

@@ -14,7 +14,6 @@ from lightning_lockstep import torch_compat
 from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.control import Safeguards
 from lightning_lockstep.layout import has_sharded_parameters, is_sharded
-from lightning_lockstep.replication.batchnorm import enable_cpu_sync_batchnorm
 from lightning_lockstep.replication.state import broadcast_tensors, compare_models
 from lightning_lockstep.sharding import global_hooks
 from lightning_lockstep.sharding.compilation import compile_each
@@ -78,7 +77,6 @@ def shard_with(
 def _apply(plan: ShardingPlan, context: ParallelContext) -> ShardedModel:
     """Carry the plan out. Each step wraps, or builds on, what the steps above it have made."""
     # A step that splits layers over `context.dims.layer` belongs here, inside all that follows.
-    enable_cpu_sync_batchnorm(plan.root, context.device)
     recompute_each(plan.recomputed)
     compile_each(plan.compiled, plan.options.compile_units)
     _shard_units(plan, context)

@@ -4,7 +4,7 @@ import difflib
 import inspect
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, is_dataclass
 from typing import Any, cast
 
 import torch
@@ -26,6 +26,7 @@ from lightning_lockstep.sharding.setup.policies import Policy, checked_policy
 _HYBRID_ZERO2 = ShardingStrategy["_HYBRID_SHARD_ZERO2"]
 _HYBRID = (ShardingStrategy.HYBRID_SHARD, _HYBRID_ZERO2)
 _KEEPS_GATHERED = (ShardingStrategy.SHARD_GRAD_OP, ShardingStrategy.NO_SHARD, _HYBRID_ZERO2)
+_SWITCHES = ("sync_module_states", "keep_gradients_sharded", "forward_prefetch", "use_orig_params", "limit_all_gathers")
 _CONSTANTS = {"true": True, "false": False, "none": None}
 # A mesh's shape as a command line gives it, such as "2x4" or "(2, 4)".
 _SHAPE = re.compile(r"\s*[(\[]?\s*\d+\s*([,x ]\s*\d+\s*)*,?[)\]]?\s*")
@@ -63,10 +64,14 @@ class ShardingOptions:
     compression: Compressor | None = None
 
     def __post_init__(self) -> None:
+        check_switches({name: getattr(self, name) for name in _SWITCHES})
+        for settings in (self.cpu_offload, self.mixed_precision):
+            check_switches(_switches_in(settings))
         for name in ("auto_wrap_policy", "activation_checkpointing_policy"):
             self._set(name, checked_policy(name, getattr(self, name)))
         if isinstance(self.mixed_precision, Mapping):
             self._set("mixed_precision", _mixed_precision_from(self.mixed_precision))
+            check_switches(_switches_in(self.mixed_precision))
         for name in ("ignored_modules", "ignored_states"):
             entries = getattr(self, name)
             if entries is not None and not isinstance(entries, str):
@@ -209,6 +214,20 @@ class ShardingOptions:
             )
 
 
+def check_switches(given: Mapping[str, object]) -> None:
+    """Refuse what is neither True nor False, nor left open by None. Any text would count as true, even "false"."""
+    for name, value in given.items():
+        if value not in (True, False, None):
+            raise ValueError(f"{name} must be True or False, without quotes, not {value!r}.")
+
+
+def _switches_in(settings: object) -> dict[str, object]:
+    """The values of those fields that are switches, if this is one of torch's dataclasses."""
+    if not is_dataclass(settings):
+        return {}
+    return {field.name: getattr(settings, field.name) for field in fields(settings) if isinstance(field.default, bool)}
+
+
 def is_auto(sharding_strategy: object) -> bool:
     return isinstance(sharding_strategy, str) and sharding_strategy.strip().lower() == "auto"
 
@@ -240,6 +259,7 @@ def checked_compile_units(given: object) -> bool | dict[str, Any]:
             f"compile_units={given!r} must be True, False, or arguments for torch.compile such as {{'dynamic': True}}."
         )
     refuse_unknown(given, inspect.signature(torch.compile).parameters.keys() - {"model"})
+    check_switches({name: given[name] for name in given.keys() & {"fullgraph", "dynamic", "disable"}})
     try:
         torch.compile(lambda: None, **given)
     except RuntimeError as error:

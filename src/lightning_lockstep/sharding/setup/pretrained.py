@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 from lightning_lockstep.layout import own_part
+from lightning_lockstep.sharding.setup.options import check_switches
 from lightning_lockstep.sharding.setup.replacements import named_tensors
 from lightning_lockstep.torch_compat import local_tensor
 
@@ -42,6 +43,7 @@ def load_pretrained(module: nn.Module, source: str | os.PathLike[str], *, strict
     anything else renames the module's tensors. With `strict`, it is an error that parameters are missing from a file
     that has tensors to spare, which suggests other names for the same weights.
     """
+    check_switches({"strict": strict})
     tensors = named_tensors(module)
     saved = _read_headers(source)
     sources = _match_names(module, tensors, saved)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_lockstep.replication.batchnorm import disable_cpu_sync_batchnorm
+from lightning_lockstep.replication.batchnorm.calls import norm_calls
 from lightning_lockstep.replication.wrapper import ReplicatedModule
 from lightning_lockstep.sharding.compilation import compile_blocks
 from lightning_lockstep.sharding.plain import make_plain
@@ -50,6 +50,22 @@ class TrainerDDP(ReplicatedStrategy, TrainerStrategy):
                 self._register_ddp_hooks()
             ddp.compress_in_own_wrappers(self.model, self._run, self.precision_plugin)
 
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        with norm_calls(self._run.context).in_step("training_step"):
+            return super().training_step(*args, **kwargs)
+
+    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        with norm_calls(self._run.context).in_step("validation_step"):
+            return super().validation_step(*args, **kwargs)
+
+    def test_step(self, *args: Any, **kwargs: Any) -> Any:
+        with norm_calls(self._run.context).in_step("test_step"):
+            return super().test_step(*args, **kwargs)
+
+    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
+        with norm_calls(self._run.context).in_step("predict_step"):
+            return super().predict_step(*args, **kwargs)
+
     def pre_backward(self, closure_loss: Tensor) -> None:
         super().pre_backward(closure_loss)
         if isinstance(self.model, ReplicatedModule):
@@ -65,6 +81,4 @@ class TrainerDDP(ReplicatedStrategy, TrainerStrategy):
         for model in self._models:
             model.usage.close()
         vars(self).pop("_torch_hook", None)
-        if self.lightning_module is not None:
-            disable_cpu_sync_batchnorm(self.lightning_module)
         lightnings_teardown()

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from lightning_lockstep import torch_compat
 from lightning_lockstep.layout import is_sharded
 from lightning_lockstep.patches import Patches
+from lightning_lockstep.replication.batchnorm.calls import norm_calls
 from lightning_lockstep.sharding.clipping import clip_grad_norm_, clip_grad_value_
 from lightning_lockstep.sharding.model import ShardedModel, sharded_models, sharded_modules
 from lightning_lockstep.sharding.optimizers import adopt_optimizer
@@ -160,7 +161,8 @@ class TrainerFSDP(ShardedStrategy, TrainerStrategy):
             )
         if not self._module.automatic_optimization:
             # The step runs backward passes and optimizers itself, which cannot happen inside the root's forward pass.
-            return super().training_step(*args, **kwargs)
+            with norm_calls(self._run.context).in_step("training_step"):
+                return super().training_step(*args, **kwargs)
         return self._as_forward("training_step", self.precision_plugin.train_step_context(), args, kwargs)
 
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
@@ -177,7 +179,7 @@ class TrainerFSDP(ShardedStrategy, TrainerStrategy):
     ) -> Any:
         """Run a step as the root's forward pass, so that the root's parameters are gathered once for all of it."""
         assert self.model is not None
-        with precision:
+        with precision, norm_calls(self._run.context).in_step(step):
             return lightning_compat.call_as_forward(self.model, self._module, step, args, kwargs)
 
     def teardown(self) -> None:

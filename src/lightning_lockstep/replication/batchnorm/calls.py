@@ -1,0 +1,237 @@
+"""Decides whether all ranks make a call of BatchNorm, and carries the collectives of those that they do.
+
+Note [Shared calls]
+    shared call  All ranks make it, each with its part of a batch.
+    place        Where a call stands in a step: the shared calls since the batch began, or since the last sync point.
+
+One rank may run a model in training mode by itself, say to draw samples from it. Its rows are then the whole batch,
+and it must not wait for the others. Nothing in the call itself tells the two kinds apart, so we go by its place.
+
+- In a step, a call whose place has had a shared call before is shared. A steady step has only these.
+- A new call that a set-up model makes with gradients is checked. If the others are elsewhere, it is this rank's own,
+  and the run stops if a backward pass goes through it.
+- Beside any other call, the other ranks need never come to a check. The ranks hold a ballot.
+"""
+
+import contextlib
+import warnings
+import weakref
+import zlib
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.autograd.graph import Node
+
+from lightning_lockstep import torch_compat
+from lightning_lockstep.comm import Group
+from lightning_lockstep.context import ParallelContext
+from lightning_lockstep.control import Call, Control
+from lightning_lockstep.replication.batchnorm import ballot
+from lightning_lockstep.replication.batchnorm.ballot import Verdict
+from lightning_lockstep.replication.bucket_gate import communicates_in_backward
+
+PER_RANK = "Safeguards(sync_batchnorm=False) gives each rank statistics of its own."
+_ADVICE = (
+    "BatchNorm takes its statistics from all ranks, so all must run each such layer equally often, if only on an empty "
+    f"tensor. Where one rank runs the model alone, put it in eval mode. {PER_RANK}"
+)
+_TRAINED_ALONE = (
+    "a BatchNorm layer of {} channels is trained on some ranks only, so it cannot see the whole batch. Run it on every "
+    f"rank, if only on an empty tensor. {PER_RANK}"
+)
+_TOO_LATE = (
+    "The numbers will differ from one device's: outside a training step, the ranks came to a BatchNorm layer more than "
+    "{:g} s apart, so each took the statistics of its own samples. Put a barrier before that forward pass. To silence "
+    "this, pass safeguards=lockstep.Safeguards(silence=['batchnorm'])."
+)
+# Places before a first call.
+_AFTER_SYNC_POINT = 0
+_START_OF_BATCH = 1
+
+
+class SetUpModel(Protocol):
+    @property
+    def is_running(self) -> bool:
+        """Whether this is inside its forward pass."""
+
+    def before_norm_collective(self) -> None:
+        """A backward pass is about to make one, as on all ranks."""
+
+
+class NormCalls:
+    """What this rank knows of the calls of BatchNorm. See Note [Shared calls]."""
+
+    def __init__(self) -> None:
+        self.forward_count = 0  # of the shared calls outside backward passes, alike on all ranks
+        self._models: list[weakref.ref[SetUpModel]] = []  # in one order on all ranks
+        self._step: str | None = None  # the Trainer's method that is running
+        # The places that have had a shared call in a step, and those where this rank has been alone.
+        self._shared: set[int] = set()
+        self._alone: set[int] = set()
+        # The rest begins anew at each sync point.
+        self._sync_point = -1
+        self._place = _AFTER_SYNC_POINT
+        self._has_batch = False
+        self._has_shared = False
+        self._has_been_alone = False  # since the last shared call
+        self._has_announced_backward = False
+        self._ballots: Counter[str] = Counter()
+
+    def add_model(self, model: SetUpModel) -> None:
+        self._models = [*(each for each in self._models if each() is not None), weakref.ref(model)]
+
+    def models(self) -> list[SetUpModel]:
+        return [model for reference in self._models if (model := reference()) is not None]
+
+    def begin_batch(self, control: Control) -> None:
+        """Note that this rank has fetched a batch, so that what follows is a step."""
+        self._catch_up(control)
+        self._place = _START_OF_BATCH
+        self._has_batch = True
+
+    @contextlib.contextmanager
+    def in_step(self, name: str) -> Iterator[None]:
+        """Surround the Trainer's call of `training_step`, `validation_step` or the like."""
+        outer, self._step = self._step, name
+        try:
+            yield
+        finally:
+            self._step = outer
+
+    def announce_backward(self, context: ParallelContext) -> None:
+        """Put a backward pass on the schedule that the calls before it follow, if there were any."""
+        self._catch_up(context.control)
+        if self._has_shared and not self._has_announced_backward:
+            self._has_announced_backward = True
+            context.announce("the backward pass", _ADVICE)
+
+    def has_announced_backward(self, control: Control) -> bool:
+        self._catch_up(control)
+        return self._has_announced_backward
+
+    def is_shared(self, context: ParallelContext, channels: int, has_graph: bool, tracks: bool) -> bool:
+        """Whether the other ranks make this call too. `tracks` says that it has running statistics."""
+        if torch_compat.in_backward():  # it is recomputed
+            return True
+        if not tracks and self._step not in (None, "training_step"):  # such a layer uses the batch's in evaluation too
+            return True
+        self._catch_up(context.control)
+        is_in_model = self._is_in_model()
+        name = f"BatchNorm {channels} {has_graph} {is_in_model}"
+        place = zlib.crc32(name.encode(), self._place)
+        is_in_step = is_in_model or self._has_batch
+        if not (is_in_step and place in self._shared):
+            if has_graph and is_in_model:
+                is_shared = context.control.try_sync(name, None) is not None
+            else:
+                is_shared = self._hold_ballot(context, name, place)
+            self._has_been_alone = not is_shared
+            if not is_shared:
+                return False
+            if is_in_step:
+                self._shared.add(place)
+        self._place = place
+        return True
+
+    def refuse_training(self, context: ParallelContext, node: Node | None, channels: int) -> None:
+        """Stop the run if a step's backward pass comes to `node`, whose call was not shared."""
+        if node is not None and self._is_in_model():
+            node.register_prehook(lambda _: context.stop("batchnorm", _TRAINED_ALONE.format(channels)))
+
+    def announce(self, context: ParallelContext, name: str) -> None:
+        """Announce a collective of a shared call. In a backward pass, the buckets that are due leave before it."""
+        control = context.control
+        if not torch_compat.in_backward():
+            self._catch_up(control)
+            self._has_shared = True
+            self.forward_count += 1
+            context.announce(Call(name, is_in_pass=True), _ADVICE)
+            return
+        for model in self.models():
+            model.before_norm_collective()
+        if context.safeguards.match_calls:
+            control.announce_among_buckets(name, _ADVICE)
+
+    def _is_in_model(self) -> bool:
+        return self._step is not None or any(model.is_running for model in self.models())
+
+    def _catch_up(self, control: Control) -> None:
+        """Begin anew if a sync point has passed."""
+        if self._sync_point != control.sync_points:
+            self._sync_point = control.sync_points
+            self._place = _AFTER_SYNC_POINT
+            self._has_batch = False
+            self._has_shared = False
+            self._has_been_alone = False
+            self._has_announced_backward = False
+            self._ballots.clear()
+
+    def _hold_ballot(self, context: ParallelContext, name: str, place: int) -> bool:
+        subject = f"{self._sync_point} {self.forward_count} {name}"
+        self._ballots[subject] += 1
+        topic = f"{subject} {self._ballots[subject]}"
+        is_hopeful = not (self._has_been_alone or place in self._alone)
+        verdict = ballot.hold_ballot(context.world, topic, context.dims.model.size, str(place), is_hopeful)
+        if verdict is Verdict.TOGETHER:
+            del self._ballots[subject]
+            return True
+        self._alone.add(place)
+        is_news = not self._has_been_alone and "batchnorm" not in context.safeguards.silence
+        if verdict is Verdict.TOO_LATE and is_news:  # only this rank knows
+            warnings.warn(_TOO_LATE.format(ballot.PATIENCE_SECONDS), stacklevel=1)
+        return False
+
+
+_calls: weakref.WeakKeyDictionary[Control, NormCalls] = weakref.WeakKeyDictionary()
+
+
+def norm_calls(context: ParallelContext) -> NormCalls:
+    """There is one for each `Control`, because a sharded model outlives a run."""
+    if context.control not in _calls:
+        _calls[context.control] = NormCalls()
+    return _calls[context.control]
+
+
+@dataclass(frozen=True)
+class Peers:
+    """The ranks that share one call."""
+
+    context: ParallelContext
+    calls: NormCalls
+    group: Group
+    channels: int
+    is_spare: bool  # this rank's samples count for nothing
+
+    @classmethod
+    def of(
+        cls, context: ParallelContext, channels: int, device: torch.device, ranks: dist.ProcessGroup | None = None
+    ) -> "Peers":
+        group = context.group(ranks or context.dims.batch, device)
+        return cls(context, norm_calls(context), group, channels, context.current_batch.is_spare)
+
+    def gather(self, own: Tensor) -> Tensor:
+        """Return a row for each rank."""
+        self.calls.announce(self.context, f"BatchNorm of {self.channels} channels")
+        table = own.new_empty((self.group.size, len(own)))
+        self.group.all_gather(table, own)
+        return table
+
+    def add_up(self, values: Tensor) -> None:
+        self.calls.announce(self.context, f"the backward pass of a BatchNorm of {self.channels} channels")
+        self.group.all_reduce(values)
+
+    def expect_backward(self, node: Node | None) -> None:
+        """Have DDP's buckets wait for the call's node. See Note [Late buckets].
+
+        A call that shows no node may still come back in any backward pass, by recomputation or in compiled code.
+        """
+        traffic = self.context.control.backward_traffic
+        if node is not None:
+            communicates_in_backward(node, traffic)
+        elif torch.is_grad_enabled() or torch_compat.in_autograd_function():
+            traffic.add(self.calls)
