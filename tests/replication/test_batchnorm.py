@@ -24,6 +24,7 @@ from tests.support import simulator
 from tests.support.platforms import everywhere, on
 from tests.support.ranks import device, launch, rank, run_ranks, world_size
 from tests.support.training import (
+    Block,
     Net,
     Task,
     assert_like_one_process,
@@ -168,7 +169,8 @@ def test_a_teacher_a_lazy_layer_and_update_bn(kind):
 
 
 @on("cpu", "native")
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("backend", ["eager", "aot_eager", "inductor"])
+@pytest.mark.sample(1)
 def test_a_compiled_model_stays_one_graph(backend):
     def build():
         task = Normed()
@@ -179,22 +181,70 @@ def test_a_compiled_model_stays_one_graph(backend):
     assert_like_one_process(2, fit, "ddp", build, limit=300)
 
 
+@on("cpu", "native")
+@pytest.mark.slow
+@pytest.mark.parametrize("compiles", [False, {"backend": "aot_eager"}])
+def test_sharded_units_that_are_recomputed_track_each_batch_once(compiles):
+    options = {"activation_checkpointing_policy": {Block}, "auto_wrap_policy": {Block}, "compile_units": compiles}
+    assert_like_one_process(2, fit, "fsdp", Normed, options, 48, limit=300)
+
+
+@on("native", "sim", "cuda")
+@both
+@pytest.mark.sample(1)
+def test_two_networks_under_manual_optimization(kind):
+    class Adversaries(L.LightningModule):
+        automatic_optimization = False
+
+        def __init__(self):
+            super().__init__()
+            self.maker = normed_net()
+            self.judge = nn.Sequential(nn.Linear(2, 5), nn.BatchNorm1d(5), nn.Tanh(), nn.Linear(5, 1))
+
+        def training_step(self, batch, batch_idx):
+            first, second = self.optimizers()
+            with first.toggle_model():
+                self.manual_backward(F.softplus(-self.judge(self.maker(batch[0]))).mean())
+                first.step()
+                first.zero_grad()
+            with second.toggle_model():
+                with torch.no_grad():
+                    made = self.maker(batch[0])
+                self.manual_backward((F.softplus(self.judge(made)) + F.softplus(-self.judge(batch[1]))).mean())
+                second.step()
+                second.zero_grad()
+            rounds.append(0 if is_reference() else ParallelContext.current().world.stats.agreement.calls)
+
+        def configure_optimizers(self):
+            return sgd(self.maker.parameters()), sgd(self.judge.parameters())
+
+    def count(safeguards):
+        trained = fit(kind, Adversaries, options | {"safeguards": safeguards}, 60)
+        return trained, rounds[-1] - rounds[-2]
+
+    def work():
+        (trained, synced), (_, own) = (count(lockstep.Safeguards(sync_batchnorm=each)) for each in (True, False))
+        assert synced <= own
+        return trained
+
+    rounds, options = [], {"bucket_cap_mb": 1e-4} if kind == "ddp" else {}
+    assert_like_one_process(2, work, atol=1e-4)
+
+
 @everywhere
 @both
 @pytest.mark.sample(1)
 def test_autocast(kind):
     def work():
-        before, after = weights(seeded(Normed)), fit(kind, Normed, samples=12, precision="bf16-mixed")
-        return before, after
+        trained = fit(kind, Normed, samples=12, precision="bf16-mixed")
+        return [value for name, value in trained.items() if "running" in name]
 
-    def running(result):
-        return [value for name, value in result[1].items() if "running" in name]
-
-    assert_like_one_process(2, lambda: running(work()), atol=0.02)
+    assert_like_one_process(2, work, atol=0.005)
 
 
 @on("cpu", "native")
-@pytest.mark.parametrize("where", ["callback", "step", "step with gradients", "fabric", "after the others"])
+@pytest.mark.parametrize("where", ["callback", "step", "step with gradients", "after the others", "fabric"])
+@pytest.mark.sample(2)
 def test_one_rank_samples_in_training_mode(where, monkeypatch):
     monkeypatch.setattr(ballot, "PATIENCE_SECONDS", 0.1)
     samples = []
@@ -249,6 +299,20 @@ def test_one_rank_samples_from_a_sharded_model(monkeypatch):
     assert_like_one_process(2, fit, "fsdp", Sampling, None, 54)
 
 
+def test_only_a_layer_that_cannot_be_reached_gets_a_notice():
+    class Direct(nn.BatchNorm1d):
+        def forward(self, x):
+            return torch.batch_norm(x, None, None, self.running_mean, self.running_var, True, 0.1, self.eps, False)
+
+    def notices(layer):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            fit("ddp", lambda: Task(normed_net(lambda: layer(8))), samples=12)
+        return sum("BatchNorm layer net.blocks.0.norm" in str(each.message) for each in caught)
+
+    assert run_ranks(2, lambda: [notices(Direct), notices(NormAndAct)], init=False)[0] == [1, 0]
+
+
 def test_ranks_that_come_too_far_apart_are_told(monkeypatch):
     monkeypatch.setattr(ballot, "PATIENCE_SECONDS", 0.05)
 
@@ -297,6 +361,30 @@ def test_evaluation_without_running_statistics(kind):
     assert_like_one_process(2, work)
 
 
+@on("cpu", "native")
+@pytest.mark.sample(1)
+def test_uneven_evaluation_without_running_statistics_stops_every_rank():
+    def work():
+        trainer = make_trainer("ddp", use_distributed_sampler=False)
+        trainer.validate(Task(normed_net(LAYERS["untracked"])), loader(6 + 3 * rank()), verbose=False)
+
+    for outcome in launch(2, work, init=False):
+        assert "sync_batchnorm=False" in outcome.error
+
+
+def test_weight_averaging_and_a_summary_by_lightnings_callbacks():
+    def build():
+        task = Normed()
+        task.example_input_array = torch.randn(3, 4)
+        return task
+
+    def work():
+        averaging = L.pytorch.callbacks.StochasticWeightAveraging(0.01, swa_epoch_start=1)
+        return fit("ddp", build, samples=18, max_epochs=2, callbacks=averaging, enable_model_summary=True)
+
+    assert_like_one_process(2, work)
+
+
 def test_the_setting_gives_each_rank_its_own_statistics_and_nothing_is_left_behind():
     def work():
         stock = F.batch_norm, nn.SyncBatchNorm.forward
@@ -308,6 +396,7 @@ def test_the_setting_gives_each_rank_its_own_statistics_and_nothing_is_left_behi
                 means.append(norm.running_mean.tolist())
                 assert type(norm) is nn.BatchNorm1d and b"lockstep" not in pickle.dumps(norm)
                 torch.jit.save(torch.jit.script(norm), io.BytesIO())
+                torch.jit.save(torch.jit.trace(copy.deepcopy(norm), torch.ones(2, 8), check_trace=False), io.BytesIO())
 
         for is_on in (True, False):
             fit("ddp", Looking, {"safeguards": lockstep.Safeguards(sync_batchnorm=is_on)}, 6)

@@ -61,7 +61,7 @@ def take_first_ranks_values(
     context: ParallelContext, models: Sequence[Parallel], is_untrained: Callable[[Tensor], bool]
 ) -> None:
     """Give the untrained weights that differ between their replicas the first one's values. Every rank calls it."""
-    models = [model for model in models if model.keeps_ranks_equal and model.has_run]
+    models = [model for model in models if model.keeps_ranks_equal]
     if not (context.safeguards.check_drift and context.dims.model.size > 1):
         return
     for model in models:

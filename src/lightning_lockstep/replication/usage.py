@@ -49,6 +49,7 @@ class Usage:
         self._before_zeros: dict[str, Tensor | None] = {}  # the gradients to put back if no rank has a new one
         # The gradients that the ranks last averaged. None if none of the user's code has run since.
         self._averaged: dict[str, weakref.ref[Tensor]] | None = {}
+        self.finds_edits = True
         self._steps: Counter[int] = Counter()  # of each optimizer, by the id of its first parameter
         self._edited: set[str] = set()  # their gradients were edited in place, differently on each rank
         self._on_first = on_first
@@ -157,7 +158,7 @@ class Usage:
         averaged = self._averaged
         if averaged is None or not parameters:
             return {}
-        compares_all = self._steps[id(parameters[0])] < _COMPARED_STEPS
+        compares_all = self.finds_edits and self._steps[id(parameters[0])] < _COMPARED_STEPS
         stepping = set(map(id, parameters))
         gradients = {}
         in_place = set()

@@ -30,8 +30,10 @@ from lightning_lockstep.replication.usage import Usage, trainable
 from lightning_lockstep.trees import graph_tensors
 
 # Attributes that a copy makes anew, and those that only a deep copy keeps. A pickle has neither.
-_ATTACHED = ("context", "usage", "_bucketed", "_sparse", "_buckets", "_gate", "_pass", "_shared_buffers")
-_ATTACHED += ("_norm_calls", "_kept")
+_ATTACHED = (
+    *("context", "usage", "_bucketed", "_sparse", "_buckets", "_gate", "_pass"),
+    *("_shared_buffers", "_norm_calls", "_kept"),
+)
 _SETTINGS = ("averager", "has_users_hook", "_safeguards", "_torch_hook", "_refuses_unused")
 HOOK_WITH_COMPRESSION = "compression cannot be combined with a communication hook of your own. Use one of them."
 
@@ -42,6 +44,7 @@ class _Pass:
 
     reduces: bool = False  # torch's reducer expects its gradients
     has_begun: bool = False
+    has_begun_late: bool = False  # at its first gradient, which comes at another point on each rank
     is_announced: bool = False  # it counts even if it reaches none of this rank's parameters
 
 
@@ -149,6 +152,7 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
         self._use_hook(partial(ordered, state))
         self.log_hook_name(ordered.__qualname__)
         self.has_users_hook = True
+        self.usage.finds_edits = False  # the hook may leave the ranks different gradients
         self._buckets = None
 
     def register_torch_hook(self, hook: TorchHook) -> None:
@@ -189,6 +193,10 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
             loss.register_hook(self._on_backward)
 
     @property
+    def has_had_backward(self) -> bool:
+        return self._synced_passes > 0
+
+    @property
     def keeps_ranks_equal(self) -> bool:
         """Whether all replicas get the same gradients: not under local SGD, nor in a group of only some ranks."""
         return not self._torch_hook.lets_replicas_differ and self.process_group.size() == self.context.dims.loss.size
@@ -199,7 +207,7 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
             self.context.control.announce_among_buckets(name, advice)
 
     def before_norm_collective(self) -> None:
-        if self._pass.reduces:
+        if self._pass.reduces and not self._pass.has_begun_late:
             self._gate.end_slot(self._kind_of_pass())
             self._gate.slot += 1
 
@@ -278,15 +286,16 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
             return
         self._pass.has_begun = True
         torch_compat.after_backward(self._after_backward)
-        if self._pass.reduces:
-            self._norm_calls.announce_backward(self.context)
-        else:
+        self._pass.has_begun_late = not (self._pass.reduces or self._pass.is_announced)
+        if not self._pass.reduces:
             self.usage.this_pass.clear()
             if self.require_backward_grad_sync and not self.static_graph:
                 self._before_rebuilding_buckets()
                 self.arm_reducer()
                 self._pass.reduces = True
         if self._pass.reduces:
+            if not self._pass.has_begun_late:
+                self._norm_calls.announce_backward(self.context)
             self._queue_behind_other_traffic()
             if self._kept is not None:
                 self._kept.before_pass()
@@ -309,6 +318,7 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
         finally:
             self.context.control.backward_traffic.discard(self._gate)
             self._pass.has_begun = False
+            self._pass.has_begun_late = False
 
     def _finish_pass(self) -> None:
         """Send what the reducer still waits for, and agree on which parameters have a gradient."""

@@ -38,7 +38,8 @@ from lightning_lockstep.replication.bucket_gate import communicates_in_backward
 PER_RANK = "Safeguards(sync_batchnorm=False) gives each rank statistics of its own."
 _ADVICE = (
     "BatchNorm takes its statistics from all ranks, so all must run each such layer equally often, if only on an empty "
-    f"tensor. Where one rank runs the model alone, put it in eval mode. {PER_RANK}"
+    "tensor. To skip a batch, return None after the forward pass. Where one rank runs the model alone, put it in eval "
+    f"mode. {PER_RANK}"
 )
 _TRAINED_ALONE = (
     "a BatchNorm layer of {} channels is trained on some ranks only, so it cannot see the whole batch. Run it on every "

@@ -54,7 +54,7 @@ def _combine(
     statistics = function.combine(mean, variance, count, peers)
     if has_graph:
         context.control.backward_traffic.add(peers.calls)
-    return *statistics, count / statistics.count, _flag(True)
+    return *statistics, count / statistics.total, _flag(True)
 
 
 @_combine.register_fake

@@ -17,7 +17,7 @@ class Statistics(NamedTuple):
 
     mean: Tensor
     variance: Tensor  # biased
-    count: Tensor  # of the values in a channel
+    total: Tensor  # the number of values in a channel
 
 
 def combine(mean: Tensor, variance: Tensor, count: int, peers: Peers) -> Statistics:
@@ -87,7 +87,7 @@ class _Normalise(torch.autograd.Function):
         peers: Peers,
     ) -> Tensor:
         scale = (statistics.variance + eps).rsqrt_()
-        ctx.save_for_backward(input, weight, statistics.mean, scale, statistics.count)
+        ctx.save_for_backward(input, weight, statistics.mean, scale, statistics.total)
         ctx.peers = peers
         if not input.numel():
             return torch.empty_like(input)

@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.forward_ad import unpack_dual
+from torch.jit import is_tracing  # type: ignore[attr-defined]
 from torch.overrides import has_torch_function_variadic
 
 from lightning_lockstep import torch_compat
@@ -117,7 +118,7 @@ def _over_all_ranks(
     """Return None for a call that is no part of the run, or that torch will refuse."""
     context = ParallelContext.existing()
     is_runner = (os.getpid(), threading.get_ident()) in _runners or torch_compat.in_backward()
-    if context is None or not is_runner or input.ndim < 2 or eps <= 0 or torch.jit.is_tracing():
+    if context is None or not is_runner or input.ndim < 2 or eps <= 0 or is_tracing():
         return None
     if input.device.type not in ("cpu", context.device.type):
         return None
