@@ -191,7 +191,8 @@ def test_gradients_stay_views_where_none_is_kept():
 
 
 @everywhere
-def test_what_is_added_to_gradients_in_place_is_averaged():
+@both
+def test_what_is_added_to_gradients_in_place_is_averaged(kind):
     class Adding(Task):
         def loss(self, batch):
             self.mean = batch[1].mean(0)
@@ -200,7 +201,7 @@ def test_what_is_added_to_gradients_in_place_is_averaged():
         def on_after_backward(self):
             self.net.head.bias.grad.data += self.mean
 
-    assert_like_one_process(2, fit, "ddp", Adding)
+    assert_like_one_process(2, fit, kind, Adding)
 
 
 @everywhere

@@ -25,6 +25,9 @@ from lightning_lockstep.sharding.setup.mesh import Resharding
 from lightning_lockstep.sharding.setup.options import ShardingOptions
 from lightning_lockstep.sharding.setup.precision import Precision
 
+# After this many backward passes that the user's edits of gradients have followed, those are taken to be alike.
+_COMPARED_PASSES = 3
+
 
 class ShardedModel:
     """Steers the units of one root module through their passes. `setup/build.py` makes it."""
@@ -53,13 +56,14 @@ class ShardedModel:
         self.number = -1  # `Control` gives it one
         self.has_ended = False
         self.has_run = False
-        self.has_had_backward = False
+        self._backward_passes = 0
+        self._passes_with_edits: set[int] = set()  # the first after which the user has added to a gradient
         self._has_started = False
         self._shared_buffers = SharedBuffers(root)
         self._buffers_may_differ = False
         # Whether a shard was differentiated outside its unit. Such gradients reach `.grad` at any time.
         self.has_outside_gradients = False
-        # Whether `autograd.grad` was asked for a shard's gradient. It returns this rank's own.
+        # Whether the user works with this rank's own gradients, such as `autograd.grad` returns for a shard.
         self.has_local_gradients = False
         self._writes = 0
 
@@ -110,6 +114,16 @@ class ShardedModel:
     def is_running(self) -> bool:
         return bool(self.calls.running)
 
+    @property
+    def has_had_backward(self) -> bool:
+        return self._backward_passes > 0
+
+    def may_get_local_gradients(self) -> bool:
+        """Whether a whole tensor that the user is about to add to a gradient is to be compared between the ranks."""
+        if len(self._passes_with_edits) < _COMPARED_PASSES:
+            self._passes_with_edits.add(self._backward_passes)
+        return self.has_local_gradients or self._backward_passes in self._passes_with_edits
+
     def before_norm_collective(self) -> None:
         if self.backward.is_unfinished and self.context.safeguards.match_calls:
             self.context.control.begin_backward(UNITS_ADVICE, is_reducing=self.syncs)
@@ -153,7 +167,7 @@ class ShardedModel:
 
     def after_backward(self) -> None:
         self._end_step()
-        self.has_had_backward = True
+        self._backward_passes += 1
         self._buffers_may_differ = True
 
     def _end_step(self) -> None:

@@ -77,6 +77,7 @@ class ShardedTensor(DTensor):
                 vars(value)[IS_GRADIENT] = True
             elif attribute == "data":
                 note_alias(args[0], value)
+                _inherit_being_gradient(value, args[0])
             return call_on_gathered(func, args, {}, on_demand) if _is_differentiable(value) else mark_sharded(value)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
@@ -102,6 +103,11 @@ def mark_sharded(value: T) -> T:
     if type(value) is DTensor:
         value.__class__ = ShardedTensor  # type: ignore[assignment]
     return value
+
+
+def _inherit_being_gradient(alias: Tensor, source: Tensor) -> None:
+    if IS_GRADIENT in vars(source):
+        vars(alias)[IS_GRADIENT] = True
 
 
 def _set_attribute(setter: Any, target: Tensor, value: Any) -> None:
@@ -220,6 +226,7 @@ def _without_gathering(
         if func is Tensor.detach:
             inherit_source(result, first)
             note_alias(first, result)
+            _inherit_being_gradient(result, first)
         elif func is Tensor.cpu and result is not first:
             inherit_source(result, first, is_copy=True)
         return NotImplemented if _is_differentiable(result) else map_type(result, DTensor, _completed)

@@ -43,11 +43,22 @@ def shard_will_do(target: DTensor, args: tuple[Any, ...], kwargs: dict[str, Any]
 @torch.no_grad()
 def edit_shard(target: DTensor, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> DTensor:
     """Make a pointwise write on this rank's part of `target`, with the matching part of each operand."""
-    if IS_GRADIENT in vars(target) and any(model.has_local_gradients for model in living_models):
-        args, kwargs = map_type((args, kwargs), Tensor, lambda t: averaged(t) if t.is_floating_point() else t)
+    if IS_GRADIENT in vars(target):
+        args, kwargs = map_type((args, kwargs), Tensor, _alike_on_all_ranks)
     args, kwargs = map_type((args, kwargs), Tensor, lambda operand: local_operand(target, operand))
     func(*args, **kwargs)
     return target
+
+
+def _alike_on_all_ranks(operand: Tensor) -> Tensor:
+    """Average what is written to a gradient, if it may come from this rank's own samples."""
+    if isinstance(operand, DTensor) or not (operand.ndim and operand.is_floating_point()):
+        return operand
+    models = [model for model in living_models if model.may_get_local_gradients()]
+    result = averaged(operand) if models else operand
+    for model in models:
+        model.has_local_gradients |= result is not operand
+    return result
 
 
 @torch.no_grad()
