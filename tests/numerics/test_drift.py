@@ -206,6 +206,27 @@ def test_what_is_added_to_gradients_in_place_is_averaged(kind):
 
 @everywhere
 @both
+@pytest.mark.sample(2)
+def test_noise_that_is_added_to_gradients_keeps_its_size(kind):
+    class Noisy(Task):
+        def __init__(self):
+            super().__init__()
+            self.wide = nn.Parameter(torch.zeros(4000))
+
+        def loss(self, batch):
+            return super().loss(batch) + 0 * self.wide.sum()
+
+        def on_after_backward(self):
+            self.wide.grad += torch.randn(4000).to(self.device)
+
+    def work():
+        return fit(kind, Noisy, samples=6)["wide"].std() / 0.05
+
+    assert_like_one_process(2, work, atol=0.1)
+
+
+@everywhere
+@both
 @pytest.mark.parametrize("first", [None, torch.ones(1)])
 @pytest.mark.sample(2)
 def test_a_persistent_buffer_may_grow_and_another_is_a_ranks_own(kind, first):

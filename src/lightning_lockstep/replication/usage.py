@@ -8,12 +8,14 @@ that it lacks. When the backward pass ends the ranks exchange one bitmap, and ta
 
 import contextlib
 import functools
+import itertools
 import operator
 import weakref
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from lightning_lockstep.checksums import checksums
@@ -52,6 +54,8 @@ class Usage:
         self.finds_edits = True
         self._steps: Counter[int] = Counter()  # of each optimizer, by the id of its first parameter
         self._edited: set[str] = set()  # their gradients were edited in place, differently on each rank
+        self.noisy: set[str] = set()  # those of them that `assigned` has just found to have got noise
+        self._random_state = b""  # as the gradients were averaged
         self._on_first = on_first
         self._hooks = contextlib.ExitStack()
         self.close = weakref.finalize(self, self._hooks.close)
@@ -143,9 +147,21 @@ class Usage:
         if not may_be_edited:
             self._averaged = None
             return
+        self._random_state = self._read_random_state()
         # `autograd.grad` ends a pass too, and averages nothing.
         gradients = ((name, parameter.grad) for name, parameter in self.whole.items() if name in self._used)
         self._averaged = (self._averaged or {}) | {name: weakref.ref(g) for name, g in gradients if g is not None}
+
+    def has_drawn_since_averaging(self) -> bool:
+        """Whether the user has drawn random numbers. What they add to gradients is then noise, which a mean damps."""
+        return self._read_random_state() != self._random_state
+
+    def _read_random_state(self) -> bytes:
+        states = [torch.get_rng_state()]
+        for parameter in itertools.islice(self.parameters.values(), 1):
+            if not parameter.is_cpu:
+                states.append(torch.get_device_module(parameter.device).get_rng_state(parameter.device))
+        return b"".join(state.numpy().tobytes() for state in states)
 
     def forget_averaged(self, parameters: Sequence[Tensor]) -> None:
         """Record that an optimizer has used their gradients. Any that no backward pass brings then is assigned."""
@@ -156,6 +172,7 @@ class Usage:
     def assigned(self, parameters: Sequence[Tensor], control: Control) -> dict[str, nn.Parameter]:
         """Find those of `parameters` whose gradients the user has set or edited, to other values on each rank."""
         averaged = self._averaged
+        self.noisy = set()
         if averaged is None or not parameters:
             return {}
         compares_all = self.finds_edits and self._steps[id(parameters[0])] < _COMPARED_STEPS
@@ -177,10 +194,11 @@ class Usage:
                 in_place.add(name)
         if not gradients:
             return {}
-        mine = dict(zip(gradients, checksums(gradients.values()), strict=True))
-        everyones = control.try_sync("comparing assigned gradients", mine) or [mine]
+        mine = (dict(zip(gradients, checksums(gradients.values()), strict=True)), self.has_drawn_since_averaging())
+        everyones, have_drawn = zip(*control.try_sync("comparing assigned gradients", mine) or [mine], strict=True)
         differing = {name: p for name, p in self.whole.items() if len({theirs.get(name) for theirs in everyones}) > 1}
         self._edited |= in_place & differing.keys()
+        self.noisy = self._edited & differing.keys() if all(have_drawn) else set()
         return differing
 
 

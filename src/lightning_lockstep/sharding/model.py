@@ -120,6 +120,8 @@ class ShardedModel:
 
     def may_get_local_gradients(self) -> bool:
         """Whether a whole tensor that the user is about to add to a gradient is to be compared between the ranks."""
+        if not self.has_local_gradients and self.usage.has_drawn_since_averaging():  # any rank's rows of noise will do
+            return False
         if len(self._passes_with_edits) < _COMPARED_PASSES:
             self._passes_with_edits.add(self._backward_passes)
         return self.has_local_gradients or self._backward_passes in self._passes_with_edits

@@ -17,6 +17,7 @@ from lightning_lockstep.optim import muon
 from lightning_lockstep.optim.combined import parameters_of, parts_of
 from lightning_lockstep.patches import Patches
 from lightning_lockstep.replication.gradients import Averager
+from lightning_lockstep.replication.state import broadcast_tensors
 from lightning_lockstep.replication.wrapper import ReplicatedModule
 from lightning_lockstep.sharding.model import ShardedModel, sharded_models
 
@@ -62,7 +63,10 @@ def sync_left_over_gradients(models: Iterable[Parallel], optimizer: Optimizer, o
             model.sync_gradients()
         if context.safeguards.average_assigned and _has_equal_replicas(model):
             assigned = model.usage.assigned(parameters, context.control)
-            Averager(None).average(assigned, context.group(context.dims.loss))
+            group = context.group(context.dims.loss)
+            noisy = [assigned.pop(name).grad for name in sorted(model.usage.noisy)]
+            broadcast_tensors([gradient for gradient in noisy if gradient is not None], group)  # one draw serves all
+            Averager(None).average(assigned, group)
 
 
 @contextlib.contextmanager
