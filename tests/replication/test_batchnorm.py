@@ -169,8 +169,9 @@ def test_a_teacher_a_lazy_layer_and_update_bn(kind):
 
 
 @on("cpu", "native")
-@pytest.mark.parametrize("backend", ["eager", "aot_eager", "inductor"])
-@pytest.mark.sample(1)
+@pytest.mark.parametrize(
+    "backend", ["eager", *(pytest.param(each, marks=pytest.mark.slow) for each in ("aot_eager", "inductor"))]
+)
 def test_a_compiled_model_stays_one_graph(backend):
     def build():
         task = Normed()
@@ -372,6 +373,7 @@ def test_uneven_evaluation_without_running_statistics_stops_every_rank():
         assert "sync_batchnorm=False" in outcome.error
 
 
+@pytest.mark.slow
 def test_weight_averaging_and_a_summary_by_lightnings_callbacks():
     def build():
         task = Normed()
