@@ -8,11 +8,14 @@ that it lacks. When the backward pass ends the ranks exchange one bitmap, and ta
 
 import contextlib
 import functools
+import itertools
 import operator
 import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from lightning_lockstep.checksums import checksums
@@ -20,6 +23,9 @@ from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.control import ADVICE, Control
 from lightning_lockstep.layout import is_sharded
 from lightning_lockstep.replication.state import broadcast_tensors
+
+# In an optimizer's first steps all its gradients are compared, which finds edits in place of any kind.
+_COMPARED_STEPS = 3
 
 
 class Usage:
@@ -46,6 +52,11 @@ class Usage:
         self._before_zeros: dict[str, Tensor | None] = {}  # the gradients to put back if no rank has a new one
         # The gradients that the ranks last averaged. None if none of the user's code has run since.
         self._averaged: dict[str, weakref.ref[Tensor]] | None = {}
+        self.finds_edits = True
+        self._steps: Counter[int] = Counter()  # of each optimizer, by the id of its first parameter
+        self._edited: set[str] = set()  # their gradients were edited in place, differently on each rank
+        self.noisy: set[str] = set()  # those of them that `assigned` has just found to have got noise
+        self._random_state = b""  # as the gradients were averaged
         self._on_first = on_first
         self._hooks = contextlib.ExitStack()
         self.close = weakref.finalize(self, self._hooks.close)
@@ -138,36 +149,60 @@ class Usage:
         if not may_be_edited:
             self._averaged = None
             return
+        self._random_state = self._read_random_state()
         # `autograd.grad` ends a pass too, and averages nothing.
         gradients = ((name, parameter.grad) for name, parameter in self.whole.items() if name in self._used)
         self._averaged = (self._averaged or {}) | {name: weakref.ref(g) for name, g in gradients if g is not None}
 
-    def forget_averaged(self, parameters: Iterable[Tensor]) -> None:
+    def has_drawn_since_averaging(self) -> bool:
+        """Whether the user has drawn random numbers. What they add to gradients is then noise, which a mean damps."""
+        return self._read_random_state() != self._random_state
+
+    def _read_random_state(self) -> bytes:
+        states = [torch.get_rng_state()]
+        for parameter in itertools.islice(self.parameters.values(), 1):
+            if not parameter.is_cpu:
+                states.append(torch.get_device_module(parameter.device).get_rng_state(parameter.device))
+        return b"".join(state.numpy().tobytes() for state in states)
+
+    def forget_averaged(self, parameters: Sequence[Tensor]) -> None:
         """Record that an optimizer has used their gradients. Any that no backward pass brings then is assigned."""
         used = set(map(id, parameters))
         self.unspent = {name for name in self.unspent if id(self.parameters[name]) not in used}
+        self._steps.update(map(id, parameters[:1]))
         self._averaged = {name: ref for name, ref in (self._averaged or {}).items() if id(self.whole[name]) not in used}
 
-    def assigned(self, parameters: Iterable[Tensor], control: Control) -> dict[str, nn.Parameter]:
-        """Find those of `parameters` whose gradients the user has set, to other values on each rank."""
+    def assigned(self, parameters: Sequence[Tensor], control: Control) -> dict[str, nn.Parameter]:
+        """Find those of `parameters` whose gradients the user has set or edited, to other values on each rank."""
         averaged = self._averaged
-        if averaged is None:
+        self.noisy = set()
+        if averaged is None or not parameters:
             return {}
+        compares_all = self.finds_edits and self._steps[id(parameters[0])] < _COMPARED_STEPS
         stepping = set(map(id, parameters))
         gradients = {}
+        in_place = set()
         for name, parameter in self.whole.items():
             if id(parameter) not in stepping:
                 continue
             gradient = parameter.grad
             known = averaged.get(name)
-            if gradient is not None and (known is None or known() is not gradient):
+            if gradient is None:
+                continue
+            if known is None or known() is not gradient:
                 gradients[name] = gradient
                 averaged[name] = weakref.ref(gradient)
+            elif compares_all or name in self._edited:
+                gradients[name] = gradient
+                in_place.add(name)
         if not gradients:
             return {}
-        mine = dict(zip(gradients, checksums(gradients.values()), strict=True))
-        everyones = control.try_sync("comparing assigned gradients", mine) or [mine]
-        return {name: p for name, p in self.whole.items() if len({theirs.get(name) for theirs in everyones}) > 1}
+        mine = (dict(zip(gradients, checksums(gradients.values()), strict=True)), self.has_drawn_since_averaging())
+        everyones, have_drawn = zip(*control.try_sync("comparing assigned gradients", mine) or [mine], strict=True)
+        differing = {name: p for name, p in self.whole.items() if len({theirs.get(name) for theirs in everyones}) > 1}
+        self._edited |= in_place & differing.keys()
+        self.noisy = self._edited & differing.keys() if all(have_drawn) else set()
+        return differing
 
 
 def _on_gradient(
