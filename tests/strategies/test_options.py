@@ -104,7 +104,7 @@ def test_the_older_namespaces_train_alike(name):
         fabric.launch()
         model = fabric.setup(Net())
         fabric.backward(model(torch.ones(1, 4)).sum())
-        assert model.head.bias.grad.tolist() == [1, 1]
+        assert model.head.bias.grad.tolist() == [2, 2]  # the sum over both ranks' samples
 
     run_ranks(2, work)
 

@@ -161,19 +161,20 @@ def test_only_the_listed_patches_are_for_the_whole_process_and_none_remains(kind
     """docs/architecture.md lists them."""
     while_sharded = {"FullyShardedDataParallel.summon_full_params", "torch.autograd._engine_run_backward"}
     while_sharded = while_sharded if kind == "fsdp" else set()
+    in_any_run = {"ReduceLROnPlateau.step", "torch.nn.functional.batch_norm"}
 
     def work():
         functions, before, options = shared_functions(), what_outlives_a_run(), {"async_save": True}
 
         class Looking(Task):
             def on_train_batch_start(self, *args):
-                assert changed_since(functions) == {"Metric._sync_dist", "ReduceLROnPlateau.step"} | while_sharded
+                assert changed_since(functions) == {"Metric._sync_dist"} | in_any_run | while_sharded
 
         def train(fabric):
             state = {"model": fabric.setup(Net())}
             fabric.backward(state["model"](torch.ones(1, 4, device=fabric.device)).sum())
             fabric.save("fabric.ckpt", state)
-            assert changed_since(functions) == {"Fabric._setup_dataloader", "ReduceLROnPlateau.step"} | while_sharded
+            assert changed_since(functions) == {"Fabric._setup_dataloader"} | in_any_run | while_sharded
 
         make_trainer(kind, options, enable_checkpointing=True).fit(Looking(), loader(12), loader(7))
         assert (changed_since(functions), what_outlives_a_run()) == (while_sharded, before)

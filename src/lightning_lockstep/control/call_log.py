@@ -51,6 +51,8 @@ class Call(NamedTuple):
     alone: bool = False
     # Takes this rank's part in the call without using its result. Only a gather has one.
     replay: Callable[[], None] | None = None
+    # It is part of a forward pass, and cannot be replayed. It goes unchecked until there has been a lone pass.
+    is_in_pass: bool = False
 
 
 @dataclass
@@ -107,7 +109,8 @@ class CallLog:
         recording = self._recording
         if schedule is None or recording is None or not schedule.has_next(call, recording):
             return False
-        all_ranks_will_come = not call.alone and not self.may_have_lone_pass
+        may_be_away = self.may_have_lone_pass and (self._has_seen_lone_pass or not call.is_in_pass)
+        all_ranks_will_come = not call.alone and not may_be_away
         if not (all_ranks_will_come or self._may_gather_ahead(call, schedule, recording)):
             return False
         self.add_unchecked(call)
@@ -125,7 +128,7 @@ class CallLog:
         if not recording.calls:
             return False
         previous = recording.calls[-1]
-        return previous.replay is not None and not previous.alone and not call.alone
+        return (previous.replay is not None or previous.is_in_pass) and not previous.alone and not call.alone
 
     def add_checked(self, call: Call) -> None:
         """Record a call that all ranks have come to."""

@@ -12,6 +12,7 @@ FINDINGS = (
     "coupled_loss",
     "batchnorm",
     "buffers",
+    "step_in_backward",
     "same_random_numbers",
 )
 

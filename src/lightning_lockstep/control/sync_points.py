@@ -198,14 +198,18 @@ class Control:
         self._log.add_checked(call)
 
     def announce_in_backward(self, name: str, advice: str, is_reducing: bool) -> None:
-        """Announce a collective of a sharded model's backward pass.
+        """Announce a collective of a sharded model's backward pass."""
+        self.begin_backward(advice, is_reducing)
+        self.announce(name, advice)
+
+    def begin_backward(self, advice: str, is_reducing: bool) -> None:
+        """Call it before each collective of a sharded model's backward pass.
 
         A rank cannot catch up with such a pass, so a sync point comes before it. The one after the loss will do.
         """
         if self._has_forward_pass and self._log.learns:
             self.sync("the start of the backward pass" + ("" if is_reducing else " under no_sync"), advice=advice)
             self.enter(Phase.BACKWARD)
-        self.announce(name, advice)
 
     def announce_among_buckets(self, name: str, advice: str) -> None:
         """Announce a collective of a replicated model's backward pass, which has no schedule to follow."""

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from lightning_lockstep import torch_compat
 from lightning_lockstep.context import ParallelContext
+from lightning_lockstep.control import Call
 from lightning_lockstep.numerics.opaque import transformers_models
 from lightning_lockstep.patches import Patches
 
@@ -66,7 +67,7 @@ class _BalancingLoss:
             own = own * 0
         group = context.group(context.dims.loss, own.device)
         means = own.detach().clone()
-        context.announce("the balancing loss of a mixture of experts")
+        context.announce(Call("the balancing loss of a mixture of experts", is_in_pass=True))
         group.all_reduce(means, "mean")
         # Its value is the whole batch's. Its gradient goes through this rank's tokens, and DDP or FSDP averages that.
         loss: Tensor = _WholeBatch.apply(_loss(means + (own - own.detach())))

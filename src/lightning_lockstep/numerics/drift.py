@@ -5,7 +5,7 @@ serve as well as any. After it, the ranks train different models, and the run st
 """
 
 import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
@@ -39,32 +39,39 @@ class _Comparison(NamedTuple):
     causes: str
 
 
-def check_drift(context: ParallelContext, models: Sequence[Parallel], optimizers: Iterable[Optimizer]) -> None:
-    """Compare the learning rates, and each weight among the ranks that hold it. Every rank calls it."""
+def check_drift(context: ParallelContext, models: Mapping[int, Parallel], optimizers: Sequence[Optimizer]) -> None:
+    """Compare the learning rates, and each weight among the ranks that hold it. Every rank calls it.
+
+    `models` go by their numbers. What only some ranks have, because the others have freed it, is left out.
+    """
     dims = context.dims
-    models = [model for model in models if model.keeps_ranks_equal]
+    models = {number: model for number, model in models.items() if model.keeps_ranks_equal}
     if not (context.safeguards.check_drift and models and dims.model.size > 1):
         return
-    comparisons = [_Comparison(dims.model.partition, _learning_rates(optimizers), _RATE_CAUSES), *_weights(models)]
-    digests = [zlib.crc32(repr(comparison.values).encode()) for comparison in comparisons]
+    comparisons: dict[tuple[int, int], _Comparison] = {}
+    for number, model in models.items():
+        suffix = numbered("model", number)
+        rates = _Comparison(dims.model.partition, _learning_rates(model, optimizers, suffix), _RATE_CAUSES)
+        comparisons |= {(number, index): each for index, each in enumerate([rates, *_weights(model, suffix)])}
+    digests = {key: zlib.crc32(repr(comparison.values).encode()) for key, comparison in comparisons.items()}
     everyones = context.control.try_sync("comparing the replicas", digests)
     if everyones is None:
         return
-    for index, comparison in enumerate(comparisons):
-        pair = _differing_pair(comparison.partition, [theirs[index] for theirs in everyones])
-        if pair is not None:
-            _report(context, comparison, pair)
+    for key in sorted(set(comparisons).intersection(*everyones)):
+        pair = _differing_pair(comparisons[key].partition, [theirs[key] for theirs in everyones])
+        if pair is not None and _report(context, comparisons[key], pair):
             return
 
 
 def take_first_ranks_values(
-    context: ParallelContext, models: Sequence[Parallel], is_untrained: Callable[[Tensor], bool]
+    context: ParallelContext, models: Mapping[int, Parallel], is_untrained: Callable[[Tensor], bool]
 ) -> None:
     """Give the untrained weights that differ between their replicas the first one's values. Every rank calls it."""
-    models = [model for model in models if model.keeps_ranks_equal]
     if not (context.safeguards.check_drift and context.dims.model.size > 1):
         return
-    for model in models:
+    for number, model in sorted(models.items(), reverse=True):  # an old one may be gone on some ranks
+        if not model.keeps_ranks_equal:
+            continue
         by_holders: dict[Partition, tuple[Ranks, list[Tensor]]] = {}
         for parameter in filter(is_untrained, model.usage.parameters.values()):
             holders = TensorLayout.of(parameter).holders(model.context.dims)
@@ -72,7 +79,7 @@ def take_first_ranks_values(
                 by_holders.setdefault(holders.partition, (holders, []))[1].append(parameter)
         for holders, parameters in by_holders.values():
             digest = zlib.crc32(b"".join(checksums(parameters)))
-            digests = context.control.try_sync("comparing the initial weights", digest)
+            digests = context.control.try_sync(f"comparing the initial weights of model {number}", digest)
             if digests is not None and _differing_pair(holders.partition, digests) is not None:
                 _broadcast(context, holders, parameters)
 
@@ -91,23 +98,24 @@ def numbered(kind: str, number: int) -> str:
     return f" ({kind} {number + 1})" if number else ""
 
 
-def _learning_rates(optimizers: Iterable[Optimizer]) -> dict[str, float | bytes]:
+def _learning_rates(model: Parallel, optimizers: Sequence[Optimizer], suffix: str) -> dict[str, float | bytes]:
+    """Each goes by the first parameter that it is for, so the newest optimizer of a parameter counts."""
+    names = {id(parameter): name for name, parameter in model.usage.parameters.items()}
     rates: dict[str, float | bytes] = {}
-    for number, optimizer in enumerate(optimizers):
-        name = type(optimizer).__name__ + numbered("optimizer", number)
-        for index, group in enumerate(optimizer.param_groups):
-            if isinstance(group.get("lr"), float | int | Tensor):
-                rates[f"learning rate of group {index} of {name}"] = float(group["lr"])
+    for optimizer in optimizers:
+        for group in optimizer.param_groups:
+            first = next((names[id(parameter)] for parameter in group["params"] if id(parameter) in names), None)
+            if first is not None and isinstance(group.get("lr"), float | int | Tensor):
+                rates[f"learning rate of {first}{suffix}"] = float(group["lr"])
     return rates
 
 
-def _weights(models: Sequence[Parallel]) -> list[_Comparison]:
+def _weights(model: Parallel, suffix: str) -> list[_Comparison]:
     by_holders: dict[Partition, dict[str, Tensor]] = {}
-    for number, model in enumerate(models):
-        for name, parameter in model.usage.parameters.items():
-            holders = TensorLayout.of(parameter).holders(model.context.dims)
-            if holders.size > 1:
-                by_holders.setdefault(holders.partition, {})[f"parameter {name}{numbered('model', number)}"] = parameter
+    for name, parameter in model.usage.parameters.items():
+        holders = TensorLayout.of(parameter).holders(model.context.dims)
+        if holders.size > 1:
+            by_holders.setdefault(holders.partition, {})[f"parameter {name}{suffix}"] = parameter
     return [
         _Comparison(partition, dict(zip(named, checksums(named.values()), strict=True)), _WEIGHT_CAUSES)
         for partition, named in by_holders.items()
@@ -123,11 +131,13 @@ def _differing_pair(partition: Partition, digests: Sequence[int]) -> tuple[int, 
     return None
 
 
-def _report(context: ParallelContext, comparison: _Comparison, pair: tuple[int, int]) -> None:
-    """Name the first value in which the two ranks differ, in an error or in a warning that comes once a run."""
+def _report(context: ParallelContext, comparison: _Comparison, pair: tuple[int, int]) -> bool:
+    """Name the first value in which the two ranks differ, in an error or a warning. Return whether there is one."""
     everyones = context.world.channel.gather_objects(comparison.values if context.dims.model.rank in pair else {})
     first, other = (everyones[rank] for rank in pair)
-    name = next((name for name, value in first.items() if other.get(name) != value), "model")
+    name = next((name for name, value in first.items() if other.get(name, value) != value), None)
+    if name is None:
+        return False
     message = (
         f"THE RANKS TRAIN DIFFERENT MODELS: the {name} differs between ranks {pair[0]} and {pair[1]}. "
         f"{comparison.causes}"
@@ -136,3 +146,4 @@ def _report(context: ParallelContext, comparison: _Comparison, pair: tuple[int, 
         how = "To go on with a warning, pass safeguards=lockstep.Safeguards(raise_on_drift=False)."
         raise LockstepError(f"{message} {how}")
     context.warn_once("drift", f"{message} Checkpoints will hold rank 0's. check_drift=False silences this.")
+    return True

@@ -1,6 +1,7 @@
 """What a training step does for its numbers, in the Trainer and in Fabric alike."""
 
 import contextlib
+import itertools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 
@@ -13,7 +14,7 @@ from lightning_lockstep.numerics import Parallel
 from lightning_lockstep.numerics.alarms import Alarms
 from lightning_lockstep.numerics.audit import audit_buffers
 from lightning_lockstep.numerics.balancing import balance_over_ranks
-from lightning_lockstep.numerics.drift import check_drift
+from lightning_lockstep.numerics.drift import check_drift, take_first_ranks_values
 from lightning_lockstep.numerics.means import Coupled, LossReader
 from lightning_lockstep.numerics.opaque import Targets
 from lightning_lockstep.numerics.terms import Kind
@@ -53,7 +54,10 @@ class Numerics:
         self._targets = Targets()
         self.weights = LossWeights(context, self._alarms, patches)
         self._steps: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
+        self._numbers: weakref.WeakKeyDictionary[Parallel, int] = weakref.WeakKeyDictionary()
+        self._next_number = itertools.count()
         self._most_steps = 0
+        self._trained: set[int] = set()  # the ids of the parameters that an optimizer has stepped
         self._hooks: contextlib.ExitStack | None = None  # of the next backward pass, once it has been weighed
         self.is_in_backward = False
 
@@ -63,6 +67,7 @@ class Numerics:
 
     def adopt(self, module: nn.Module) -> None:
         """Prepare for the losses of a module that has been set up."""
+        self._numbered_models()
         if self.weights.weighs_unasked(self._models()):
             self._targets.watch(module, self._patches)
             balance_over_ranks(module, self._context, self._patches)
@@ -133,19 +138,39 @@ class Numerics:
         for model in models:
             model.usage.forget_averaged(parameters_of(optimizer))
         steps = self._steps.get(optimizer, 0) + 1
+        if steps == 1:
+            self._settle_initial_weights(optimizer)
         self._steps[optimizer] = steps
         if steps <= self._most_steps:  # a run has as many steps as its busiest optimizer
             return
         if self.is_in_first_steps:
-            audit_buffers(self._context, models)
+            audit_buffers(self._context, self._numbered_models())
         self._most_steps = steps
         self._alarms.waits = self.is_in_first_steps
         if 1 < steps <= _FIRST_STEPS + 1 or steps % _DRIFT_PERIOD == 0:
             self.check_drift()
 
+    def _settle_initial_weights(self, optimizer: Optimizer) -> None:
+        """Before the run's first update that concerns all weights, and later those that are new to the training."""
+        new = set(map(id, parameters_of(optimizer))) - self._trained
+        self._trained |= new
+        take_first_ranks_values(self._context, self._numbered_models(), lambda p: not self._most_steps or id(p) in new)
+
     def check_drift(self) -> None:
         self._alarms.check(wait=True)
-        check_drift(self._context, self._models(), filter(self._is_on_all_ranks, self._optimizers()))
+        models = self._numbered_models()
+        initialised = {
+            number: model for number, model in models.items() if model.has_run and not model.has_had_backward
+        }
+        take_first_ranks_values(self._context, initialised, lambda p: id(p) not in self._trained)
+        check_drift(self._context, models, self._optimizers())
+
+    def _numbered_models(self) -> dict[int, Parallel]:
+        """A model keeps its number, because the ranks may free one that is no longer used at different times."""
+        for model in self._models():
+            if model not in self._numbers:
+                self._numbers[model] = next(self._next_number)
+        return {self._numbers[model]: model for model in self._models()}
 
     def _is_on_all_ranks(self, optimizer: Optimizer) -> bool:
         """Whether the optimizer trains a model that has been set up. Any other may exist on one rank alone."""

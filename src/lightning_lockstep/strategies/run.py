@@ -25,9 +25,11 @@ from lightning_lockstep.numerics.bare_backward import weighing_bare_backward
 from lightning_lockstep.numerics.plateau import stepping_plateaus_together
 from lightning_lockstep.numerics.step import Numerics
 from lightning_lockstep.patches import Patches
+from lightning_lockstep.replication.batchnorm.calls import norm_calls
+from lightning_lockstep.replication.batchnorm.interception import whole_batch_statistics
 from lightning_lockstep.replication.gradients import Averager
 from lightning_lockstep.sharding import global_hooks
-from lightning_lockstep.strategies.models import averagers
+from lightning_lockstep.strategies.models import averagers, refusing_steps_in_backward
 from lightning_lockstep.strategies.options import StrategyOptions, as_timeout
 from lightning_lockstep.strategies.processes import answer_for_children, divide_cores, ending_with_launcher
 
@@ -110,6 +112,8 @@ class Run:
         self.patches.enter_context(weighing_bare_backward(self.numerics))
         self.uneven_shapes = UnevenShapes(context, models)
         self.patches.callback(self.uneven_shapes.restore_torch)
+        self.patches.enter_context(whole_batch_statistics(context))
+        self.patches.enter_context(refusing_steps_in_backward(models))
         if safeguards.match_logs and context.dims.model.size > 1:
             self.patches.enter_context(stepping_plateaus_together(models))
         return context
@@ -142,6 +146,7 @@ class Run:
         self.before_forward()
         if self.numerics is not None:
             self.numerics.note_batch(batch)
+            norm_calls(self.context).begin_batch(self.context.control)
 
     def backward(
         self, loss: Tensor, args: tuple[object, ...], kwargs: dict[str, object], divided_by: int = 1

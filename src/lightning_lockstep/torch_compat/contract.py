@@ -27,7 +27,9 @@ class Feature(enum.Enum):
 # Each table goes by module and class. A name is an attribute of the class, or one that its code sets.
 _EVERY_RUN = {
     "torch": "_foreach_mul_ _foreach_norm",
-    "torch._C": "DisableTorchFunctionSubclass _current_graph_task_id",
+    "torch._C": "DisableTorchFunctionSubclass _are_functorch_transforms_active _current_graph_task_id "
+    "_is_fwd_grad_enabled",
+    "torch._subclasses.fake_tensor": "is_fake",
     "torch._C._autograd": "_get_current_graph_task_keep_graph _profiler_enabled",
     "torch._C._autograd:SavedTensor": "unpack_hook",
     "torch._C:_functions.NllLossBackward0": "_input_metadata _raw_saved_target _saved_ignore_index _saved_reduction "
@@ -49,6 +51,7 @@ _EVERY_RUN = {
     "torch.distributed.distributed_c10d": "_abort_process_group _world",
 }
 _DDP = {
+    "torch._C": "_storage_Use_Count",
     "torch.nn.parallel:DistributedDataParallel": "_build_params_for_reducer _comm_hooks _passing_sync_batchnorm_handle",
     "torch.distributed:Logger": "_set_comm_hook_name",
     "torch.distributed:Reducer": "_rebuild_buckets prepare_for_backward",
