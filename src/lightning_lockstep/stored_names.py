@@ -8,9 +8,12 @@ import sys
 from types import ModuleType
 from typing import Any
 
+from torch import Tensor, nn
+
 from lightning_lockstep.control import Safeguards
 from lightning_lockstep.data.resumable import ResumableLoader
 from lightning_lockstep.numerics.metrics import sync_metric
+from lightning_lockstep.replication.batchnorm.interception import serving_sync_batchnorm
 from lightning_lockstep.sharding.setup.options import ShardingOptions
 from lightning_lockstep.strategies.fabric.checkpoints import FabricCheckpoints
 from lightning_lockstep.strategies.fabric.strategy import SyncControl
@@ -29,9 +32,18 @@ class _RunOfFormat2(Run):
         self.plan = state["plan"]
 
 
+class _SyncBatchNormOfFormat1(nn.SyncBatchNorm):
+    """It works on CPU ranks also outside a run, where torch's does not."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        with serving_sync_batchnorm():
+            return super().forward(input)
+
+
 _MOVED: dict[str, object] = {
     # Of format 1.
     "agreement.safeguards.Safeguards": Safeguards,
+    "replication.batchnorm.SyncBatchNorm": _SyncBatchNormOfFormat1,
     "adapters.lightning_compat.metrics._sync": sync_metric,
     "adapters.fabric._DDPSyncControl": SyncControl,
     "adapters.fabric._FSDPSyncControl": SyncControl,

@@ -139,7 +139,7 @@ def test_fabric_compares_the_rates_of_all_optimizers_before_a_save():
         fabric, layers = make_fabric("ddp"), [nn.Linear(1, 1) for _ in range(2)]
         _, optimizers = zip(*(fabric.setup(each, torch.optim.SGD(each.parameters())) for each in layers), strict=True)
         optimizers[1].param_groups[0]["lr"] += rank()
-        with pytest.raises(lockstep.LockstepError, match=r"learning rate of group 0 of SGD \(optimizer 2\)"):
+        with pytest.raises(lockstep.LockstepError, match=r"learning rate of group 0 of SGD \(model 2\)"):
             fabric.save("one.ckpt", {"first": layers[0]})
 
     run_ranks(2, work)

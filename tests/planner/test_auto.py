@@ -186,7 +186,7 @@ def test_a_stream_is_left_alone_and_the_plan_says_what_it_is_for():
     def main():
         with pytest.warns(match="state alone.*example_input_array") if rank() == 0 else contextlib.nullcontext():
             _, trainer, printed = planned(auto(), data=lambda: DataLoader(Stream(), 3))
-        assert trainer.global_step == 4
+        assert trainer.global_step == 2  # both ranks read the same four batches, so they share them
         return printed, planned(auto("400kB"), with_example, lambda: DataLoader(Stream(), 3))[2]
 
     without, with_one = run_ranks(2, main, init=False)[0]

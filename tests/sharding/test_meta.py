@@ -57,7 +57,7 @@ def test_initialising_gives_the_weights_that_building_would():
             net = seeded(Initialised)
         assert net.stem.weight.is_meta != is_reference()
         model, optimizer = fabric.setup(net, sgd(net.parameters()))
-        fabric.backward(model(torch.ones(1, 4)).sum())
+        fabric.backward(model(torch.ones(1, 4)).mean())
         optimizer.step()
         return weights(task), weights(net)
 

@@ -81,6 +81,18 @@ class Safeguards:
                 "Pass exact_evaluation=False as well."
             )
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle in a checkpoint of format 1 or 2 lacks the later switches. They follow those that it has."""
+        if "exact_training" not in state:
+            is_on = state["match_calls"]
+            later = {
+                "raise_on_drift": state.get("check_drift", is_on),
+                "exact_training": is_on,
+                "sync_batchnorm": is_on,
+            }
+            state = state | later
+        vars(self).update(state)
+
     @classmethod
     def off(cls) -> "Safeguards":
         """Switch every safeguard off."""

@@ -18,7 +18,8 @@ from lightning_lockstep.numerics import Parallel
 from lightning_lockstep.patches import Patches
 from lightning_lockstep.trees import search
 
-_GATHERS = ("all_gather", "all_gather_into_tensor", "all_gather_single", "gather")
+_INTO_TENSOR = ("all_gather_into_tensor", "all_gather_single")
+_GATHERS = ("all_gather", *_INTO_TENSOR, "gather")
 _OTHERS = (
     "all_reduce",
     "reduce",
@@ -50,9 +51,16 @@ class UnevenShapes:
         self.are_expected = True
         if self._checks_all_calls == (not is_training):
             return
-        self._patches.close()
         self._checks_all_calls = not is_training
-        for name in (*_GATHERS, *(["all_reduce"] if is_training else _OTHERS)):
+        self._patch()
+
+    def _patch(self) -> None:
+        """Wrap the calls that need it now, in the place of those that did before."""
+        self._patches.close()
+        names: tuple[str, ...] = () if self._watched is None else _INTO_TENSOR
+        if self._checks_all_calls is not None:
+            names = (*_GATHERS, *(_OTHERS if self._checks_all_calls else ["all_reduce"]))
+        for name in names:
             if hasattr(dist, name):
                 self._patches.wrap(dist, name, self._call, name, inspect.signature(getattr(dist, name)))
 
@@ -62,8 +70,8 @@ class UnevenShapes:
 
     def restore_torch(self) -> None:
         """When the run ends. The strategy's own collectives go on as before, for what the run has returned."""
-        self._patches.close()
         self._checks_all_calls = None
+        self._patch()
 
     @contextlib.contextmanager
     def in_training_step(self) -> Iterator[None]:
@@ -92,11 +100,13 @@ class UnevenShapes:
         """Note whether the step inside gathers its rows from all ranks."""
         rows = next((len(tensor) for tensor in search(batch, Tensor, 4, in_attributes=True) if tensor.ndim), 1)
         self._watched = (rows or 1, is_training)
+        self._patch()
         try:
             with _seeing_gathers(self.note_gather):
                 yield
         finally:
             self._watched = None
+            self._patch()
 
     def note_gather(self, tensor: Tensor, sync_grads: bool = False) -> None:
         if not tensor.ndim:
@@ -116,6 +126,9 @@ class UnevenShapes:
         bound = signature.bind(*args, **kwargs)
         is_main_thread = threading.current_thread() is threading.main_thread()
         if not is_main_thread or bound.arguments.get("group") not in (None, dist.group.WORLD):
+            return collective(*args, **kwargs)
+        if self._checks_all_calls is None:  # the step is only being watched
+            self.note_gather(list(bound.arguments.values())[1])
             return collective(*args, **kwargs)
         if name in _GATHERS:
             return self._gather(name, bound, collective)
@@ -175,14 +188,6 @@ def _seeing_gathers(note: Callable[[Tensor], None]) -> Iterator[None]:
                 note(tensor)
         return stock(group, outputs, inputs, *args, **kwargs)
 
-    @torch_compat.never_compiled
-    def into_tensor(collective: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        note(args[1] if len(args) > 1 else kwargs["input_tensor"])
-        return collective(*args, **kwargs)
-
     with Patches() as patches:
         patches.set(dist.ProcessGroup, "allgather", allgather)
-        for name in ("all_gather_into_tensor", "all_gather_single"):
-            if hasattr(dist, name):
-                patches.wrap(dist, name, into_tensor)
         yield

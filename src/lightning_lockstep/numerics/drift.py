@@ -18,6 +18,7 @@ from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.dims import Ranks
 from lightning_lockstep.layout import TensorLayout
 from lightning_lockstep.numerics import Parallel
+from lightning_lockstep.optim.combined import parameters_of
 from lightning_lockstep.replication.state import broadcast_tensors
 from lightning_lockstep.torch_compat import local_tensor
 
@@ -99,14 +100,20 @@ def numbered(kind: str, number: int) -> str:
 
 
 def _learning_rates(model: Parallel, optimizers: Sequence[Optimizer], suffix: str) -> dict[str, float | bytes]:
-    """Each goes by the first parameter that it is for, so the newest optimizer of a parameter counts."""
-    names = {id(parameter): name for name, parameter in model.usage.parameters.items()}
+    """Of the newest optimizer of each parameter, because the ranks may free an older one at different times."""
     rates: dict[str, float | bytes] = {}
-    for optimizer in optimizers:
-        for group in optimizer.param_groups:
-            first = next((names[id(parameter)] for parameter in group["params"] if id(parameter) in names), None)
-            if first is not None and isinstance(group.get("lr"), float | int | Tensor):
-                rates[f"learning rate of {first}{suffix}"] = float(group["lr"])
+    seen: set[int] = set()
+    in_use: list[Optimizer] = []
+    for optimizer in reversed(optimizers):
+        parameters = parameters_of(optimizer)
+        if model.usage.holds_any(parameters) and not seen.issuperset(map(id, parameters)):
+            in_use.insert(0, optimizer)
+            seen.update(map(id, parameters))
+    for number, optimizer in enumerate(in_use):
+        name = type(optimizer).__name__ + numbered("optimizer", number) + suffix
+        for index, group in enumerate(optimizer.param_groups):
+            if isinstance(group.get("lr"), float | int | Tensor):
+                rates[f"learning rate of group {index} of {name}"] = float(group["lr"])
     return rates
 
 

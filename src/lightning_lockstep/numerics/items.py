@@ -88,7 +88,7 @@ def have_an_axis_of_samples(edge: Edge, rows: int | None) -> bool:
     return any(operation(node) in _SELECTIONS for node in upstream(edge, _NEAR))
 
 
-class Statistics(enum.Enum):
+class Dependence(enum.Enum):
     """How items depend on reductions over the samples."""
 
     NONE = enum.auto()
@@ -96,17 +96,17 @@ class Statistics(enum.Enum):
     COUPLED = enum.auto()  # as a Dice score for each class does
 
 
-def statistics_in(edge: Edge, rows: int | None) -> Statistics:
-    found = Statistics.NONE
-    layer = [(edge, Statistics.LINEAR)]  # each tensor, with how the items depend on it
+def dependence_on_batch(edge: Edge, rows: int | None) -> Dependence:
+    found = Dependence.NONE
+    layer = [(edge, Dependence.LINEAR)]  # each tensor, with how the items depend on it
     for _ in range(2 * _NEAR):
         earlier = []
         for node, dependence in dict.fromkeys((past_neutral(edge)[0], dependence) for edge, dependence in layer):
             if _reduces_samples(node, rows):
                 found = dependence
             elif operation(node) in _ELEMENTWISE or operation(node) in ("Sum", "Mean"):
-                earlier += [(source, dependence if _is_linear(node) else Statistics.COUPLED) for source in inputs(node)]
-            if found is Statistics.COUPLED:
+                earlier += [(source, dependence if _is_linear(node) else Dependence.COUPLED) for source in inputs(node)]
+            if found is Dependence.COUPLED:
                 return found
         layer = earlier
     return found

@@ -161,7 +161,7 @@ class LossReader:
     def _mean(self, name: str, edge: Edge, source: Edge, count: int) -> list[Term]:
         if not items.come_from_samples(source):
             return []
-        if self._is_thorough and items.statistics_in(source, self._rows) is items.Statistics.COUPLED:
+        if self._is_thorough and items.dependence_on_batch(source, self._rows) is items.Dependence.COUPLED:
             return [Coupled(name, Kind.PER_SAMPLE, [edge])]
         return [Term(_named(name, source), Kind.MEAN, [edge], count)]
 
@@ -183,9 +183,9 @@ class LossReader:
             elif step not in ("Neg", "Sum", "Mean"):
                 break
             source = inputs(node)[0]
-        statistics = items.statistics_in(source, self._rows)
-        if statistics is not items.Statistics.NONE:
-            return [(Coupled if statistics is items.Statistics.COUPLED else Term)(name, Kind.PER_SAMPLE, [edge])]
+        dependence = items.dependence_on_batch(source, self._rows)
+        if dependence is not items.Dependence.NONE:
+            return [(Coupled if dependence is items.Dependence.COUPLED else Term)(name, Kind.PER_SAMPLE, [edge])]
         total.name = _named(name, source)
         total.items = [edge if name.startswith("NllLoss") else source]
         terms: list[Term] = [total]

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.numerics import Parallel
@@ -57,7 +58,7 @@ class Numerics:
         self._numbers: weakref.WeakKeyDictionary[Parallel, int] = weakref.WeakKeyDictionary()
         self._next_number = itertools.count()
         self._most_steps = 0
-        self._trained: set[int] = set()  # the ids of the parameters that an optimizer has stepped
+        self._trained = WeakIdKeyDictionary()  # the parameters that an optimizer has stepped
         self._hooks: contextlib.ExitStack | None = None  # of the next backward pass, once it has been weighed
         self.is_in_backward = False
 
@@ -152,8 +153,9 @@ class Numerics:
 
     def _settle_initial_weights(self, optimizer: Optimizer) -> None:
         """Before the run's first update that concerns all weights, and later those that are new to the training."""
-        new = set(map(id, parameters_of(optimizer))) - self._trained
-        self._trained |= new
+        new = {id(parameter): parameter for parameter in parameters_of(optimizer) if parameter not in self._trained}
+        for parameter in new.values():
+            self._trained[parameter] = True
         take_first_ranks_values(self._context, self._numbered_models(), lambda p: not self._most_steps or id(p) in new)
 
     def check_drift(self) -> None:
@@ -162,7 +164,7 @@ class Numerics:
         initialised = {
             number: model for number, model in models.items() if model.has_run and not model.has_had_backward
         }
-        take_first_ranks_values(self._context, initialised, lambda p: id(p) not in self._trained)
+        take_first_ranks_values(self._context, initialised, lambda p: p not in self._trained)
         check_drift(self._context, models, self._optimizers())
 
     def _numbered_models(self) -> dict[int, Parallel]:

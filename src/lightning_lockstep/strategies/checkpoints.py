@@ -7,6 +7,7 @@ import sys
 import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
+from types import MappingProxyType
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 from warnings import warn
 
@@ -74,13 +75,14 @@ class SaveRequest(NamedTuple):
 
 
 class Checkpoints(Generic[S]):
+    # By their parameters' ids. DDP adds to them on another stream and drops them, so they must outlast that pass.
+    _restored_gradients: Mapping[int, Tensor | None] = MappingProxyType({})
+
     def __init__(self, strategy: S, run: Run) -> None:
         self._strategy = strategy
         self._run = run
         # The optimizers that have stepped under `async_save`, and whether they had state by then.
         self._stepped: weakref.WeakKeyDictionary[Optimizer, bool] | None = None
-        # By their parameters' ids. DDP adds to them on another stream and drops them, so they must outlast that pass.
-        self._restored_gradients: dict[int, Tensor | None] = {}
 
     @property
     def _options(self) -> StrategyOptions:
@@ -92,8 +94,11 @@ class Checkpoints(Generic[S]):
             saving.after_saves(partial(remove, path), self._saves_in_background())
 
     def after_optimizer_step(self, optimizer: Optimizer, module: nn.Module | None = None) -> None:
-        for parameter in parameters_of(optimizer) if self._restored_gradients else ():
-            self._restored_gradients.pop(id(parameter), None)
+        if self._restored_gradients:
+            stepped = set(map(id, parameters_of(optimizer)))
+            self._restored_gradients = {
+                key: each for key, each in self._restored_gradients.items() if key not in stepped
+            }
         self._reserve_snapshot(optimizer, module)
 
     def _reserve_snapshot(self, optimizer: Optimizer, module: nn.Module | None) -> None:
@@ -175,7 +180,7 @@ class Checkpoints(Generic[S]):
             for model in parallel_models(module):
                 load_gradients(model, names, saved[key]["parameters"])
                 whole = model.usage.whole.values()
-                self._restored_gradients |= {id(each): each.grad for each in whole if each.grad is not None}
+                self._restored_gradients = {**self._restored_gradients, **{id(each): each.grad for each in whole}}
             self._run.numerics.weights.windows.load_state_dict(saved[key]["windows"], _by_id(names))
 
     def _what_resuming_needs(

@@ -16,49 +16,37 @@ from lightning_lockstep.trees import rows_of
 
 if TYPE_CHECKING:
     from lightning_lockstep.strategies.fabric.strategy import FabricStrategy
-    from lightning_lockstep.strategies.trainer.strategy import TrainerStrategy
 
 _Stock = Callable[..., Any]
 
 
-def mark_trainers_stages(strategy: "TrainerStrategy", run: Run) -> None:
-    """A step begins with the hooks that move its batch, and ends with the module's `training_step` or the like."""
-    if run.draws is None:
-        return
-    streams = run.draws.streams
-    wrap = run.patches.wrap
-    wrap(strategy.precision_plugin, "convert_input", _begin_batch, streams)
-    wrap(strategy, "on_train_batch_start", _end_hooks, streams)
-    wrap(strategy, "training_step", _in_stage, streams, Stage.STEP)
-    wrap(strategy, "optimizer_step", _trainers_update, streams)
-    for name in ("validation_step", "test_step", "predict_step"):
-        wrap(strategy, name, _evaluation_step, streams)
+# In the Trainer a step begins with the hooks that move its batch, and ends with `training_step` or the like.
 
 
-def _begin_batch(streams: Streams, convert_input: _Stock, batch: object) -> object:
+def begin_batch(streams: Streams, convert_input: _Stock, batch: object) -> object:
     if batch is not None:
         streams.context.current_batch.rows = rows_of(batch)
         streams.enter(Stage.STEP)
     return convert_input(batch)
 
 
-def _end_hooks(streams: Streams, stock: _Stock, *args: Any, **kwargs: Any) -> object:
+def end_hooks(streams: Streams, stock: _Stock, *args: Any, **kwargs: Any) -> object:
     streams.enter(Stage.OUTSIDE)
     return stock(*args, **kwargs)
 
 
-def _in_stage(streams: Streams, stage: Stage, stock: _Stock, *args: Any, **kwargs: Any) -> object:
+def in_stage(streams: Streams, stage: Stage, stock: _Stock, *args: Any, **kwargs: Any) -> object:
     with streams.inside(stage):
         return stock(*args, **kwargs)
 
 
-def _trainers_update(streams: Streams, stock: _Stock, optimizer: object, closure: _Stock, *args: Any, **kw: Any) -> Any:
+def trainers_update(streams: Streams, stock: _Stock, optimizer: object, closure: _Stock, *args: Any, **kw: Any) -> Any:
     if streams.stage is Stage.STEP:  # in manual optimization the closure is part of the step
-        closure = functools.partial(_in_stage, streams, Stage.STEP, closure)
-    return _in_stage(streams, Stage.UPDATE, stock, optimizer, closure, *args, **kw)
+        closure = functools.partial(in_stage, streams, Stage.STEP, closure)
+    return in_stage(streams, Stage.UPDATE, stock, optimizer, closure, *args, **kw)
 
 
-def _evaluation_step(streams: Streams, stock: _Stock, *args: Any, **kwargs: Any) -> object:
+def evaluation_step(streams: Streams, stock: _Stock, *args: Any, **kwargs: Any) -> object:
     streams.enter(Stage.STEP)
     try:
         return stock(*args, **kwargs)
@@ -89,7 +77,7 @@ def _forward_context(streams: Streams, stock: _Stock) -> Iterator[None]:
 
 def _fabrics_update(streams: Streams, stock: _Stock, optimizer: object, **kwargs: Any) -> object:
     if kwargs.get("closure") is not None:
-        kwargs["closure"] = functools.partial(_in_stage, streams, streams.stage, kwargs["closure"])
+        kwargs["closure"] = functools.partial(in_stage, streams, streams.stage, kwargs["closure"])
     before = streams.stage
     streams.enter(Stage.UPDATE)
     try:

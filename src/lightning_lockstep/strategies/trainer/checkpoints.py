@@ -98,7 +98,7 @@ class TrainerCheckpoints(Checkpoints["DDPStrategy"]):
         finally:
             self._removals_after_link = None
             self._stepped = None
-            self._restored_gradients.clear()
+            self._restored_gradients = {}
             self._is_fitting = False
 
     def after_optimizer_step(self, optimizer: Optimizer, module: nn.Module | None = None) -> None:

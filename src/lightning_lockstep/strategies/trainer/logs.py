@@ -86,7 +86,7 @@ class Logs:
         self._pending: dict[str, _Pending] = {}
 
         self._recorder = Recorder()
-        self._encoders: list[nn.TransformerEncoder] = []
+        self._encoders: list[nn.TransformerEncoder] | None = None
         self._trial_steps = _TRIAL_STEPS
         self._records_training = False
 
@@ -95,13 +95,6 @@ class Logs:
         results = self._trainer._results
         assert results is not None
         return results
-
-    def look_at_module(self) -> None:
-        """After set-up."""
-        layers = list(self._trainer.lightning_module.modules())
-        self._encoders = [layer for layer in layers if isinstance(layer, nn.TransformerEncoder)]
-        if any(map(is_compiled, layers)):  # it would be compiled again when the recording ends
-            self._trial_steps = 0
 
     # A batch.
 
@@ -117,6 +110,11 @@ class Logs:
 
     def record(self, step: Callable[..., T], *args: Any, **kwargs: Any) -> T:
         """Run a step so that the formulas of its values are known."""
+        if self._encoders is None:  # the first step
+            layers = list(self._trainer.lightning_module.modules())
+            self._encoders = [layer for layer in layers if isinstance(layer, nn.TransformerEncoder)]
+            if any(map(is_compiled, layers)):  # it would be compiled again when the recording ends
+                self._trial_steps = 0
         if self._trainer.training and not (self._records_training or self._trial_steps):
             return step(*args, **kwargs)
         with self._recorder.recording(self._rows, self._encoders):

@@ -15,13 +15,16 @@ comes after them. Manual optimization has the first after its backward passes.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from torch.optim import Optimizer
 
 from lightning_lockstep.control import Phase
+from lightning_lockstep.data.streams import Stage
 from lightning_lockstep.numerics.metrics import sync_metrics_by_name
 from lightning_lockstep.patches import Patches
+from lightning_lockstep.strategies import stages
 from lightning_lockstep.strategies.loaders import seed_workers_by_batch
 from lightning_lockstep.strategies.out_of_memory import pointing_to_planner
 from lightning_lockstep.strategies.trainer.batches import EvenBatches
@@ -56,6 +59,7 @@ class TrainerLoop:
         self._samplers = Samplers(trainer, strategy, context)
         self._last_batches = LastBatches(trainer, context, run.uneven_shapes)
         self._position = strategy._checkpoints.begin_run(trainer)
+        self._streams = None if run.draws is None else run.draws.streams
         self._logs: Logs | None = None
         self._evaluation: ExactEvaluation | None = None
         self._batches: EvenBatches | None = None
@@ -124,8 +128,13 @@ class TrainerLoop:
             wrap(trainer._logger_connector, "on_batch_start", self._logs.start_batch)
             wrap(trainer._logger_connector, "epoch_end_reached", self._logs.end_epoch)
             wrap(trainer._logger_connector, "on_epoch_end", self._logs.end_loop)
-            for step in ("training_step", "validation_step", "test_step"):
-                wrap(self._strategy, step, self._logs.record)
+
+        for step in ("training_step", "validation_step", "test_step", "predict_step"):
+            wrap(self._strategy, step, self._run_step)
+        if self._streams is not None:
+            wrap(trainer.precision_plugin, "convert_input", stages.begin_batch, self._streams)
+            wrap(self._strategy, "on_train_batch_start", stages.end_hooks, self._streams)
+            wrap(self._strategy, "optimizer_step", stages.trainers_update, self._streams)
 
         for target, name, wrapper in self._strategy._own_wrappers(trainer):
             wrap(target, name, wrapper)
@@ -140,7 +149,6 @@ class TrainerLoop:
             if callback.save_last == "link":
                 self._patches.set(callback, "_link_checkpoint", checkpoints.link)
         if self._logs is not None:
-            self._logs.look_at_module()
             sync_metrics_by_name(self._trainer.lightning_module, self._patches)
 
     def remove(self) -> None:
@@ -152,6 +160,17 @@ class TrainerLoop:
         prepared = self._samplers.prepare(stock, loader, shuffle, mode)
         seed_workers_by_batch(self._strategy, self._context, prepared)
         return prepared
+
+    # Steps, of any stage.
+
+    def _run_step(self, step: Stock, *args: object, **kwargs: object) -> object:
+        if self._logs is not None and not self._trainer.predicting:
+            step = partial(self._logs.record, step)
+        if self._streams is None:
+            return step(*args, **kwargs)
+        if self._trainer.training:
+            return stages.in_stage(self._streams, Stage.STEP, step, *args, **kwargs)
+        return stages.evaluation_step(self._streams, step, *args, **kwargs)
 
     # Training. The strategy's own `training_step`, `backward` and `optimizer_step` run inside `_optimize`.
 

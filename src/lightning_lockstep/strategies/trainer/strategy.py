@@ -14,7 +14,6 @@ from lightning_lockstep.patches import wrap_for_good
 from lightning_lockstep.strategies import collectives
 from lightning_lockstep.strategies.base import BaseStrategy
 from lightning_lockstep.strategies.models import Parallel, parallel_models, sync_left_over_gradients
-from lightning_lockstep.strategies.stages import mark_trainers_stages
 from lightning_lockstep.strategies.trainer.checkpoints import TrainerCheckpoints
 from lightning_lockstep.strategies.trainer.dumping import dump_with_shards
 from lightning_lockstep.strategies.trainer.loop import TrainerLoop
@@ -59,7 +58,6 @@ class TrainerStrategy(BaseStrategy, _Lightning):
             return
         trainer = self._module.trainer
         self._loop = TrainerLoop(trainer, self)
-        mark_trainers_stages(self, self._run)  # the run's wrappers are taken off after the loop's
         self._loop.install()
         # The Trainer can save after the run too.
         wrap_for_good(trainer._checkpoint_connector, "dump_checkpoint", self._dump, trainer)
