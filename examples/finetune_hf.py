@@ -43,7 +43,7 @@ class FineTuner(L.LightningModule):
         return loss
 
     def validation_step(self, tokens):
-        self.log("val_loss", language_loss(self.model, tokens), sync_dist=True, batch_size=len(tokens))
+        self.log("val_loss", language_loss(self.model, tokens), batch_size=len(tokens))
 
     def configure_optimizers(self):
         if not self.muon:

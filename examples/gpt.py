@@ -73,7 +73,7 @@ class LanguageModel(L.LightningModule):
         return loss
 
     def validation_step(self, batch):
-        self.log("val_loss", next_token_loss(self, batch), prog_bar=True, sync_dist=True)
+        self.log("val_loss", next_token_loss(self, batch), prog_bar=True)
 
     def configure_optimizers(self):
         return torch.optim.AdamW(self.parameters(), lr=self.hparams.learning_rate)

@@ -66,7 +66,7 @@ class DigitClassifier(L.LightningModule):
 
     def test_step(self, batch):
         images, labels = batch
-        self.log("accuracy", (self(images).argmax(1) == labels).float().mean(), sync_dist=True)
+        self.log("accuracy", (self(images).argmax(1) == labels).float().mean())
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), lr=0.05, momentum=0.9, weight_decay=5e-4)
@@ -93,7 +93,6 @@ def main():
         accelerator=options.accelerator,
         devices=options.devices,
         precision=options.precision,
-        sync_batchnorm=True,
         max_epochs=options.epochs,
         logger=False,
         enable_checkpointing=False,

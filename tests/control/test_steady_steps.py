@@ -3,6 +3,7 @@
 import gc
 import itertools
 import re
+import time
 import weakref
 from datetime import timedelta
 from unittest import mock
@@ -327,7 +328,11 @@ def test_a_schedule_keeps_no_model_alive_and_ranks_may_collect_it_at_different_t
             optimizer.step()
         alive, kept = weakref.ref(net.blocks[0]), net if rank() else None
         del net, model, optimizer
+        deadline = time.monotonic() + 5  # one of torch's threads may still hold a tensor of the last step
         gc.collect()
+        while kept is None and alive() is not None and time.monotonic() < deadline:
+            time.sleep(0.01)
+            gc.collect()
         return (alive() is None, kept is None), fabric.all_gather(ones(1) * rank()).flatten().tolist()
 
     assert run_ranks(2, work, init=False) == [((True, True), [0, 1]), ((False, False), [0, 1])]

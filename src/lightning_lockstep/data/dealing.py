@@ -16,7 +16,9 @@ import itertools
 import pickle
 import random
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -35,6 +37,9 @@ from lightning_lockstep.trees import search
 
 _HOST = torch.device("cpu")
 _MOST_COMPARED = 8
+# How far inside a stream its position may lie, and the size above which a container is taken to hold samples.
+_DEEPEST_POSITION = 3
+_MOST_PARTS = 256
 _ENDED = b"ended"
 _UNSPLIT = (
     "a {} cannot be split between the ranks, and shows no sign of splitting itself, so each rank may go through all of "
@@ -101,9 +106,11 @@ class DealtStream:
         return self._parts.get(index)
 
     def compare_in_a_copy(self) -> None:
-        trial = _copy_of(self.loader)
-        if isinstance(trial, DataLoader):
-            vars(trial).update(dataset=copy.copy(trial.dataset), persistent_workers=False)
+        if isinstance(self.loader, DataLoader):
+            trial = _copy_of(self.loader)
+            vars(trial).update(dataset=_scratch_copy(trial.dataset), persistent_workers=False)
+        else:
+            trial = _scratch_copy(self.loader)
         state = random_state(self._context.device, [self.loader])
         try:
             self._compare(iter(trial))
@@ -318,6 +325,23 @@ def _copy_of(loader: Any) -> Any:
     twin = copy.copy(loader)
     if isinstance(twin, DataLoader):
         vars(twin)["_iterator"] = None
+    return twin
+
+
+def _scratch_copy(value: Any, depth: int = _DEEPEST_POSITION) -> Any:
+    """A copy that can be read without moving the original on. It has its own containers, and shares the samples."""
+    is_container = type(value) in (list, dict, set, deque)
+    has_attributes = hasattr(value, "__dict__") and not (callable(value) or isinstance(value, Tensor | ModuleType))
+    if not depth or not (is_container or has_attributes):
+        return value
+    try:
+        twin = copy.copy(value)
+    except TypeError:  # it holds a file or a lock
+        return value
+    parts = twin if is_container else vars(twin)
+    if twin is not value and type(parts) in (list, dict) and len(parts) <= _MOST_PARTS:
+        for key in list(parts) if isinstance(parts, dict) else range(len(parts)):
+            parts[key] = _scratch_copy(parts[key], depth - 1)
     return twin
 
 
