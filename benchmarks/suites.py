@@ -21,7 +21,7 @@ from benchmarks.figures import (
     step_ratio,
 )
 from benchmarks.runner import Contestant
-from benchmarks.works import COMPUTE_HEAVY, CONVNET, HOST_BOUND, MLP, NARROW, NARROW_CONVNET, TENFOLD, WIDE
+from benchmarks.works import COMPUTE_HEAVY, CONVNET, HOST_BOUND, MLP, NARROW, NARROW_CONVNET, RECORDED, TENFOLD, WIDE
 
 OURS = ("ddp", "full-shard")
 
@@ -151,6 +151,13 @@ SUITES = {
         enter(*OURS, "lightning-ddp", "lightning-fsdp2", work=HOST_BOUND, native=True, pinned=False),
         [step_ratio("full-shard", "lightning-fsdp2", 0.70), step_ratio("ddp", "lightning-ddp", 1.02)],
         laps=200,
+        warm_up=6,
+    ),
+    "recorded": Suite(
+        "The host-bound work with a logged perplexity, for which each step is recorded",
+        enter("ddp", "lightning-ddp", work=RECORDED, native=True),
+        [step_ratio("ddp", "lightning-ddp")],
+        laps=100,
         warm_up=6,
     ),
     "batchnorm": _batchnorm("16 convolutions of width 64, 16 images of 32 x 32 a rank", 15, work=CONVNET),

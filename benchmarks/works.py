@@ -72,6 +72,15 @@ class ConvNet(L.LightningModule):
         return torch.optim.SGD(self.parameters(), 0.01, momentum=0.9)
 
 
+class Perplexed(LanguageModel):
+    """It logs a value that is exact only if each step is recorded."""
+
+    def training_step(self, batch):
+        loss = super().training_step(batch)
+        self.log("perplexity", loss.exp())
+        return loss
+
+
 def _images(size):
     generator = torch.Generator().manual_seed(0)
     samples = 2**12
@@ -100,6 +109,7 @@ REFERENCE = gpt(8, 512)
 COMPUTE_HEAVY = replace(REFERENCE, batch=16)
 NARROW = gpt(8, 16)
 HOST_BOUND = gpt(32, 16)
+RECORDED = replace(HOST_BOUND, model=partial(Perplexed, 32, 16, heads=1, learning_rate=1e-3))
 DEEP = gpt(320, 16)
 WIDE = gpt(12, 1024)
 TENFOLD = gpt(20, 1024)

@@ -5,6 +5,7 @@ trained model and of the reloaded one.
 """
 
 import os
+import warnings
 
 import lightning as L
 import numpy as np
@@ -116,6 +117,7 @@ def test_it_trains_and_reloads(job, name):
     pytest.importorskip(job.__name__)
 
     def work():
+        warnings.filterwarnings("error", "The numbers will differ")
         lockstep.register()
         L.seed_everything(0)
         return [torch.as_tensor(predictions) for predictions in job(name)]
