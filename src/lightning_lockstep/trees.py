@@ -69,9 +69,13 @@ def graph_tensors(value: object) -> Iterator[Tensor]:
     return (tensor for tensor in found if tensor.grad_fn is not None)
 
 
+def lengths_in(batch: object) -> set[int]:
+    return {tensor.size(0) for tensor in search(batch, Tensor, depth=3) if tensor.ndim}
+
+
 def rows_of(batch: object) -> int | None:
     """The number of samples, if all tensors of the batch agree on it."""
-    lengths = {tensor.size(0) for tensor in search(batch, Tensor, depth=3) if tensor.ndim}
+    lengths = lengths_in(batch)
     return lengths.pop() if len(lengths) == 1 else None
 
 

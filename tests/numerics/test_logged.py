@@ -42,6 +42,9 @@ VALUES = {
     "Dice of each sample": lambda out, y: dice_score(out, y, (1, 2)),
     "the largest": lambda out, y: out.max(),
     "in place": in_place,
+    "a sum times the ranks": lambda out, y: out.square().sum() * world_size() / 100,
+    "divided first": TERMS["divided first"],
+    "a factor over the rows": TERMS["a factor over the rows"],
 }
 
 
@@ -56,6 +59,7 @@ class Reporter(Task):
         for name, value in self.values.items():
             self.log(name, value(out, batch[1]), on_step=self.training, on_epoch=True)
         self.log("weights", self.net.head.weight.abs().sum())
+        self.log("positive weights", (self.net.head.weight > 0).sum().float())
         return out
 
     def training_step(self, batch, batch_idx):

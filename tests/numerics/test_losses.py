@@ -1,5 +1,6 @@
 """A loss that is made of means and sums gives one process's gradient, unedited."""
 
+import math
 import random
 import warnings
 
@@ -59,6 +60,13 @@ def corrected(out, labels):
     return entropy(out, labels, reduction="sum") / count.clamp(min=1) * (count * world_size() / total)
 
 
+def by_the_ranks_mean_count(out, labels):
+    count = mask(labels).sum().float()
+    if not is_reference():
+        dist.all_reduce(count)
+    return entropy(out, labels, reduction="sum") / (count / world_size()).item()
+
+
 def only_if_any(out, labels):
     return errors(out, labels)[mask(labels)].mean() if mask(labels).any() else 0 * out.sum()
 
@@ -101,9 +109,21 @@ TERMS = {
     "a squared norm": lambda out, y: 0.01 * out.norm() ** 2,
     "a mean of each sample's": of_each_sample,
     "in chunks": in_chunks,
+    "a factor over the rows": lambda out, y: 0.5 / len(out) * out[..., 0].square().sum() / 10,
+    "one over the items": lambda out, y: (1 / out.numel()) * out.square().sum(),
+    "bits for each entry": lambda out, y: out.square().sum() / (len(out) * TOKENS * math.log(2)),
+    "a bare sum with an odd factor": lambda out, y: 0.0137281 * out.abs().sum(),
+    "a normalised mask": lambda out, y: (errors(out, y) * mask(y) / mask(y).float().mean()).mean(),
+    "clamped": lambda out, y: entropy(out, y).nan_to_num().clamp(max=100),
+    "an optional term first": lambda out, y: only_if_any(out, y) + (out - 1).square().mean(),
+    "the time first": lambda out, y: out[..., 0].square().t().mean(1).sum() / 10,
 }
 # These hold only while every rank has samples.
-BY_HAND = {"corrected": corrected, "a sum times the ranks": lambda out, y: 0.01 * out.square().sum() * world_size()}
+BY_HAND = {
+    "corrected": corrected,
+    "by the ranks' mean count": by_the_ranks_mean_count,
+    "a sum times the ranks": lambda out, y: 0.01 * out.square().sum() * world_size(),
+}
 
 
 class Mixed(Task):
@@ -120,7 +140,9 @@ class Mixed(Task):
         if self.case.get("is_learned"):
             terms[0] = terms[0] * (-self.uncertainty).exp() + self.uncertainty
         if self.case.get("has_penalty"):
+            weight = self.net.stem.weight
             terms.append(1e-2 * sum(parameter.square().sum() for parameter in self.net.head.parameters()))
+            terms.append(1e-2 * weight[weight.detach() > 0].sum())
         return torch.stack(terms).sum() if self.case.get("is_stacked") else sum(terms)
 
 
@@ -219,6 +241,7 @@ def test_a_loss_that_couples_the_samples_gets_one_notice():
         lambda out, y: out.square().mean().sqrt(),
         lambda out, y: out.mean(0).square().sum(),
         lambda out, y: out.std(),
+        lambda out, y: F.cross_entropy(out[:, 0] @ out[:, 1].T, torch.arange(len(out))),
     ]
     sound = [
         lambda out, y: dice_score(out, y, (1, 2)),
@@ -229,7 +252,7 @@ def test_a_loss_that_couples_the_samples_gets_one_notice():
     def work():
         return [notices(loss) for loss in coupled + sound] + [notices(coupled[0], silence="coupled_loss")]
 
-    assert run_ranks(2, work) == [[1] * 5 + [0] * 4, [0] * 9]
+    assert run_ranks(2, work) == [[1] * 6 + [0] * 4, [0] * 10]
 
 
 class Fused(torch.autograd.Function):

@@ -397,8 +397,10 @@ def test_the_setting_gives_each_rank_its_own_statistics_and_nothing_is_left_behi
                 norm = self.net.blocks[0].norm
                 means.append(norm.running_mean.tolist())
                 assert type(norm) is nn.BatchNorm1d and b"lockstep" not in pickle.dumps(norm)
-                torch.jit.save(torch.jit.script(norm), io.BytesIO())
-                torch.jit.save(torch.jit.trace(copy.deepcopy(norm), torch.ones(2, 8), check_trace=False), io.BytesIO())
+                if hasattr(torch.jit, "save"):  # torch 2.16 has no TorchScript
+                    traced = torch.jit.trace(copy.deepcopy(norm), torch.ones(2, 8), check_trace=False)
+                    torch.jit.save(traced, io.BytesIO())
+                    torch.jit.save(torch.jit.script(norm), io.BytesIO())
 
         for is_on in (True, False):
             fit("ddp", Looking, {"safeguards": lockstep.Safeguards(sync_batchnorm=is_on)}, 6)

@@ -78,14 +78,42 @@ def are_of_one_sample(edge: Edge) -> bool:
     return any(torch_compat.saved(node, "dim") == 0 for node in nodes)
 
 
-def have_an_axis_of_samples(edge: Edge, rows: int | None) -> bool:
-    """Whether there are more of them in a larger batch, unlike the entries of a vector of losses."""
-    if operation(past_neutral(edge)[0]) == "CopySlices":
+def are_selected(edge: Edge) -> bool:
+    return any(operation(node) in _SELECTIONS for node in upstream(edge, _NEAR))
+
+
+def grow_with_the_batch(edge: Edge, rows: int | None, are_of_a_loss: bool) -> bool:
+    """Whether there are more of them in a larger batch, unlike a vector of losses or some of the weights."""
+    if operation(past_neutral(edge)[0]) == "CopySlices" or not _pass_through_layers(edge, rows):
         return False
     sizes = shape(edge)
-    if not rows or rows in sizes or (sizes and sizes[0] % rows == 0):
+    if are_of_a_loss or not rows or rows in sizes or (sizes and sizes[0] % rows == 0):
         return True
-    return any(operation(node) in _SELECTIONS for node in upstream(edge, _NEAR))
+    return are_selected(edge) or are_of_one_sample(edge)
+
+
+def _pass_through_layers(edge: Edge, rows: int | None) -> bool:
+    """Whether they are an activation, and not a weight that has been indexed or multiplied by a constant matrix."""
+    layer = [edge]
+    for _ in range(_DEEPEST_PENALTY):
+        for node, output in layer:
+            name = operation(node)
+            is_first_layer = name in ("Addmm", "Convolution") and node.next_functions[name == "Addmm"][0] is None
+            if is_first_layer or name in _HIDE_ANYTHING or name.startswith(("Embedding", "NllLoss")):
+                return True
+            if name in ("Mm", "Mv", "Bmm", "Index", "UnsafeView", "Mul") and shape((node, output))[:1] == (rows,):
+                return True
+        layer = list(dict.fromkeys(earlier for node, _ in layer for earlier in inputs(node)))
+    return bool(layer)
+
+
+def compare_samples(edge: Edge, rows: int | None) -> bool:
+    """Whether they come from the products of this rank's samples with each other, as in a contrastive loss."""
+    for node in upstream(edge, _NEAR):
+        is_square = operation(node) == "Mm" and shape((node, 0)) == (rows, rows)
+        if is_square and len(inputs(node)) == 2 and all(map(come_from_samples, inputs(node))):
+            return True
+    return False
 
 
 class Dependence(enum.Enum):
@@ -156,3 +184,17 @@ def number_counted(edge: Edge) -> Tensor | int:
     """How many of the items count, as far as a mask shows."""
     mask = mask_of(edge)
     return size(edge) if mask is None else mask.count_nonzero()
+
+
+def share_that_counts(edge: Edge) -> Tensor | int:
+    """For a mean. It is less than 1 where the items' mask has been divided by its own mean."""
+    node, _ = past_neutral(edge)
+    if operation(node) == "Div" and not torch_compat.is_recomputed(node, "other"):
+        divisor = constant_operand(node)
+        is_by_a_mean = isinstance(divisor, Tensor) and not divisor.ndim and mask_of(inputs(node)[0]) is not None
+        return divisor.double() if isinstance(divisor, Tensor) and is_by_a_mean else 1
+    mask = mask_of(edge)
+    if mask is None or not mask.is_floating_point():
+        return 1
+    is_normalised = (mask.mean(dtype=torch.float32) - 1).abs() < 1e-3
+    return torch.where(is_normalised, mask.count_nonzero().double() / max(1, mask.numel()), 1)

@@ -5,7 +5,6 @@ from a device.
 """
 
 import itertools
-import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -15,7 +14,7 @@ import torch
 from torch import Tensor
 
 from lightning_lockstep import torch_compat
-from lightning_lockstep.numerics import items
+from lightning_lockstep.numerics import constants, items
 from lightning_lockstep.numerics.graph import (
     NEUTRAL,
     Edge,
@@ -39,8 +38,9 @@ _MOST_TERMS = 1024
 _INSIDE_A_SUM = 8
 
 _ADDITIVE = NEUTRAL | {"Add", "Sub", "Rsub", "Neg", "Stack", "Cat", "Where", "NanToNum"}
+_ADDITIVE |= {"Clamp", "ClampMin", "ClampMax"}  # they guard against outliers
 _NOT_LINEAR = {"Mul", "Div", "Reciprocal", "Pow", "Sqrt", "Rsqrt", "Exp", "Log", "Log2", "Log10", "Log1P", "Abs"}
-_NOT_LINEAR |= {"Relu", "Clamp", "ClampMin", "ClampMax", "Maximum", "Minimum", "Sigmoid", "Tanh", "Softplus"}
+_NOT_LINEAR |= {"Relu", "Maximum", "Minimum", "Sigmoid", "Tanh", "Softplus"}
 _ARITHMETIC = NEUTRAL | {"Sum", "Mean", "Add", "Neg", "Mul", "Div", "Reciprocal", "Pow", "Sqrt", "Log"}
 _COUPLING = frozenset(("LinalgVectorNorm", "Norm", "Std", "Var", "Max", "Min", "Amax", "Amin", "Median", "Logsumexp"))
 
@@ -74,16 +74,22 @@ class LossReader:
         self._shares = shares
         self._most_rows = 0
         self._verdicts: dict[object, Any] = {}
+        self._had_odd_divisors: set[tuple[str, int]] = set()
         # Of the loss that is being read.
         self._rows: int | None = None
+        self._sizes: set[int] = set()
         self._is_thorough = False
         self._seen: set[Edge] = set()
 
-    def read(self, loss: Tensor, rows: int | None, is_thorough: bool) -> list[Term]:
-        """`rows` is this rank's number of samples. `is_thorough` looks further for terms that are `Coupled`."""
+    def read(self, loss: Tensor, rows: int | None, sizes: set[int], is_thorough: bool) -> list[Term]:
+        """`rows` is this rank's number of samples, and `sizes` are the lengths of the batch's tensors.
+
+        `is_thorough` looks further for terms that are `Coupled`.
+        """
         if loss.grad_fn is None:
             return []
         self._rows = rows
+        self._sizes = sizes
         self._most_rows = max(self._most_rows, rows or 0)
         self._is_thorough = is_thorough
         try:
@@ -130,6 +136,8 @@ class LossReader:
                 return self._scaled(name, self._terms(inputs(node)[0], depth), constant)
         if name == "Pow" and _is_squared_norm(edge):
             return self._sum(name, edge, inputs(inputs(node)[0][0])[0])
+        if name == "LinalgVectorNorm" and torch_compat.saved(node, "ord") == 1:
+            return self._sum(name, edge, inputs(node)[0])
         if name in _NOT_LINEAR:
             return self._not_linear(name, edge, depth)
         if not items.come_from_samples(edge):
@@ -155,7 +163,9 @@ class LossReader:
         if reduction == _SUM:
             return self._sum(name, edge, source)
         if name in ("NllLoss", "NllLoss2D"):
-            return [Term(name, Kind.MEAN, [edge], torch_compat.saved(node, "total_weight"))]
+            if self._is_thorough and items.compare_samples(source, self._rows):
+                return [Coupled(name, Kind.PER_SAMPLE, [edge])]
+            return [Term(_named(name, source), Kind.MEAN, [edge], torch_compat.saved(node, "total_weight"))]
         return self._mean(name, edge, source, size(source))
 
     def _mean(self, name: str, edge: Edge, source: Edge, count: int) -> list[Term]:
@@ -163,7 +173,9 @@ class LossReader:
             return []
         if self._is_thorough and items.dependence_on_batch(source, self._rows) is items.Dependence.COUPLED:
             return [Coupled(name, Kind.PER_SAMPLE, [edge])]
-        return [Term(_named(name, source), Kind.MEAN, [edge], count)]
+        counted = count * items.share_that_counts(source)
+        fragile = [past_neutral(source)[0]] if isinstance(counted, Tensor) else []
+        return [Term(_named(name, source), Kind.MEAN, [edge], counted, fragile=fragile)]
 
     def _sum(self, name: str, edge: Edge, source: Edge) -> list[Term]:
         """Read a sum, and the divisions and means that were made before it."""
@@ -197,7 +209,7 @@ class LossReader:
         """Whether a mean takes away the batch's dimension. That is the first, unless only another has its size."""
         sizes = shape(inputs(mean)[0])
         dims = reduced_dims(mean)
-        if self._rows and sizes and sizes[0] % self._rows:
+        if self._rows and sizes and (sizes[0] % self._rows or sizes[0] > self._rows == 1):
             return 0 in dims or any(sizes[dim] == self._rows for dim in dims)
         return 0 in dims
 
@@ -216,26 +228,28 @@ class LossReader:
             return []
         if name == "Div":
             return self._divided(terms, constant)
-        if not isinstance(constant, Tensor) and self._is_one_over_rows(constant):
-            return self._divided(terms, round(1 / abs(constant)))
+        if not isinstance(constant, Tensor) and any(map(_is_bare, terms)):
+            divisor = self._verdict(("Mul", constant), lambda: self._as_divisor(constant, terms))
+            if divisor is not None:
+                return self._divided(terms, divisor)
+        is_correction = not isinstance(constant, Tensor) and constants.is_correction(constant, self._shares)
         for term in terms:
-            if type(term) is Sum and type(constant) is int and constant == self._shares:
+            if type(term) is Sum and is_correction:
                 term.is_corrected = True
             term.scale = term.scale * constant
         return terms
 
-    def _is_one_over_rows(self, factor: float) -> bool:
-        rows = self._rows
-        if not rows or not 0 < abs(factor) <= 1:
-            return False
-        # Halves are too common to mean anything.
-        return self._verdict(("Mul", factor), lambda: math.isclose(abs(factor) * rows, 1) and self._most_rows > 2)
+    def _as_divisor(self, factor: float, terms: list[Term]) -> float | None:
+        sizes = {size for term in terms if type(term) is Sum for size in _sizes(term.items)}
+        return constants.as_divisor(factor, sizes | self._sizes, self._rows or 1, self._shares)
 
     def _divided(self, terms: list[Term], divisor: Number) -> list[Term]:
         if not isinstance(divisor, Tensor) and self._are_of_single_samples(terms, divisor):
             return [Term("samples", Kind.PER_SAMPLE, [], count=divisor)]
         divided = []
         for term in self._with_chunks_joined(terms, divisor):
+            if type(term) is Opaque and not isinstance(divisor, Tensor) and divisor == self._rows != 1:
+                term = Term(term.name, Kind.PER_SAMPLE, term.outputs)  # it is a sum over the samples
             divided.append(self._divided_sum(term, divisor) if type(term) is Sum else _divided_term(term, divisor))
         return divided
 
@@ -255,7 +269,7 @@ class LossReader:
             question = (total.name, total.divisions, divisor)
             if isinstance(divisor, Tensor):
                 total.kind = Kind.MEAN
-            elif self._verdict(question, lambda: self._is_a_size(divisor, total.items)):
+            elif self._verdict(question, lambda: self._is_a_count(divisor, total)):
                 total.kind = Kind.PER_SAMPLE if divisor == self._rows else Kind.MEAN
             elif isinstance(counted, Tensor):
                 total.kind = torch.where(counted == divisor, int(Kind.MEAN), total.kind)
@@ -265,12 +279,16 @@ class LossReader:
         total.count = total.count * divisor
         return total
 
-    def _is_a_size(self, divisor: Number, summed: list[Edge]) -> bool:
-        rows = self._rows
-        if rows and (divisor == rows or (rows > 1 and divisor % rows == 0)):
+    def _is_a_count(self, divisor: float, total: Sum) -> bool:
+        """A count from `item()` may be round by chance, so one that has been odd before stays a count."""
+        place = (total.name, total.divisions)
+        if self._rows is None or place in self._had_odd_divisors:
             return True
-        shapes = [shape(edge if shape(edge) or not inputs(edge[0]) else inputs(edge[0])[0]) for edge in summed]
-        return any(divisor in itertools.accumulate(sizes, operator.mul) for sizes in shapes)
+        if not constants.is_constant_divisor(divisor, _sizes(total.items) | self._sizes, self._rows):
+            if not constants.is_constant_divisor(divisor, (), 1) and divisor % self._rows:
+                self._had_odd_divisors.add(place)
+            return True
+        return False
 
     def _are_of_single_samples(self, terms: list[Term], divisor: float) -> bool:
         """Whether a loop has made terms for each sample, and their mean is being taken."""
@@ -279,7 +297,7 @@ class LossReader:
             return False
         if any(term.kind is Kind.MARKED or term.kind is Kind.WHOLE for term in terms):
             return False
-        if all(type(term) is Sum and not term.has_count for term in terms):
+        if all(map(_is_bare, terms)):
             return False
         names = frozenset(term.name for term in terms)
 
@@ -325,9 +343,10 @@ class LossReader:
             return [Term(term.name, Kind.WHOLE, term.outputs)]
         if any(items.are_of_all_ranks(edge, self._rows) for edge in term.items):
             return []
-        is_of_samples = _is_a_loss(term) or any(items.have_an_axis_of_samples(e, self._rows) for e in term.items)
+        is_of_samples = any(items.grow_with_the_batch(edge, self._rows, _is_a_loss(term)) for edge in term.items)
         if not is_of_samples and not isinstance(term.kind, Tensor):  # unless another rank finds that it is
             term.kind = Kind.PER_SAMPLE
+            return [term]
         weights = items.mask_of(term.items[0]) if len(term.items) == 1 else None
         if weights is not None and weights.is_floating_point() and weights.shape[:1] == shape(term.items[0])[:1]:
             is_normalised = self._verdict((term.name, weights.ndim), lambda: _add_up_to_one(weights))
@@ -348,6 +367,16 @@ def _divided_term(term: Term, divisor: Number) -> Term:
 
 def _is_masked(mean: Term) -> bool:
     return items.mask_of(inputs(mean.outputs[0][0])[0]) is not None
+
+
+def _sizes(summed: list[Edge]) -> set[int]:
+    """The products of the first dimensions of what is summed. For one of torch's losses, that is its input."""
+    shapes = [shape(edge if shape(edge) or not inputs(edge[0]) else inputs(edge[0])[0]) for edge in summed]
+    return {size for sizes in shapes for size in itertools.accumulate(sizes, operator.mul)}
+
+
+def _is_bare(term: Term) -> bool:
+    return type(term) is Sum and not term.has_count
 
 
 def _add_up_to_one(weights: Tensor) -> Tensor:
@@ -391,12 +420,15 @@ def _arithmetic_before(node: Node) -> list[Node]:
 
 
 def _named(name: str, source: Edge) -> str:
-    return f"{name} of {operation(past_neutral(source)[0])}" if name in ("Sum", "Nansum", "Mean") else name
+    """What the ranks match a term by. One over selected items is the likeliest to be missing on some."""
+    if name in ("Sum", "Nansum", "Mean"):
+        name += f" of {operation(past_neutral(source)[0])}"
+    return f"{name}, selected" if items.are_selected(source) else name
 
 
 def _is_a_loss(total: Sum) -> bool:
     """Whether it is one of torch's losses with `reduction="sum"`."""
-    return operation(total.outputs[0][0]) not in ("Sum", "Nansum")
+    return operation(total.outputs[0][0]) not in ("Sum", "Nansum", "Pow", "LinalgVectorNorm")
 
 
 def is_custom(term: Term) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 from torchmetrics import Metric
 from torchmetrics.utilities.distributed import gather_all_tensors
 
@@ -27,7 +28,8 @@ def sync_metrics_by_name(module: nn.Module, patches: Patches) -> None:
 
     The class is patched, because a metric may be made anywhere and at any time, and must pickle as it is.
     """
-    _names.update({id(inner): name for name, inner in module.named_modules()})
+    for name, inner in module.named_modules():
+        _names[inner] = name
     patches.callback(_names.clear)
     patches.enter_context(_PATCH.in_use())
 
@@ -35,13 +37,13 @@ def sync_metrics_by_name(module: nn.Module, patches: Patches) -> None:
 def _sync_dist(stock: Any, metric: Metric, *args: Any, **kwargs: Any) -> None:
     is_plain = metric.process_group is None and metric.dist_sync_fn is None and not kwargs.get("process_group")
     if is_plain and args and args[0] is gather_all_tensors:
-        sync_metric(_names.get(id(metric), type(metric).__name__), metric, stock.__get__(metric), *args, **kwargs)
+        sync_metric(_names.get(metric, type(metric).__name__), metric, stock.__get__(metric), *args, **kwargs)
     else:
         stock(metric, *args, **kwargs)
 
 
 _PATCH = SharedPatch(Metric, "_sync_dist", _sync_dist)
-_names: dict[int, str] = {}
+_names = WeakIdKeyDictionary()
 
 
 def sync_metric(

@@ -12,7 +12,7 @@ import enum
 import inspect
 import math
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,9 +22,11 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from lightning_lockstep import torch_compat
+from lightning_lockstep.numerics import constants
 from lightning_lockstep.patches import Patches
 
 _MOST_LEAVES = 64
+_ROUNDING = 0.03  # of a few operations in bf16
 _SAME = {"detach", "clone", "contiguous", "float", "double", "to", "cpu", "type", "type_as", "squeeze"}
 _ARITHMETIC = {"add", "sub", "rsub", "neg", "mul", "div", "rdiv", "true_divide", "reciprocal", "abs", "nan_to_num"}
 _ARITHMETIC |= {"pow", "rpow", "square", "sqrt", "exp", "log", "log2", "log10", "log1p"}
@@ -52,6 +54,8 @@ class Way(enum.Enum):
 _REDUCTIONS = {"mean": Way.MEAN, "nanmean": Way.MEAN, "sum": Way.SUM, "nansum": Way.SUM, "count_nonzero": Way.SUM}
 _REDUCTIONS |= {"max": Way.MAX, "min": Way.MIN}
 _MEANS = (torch.mean, Tensor.mean)
+_QUOTIENTS = {torch.div, Tensor.div, Tensor.__truediv__}
+_NORMALISING = {*_MEANS, *_QUOTIENTS, torch.mul, Tensor.mul, Tensor.__mul__, Tensor.__rmul__}
 _WATCHED = {*_SAME, *_ARITHMETIC, *_LOSSES, *_REDUCTIONS, "stack", "item", "tensor"}
 
 
@@ -85,6 +89,12 @@ class Formula:
         """The same on the ranks whose leaves go together."""
         return zlib.crc32(bytes(leaf.way in (Way.SUM, Way.OTHER) for leaf in self.leaves))
 
+    @property
+    def divides(self) -> bool:
+        """Whether it has a ratio of two of its parts."""
+        parts = [part for part in (*self.arguments, *self.keywords.values()) if isinstance(part, Formula)]
+        return (self.name in _DIVISIONS and len(parts) > 1) or any(part.divides for part in parts)
+
     def evaluate(self, values: dict[Leaf, Tensor]) -> Tensor:
         def value_of(argument: object) -> object:
             if isinstance(argument, Leaf):
@@ -99,31 +109,34 @@ class Formula:
 class Recorder(TorchFunctionMode):
     """Records a run's steps, one at a time. See Note [Formulas]."""
 
-    def __init__(self) -> None:
+    def __init__(self, module: nn.Module, ranks: int) -> None:
         super().__init__()
+        self._ranks = ranks
+        self._weights_shapes = {parameter.shape for parameter in module.parameters() if parameter.ndim > 1}
+        self._encoders = [layer for layer in module.modules() if isinstance(layer, nn.TransformerEncoder)]
         # Each divisor that has been another number than the batch's samples, with the kind of formula that it divided.
         self._constants: set[tuple[float, str, int]] = set()
         # The rest is of the current step.
         self._rows = 1
         # By the id of a tensor or a float, which is kept so that no other gets that id.
         self._formulas: dict[int, tuple[object, Formula]] = {}
-        # Means over the samples that have kept other dimensions, by their ids.
+        # Tensors whose sum is a mean over the samples, by their ids.
         self._partial_means: dict[int, Tensor] = {}
 
     def formula_of(self, value: object) -> Formula | None:
         return self._formulas.get(id(value), (None, None))[1]
 
     @contextlib.contextmanager
-    def recording(self, rows: int, encoders: Iterable[nn.TransformerEncoder]) -> Iterator[None]:
+    def recording(self, rows: int) -> Iterator[None]:
         """Record a step of `rows` samples.
 
-        Under any mode, the `encoders` would leave their fast path, which gives other values for padding.
+        Under any mode, a TransformerEncoder would leave its fast path, which gives other values for padding.
         """
         self._rows = rows
         with Patches() as patches:
             patches.callback(self._formulas.clear)
             patches.callback(self._partial_means.clear)
-            for encoder in encoders:
+            for encoder in self._encoders:
                 if not encoder.training:
                     patches.wrap(encoder, "forward", self._unrecorded)
             with self:
@@ -148,9 +161,19 @@ class Recorder(TorchFunctionMode):
                 self._formulas[id(result)] = (result, formula)
             elif not name.startswith("get"):  # it may have been changed in place
                 self._formulas.pop(id(result), None)
-        elif func in _MEANS and type(result) is Tensor and _takes_first_dim(*args[1:2], **kwargs):
+        elif func in _NORMALISING and self._is_normalised(func, args, kwargs):
             self._partial_means[id(result)] = result
         return result
+
+    def _is_normalised(self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+        """Whether the items are being averaged over the samples or divided by a count, or are multiplied by such."""
+        if func in _MEANS:
+            return _takes_first_dim(*args[1:2], **kwargs)
+        if not args:
+            return False
+        if any(id(each) in self._partial_means for each in args):
+            return True
+        return func in _QUOTIENTS and (self.formula_of(args[-1]) is not None or _equals(args[-1], self._rows))
 
     def _formula(
         self, name: str, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], result: Any
@@ -179,9 +202,10 @@ class Recorder(TorchFunctionMode):
         if name == "nanmean":
             counted = (~items.isnan()).sum()
             return Leaf(way, value, lambda: counted)
-        if way in (Way.SUM, Way.MEAN) and id(items) in self._partial_means:
+        if way is Way.SUM and id(items) in self._partial_means:
             return Leaf(Way.MEAN, value, lambda: self._rows)
-        if way is Way.SUM and len(items) != self._rows:
+        may_be_of_a_weight = items.shape in self._weights_shapes and not items.is_floating_point()
+        if way is Way.SUM and (len(items) != self._rows or may_be_of_a_weight):
             way = Way.OTHER
         number = items.numel()
         return Leaf(way, value, lambda: number)
@@ -193,6 +217,8 @@ class Recorder(TorchFunctionMode):
         formulas = list(map(self.formula_of, operands))
         if not any(formulas) or "out" in kwargs:
             return None
+        if name == "mul" and formulas[0] is not None and _has_sums(formulas[0]) and self._is_from_a_count(operands[1]):
+            return Formula.of("div", torch.div, formulas[0], Leaf(Way.OTHER, 1 / operands[1]))
         numerator = formulas[0] if name in _DIVISIONS and len(args) == 2 else None
         recorded: list[object] = []
         for place, (operand, formula) in enumerate(zip(operands, formulas, strict=True)):
@@ -206,14 +232,15 @@ class Recorder(TorchFunctionMode):
                 if self._is_mean_of_samples(numerator, operand):
                     return None
                 recorded.append(Leaf(Way.OTHER, operand) if _has_sums(numerator) else operand)
-            elif name == "mul" and self._is_one_over_rows(operand) and any(map(_has_sums, filter(None, formulas))):
-                recorded.append(Leaf(Way.OTHER, operand))
             else:
                 recorded.append(operand)
         return Formula.of(name, func, *recorded[: len(args)], **dict(zip(kwargs, recorded[len(args) :], strict=True)))
 
-    def _is_one_over_rows(self, factor: float) -> bool:
-        return self._rows > 2 and math.isclose(factor * self._rows, 1)  # halves are too common to mean anything
+    def _is_from_a_count(self, factor: object) -> bool:
+        if not isinstance(factor, int | float):
+            return False
+        is_correction = constants.is_correction(factor, self._ranks)
+        return is_correction or constants.as_divisor(factor, (), self._rows, self._ranks) is not None
 
     def _is_mean_of_samples(self, numerator: Formula, divisor: float) -> bool:
         """Whether a loop may have made a number for each sample. The mean over the ranks' samples is then right."""
@@ -222,6 +249,10 @@ class Recorder(TorchFunctionMode):
         if divisor != self._rows and divisor in range(leaves + 1):  # a short last batch may have just so many samples
             self._constants.add(division)
         return divisor == self._rows and leaves >= max(divisor, 2) and division not in self._constants
+
+
+def _equals(operand: object, number: int) -> bool:
+    return isinstance(operand, int) and operand == number
 
 
 def _takes_first_dim(dim: int | Sequence[int] = (), **others: object) -> bool:
@@ -268,23 +299,37 @@ def cells_of(formula: Formula | None, width: int) -> list[Tensor | float]:
     return cells + [0] * (1 + 2 * width - len(cells))
 
 
-def of_whole_batch(formula: Formula, everyones: Tensor, repeats: int) -> Tensor:
-    """Evaluate the formula on all ranks' `cells_of`. Each share of the batch is on `repeats` ranks."""
+def of_whole_batch(formula: Formula, logged: Tensor, everyones: Tensor, own: Tensor, repeats: int) -> Tensor:
+    """Evaluate the formula on all ranks' `cells_of`, of which `own` are this rank's.
+
+    Each share of the batch is on `repeats` ranks. The `logged` value stays if the formula does not give it, because
+    something that we did not see has changed a number, as an all-reduce does.
+    """
+    leaves = formula.leaves
     has_formula = everyones[:, :1] == formula.signature
-    cells = everyones[:, 1 : 1 + 2 * len(formula.leaves)]
+    cells = everyones[:, 1 : 1 + 2 * len(leaves)]
     values = cells[:, 0::2]
     counts = cells[:, 1::2] * has_formula
     sums = values.masked_fill(~has_formula, 0).sum(0)
     over_ranks = sums / has_formula.sum()
     totals = counts.sum(0)
     means = torch.where(totals > 0, (values * counts).masked_fill(counts == 0, 0).sum(0) / totals, over_ranks)
-    ways = {leaf.way for leaf in formula.leaves}
+    own_values = own[1 : 1 + 2 * len(leaves) : 2]
+
+    ways = {leaf.way for leaf in leaves}
     combined = {Way.MEAN: means, Way.OTHER: over_ranks, Way.SUM: over_ranks}
     if Way.SUM in ways and Way.OTHER not in ways:
-        # A weight may have as many rows as the batch. Its sum is a float, and the same on all ranks.
-        is_of_samples = ((values != values[:1]) & has_formula).any() | any(map(_is_a_count, formula.leaves))
-        combined[Way.SUM] = torch.where(is_of_samples, sums / repeats, over_ranks)
+        # A weight may have as many rows as the batch. Its sum is a float that is the same on all ranks.
+        are_of_samples = ((values != own_values) & has_formula).any(0) | any(map(_is_a_count, leaves))
+        if formula.divides:  # both sides of a ratio must be combined alike
+            are_of_samples = are_of_samples.any()
+        combined[Way.SUM] = torch.where(are_of_samples, sums / repeats, over_ranks)
     if Way.MAX in ways or Way.MIN in ways:
         combined[Way.MAX] = values.masked_fill(~has_formula, -math.inf).amax(0)
         combined[Way.MIN] = values.masked_fill(~has_formula, math.inf).amin(0)
-    return formula.evaluate({leaf: combined[leaf.way][index] for index, leaf in enumerate(formula.leaves)})
+
+    whole = formula.evaluate({leaf: combined[leaf.way][index] for index, leaf in enumerate(leaves)})
+    again = formula.evaluate(dict(zip(leaves, own_values, strict=True))).double()
+    logged = logged.to(again, non_blocking=not again.is_cpu)
+    is_current = again.isclose(logged, rtol=_ROUNDING, atol=_ROUNDING / 100, equal_nan=True)
+    return torch.where(is_current, whole, logged)

@@ -16,13 +16,14 @@ from lightning_lockstep.numerics.alarms import Alarms
 from lightning_lockstep.numerics.audit import audit_buffers
 from lightning_lockstep.numerics.balancing import balance_over_ranks
 from lightning_lockstep.numerics.drift import check_drift, take_first_ranks_values
+from lightning_lockstep.numerics.graph import parameters_before
 from lightning_lockstep.numerics.means import Coupled, LossReader
 from lightning_lockstep.numerics.opaque import Targets
 from lightning_lockstep.numerics.terms import Kind
 from lightning_lockstep.numerics.weights import LossReading, LossWeights, Offer
 from lightning_lockstep.optim.combined import parameters_of
 from lightning_lockstep.patches import Patches
-from lightning_lockstep.trees import rows_of
+from lightning_lockstep.trees import lengths_in, rows_of
 
 # The audit watches the first steps. Drift is checked after each of those, and then now and then.
 _FIRST_STEPS = 3
@@ -52,6 +53,7 @@ class Numerics:
         self._patches = patches
         self._alarms = Alarms()
         self._reader = LossReader(context.dims.batch.size)
+        self._lengths: set[int] = set()  # of the last batch's tensors
         self._targets = Targets()
         self.weights = LossWeights(context, self._alarms, patches)
         self._steps: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
@@ -76,6 +78,7 @@ class Numerics:
     def note_batch(self, batch: object) -> None:
         """See what the next loss is computed from."""
         self._context.current_batch.rows = rows_of(batch)
+        self._lengths = lengths_in(batch)
         if "unequal_counts" not in self._context.safeguards.silence:
             self._targets.note_batch(batch)
 
@@ -88,7 +91,7 @@ class Numerics:
         """Find what a loss is made of. With `is_scaled` the user gives its gradient, so only `weighted` counts."""
         batch = self._context.current_batch
         is_audited = self.is_in_first_steps and self._context.safeguards.audit
-        terms = self._reader.read(loss, batch.rows, is_audited) if loss.numel() == 1 else []
+        terms = self._reader.read(loss, batch.rows, self._lengths, is_audited) if loss.numel() == 1 else []
         rows = batch.rows
         if is_scaled or not self.weights.weighs_unasked(self._models()):
             terms = [term for term in terms if term.kind is Kind.MARKED]
@@ -120,6 +123,7 @@ class Numerics:
         if self._hooks is None:
             reading = self.read(loss, is_scaled)
             self.weigh(reading, self.weights.agree(reading, self._models()), divided_by)
+            self._spare_inputs(reading)
         hooks = self._hooks
         self._hooks = None
         self.is_in_backward = True
@@ -128,6 +132,16 @@ class Numerics:
                 yield
         finally:
             self.is_in_backward = False
+
+    def _spare_inputs(self, reading: LossReading) -> None:
+        """Take a bare sum's factor off the gradients of inputs, which nothing averages."""
+        if self._hooks is None or not reading.terms or any(term.kind is not Kind.SUM for term in reading.terms):
+            return
+        weight = self.weights.last_weight
+        divisor = weight.clamp(min=1) if isinstance(weight, Tensor) else max(weight, 1)
+        for leaf in parameters_before(reading.loss):
+            if not isinstance(leaf, nn.Parameter):
+                self._hooks.enter_context(leaf.register_hook(lambda gradient: (gradient / divisor).to(gradient.dtype)))
 
     def before_update(self, optimizer: Optimizer) -> None:
         """End the optimizer's window, and make the checks that are due. Its gradients must be complete."""

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_lockstep import torch_compat
@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _NEUTRAL = {"mean": 0.0, "sum": 0.0, "max": -math.inf, "min": math.inf}
-# Training steps are recorded this many times, and from then on only if that has changed a value.
+# Training steps are recorded this many times for each new key, and from then on only if that has changed a value.
 _TRIAL_STEPS = 3
 
 
@@ -85,8 +85,9 @@ class Logs:
         self._rows = 1
         self._pending: dict[str, _Pending] = {}
 
-        self._recorder = Recorder()
-        self._encoders: list[nn.TransformerEncoder] | None = None
+        self._recorder: Recorder | None = None
+        self._may_record_training = False
+        self._tried_keys: set[str] = set()
         self._trial_steps = _TRIAL_STEPS
         self._records_training = False
 
@@ -110,14 +111,14 @@ class Logs:
 
     def record(self, step: Callable[..., T], *args: Any, **kwargs: Any) -> T:
         """Run a step so that the formulas of its values are known."""
-        if self._encoders is None:  # the first step
-            layers = list(self._trainer.lightning_module.modules())
-            self._encoders = [layer for layer in layers if isinstance(layer, nn.TransformerEncoder)]
-            if any(map(is_compiled, layers)):  # it would be compiled again when the recording ends
-                self._trial_steps = 0
-        if self._trainer.training and not (self._records_training or self._trial_steps):
+        if self._recorder is None:  # the first step
+            module = self._trainer.lightning_module
+            self._recorder = Recorder(module, self._context.dims.batch.size)
+            # A compiled model would be compiled again when the recording ends.
+            self._may_record_training = not any(map(is_compiled, module.modules()))
+        if self._trainer.training and not (self._may_record_training and (self._records_training or self._trial_steps)):
             return step(*args, **kwargs)
-        with self._recorder.recording(self._rows, self._encoders):
+        with self._recorder.recording(self._rows):
             return step(*args, **kwargs)
 
     def end_batch(self) -> None:
@@ -150,7 +151,7 @@ class Logs:
         if is_metric:
             return
         is_mean = self._entries[key].reduction == "mean"
-        formula = self._recorder.formula_of(value) if is_mean else None
+        formula = self._recorder.formula_of(value) if self._recorder and is_mean else None
         may_be_loss = is_mean and hook == "training_step"
         if options["on_step"] or formula is not None or may_be_loss:
             size = options["batch_size"]
@@ -180,6 +181,9 @@ class Logs:
         if self._trainer.training and self._trial_steps and any(leaves.values()):
             plain = self._combine(list(leaves), local)
             self._records_training |= not all(plain[key].allclose(combined[key], 1e-4, equal_nan=True) for key in plain)
+        if self._trainer.training and not self._tried_keys.issuperset(leaves):
+            self._tried_keys.update(leaves)
+            self._trial_steps = _TRIAL_STEPS
         for key, value in combined.items():
             self._replace(key, value, pending.get(key))
 
@@ -202,10 +206,12 @@ class Logs:
         formulas = {key: each.formula for key, each in pending.items() if each.formula is not None}
         rows = [cells_of(formulas.get(key), number) for key, number in leaves.items()]
         tables = self._gather([cell for row in rows for cell in row]).split(list(map(len, rows)), 1)
+        dims = self._context.dims
         exact = {}
         for key, everyones in zip(leaves, tables, strict=True):
             if key in formulas:
-                value = of_whole_batch(formulas[key], everyones, self._context.dims.layer.size)
+                own = everyones[dims.loss.rank]
+                value = of_whole_batch(formulas[key], pending[key].value, everyones, own, dims.layer.size)
                 exact[key] = _Weighed(value * pending[key].size, pending[key].size)
         return exact
 
