@@ -75,6 +75,7 @@ class LossReader:
         self._most_rows = 0
         self._verdicts: dict[object, Any] = {}
         self._had_odd_divisors: set[tuple[str, int]] = set()
+        self._had_counts_as_factors: set[str] = set()
         # Of the loss that is being read.
         self._rows: int | None = None
         self._sizes: set[int] = set()
@@ -236,12 +237,22 @@ class LossReader:
         for term in terms:
             if type(term) is Sum and is_correction:
                 term.is_corrected = True
-            term.scale = term.scale * constant
+            if type(term) is Sum and not term.has_count and isinstance(constant, Tensor):
+                term.scale = term.scale * _unless_count(term, constant)
+            else:
+                term.scale = term.scale * constant
         return terms
 
     def _as_divisor(self, factor: float, terms: list[Term]) -> float | None:
+        """A factor that is new in a short batch is from a count if the full batches had such a one."""
+        names = {term.name for term in terms}
+        if (self._rows or 0) < self._most_rows and names & self._had_counts_as_factors:
+            return 1 / abs(factor)
         sizes = {size for term in terms if type(term) is Sum for size in _sizes(term.items)}
-        return constants.as_divisor(factor, sizes | self._sizes, self._rows or 1, self._shares)
+        divisor = constants.as_divisor(factor, sizes | self._sizes, self._rows or 1, self._shares)
+        if divisor is not None:
+            self._had_counts_as_factors |= names
+        return divisor
 
     def _divided(self, terms: list[Term], divisor: Number) -> list[Term]:
         if not isinstance(divisor, Tensor) and self._are_of_single_samples(terms, divisor):
@@ -353,6 +364,15 @@ class LossReader:
             term.kind = torch.where(is_normalised, int(Kind.MEAN), term.kind)
             term.count = torch.where(is_normalised, weights.count_nonzero().double(), term.count)
         return [term]
+
+
+def _unless_count(total: Sum, factor: Tensor) -> Tensor:
+    """If a sum's factor is one over its number of items, make that its count and return 1. Otherwise return it."""
+    counted = sum(map(items.number_counted, total.items))
+    is_count = ((factor * counted - 1).abs() < 1e-3) | factor.isinf()
+    total.kind = torch.where(is_count, int(Kind.MEAN), total.kind)
+    total.count = total.count * torch.where(is_count, counted, 1)
+    return torch.where(is_count, 1, factor)
 
 
 def _divided_term(term: Term, divisor: Number) -> Term:

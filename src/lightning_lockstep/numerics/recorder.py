@@ -120,8 +120,8 @@ class Recorder(TorchFunctionMode):
         self._rows = 1
         # By the id of a tensor or a float, which is kept so that no other gets that id.
         self._formulas: dict[int, tuple[object, Formula]] = {}
-        # Tensors whose sum is a mean over the samples, by their ids.
-        self._partial_means: dict[int, Tensor] = {}
+        # Tensors whose sum is a mean over the samples, by their ids, each with its count.
+        self._partial_means: dict[int, tuple[Tensor, Tensor | int]] = {}
 
     def formula_of(self, value: object) -> Formula | None:
         return self._formulas.get(id(value), (None, None))[1]
@@ -161,19 +161,21 @@ class Recorder(TorchFunctionMode):
                 self._formulas[id(result)] = (result, formula)
             elif not name.startswith("get"):  # it may have been changed in place
                 self._formulas.pop(id(result), None)
-        elif func in _NORMALISING and self._is_normalised(func, args, kwargs):
-            self._partial_means[id(result)] = result
+        elif func in _NORMALISING and args:
+            count = self._count_of(func, args, kwargs)
+            if count is not None:
+                self._partial_means[id(result)] = (result, count)
         return result
 
-    def _is_normalised(self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-        """Whether the items are being averaged over the samples or divided by a count, or are multiplied by such."""
+    def _count_of(self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | int | None:
+        """The count, if items are being averaged over the samples or divided by it, or are multiplied by such."""
         if func in _MEANS:
-            return _takes_first_dim(*args[1:2], **kwargs)
-        if not args:
-            return False
-        if any(id(each) in self._partial_means for each in args):
-            return True
-        return func in _QUOTIENTS and (self.formula_of(args[-1]) is not None or _equals(args[-1], self._rows))
+            return self._rows if _takes_first_dim(*args[1:2], **kwargs) else None
+        for operand in args:
+            if id(operand) in self._partial_means:
+                return self._partial_means[id(operand)][1]
+        is_by_a_count = func in _QUOTIENTS and (self.formula_of(args[-1]) is not None or _equals(args[-1], self._rows))
+        return args[-1] if is_by_a_count else None
 
     def _formula(
         self, name: str, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], result: Any
@@ -203,7 +205,8 @@ class Recorder(TorchFunctionMode):
             counted = (~items.isnan()).sum()
             return Leaf(way, value, lambda: counted)
         if way is Way.SUM and id(items) in self._partial_means:
-            return Leaf(Way.MEAN, value, lambda: self._rows)
+            _, count = self._partial_means[id(items)]
+            return Leaf(Way.MEAN, value, lambda: count)
         may_be_of_a_weight = items.shape in self._weights_shapes and not items.is_floating_point()
         if way is Way.SUM and (len(items) != self._rows or may_be_of_a_weight):
             way = Way.OTHER
