@@ -5,16 +5,13 @@ from a device.
 """
 
 import itertools
-import operator
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from lightning_lockstep import torch_compat
-from lightning_lockstep.numerics import constants, items
+from lightning_lockstep.numerics import items
 from lightning_lockstep.numerics.graph import (
     NEUTRAL,
     Edge,
@@ -27,9 +24,8 @@ from lightning_lockstep.numerics.graph import (
     shape,
     size,
 )
+from lightning_lockstep.numerics.sums import Sum, Sums, is_bare, with_chunks_joined
 from lightning_lockstep.numerics.terms import Kind, Number, Term
-
-T = TypeVar("T")
 
 _MEAN, _SUM = 1, 2  # ATen's numbers for a loss's `reduction`
 _DEEPEST = 100
@@ -46,18 +42,6 @@ _COUPLING = frozenset(("LinalgVectorNorm", "Norm", "Std", "Var", "Max", "Min", "
 
 
 @dataclass
-class Sum(Term):
-    """A sum over items. All that it is divided by goes into its count."""
-
-    items: list[Edge] = field(default_factory=list)
-    divisions: int = 0
-    # One of the divisors is known to grow with the batch.
-    has_count: bool = False
-    # The user has multiplied it by the number of ranks.
-    is_corrected: bool = False
-
-
-@dataclass
 class Opaque(Term):
     """One number from an operation that we cannot see into, such as a fused or a compiled loss."""
 
@@ -68,17 +52,12 @@ class Coupled(Term):
 
 
 class LossReader:
-    """Reads one run's losses. It remembers what full batches showed, for a short one whose sizes say too little."""
+    """Reads one run's losses. `shares` is the number of parts that a batch is divided into."""
 
     def __init__(self, shares: int) -> None:
-        self._shares = shares
-        self._most_rows = 0
-        self._verdicts: dict[object, Any] = {}
-        self._had_odd_divisors: set[tuple[str, int]] = set()
-        self._had_counts_as_factors: set[str] = set()
+        self._sums = Sums(shares)
         # Of the loss that is being read.
         self._rows: int | None = None
-        self._sizes: set[int] = set()
         self._is_thorough = False
         self._seen: set[Edge] = set()
 
@@ -90,8 +69,7 @@ class LossReader:
         if loss.grad_fn is None:
             return []
         self._rows = rows
-        self._sizes = sizes
-        self._most_rows = max(self._most_rows, rows or 0)
+        self._sums.begin(rows, sizes)
         self._is_thorough = is_thorough
         try:
             terms = self._terms((loss.grad_fn, loss.output_nr), 0)
@@ -99,7 +77,7 @@ class LossReader:
             self._seen = set()
         marked = sorted((term for term in terms if term.kind is Kind.MARKED), key=lambda t: t.outputs[0][0].number)
         others = [term for term in terms if term.kind is not Kind.MARKED]
-        return [*marked, *(finished for term in others[:_MOST_TERMS] for finished in self._finish(term))]
+        return [*marked, *(finished for term in others[:_MOST_TERMS] for finished in self._sums.finish(term))]
 
     def _terms(self, start: Edge, depth: int) -> list[Term]:
         """The terms of a number, or of a stack of numbers. Additions make a loop, because they may be thousands."""
@@ -229,77 +207,25 @@ class LossReader:
             return []
         if name == "Div":
             return self._divided(terms, constant)
-        if not isinstance(constant, Tensor) and any(map(_is_bare, terms)):
-            divisor = self._verdict(("Mul", constant), lambda: self._as_divisor(constant, terms))
-            if divisor is not None:
-                return self._divided(terms, divisor)
-        is_correction = not isinstance(constant, Tensor) and constants.is_correction(constant, self._shares)
+        divisor = self._sums.divisor_in(constant, terms)
+        if divisor is not None:
+            return self._divided(terms, divisor)
         for term in terms:
-            if type(term) is Sum and is_correction:
-                term.is_corrected = True
-            if type(term) is Sum and not term.has_count and isinstance(constant, Tensor):
-                term.scale = term.scale * _unless_count(term, constant)
+            if type(term) is Sum:
+                self._sums.multiply(term, constant)
             else:
                 term.scale = term.scale * constant
         return terms
-
-    def _as_divisor(self, factor: float, terms: list[Term]) -> float | None:
-        """A factor that is new in a short batch is from a count if the full batches had such a one."""
-        names = {term.name for term in terms}
-        if (self._rows or 0) < self._most_rows and names & self._had_counts_as_factors:
-            return 1 / abs(factor)
-        sizes = {size for term in terms if type(term) is Sum for size in _sizes(term.items)}
-        divisor = constants.as_divisor(factor, sizes | self._sizes, self._rows or 1, self._shares)
-        if divisor is not None:
-            self._had_counts_as_factors |= names
-        return divisor
 
     def _divided(self, terms: list[Term], divisor: Number) -> list[Term]:
         if not isinstance(divisor, Tensor) and self._are_of_single_samples(terms, divisor):
             return [Term("samples", Kind.PER_SAMPLE, [], count=divisor)]
         divided = []
-        for term in self._with_chunks_joined(terms, divisor):
+        for term in with_chunks_joined(terms, divisor):
             if type(term) is Opaque and not isinstance(divisor, Tensor) and divisor == self._rows != 1:
                 term = Term(term.name, Kind.PER_SAMPLE, term.outputs)  # it is a sum over the samples
-            divided.append(self._divided_sum(term, divisor) if type(term) is Sum else _divided_term(term, divisor))
+            divided.append(self._sums.divide(term, divisor) if type(term) is Sum else _divided_term(term, divisor))
         return divided
-
-    @staticmethod
-    def _with_chunks_joined(terms: list[Term], divisor: Number) -> list[Term]:
-        """Sums that share a count are one term, because the ranks may have cut their items into other numbers."""
-        groups: dict[object, list[Any]] = {}
-        for term in terms:
-            is_chunk = type(term) is Sum and not term.divisions and (isinstance(divisor, Tensor) or _is_a_loss(term))
-            groups.setdefault(term.name if is_chunk else id(term), []).append(term)
-        return [group[0] if len(group) == 1 else _joined(group) for group in groups.values()]
-
-    def _divided_sum(self, total: Sum, divisor: Number) -> Sum:
-        """A tensor is taken for a count, and a number if the batch's sizes or a mask explain it."""
-        if not total.has_count:
-            counted = sum(map(items.number_counted, total.items))
-            question = (total.name, total.divisions, divisor)
-            if isinstance(divisor, Tensor):
-                total.kind = Kind.MEAN
-            elif self._verdict(question, lambda: self._is_a_count(divisor, total)):
-                total.kind = Kind.PER_SAMPLE if divisor == self._rows else Kind.MEAN
-            elif isinstance(counted, Tensor):
-                total.kind = torch.where(counted == divisor, int(Kind.MEAN), total.kind)
-            total.has_count = total.kind is Kind.MEAN or total.kind is Kind.PER_SAMPLE
-            total.count = total.count * ((divisor != 1) | (counted != 0))  # `clamp(min=1)` hides a count of zero
-        total.divisions += 1
-        total.count = total.count * divisor
-        return total
-
-    def _is_a_count(self, divisor: float, total: Sum) -> bool:
-        """A count from `item()` may be round by chance, so one that has been odd before stays a count."""
-        place = (total.name, total.divisions)
-        if self._rows is None or place in self._had_odd_divisors:
-            return True
-        if not constants.is_constant_divisor(divisor, _sizes(total.items) | self._sizes, self._rows):
-            if not constants.is_constant_divisor(divisor, (), 1) and divisor % self._rows:
-                self._had_odd_divisors.add(place)
-            return True
-        return False
 
     def _are_of_single_samples(self, terms: list[Term], divisor: float) -> bool:
         """Whether a loop has made terms for each sample, and their mean is being taken."""
@@ -308,7 +234,7 @@ class LossReader:
             return False
         if any(term.kind is Kind.MARKED or term.kind is Kind.WHOLE for term in terms):
             return False
-        if all(map(_is_bare, terms)):
+        if all(map(is_bare, terms)):
             return False
         names = frozenset(term.name for term in terms)
 
@@ -316,17 +242,7 @@ class LossReader:
             is_repeated = len(names) * rows <= len(terms) and rows > 2
             return is_repeated or all(items.are_of_one_sample(edge) for term in terms for edge in term.outputs)
 
-        return self._verdict(names, decide)
-
-    def _verdict(self, question: object, decide: Callable[[], T]) -> T:
-        """In a short batch, answer as in a full one. Small sizes match a constant too easily."""
-        is_short = (self._rows or 0) < self._most_rows
-        verdict: T = self._verdicts[question] if is_short and question in self._verdicts else decide()
-        if not is_short:
-            if len(self._verdicts) > _MOST_TERMS:
-                self._verdicts.clear()
-            self._verdicts[question] = verdict
-        return verdict
+        return self._sums.verdict(names, decide)
 
     def _not_linear(self, name: str, edge: Edge, depth: int) -> list[Term]:
         node = edge[0]
@@ -346,34 +262,6 @@ class LossReader:
             return [Opaque(name, Kind.PER_SAMPLE, [edge])]
         return self._coupled(name, edge, edge)
 
-    def _finish(self, term: Term) -> list[Term]:
-        """Decide about a sum that no count has divided."""
-        if type(term) is not Sum or term.has_count:
-            return [term]
-        if term.is_corrected:
-            return [Term(term.name, Kind.WHOLE, term.outputs)]
-        if any(items.are_of_all_ranks(edge, self._rows) for edge in term.items):
-            return []
-        is_of_samples = any(items.grow_with_the_batch(edge, self._rows, _is_a_loss(term)) for edge in term.items)
-        if not is_of_samples and not isinstance(term.kind, Tensor):  # unless another rank finds that it is
-            term.kind = Kind.PER_SAMPLE
-            return [term]
-        weights = items.mask_of(term.items[0]) if len(term.items) == 1 else None
-        if weights is not None and weights.is_floating_point() and weights.shape[:1] == shape(term.items[0])[:1]:
-            is_normalised = self._verdict((term.name, weights.ndim), lambda: _add_up_to_one(weights))
-            term.kind = torch.where(is_normalised, int(Kind.MEAN), term.kind)
-            term.count = torch.where(is_normalised, weights.count_nonzero().double(), term.count)
-        return [term]
-
-
-def _unless_count(total: Sum, factor: Tensor) -> Tensor:
-    """If a sum's factor is one over its number of items, make that its count and return 1. Otherwise return it."""
-    counted = sum(map(items.number_counted, total.items))
-    is_count = ((factor * counted - 1).abs() < 1e-3) | factor.isinf()
-    total.kind = torch.where(is_count, int(Kind.MEAN), total.kind)
-    total.count = total.count * torch.where(is_count, counted, 1)
-    return torch.where(is_count, 1, factor)
-
 
 def _divided_term(term: Term, divisor: Number) -> Term:
     if isinstance(divisor, Tensor) and type(term) is Opaque:  # a fused sum
@@ -387,29 +275,6 @@ def _divided_term(term: Term, divisor: Number) -> Term:
 
 def _is_masked(mean: Term) -> bool:
     return items.mask_of(inputs(mean.outputs[0][0])[0]) is not None
-
-
-def _sizes(summed: list[Edge]) -> set[int]:
-    """The products of the first dimensions of what is summed. For one of torch's losses, that is its input."""
-    shapes = [shape(edge if shape(edge) or not inputs(edge[0]) else inputs(edge[0])[0]) for edge in summed]
-    return {size for sizes in shapes for size in itertools.accumulate(sizes, operator.mul)}
-
-
-def _is_bare(term: Term) -> bool:
-    return type(term) is Sum and not term.has_count
-
-
-def _add_up_to_one(weights: Tensor) -> Tensor:
-    return ((weights.sum(dtype=torch.float32) - 1).abs() < 1e-2) & (weights.count_nonzero() > 1)
-
-
-def _joined(sums: list[Sum]) -> Sum:
-    joined = Sum(sums[0].name, Kind.SUM, [], is_corrected=all(each.is_corrected for each in sums))
-    for each in sums:
-        joined.outputs += each.outputs
-        joined.items += each.items
-        joined.fragile += each.fragile
-    return joined
 
 
 def _holds_terms(edge: Edge) -> bool:
@@ -444,11 +309,6 @@ def _named(name: str, source: Edge) -> str:
     if name in ("Sum", "Nansum", "Mean"):
         name += f" of {operation(past_neutral(source)[0])}"
     return f"{name}, selected" if items.are_selected(source) else name
-
-
-def _is_a_loss(total: Sum) -> bool:
-    """Whether it is one of torch's losses with `reduction="sum"`."""
-    return operation(total.outputs[0][0]) not in ("Sum", "Nansum", "Pow", "LinalgVectorNorm")
 
 
 def is_custom(term: Term) -> bool:

@@ -1,19 +1,8 @@
-"""Records how a step computes single numbers, so that a logged one can be computed again for the whole batch.
-
-Note [Formulas]
-A logged value is a formula over reductions, such as `exp(cross_entropy(...))` or `correct.sum() / mask.sum()`. The mean
-of the ranks' values is another number, and NaN if a rank has nothing to count. So the ranks combine the reductions,
-and each evaluates its formula on the results. Evaluation makes no autograd graph, and a graph lacks the values, so a
-`TorchFunctionMode` writes the formulas down.
-"""
+"""Records how a step computes single numbers. See Note [Formulas]."""
 
 import contextlib
-import enum
 import inspect
-import math
-import zlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -23,32 +12,20 @@ from torch.overrides import TorchFunctionMode
 
 from lightning_lockstep import torch_compat
 from lightning_lockstep.numerics import constants
+from lightning_lockstep.numerics.formulas import DIVISIONS, Formula, Leaf, Way
 from lightning_lockstep.patches import Patches
 
 _MOST_LEAVES = 64
-_ROUNDING = 0.03  # of a few operations in bf16
 _SAME = {"detach", "clone", "contiguous", "float", "double", "to", "cpu", "type", "type_as", "squeeze"}
 _ARITHMETIC = {"add", "sub", "rsub", "neg", "mul", "div", "rdiv", "true_divide", "reciprocal", "abs", "nan_to_num"}
 _ARITHMETIC |= {"pow", "rpow", "square", "sqrt", "exp", "log", "log2", "log10", "log1p"}
 _ARITHMETIC |= {"clamp", "clamp_min", "clamp_max", "clip", "maximum", "minimum"}
 _ARITHMETIC |= {"where", "gt", "ge", "lt", "le", "eq", "ne"}
-_DIVISIONS = {"div", "true_divide"}
 _LOSSES = frozenset(
     name
     for name, function in vars(functional).items()
     if inspect.isfunction(function) and name[0] != "_" and "reduction" in inspect.signature(function).parameters
 )
-
-
-class Way(enum.Enum):
-    """How the ranks' values of a leaf are combined."""
-
-    MEAN = enum.auto()
-    SUM = enum.auto()  # over the samples
-    # A sum that may not be over the samples, or a number that is divided by. It is averaged, which keeps ratios.
-    OTHER = enum.auto()
-    MAX = enum.auto()
-    MIN = enum.auto()
 
 
 _REDUCTIONS = {"mean": Way.MEAN, "nanmean": Way.MEAN, "sum": Way.SUM, "nansum": Way.SUM, "count_nonzero": Way.SUM}
@@ -57,53 +34,6 @@ _MEANS = (torch.mean, Tensor.mean)
 _QUOTIENTS = {torch.div, Tensor.div, Tensor.__truediv__}
 _NORMALISING = {*_MEANS, *_QUOTIENTS, torch.mul, Tensor.mul, Tensor.__mul__, Tensor.__rmul__}
 _WATCHED = {*_SAME, *_ARITHMETIC, *_LOSSES, *_REDUCTIONS, "stack", "item", "tensor"}
-
-
-@dataclass(frozen=True, eq=False)
-class Leaf:
-    way: Way
-    value: Tensor | float
-    # A mean's number of items. It is computed only if the mean is logged.
-    count: Callable[[], Tensor | float] = lambda: 1
-
-
-@dataclass(frozen=True, eq=False)
-class Formula:
-    """`function` of arguments, each of which is a formula, a leaf or a constant."""
-
-    name: str
-    function: Callable[..., Any]
-    arguments: Sequence[object]
-    keywords: dict[str, object]
-    leaves: tuple[Leaf, ...]
-
-    @classmethod
-    def of(cls, name: str, function: Callable[..., Any], *arguments: object, **keywords: object) -> "Formula":
-        leaves: list[Leaf] = []
-        for argument in (*arguments, *keywords.values()):
-            leaves += [argument] if isinstance(argument, Leaf) else getattr(argument, "leaves", ())
-        return cls(name, function, arguments, keywords, tuple(leaves))
-
-    @property
-    def signature(self) -> int:
-        """The same on the ranks whose leaves go together."""
-        return zlib.crc32(bytes(leaf.way in (Way.SUM, Way.OTHER) for leaf in self.leaves))
-
-    @property
-    def divides(self) -> bool:
-        """Whether it has a ratio of two of its parts."""
-        parts = [part for part in (*self.arguments, *self.keywords.values()) if isinstance(part, Formula)]
-        return (self.name in _DIVISIONS and len(parts) > 1) or any(part.divides for part in parts)
-
-    def evaluate(self, values: dict[Leaf, Tensor]) -> Tensor:
-        def value_of(argument: object) -> object:
-            if isinstance(argument, Leaf):
-                return values[argument].clone()  # the function may work in place
-            return argument.evaluate(values) if isinstance(argument, Formula) else argument
-
-        keywords = {name: value_of(argument) for name, argument in self.keywords.items()}
-        result: Tensor = self.function(*map(value_of, self.arguments), **keywords)
-        return result
 
 
 class Recorder(TorchFunctionMode):
@@ -222,7 +152,7 @@ class Recorder(TorchFunctionMode):
             return None
         if name == "mul" and formulas[0] is not None and _has_sums(formulas[0]) and self._is_from_a_count(operands[1]):
             return Formula.of("div", torch.div, formulas[0], Leaf(Way.OTHER, 1 / operands[1]))
-        numerator = formulas[0] if name in _DIVISIONS and len(args) == 2 else None
+        numerator = formulas[0] if name in DIVISIONS and len(args) == 2 else None
         recorded: list[object] = []
         for place, (operand, formula) in enumerate(zip(operands, formulas, strict=True)):
             if formula is not None:
@@ -288,51 +218,3 @@ def _of_loss(name: str, args: Sequence[Any], kwargs: dict[str, Any], value: Tens
 def _targets(targets: Tensor, weights: Tensor | None, ignored: int) -> Tensor:
     counts = targets != ignored
     return counts.sum() if weights is None else (weights[targets * counts] * counts).sum()
-
-
-def _is_a_count(leaf: Leaf) -> bool:
-    return isinstance(leaf.value, Tensor) and not leaf.value.is_floating_point()
-
-
-def cells_of(formula: Formula | None, width: int) -> list[Tensor | float]:
-    """What a rank sends of a formula: its signature, and `width` leaves' values and counts."""
-    cells: list[Tensor | float] = [-1]
-    if formula is not None:
-        cells = [formula.signature, *(cell for leaf in formula.leaves for cell in (leaf.value, leaf.count()))]
-    return cells + [0] * (1 + 2 * width - len(cells))
-
-
-def of_whole_batch(formula: Formula, logged: Tensor, everyones: Tensor, own: Tensor, repeats: int) -> Tensor:
-    """Evaluate the formula on all ranks' `cells_of`, of which `own` are this rank's.
-
-    Each share of the batch is on `repeats` ranks. The `logged` value stays if the formula does not give it, because
-    something that we did not see has changed a number, as an all-reduce does.
-    """
-    leaves = formula.leaves
-    has_formula = everyones[:, :1] == formula.signature
-    cells = everyones[:, 1 : 1 + 2 * len(leaves)]
-    values = cells[:, 0::2]
-    counts = cells[:, 1::2] * has_formula
-    sums = values.masked_fill(~has_formula, 0).sum(0)
-    over_ranks = sums / has_formula.sum()
-    totals = counts.sum(0)
-    means = torch.where(totals > 0, (values * counts).masked_fill(counts == 0, 0).sum(0) / totals, over_ranks)
-    own_values = own[1 : 1 + 2 * len(leaves) : 2]
-
-    ways = {leaf.way for leaf in leaves}
-    combined = {Way.MEAN: means, Way.OTHER: over_ranks, Way.SUM: over_ranks}
-    if Way.SUM in ways and Way.OTHER not in ways:
-        # A weight may have as many rows as the batch. Its sum is a float that is the same on all ranks.
-        are_of_samples = ((values != own_values) & has_formula).any(0) | any(map(_is_a_count, leaves))
-        if formula.divides:  # both sides of a ratio must be combined alike
-            are_of_samples = are_of_samples.any()
-        combined[Way.SUM] = torch.where(are_of_samples, sums / repeats, over_ranks)
-    if Way.MAX in ways or Way.MIN in ways:
-        combined[Way.MAX] = values.masked_fill(~has_formula, -math.inf).amax(0)
-        combined[Way.MIN] = values.masked_fill(~has_formula, math.inf).amin(0)
-
-    whole = formula.evaluate({leaf: combined[leaf.way][index] for index, leaf in enumerate(leaves)})
-    again = formula.evaluate(dict(zip(leaves, own_values, strict=True))).double()
-    logged = logged.to(again, non_blocking=not again.is_cpu)
-    is_current = again.isclose(logged, rtol=_ROUNDING, atol=_ROUNDING / 100, equal_nan=True)
-    return torch.where(is_current, whole, logged)

@@ -19,8 +19,9 @@ from torchmetrics import Metric
 from lightning_lockstep import torch_compat
 from lightning_lockstep.comm import LockstepError
 from lightning_lockstep.context import ParallelContext
+from lightning_lockstep.numerics.formulas import Formula, cells_of, of_whole_batch
 from lightning_lockstep.numerics.metrics import syncs_itself
-from lightning_lockstep.numerics.recorder import Formula, Recorder, cells_of, of_whole_batch
+from lightning_lockstep.numerics.recorder import Recorder
 from lightning_lockstep.numerics.step import Numerics
 from lightning_lockstep.numerics.terms import Number, as_tensor
 from lightning_lockstep.sharding.compilation import is_compiled
