@@ -136,19 +136,16 @@ def test_the_weights_are_one_processs(kind, size):
 def test_a_stand_in_leaves_no_trace_in_metrics_or_in_what_the_module_collects():
     class Collecting(Task):
         def on_train_start(self):
-            self.metric, self.outputs, self.total, self.count, self.steps = CatMetric(), [], 0.0, 0, 0
+            self.metric, self.outputs = CatMetric(), []
 
         def training_step(self, batch, batch_idx):
             self.metric.update(batch[2].float())
             self.outputs.append(batch[2])
-            self.total, self.count = self.total + batch[2].sum(), self.count + len(batch[2])
-            self.steps += 1
             return self.loss(batch)
 
         def on_train_epoch_end(self):
             gathered = self.all_gather(torch.cat(self.outputs)).view(-1)
             assert sorted(gathered.tolist()) == sorted(self.metric.compute().tolist()) == list(range(7))
-            assert self.all_gather(torch.tensor([self.total, self.count, self.steps])).sum(0).tolist() == [21, 7, 4]
 
     run_ranks(2, fit, "ddp", Collecting, None, 7)
 
@@ -325,3 +322,22 @@ def test_a_stand_in_is_left_out_of_a_sum_and_a_weight_is_not():
         assert len(make_trainer("ddp").predict(task, trainer.train_dataloader)) == 2
 
     run_ranks(2, work)
+
+
+def test_a_spare_rank_keeps_what_later_training_steps_read():
+    class Remembering(Task):
+        def on_train_start(self):
+            self.num_updates, self.losses, self.memory = 0, [], []
+
+        def training_step(self, batch, batch_idx):
+            assert self.num_updates == len(self.losses) == len(self.memory) == self.global_step
+            loss = self.loss(batch)
+            self.num_updates += 1
+            self.losses.append(loss.item())
+            self.memory.append(batch[0])
+            return loss
+
+        def on_train_epoch_end(self):
+            assert self.num_updates == len(self.losses) == self.global_step
+
+    run_ranks(2, lambda: make_trainer("ddp", max_epochs=2).fit(Remembering(), loader(7)))

@@ -154,3 +154,23 @@ def test_a_collective_that_would_need_padding_stops_the_run_unless_the_user_acce
             validate("ddp", Calling(), 7, 4)
 
     run_ranks(2, work)
+
+
+def test_a_sum_keeps_the_stand_in_with_a_notice_if_its_count_may_have_it():
+    class Summing(Task):
+        def on_validation_start(self):
+            self.total, self.count = 0, 0
+
+        def validation_step(self, batch, batch_idx):
+            self.trainer.strategy.barrier()
+            self.total += int(batch[2].sum()) + len(batch[2])
+            self.count += counts_rows * len(batch[2])
+
+    def work():
+        _, said = validate("ddp", task := Summing(), 7, 3)
+        return task.total, task.count, said
+
+    counts_rows = False
+    assert run_ranks(2, work) == [(16, 0, []), (12, 0, [])]
+    counts_rows = True
+    assert run_ranks(2, work) == [(16, 4, ["repeated_rows"]), (13, 4, [])]

@@ -1,10 +1,11 @@
 """Takes back what a stand-in has added to the lists and sums that the user's code keeps for the end of a loop.
 
-What the step has gathered or reduced belongs to all ranks, and stays. It is known by being the same on all of them.
+A value that is the same on all ranks stays: it may count steps, or the step may have gathered or reduced it. Later
+training steps may read anything, so in training only lists of rows are touched, and only until the next epoch.
 """
 
 import contextlib
-import re
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -12,13 +13,16 @@ from torch import Tensor, nn
 
 from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.data.fingerprint import digest, digest_of_batch
-from lightning_lockstep.trees import map_type
+from lightning_lockstep.trees import map_type, search
 
 # The owner's place, the name of its attribute, and perhaps a key in that.
 _Place = tuple[Any, ...]
-_COUNTS_ROWS = re.compile(r"(?!.*(step|iter|batch|epoch)).*(count|total|rows|samples|seen|num|correct|\bn\b)")
 _MOST_KEYS = 256
 _MOST_VALUES = 2**20
+_SUMS_STAY = (
+    "a rank had no row in an evaluation's last batch, and ran a repeated one. That row stays in {}, because we cannot "
+    "tell whether {} counts it too. Use self.log or torchmetrics, or a number of rows that divides among the ranks."
+)
 
 
 class _Slot(NamedTuple):
@@ -33,12 +37,22 @@ class _Slot(NamedTuple):
 class Collected:
     """It looks at the attributes of `owners`, which are the same objects on all ranks."""
 
-    def __init__(self, context: ParallelContext) -> None:
+    def __init__(self, context: ParallelContext, is_training: bool = False) -> None:
         self._context = context
+        self._is_training = is_training
+        # The lists that were shortened in training, each with its entries before and after.
+        self._shortened: list[tuple[list[Any], list[Any], list[Any]]] = []
         # For a list the slice that was appended, and for a sum the amount.
         self._additions: list[tuple[_Place, Any]] = []
         # All ranks set it alike.
         self.may_have_stand_ins = False
+
+    def put_back(self) -> None:
+        """Restore the lists that the user's code has kept as they were."""
+        for entries, before, after in reversed(self._shortened):
+            if len(entries) == len(after) and all(map(operator.is_, entries, after)):
+                entries[:] = before
+        self._shortened.clear()
 
     def clear(self) -> None:
         self.forget_additions()
@@ -56,9 +70,9 @@ class Collected:
             now = slot.value
             if isinstance(now, list):
                 start = before.get(place, 0)
-                if isinstance(start, int) and len(now) > start:
+                if isinstance(start, int) and len(now) > start and (not self._is_training or _has_rows(now[start:])):
                     self._additions.append((place, slice(start, len(now))))
-            elif place in before and _is_change(before[place], now):
+            elif not self._is_training and place in before and _is_change(before[place], now):
                 self._additions.append((place, _mark(now) - before[place]))
 
     def take_back(self, owners: Sequence[object]) -> None:
@@ -73,12 +87,32 @@ class Collected:
             mine = [_digest(slots[place].value) if place in slots else None for place in places]
             columns = zip(*control.sync("comparing what the steps have collected", mine), strict=True)
             own = {place for place, column in zip(places, columns, strict=True) if len(set(column)) > 1}
+            sums = [place for place in places if place in slots and not isinstance(slots[place].value, list)]
+            alike = [place for place in sums if place not in own]
+            if alike and own.intersection(sums):  # one may be the count that divides the others
+                differing = [place for place in sums if place in own]
+                self._context.notice("repeated_rows", _SUMS_STAY.format(_names(differing), _names(alike)))
+                own.difference_update(sums)
             for place, addition in reversed(self._additions):
-                # A count of rows is the same on all ranks in any case. It goes with the sums that it divides.
-                is_count = isinstance(addition, int) and _COUNTS_ROWS.match(str(place[-1]))
-                if place in slots and (place in own or (own and is_count)):
-                    _remove(slots[place], addition)
+                if place in slots and place in own:
+                    self._take_back(slots[place], addition)
         self.clear()
+
+    def _take_back(self, slot: _Slot, addition: Any) -> None:
+        if not self._is_training:
+            _remove(slot, addition)
+        elif isinstance(slot.value, list):
+            before = list(slot.value)
+            _remove(slot, addition)
+            self._shortened.append((slot.value, before, list(slot.value)))
+
+
+def _has_rows(entries: list[Any]) -> bool:
+    return any(tensor.ndim for tensor in search(entries, Tensor, depth=4))
+
+
+def _names(places: list[_Place]) -> str:
+    return ", ".join(".".join(map(str, place[1:])) for place in places)
 
 
 def _slots(owners: Sequence[object]) -> dict[_Place, _Slot]:

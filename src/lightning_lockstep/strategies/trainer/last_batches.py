@@ -60,7 +60,7 @@ class LastBatches:
         self._context = context
         self._shapes = shapes
         self._uneven = UnevenBatches(context, shapes)
-        self._collected = Collected(context)
+        self._collected = Collected(context, is_training=True)
         self._shares: list[Share] = []
         self._has_watched = False
         self._watches = False
@@ -76,6 +76,7 @@ class LastBatches:
         loaders = self._combined_loader.flattened
         self._shares = [share for share in map(share_of, loaders) if share is not None]
         self._watches = self._context.dims.batch.size > 1 and (bool(self._shares) or not self._has_watched)
+        self._collected.put_back()
         self._collected.clear()
         pair(loaders)
 
