@@ -341,3 +341,30 @@ def test_a_spare_rank_keeps_what_later_training_steps_read():
             assert self.num_updates == len(self.losses) == self.global_step
 
     run_ranks(2, lambda: make_trainer("ddp", max_epochs=2).fit(Remembering(), loader(7)))
+
+
+@on("native")
+def test_a_fabric_loop_that_reads_ahead_loses_no_full_batch():
+    def ahead(batches):
+        return (batch for batch, _ in itertools.pairwise(itertools.chain(batches, [None])))
+
+    def train(order, asks_before_backward=False):
+        fabric, seen = make_fabric("ddp"), []
+        model = fabric.setup(Task())
+        batches = iter(order(fabric.setup_dataloaders(loader(19))))
+        with notices() as said:
+            batch = next(batches)
+            while batch is not None:
+                loss = model(batch[0]).mean()
+                following = next(batches, None) if asks_before_backward else None
+                fabric.backward(loss)
+                seen.append(len(counted(batch)))
+                batch = following if asks_before_backward else next(batches, None)
+        return seen, said
+
+    def work():
+        once = ["repeated_rows"] * (rank() == 0)
+        assert train(ahead) == train(list) == train(iter, asks_before_backward=True) == ([3, 3, 3, 1], once)
+        assert train(lambda batches: itertools.islice(batches, 2, None)) == ([3, 1 - rank()], [])
+
+    run_ranks(2, work)

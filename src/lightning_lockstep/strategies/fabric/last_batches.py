@@ -7,13 +7,14 @@ collective call in it.
 
 import contextlib
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from lightning_lockstep.data.padding import Share, Unpadded, pair, share_of
 from lightning_lockstep.data.proxy import LoaderProxy
@@ -21,8 +22,13 @@ from lightning_lockstep.evaluation.batches import Settled, UnevenBatches
 from lightning_lockstep.evaluation.spare import after_stand_ins_only
 from lightning_lockstep.numerics.metrics import sync_metrics_by_name
 from lightning_lockstep.strategies.run import Run
+from lightning_lockstep.trees import search
 
 _UNEVEN = "a batch that does not divide among the ranks"
+_OUT_OF_TURN = (
+    "a loop reads ahead or keeps its batches, and its loader's last batch has too few rows for all ranks. So a few "
+    "rows count twice. Use each batch before you ask for the next, or a number of rows that divides among the ranks."
+)
 
 
 @dataclass(eq=False)
@@ -42,6 +48,10 @@ class _Loop:
     pending: Settled | None = None
     # Whether any forward pass had gradients. None before the first.
     has_gradients: bool | None = None
+    current: Any = None  # its latest batch
+    is_current_used: bool = True  # in training
+    # A batch was asked for before the last was used, and no model has been given the latest one since.
+    may_read_ahead: bool = False
 
 
 class LoopsOfFabric:
@@ -59,6 +69,9 @@ class LoopsOfFabric:
         self._has_evaluated = False
         # The loop whose batch no model has seen yet. A batch that comes now is paired with it, as by `zip`.
         self._fresh: _Loop | None = None
+        # The tensors of the last training batch that had spare ranks, once its turn is over.
+        self._past: list[weakref.ref[Tensor]] = []
+        run.patches.wrap(strategy.precision, "convert_input", self._note_inputs)
         run.patches.wrap(strategy.precision, "forward_context", self._forward_context)
         run.patches.wrap(strategy, "backward", self._backward)
         if run.context.safeguards.match_logs:
@@ -80,6 +93,9 @@ class LoopsOfFabric:
                     yield part.padded(batch) if part and part.padded else batch
                     continue
                 self._note_batch(loop)
+                loop.may_read_ahead |= not loop.is_current_used
+                loop.current = batch
+                loop.is_current_used = False
                 if part is not None or count == 0:
                     yield from self._run_batch(batch, index, loop, is_uneven=part is not None)
                 else:
@@ -172,6 +188,10 @@ class LoopsOfFabric:
             if settled.is_uneven and is_training:
                 loop.pending = None
                 self._step.close()
+                if settled.has_spare_ranks:
+                    self._past = [weakref.ref(tensor) for tensor in _tensors(batch)]
+        if is_training and settled.has_spare_ranks and loop.has_backward_pass and not loop.is_current_used:
+            self._context.notice("repeated_rows", _OUT_OF_TURN)
 
     def _release_spare_ranks(self) -> None:
         """Answer the ranks that wait to see whether this one makes a collective call."""
@@ -189,9 +209,34 @@ class LoopsOfFabric:
     def _has_training_model(self) -> bool:
         return any(getattr(model, "root", model).training for model in self._models())
 
+    def _note_inputs(self, stock: Callable[[Any], Any], inputs: Any) -> Any:
+        """See which batch a model is given, where that is in doubt."""
+        doubtful = [loop for loop in self._loops if loop.may_read_ahead]
+        if (doubtful or self._past) and torch.is_grad_enabled():
+            given = set(map(id, _tensors(inputs)))
+            for loop in doubtful:
+                loop.may_read_ahead = given.isdisjoint(map(id, _tensors(loop.current)))
+            self._past = [each for each in self._past if each() is not None]
+            if any(id(each()) in given for each in self._past):
+                self._past = []
+                self._context.notice("repeated_rows", _OUT_OF_TURN)
+        return stock(inputs)
+
+    def _use_batches(self, is_backward: bool) -> None:
+        """No rank is spare in a pass that may be of an earlier batch, which is a full one."""
+        for loop in self._loops:
+            is_earlier = loop.may_read_ahead or (is_backward and loop.has_gradients and not loop.is_current_used)
+            loop.is_current_used = True
+            if is_earlier and loop.pending is not None and loop.pending.has_spare_ranks:
+                loop.pending = None
+                self._step.close()
+                self._context.notice("repeated_rows", _OUT_OF_TURN)
+
     def _forward_context(self, stock: Callable[[], AbstractContextManager[None]]) -> AbstractContextManager[None]:
         has_gradients = torch.is_grad_enabled()
         self._fresh = None
+        if has_gradients:
+            self._use_batches(is_backward=False)
         if (
             has_gradients
             and self._uneven.shapes.are_expected
@@ -204,6 +249,7 @@ class LoopsOfFabric:
         return stock()
 
     def _backward(self, stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        self._use_batches(is_backward=True)
         for loop in self._loops:
             loop.has_backward_pass = True
             loop.pending = None
@@ -219,3 +265,7 @@ class LoopsOfFabric:
         elif shapes.are_expected:
             shapes.end()
             self._without_rows.close()
+
+
+def _tensors(batch: object) -> list[Tensor]:
+    return list(search(batch, Tensor, 4, in_attributes=True))
