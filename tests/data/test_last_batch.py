@@ -22,6 +22,7 @@ from tests.data.rows import (
     Counting,
     assert_one_processs_batches,
     counted,
+    fabric_evaluates,
     notices,
     together,
     trainer_trains,
@@ -109,7 +110,11 @@ LOADERS = {
 @both
 @pytest.mark.parametrize("size", [2, 3])
 def test_each_step_has_one_processs_rows(loop, kind, size):
-    assert_one_processs_batches(size, loop, kind, LOADERS)
+    def in_any_step(kind, make_loader):
+        steps = loop(kind, make_loader)
+        return {"all": list(itertools.chain(*steps.values()))}
+
+    assert_one_processs_batches(size, in_any_step if loop is fabric_evaluates else loop, kind, LOADERS)
 
 
 @pytest.mark.sample(1)
@@ -368,3 +373,20 @@ def test_a_fabric_loop_that_reads_ahead_loses_no_full_batch():
         assert train(lambda batches: itertools.islice(batches, 2, None)) == ([3, 1 - rank()], [])
 
     run_ranks(2, work)
+
+
+@on("native")
+def test_every_rank_has_real_rows_in_each_batch_of_a_fabric_evaluation():
+    def work():
+        fabric = make_fabric("ddp")
+        model = fabric.setup(Task())
+        for rows in (13, 14, 16, 25):
+            batches, seen = fabric.setup_dataloaders(DataLoader(dataset(rows), 4)), []
+            with torch.no_grad():
+                for batch in batches:
+                    model(batch[0])
+                    seen.append(batch[2])
+            assert len(seen) == len(batches) and min(map(len, seen)) >= 1 + (rows == 16)
+            assert sorted(fabric.all_gather(torch.cat(seen)).view(-1).tolist()) == list(range(rows))
+
+    run_ranks(3, work)

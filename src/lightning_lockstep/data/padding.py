@@ -113,6 +113,7 @@ class Unpadded:
         self._fewest_batches = fewest_batches
         # The last batch with its padding, if it was drawn without.
         self._padded: list[Any] | None = None
+        self._before_last: list[Any] | None = None
         self._ranks_with_rows = sampler.num_replicas
         self.keeps_padding = False
         self.start = 0
@@ -134,6 +135,7 @@ class Unpadded:
 
     def __iter__(self) -> Iterator[list[Any]]:
         self.start = 0
+        self._before_last = None
         batches = iter(self.stock)
         return (_StatefulBatches if hasattr(batches, "state_dict") else _UnpaddedBatches)(self, batches)
 
@@ -181,11 +183,32 @@ class Unpadded:
         is_spare = self._sampler.rank >= self._ranks_with_rows
         return Part(self._ranks_with_rows, is_spare, padded=lambda _: self._load(indices))
 
+    def can_lend_at(self, index: int) -> bool:
+        """Whether the next batch has spare ranks, and this one has rows enough to serve for both."""
+        ranks = self._sampler.num_replicas
+        if self._before_last is None or index + 1 != (self.rows or 0) // (ranks * self.batch_size):
+            return False
+        if self.keeps_padding or self._has_drop_last or self.batch_size < 2 * self.last_size:
+            return False
+        if self.last_size == 2 and _last_items(self._sampler, self._last_rows) is None:
+            return False
+        return 0 < count_ranks_with_rows(self._last_rows, ranks, self.batch_size + self._may_exceed) < ranks
+
+    def lend(self) -> list[Any]:
+        """On a rank that would be spare, the batch before the last as two batches. On the others, nothing."""
+        assert self._before_last is not None
+        ranks = self._sampler.num_replicas
+        if self._sampler.rank < count_ranks_with_rows(self._last_rows, ranks, self.batch_size + self._may_exceed):
+            return []
+        return [self._load(self._before_last[: -self.last_size]), self._load(self._before_last[-self.last_size :])]
+
     def without_padding(self, index: int, batch: list[Any]) -> list[Any]:
         """The batch at `index` as this rank is to load it."""
         rows = self.rows
         ranks = self._sampler.num_replicas
         rank = self._sampler.rank
+        if rows is not None and index + 1 == rows // (ranks * self.batch_size):
+            self._before_last = batch
         if rows is None or index != rows // (ranks * self.batch_size):
             return batch
         if self._drops_last_batch:

@@ -1,8 +1,8 @@
 """Runs the batches that do not divide among the ranks, in a loop of the user's own. See Note [Padding].
 
 Fabric is not told whether a loop trains, so that is judged by what it has done. In training a spare rank runs its
-stand-in. In an evaluation it leaves the batch out, so that the user's own sums are right, unless the others make a
-collective call in it.
+stand-in. In an evaluation it saves rows of the batch before for the last one, so that the user's own sums are right.
+Where it cannot, it leaves the batch out, unless the others make a collective call in it.
 """
 
 import contextlib
@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from lightning_lockstep.data.padding import Share, Unpadded, pair, share_of
 from lightning_lockstep.data.proxy import LoaderProxy
-from lightning_lockstep.evaluation.batches import Settled, UnevenBatches
+from lightning_lockstep.evaluation.batches import Settled, UnevenBatches, is_exact
 from lightning_lockstep.evaluation.spare import after_stand_ins_only
 from lightning_lockstep.numerics.metrics import sync_metrics_by_name
 from lightning_lockstep.strategies.run import Run
@@ -52,6 +52,8 @@ class _Loop:
     is_current_used: bool = True  # in training
     # A batch was asked for before the last was used, and no model has been given the latest one since.
     may_read_ahead: bool = False
+    # Once rows have been saved for the last batch: that batch on a rank that would be spare, and nothing on the others.
+    saved: list[Any] | None = None
 
 
 class LoopsOfFabric:
@@ -96,7 +98,13 @@ class LoopsOfFabric:
                 loop.may_read_ahead |= not loop.is_current_used
                 loop.current = batch
                 loop.is_current_used = False
-                if part is not None or count == 0:
+                if loop.saved is not None:
+                    yield from self._evaluate(loop.saved.pop() if loop.saved else batch, loop)
+                elif isinstance(share, Unpadded) and share.can_lend_at(index) and self._may_lend(loop):
+                    halves = share.lend()
+                    loop.saved = halves[1:]
+                    yield from self._evaluate(halves[0] if halves else batch, loop)
+                elif part is not None or count == 0:
                     yield from self._run_batch(batch, index, loop, is_uneven=part is not None)
                 else:
                     yield batch
@@ -140,6 +148,25 @@ class LoopsOfFabric:
             pair([each.loader for each in (loop, *partners)])
             loop.share.keeps_padding |= not isinstance(loop.share, Unpadded)
         return follows
+
+    def _may_lend(self, loop: _Loop) -> bool:
+        """Whether the loop evaluates, on all ranks, and nothing needs its batch to stay whole."""
+        if self._is_training(loop) or not is_exact(self._context, False) or self._uneven.shapes.training_gathers:
+            return False
+        if loop.leader is not None and loop.leader in self._loops:
+            return loop.leader.saved is not None
+        is_paired = any(other.leader is loop for other in self._loops)
+        return not is_paired and self._context.control.try_sync(_UNEVEN, None) is not None
+
+    def _evaluate(self, batch: Any, loop: _Loop) -> Iterator[Any]:
+        """Yield a batch of real rows, whose number differs between the ranks."""
+        self._step.close()
+        self._without_rows.close()
+        self._has_evaluated = loop.has_had_uneven_batch = True
+        with contextlib.ExitStack() as step:
+            step.enter_context(self._running(Settled([batch], is_uneven=True), is_training=False))
+            self._step.push(step)
+            yield batch
 
     def _run_batch(self, batch: Any, index: int, loop: _Loop, is_uneven: bool) -> Iterator[Any]:
         """Yield the batch, unless this rank leaves it out."""
