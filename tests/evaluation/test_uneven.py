@@ -1,5 +1,8 @@
 """Evaluation code that relies on Lightning's padding still runs, and gets exact numbers wherever it can."""
 
+import io
+import logging
+
 import lightning as L
 import pytest
 import torch
@@ -174,3 +177,17 @@ def test_a_sum_keeps_the_stand_in_with_a_notice_if_its_count_may_have_it():
     assert run_ranks(2, work) == [(16, 0, []), (12, 0, [])]
     counts_rows = True
     assert run_ranks(2, work) == [(16, 4, ["repeated_rows"]), (13, 4, [])]
+
+
+def test_an_error_after_a_joined_gather_names_the_switch():
+    class Reshaping(Task):
+        def validation_step(self, batch, batch_idx):
+            self.all_gather(batch[2]).view(2, -1)
+
+    def work():
+        logging.getLogger("lightning_lockstep").addHandler(logging.StreamHandler(log := io.StringIO()))
+        with pytest.raises(RuntimeError, match="invalid for input") as caught:
+            validate("ddp", Reshaping(), 7, 4)
+        assert "exact_evaluation=False" in "".join(getattr(caught.value, "__notes__", [log.getvalue()]))
+
+    run_ranks(2, work)

@@ -66,6 +66,8 @@ class UnevenBatches:
                 settled.batches[place] = part.padded(batches[place])
             if unpads:
                 self._context.notice("repeated_rows", PADDED_FOR_GATHER if gathers else PADDED_FOR_STEP.format(ranks))
+        if settled.is_spare:
+            self.shapes.note_spare(is_training)
         return settled
 
     @contextlib.contextmanager
@@ -77,6 +79,7 @@ class UnevenBatches:
             if is_training:
                 stack.enter_context(self.shapes.in_training_step())
             if settled.is_spare:
+                self.shapes.note_spare(is_training)
                 stack.enter_context(metric_updates_undone())
                 stack.callback(setattr, current, "is_spare", False)
                 current.is_spare = True

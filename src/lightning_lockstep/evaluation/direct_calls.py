@@ -2,6 +2,8 @@
 
 import contextlib
 import inspect
+import logging
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -11,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_lockstep import torch_compat
+from lightning_lockstep.comm import LockstepError
 from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.evaluation.gathers import Shapes
 from lightning_lockstep.evaluation.spare import counts_for_nothing
@@ -29,6 +32,10 @@ _OTHERS = (
     "gather_object",
     "broadcast_object_list",
 )
+_NOTE = (
+    "lightning-lockstep: a loader's rows do not divide among the ranks, and {}. If your code counts on equal shares, "
+    "pass Safeguards({}=False) to get Lightning's padding."
+)
 
 
 class UnevenShapes:
@@ -45,6 +52,26 @@ class UnevenShapes:
         self.training_gathers = False
         self.are_expected = False
         self.is_in_training_step = False
+        # What the user's code may not have expected, each with whether it was in training.
+        self._surprises: dict[tuple[str, bool], None] = {}
+
+    def note_spare(self, is_training: bool) -> None:
+        self._surprises["this rank had no row in its last batch", is_training] = None
+
+    def note_joined_gather(self) -> None:
+        self._surprises["a gather has returned their rows without padding", not self._checks_all_calls] = None
+
+    def explain(self, error: BaseException) -> None:
+        """Add a note to an error that may come from a batch without padding."""
+        if not isinstance(error, Exception) or isinstance(error, LockstepError):
+            return
+        for what, is_training in self._surprises:
+            note = _NOTE.format(what, "exact_training" if is_training else "exact_evaluation")
+            if sys.version_info >= (3, 11):
+                error.add_note(note)
+            else:
+                logging.getLogger(__name__).error(note)
+        self._surprises.clear()
 
     def begin(self, is_training: bool = False) -> None:
         """In training, DDP makes calls of its own, which the ranks may come to at different times."""
@@ -66,6 +93,7 @@ class UnevenShapes:
 
     def end(self) -> None:
         self.are_expected = False
+        self._surprises.clear()
         self.restore_torch()
 
     def restore_torch(self) -> None:
@@ -157,6 +185,8 @@ class UnevenShapes:
             return collective(*bound.args, **bound.kwargs)
 
         keeps_padding = shapes.keep_padding(context, call, in_loss=self.is_in_training_step)
+        if not keeps_padding:
+            self.note_joined_gather()
         padded = bound.arguments[source] = shapes.padded(tensor)
         if outputs is None:
             return collective(*bound.args, **bound.kwargs)

@@ -63,7 +63,10 @@ def all_gather(
     in_loss = sync_grads or uneven.is_in_training_step
     keeps_padding = shapes.are_alike or shapes.keep_padding(context, "all_gather", in_loss)
     table = _gather(context, shapes.padded(tensor), sync_grads, stock)
-    return table if keeps_padding else shapes.joined(table)
+    if keeps_padding:
+        return table
+    uneven.note_joined_gather()
+    return shapes.joined(table)
 
 
 def _gather(context: ParallelContext, tensor: Tensor, sync_grads: bool, stock: Callable[..., Tensor]) -> Tensor:

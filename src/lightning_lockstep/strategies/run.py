@@ -120,6 +120,8 @@ class Run:
 
     def report(self, exception: BaseException) -> None:
         """Tell the other ranks that this one has failed."""
+        if self.uneven_shapes is not None:
+            self.uneven_shapes.explain(exception)
         if self.started is not None:
             self.started.control.report_exception(exception)
 

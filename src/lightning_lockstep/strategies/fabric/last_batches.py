@@ -6,6 +6,7 @@ Where it cannot, it leaves the batch out, unless the others make a collective ca
 """
 
 import contextlib
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -76,6 +77,7 @@ class LoopsOfFabric:
         run.patches.wrap(strategy.precision, "convert_input", self._note_inputs)
         run.patches.wrap(strategy.precision, "forward_context", self._forward_context)
         run.patches.wrap(strategy, "backward", self._backward)
+        run.patches.wrap(sys, "excepthook", self._show_error)  # Fabric tells its strategy of no error
         if run.context.safeguards.match_logs:
             sync_metrics_by_name(nn.Module(), run.patches)
 
@@ -219,6 +221,10 @@ class LoopsOfFabric:
                     self._past = [weakref.ref(tensor) for tensor in _tensors(batch)]
         if is_training and settled.has_spare_ranks and loop.has_backward_pass and not loop.is_current_used:
             self._context.notice("repeated_rows", _OUT_OF_TURN)
+
+    def _show_error(self, stock: Callable[..., None], kind: type, error: BaseException, traceback: object) -> None:
+        self._uneven.shapes.explain(error)
+        stock(kind, error, traceback)
 
     def _release_spare_ranks(self) -> None:
         """Answer the ranks that wait to see whether this one makes a collective call."""
