@@ -390,3 +390,18 @@ def test_every_rank_has_real_rows_in_each_batch_of_a_fabric_evaluation():
             assert sorted(fabric.all_gather(torch.cat(seen)).view(-1).tolist()) == list(range(rows))
 
     run_ranks(3, work)
+
+
+@on("native")
+def test_a_fabric_evaluation_that_reads_ahead_loses_no_full_batch():
+    def work():
+        fabric, sums = make_fabric("ddp"), []
+        model = fabric.setup(Task())
+        batches = fabric.setup_dataloaders(DataLoader(dataset(7), 1))
+        with torch.no_grad(), notices() as said:
+            for batch, _ in itertools.pairwise(itertools.chain(batches, [None])):
+                model(batch[0])
+                sums.append(fabric.all_reduce(batch[2].sum(), reduce_op="sum").item())
+        return sums, said
+
+    assert run_ranks(2, work)[0] == ([1, 5, 9, 6], ["repeated_rows"])

@@ -50,7 +50,7 @@ class _Loop:
     # Whether any forward pass had gradients. None before the first.
     has_gradients: bool | None = None
     current: Any = None  # its latest batch
-    is_current_used: bool = True  # in training
+    is_current_used: bool = True
     # A batch was asked for before the last was used, and no model has been given the latest one since.
     may_read_ahead: bool = False
     # Once rows have been saved for the last batch: that batch on a rank that would be spare, and nothing on the others.
@@ -74,6 +74,7 @@ class LoopsOfFabric:
         self._fresh: _Loop | None = None
         # The tensors of the last training batch that had spare ranks, once its turn is over.
         self._past: list[weakref.ref[Tensor]] = []
+        self._was_given_past_batch = False
         run.patches.wrap(strategy.precision, "convert_input", self._note_inputs)
         run.patches.wrap(strategy.precision, "forward_context", self._forward_context)
         run.patches.wrap(strategy, "backward", self._backward)
@@ -98,6 +99,7 @@ class LoopsOfFabric:
                     continue
                 self._note_batch(loop)
                 loop.may_read_ahead |= not loop.is_current_used
+                self._was_given_past_batch = False
                 loop.current = batch
                 loop.is_current_used = False
                 if loop.saved is not None:
@@ -158,7 +160,7 @@ class LoopsOfFabric:
         if loop.leader is not None and loop.leader in self._loops:
             return loop.leader.saved is not None
         is_paired = any(other.leader is loop for other in self._loops)
-        return not is_paired and self._context.control.try_sync(_UNEVEN, None) is not None
+        return not is_paired and self._context.control.try_sync(_UNEVEN, False) is not None
 
     def _evaluate(self, batch: Any, loop: _Loop) -> Iterator[Any]:
         """Yield a batch of real rows, whose number differs between the ranks."""
@@ -182,10 +184,16 @@ class LoopsOfFabric:
                 self._uneven.shapes.begin(is_training)
             yield batch
             return
-        if settled.is_uneven and control.try_sync(_UNEVEN, None) is None:  # this rank looks into the loader alone
+        reads_ahead = loop.may_read_ahead and loop.has_gradients is not None
+        everyones = control.try_sync(_UNEVEN, reads_ahead) if settled.is_uneven else []
+        if everyones is None:  # this rank looks into the loader alone
             yield batch
             return
         may_leave_out = settled.has_spare_ranks and not is_training
+        if may_leave_out and any(everyones):  # the batch that runs next is a full one
+            self._context.notice("repeated_rows", _OUT_OF_TURN)
+            settled = settled._replace(has_spare_ranks=False, is_spare=False)
+            may_leave_out = False
         self._step.close()  # another loader's batch may still be open
         with contextlib.ExitStack() as step:
             if settled.is_uneven:
@@ -245,14 +253,13 @@ class LoopsOfFabric:
     def _note_inputs(self, stock: Callable[[Any], Any], inputs: Any) -> Any:
         """See which batch a model is given, where that is in doubt."""
         doubtful = [loop for loop in self._loops if loop.may_read_ahead]
-        if (doubtful or self._past) and torch.is_grad_enabled():
+        if doubtful or self._past:
             given = set(map(id, _tensors(inputs)))
             for loop in doubtful:
                 loop.may_read_ahead = given.isdisjoint(map(id, _tensors(loop.current)))
             self._past = [each for each in self._past if each() is not None]
-            if any(id(each()) in given for each in self._past):
-                self._past = []
-                self._context.notice("repeated_rows", _OUT_OF_TURN)
+            given -= {id(tensor) for loop in self._loops for tensor in _tensors(loop.current)}
+            self._was_given_past_batch = any(id(each()) in given for each in self._past)
         return stock(inputs)
 
     def _use_batches(self, is_backward: bool) -> None:
@@ -270,6 +277,9 @@ class LoopsOfFabric:
         self._fresh = None
         if has_gradients:
             self._use_batches(is_backward=False)
+        else:
+            for loop in self._loops:
+                loop.is_current_used |= not loop.has_backward_pass
         if (
             has_gradients
             and self._uneven.shapes.are_expected
@@ -283,6 +293,8 @@ class LoopsOfFabric:
 
     def _backward(self, stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         self._use_batches(is_backward=True)
+        if self._was_given_past_batch:
+            self._context.notice("repeated_rows", _OUT_OF_TURN)
         for loop in self._loops:
             loop.has_backward_pass = True
             loop.pending = None
