@@ -22,6 +22,7 @@ from tests.data.rows import (
     Counting,
     assert_one_processs_batches,
     counted,
+    fabric_evaluates,
     notices,
     together,
     trainer_trains,
@@ -109,7 +110,11 @@ LOADERS = {
 @both
 @pytest.mark.parametrize("size", [2, 3])
 def test_each_step_has_one_processs_rows(loop, kind, size):
-    assert_one_processs_batches(size, loop, kind, LOADERS)
+    def in_any_step(kind, make_loader):
+        steps = loop(kind, make_loader)
+        return {"all": list(itertools.chain(*steps.values()))}
+
+    assert_one_processs_batches(size, in_any_step if loop is fabric_evaluates else loop, kind, LOADERS)
 
 
 @pytest.mark.sample(1)
@@ -136,19 +141,16 @@ def test_the_weights_are_one_processs(kind, size):
 def test_a_stand_in_leaves_no_trace_in_metrics_or_in_what_the_module_collects():
     class Collecting(Task):
         def on_train_start(self):
-            self.metric, self.outputs, self.total, self.count, self.steps = CatMetric(), [], 0.0, 0, 0
+            self.metric, self.outputs = CatMetric(), []
 
         def training_step(self, batch, batch_idx):
             self.metric.update(batch[2].float())
             self.outputs.append(batch[2])
-            self.total, self.count = self.total + batch[2].sum(), self.count + len(batch[2])
-            self.steps += 1
             return self.loss(batch)
 
         def on_train_epoch_end(self):
             gathered = self.all_gather(torch.cat(self.outputs)).view(-1)
             assert sorted(gathered.tolist()) == sorted(self.metric.compute().tolist()) == list(range(7))
-            assert self.all_gather(torch.tensor([self.total, self.count, self.steps])).sum(0).tolist() == [21, 7, 4]
 
     run_ranks(2, fit, "ddp", Collecting, None, 7)
 
@@ -325,3 +327,81 @@ def test_a_stand_in_is_left_out_of_a_sum_and_a_weight_is_not():
         assert len(make_trainer("ddp").predict(task, trainer.train_dataloader)) == 2
 
     run_ranks(2, work)
+
+
+def test_a_spare_rank_keeps_what_later_training_steps_read():
+    class Remembering(Task):
+        def on_train_start(self):
+            self.num_updates, self.losses, self.memory = 0, [], []
+
+        def training_step(self, batch, batch_idx):
+            assert self.num_updates == len(self.losses) == len(self.memory) == self.global_step
+            loss = self.loss(batch)
+            self.num_updates += 1
+            self.losses.append(loss.item())
+            self.memory.append(batch[0])
+            return loss
+
+        def on_train_epoch_end(self):
+            assert self.num_updates == len(self.losses) == self.global_step
+
+    run_ranks(2, lambda: make_trainer("ddp", max_epochs=2).fit(Remembering(), loader(7)))
+
+
+@on("native")
+def test_a_fabric_loop_that_reads_ahead_loses_no_full_batch():
+    def ahead(batches):
+        return (batch for batch, _ in itertools.pairwise(itertools.chain(batches, [None])))
+
+    def train(order, asks_before_backward=False):
+        fabric, seen = make_fabric("ddp"), []
+        model = fabric.setup(Task())
+        batches = iter(order(fabric.setup_dataloaders(loader(19))))
+        with notices() as said:
+            batch = next(batches)
+            while batch is not None:
+                loss = model(batch[0]).mean()
+                following = next(batches, None) if asks_before_backward else None
+                fabric.backward(loss)
+                seen.append(len(counted(batch)))
+                batch = following if asks_before_backward else next(batches, None)
+        return seen, said
+
+    def work():
+        once = ["repeated_rows"] * (rank() == 0)
+        assert train(ahead) == train(list) == train(iter, asks_before_backward=True) == ([3, 3, 3, 1], once)
+        assert train(lambda batches: itertools.islice(batches, 2, None)) == ([3, 1 - rank()], [])
+
+    run_ranks(2, work)
+
+
+@on("native")
+def test_every_rank_has_real_rows_in_each_batch_of_a_fabric_evaluation():
+    def work():
+        fabric = make_fabric("ddp")
+        model = fabric.setup(Task())
+        for rows in (13, 14, 16, 25):
+            batches, seen = fabric.setup_dataloaders(DataLoader(dataset(rows), 4)), []
+            with torch.no_grad():
+                for batch in batches:
+                    model(batch[0])
+                    seen.append(batch[2])
+            assert len(seen) == len(batches) and min(map(len, seen)) >= 1 + (rows == 16)
+            assert sorted(fabric.all_gather(torch.cat(seen)).view(-1).tolist()) == list(range(rows))
+
+    run_ranks(3, work)
+
+
+@on("native")
+def test_a_fabric_evaluation_that_reads_ahead_loses_no_full_batch():
+    def work():
+        fabric, sums = make_fabric("ddp"), []
+        model = fabric.setup(Task())
+        batches = fabric.setup_dataloaders(DataLoader(dataset(7), 1))
+        with torch.no_grad(), notices() as said:
+            for batch, _ in itertools.pairwise(itertools.chain(batches, [None])):
+                model(batch[0])
+                sums.append(fabric.all_reduce(batch[2].sum(), reduce_op="sum").item())
+        return sums, said
+
+    assert run_ranks(2, work)[0] == ([1, 5, 9, 6], ["repeated_rows"])

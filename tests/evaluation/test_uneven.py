@@ -1,5 +1,8 @@
 """Evaluation code that relies on Lightning's padding still runs, and gets exact numbers wherever it can."""
 
+import io
+import logging
+
 import lightning as L
 import pytest
 import torch
@@ -152,5 +155,39 @@ def test_a_collective_that_would_need_padding_stops_the_run_unless_the_user_acce
         validate("ddp", Calling(), 7, 4, options={"safeguards": lockstep.Safeguards(silence="repeated_rows")})
         with pytest.raises(lockstep.LockstepError, match=r"given tensors of the shapes .* would count rows twice"):
             validate("ddp", Calling(), 7, 4)
+
+    run_ranks(2, work)
+
+
+def test_a_sum_keeps_the_stand_in_with_a_notice_if_its_count_may_have_it():
+    class Summing(Task):
+        def on_validation_start(self):
+            self.total, self.count = 0, 0
+
+        def validation_step(self, batch, batch_idx):
+            self.trainer.strategy.barrier()
+            self.total += int(batch[2].sum()) + len(batch[2])
+            self.count += counts_rows * len(batch[2])
+
+    def work():
+        _, said = validate("ddp", task := Summing(), 7, 3)
+        return task.total, task.count, said
+
+    counts_rows = False
+    assert run_ranks(2, work) == [(16, 0, []), (12, 0, [])]
+    counts_rows = True
+    assert run_ranks(2, work) == [(16, 4, ["repeated_rows"]), (13, 4, [])]
+
+
+def test_an_error_after_a_joined_gather_names_the_switch():
+    class Reshaping(Task):
+        def validation_step(self, batch, batch_idx):
+            self.all_gather(batch[2]).view(2, -1)
+
+    def work():
+        logging.getLogger("lightning_lockstep").addHandler(logging.StreamHandler(log := io.StringIO()))
+        with pytest.raises(RuntimeError, match="invalid for input") as caught:
+            validate("ddp", Reshaping(), 7, 4)
+        assert "exact_evaluation=False" in "".join(getattr(caught.value, "__notes__", [log.getvalue()]))
 
     run_ranks(2, work)
