@@ -30,7 +30,7 @@ from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.data.fingerprint import digest_of_batch
 from lightning_lockstep.data.order import length_of
 from lightning_lockstep.data.own_split import shows_own_split
-from lightning_lockstep.data.padding import Part, count_ranks_with_rows, note_share
+from lightning_lockstep.data.padding import Part, count_ranks_with_rows, note_share, share_of
 from lightning_lockstep.data.proxy import LoaderProxy
 from lightning_lockstep.data.randomness import random_state, set_random_state
 from lightning_lockstep.trees import search
@@ -73,6 +73,13 @@ def dealt_if_same(loader: Any, context: ParallelContext, *, expects_split: bool,
     return proxy
 
 
+def dealt_stream_of(loader: Any) -> "DealtStream | None":
+    """Find the `DealtStream` behind a loader's proxies."""
+    if isinstance(share := share_of(loader), DealtStream):
+        return share
+    return dealt_stream_of(loader.proxied) if type(loader) is LoaderProxy else None
+
+
 class DealtStream:
     """The `Share` of a loader without a sampler. See Note [Dealing]."""
 
@@ -93,10 +100,12 @@ class DealtStream:
         self.batches = _Batches.UNKNOWN
         self.keeps_padding = False
         self.start = 0
+        # Whether the loader has run out in this pass. That happens before a short last round is handed out.
+        self.is_drained = False
 
     def count(self) -> int:
         batches = len(self.loader)
-        if not self._is_dealt:
+        if not self.is_dealt:
             return batches
         return batches // self._ranks.size if self._drops_last else -(-batches // self._ranks.size)
 
@@ -104,6 +113,18 @@ class DealtStream:
         if index not in self._parts and self._last_length:
             index %= self._last_length
         return self._parts.get(index)
+
+    def count_from(self, start: int) -> None:
+        """The pass that has just begun goes on with an earlier one, whose batch number `start` is its first."""
+        self.start = start
+        self._parts = {start + index: part for index, part in self._parts.items()}
+        if self._last_length is not None:
+            self._last_length += start
+
+    def take_as_same(self) -> None:
+        """An earlier run has found that the ranks get the same batches."""
+        if self.batches is _Batches.UNKNOWN:
+            self.batches = _Batches.SAME
 
     def compare_in_a_copy(self) -> None:
         if isinstance(self.loader, DataLoader):
@@ -118,7 +139,9 @@ class DealtStream:
             set_random_state(state, self._context.device, [self.loader])
 
     def begin_pass(self) -> Iterator[Any]:
-        if self._is_dealt:
+        self.start = 0
+        self.is_drained = False
+        if self.is_dealt:
             return self._begin_dealt_pass()
         if self.batches is not _Batches.UNKNOWN:
             return cast(Iterator[Any], iter(self.loader))
@@ -127,7 +150,7 @@ class DealtStream:
         if not self._may_deal:
             return self._comparing(rest)
         first = self._compare(rest)
-        if not self._is_dealt:
+        if not self.is_dealt:
             return itertools.chain(first, rest)
         if self._deals_in_workers:  # they have read copies of the data set
             del rest
@@ -138,7 +161,7 @@ class DealtStream:
         return self._noting_parts(self._deal(itertools.chain(first, rest), generators))
 
     @property
-    def _is_dealt(self) -> bool:
+    def is_dealt(self) -> bool:
         return self._may_deal and self.batches is _Batches.SAME
 
     def _compare(self, batches: Iterator[Any]) -> list[Any]:
@@ -223,6 +246,7 @@ class DealtStream:
                 for count, last in enumerate(itertools.islice(batches, ranks.size), 1):
                     if count - 1 in (0, ranks.rank):
                         kept[count - 1] = last
+            self.is_drained = count < ranks.size
             if count == 0 or (self._drops_last and count < ranks.size):
                 return
             sizes.add(_rows_in(kept[0]))
@@ -238,15 +262,16 @@ class DealtStream:
     def _noting_parts(self, batches: Iterator["_Dealt"]) -> Iterator[Any]:
         count = 0
         for count, (batch, ranks_with_rows, padded) in enumerate(batches, 1):
+            index = self.start + count - 1
             if ranks_with_rows is None:
-                self._parts.pop(count - 1, None)
+                self._parts.pop(index, None)
             else:
                 is_spare = self._ranks.rank >= ranks_with_rows
-                self._parts[count - 1] = Part(ranks_with_rows, is_spare, lambda _, padded=padded: padded)  # type: ignore[misc]
-            if self._last_length is not None and count > self._last_length:
+                self._parts[index] = Part(ranks_with_rows, is_spare, lambda _, padded=padded: padded)  # type: ignore[misc]
+            if self._last_length is not None and index >= self._last_length:
                 self._last_length = None
             yield batch
-        self._last_length = count
+        self._last_length = self.start + count
 
 
 class _Dealt(NamedTuple):

@@ -85,6 +85,14 @@ def is_stateful(loader: object) -> bool:
     return all(callable(getattr(loader, name, None)) for name in ("state_dict", "load_state_dict"))
 
 
+def take_up_state(loader: Any) -> None:
+    """Make a loader act on the state that it was given between two passes, before the random state is restored.
+
+    torchdata's would wait for the next pass, and then draw two seeds: for the finished iterator and for the new one.
+    """
+    loader.state_dict()
+
+
 def can_replay(loader: object) -> bool:
     """Whether it is sure to give the same pass again. Anything else is a stream, which may or may not."""
     if isinstance(loader, DataLoader):

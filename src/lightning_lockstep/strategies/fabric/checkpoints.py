@@ -15,7 +15,7 @@ from lightning_lockstep.checkpoint.stored import in_memory
 from lightning_lockstep.comm import Group
 from lightning_lockstep.data.position import is_stateful, warn_of_new_random_numbers, warn_of_shared_state
 from lightning_lockstep.data.randomness import random_state, set_random_state, takes_first_state
-from lightning_lockstep.data.resumable import ResumableLoader, without_random_state
+from lightning_lockstep.data.resumable import ResumableLoader, passes_of, without_random_state
 from lightning_lockstep.strategies.checkpoints import (
     GRADIENTS,
     OURS,
@@ -64,6 +64,7 @@ class FabricCheckpoints(Checkpoints["DDPStrategy"]):
                 return {
                     "random": random_state(self._strategy.root_device),
                     "loaders": {key: checkpoint[key] for key in loaders},
+                    "passes": {key: passes.state_dict() for key in loaders if (passes := passes_of(state[key]))},
                     "own": own,
                 }
 
@@ -129,6 +130,11 @@ class FabricCheckpoints(Checkpoints["DDPStrategy"]):
                 found[key].load_state_dict(value)
             else:
                 state[key] = value
+        saved_passes = (own or ranks[0]).get("passes", {}) if ranks else {}
+        for key in loaders:
+            if key in saved_passes and (passes := passes_of(found[key])):
+                takes_random = own is not None or takes_first
+                passes.load_state_dict(saved_passes[key] if takes_random else without_random_state(saved_passes[key]))
         # Loading weights alone begins something new. With an optimizer or a loader, it resumes.
         if ranks and optimizers:
             self._restore_compressors(checkpoint, modules)

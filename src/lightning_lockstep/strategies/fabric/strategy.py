@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 from lightning_lockstep.checkpoint import saving
 from lightning_lockstep.checkpoint.state.modules import load_module_state, module_state, whole_state
 from lightning_lockstep.data.position import is_stateful
-from lightning_lockstep.data.resumable import ResumableLoader
+from lightning_lockstep.data.resumable import ResumableLoader, noting_passes
 from lightning_lockstep.sharding.clipping import clip_grad_value_
 from lightning_lockstep.sharding.model import ShardedModel, sharded_models
 from lightning_lockstep.strategies import collectives
@@ -178,8 +178,11 @@ class FabricStrategy(SplitsLoaders, _Lightning):
 
     def process_dataloader(self, dataloader: DataLoader[Any]) -> Any:
         loader = super().process_dataloader(dataloader)
-        needs_state = self._run.options.safeguards.exact_resume and not is_stateful(loader)
-        return ResumableLoader(loader, self.root_device, self._run.note_batch) if needs_state else loader
+        if not self._run.options.safeguards.exact_resume:
+            return loader
+        if is_stateful(loader):
+            return noting_passes(loader, self.root_device)
+        return ResumableLoader(loader, self.root_device, self._run.note_batch)
 
     def get_module_state_dict(self, module: nn.Module) -> dict[str, Any]:
         """Whole tensors under the original keys. For a sharded module, every rank must call it."""

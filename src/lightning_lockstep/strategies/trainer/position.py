@@ -23,6 +23,7 @@ from lightning_lockstep.data.position import (
     can_replay,
     follow_lightnings_order,
     is_stateful,
+    take_up_state,
     warn_of_new_random_numbers,
     warn_of_persistent_workers,
     warn_of_shared_state,
@@ -332,6 +333,9 @@ class FitPosition:
         self._load_loader_states(saved)
         if saved["loaders"] and not self._loop.fetches_ahead():
             self._loop.restart_loaders()  # a stateful loader resumes once, at the end of the finished pass
+        elif saved["loaders"]:
+            for loader in filter(is_stateful, self._loaders):
+                take_up_state(loader)
         self._restore_moment_of_save(saved)
         self._finish_epoch(saved)
 

@@ -15,6 +15,7 @@ from lightning_lockstep.checkpoint.pieces import is_dense
 from lightning_lockstep.checkpoint.state.own_values import digest
 from lightning_lockstep.checksums import checksums
 from lightning_lockstep.context import ParallelContext
+from lightning_lockstep.data.dealing import dealt_stream_of
 from lightning_lockstep.data.position import PassSoFar, can_replay, return_to_batch, warn_of_repeated_batches
 from lightning_lockstep.strategies.trainer.fit_loop import FitLoop, Tap
 from lightning_lockstep.trees import search
@@ -68,12 +69,17 @@ class WayBack:
         _, replayed = return_to_batch(self._loaders, begin_pass, so_far, device, may_replay, self._is_at_beginning)
         tap = self._tap
         unread = self._saved.get("unread", [])
+        put_back = []
         if self.keeps_own_position:
-            self._put_back(unread)
+            put_back = self._passed_over(unread)
         elif self._saved["loaders"]:
-            tap.unread.extendleft(reversed(unread))
+            put_back = unread
         elif replayed and unread and loop.fetches_ahead() and tap.peek() is not None:
             tap.unread[0] = unread[0]  # it may have been drawn from other random numbers now
+        tap.unread.extendleft(reversed(put_back))
+        if not replayed:
+            for stream in filter(None, map(dealt_stream_of, self._loaders)):
+                stream.count_from(so_far.batches + len(put_back))
         loop.fetch_ahead(tap)
         return tap
 
@@ -98,12 +104,12 @@ class WayBack:
             warn_of_repeated_batches(self._loaders[0], self._saved["batches"])
         return noted is None
 
-    def _put_back(self, unread: Sequence[Any]) -> None:
-        """Put back the batches that had been read and not trained on, unless the user's position is before them."""
+    def _passed_over(self, unread: list[Any]) -> list[Any]:
+        """The batches that had been read and not trained on, unless the user's position is before them."""
         first = self._tap.peek() if unread else None
         coming = None if first is None else batch_checksum(first[0])
         sums = [batch_checksum(item[0]) for item in unread]
-        self._tap.unread.extendleft(reversed(unread[: sums.index(coming)] if coming in sums else unread))
+        return unread[: sums.index(coming)] if coming in sums else unread
 
     def _on_any_rank(self, is_true: bool) -> bool:
         return any(self._context.control.sync("finding the place in the data", is_true))
