@@ -4,15 +4,25 @@ import copy
 import pickle
 import random
 from itertools import chain
+from pathlib import Path
 
 import lightning as L
 import pytest
+import torch
 from torch.utils import data
 from torch.utils.data import DataLoader, default_collate
 from torchdata import nodes
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from tests.data.rows import LOOPS, Counting, assert_one_processs_batches, notices, together, trainer_trains
+from tests.data.rows import (
+    LOOPS,
+    Counting,
+    assert_one_processs_batches,
+    fabric_trains,
+    notices,
+    together,
+    trainer_trains,
+)
 from tests.support.platforms import everywhere
 from tests.support.ranks import rank, run_ranks, world_size
 from tests.support.training import (
@@ -116,13 +126,72 @@ def test_the_weights_are_one_processs(kind):
     assert_like_one_process(3, work)
 
 
-def test_a_stream_shuffles_alike_on_all_ranks_whatever_their_steps_draw():
-    class Shuffling(Rows):
-        def __iter__(self):
-            rows, left = dataset(64), list(self.numbers)
-            while left:
-                yield rows[left.pop(random.randrange(len(left)))]
+class Shuffling(Rows):
+    def __iter__(self):
+        rows, left = dataset(64), list(self.numbers)
+        while left:
+            yield rows[left.pop(random.randrange(len(left)))]
 
+
+class SizedShuffling(Shuffling, Sized):
+    pass
+
+
+@pytest.mark.parametrize("loop", [trainer_trains, pytest.param(fabric_trains, marks=pytest.mark.slow)])
+def test_a_stream_that_shuffles_in_seeded_workers_is_dealt_out(loop):
+    def shuffling(kind, **options):
+        L.seed_everything(0, workers=True, verbose=False)
+        return stream(kind(range(15)), num_workers=1, **options)
+
+    loaders = {
+        "plain": lambda: shuffling(Shuffling),
+        "persistent": lambda: shuffling(Shuffling, persistent_workers=True),
+        "with a length": lambda: shuffling(SizedShuffling),
+    }
+    assert_one_processs_batches(2, loop, "ddp", loaders)
+
+
+def test_an_unseeded_stream_gets_a_notice_only_without_any_sign_of_a_split():
+    class Calling(data.IterableDataset):
+        def __init__(self, numbers):
+            self.numbers = numbers
+
+        def __iter__(self):
+            return iter(Shuffling(self.numbers()))
+
+    class AsksInAMethod(Shuffling):
+        def __iter__(self):
+            return iter(Shuffling(self.mine()))
+
+        def mine(self):
+            return self.numbers[torch.distributed.get_rank() :: 2]
+
+    class OfFiles(Shuffling):
+        def __init__(self, files):
+            self.files = files
+
+        def __iter__(self):
+            return iter(Shuffling([int(file.parent.name) for file in self.files]))
+
+    def said_of(rows):
+        with notices() as said:
+            trainer_trains("ddp", lambda: random.seed(rank()) or stream(rows), max_epochs=1)
+        return said
+
+    def work():
+        mine = range(rank(), 12, 2)
+        splitting = [
+            Shuffling(list(mine)),
+            Calling(lambda: mine),
+            AsksInAMethod(range(12)),
+            OfFiles([Path(str(number), "rows") for number in mine]),
+        ]
+        return said_of(Shuffling(range(12))), [said_of(rows) for rows in splitting]
+
+    assert run_ranks(2, work)[0] == (["unsplit_loader"], [[]] * 4)
+
+
+def test_a_stream_shuffles_alike_on_all_ranks_whatever_their_steps_draw():
     class Drawing(Counting):
         def on_train_batch_end(self, *args):
             random.sample(range(9), rank())

@@ -5,6 +5,9 @@ The ranks compare their first batches. If these differ or never change, the load
 reads all of it, and keeps its own batch of each N. Workers take turns batch by batch, so they are asked for batches of
 N times the size, as in one process, and collate only this rank's rows.
 
+`seed_everything(workers=True)` gives each rank's workers other seeds. If nothing else tells the ranks' streams apart,
+they are compared again with the seeds of rank 0, which are one process's, and dealt out with those.
+
 A stream may not be able to begin again, so it is compared in its first pass. Only one with a length is compared before
 that, in a copy, because its length depends on the outcome.
 """
@@ -12,6 +15,7 @@ that, in a copy, because its length depends on the outcome.
 import contextlib
 import copy
 import enum
+import functools
 import itertools
 import pickle
 import random
@@ -43,7 +47,7 @@ _MOST_PARTS = 256
 _ENDED = b"ended"
 _UNSPLIT = (
     "a {} cannot be split between the ranks, and shows no sign of splitting itself, so each rank may go through all of "
-    "the data. Give it a DistributedSampler, or one seed on all ranks so that its batches can be dealt out."
+    "the data. Split it by rank, or give all ranks one seed so that its batches can be dealt out."
 )
 _SAME_BATCHES = (
     "all ranks train on the same batches, so the work is repeated and the batch is no larger. Leave out "
@@ -94,6 +98,7 @@ class DealtStream:
             self._size is not None and loader.num_workers and type(loader).__iter__ is DataLoader.__iter__
         )
         self._deals_in_workers = bool(may_deal and has_plain_workers and not hasattr(loader, "state_dict"))
+        self._has_own_seeds = True  # in the workers whose batches are compared
         self._parts: dict[int, Part] = {}
         self._last_length: int | None = None
         self.loader: Any = _copy_of(loader) if self._deals_in_workers else loader
@@ -127,8 +132,10 @@ class DealtStream:
             self.batches = _Batches.SAME
 
     def compare_in_a_copy(self) -> None:
+        self._has_own_seeds = False  # the outcome decides the length, so there is no second try
         if isinstance(self.loader, DataLoader):
-            trial = _copy_of(self.loader)
+            with self._seeding_like_first_rank():
+                trial = _copy_of(self.loader)
             vars(trial).update(dataset=_scratch_copy(trial.dataset), persistent_workers=False)
         else:
             trial = _scratch_copy(self.loader)
@@ -150,12 +157,18 @@ class DealtStream:
         if not self._may_deal:
             return self._comparing(rest)
         first = self._compare(rest)
+        if self.batches is _Batches.UNKNOWN and not self._has_own_seeds:
+            del rest
+            self._forget_pass(before)
+            with self._seeding_like_first_rank():
+                self._compare(iter(self.loader))
+            self._forget_pass(before)
+            return self._begin_dealt_pass() if self.is_dealt else cast(Iterator[Any], iter(self.loader))
         if not self.is_dealt:
             return itertools.chain(first, rest)
         if self._deals_in_workers:  # they have read copies of the data set
             del rest
-            vars(self.loader)["_iterator"] = None
-            set_random_state(before, _HOST, [self.loader])
+            self._forget_pass(before)
             return self._begin_dealt_pass()
         generators = self._generators_of_first_rank()
         return self._noting_parts(self._deal(itertools.chain(first, rest), generators))
@@ -163,6 +176,20 @@ class DealtStream:
     @property
     def is_dealt(self) -> bool:
         return self._may_deal and self.batches is _Batches.SAME
+
+    def _forget_pass(self, random_before: dict[str, Any]) -> None:
+        vars(self.loader)["_iterator"] = None
+        set_random_state(random_before, _HOST, [self.loader])
+
+    @contextlib.contextmanager
+    def _seeding_like_first_rank(self) -> Iterator[None]:
+        """Workers that start inside get rank 0's seeds."""
+        own = getattr(self.loader, "worker_init_fn", None)
+        with contextlib.ExitStack() as stack:
+            if _seeds_by_rank(own):
+                stack.callback(vars(self.loader).update, worker_init_fn=own)
+                vars(self.loader)["worker_init_fn"] = functools.partial(cast(Any, own), rank=0)
+            yield
 
     def _compare(self, batches: Iterator[Any]) -> list[Any]:
         """Read as few batches as will tell whether the ranks get the same ones, and return them."""
@@ -189,9 +216,13 @@ class DealtStream:
         if everyones is None or (set(everyones) == {_ENDED} and not digests):
             return False
         if mine is None or len(set(everyones)) > 1:
-            self.batches = _Batches.OWN
             if self._expects_split and None not in everyones and not shows_own_split(self.loader, self._context):
-                self._context.notice("unsplit_loader", _UNSPLIT.format(type(self.loader).__name__))
+                if self._has_own_seeds and self._deals_in_workers and _seeds_by_rank(self.loader.worker_init_fn):
+                    self._has_own_seeds = False
+                    return False
+                source = self.loader.dataset if isinstance(self.loader, DataLoader) else self.loader
+                self._context.notice("unsplit_loader", _UNSPLIT.format(type(source).__name__))
+            self.batches = _Batches.OWN
         elif mine == _ENDED:
             self.batches = _Batches.SAME if len(digests) == 1 else _Batches.OWN
         elif digests and mine != digests[0]:
@@ -220,7 +251,7 @@ class DealtStream:
     def _begin_dealt_pass(self) -> Iterator[Any]:
         generators = self._generators_of_first_rank()
         if not self._deals_in_workers:
-            with generators.in_use():
+            with generators.in_use(), self._seeding_like_first_rank():
                 batches = iter(self.loader)
             return self._noting_parts(self._deal(batches, generators))
         loader = self.loader
@@ -231,7 +262,7 @@ class DealtStream:
             collate_fn=_CollateShare(loader.collate_fn, self._ranks.rank, self._ranks.size, self._size),
         )
         try:
-            with generators.in_use():
+            with generators.in_use(), self._seeding_like_first_rank():
                 return self._noting_parts(iter(loader))
         finally:
             vars(loader).update(own)
@@ -339,6 +370,12 @@ def _set_generators(state: Any, places: list[int]) -> None:
     )
     for place in places:
         setters[place](state[place])
+
+
+def _seeds_by_rank(worker_init_fn: object) -> bool:
+    """Whether it is Lightning's, as `seed_everything(workers=True)` sets it."""
+    function = getattr(worker_init_fn, "func", worker_init_fn)
+    return getattr(function, "__name__", None) == "pl_worker_init_function"
 
 
 def _rows_in(batch: object) -> int | None:

@@ -188,5 +188,5 @@ def _set_epoch(loader: object, epoch: int) -> None:
 
 
 def without_random_state(state: dict[str, Any]) -> dict[str, Any]:
-    """The state of a `ResumableLoader` or of `Passes` for ranks other than its own, which must not all shuffle alike."""
+    """The state of a `ResumableLoader` or of `Passes` for other ranks, which must not all shuffle alike."""
     return {**state, "random": None, "current": state["current"] and {**state["current"], "random": None}}
