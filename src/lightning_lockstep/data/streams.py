@@ -22,12 +22,12 @@ it draws there is set *aside*: it comes from a seed that all ranks can compute, 
 import contextlib
 import enum
 import os
+import struct
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -187,6 +187,13 @@ class TorchStream(Stream):
         return split
 
 
+class _Message(NamedTuple):
+    seed: int
+    are_in_use: bool
+    asides: int
+    numbers: tuple[int, ...]  # each stream's digest, and then each one's anchor
+
+
 class Streams:
     """A run's streams, one for each global generator."""
 
@@ -201,9 +208,7 @@ class Streams:
         self.numpy = Stream(NumpyGenerator(), rank)
         self.torch = {device.type: TorchStream(device, rank) for device in (torch.device("cpu"), context.device)}
         self._all = {"python": Stream(PythonGenerator(), rank), "numpy": self.numpy, **self.torch}
-        for_each = ("u4", len(self._all))
-        fields = {"seed": "u4", "are_in_use": "?", "asides": "u8", "digests": for_each, "anchors": for_each}
-        self._message = np.dtype(list(fields.items()))
+        self._message = struct.Struct(f"<I?Q{2 * len(self._all)}I")
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -289,20 +294,21 @@ class Streams:
         seed = zlib.crc32(os.environ.get("PL_GLOBAL_SEED", "").encode())
         digests = [stream.generator.digest(stream.outside_state()) for stream in streams]
         anchors = [stream.anchor for stream in streams]
-        return np.array((seed, self.are_in_use, self._asides, digests, anchors), self._message).tobytes()
+        return self._message.pack(seed, self.are_in_use, self._asides, *digests, *anchors)
 
     def receive(self, messages: list[bytes]) -> None:
-        everyones = np.frombuffer(b"".join(messages), self._message)
-        seeds = everyones["seed"]
-        digests = everyones["digests"]
-        _, _, self._asides, first_digests, anchors = everyones[0].item()
-        is_meant = (seeds != seeds[0]).any() and seeds.all()  # as after `seed_everything(seed + rank)`
-        differences = (digests != first_digests).any(axis=0)
+        count = len(self._all)
+        # The first is rank 0's. Mostly it is the only one.
+        distinct = [_Message(*each[:3], each[3:]) for each in map(self._message.unpack, dict.fromkeys(messages))]
+        first = distinct[0]
+        seeds = {each.seed for each in distinct}
+        is_meant = len(seeds) > 1 and 0 not in seeds  # as after `seed_everything(seed + rank)`
+        self._asides = first.asides
         for place, stream in enumerate(self._all.values()):
-            needs_anchor = differences[place] and not is_meant
-            stream.anchor = int(anchors[place] or first_digests[place] or 1) if needs_anchor else 0
-        if not self.are_in_use:  # at another number of ranks, only some take a checkpoint's state
-            self.are_in_use = bool(everyones["are_in_use"].any())
+            needs_anchor = not is_meant and any(each.numbers[place] != first.numbers[place] for each in distinct)
+            stream.anchor = (first.numbers[count + place] or first.numbers[place] or 1) if needs_anchor else 0
+        # At another number of ranks, only some take a checkpoint's state.
+        self.are_in_use = any(each.are_in_use for each in distinct)
 
 
 # The streams of the runs under way. torch's operators and `random_state` are handed none, and go by the last.

@@ -77,6 +77,8 @@ class LossWeights:
         self.windows = Windows(patches)
         # What this rank's last loss counts for, where the usual is 1.
         self.last_weight: Number = 1.0
+        # Whether that may be another number on any rank.
+        self.has_factors = False
         self._context = context
         self._alarms = alarms
         self._agreed: Offer | None = None
@@ -129,7 +131,8 @@ class LossWeights:
         `divided_by` is what the loop divides the loss by for accumulation.
         """
         self.last_weight = 1.0
-        if _needs_no_factors(offers):
+        self.has_factors = not _needs_no_factors(offers)
+        if not self.has_factors:
             return
         marked = max(offer.marked for offer in offers)
         own_keys = keys_of(reading.terms)

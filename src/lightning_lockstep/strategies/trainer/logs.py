@@ -194,10 +194,15 @@ class Logs:
             return _Weighed(pending.value)
         device = self._trainer.strategy.root_device
         value = pending.value.to(device, torch.float64, non_blocking=device.type != "cpu")
-        weight = as_tensor([[pending.size]], value.device).reshape(())
-        if loss is not None and loss.device == value.device:
-            is_loss = value.isclose(loss.detach().reshape(()).double(), rtol=0, atol=0, equal_nan=True)
-            weight = torch.where(is_loss, self._numerics.weights.last_weight, weight)
+        size = pending.size
+        if loss is None or loss.device != value.device or not self._numerics.weights.has_factors:
+            if not isinstance(size, Tensor):
+                return _Weighed(value * size if size else torch.zeros_like(value), size)
+            weight = size.to(value, non_blocking=device.type != "cpu")
+        else:
+            loss = loss.detach().reshape(())
+            is_loss = (value == loss) | (value.isnan() & loss.isnan())
+            weight = torch.where(is_loss, self._numerics.weights.last_weight, as_tensor([[size]], device).reshape(()))
         return _Weighed(torch.where(weight > 0, value * weight, 0), weight)
 
     def _evaluate_formulas(self, pending: dict[str, _Pending], leaves: dict[str, int]) -> dict[str, _Weighed]:
