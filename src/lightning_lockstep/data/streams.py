@@ -191,7 +191,7 @@ class _Message(NamedTuple):
     seed: int
     are_in_use: bool
     asides: int
-    numbers: tuple[int, ...]  # each stream's digest, and then each one's anchor
+    numbers: list[int]  # each stream's digest, and then each one's anchor
 
 
 class Streams:
@@ -299,7 +299,8 @@ class Streams:
     def receive(self, messages: list[bytes]) -> None:
         count = len(self._all)
         # The first is rank 0's. Mostly it is the only one.
-        distinct = [_Message(*each[:3], each[3:]) for each in map(self._message.unpack, dict.fromkeys(messages))]
+        unpacked = map(self._message.unpack, dict.fromkeys(messages))
+        distinct = [_Message(seed, are_in_use, asides, numbers) for seed, are_in_use, asides, *numbers in unpacked]
         first = distinct[0]
         seeds = {each.seed for each in distinct}
         is_meant = len(seeds) > 1 and 0 not in seeds  # as after `seed_everything(seed + rank)`
