@@ -187,7 +187,7 @@ class TorchStream(Stream):
         return split
 
 
-class _Message(NamedTuple):
+class _Standing(NamedTuple):
     seed: int
     are_in_use: bool
     asides: int
@@ -300,7 +300,7 @@ class Streams:
         count = len(self._all)
         # The first is rank 0's. Mostly it is the only one.
         unpacked = map(self._message.unpack, dict.fromkeys(messages))
-        distinct = [_Message(seed, are_in_use, asides, numbers) for seed, are_in_use, asides, *numbers in unpacked]
+        distinct = [_Standing(seed, are_in_use, asides, numbers) for seed, are_in_use, asides, *numbers in unpacked]
         first = distinct[0]
         seeds = {each.seed for each in distinct}
         is_meant = len(seeds) > 1 and 0 not in seeds  # as after `seed_everything(seed + rank)`
