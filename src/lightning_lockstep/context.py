@@ -146,14 +146,20 @@ class ParallelContext:
     def notice(self, finding: str, text: str) -> None:
         """Say once that the numbers are not one device's, where nothing could make them so and the run is sound."""
         if finding not in self.safeguards.silence:
-            how = f"To silence this, pass safeguards=lockstep.Safeguards(silence=[{finding!r}])."
-            self.warn_once(finding, f"The numbers will differ from one device's: {text} {how}")
+            self.warn_once(finding, worded_as_notice(finding, text))
 
     def stop(self, finding: str, text: str) -> None:
         """Raise because going on would give wrong numbers, unless the user has accepted that. Every rank calls it."""
         if finding not in self.safeguards.silence:
             how = f"To go on as Lightning does, pass safeguards=lockstep.Safeguards(silence=[{finding!r}])."
             raise LockstepError(f"The numbers would differ from one device's: {text} {how}")
+
+    def raise_or_warn(self, cause: str, message: str, if_going_on: str = "") -> None:
+        """Raise because the model does not train as it should, or warn with `raise_on_drift=False`."""
+        if self.safeguards.raise_on_drift:
+            how = "To go on with a warning, pass safeguards=lockstep.Safeguards(raise_on_drift=False)."
+            raise LockstepError(f"{message} {how}")
+        self.warn_once(cause, f"{message} {if_going_on}".rstrip())
 
     def try_device(self) -> None:
         """Make sure that the device's backend works, before a run can hang in it. Every rank calls it."""
@@ -182,3 +188,8 @@ class ParallelContext:
                 f"{world.timeout.total_seconds():g} s. If TORCH_FR_BUFFER_SIZE or TORCH_NCCL_TRACE_BUFFER_SIZE is "
                 "0, unset it.",
             )
+
+
+def worded_as_notice(finding: str, text: str) -> str:
+    how = f"To silence this, pass safeguards=lockstep.Safeguards(silence=[{finding!r}])."
+    return f"The numbers will differ from one device's: {text} {how}"

@@ -31,3 +31,7 @@ def describe_places(places: dict[int, str]) -> str:
         ranks_at.setdefault(place, []).append(rank)
     lines = [f"  {name_ranks(ranks)}: {place}" for place, ranks in ranks_at.items()]
     return "\n".join(["The ranks are in different collective calls.", *lines])
+
+
+def is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()

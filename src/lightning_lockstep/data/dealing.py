@@ -17,24 +17,22 @@ import copy
 import enum
 import functools
 import itertools
-import pickle
-import random
-import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any, NamedTuple, cast
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import BatchSampler, DataLoader
 
 from lightning_lockstep.context import ParallelContext
+from lightning_lockstep.control.places import is_main_thread
 from lightning_lockstep.data.fingerprint import digest_of_batch
 from lightning_lockstep.data.order import length_of
 from lightning_lockstep.data.own_split import shows_own_split
 from lightning_lockstep.data.padding import Part, count_ranks_with_rows, note_share, share_of
+from lightning_lockstep.data.pass_generators import GlobalStates, PassGenerators
 from lightning_lockstep.data.proxy import LoaderProxy
 from lightning_lockstep.data.randomness import random_state, set_random_state
 from lightning_lockstep.trees import search
@@ -101,7 +99,7 @@ class DealtStream:
         self._has_own_seeds = True  # in the workers whose batches are compared
         self._parts: dict[int, Part] = {}
         self._last_length: int | None = None
-        self.loader: Any = _copy_of(loader) if self._deals_in_workers else loader
+        self.loader: Any = copy_without_workers(loader) if self._deals_in_workers else loader
         self.batches = _Batches.UNKNOWN
         self.keeps_padding = False
         self.start = 0
@@ -135,7 +133,7 @@ class DealtStream:
         self._has_own_seeds = False  # the outcome decides the length, so there is no second try
         if isinstance(self.loader, DataLoader):
             with self._seeding_like_first_rank():
-                trial = _copy_of(self.loader)
+                trial = copy_without_workers(self.loader)
             vars(trial).update(dataset=_scratch_copy(trial.dataset), persistent_workers=False)
         else:
             trial = _scratch_copy(self.loader)
@@ -238,15 +236,15 @@ class DealtStream:
     def _exchange(self, name: str, value: Any) -> list[Any] | None:
         """The value of each share of the data. None if this rank is looking into the loader alone."""
         control = self._context.control
-        if not control.is_in_run or threading.current_thread() is not threading.main_thread():
+        if not control.is_in_run or not is_main_thread():
             return None
         everyones = control.try_sync(name, value)
         return None if everyones is None else self._ranks.pick(everyones)
 
-    def _generators_of_first_rank(self) -> "_PassGenerators":
-        state = _GlobalStates.now()
+    def _generators_of_first_rank(self) -> PassGenerators:
+        state = GlobalStates.now()
         everyones = self._exchange("beginning a pass over a stream", state if self._ranks.rank == 0 else None)
-        return _PassGenerators(state if everyones is None else everyones[0])
+        return PassGenerators(state if everyones is None else everyones[0])
 
     def _begin_dealt_pass(self) -> Iterator[Any]:
         generators = self._generators_of_first_rank()
@@ -267,7 +265,7 @@ class DealtStream:
         finally:
             vars(loader).update(own)
 
-    def _deal(self, batches: Iterator[Any], generators: "_PassGenerators") -> Iterator["_Dealt"]:
+    def _deal(self, batches: Iterator[Any], generators: PassGenerators) -> Iterator["_Dealt"]:
         ranks = self._ranks
         sizes: set[int | None] = set()
         while True:
@@ -331,47 +329,6 @@ class _CollateShare(NamedTuple):
         )
 
 
-class _GlobalStates(NamedTuple):
-    """The global generators' states, in the form that is quickest to take and to compare."""
-
-    python: object
-    numpy: bytes
-    torch: bytes
-
-    @classmethod
-    def now(cls) -> "_GlobalStates":
-        return cls(random.getstate(), pickle.dumps(np.random.get_state()), torch.get_rng_state().numpy().tobytes())
-
-
-class _PassGenerators:
-    """The random numbers of one pass over a stream. They are rank 0's, whatever each rank draws in its steps."""
-
-    def __init__(self, state: _GlobalStates) -> None:
-        self._state = state
-
-    @contextlib.contextmanager
-    def in_use(self) -> Iterator[None]:
-        """A generator that is in the pass's state goes along with it, as it would in one process."""
-        own = _GlobalStates.now()
-        others = [place for place in range(len(own)) if own[place] != self._state[place]]
-        _set_generators(self._state, others)
-        try:
-            yield
-        finally:
-            self._state = _GlobalStates.now()
-            _set_generators(own, others)
-
-
-def _set_generators(state: Any, places: list[int]) -> None:
-    setters: tuple[Callable[[Any], object], ...] = (
-        random.setstate,
-        lambda saved: np.random.set_state(pickle.loads(saved)),
-        lambda saved: torch.set_rng_state(torch.frombuffer(bytearray(saved), dtype=torch.uint8)),
-    )
-    for place in places:
-        setters[place](state[place])
-
-
 def _seeds_by_rank(worker_init_fn: object) -> bool:
     """Whether it is Lightning's, as `seed_everything(workers=True)` sets it."""
     function = getattr(worker_init_fn, "func", worker_init_fn)
@@ -382,7 +339,7 @@ def _rows_in(batch: object) -> int | None:
     return next((len(tensor) for tensor in search(batch, Tensor, depth=4) if tensor.ndim), None)
 
 
-def _copy_of(loader: Any) -> Any:
+def copy_without_workers(loader: Any) -> Any:
     """A copy without the loader's persistent workers."""
     twin = copy.copy(loader)
     if isinstance(twin, DataLoader):

@@ -7,7 +7,6 @@ samples, and so does all that a data set draws.
 import contextlib
 import functools
 import math
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -19,6 +18,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from lightning_lockstep import torch_compat
 from lightning_lockstep.context import ParallelContext
+from lightning_lockstep.control.places import is_main_thread
 from lightning_lockstep.control.written_sizes import caller_asks_for_one
 from lightning_lockstep.data.generators import mixed
 from lightning_lockstep.data.randomness import end_streams
@@ -229,10 +229,6 @@ def _fetch(fetcher: Any, fetch: Callable[..., object], indices: object) -> objec
         return fetch(fetcher, indices)
 
 
-def is_main_thread() -> bool:
-    """Only it may exchange the generators' states: another thread would do so in the middle of a step."""
-    return threading.current_thread() is threading.main_thread()
-
-
 def _is_the_rank_itself() -> bool:
+    """Only the main thread may exchange the generators' states: another would do so in the middle of a step."""
     return is_main_thread() and get_worker_info() is None

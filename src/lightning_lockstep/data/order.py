@@ -8,7 +8,6 @@ ranks are in step again after the next one.
 """
 
 import itertools
-import threading
 import warnings
 from collections.abc import Iterable, Iterator, Sized
 from typing import Any, NamedTuple, cast
@@ -17,6 +16,7 @@ from torch.distributed import DistNetworkError
 from torch.utils.data import Dataset, DistributedSampler
 
 from lightning_lockstep.context import ParallelContext
+from lightning_lockstep.control.places import is_main_thread
 from lightning_lockstep.patches import reduced_to
 
 # A chunk has this many indices for each rank, up to a limit for all ranks together.
@@ -201,7 +201,7 @@ class DealtSampler(DistributedSampler[Any]):
         context = self._context
         if self.draws_alone or context.world.bulletin is not self._bulletin or not context.control.is_in_run:
             return None
-        if threading.current_thread() is not threading.main_thread():  # to it, sync points come at any time
+        if not is_main_thread():  # to it, sync points come at any time
             return None
         sync_points = context.control.sync_points
         repeat = self._last_pass.repeat + 1 if self._last_pass.sync_points == sync_points else 0

@@ -22,19 +22,45 @@ from lightning_lockstep.data.proxy import LoaderProxy, unproxied
 from lightning_lockstep.data.randomness import keeping_random_state, random_state, set_random_state
 
 
-class ResumableLoader:
+class _PassCounter:
+    """Knows which pass a loader is in. Checkpoints may hold a pickled loader, so the attributes keep their names."""
+
+    def __init__(self, loader: Any, device: torch.device) -> None:
+        self._loader = loader
+        self._random_device = device
+        self._passes = 0
+        # The pass under way: the "random" state at its start, and what a subclass adds.
+        self._current: dict[str, Any] | None = None
+        self._restored = False
+        self._resume = False  # whether the next pass goes on with the current one
+
+    def _begin_pass(self) -> dict[str, Any] | None:
+        """Return the pass to go on with, or None if a new one begins."""
+        current = self._current if self._resume else None
+        self._resume = False
+        if current is None:
+            self._passes += 1
+        if self._restored:  # Fabric counts passes from 0 again
+            _set_epoch(self._loader, self._passes - 1)
+        return current
+
+    def _restore_passes(self, state: dict[str, Any]) -> None:
+        self._passes = state["passes"]
+        self._current = state["current"] and dict(state["current"])
+        self._restored = True
+        self._resume = True
+
+    def _random_state(self) -> dict[str, Any]:
+        return random_state(self._random_device, [self._loader])
+
+
+class ResumableLoader(_PassCounter):
     """Stands in for an ordinary loader, and shows each batch to `on_batch`."""
 
     def __init__(self, loader: DataLoader[Any], device: torch.device, on_batch: Callable[[object], None]) -> None:
         vars(self).update(vars(loader))  # Fabric copies a loader's attributes in turn
-        self._loader = loader
-        self._random_device = device
+        super().__init__(loader, device)
         self._on_batch = on_batch
-        self._passes = 0
-        # The pass under way: its "batches" so far, and the "random" state at its start.
-        self._current: dict[str, Any] | None = None
-        self._restored = False
-        self._resume = False  # whether the next pass goes on with the current one
 
     def __len__(self) -> int:
         return len(self._loader)
@@ -45,12 +71,7 @@ class ResumableLoader:
         return getattr(self._loader, name)
 
     def __iter__(self) -> Iterator[Any]:
-        current = self._current if self._resume else None
-        self._resume = False
-        if current is None:
-            self._passes += 1
-        if self._restored:  # Fabric counts passes from 0 again
-            _set_epoch(self._loader, self._passes - 1)
+        current = self._begin_pass()
         batches: Iterator[Any]
         if current is None:
             current = self._current = {"batches": 0, "random": self._random_state()}
@@ -75,10 +96,7 @@ class ResumableLoader:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._passes = state["passes"]
-        self._current = state["current"] and dict(state["current"])
-        self._restored = True
-        self._resume = True
+        self._restore_passes(state)
         if not state.get("one_order"):
             follow_lightnings_order([self._loader])
         if self._current:
@@ -99,39 +117,26 @@ class ResumableLoader:
             current["batches"] = 0
         return batches
 
-    def _random_state(self) -> dict[str, Any]:
-        return random_state(self._random_device, [self._loader])
-
     def _length(self) -> int | None:
         return len(self._loader) if can_replay(self._loader) else None
 
 
-class Passes:
+class Passes(_PassCounter):
     """What a stateful loader's own state leaves out: which pass it is in, and the random state that began it."""
 
     def __init__(self, loader: Any, device: torch.device) -> None:
-        self._loader = loader
-        self._device = device
+        super().__init__(loader, device)
         self._stream = dealt_stream_of(loader)
-        self._passes = 0
-        self._current: dict[str, Any] | None = None  # the pass under way
-        self._restored = False
-        self._resume = False  # whether the next pass goes on with the current one
 
     def begin(self) -> Iterator[Any]:
-        current = self._current if self._resume else None
-        self._resume = False
-        if current is None:
-            self._passes += 1
-        if self._restored:  # Fabric counts passes from 0 again
-            _set_epoch(self._loader, self._passes - 1)
+        current = self._begin_pass()
         if current is None:
             current = self._current = {"random": self._random_state()}
             yield from self._loader
         elif not current["is_drained"]:  # or the loader would begin its next pass
             current["random"] = current["random"] or self._random_state()
             so_far = PassSoFar(current["random"], None, 0)
-            batches, _ = return_to_batch([self._loader], self._loader.__iter__, so_far, self._device)
+            batches, _ = return_to_batch([self._loader], self._loader.__iter__, so_far, self._random_device)
             yield from batches
         if self._current is current:
             self._current = None
@@ -150,20 +155,14 @@ class Passes:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Call it when the loader has its own state."""
-        self._passes = state["passes"]
-        self._current = state["current"] and dict(state["current"])
-        self._restored = True
-        self._resume = True
+        self._restore_passes(state)
         if self._stream is not None and state["is_dealt"]:  # the rest of a pass may be too short to tell
             self._stream.take_as_same()
-        with keeping_random_state(self._device):
+        with keeping_random_state(self._random_device):
             if self._current is None or self._current["is_drained"]:
                 take_up_state(self._loader)
             if state["random"] is not None:
-                set_random_state(state["random"], self._device, [self._loader])
-
-    def _random_state(self) -> dict[str, Any]:
-        return random_state(self._device, [self._loader])
+                set_random_state(state["random"], self._random_device, [self._loader])
 
 
 # By the identity of the user's loader, which may stand in a checkpoint's state in place of the one that Fabric gave.

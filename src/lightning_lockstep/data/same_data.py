@@ -113,7 +113,6 @@ def _adopt_split(subset: Subset[Any], context: ParallelContext) -> bool:
 def _have_same_samples(dataset: Any, context: ParallelContext) -> bool:
     """Load a few samples, with the same random numbers on all ranks. If that fails, nothing speaks against them."""
     rows = length_of(dataset) or 0
-    mine = None
     with keeping_random_state(context.device):
         random.seed(0)
         np.random.seed(0)

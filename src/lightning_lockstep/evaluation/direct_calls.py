@@ -4,7 +4,6 @@ import contextlib
 import inspect
 import logging
 import sys
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -15,6 +14,7 @@ from torch import Tensor
 from lightning_lockstep import torch_compat
 from lightning_lockstep.comm import LockstepError
 from lightning_lockstep.context import ParallelContext
+from lightning_lockstep.control.places import is_main_thread
 from lightning_lockstep.evaluation.gathers import Shapes
 from lightning_lockstep.evaluation.spare import counts_for_nothing
 from lightning_lockstep.numerics import Parallel
@@ -152,8 +152,7 @@ class UnevenShapes:
         self, name: str, signature: inspect.Signature, collective: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
         bound = signature.bind(*args, **kwargs)
-        is_main_thread = threading.current_thread() is threading.main_thread()
-        if not is_main_thread or bound.arguments.get("group") not in (None, dist.group.WORLD):
+        if not is_main_thread() or bound.arguments.get("group") not in (None, dist.group.WORLD):
             return collective(*args, **kwargs)
         if self._checks_all_calls is None:  # the step is only being watched
             self.note_gather(list(bound.arguments.values())[1])

@@ -12,7 +12,6 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_lockstep.checksums import checksums
-from lightning_lockstep.comm import LockstepError
 from lightning_lockstep.comm.subgroups import Partition
 from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.dims import Ranks
@@ -149,8 +148,5 @@ def _report(context: ParallelContext, comparison: _Comparison, pair: tuple[int, 
         f"THE RANKS TRAIN DIFFERENT MODELS: the {name} differs between ranks {pair[0]} and {pair[1]}. "
         f"{comparison.causes}"
     )
-    if context.safeguards.raise_on_drift:
-        how = "To go on with a warning, pass safeguards=lockstep.Safeguards(raise_on_drift=False)."
-        raise LockstepError(f"{message} {how}")
-    context.warn_once("drift", f"{message} Checkpoints will hold rank 0's. check_drift=False silences this.")
+    context.raise_or_warn("drift", message, "Checkpoints will hold rank 0's. check_drift=False silences this.")
     return True

@@ -8,7 +8,6 @@ from torch.optim import Optimizer
 
 from lightning_lockstep import torch_compat
 from lightning_lockstep.checksums import checksums
-from lightning_lockstep.comm import LockstepError
 from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.layout import is_sharded
 from lightning_lockstep.torch_compat import local_tensor
@@ -93,7 +92,4 @@ def _report(optimizer: Optimizer, context: ParallelContext) -> None:
         "not lead to the shards: use another optimizer, or strategy='ddp'. Or its updates are too small for the "
         "weights' dtype: raise the learning rate, or keep the weights in fp32."
     )
-    if context.safeguards.raise_on_drift:
-        how = "To go on with a warning, pass safeguards=lockstep.Safeguards(raise_on_drift=False)."
-        raise LockstepError(f"{message} {how}")
-    context.warn_once("no update", message)
+    context.raise_or_warn("no update", message)

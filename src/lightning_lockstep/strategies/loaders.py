@@ -1,6 +1,5 @@
 """What the Trainer and Fabric both do with a loader that the user hands them."""
 
-import copy
 import enum
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -8,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_lockstep.context import ParallelContext
-from lightning_lockstep.data.dealing import dealt_if_same
+from lightning_lockstep.data.dealing import copy_without_workers, dealt_if_same
 from lightning_lockstep.data.padding import (
     Unpadded,
     distributed_sampler_of,
@@ -89,8 +88,7 @@ def share_out(
     if sampler is own and not splits_plainly:
         return prepared
     if prepared is loader and not is_stateful(loader):
-        prepared = copy.copy(loader)
-        vars(prepared)["_iterator"] = None
+        prepared = copy_without_workers(loader)
     batch_sampler = prepared.batch_sampler
     forget = note_share(prepared, Unpadded(prepared, sampler, use is Use.EVALUATION, fewest_batches))
     if prepared is loader:  # the user may ask this very loader for its state

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from lightning_lockstep.data.draws import Draws, is_main_thread
+from lightning_lockstep.control.places import is_main_thread
+from lightning_lockstep.data.draws import Draws
 from lightning_lockstep.data.streams import Stage, Streams, running
 from lightning_lockstep.patches import SharedPatch
 from lightning_lockstep.strategies.contract import Namespace

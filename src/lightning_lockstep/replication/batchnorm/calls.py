@@ -29,7 +29,7 @@ from torch.autograd.graph import Node
 
 from lightning_lockstep import torch_compat
 from lightning_lockstep.comm import Group
-from lightning_lockstep.context import ParallelContext
+from lightning_lockstep.context import ParallelContext, worded_as_notice
 from lightning_lockstep.control import Call, Control
 from lightning_lockstep.replication.batchnorm import ballot
 from lightning_lockstep.replication.batchnorm.ballot import Verdict
@@ -46,9 +46,8 @@ _TRAINED_ALONE = (
     f"rank, if only on an empty tensor. {PER_RANK}"
 )
 _TOO_LATE = (
-    "The numbers will differ from one device's: outside a training step, the ranks came to a BatchNorm layer more than "
-    "{:g} s apart, so each took the statistics of its own samples. Put a barrier before that forward pass. To silence "
-    "this, pass safeguards=lockstep.Safeguards(silence=['batchnorm'])."
+    "outside a training step, the ranks came to a BatchNorm layer more than {:g} s apart, so each took the statistics "
+    "of its own samples. Put a barrier before that forward pass."
 )
 # Places before a first call.
 _AFTER_SYNC_POINT = 0
@@ -184,7 +183,7 @@ class NormCalls:
         self._alone.add(place)
         is_news = not self._has_been_alone and "batchnorm" not in context.safeguards.silence
         if verdict is Verdict.TOO_LATE and is_news:  # only this rank knows
-            warnings.warn(_TOO_LATE.format(ballot.PATIENCE_SECONDS), stacklevel=1)
+            warnings.warn(worded_as_notice("batchnorm", _TOO_LATE.format(ballot.PATIENCE_SECONDS)), stacklevel=1)
         return False
 
 

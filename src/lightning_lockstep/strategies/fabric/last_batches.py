@@ -7,7 +7,6 @@ Where it cannot, it leaves the batch out, unless the others make a collective ca
 
 import contextlib
 import sys
-import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
@@ -17,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_lockstep.control.places import is_main_thread
 from lightning_lockstep.data.padding import Share, Unpadded, pair, share_of
 from lightning_lockstep.data.proxy import LoaderProxy
 from lightning_lockstep.evaluation.batches import Settled, UnevenBatches, is_exact
@@ -94,7 +94,7 @@ class LoopsOfFabric:
             for count, batch in enumerate(batches):
                 index = count if share is None else share.start + count
                 part = None if share is None else share.part_at(index)
-                if self._run.numerics is None or threading.current_thread() is not threading.main_thread():
+                if self._run.numerics is None or not is_main_thread():
                     yield part.padded(batch) if part and part.padded else batch
                     continue
                 self._note_batch(loop)

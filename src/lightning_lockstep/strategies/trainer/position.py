@@ -262,7 +262,8 @@ class FitPosition:
                 warn_of_shared_state(len(positions), self._context.dims.batch.size)
             own = own | {"unread": [], "pass": own["pass"] | {"first": None}}
         # The ranks must do the same things, even if one of them had more data.
-        place = {key: positions[0][key] for key in ("batches", "ended", "left", "hooks") if key in positions[0]}
+        shared = ("batches", "ended", "left", "hooks")
+        place: dict[str, Any] = {key: positions[0][key] for key in shared if key in positions[0]}
         self._resume = own | place
         self._positions = positions
         self._saved_size = len(positions)
@@ -274,7 +275,7 @@ class FitPosition:
         self._loop.drop_loader_states()
         self._loop.mark_step_as_saved(positions[0].get("savers", ()))
         epoch = own["pass"]["epoch"]
-        is_over = place["ended"] and place["left"] in (_EPOCH_SCHEDULERS, _NOTHING) and place.get("hooks") is None
+        is_over = place["ended"] and _is_past_epoch_hooks(place)
         self._set_epochs(epoch + 1, epoch + 1 if is_over else epoch)
 
     # The Trainer's loop, in its order.
@@ -520,12 +521,11 @@ class FitPosition:
     def _finish_epoch(self, saved: dict[str, Any]) -> None:
         trainer = self._trainer
         epoch = saved["pass"]["epoch"]
-        has_ended = saved["left"] in (_EPOCH_SCHEDULERS, _NOTHING) and saved.get("hooks") is None
         with contextlib.ExitStack() as stack:
             for config in trainer.lr_scheduler_configs:  # an older checkpoint lacks the epoch's metrics
                 stack.callback(setattr, config, "strict", config.strict)
                 config.strict = False
-            if has_ended or _lacks_epoch_end(saved):
+            if _is_past_epoch_hooks(saved) or _lacks_epoch_end(saved):
                 self._set_epochs(epoch + 1, epoch + 1)
                 if saved["left"] != _NOTHING:
                     self._epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
@@ -570,6 +570,10 @@ class FitPosition:
     @property
     def _device(self) -> torch.device:
         return self._context.device
+
+
+def _is_past_epoch_hooks(saved: dict[str, Any]) -> bool:
+    return saved["left"] in (_EPOCH_SCHEDULERS, _NOTHING) and saved.get("hooks") is None
 
 
 def _lacks_epoch_end(saved: dict[str, Any]) -> bool:
