@@ -22,8 +22,9 @@ from lightning_lockstep.sharding.model import ShardedModel, sharded_models
 from lightning_lockstep.sharding.plain import copy_as_plain
 from lightning_lockstep.sharding.recomputation import recompute_each
 from lightning_lockstep.sharding.running.unit import unit_of
+from lightning_lockstep.sharding.setup.allocation import allocate
 from lightning_lockstep.sharding.setup.already_sharded import set_up_again
-from lightning_lockstep.sharding.setup.initialise import allocate, initialise
+from lightning_lockstep.sharding.setup.initialise import initialise
 from lightning_lockstep.sharding.setup.mesh import Resharding, choose_device, count_ranks_per_node, with_shards
 from lightning_lockstep.sharding.setup.options import ShardingOptions, check_can_scatter
 from lightning_lockstep.sharding.setup.placement import move_in_place, place_metrics
