@@ -12,6 +12,7 @@ value. A collective is announced, and is checked in the same way unless a schedu
 
 import contextlib
 import functools
+import os
 import pickle
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -22,11 +23,14 @@ from lightning_lockstep.comm.together import own_result
 from lightning_lockstep.control.call_log import ADVICE, NO_SERVICE, Call, CallLog
 from lightning_lockstep.control.checks import PEEKING, Checker, Service, Services, tag_of
 from lightning_lockstep.control.phases import Hooks, Phase
+from lightning_lockstep.control.places import call_site
 from lightning_lockstep.control.safeguards import Safeguards
 from lightning_lockstep.control.side_effects import Sharded, SideEffects
 from lightning_lockstep.control.watchdog import Watchdog
 
 T = TypeVar("T")
+
+_READING = tag_of("reading sharded tensors")
 
 
 class Passenger(Protocol):
@@ -55,6 +59,7 @@ class Control:
         self._phase = Phase.USER_CODE
         self._has_forward_pass = False  # of a sharded model, since the last sync point
         self._is_evaluating = False
+        self._others_may_be_reading = False
         self._use_world(world)
 
     def _use_world(self, world: World) -> None:
@@ -145,6 +150,7 @@ class Control:
         self._phase = Phase.USER_CODE
         self._has_forward_pass = False
         self._side_effects.baseline = side_effects
+        self._others_may_be_reading = False
         self.sync_points += 1
         if message:
             self.passengers[-1].receive([payload[-len(message) :] for payload in last_round.payloads])
@@ -196,6 +202,29 @@ class Control:
             request = NO_SERVICE
         self._checker.check(call.name, request=request, advice=advice)
         self._log.add_checked(call)
+
+    def announce_if_together(self, name: str) -> bool:
+        """Announce a collective that reads sharded tensors, unless some rank has not come to it from the same line.
+
+        Then it returns False and leaves the others waiting, and this rank must ask for what it needs.
+        """
+        call = Call(name)
+        self.world.health.call = name
+        if self._log.follow(call):
+            return True
+        mine = _READING + tag_of(name + os.path.basename(call_site()))  # nodes may have the code in other folders
+        payloads = set(self._checker.check(PEEKING, payload=mine).payloads)
+        if payloads == {mine}:
+            self._log.add_checked(call)
+            return True
+        self._others_may_be_reading |= any(payload.startswith(_READING) for payload in payloads - {mine})
+        return False
+
+    def wait_for_readers(self) -> None:
+        """Call it before an edit of shards. Ranks that `announce_if_together` met in other reads finish those first."""
+        while self._others_may_be_reading:
+            payloads = self._checker.check(PEEKING).payloads
+            self._others_may_be_reading = any(payload.startswith(_READING) for payload in payloads)
 
     def announce_in_backward(self, name: str, advice: str, is_reducing: bool) -> None:
         """Announce a collective of a sharded model's backward pass."""

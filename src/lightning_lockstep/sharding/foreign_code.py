@@ -1,26 +1,55 @@
 """Methods of torch and of other libraries that would go wrong on shards."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from lightning_lockstep import torch_compat
-from lightning_lockstep.layout import is_sharded
+from lightning_lockstep.layout import has_sharded_parameters, is_sharded
 from lightning_lockstep.sharding.full_params import apply_to_whole
 from lightning_lockstep.sharding.plain import add_method
+from lightning_lockstep.sharding.running.references import as_seen_by_user, showing_parameters
+from lightning_lockstep.sharding.running.unit import outside_inner_units
 from lightning_lockstep.sharding.tensors.gathering import source_of, whole_on_cpu
 
 
 def adapt_methods(module: nn.Module) -> None:
     """Replace those methods of a module with sharded parameters that need whole ones."""
     add_method(module, "apply", apply_to_whole)
+    if has_sharded_parameters(module, recurse=False):
+        add_method(module, torch_compat.SAVE_OWN_STATE, _save_own_state)
+        add_method(module, torch_compat.LOAD_OWN_STATE, _load_own_state)
     if hasattr(type(module), "save_pretrained"):
         add_method(module, "save_pretrained", _save_whole, module.save_pretrained)
     if type(module).forward is nn.TransformerEncoder.forward:
         add_method(module, "forward", _encode_as_with_whole_weights, module.forward)
+
+
+def list_real_parameters(root: nn.Module) -> None:
+    """Make `parameters()` yield the parameters themselves inside a step too, where the root's layers hold copies."""
+    for layer in filter(has_sharded_parameters, outside_inner_units(root)):
+        add_method(layer, "named_parameters", _named_parameters)
+
+
+def _named_parameters(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Iterator[tuple[str, Tensor]]:
+    for name, parameter in type(layer).named_parameters(layer, *args, **kwargs):
+        yield name, as_seen_by_user(parameter)
+
+
+def _save_own_state(layer: nn.Module, /, *args: Any, **kwargs: Any) -> None:
+    with showing_parameters(layer):
+        getattr(type(layer), torch_compat.SAVE_OWN_STATE)(layer, *args, **kwargs)
+
+
+def _load_own_state(layer: nn.Module, state: object, prefix: str, metadata: dict[str, Any], /, *args: Any) -> None:
+    """Load into the shards, also with `assign=True`, which would replace them."""
+    with showing_parameters(layer):
+        if has_sharded_parameters(layer, recurse=False):
+            metadata = torch_compat.without_assigning(metadata)
+        getattr(type(layer), torch_compat.LOAD_OWN_STATE)(layer, state, prefix, metadata, *args)
 
 
 @torch.no_grad()  # PEFT runs its prompt encoder

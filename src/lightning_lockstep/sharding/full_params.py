@@ -12,8 +12,8 @@ from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.layout import TensorLayout, has_sharded_parameters, own_part
 from lightning_lockstep.replication.state import broadcast_tensors
 from lightning_lockstep.sharding.running.unit import Unit, outside_inner_units, unit_of
-from lightning_lockstep.sharding.setup.replacements import inherit
 from lightning_lockstep.sharding.tensors.gathering import service_of
+from lightning_lockstep.sharding.tensors.identity import users_attributes, whole_class
 from lightning_lockstep.sharding.tensors.whole import gather_whole
 from lightning_lockstep.torch_compat import local_tensor
 
@@ -100,9 +100,12 @@ def _summon(
                 original = each.original
                 whole = gather_whole(original)
                 if keeps:
-                    parameter = nn.Parameter(whole.to(device), original.requires_grad)
+                    parameter = _stand_in(original, whole.to(device))
                     each.put(parameter)
-                    inherit(original, parameter)
+                    service = service_of(original)
+                    if service is not None:
+                        service.summoned = parameter
+                        stack.callback(setattr, service, "summoned", None)
         yield
         if keeps and any(each.current().grad is not None for each in summoned):
             raise RuntimeError("Gradients of summoned parameters would be lost. Call backward outside the context.")
@@ -115,6 +118,15 @@ def _summon(
                     raise RuntimeError(f"{name} cannot change its shape once it is sharded. Resize it before set-up.")
                 write(context, each.original, edited.detach().to(each.original.device))
                 each.original.requires_grad_(edited.requires_grad)
+
+
+def _stand_in(original: Tensor, whole: Tensor) -> nn.Parameter:
+    """Make a whole parameter with the attributes and the class that the user gave `original`."""
+    parameter = nn.Parameter(whole, original.requires_grad)
+    vars(parameter).update(users_attributes(original) | vars(parameter))
+    if type(parameter) is nn.Parameter:
+        parameter.__class__ = whole_class(original)
+    return parameter
 
 
 def _units_of(layers: list[nn.Module]) -> list[Unit]:

@@ -19,6 +19,7 @@ from lightning_lockstep.sharding import optimizers
 from lightning_lockstep.sharding.full_params import summon_full_params
 from lightning_lockstep.sharding.living import living_models
 from lightning_lockstep.sharding.model import ShardedModel
+from lightning_lockstep.sharding.tensors.identity import swap_tensors
 
 _Summon = Callable[..., AbstractContextManager[object]]
 
@@ -33,6 +34,7 @@ def install_for(model: ShardedModel) -> None:
         _installed.callback(register_optimizer_step_pre_hook(optimizers.before_step).remove)
         _installed.callback(register_optimizer_step_post_hook(optimizers.after_step).remove)
         _installed.wrap(torch.autograd, torch_compat.RUN_BACKWARD, _run_backward)
+        _installed.wrap(torch.utils, "swap_tensors", swap_tensors)
         _installed.enter_context(serving_sync_batchnorm())
         summon = _for_our_models(FullyShardedDataParallel.summon_full_params)
         _installed.set(FullyShardedDataParallel, "summon_full_params", staticmethod(summon))

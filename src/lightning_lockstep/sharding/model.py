@@ -24,6 +24,7 @@ from lightning_lockstep.sharding.running.unit import Unit, unit_of
 from lightning_lockstep.sharding.setup.mesh import Resharding
 from lightning_lockstep.sharding.setup.options import ShardingOptions
 from lightning_lockstep.sharding.setup.precision import Precision
+from lightning_lockstep.sharding.tensors.lending import lender
 
 # After this many backward passes that the user's edits of gradients have followed, those are taken to be alike.
 _COMPARED_PASSES = 3
@@ -88,7 +89,7 @@ class ShardedModel:
         self.usage: Usage = Usage(root, parameters)
         # In the order in which they are most likely needed.
         services = (service for unit in self.units for service in unit.weights.services)
-        context.control.add_sharded(self, [self, *self.units, *services])
+        context.control.add_sharded(self, [self, *self.units, *services, lender])
         norm_calls(context).add_model(self)
         self.own_averager = None if options.compression is None else Averager(options.compression)
         if self.own_averager is not None:
@@ -144,6 +145,7 @@ class ShardedModel:
                 stack.enter_context(unit.weights.showing_shards())
             with torch_compat.without_subclass_hooks():
                 self.units[0].fsdp.start_as_root()
+        torch_compat.remove_fsdps_state_hooks(self.root.modules())
         self._has_started = True
 
     def before_forward(self, call: UnitCall) -> None:

@@ -4,7 +4,8 @@ import contextlib
 import functools
 import types
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor, optim
@@ -14,10 +15,12 @@ from lightning_lockstep.layout import is_sharded, laid_out_like, own_part
 from lightning_lockstep.optim import muon
 from lightning_lockstep.optim.combined import CombinedOptimizer, parameters_of
 from lightning_lockstep.patches import Patches
+from lightning_lockstep.sharding.living import living_models
 from lightning_lockstep.sharding.model import ShardedModel
-from lightning_lockstep.sharding.setup.replacements import replacement_of
 from lightning_lockstep.sharding.tensors.edits import edits
-from lightning_lockstep.sharding.tensors.gathering import service_of, whole_on_cpu
+from lightning_lockstep.sharding.tensors.gathering import ParameterService, service_of, whole_on_cpu
+from lightning_lockstep.sharding.tensors.origins import note_kept
+from lightning_lockstep.sharding.tensors.sharded import mark_sharded
 from lightning_lockstep.sharding.update_check import UpdateCheck
 from lightning_lockstep.torch_compat import local_tensor
 
@@ -26,68 +29,105 @@ _ELEMENTWISE = (
     *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
     *(optim.Adadelta, optim.Adagrad, optim.RMSprop, optim.Rprop),
 )
-# On an optimizer that has sharded parameters: its `UpdateCheck`.
+# On an optimizer that has sharded parameters: its `_Adoption`.
 _ADOPTED = "_lockstep_adopted"
 
 
+@dataclass
+class _Adoption:
+    """What we keep on an optimizer that has sharded parameters."""
+
+    update_check: UpdateCheck = field(default_factory=UpdateCheck)
+    # How many of its parameters were sharded when its state was last laid out like them.
+    sharded: int = 0
+
+
 def adopt_optimizer(optimizer: optim.Optimizer) -> None:
-    """Point an optimizer, and its state, at the sharded parameters. It leaves any other optimizer as it is."""
+    """Get an optimizer ready for sharded parameters, and shard the state that it has. Any other stays as it is."""
     if isinstance(optimizer, CombinedOptimizer):
         for part in optimizer.optimizers:
             adopt_optimizer(part)
         return
-    has_shards = False
-    for group in optimizer.param_groups:
-        for index, old in enumerate(group["params"]):
-            new = replacement_of(old)
-            group["params"][index] = new
-            has_shards = has_shards or is_sharded(new)
-            if new is not old and old in optimizer.state:
-                state = optimizer.state.pop(old)
-                optimizer.state[new] = {key: _state_for(new, key, value) for key, value in state.items()}
-    if not has_shards or _ADOPTED in vars(optimizer):
+    sharded = sum(map(is_sharded, parameters_of(optimizer)))
+    if not sharded:
         return
+    if _ADOPTED not in vars(optimizer):
+        _adopt(optimizer)
+    adoption: _Adoption = vars(optimizer)[_ADOPTED]
+    if adoption.sharded != sharded:
+        adoption.sharded = sharded
+        _lay_state_out(optimizer)
+
+
+def _adopt(optimizer: optim.Optimizer) -> None:
     if isinstance(optimizer, optim.LBFGS | optim.SparseAdam) or hasattr(optimizer, "consolidate_state_dict"):
         raise ValueError(
             f"{type(optimizer).__name__} cannot work on sharded parameters. Use another optimizer, or strategy='ddp'."
         )
-    vars(optimizer)[_ADOPTED] = UpdateCheck()
-    for parameter, state in optimizer.state.items():  # Lightning moves the state of offloaded shards to the GPU
-        for key, value in state.items():
-            if is_sharded(value) and value.device != parameter.device:
-                state[key] = laid_out_like(value, local_tensor(value).to(parameter.device))
+    vars(optimizer)[_ADOPTED] = _Adoption()
+    optimizer.register_load_state_dict_post_hook(_lay_state_out)
     if type(optimizer) in _ELEMENTWISE:
         _step_on_shards(optimizer)
     muon.divide_work(optimizer, Patches(), before_edit=edits.before_edit)
 
 
-def _state_for(parameter: Tensor, key: str, value: object) -> object:
-    """Convert one value of an optimizer's state to the layout and the device of its new parameter."""
-    if not isinstance(value, Tensor) or is_sharded(value) or key == "step":
-        return value
+def _lay_state_out(optimizer: optim.Optimizer) -> None:
+    """Lay the state out like the parameters. It may have been built before they were sharded, or loaded whole."""
+    for parameter in parameters_of(optimizer):
+        state = optimizer.state.get(parameter, {})
+        for key, value in state.items():
+            if isinstance(value, Tensor) and key != "step":
+                state[key] = _named_state(parameter, key, _state_for(parameter, key, value))
+
+
+def _state_for(parameter: Tensor, key: str, value: Tensor) -> Tensor:
+    """Convert one tensor of an optimizer's state to the layout and the device of its parameter."""
     if value.is_meta:
         raise ValueError(f"The optimizer's {key!r} was built on the meta device. Build the optimizer after set-up.")
-    if is_sharded(parameter) and value.shape == parameter.shape:
+    if not is_sharded(parameter):
+        return value if is_sharded(value) else value.to(parameter.device)
+    if is_sharded(value):  # Lightning moves the state of offloaded shards to the GPU
+        return laid_out_like(value, local_tensor(value).to(parameter.device))
+    if value.shape == parameter.shape:
         return laid_out_like(parameter, own_part(parameter, value).to(parameter.device, copy=True).contiguous())
     return value.to(parameter.device)
 
 
-def follow_unsharded(optimizer: optim.Optimizer) -> None:
-    """Point an optimizer at whole parameters again. Its state stays sharded unless it takes another step."""
+def _named_state(parameter: Tensor, key: str, value: Tensor) -> Tensor:
+    """Let one rank read or save a sharded tensor of the state whole. See Note [Origins]."""
+    if is_sharded(value):
+        note_kept(mark_sharded(value), f"the state {key}", [parameter])
+    return value
 
-    def gather_state(optimizer: optim.Optimizer, args: object, kwargs: object) -> None:
-        for parameter in parameters_of(optimizer):
-            if is_sharded(parameter):  # it belongs to another model
-                continue
-            state = optimizer.state.get(parameter, {})
-            for key, value in state.items():
-                if is_sharded(value):
-                    state[key] = whole_on_cpu(value).to(parameter.device)
 
-    before = list(map(id, parameters_of(optimizer)))
-    adopt_optimizer(optimizer)
-    if before != list(map(id, parameters_of(optimizer))):
-        optimizer.register_step_pre_hook(gather_state)
+def follow_unsharded(optimizer: optim.Optimizer, made_whole: Mapping[Tensor, Tensor]) -> None:
+    """Let an optimizer step on parameters that are whole again. Its state stays sharded until it does.
+
+    `made_whole` has another object only for a parameter that the user's own `fully_shard` had made.
+    """
+    if not any(parameter in made_whole for parameter in parameters_of(optimizer)):
+        return
+    if isinstance(optimizer, CombinedOptimizer):  # its parts come by themselves
+        return
+    for group in optimizer.param_groups:
+        for index, parameter in enumerate(group["params"]):
+            whole = made_whole.get(parameter, parameter)
+            group["params"][index] = whole
+            if whole is not parameter and parameter in optimizer.state:
+                optimizer.state[whole] = optimizer.state.pop(parameter)
+    if _ADOPTED in vars(optimizer):
+        vars(optimizer)[_ADOPTED].sharded = 0
+    optimizer.register_step_pre_hook(_gather_state)
+
+
+def _gather_state(optimizer: optim.Optimizer, args: object, kwargs: object) -> None:
+    for parameter in parameters_of(optimizer):
+        if is_sharded(parameter):  # it belongs to another model, or was sharded again
+            continue
+        state = optimizer.state.get(parameter, {})
+        for key, value in state.items():
+            if is_sharded(value):
+                state[key] = whole_on_cpu(value).to(parameter.device)
 
 
 def before_step(optimizer: optim.Optimizer, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
@@ -98,7 +138,9 @@ def before_step(optimizer: optim.Optimizer, args: tuple[object, ...], kwargs: di
     has_closure = any(args[1:]) or kwargs.get("closure")  # the first argument is the optimizer
     if not has_closure:  # with a closure, the gradients are not complete yet
         _reduce_held_back(optimizer)
-    vars(optimizer)[_ADOPTED].before_step(optimizer)
+    for service in _services_in_a_pass(optimizer):
+        service.unit.references.update_shard(service)
+    vars(optimizer)[_ADOPTED].update_check.before_step(optimizer)
     _bring_scalars_to_cpu(optimizer)
 
 
@@ -135,6 +177,13 @@ def _models_of(optimizer: optim.Optimizer) -> list[ShardedModel]:
     return list(dict.fromkeys(service.unit.model for service in services if service is not None))
 
 
+def _services_in_a_pass(optimizer: optim.Optimizer) -> list[ParameterService]:
+    """The services of the optimizer's parameters, if it steps inside a forward pass. See Note [One weight]."""
+    if not any(model.is_running for model in living_models):
+        return []
+    return [service for service in map(service_of, parameters_of(optimizer)) if service is not None]
+
+
 def after_step(optimizer: optim.Optimizer, args: object, kwargs: object) -> None:
     """Tell the models that their shards have changed."""
     if _ADOPTED not in vars(optimizer):
@@ -143,8 +192,10 @@ def after_step(optimizer: optim.Optimizer, args: object, kwargs: object) -> None
     for model in models:
         edits.note_edit()
         model.free_gathered()
+    for service in _services_in_a_pass(optimizer):
+        service.unit.references.update_copy(service)
     if models:
-        vars(optimizer)[_ADOPTED].after_step(optimizer, models[0].context)
+        vars(optimizer)[_ADOPTED].update_check.after_step(optimizer, models[0].context)
 
 
 def _step_on_shards(optimizer: optim.Optimizer) -> None:
@@ -210,6 +261,6 @@ def _plain_shards(optimizer: optim.Optimizer) -> Iterator[None]:
             for key, value in state.items():
                 if key not in shown or value is not shown[key]:
                     is_part = isinstance(value, Tensor) and value.ndim > 0
-                    real[key] = laid_out_like(parameter, value) if is_part else value
+                    real[key] = _named_state(parameter, key, laid_out_like(parameter, value)) if is_part else value
             if not real:  # plain SGD keeps no state
                 del real_state[parameter]

@@ -15,7 +15,7 @@ from lightning_lockstep.sharding.model import sharded_models
 from lightning_lockstep.sharding.optimizers import follow_unsharded
 from lightning_lockstep.sharding.plain import make_plain
 from lightning_lockstep.sharding.setup.options import check_switches
-from lightning_lockstep.sharding.setup.replacements import note_replacement, replacement_of
+from lightning_lockstep.sharding.tensors.identity import become, can_keep_object, users_attributes
 from lightning_lockstep.sharding.tensors.whole import gather_whole
 
 M = TypeVar("M", bound=nn.Module)
@@ -24,7 +24,8 @@ M = TypeVar("M", bound=nn.Module)
 def unshard(module: M, *, offload_to_cpu: bool = False) -> M:
     """Give a sharded module whole parameters and its own classes back, in place, and return it. Every rank calls it.
 
-    Nothing of ours stays on it, so training it on several ranks takes a new set-up. Its optimizers go on working.
+    The parameters stay the same objects, and its optimizers go on working. Nothing of ours stays on it, so training
+    it on several ranks takes a new set-up.
 
     Args:
         offload_to_cpu: Leave the module on the CPU. The device then holds one whole parameter at a time.
@@ -44,13 +45,13 @@ def unshard(module: M, *, offload_to_cpu: bool = False) -> M:
         ParallelContext.current().control.sync(f"unsharding {type(module).__name__}")
         for model in models:
             model.end()
-        _replace_shards(module, torch.device("cpu") if offload_to_cpu else None)
+        made_whole = _make_whole(module, torch.device("cpu") if offload_to_cpu else None)
         for layer in layers:
             make_plain(layer)
             torch_compat.forget_fully_sharded(layer)
         remove_unless_needed(*models)
-        for optimizer in _all_optimizers():  # or they would go on updating the old shards
-            follow_unsharded(optimizer)
+        for optimizer in _all_optimizers():
+            follow_unsharded(optimizer, made_whole)
     return module.cpu() if offload_to_cpu else module
 
 
@@ -60,18 +61,24 @@ def _all_optimizers() -> list[Optimizer]:
 
 
 @torch.inference_mode(False)
-def _replace_shards(module: nn.Module, device: torch.device | None) -> None:
+def _make_whole(module: nn.Module, device: torch.device | None) -> dict[Tensor, Tensor]:
+    """Give the sharded parameters whole values. Returns what stands in the place of each, which is mostly itself."""
+
     def whole(tensor: Tensor) -> Tensor:
         return gather_whole(tensor).to(device, copy=True)  # without the padding
 
     # All are gathered before the first is put in place, so that running out of memory leaves the model whole.
-    replacements = []
-    for old in filter(is_sharded, module.parameters()):
-        new = nn.Parameter(whole(old), old.requires_grad)
-        new.grad = whole(old.grad) if is_sharded(old.grad) else None
-        replacements.append((old, new))
-    for old, new in replacements:
-        note_replacement(old, new)
+    made_whole: dict[Tensor, Tensor] = {}
+    for sharded in filter(is_sharded, module.parameters()):
+        made_whole[sharded] = nn.Parameter(whole(sharded), sharded.requires_grad)
+        made_whole[sharded].grad = whole(sharded.grad) if is_sharded(sharded.grad) else None
+    for sharded, new in made_whole.items():
+        if can_keep_object(sharded):
+            become(sharded, new)
+            made_whole[sharded] = sharded
+        else:
+            vars(new).update(users_attributes(sharded))
     for layer in module.modules():
         for name, parameter in list(layer.named_parameters(recurse=False, remove_duplicate=False)):
-            setattr(layer, name, replacement_of(parameter))
+            setattr(layer, name, made_whole.get(parameter, parameter))
+    return made_whole

@@ -82,7 +82,7 @@ if not hasattr(FSDPModule, "reset_iter_state"):
 _SHARDING = {
     "torch": "_amp_foreach_non_finite_check_and_unscale_ _foreach_copy_ _foreach_max _foreach_zero_",
     "torch._C": "_are_functorch_transforms_active _dispatch_has_kernel _is_fwd_grad_enabled _storage_Use_Count "
-    "_will_engine_execute_node",
+    "_swap_tensor_impl _will_engine_execute_node",
     "torch._ops:OpOverload": "_schema",
     "torch.autograd": "_engine_run_backward",
     "torch._C._autograd": "_get_sequence_nr",
@@ -92,7 +92,7 @@ _SHARDING = {
     "torch:Tensor": "_backward_hooks _base _post_accumulate_grad_hooks _version",
     "torch.nn:Module": "_apply _forward_hooks _forward_hooks_always_called _forward_hooks_with_kwargs "
     "_forward_pre_hooks _forward_pre_hooks_with_kwargs _load_state_dict_post_hooks _load_state_dict_pre_hooks "
-    "_parameters _state_dict_pre_hooks",
+    "_load_from_state_dict _parameters _save_to_state_dict _state_dict_pre_hooks",
     "torch.optim:Optimizer": "_optimizer_step_code",
     "torch.distributed.tensor:DTensor": "_local_tensor _spec",
     **{owner: " ".join(name for its, name, _ in FSDP2_NAMES if its == owner) for owner, _, _ in FSDP2_NAMES},

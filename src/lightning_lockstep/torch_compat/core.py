@@ -150,12 +150,10 @@ def ignored_by_ddp(module: nn.Module) -> set[str]:
     return set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
 
 
-def share_gradient_hooks(source: Tensor, target: Tensor, after_accumulation: bool = False) -> None:
+def share_gradient_hooks(source: Tensor, target: Tensor) -> None:
     """Let the hooks that were registered on `source` run for `target`."""
     if source._backward_hooks and target._backward_hooks is not source._backward_hooks:
         target._backward_hooks = source._backward_hooks
-    if after_accumulation and source._post_accumulate_grad_hooks:
-        target._post_accumulate_grad_hooks = source._post_accumulate_grad_hooks
 
 
 def share_each_ones_gradient_hooks(sources: Sequence[Tensor], targets: Sequence[Tensor]) -> None:

@@ -6,11 +6,16 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 
 from lightning_lockstep.torch_compat.fsdp import is_mark
 
 Hook = Callable[..., Any]
+
+# The methods by which one layer writes its own tensors to a state dict, and reads them from one.
+SAVE_OWN_STATE = "_save_to_state_dict"
+LOAD_OWN_STATE = "_load_from_state_dict"
 
 _HOOKS = (
     "_forward_pre_hooks",
@@ -54,12 +59,30 @@ def take_place_of_fsdps_hooks(module: nn.Module, before: Hook, after: Hook) -> F
     return fsdps
 
 
-def let_fsdp_adopt_parameters(root: nn.Module) -> None:
+def let_fsdp_adopt_parameters(layers: Iterable[nn.Module]) -> None:
     """Make FSDP2 take over the DTensors that are on the modules now, as it does after `load_state_dict`."""
-    for layer in root.modules():
-        hooks = layer._load_state_dict_post_hooks
-        for key in _keys_of_fsdps(hooks):
-            hooks[key](layer, None)
+    swaps = torch.__future__.get_swap_module_params_on_conversion()
+    torch.__future__.set_swap_module_params_on_conversion(False)  # with it, FSDP2 refuses another object
+    try:
+        for layer in layers:
+            hooks = layer._load_state_dict_post_hooks
+            for key in _keys_of_fsdps(hooks):
+                hooks[key](layer, None)
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(swaps)
+
+
+def remove_fsdps_state_hooks(layers: Iterable[nn.Module]) -> None:
+    """Keep FSDP2 from freeing gathered weights when a state dict is taken or loaded, which one rank may do alone."""
+    for layer in layers:
+        for hooks in (layer._state_dict_pre_hooks, layer._load_state_dict_pre_hooks, layer._load_state_dict_post_hooks):
+            for key in _keys_of_fsdps(hooks):
+                del hooks[key]
+
+
+def without_assigning(metadata: dict[str, Any]) -> dict[str, Any]:
+    """A layer's metadata for `load_state_dict`, as it is without `assign=True`."""
+    return {key: value for key, value in metadata.items() if key != "assign_to_params_buffers"}
 
 
 @contextlib.contextmanager

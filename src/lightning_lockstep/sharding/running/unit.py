@@ -18,6 +18,7 @@ from lightning_lockstep.sharding.running.forward import UnitHooks, outside_infer
 from lightning_lockstep.sharding.running.gathering import AllGather
 from lightning_lockstep.sharding.running.held_back import HeldBack
 from lightning_lockstep.sharding.running.reducing import Reduction
+from lightning_lockstep.sharding.running.references import References
 from lightning_lockstep.sharding.running.weights import Weights
 from lightning_lockstep.sharding.tensors.edits import edits
 from lightning_lockstep.sharding.tensors.gathering import ParameterService
@@ -66,6 +67,7 @@ class Unit:
         self.weights = Weights(modules, [mark_sharded(shard) for shard in self.fsdp.parameters])
         self.is_ordinary = all(map(_is_cut_by_rows, self.weights.shards))
         self.held_back = HeldBack(self.weights, [policy.reduce_dtype for policy in self.fsdp.parameter_policies()])
+        self.references = References(self)
         self.edits_at_gather = 0  # `edits.count`, which tells whether the gathered weights are stale
         self._pin: contextlib.ExitStack | None = None
         self._training_shard: nn.Parameter | None = None
@@ -115,7 +117,7 @@ class Unit:
 
     @property
     def needs_gather(self) -> bool:
-        is_at_rest = self.state in (UnitState.SHARDED, UnitState.CACHED)  # `state_dict` reshards without telling us
+        is_at_rest = self.state in (UnitState.SHARDED, UnitState.CACHED)  # `Module.to` reshards without telling us
         return is_at_rest and bool(self.weights.shards) and not self.fsdp.is_gathered
 
     def serve(self) -> None:

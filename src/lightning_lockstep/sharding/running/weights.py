@@ -65,6 +65,7 @@ class Weights:
         self.copies: list[nn.Parameter] = []
         self.nbytes: list[int] = []  # of each copy's memory
         self.services: list[ParameterService] = []
+        self.indices: dict[ParameterService, int] = {}
         self.used_through_data: set[ParameterService] = set()
         self._places = _find_places(modules, shards)
         self._dtypes: list[torch.dtype] = []
@@ -74,6 +75,7 @@ class Weights:
     def name(self, services: list[ParameterService]) -> None:
         """Give each shard the service that knows its name in the model."""
         self.services = services
+        self.indices = {service: index for index, service in enumerate(services)}
         self._tell_services()
 
     def find_copies(self) -> None:
@@ -136,6 +138,10 @@ class Weights:
                     "set-up."
                 )
 
+    @property
+    def is_watched(self) -> bool:
+        return bool(self._write_counts)
+
     def watch_for_edits(self) -> None:
         self._write_counts = torch_compat.write_counts(self.copies)
         self._required_grad = [copy.requires_grad for copy in self.copies]
@@ -148,6 +154,17 @@ class Weights:
             for index, service in enumerate(self.services)
             if service in self.used_through_data or counts[index] != self._write_counts[index]
         }
+
+    def carry_edit_over(self, index: int, rounded: Callable[[int], Tensor | None]) -> None:
+        """Apply the edits so far of one copy to its shard. The copy goes on counting as edited."""
+        service = self.services[index]
+        copy = self.copies[index]
+        if service in self.used_through_data or torch_compat.write_count(copy) != self._write_counts[index]:
+            _write_back(service, copy.detach(), rounded(index))
+
+    def overwrite_copy(self, index: int, whole: Tensor) -> None:
+        """Give one copy the values that its shards have, which is no edit of it."""
+        _DATA.__get__(self.copies[index]).copy_(whole)
 
     def carry_edits_over(self, rounded: Callable[[int], Tensor | None]) -> bool:
         """Apply the edits of the copies since `watch_for_edits` to the shards. See Note [Edits to copies].

@@ -5,23 +5,23 @@ from collections.abc import Callable, Collection
 import torch
 from torch import Tensor, nn
 
-from lightning_lockstep.sharding.setup.replacements import named_tensors, note_replacement
+from lightning_lockstep.sharding.tensors.identity import become
 from lightning_lockstep.torch_compat import local_tensor
+
+
+def named_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """The module's parameters and buffers, by name. Tied ones appear under each of their names."""
+    return dict((*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)))
 
 
 def allocate(
     root: nn.Module, names: Collection[str], device_for: Callable[[Tensor], torch.device], mark_unwritten: bool = True
 ) -> None:
-    """Replace the named meta tensors by ones with storage. For `mark_unwritten`, see Note [Unwritten tensors]."""
-    made: dict[Tensor, Tensor] = {}
-    for name, old in named_tensors(root).items():
-        if name not in names or not old.is_meta:
+    """Give the named meta tensors storage, in place. For `mark_unwritten`, see Note [Unwritten tensors]."""
+    for name, tensor in named_tensors(root).items():
+        if name not in names or not tensor.is_meta:
             continue
-        if old not in made:
-            new = torch.empty_like(old.detach(), device=device_for(old))
-            if mark_unwritten:
-                local_tensor(new).fill_(torch.nan if new.is_floating_point() else 0)
-            made[old] = nn.Parameter(new, old.requires_grad) if isinstance(old, nn.Parameter) else new
-            note_replacement(old, made[old])
-        owner, _, attribute = name.rpartition(".")
-        setattr(root.get_submodule(owner), attribute, made[old])
+        new = torch.empty_like(tensor.detach(), device=device_for(tensor))
+        if mark_unwritten:
+            local_tensor(new).fill_(torch.nan if new.is_floating_point() else 0)
+        become(tensor, nn.Parameter(new, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else new)

@@ -27,8 +27,8 @@ def set_up_again(
     conflicts = _conflicts(model, options, context, precision)
     if conflicts:
         raise ValueError(
-            f"This model is already sharded, with another {conflicts[0]}. Use the same settings, or save a checkpoint "
-            "and load it into a new model."
+            f"This model is already sharded, with another {conflicts[0]}. Use the same settings, or call "
+            "lockstep.unshard(model) on every rank first."
         )
     model.options = replace(model.options, keep_gradients_sharded=options.keep_gradients_sharded)
     if model.options.activation_checkpointing_policy is None:

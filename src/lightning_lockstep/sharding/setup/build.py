@@ -1,7 +1,8 @@
 """Shards a module: the ranks agree on where its values come from, make one plan, and apply it step by step."""
 
+import contextlib
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -17,12 +18,12 @@ from lightning_lockstep.layout import has_sharded_parameters, is_sharded
 from lightning_lockstep.replication.state import broadcast_tensors, compare_models
 from lightning_lockstep.sharding import global_hooks
 from lightning_lockstep.sharding.compilation import compile_each
-from lightning_lockstep.sharding.foreign_code import adapt_methods
+from lightning_lockstep.sharding.foreign_code import adapt_methods, list_real_parameters
 from lightning_lockstep.sharding.model import ShardedModel, sharded_models
 from lightning_lockstep.sharding.plain import copy_as_plain
 from lightning_lockstep.sharding.recomputation import recompute_each
-from lightning_lockstep.sharding.running.unit import unit_of
-from lightning_lockstep.sharding.setup.allocation import allocate
+from lightning_lockstep.sharding.running.unit import outside_inner_units, unit_of
+from lightning_lockstep.sharding.setup.allocation import allocate, named_tensors
 from lightning_lockstep.sharding.setup.already_sharded import set_up_again
 from lightning_lockstep.sharding.setup.initialise import initialise
 from lightning_lockstep.sharding.setup.mesh import Resharding, choose_device, count_ranks_per_node, with_shards
@@ -31,7 +32,7 @@ from lightning_lockstep.sharding.setup.placement import move_in_place, place_met
 from lightning_lockstep.sharding.setup.plan import ShardingPlan, make_sharding_plan, parameters_in_units
 from lightning_lockstep.sharding.setup.precision import Precision
 from lightning_lockstep.sharding.setup.quantised import broadcast_scales, quantise_on
-from lightning_lockstep.sharding.setup.replacements import named_tensors, note_replacement, replacement_of
+from lightning_lockstep.sharding.tensors.identity import become
 from lightning_lockstep.sharding.tensors.sharded import ShardedTensor
 
 log = logging.getLogger(__name__)
@@ -101,19 +102,14 @@ def _shard_units(plan: ShardingPlan, context: ParallelContext) -> None:
         if plan.options.sync_module_states:
             broadcast_tensors([tensor for tensor in tensors if not tensor.is_meta], group)
 
-    before = dict(root.named_parameters())
     whole = [parameter for parameter in root.parameters() if parameter in plan.parameters.whole]
     place([*root.buffers(), *whole])
     for module, parameters in plan.parameters.units.items():
         for parameter in parameters:
             parameter.data = parameter.data.contiguous()  # FSDP2 refuses channels_last
         place(parameters)
-        _shard_unit(module, plan, context)
-        for parameter in parameters:
-            _free_values(parameter)
-    for name, parameter in root.named_parameters():
-        if parameter is not before[name]:
-            note_replacement(before[name], parameter)
+        with _keeping_parameters(module):
+            _shard_unit(module, plan, context)
     torch_compat.learn_marks(context.dims.shard_mesh)
 
 
@@ -142,10 +138,22 @@ def _is_torchs_leaf(module: nn.Module) -> bool:
     return torch_compat.original_class(module).__module__.startswith("torch.nn.") and not list(module.children())
 
 
-def _free_values(replaced: nn.Parameter) -> None:
-    """Free the memory of a parameter that a shard has replaced. An optimizer may still hold the parameter itself."""
-    filler = torch.nan if replaced.is_floating_point() else 0
-    replaced.data = replaced.data.new_full((), filler).expand(replaced.shape)
+@contextlib.contextmanager
+def _keeping_parameters(module: nn.Module) -> Iterator[None]:
+    """Move the shards that `fully_shard` makes inside into the parameters that they replace. See Note [Same object]."""
+    layers = list(outside_inner_units(module))
+    before = [(layer, name, old) for layer in layers for name, old in torch_compat.own_parameters(layer).items()]
+    yield
+    moved: set[Tensor] = set()
+    for layer, name, old in before:
+        shard = torch_compat.own_parameters(layer)[name]
+        if old is None or shard is None or shard is old:
+            continue
+        if old not in moved:  # a tied weight has several places
+            become(old, shard)
+            moved.add(old)
+        torch_compat.set_parameter(layer, name, old)
+    torch_compat.let_fsdp_adopt_parameters(layers)
 
 
 def _give_storage(plan: ShardingPlan, context: ParallelContext) -> None:
@@ -155,7 +163,7 @@ def _give_storage(plan: ShardingPlan, context: ParallelContext) -> None:
         return torch.device("cpu") if plan.options.offloads and is_sharded(tensor) else context.device
 
     allocate(plan.root, plan.on_meta, device_for)
-    torch_compat.let_fsdp_adopt_parameters(plan.root)
+    torch_compat.let_fsdp_adopt_parameters(plan.root.modules())
 
 
 def _give_values(plan: ShardingPlan, context: ParallelContext) -> None:
@@ -171,6 +179,7 @@ def _attach(model: ShardedModel) -> None:
         if has_sharded_parameters(module):
             adapt_methods(module)
         copy_as_plain(module)
+    list_real_parameters(model.root)
     torch_compat.hide_fsdp_from_generate(model.root)
     global_hooks.install_for(model)
 
@@ -204,12 +213,10 @@ def _refuse_unshardable(root: nn.Module) -> None:
         )
     in_units = parameters_in_units(root)
     for name, parameter in root.named_parameters():
-        was_replaced = replacement_of(parameter) is not parameter
-        is_foreign_shard = isinstance(parameter, ShardedTensor) and parameter not in in_units
-        if was_replaced or is_foreign_shard:
+        if isinstance(parameter, ShardedTensor) and parameter not in in_units:
             raise ValueError(
-                f"{name} belongs to, or was copied from, another sharded model. Put modules that share weights into "
-                "one parent and set that up; copy a model before it is set up."
+                f"{name} belongs to, or was copied from, another sharded model. Call lockstep.unshard on that model, "
+                "or on the copy, first. To train modules that share weights, put them into one parent and set that up."
             )
         if nn.parameter.is_lazy(parameter):
             raise ValueError(f"{name} has no shape yet. Run one forward pass before the model is sharded.")

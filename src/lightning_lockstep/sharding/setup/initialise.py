@@ -19,8 +19,8 @@ from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.layout import is_sharded
 from lightning_lockstep.replication.state import broadcast_tensors
 from lightning_lockstep.sharding.full_params import whole_own_parameters
+from lightning_lockstep.sharding.setup.allocation import named_tensors
 from lightning_lockstep.sharding.setup.pretrained import read_sources, take_noted_sources
-from lightning_lockstep.sharding.setup.replacements import named_tensors
 from lightning_lockstep.torch_compat import local_tensor
 
 log = logging.getLogger(__name__)

@@ -11,8 +11,8 @@ import torch.distributed as dist
 from torch import nn
 
 from lightning_lockstep.layout import own_part
+from lightning_lockstep.sharding.setup.allocation import named_tensors
 from lightning_lockstep.sharding.setup.options import check_switches
-from lightning_lockstep.sharding.setup.replacements import named_tensors
 from lightning_lockstep.torch_compat import local_tensor
 
 log = logging.getLogger(__name__)

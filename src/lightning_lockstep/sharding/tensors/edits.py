@@ -22,7 +22,9 @@ class EditClock:
             ParallelContext.latest.control.note_edit()
 
     def before_edit(self, is_common: bool = True) -> None:
-        """Count an edit, and make it wait for the gathers that a stream has begun ahead."""
+        """Count an edit. It waits for the gathers that a stream has begun ahead, and for ranks that are reading."""
+        if ParallelContext.latest is not None:
+            ParallelContext.latest.control.wait_for_readers()
         self.note_edit(is_common)
         for model in living_models:
             model.streams.wait_for_gathers()

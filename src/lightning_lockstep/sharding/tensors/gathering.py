@@ -1,10 +1,11 @@
 """Gathers one sharded tensor outside its unit's forward pass. See Note [Gather on demand].
 
-One rank may ask alone for a tensor that has a parameter's values, so such tensors remember their parameter.
+One rank may do so alone: see Note [Origins].
 """
 
 import weakref
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -14,15 +15,15 @@ from lightning_lockstep import torch_compat
 from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.control import Call
 from lightning_lockstep.layout import laid_out_like, own_part
-from lightning_lockstep.sharding.tensors.aliases import is_detached
-from lightning_lockstep.sharding.tensors.edits import edits
+from lightning_lockstep.sharding.tensors.lending import lender
+from lightning_lockstep.sharding.tensors.origins import Operand, Origin, Recipe, note_parameter, origin_of, valid_recipe
 from lightning_lockstep.sharding.tensors.whole import gather_whole
+from lightning_lockstep.trees import map_type
 
 if TYPE_CHECKING:
     from lightning_lockstep.sharding.running.unit import Unit
 
 _SERVICE = "_lockstep_service"
-SOURCE = "_lockstep_source"
 ADVICE = "A sharded parameter was used outside its module's forward pass, which every rank must then do alike."
 
 
@@ -36,18 +37,14 @@ class ParameterService:
         self.number = -1  # `Control` gives it one
         # The whole copy that FSDP2 gathers into, from the unit's first gather on.
         self.copy: Tensor | None = None
+        # The whole parameter that stands in for it inside `summon_full_params`.
+        self.summoned: Tensor | None = None
         vars(parameter)[_SERVICE] = weakref.ref(self)
+        note_parameter(self)
 
     def serve(self) -> None:
+        self.unit.references.update_shard(self)
         gather_whole(self.parameter)
-
-
-class _Origin(NamedTuple):
-    """The parameter that a tensor was detached or copied from."""
-
-    service: "weakref.ref[ParameterService]"
-    # The count of edits when it was copied. None if it has the parameter's own memory.
-    copied_at: int | None
 
 
 def service_of(tensor: Tensor) -> ParameterService | None:
@@ -57,68 +54,103 @@ def service_of(tensor: Tensor) -> ParameterService | None:
 
 
 def source_of(tensor: Tensor) -> ParameterService | None:
-    """The service of the parameter whose values the tensor has: itself, or one it was detached or just copied from."""
-    origin: _Origin | None = vars(tensor).get(SOURCE)
-    if origin is None:
-        service = service_of(tensor)
-    elif origin.copied_at in (None, edits.count):
-        service = origin.service()
-    else:
+    """The service of the parameter whose memory the tensor has: itself, or one that it was detached from."""
+    origin = origin_of(tensor)
+    if origin is None or origin.service is None or origin.is_gradient:
         return None
-    return None if service is None or is_detached(tensor) else service
-
-
-def inherit_source(tensor: Tensor, original: Tensor, is_copy: bool = False) -> None:
-    """Note that `tensor` has the values of the same parameter as `original`. A copy has them until the next edit."""
-    service = source_of(original)
-    if service is None:
-        return
-    copied_at = None
-    if is_copy:
-        copied_at = edits.count
-    elif SOURCE in vars(original):
-        copied_at = vars(original)[SOURCE].copied_at
-    vars(tensor)[SOURCE] = _Origin(weakref.ref(service), copied_at)
+    service = origin.service()
+    return service if service is not None and not service.unit.model.has_ended else None
 
 
 def whole_on_cpu(tensor: DTensor) -> Tensor:
-    """Gather a tensor to the CPU. A parameter stays one. For a model's own parameters, one rank may call it alone."""
+    """Gather a tensor to the CPU. A parameter stays one."""
     with torch.inference_mode(False), torch.no_grad():
         whole = on_demand(tensor).to("cpu", copy=True)  # without the padding
         return torch.nn.Parameter(whole, tensor.requires_grad) if isinstance(tensor, torch.nn.Parameter) else whole
 
 
+def announce_reading(call: str, tensors: Sequence[Tensor]) -> bool:
+    """Announce a collective that reads the tensors. It returns False if this rank must gather them alone instead."""
+    control = ParallelContext.current().control
+    if torch_compat.in_backward() or any(origin_of(tensor) is None for tensor in tensors):
+        control.announce(call, ADVICE)
+        return True
+    return control.announce_if_together(call)
+
+
+def describe(tensor: Tensor) -> str:
+    """Name a sharded tensor for a call."""
+    service = source_of(tensor)
+    return service.name if service else f"a sharded tensor of shape {tuple(tensor.shape)}"
+
+
 def on_demand(tensor: DTensor) -> Tensor:
     """Announce a gather of `tensor`, and make it. The result is differentiable if the tensor is."""
     service = source_of(tensor)
-    context = ParallelContext.current()
-    what = service.name if service else f"a sharded tensor of shape {tuple(tensor.shape)}"
-    call = f"gathering {what}"
-    if torch.is_grad_enabled() and tensor.requires_grad:
+    is_differentiable = torch.is_grad_enabled() and tensor.requires_grad
+    copy = service.unit.references.exact_copy(service) if service is not None else None
+    if copy is not None and service is not None and (service.parameter is tensor or not is_differentiable):
+        return copy.clone() if is_differentiable else copy.detach().clone()
+    call = f"gathering {describe(tensor)}"
+    if is_differentiable:
         if service is not None:
             service.unit.model.has_outside_gradients = True
-        context.control.announce(call, ADVICE)
-        whole: Tensor = _Gather.apply(tensor, call)
+        whole: Tensor = _Gather.apply(tensor, call, announce_reading(call, [tensor]))
         return whole
     if service is not None and not torch_compat.in_backward():
-        context.control.announce(Call(call, service.number, alone=True))
-    elif not all(placement.is_replicate() for placement in tensor.placements):
-        context.control.announce(call, ADVICE)
-    return gather_whole(tensor)
+        return _gather_alone(tensor)
+    if all(placement.is_replicate() for placement in tensor.placements) or announce_reading(call, [tensor]):
+        return gather_whole(tensor)
+    return _gather_alone(tensor)
+
+
+def _gather_alone(tensor: DTensor) -> Tensor:
+    """Gather a tensor that has an origin, wherever the other ranks are."""
+    origin = origin_of(tensor)
+    assert origin is not None
+    recipe = valid_recipe(origin)
+    return _ask_for(origin) if recipe is None else _follow(recipe).to(tensor.device_mesh.device_type)
+
+
+def _ask_for(origin: Origin) -> Tensor:
+    """Have the other ranks send their rows of a tensor."""
+    tensor = origin.tensor()
+    service = None if tensor is None else service_of(tensor)
+    if service is None:
+        return lender.borrow(origin)
+    ParallelContext.current().control.announce(Call(f"gathering {service.name}", service.number, alone=True))
+    service.unit.references.update_shard(service)
+    return gather_whole(service.parameter)
+
+
+@torch.no_grad()
+def _follow(recipe: Recipe) -> Tensor:
+    """Make a recipe's tensor from whole operands."""
+
+    def whole(operand: Operand) -> Tensor:
+        if operand.recipe is not None:
+            return _follow(operand.recipe)
+        origin = operand.origin()
+        assert origin is not None
+        return _ask_for(origin).to(operand.device)
+
+    args, kwargs = map_type(recipe.arguments, Operand, whole)
+    result: Tensor = recipe.function(*args, **kwargs)
+    return result
 
 
 class _Gather(torch.autograd.Function):
     """A gather whose backward pass averages the whole gradient over the ranks, and keeps this rank's part."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: DTensor, call: str) -> Tensor:
+    def forward(ctx: Any, tensor: DTensor, call: str, is_together: bool) -> Tensor:
         ctx.tensor = tensor
         ctx.call = call
-        return gather_whole(tensor).detach()
+        return (gather_whole(tensor) if is_together else _gather_alone(tensor)).detach()
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         mean = gradient.clone(memory_format=torch.contiguous_format)
         context = ParallelContext.current()
         context.control.announce(f"the backward pass of {ctx.call}", ADVICE)
@@ -127,4 +159,4 @@ class _Gather(torch.autograd.Function):
         if service is not None:
             service.unit.reduction.wait()  # the result is added to the same gradient
             service.unit.model.usage.keep_zeros(service.name)
-        return laid_out_like(ctx.tensor, own_part(ctx.tensor, mean).to(ctx.tensor.device, copy=True)), None
+        return laid_out_like(ctx.tensor, own_part(ctx.tensor, mean).to(ctx.tensor.device, copy=True)), None, None

@@ -8,11 +8,11 @@ optimizers and weight averaging gather nothing. Whatever an operation writes to 
 we know of it from the operator's schema, or else from the copy's write count. What cannot go back raises.
 """
 
-import warnings
+import inspect
 from collections import defaultdict
 from collections.abc import Callable
 from types import MethodWrapperType
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -23,8 +23,8 @@ from lightning_lockstep.layout import TensorLayout, laid_out_like, own_part
 from lightning_lockstep.sharding.tensors.aliases import detach_aliases, note_alias
 from lightning_lockstep.sharding.tensors.edits import edits
 from lightning_lockstep.sharding.tensors.gathering import (
-    SOURCE,
-    inherit_source,
+    announce_reading,
+    describe,
     on_demand,
     service_of,
     source_of,
@@ -40,15 +40,18 @@ from lightning_lockstep.sharding.tensors.gradients import (
 )
 from lightning_lockstep.sharding.tensors.lists import call_on_mixed_lists
 from lightning_lockstep.sharding.tensors.operators import OperatorKind, operator_of
+from lightning_lockstep.sharding.tensors.origins import note_computed, note_gradient, note_kept, origin_of, share_origin
 from lightning_lockstep.sharding.tensors.placements import has_layout_of, is_partial
 from lightning_lockstep.sharding.tensors.views import WholeView, call_on_gathered
+from lightning_lockstep.sharding.tensors.whole import gather_whole
 from lightning_lockstep.sharding.tensors.writes import edit_shard, edit_whole, local_operand, shard_will_do
 from lightning_lockstep.torch_compat import local_tensor
 from lightning_lockstep.trees import leaves_of_type, map_type
 
 # On a tensor of a state dict: its `_WholeMemory`.
 _WHOLE = "_lockstep_whole"
-
+# On a sharded parameter: the subclass of `nn.Parameter` that it had when it was whole.
+WHOLE_CLASS = "_lockstep_class"
 
 T = TypeVar("T")
 
@@ -62,8 +65,8 @@ class ShardedTensor(DTensor):
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if len(types) > 1 and any(kind is WholeView or getattr(kind, "copies_into_shards", False) for kind in types):
-            return NotImplemented  # a view may be written to, and a tensor in a checkpoint reads only the rows it must
+        if len(types) > 1 and any(map(_goes_first, types)):
+            return NotImplemented
         with torch_compat.without_subclass_hooks():
             if not isinstance(func, MethodWrapperType):
                 return _call(func, args, kwargs or {})
@@ -75,27 +78,69 @@ class ShardedTensor(DTensor):
             attribute = getattr(func.__self__, "__name__", "")
             if attribute == "grad":
                 vars(value)[IS_GRADIENT] = True
+                note_gradient(value, args[0])
             elif attribute == "data":
-                note_alias(args[0], value)
-                _inherit_being_gradient(value, args[0])
+                _note_alias(value, args[0])
             return call_on_gathered(func, args, {}, on_demand) if _is_differentiable(value) else mark_sharded(value)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         copied = self.detach().clone().requires_grad_(self.requires_grad)
-        vars(copied).update({name: value for name, value in vars(self).items() if not name.startswith("_lockstep")})
-        inherit_source(copied, self, is_copy=True)
+        if isinstance(self, torch.nn.Parameter):
+            copied = _as_sharded_parameter(copied)
+        ours = [name for name in vars(self) if name.startswith("_lockstep") and name != WHOLE_CLASS]
+        left_out = {*ours, *torch_compat.content_attributes(self)}
+        vars(copied).update({name: value for name, value in vars(self).items() if name not in left_out})
         memo[id(self)] = copied
         return copied
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        if source_of(self) is not None:
-            return whole_on_cpu(self).__reduce_ex__(protocol)
-        warnings.warn(
-            "Only this rank's shards are being saved. For whole weights use Trainer.save_checkpoint or Fabric.save, "
-            "or take the state dict inside lockstep.summon_full_params.",
-            stacklevel=2,
-        )
-        return laid_out_like(self, local_tensor(self).detach()).__reduce_ex__(protocol)
+        return whole_on_cpu(self).__reduce_ex__(protocol)
+
+    def full_tensor(self, **options: Any) -> Tensor:
+        """DTensor's own would make a collective that the other ranks know nothing of."""
+        if options or (torch.is_grad_enabled() and self.requires_grad):
+            return DTensor.full_tensor(self, **options)
+        return on_demand(self)
+
+
+class _ParameterMembers:
+    """What a sharded parameter has beyond the members of a `ShardedTensor`."""
+
+    __class__ = ShardedTensor  # type: ignore[assignment]
+
+    def __getattr__(self, name: str) -> Any:
+        """Find what the user's subclass of `nn.Parameter` adds to it."""
+        kind = vars(self).get(WHOLE_CLASS)
+        if kind is None or not hasattr(kind, name):
+            raise AttributeError(f"A sharded parameter has no attribute {name!r}.")
+        member = inspect.getattr_static(kind, name)
+        return member.__get__(self, kind) if hasattr(member, "__get__") else member
+
+
+# The class of a parameter while it is sharded. See Note [Same object].
+if TYPE_CHECKING:
+    ShardedParameter = ShardedTensor
+else:
+    _members = torch_compat.members_without_slots(DTensor, ShardedTensor, _ParameterMembers)
+    ShardedParameter = type("ShardedParameter", (Tensor,), _members | {"__module__": __name__})
+
+
+def _as_sharded_parameter(tensor: Tensor) -> Tensor:
+    """Move a new DTensor's contents into an object that can become a plain tensor later."""
+    moved = torch.empty(0, device="cpu")
+    with torch_compat.without_subclass_hooks():
+        vars(moved).update(vars(tensor) | torch_compat.content_attributes(tensor))
+        torch_compat.move_contents(tensor, moved, ShardedParameter)
+    return moved
+
+
+def _goes_first(kind: type) -> bool:
+    """Whether another type in a call must have its say before we do.
+
+    A view may be written to, a tensor in a checkpoint reads only the rows that it must, and what is no tensor yet, such
+    as Lightning's lazily loaded one, must become one.
+    """
+    return kind is WholeView or getattr(kind, "copies_into_shards", False) or not issubclass(kind, Tensor)
 
 
 def mark_sharded(value: T) -> T:
@@ -105,7 +150,10 @@ def mark_sharded(value: T) -> T:
     return value
 
 
-def _inherit_being_gradient(alias: Tensor, source: Tensor) -> None:
+def _note_alias(alias: Tensor, source: Tensor) -> None:
+    """Note that `alias` has the memory of `source`."""
+    note_alias(source, alias)
+    share_origin(alias, source)
     if IS_GRADIENT in vars(source):
         vars(alias)[IS_GRADIENT] = True
 
@@ -120,11 +168,16 @@ def _set_attribute(setter: Any, target: Tensor, value: Any) -> None:
         if attribute == "grad":
             note_cleared([target.grad])
         setter(target, value)
+        if attribute == "requires_grad":
+            _pass_settings_on(target)
     elif not isinstance(target, DTensor):
         setter(target, on_demand(value))
     elif (value.shape, value.dtype) != (target.shape, target.dtype):
         raise RuntimeError("A sharded parameter cannot change its shape or dtype. Convert the model before set-up.")
     elif attribute == "data":
+        service = source_of(target)
+        if service is not None:
+            service.unit.references.update_shard(service)  # the aliases keep what it has now
         detach_aliases(target)
         _call(Tensor.copy_, (target.detach(), value.detach()), {})
     elif has_layout_of(target, value):
@@ -132,6 +185,12 @@ def _set_attribute(setter: Any, target: Tensor, value: Any) -> None:
     else:
         rows = local_operand(target, averaged(value))
         target.grad = laid_out_like(target, rows.clone(memory_format=torch.contiguous_format))
+
+
+def _pass_settings_on(tensor: Tensor) -> None:
+    service = service_of(tensor)
+    if service is not None:
+        service.unit.references.update_settings(service)
 
 
 def _call(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -148,11 +207,14 @@ def _call(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any
         return func(args[0], map_type(args[1], DTensor, graph_input_for), *args[2:], **kwargs)
     if func is torch.autograd.backward:
         return func(*args, **with_gathered_inputs(kwargs))
-    if func in (Tensor.untyped_storage, Tensor.data_ptr) and SOURCE in vars(args[0]):
+    if func in (Tensor.untyped_storage, Tensor.data_ptr) and origin_of(args[0]) is not None:
         return _memory_of_state(func, args[0])
+    if func in (Tensor.requires_grad_, Tensor.register_hook):
+        result = func(*args, **kwargs)
+        _pass_settings_on(args[0])
+        return result
     operator = operator_of(func)
     kind = operator.kind
-    first = args[0] if args else None
     if kind is OperatorKind.RESHAPING:
         raise RuntimeError(
             f"{func.__name__} would change the shape or the storage of a sharded tensor, which are fixed. Use copy_ "
@@ -160,16 +222,52 @@ def _call(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any
         )
     if kind is OperatorKind.METADATA:
         return map_type(func(*args, **kwargs), DTensor, mark_sharded)
+
+    # See Note [One weight].
+    services = [service for service in map(source_of, leaves_of_type((args, kwargs), DTensor)) if service is not None]
+    if any(service.summoned is not None for service in services):
+        args, kwargs = map_type((args, kwargs), DTensor, _summoned_or_itself)
+        return _call_if_sharded(func, args, kwargs)
+    for service in services:
+        service.unit.references.update_shard(service)
+
     written = operator.written(args, kwargs)
     targets = [tensor for tensor in written if isinstance(tensor, DTensor)]
-    if targets:
-        edits.before_edit(is_common=not all(IS_GRADIENT in vars(each) for each in targets))
-        if func in torch_compat.ZEROING:
-            note_cleared(targets)
+    if not targets:
+        return _run(kind, func, args, kwargs, written)
+    edited = [service for service in map(source_of, targets) if service is not None]
+    if edited:
+        edited[0].unit.references.announce_edit(edited[0])
+    edits.before_edit(is_common=not all(IS_GRADIENT in vars(each) for each in targets))
+    if func in torch_compat.ZEROING:
+        note_cleared(targets)
+    result = _run(kind, func, args, kwargs, written)
+    for origin in filter(None, map(origin_of, targets)):
+        origin.edit_count += 1
+    for service in edited:
+        service.unit.references.update_copy(service)
+    return result
+
+
+def _summoned_or_itself(tensor: DTensor) -> Tensor:
+    service = source_of(tensor)
+    if service is None or service.summoned is None:
+        return tensor
+    return service.summoned if tensor is service.parameter else service.summoned.detach()
+
+
+def _call_if_sharded(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return _call(func, args, kwargs) if leaves_of_type((args, kwargs), DTensor) else func(*args, **kwargs)
+
+
+def _run(
+    kind: OperatorKind, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], written: list[Tensor]
+) -> Any:
+    """Run a function that reads or writes values: on the shards if they will do, and else on gathered copies."""
+    first = args[0] if args else None
+    targets = [tensor for tensor in written if isinstance(tensor, DTensor)]
     if kind is OperatorKind.LISTS:
-        return map_type(
-            _each_completed(call_on_mixed_lists(func, args, kwargs, written, on_demand)), DTensor, mark_sharded
-        )
+        return _run_on_lists(func, args, kwargs, written)
     if targets:
         if kind is OperatorKind.POINTWISE and len(written) == 1 and shard_will_do(targets[0], args, kwargs):
             return edit_shard(targets[0], func, args, kwargs)
@@ -179,8 +277,27 @@ def _call(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any
     if not written:
         result = _without_gathering(kind, func, args, kwargs)
         if result is not NotImplemented:
+            note_computed(result, func, args, kwargs)
             return result
     return call_on_gathered(func, args, kwargs, on_demand)
+
+
+def _run_on_lists(
+    func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], written: list[Tensor]
+) -> tuple[Tensor, ...] | None:
+    results = call_on_mixed_lists(func, args, kwargs, written, on_demand)
+    if results is None or written:
+        return map_type(results, DTensor, mark_sharded)  # type: ignore[no-any-return]
+    sharded = leaves_of_type((args, kwargs), DTensor)
+    if any(isinstance(result, DTensor) and is_partial(result) for result in results):
+        if announce_reading(f"{func.__name__} of {len(sharded)} sharded tensors", sharded):
+            results = _each_completed(results)
+        else:  # one at a time, so that they need not all be whole at once
+            wholes = (on_demand(each).to(each.device) if isinstance(each, DTensor) else each for each in args[0])
+            return tuple(func([whole], *args[1:], **kwargs)[0] for whole in wholes)
+    for result in leaves_of_type(results, DTensor):
+        note_kept(mark_sharded(result), func.__name__, sharded[:1])
+    return results
 
 
 class _WholeMemory(NamedTuple):
@@ -195,7 +312,8 @@ def _memory_of_state(func: Callable[[Tensor], object], tensor: DTensor) -> objec
 
     Such writers ask for the storage first. torch asks for the address alone, and knows a DTensor by its being 0.
     """
-    if isinstance(tensor, torch.nn.Parameter) or (func is Tensor.data_ptr and _WHOLE not in vars(tensor)):
+    is_for_torch = isinstance(tensor, torch.nn.Parameter) or torch.compiler.is_compiling()
+    if is_for_torch or (func is Tensor.data_ptr and _WHOLE not in vars(tensor)):
         return func(tensor)
     kept: _WholeMemory | None = vars(tensor).get(_WHOLE)
     if kept is None or kept.edit_count != edits.count:
@@ -220,20 +338,24 @@ def _without_gathering(
         return func(local_tensor(first), *args[1:], **kwargs)
     if kind is OperatorKind.RANDOM_LIKE:  # or equally seeded ranks would draw the same values for their different rows
         whole = func(local_tensor(first).new_empty(first.shape), *args[1:], **kwargs)
-        return mark_sharded(laid_out_like(first, own_part(first, whole).clone()))
+        drawn: Any = mark_sharded(laid_out_like(first, own_part(first, whole).clone()))
+        note_kept(drawn, func.__name__, sharded)
+        return drawn
     if kind is OperatorKind.CONVERSION:
         result = func(*args, **kwargs)
         if func is Tensor.detach:
-            inherit_source(result, first)
-            note_alias(first, result)
-            _inherit_being_gradient(result, first)
-        elif func is Tensor.cpu and result is not first:
-            inherit_source(result, first, is_copy=True)
-        return NotImplemented if _is_differentiable(result) else map_type(result, DTensor, _completed)
+            _note_alias(result, first)
+            if type(first) is ShardedParameter and not torch.compiler.is_compiling():
+                return _as_sharded_parameter(result)  # `nn.Parameter` insists that `detach` keeps the class
+        if _is_differentiable(result):
+            return NotImplemented
+        return map_type(result, DTensor, lambda each: _completed(each, on_demand))
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in sharded):
         return NotImplemented
     if kind is OperatorKind.REDUCTION:
         if any(TensorLayout.of(each).leaves_a_rank_empty for each in sharded) or kwargs.get("p") == "nuc":
+            return NotImplemented
+        if not announce_reading(f"{func.__name__} of {describe(first)}", sharded):
             return NotImplemented
         if first.dtype not in (torch.bfloat16, torch.float16) or func is torch.stack or kwargs.get("dtype"):
             return map_type(func(*args, **kwargs), DTensor, _completed)
@@ -248,28 +370,28 @@ def _without_gathering(
     return map_type(func(*args, **kwargs), Tensor, lambda local: mark_sharded(laid_out_like(first, local)))
 
 
-def _completed(result: DTensor) -> Tensor:
+def _completed(result: DTensor, gather: Callable[[DTensor], Tensor] = gather_whole) -> Tensor:
     """Finish a sum or a norm over shards, so that it is the whole tensor's. A single number becomes plain."""
     if result.ndim == 0:
-        return on_demand(result)
+        return gather(result).to(result.device)
     if is_partial(result):
-        whole, mesh = on_demand(result).to(result.device), result.device_mesh
+        whole, mesh = gather(result).to(result.device), result.device_mesh
         result = torch_compat.wrap_local(whole, mesh, [Replicate()] * mesh.ndim, whole.shape, whole.stride())
     return mark_sharded(result)
 
 
-def _each_completed(results: tuple[Tensor, ...] | None) -> tuple[Tensor, ...] | None:
+def _each_completed(results: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
     """Finish the norms of a list of tensors, in one collective for all that are alike."""
     by_layout = defaultdict(list)
-    for result in results or ():
+    for result in results:
         if isinstance(result, DTensor) and result.ndim == 0 and is_partial(result):
             by_layout[result.dtype, result.device, result.device_mesh, result.placements].append(result)
     wholes: dict[int, Tensor] = {}
     for alike in by_layout.values():
         stacked = torch.stack(list(map(local_tensor, alike)))
         partial = torch_compat.wrap_local(stacked, alike[0].device_mesh, alike[0].placements, stacked.shape, (1,))
-        wholes.update(zip(map(id, alike), on_demand(partial).to(stacked.device), strict=True))
-    return results and tuple(wholes.get(id(result), result) for result in results)
+        wholes.update(zip(map(id, alike), gather_whole(partial).to(stacked.device), strict=True))
+    return tuple(wholes.get(id(result), result) for result in results)
 
 
 def _is_differentiable(result: object) -> bool:

@@ -86,7 +86,7 @@ class FabricFSDP(ShardedStrategy, FabricStrategy):
         return super().setup_optimizer(optimizer)
 
     def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
-        adopt_optimizer(optimizer)
+        adopt_optimizer(optimizer)  # it may have been set up before its model, and adoption replaces its `step`
         return super().optimizer_step(optimizer, **kwargs)
 
     def _update(self, optimizer: Any, **kwargs: Any) -> Any:
@@ -108,6 +108,5 @@ class FabricFSDP(ShardedStrategy, FabricStrategy):
         norm_type: float = 2.0,
         error_if_nonfinite: bool = True,
     ) -> Tensor:
-        adopt_optimizer(optimizer)
         parameters = self._parameters_to_clip(optimizer)
         return clip_grad_norm_(self._run.context, parameters, max_norm, norm_type, error_if_nonfinite)

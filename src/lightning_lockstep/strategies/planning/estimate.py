@@ -96,7 +96,10 @@ def predict_offline(
     if accelerator not in ("auto", "cpu", "cuda", "gpu"):
         raise ValueError(f"accelerator={accelerator!r} is unknown. Choose 'auto', 'cpu' or 'cuda'.")
     if example is not None and sharded_modules(module):
-        raise ValueError("This model is sharded already. Estimate a new one, built under torch.device('meta').")
+        raise ValueError(
+            "This model is sharded already. Estimate a new one, built under torch.device('meta'), or call "
+            "lockstep.unshard(model) first."
+        )
     here = None if accelerator == "cpu" else torch.accelerator.current_accelerator(check_available=True)
     device = torch.device("cpu") if here is None else torch.device(here.type, torch.accelerator.current_device_index())
     is_accelerated = here is not None or accelerator in ("cuda", "gpu")

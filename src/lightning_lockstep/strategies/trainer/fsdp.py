@@ -128,7 +128,8 @@ class TrainerFSDP(ShardedStrategy, TrainerStrategy):
         if any(not isinstance(m, nn.SyncBatchNorm) for m in plain & sharded):
             raise ValueError(
                 "sync_batchnorm=True cannot convert layers that are already sharded. Call "
-                "torch.nn.SyncBatchNorm.convert_sync_batchnorm on the model before you shard it."
+                "torch.nn.SyncBatchNorm.convert_sync_batchnorm on the model before you shard it, or call "
+                "lockstep.unshard(model) first."
             )
         with Patches() as patches:
             for unit in sharded_modules(module, root_only=True):  # torch would rebuild their layers too

@@ -1,0 +1,193 @@
+"""Where a sharded tensor comes from, so that one rank can read it whole without the others.
+
+Note [Origins]
+The other ranks send their rows when they are asked, but they must be told of which tensor.
+
+- A parameter has a service, and its gradient is found through it.
+- What one rank has just computed from those, such as `p.grad.abs()`, the others do not have. It has a *recipe*, which
+  is followed once more on whole operands. An edit of any shard ends that.
+- What all ranks have made and kept, such as a moving average or an optimizer's state, has a *key*: a hash of the
+  operation, of its operands' keys and of the number of sync points so far. Tensors with one key go by their order.
+
+Any other tensor can only be gathered by all ranks together.
+"""
+
+import hashlib
+import weakref
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from lightning_lockstep import torch_compat
+from lightning_lockstep.context import ParallelContext
+from lightning_lockstep.sharding.tensors.aliases import is_detached
+from lightning_lockstep.sharding.tensors.edits import edits
+from lightning_lockstep.torch_compat import local_tensor
+from lightning_lockstep.trees import leaves_of_type, map_type
+
+if TYPE_CHECKING:
+    from lightning_lockstep.sharding.tensors.gathering import ParameterService
+
+_ORIGIN = "_lockstep_origin"
+_MOST_OPERATIONS = 32  # in a recipe
+
+
+class Origin:
+    """What is known of one sharded tensor. Its aliases share it. See Note [Origins]."""
+
+    def __init__(self, name: str, key: bytes) -> None:
+        self.name = name  # of the parameter that it was made from
+        self.key = key
+        self.edit_count = 0
+        self.recipe: Recipe | None = None
+        # Set for a parameter and for its gradient. Any other tensor is known by its `values`.
+        self.service: weakref.ref[ParameterService] | None = None
+        self.is_gradient = False
+        self.values: DTensor | None = None
+        self._family = _Family()
+
+    def register(self) -> None:
+        """Let `with_key` find it."""
+        self._family = _families.setdefault(self.key, self._family)
+        self._family[:] = [*(member for member in self._family if member() is not None), weakref.ref(self)]
+
+    def tensor(self) -> DTensor | None:
+        """A tensor with its values. None if its parameter is gone or whole, or has another gradient by now."""
+        if self.service is None:
+            return self.values
+        service = self.service()
+        if service is None or not isinstance(service.parameter, DTensor):
+            return None
+        if not self.is_gradient:
+            return service.parameter
+        with torch_compat.without_subclass_hooks():
+            gradient = service.parameter.grad
+        return gradient if isinstance(gradient, DTensor) and origin_of(gradient) is self else None
+
+    def write_count(self) -> int | None:
+        tensor = self.tensor()
+        return None if tensor is None else torch_compat.write_count(local_tensor(tensor))
+
+
+class _Family(list[weakref.ref[Origin]]):
+    """The origins that have one key, the oldest first. They keep it alive."""
+
+
+_families: weakref.WeakValueDictionary[bytes, _Family] = weakref.WeakValueDictionary()
+
+
+class Operand:
+    """A sharded tensor as it was at one moment. It does not keep the tensor alive."""
+
+    def __init__(self, origin: Origin, device: torch.device) -> None:
+        self.origin = weakref.ref(origin)
+        self.device = device
+        self._write_count = origin.write_count()
+        self.recipe = valid_recipe(origin)
+
+    @property
+    def is_unchanged(self) -> bool:
+        origin = self.origin()
+        return origin is not None and self._write_count is not None and origin.write_count() == self._write_count
+
+
+class Recipe(NamedTuple):
+    """The call that made a tensor, with an `Operand` for each sharded argument."""
+
+    function: Callable[..., Any]
+    arguments: tuple[Any, dict[str, Any]]
+    operations: int  # with those that made its operands
+    # The operands that have no recipe of their own, also those of the earlier operations.
+    sources: list[Operand]
+    edit_count: int
+    write_count: int  # of the result
+
+
+def origin_of(tensor: Tensor) -> Origin | None:
+    origin: Origin | None = vars(tensor).get(_ORIGIN)
+    return None if origin is None or is_detached(tensor) else origin
+
+
+def with_key(key: bytes) -> list[Origin]:
+    """This rank's living origins that have the key, the oldest first."""
+    members = (member() for member in _families.get(key, ()))
+    return [origin for origin in members if origin is not None]
+
+
+def valid_recipe(origin: Origin) -> Recipe | None:
+    """The origin's recipe, if it would still give the tensor's values."""
+    recipe = origin.recipe
+    if recipe is None or recipe.edit_count != edits.count or recipe.write_count != origin.write_count():
+        return None
+    return recipe if all(source.is_unchanged for source in recipe.sources) else None
+
+
+def note_parameter(service: "ParameterService") -> None:
+    origin = Origin(service.name, _key(service.name))
+    origin.service = weakref.ref(service)
+    origin.register()
+    vars(service.parameter)[_ORIGIN] = origin
+
+
+def note_gradient(gradient: Tensor, parameter: Tensor) -> None:
+    of_parameter = origin_of(parameter)
+    before = origin_of(gradient)
+    if of_parameter is None or of_parameter.service is None or (before is not None and before.is_gradient):
+        return
+    origin = Origin(f"the gradient of {of_parameter.name}", of_parameter.key)
+    origin.service = of_parameter.service
+    origin.is_gradient = True
+    vars(gradient)[_ORIGIN] = origin
+
+
+def share_origin(alias: Tensor, tensor: Tensor) -> None:
+    """Note that `alias` has the memory of `tensor`."""
+    origin = origin_of(tensor)
+    if origin is not None:
+        vars(alias)[_ORIGIN] = origin
+
+
+def note_kept(tensor: DTensor, how: str, operands: Sequence[Tensor]) -> Origin | None:
+    """Give a key to a new tensor, which was made from the sharded `operands` in the way that `how` names."""
+    parents = [origin for origin in map(origin_of, operands) if origin is not None]
+    if not parents:
+        return None
+    origin = Origin(parents[0].name, _key(how, [(each.key, each.is_gradient, each.edit_count) for each in parents]))
+    origin.values = torch_compat.wrap_like(tensor, local_tensor(tensor))  # the tensor itself would make a cycle
+    origin.register()
+    vars(tensor)[_ORIGIN] = origin
+    return origin
+
+
+def note_computed(result: object, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    """Give a key and a recipe to the result of a function that writes nothing and draws nothing."""
+    if not isinstance(result, DTensor) or _ORIGIN in vars(result):
+        return
+    tensors = leaves_of_type((args, kwargs), DTensor)
+    numbers = [value for value in (*args, *kwargs.values()) if isinstance(value, int | float)]
+    origin = note_kept(result, f"{function.__name__}{numbers}", tensors)
+    operands = {}
+    for tensor in tensors:
+        parent = origin_of(tensor)
+        if parent is None:
+            return
+        operands[id(tensor)] = Operand(parent, local_tensor(tensor).device)
+    operations = 1 + sum(operand.recipe.operations for operand in operands.values() if operand.recipe)
+    if origin is None or operations > _MOST_OPERATIONS or function is torch.empty_like:
+        return
+    origin.recipe = Recipe(
+        function,
+        map_type((args, kwargs), DTensor, lambda tensor: operands[id(tensor)]),
+        operations,
+        [source for each in operands.values() for source in (each.recipe.sources if each.recipe else [each])],
+        edits.count,
+        torch_compat.write_count(local_tensor(result)),
+    )
+
+
+def _key(*parts: object) -> bytes:
+    moment = ParallelContext.latest.control.sync_points if ParallelContext.latest is not None else 0
+    return hashlib.blake2b(repr((moment, parts)).encode(), digest_size=8).digest()
