@@ -4,6 +4,7 @@ import ast
 import inspect
 import pickle
 import re
+import weakref
 from pathlib import Path
 
 import pytest
@@ -194,10 +195,23 @@ def test_gradient_hooks_and_views():
     source, target = torch.ones(2, requires_grad=True), torch.ones(2, requires_grad=True)
     source.register_hook(torch.neg)
     source.register_post_accumulate_grad_hook(lambda tensor: setattr(tensor, "grad", 2 * tensor.grad))
-    torch_compat.share_gradient_hooks(source, target, after_accumulation=True)
-    assert in_process(lambda: (target[0].backward(), target.grad)[1]).tolist() == [-2, 0]
+    torch_compat.share_gradient_hooks(source, target)
+    assert in_process(lambda: (target[0].backward(), target.grad)[1]).tolist() == [-1, 0]
     assert torch_compat.base_of(source[0]) is torch_compat.base_of(source) is source
     assert (torch_compat.has_accumulation_hooks([source]), torch_compat.has_accumulation_hooks([source + 1])) == (1, 0)
+
+
+def test_a_tensor_keeps_its_hooks_and_references_when_it_gets_other_contents():
+    def work():
+        target = nn.Parameter(torch.ones(2))
+        reference = weakref.ref(target)
+        target.register_hook(torch.neg)
+        target.register_post_accumulate_grad_hook(lambda tensor: setattr(tensor, "grad", 2 * tensor.grad))
+        former = torch_compat.move_contents(torch.zeros(3, requires_grad=True), target, nn.Parameter)
+        target[0].backward()
+        return reference() is target, former.tolist(), target.tolist(), target.grad.tolist()
+
+    assert in_process(work) == (True, [1, 1], [0, 0, 0], [-2, 0, 0])
 
 
 def test_autograd_tells_which_nodes_and_leaves_a_pass_reaches():

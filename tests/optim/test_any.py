@@ -12,7 +12,7 @@ from tests.support.libraries import imports
 from tests.support.oracles import oracle
 from tests.support.platforms import on
 from tests.support.ranks import device, run_ranks
-from tests.support.training import Net, make_fabric, seeded, shard, weights
+from tests.support.training import Net, assert_like_one_process, batches, make_fabric, seeded, shard, weights
 
 REFUSED = (optim.LBFGS, optim.SparseAdam)
 
@@ -124,3 +124,26 @@ def test_the_refused_ones_are_named():
                 kind(shard(nn.Linear(2, 2)).parameters()).step(lambda: 0)
 
     run_ranks(2, work)
+
+
+@imports("transformers.optimization")
+@on("sim", "cuda")
+def test_factored_state_stays_with_offloaded_shards():
+    import transformers.optimization
+
+    def work():
+        results = []
+        kinds = [partial(optim.Adafactor, foreach=on) for on in (False, True)]
+        for make in [*kinds, transformers.optimization.Adafactor]:
+            net = shard(seeded(Net, 1), cpu_offload=True)
+            optimizer = make(net.parameters())
+            for inputs, targets, _ in batches(18):
+                optimizer.zero_grad()
+                (net(inputs) - targets).square().mean().backward()
+                optimizer.step()
+            state = [value for each in optimizer.state.values() for value in each.values() if torch.is_tensor(value)]
+            assert all(value.is_cpu for value in state)
+            results.append(weights(net))
+        return results
+
+    assert_like_one_process(2, work, init=True)

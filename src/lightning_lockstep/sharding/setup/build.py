@@ -32,6 +32,7 @@ from lightning_lockstep.sharding.setup.placement import move_in_place, place_met
 from lightning_lockstep.sharding.setup.plan import ShardingPlan, make_sharding_plan, parameters_in_units
 from lightning_lockstep.sharding.setup.precision import Precision
 from lightning_lockstep.sharding.setup.quantised import broadcast_scales, quantise_on
+from lightning_lockstep.sharding.tensors.early_aliases import EarlyAliases
 from lightning_lockstep.sharding.tensors.identity import become
 from lightning_lockstep.sharding.tensors.sharded import ShardedTensor
 
@@ -104,11 +105,12 @@ def _shard_units(plan: ShardingPlan, context: ParallelContext) -> None:
 
     whole = [parameter for parameter in root.parameters() if parameter in plan.parameters.whole]
     place([*root.buffers(), *whole])
+    aliases = EarlyAliases(root)
     for module, parameters in plan.parameters.units.items():
         for parameter in parameters:
             parameter.data = parameter.data.contiguous()  # FSDP2 refuses channels_last
         place(parameters)
-        with _keeping_parameters(module):
+        with aliases.following(parameters), _keeping_parameters(module):
             _shard_unit(module, plan, context)
     torch_compat.learn_marks(context.dims.shard_mesh)
 

@@ -84,11 +84,23 @@ def describe(tensor: Tensor) -> str:
     return service.name if service else f"a sharded tensor of shape {tuple(tensor.shape)}"
 
 
+def _whole_in_use(service: ParameterService | None) -> Tensor | None:
+    """The whole tensor that the parameter's layers hold now, if it has the parameter's very values."""
+    if service is None:
+        return None
+    return service.unit.references.exact_copy(service) if service.summoned is None else service.summoned
+
+
+def is_at_hand(tensor: DTensor) -> bool:
+    """Whether this rank has the whole of it in use, where it may be edited unseen. Then `on_demand` sends nothing."""
+    return _whole_in_use(source_of(tensor)) is not None
+
+
 def on_demand(tensor: DTensor) -> Tensor:
     """Announce a gather of `tensor`, and make it. The result is differentiable if the tensor is."""
     service = source_of(tensor)
     is_differentiable = torch.is_grad_enabled() and tensor.requires_grad
-    copy = service.unit.references.exact_copy(service) if service is not None else None
+    copy = _whole_in_use(service)
     if copy is not None and service is not None and (service.parameter is tensor or not is_differentiable):
         return copy.clone() if is_differentiable else copy.detach().clone()
     call = f"gathering {describe(tensor)}"

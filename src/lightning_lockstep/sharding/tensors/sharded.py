@@ -25,6 +25,7 @@ from lightning_lockstep.sharding.tensors.edits import edits
 from lightning_lockstep.sharding.tensors.gathering import (
     announce_reading,
     describe,
+    is_at_hand,
     on_demand,
     service_of,
     source_of,
@@ -81,7 +82,7 @@ class ShardedTensor(DTensor):
                 note_gradient(value, args[0])
             elif attribute == "data":
                 _note_alias(value, args[0])
-            return call_on_gathered(func, args, {}, on_demand) if _is_differentiable(value) else mark_sharded(value)
+            return call_on_gathered(func, args, {}) if _is_differentiable(value) else mark_sharded(value)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         copied = self.detach().clone().requires_grad_(self.requires_grad)
@@ -279,7 +280,7 @@ def _run(
         if result is not NotImplemented:
             note_computed(result, func, args, kwargs)
             return result
-    return call_on_gathered(func, args, kwargs, on_demand)
+    return call_on_gathered(func, args, kwargs)
 
 
 def _run_on_lists(
@@ -355,7 +356,7 @@ def _without_gathering(
     if kind is OperatorKind.REDUCTION:
         if any(TensorLayout.of(each).leaves_a_rank_empty for each in sharded) or kwargs.get("p") == "nuc":
             return NotImplemented
-        if not announce_reading(f"{func.__name__} of {describe(first)}", sharded):
+        if all(map(is_at_hand, sharded)) or not announce_reading(f"{func.__name__} of {describe(first)}", sharded):
             return NotImplemented
         if first.dtype not in (torch.bfloat16, torch.float16) or func is torch.stack or kwargs.get("dtype"):
             return map_type(func(*args, **kwargs), DTensor, _completed)

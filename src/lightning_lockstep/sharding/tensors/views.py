@@ -7,9 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
+from torch.utils.data import get_worker_info
 
 from lightning_lockstep import torch_compat
 from lightning_lockstep.sharding.tensors.edits import edits
+from lightning_lockstep.sharding.tensors.gathering import is_at_hand, on_demand
 from lightning_lockstep.sharding.tensors.operators import operator_of
 from lightning_lockstep.trees import leaves_of_type, map_type
 
@@ -17,30 +19,39 @@ from lightning_lockstep.trees import leaves_of_type, map_type
 class GatheredCopy:
     """A sharded tensor and a whole copy of it. `whole` has the values that `sharded` had at the last gather."""
 
-    def __init__(self, sharded: DTensor, gather: Callable[[DTensor], Tensor]) -> None:
+    def __init__(self, sharded: Tensor, whole: Tensor) -> None:
         self.sharded = sharded
-        self.whole = gather(sharded)
-        self._gather = gather
+        self.whole = whole
         self._edits = edits.count
 
     def refresh(self) -> None:
-        """Gather again if any shard was edited since, or a write would put old values back.
+        """Gather again if the values may have changed since, or a write would put old ones back.
 
-        All ranks count the same edits, so they decide alike.
+        All ranks count the same edits, so they decide alike. A loader's worker cannot gather, and keeps what it has.
         """
-        if self._edits != edits.count:
-            with torch.no_grad():
-                self.whole.data.copy_(self._gather(self.sharded))
-            self._edits = edits.count
-
-    def write_back(self) -> None:
-        self.sharded.__torch_function__(Tensor.copy_, (), (self.sharded, self.whole.detach()))
+        if get_worker_info() is not None:
+            return
+        with torch.no_grad():
+            if not isinstance(self.sharded, DTensor):  # its model was unsharded
+                self.whole.data.copy_(self.sharded)
+            elif self._edits != edits.count or is_at_hand(self.sharded):
+                self.whole.data.copy_(on_demand(self.sharded))
         self._edits = edits.count
 
+    def write_back(self) -> None:
+        if isinstance(self.sharded, DTensor):
+            self.sharded.__torch_function__(Tensor.copy_, (), (self.sharded, self.whole.detach()))
+        else:
+            self.sharded.data.copy_(self.whole.detach())
+        self._edits = edits.count
 
-def call_on_gathered(
-    func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], gather: Callable[[DTensor], Tensor]
-) -> Any:
+    def add_view(self, tensor: Tensor) -> None:
+        """Turn a plain tensor that has the memory of `whole` into a `WholeView`, in place."""
+        tensor.__class__ = WholeView
+        vars(tensor)["origin"] = self
+
+
+def call_on_gathered(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Call a function on gathered copies of its sharded arguments.
 
     It declares no write to them. If it makes one anyway, or returns a view, that leads back to the shards.
@@ -48,7 +59,7 @@ def call_on_gathered(
     copies: list[tuple[GatheredCopy, int]] = []
 
     def gathered(tensor: DTensor) -> Tensor:
-        copy = GatheredCopy(tensor, gather)
+        copy = GatheredCopy(tensor, on_demand(tensor))
         copies.append((copy, torch_compat.write_count(copy.whole)))
         return copy.whole
 
@@ -106,8 +117,7 @@ def _with_views(result: object, origins: list[GatheredCopy]) -> object:
             return tensor
         origin = by_address.get(tensor.untyped_storage().data_ptr())
         if origin is not None:
-            tensor.__class__ = WholeView
-            vars(tensor)["origin"] = origin
+            origin.add_view(tensor)
         return tensor
 
     if isinstance(result, np.ndarray) and isinstance(result.base, Tensor):

@@ -1,0 +1,145 @@
+"""What one rank reads or saves of a sharded model is whole, or an error."""
+
+import copy
+import io
+import pickle
+
+import pytest
+import torch
+import torch.distributed as dist
+from lightning.pytorch.utilities import grad_norm
+
+from tests.support.platforms import everywhere, on_cpu_and_native
+from tests.support.ranks import launch, rank, run_ranks
+from tests.support.oracles import oracle
+from tests.support.training import Net, Task, batches, loader, make_fabric, make_trainer, seeded, shard, weights
+
+
+def assert_first_rank_like_one_process(size, work):
+    torch.testing.assert_close(run_ranks(size, work, init=False)[0], oracle(work), atol=1e-5, rtol=0)
+
+
+def through_a_file(value):
+    file = io.BytesIO()
+    torch.save(value, file)
+    file.seek(0)
+    return torch.load(file, map_location="cpu", weights_only=True)
+
+
+def statistics(tensor):
+    """What experiment trackers take of a tensor."""
+    flat = tensor.detach().cpu().float().reshape(-1)
+    return {
+        "norm": float(tensor.norm()),
+        "mean size": tensor.abs().mean().item(),
+        "spread": float(tensor.data.std()),
+        "zeros": float((tensor == 0).sum()),
+        "is finite": bool(torch.isfinite(tensor).all()),
+        "array": torch.tensor(tensor.detach().cpu().numpy()),
+        "histogram": flat.histc(4, -2, 2),
+    }
+
+
+@pytest.mark.sample(3)
+@everywhere
+@pytest.mark.parametrize(
+    ("hook", "arguments"),
+    [
+        ("on_before_optimizer_step", {"gradient_clip_val": 0.05, "gradient_clip_algorithm": "value"}),
+        ("on_before_optimizer_step", {"gradient_clip_val": 0.1}),
+        ("on_before_optimizer_step", {"accumulate_grad_batches": 2}),
+        ("on_after_backward", {}),
+        ("on_before_zero_grad", {}),
+        ("on_train_batch_start", {}),
+        ("on_train_batch_end", {}),
+    ],
+)
+def test_the_first_rank_watches_weights_and_gradients_from_late_in_the_run(hook, arguments):
+    def watch(task, *args):
+        if rank() == 0 and task.trainer.fit_loop.batch_idx in (5, 7):
+            weight = task.net.blocks[0].up.weight
+            norms = {name: float(norm) for name, norm in grad_norm(task, 2).items()}
+            gradients = [parameter.grad for parameter in task.parameters()]
+            total = float(torch.nn.utils.get_total_norm(gradients))
+            task.seen.append([norms, total, statistics(weight), statistics(weight.grad)])
+
+    def work():
+        task = seeded(type("Watched", (Task,), {hook: watch, "seen": []}))
+        make_trainer("fsdp", **arguments).fit(task, loader(54))
+        assert rank() or len(task.seen) == 2
+        return task.seen, weights(task)
+
+    assert_first_rank_like_one_process(2, work)
+
+
+@everywhere
+def test_the_first_rank_saves_copies_that_all_have_made():
+    def work():
+        fabric = make_fabric("fsdp")
+        net = seeded(Net, 1)
+        model, optimizer = fabric.setup(net, torch.optim.Adam(net.parameters(), 0.01, eps=1e-3))
+        average = copy.deepcopy(net)
+        kept = {"in half precision": [], "remade": [parameter.detach() for parameter in net.parameters()]}
+        for index, (inputs, targets, _) in enumerate(batches()):
+            optimizer.zero_grad()
+            fabric.backward((model(inputs) - targets).square().mean())
+            optimizer.step()
+            with torch.no_grad():
+                torch._foreach_lerp_(list(average.parameters()), list(net.parameters()), 0.3)
+                kept["remade"] = [0.7 * old + 0.3 * p for old, p in zip(kept["remade"], net.parameters(), strict=True)]
+            if index == 2:
+                kept["on the CPU"] = {name: value.detach().cpu().clone() for name, value in net.state_dict().items()}
+                kept["in double precision"] = [parameter.detach().double() for parameter in net.parameters()]
+                kept["deep copy"] = copy.deepcopy(net.state_dict())
+                kept["earlier state"] = copy.deepcopy(optimizer.state_dict()["state"])
+                kept["gradients"] = [parameter.grad.clone() for parameter in net.parameters()]
+            if index == 4 and rank() == 0:
+                kept["state in the run"] = through_a_file(optimizer.state_dict()["state"])
+        kept |= {"average": average.state_dict(), "state": optimizer.state_dict()["state"]}
+        saved = through_a_file(kept) if rank() == 0 else None
+        fabric.barrier()
+        received = fabric.broadcast(kept["deep copy"] if rank() == 0 else None)
+        torch.testing.assert_close(received, fabric.broadcast(saved and saved["deep copy"]))
+        return saved
+
+    assert_first_rank_like_one_process(3, work)
+
+
+@on_cpu_and_native
+def test_a_copy_that_only_one_rank_has_is_whole_at_once_and_an_error_later():
+    def work():
+        fabric = make_fabric("fsdp")
+        net = seeded(Net, 1)
+        model, optimizer = fabric.setup(net, torch.optim.SGD(net.parameters(), 0.1))
+        expected = weights(net)
+        if rank() == 0:
+            mine = {name: value.clone() for name, value in net.state_dict().items()}
+            torch.testing.assert_close(pickle.loads(pickle.dumps(mine)), expected)
+        fabric.backward(model(batches()[0][0]).sum())
+        optimizer.step()
+        if rank() == 0:
+            with pytest.raises(RuntimeError, match=r"made from stem\.weight.*summon_full_params"):
+                pickle.dumps(mine)
+        fabric.barrier()
+
+    run_ranks(2, work, init=False)
+
+
+@on_cpu_and_native
+@pytest.mark.parametrize("others", ["broadcast", "barrier", "exit"])
+def test_a_save_that_the_others_cannot_serve_is_an_error(others):
+    def work():
+        net = shard(seeded(Net, 1))
+        optimizer = torch.optim.Adam(net.parameters())
+        net(batches()[0][0]).sum().backward()
+        optimizer.step()
+        if others == "broadcast":
+            dist.broadcast_object_list([optimizer.state_dict() if rank() == 0 else None])
+        elif rank() == 0:
+            torch.save(optimizer.state_dict(), "state.pt")
+        if others == "barrier":
+            dist.barrier()
+
+    outcomes = launch(2, work, limit=40)
+    print([(each.error or "")[-700:] + each.output[-700:] for each in outcomes])
+    assert outcomes[0].error is None
