@@ -9,10 +9,10 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch.utilities import grad_norm
 
+from tests.support.oracles import oracle
 from tests.support.platforms import everywhere, on_cpu_and_native
 from tests.support.ranks import launch, rank, run_ranks
-from tests.support.oracles import oracle
-from tests.support.training import Net, Task, batches, loader, make_fabric, make_trainer, seeded, shard, weights
+from tests.support.training import Net, Task, batches, is_reference, loader, make_fabric, make_trainer, seeded, weights
 
 
 def assert_first_rank_like_one_process(size, work):
@@ -48,7 +48,7 @@ def statistics(tensor):
         ("on_before_optimizer_step", {"gradient_clip_val": 0.05, "gradient_clip_algorithm": "value"}),
         ("on_before_optimizer_step", {"gradient_clip_val": 0.1}),
         ("on_before_optimizer_step", {"accumulate_grad_batches": 2}),
-        ("on_after_backward", {}),
+        ("on_after_backward", {"options": {"cpu_offload": True}}),
         ("on_before_zero_grad", {}),
         ("on_train_batch_start", {}),
         ("on_train_batch_end", {}),
@@ -79,7 +79,7 @@ def test_the_first_rank_saves_copies_that_all_have_made():
         net = seeded(Net, 1)
         model, optimizer = fabric.setup(net, torch.optim.Adam(net.parameters(), 0.01, eps=1e-3))
         average = copy.deepcopy(net)
-        kept = {"in half precision": [], "remade": [parameter.detach() for parameter in net.parameters()]}
+        kept = {"remade": [parameter.detach() for parameter in net.parameters()]}
         for index, (inputs, targets, _) in enumerate(batches()):
             optimizer.zero_grad()
             fabric.backward((model(inputs) - targets).square().mean())
@@ -99,7 +99,8 @@ def test_the_first_rank_saves_copies_that_all_have_made():
         saved = through_a_file(kept) if rank() == 0 else None
         fabric.barrier()
         received = fabric.broadcast(kept["deep copy"] if rank() == 0 else None)
-        torch.testing.assert_close(received, fabric.broadcast(saved and saved["deep copy"]))
+        torch.testing.assert_close(received, fabric.broadcast(saved and saved["deep copy"]), check_device=False)
+        fabric.barrier()  # rank 0 has compared its own sharded tensors
         return saved
 
     assert_first_rank_like_one_process(3, work)
@@ -125,21 +126,38 @@ def test_a_copy_that_only_one_rank_has_is_whole_at_once_and_an_error_later():
     run_ranks(2, work, init=False)
 
 
-@on_cpu_and_native
-@pytest.mark.parametrize("others", ["broadcast", "barrier", "exit"])
-def test_a_save_that_the_others_cannot_serve_is_an_error(others):
-    def work():
-        net = shard(seeded(Net, 1))
-        optimizer = torch.optim.Adam(net.parameters())
-        net(batches()[0][0]).sum().backward()
-        optimizer.step()
-        if others == "broadcast":
-            dist.broadcast_object_list([optimizer.state_dict() if rank() == 0 else None])
-        elif rank() == 0:
-            torch.save(optimizer.state_dict(), "state.pt")
-        if others == "barrier":
-            dist.barrier()
+def trained():
+    """The state dict of an optimizer after `fit`, when the watchdog has stopped."""
+    trainer = make_trainer("fsdp")
+    trainer.fit(seeded(Task, Net(1)), loader(12))
+    return trainer.optimizers[0].state_dict()["state"]
 
-    outcomes = launch(2, work, limit=40)
-    print([(each.error or "")[-700:] + each.output[-700:] for each in outcomes])
-    assert outcomes[0].error is None
+
+@everywhere
+def test_after_fit_the_others_serve_a_save_from_inside_torchs_own_calls():
+    def work():
+        torch.manual_seed(0)
+        state = trained()
+        if is_reference():
+            return [state] * 3
+        mine = state if rank() == 1 else None
+        saved = through_a_file(mine)
+        dist.barrier()
+        dist.broadcast_object_list(received := [state], src=1)
+        dist.all_gather_object(states := [None, None], mine)
+        dist.gather_object(saved, files := [None, None] if rank() == 0 else None)
+        return [received[0], states[1], files[1]] if rank() == 0 else None
+
+    assert_first_rank_like_one_process(2, work)
+
+
+@on_cpu_and_native
+def test_a_save_after_the_others_have_exited_is_an_error():
+    def work():
+        state = trained()
+        if rank() == 0:
+            through_a_file(state)
+
+    first, second = launch(2, work, init=False)
+    assert "Rank 1 has exited" in first.error and "wait in the strategy's barrier()" in first.error
+    assert second.error is None

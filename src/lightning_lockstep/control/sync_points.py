@@ -105,6 +105,10 @@ class Control:
         if warn_after is not None or self._log.learns:
             self._watchdog = Watchdog(self.world, self._log, warn_after, matches_calls)
 
+    @property
+    def has_watchdog(self) -> bool:
+        return self._watchdog is not None
+
     def stop_watchdog(self) -> None:
         if self._watchdog is not None:
             self._watchdog.stop()
@@ -213,7 +217,7 @@ class Control:
         if self._log.follow(call):
             return True
         mine = _READING + tag_of(name + os.path.basename(call_site()))  # nodes may have the code in other folders
-        payloads = set(self._checker.check(PEEKING, payload=mine).payloads)
+        payloads = set(self._checker.check(PEEKING, payload=mine, detail=f" for {name}").payloads)
         if payloads == {mine}:
             self._log.add_checked(call)
             return True

@@ -15,7 +15,7 @@ from lightning_lockstep.layout import is_sharded, laid_out_like, own_part
 from lightning_lockstep.optim import muon
 from lightning_lockstep.optim.combined import CombinedOptimizer, parameters_of
 from lightning_lockstep.patches import Patches
-from lightning_lockstep.sharding.living import living_models
+from lightning_lockstep.sharding.living import living_models, stepping_optimizers
 from lightning_lockstep.sharding.model import ShardedModel
 from lightning_lockstep.sharding.tensors.edits import edits
 from lightning_lockstep.sharding.tensors.gathering import ParameterService, service_of, whole_on_cpu
@@ -142,6 +142,7 @@ def before_step(optimizer: optim.Optimizer, args: tuple[object, ...], kwargs: di
         service.unit.references.update_shard(service)
     vars(optimizer)[_ADOPTED].update_check.before_step(optimizer)
     _bring_scalars_to_cpu(optimizer)
+    stepping_optimizers.add(optimizer)
 
 
 def _bring_scalars_to_cpu(optimizer: optim.Optimizer) -> None:
@@ -188,6 +189,7 @@ def after_step(optimizer: optim.Optimizer, args: object, kwargs: object) -> None
     """Tell the models that their shards have changed."""
     if _ADOPTED not in vars(optimizer):
         return
+    stepping_optimizers.discard(optimizer)
     models = _models_of(optimizer)
     for model in models:
         edits.note_edit()

@@ -19,6 +19,7 @@ from lightning_lockstep.replication.state import broadcast_tensors, compare_mode
 from lightning_lockstep.sharding import global_hooks
 from lightning_lockstep.sharding.compilation import compile_each
 from lightning_lockstep.sharding.foreign_code import adapt_methods, list_real_parameters
+from lightning_lockstep.sharding.foreign_collectives import wrap_collectives
 from lightning_lockstep.sharding.model import ShardedModel, sharded_models
 from lightning_lockstep.sharding.plain import copy_as_plain
 from lightning_lockstep.sharding.recomputation import recompute_each
@@ -184,6 +185,7 @@ def _attach(model: ShardedModel) -> None:
     list_real_parameters(model.root)
     torch_compat.hide_fsdp_from_generate(model.root)
     global_hooks.install_for(model)
+    wrap_collectives()
 
 
 def _agree_on_meta_tensors(root: nn.Module, options: ShardingOptions, context: ParallelContext) -> frozenset[str]:

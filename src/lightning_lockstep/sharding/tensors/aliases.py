@@ -47,5 +47,12 @@ def detach_aliases(tensor: Tensor) -> None:
             vars(alias)[_IS_DETACHED] = True
 
 
+def detach_alias(alias: Tensor) -> None:
+    """Move one sharded alias to a copy of its values."""
+    local = local_tensor(alias)
+    local.data = local.detach().clone()
+    vars(local)[_IS_DETACHED] = True
+
+
 def is_detached(alias: Tensor) -> bool:
     return _IS_DETACHED in vars(local_tensor(alias))

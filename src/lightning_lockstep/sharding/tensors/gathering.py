@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from lightning_lockstep import torch_compat
+from lightning_lockstep.comm import LockstepError
 from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.control import Call
 from lightning_lockstep.layout import laid_out_like, own_part
@@ -25,6 +26,10 @@ if TYPE_CHECKING:
 
 _SERVICE = "_lockstep_service"
 ADVICE = "A sharded parameter was used outside its module's forward pass, which every rank must then do alike."
+_SAVING_ADVICE = (
+    "This rank was saving or sending a sharded tensor, for which the others must send their rows. Have them wait in "
+    "the strategy's barrier() or broadcast()."
+)
 
 
 class ParameterService:
@@ -65,7 +70,10 @@ def source_of(tensor: Tensor) -> ParameterService | None:
 def whole_on_cpu(tensor: DTensor) -> Tensor:
     """Gather a tensor to the CPU. A parameter stays one."""
     with torch.inference_mode(False), torch.no_grad():
-        whole = on_demand(tensor).to("cpu", copy=True)  # without the padding
+        try:
+            whole = on_demand(tensor).to("cpu", copy=True)  # without the padding
+        except LockstepError as error:
+            raise LockstepError(f"{error}\n{_SAVING_ADVICE}") from error
         return torch.nn.Parameter(whole, tensor.requires_grad) if isinstance(tensor, torch.nn.Parameter) else whole
 
 

@@ -43,6 +43,8 @@ class Origin:
         self.key = key
         self.edit_count = 0
         self.recipe: Recipe | None = None
+        # The user has moved it to the CPU, or what it was made from. It would lie there on one device too.
+        self.was_moved_to_cpu = False
         # Set for a parameter and for its gradient. Any other tensor is known by its `values`.
         self.service: weakref.ref[ParameterService] | None = None
         self.is_gradient = False
@@ -156,6 +158,7 @@ def note_kept(tensor: DTensor, how: str, operands: Sequence[Tensor]) -> Origin |
     if not parents:
         return None
     origin = Origin(parents[0].name, _key(how, [(each.key, each.is_gradient, each.edit_count) for each in parents]))
+    origin.was_moved_to_cpu = tensor.is_cpu and any(parent.was_moved_to_cpu for parent in parents)
     origin.values = torch_compat.wrap_like(tensor, local_tensor(tensor))  # the tensor itself would make a cycle
     origin.register()
     vars(tensor)[_ORIGIN] = origin
@@ -169,6 +172,8 @@ def note_computed(result: object, function: Callable[..., Any], args: Sequence[A
     tensors = leaves_of_type((args, kwargs), DTensor)
     numbers = [value for value in (*args, *kwargs.values()) if isinstance(value, int | float)]
     origin = note_kept(result, f"{function.__name__}{numbers}", tensors)
+    if origin is not None and result.is_cpu:
+        origin.was_moved_to_cpu |= function is Tensor.cpu or not all(tensor.is_cpu for tensor in tensors)
     operands = {}
     for tensor in tensors:
         parent = origin_of(tensor)

@@ -20,7 +20,8 @@ from torch.distributed.tensor import DTensor, Replicate
 
 from lightning_lockstep import torch_compat
 from lightning_lockstep.layout import TensorLayout, laid_out_like, own_part
-from lightning_lockstep.sharding.tensors.aliases import detach_aliases, note_alias
+from lightning_lockstep.sharding.tensors.aliases import detach_alias, detach_aliases, note_alias
+from lightning_lockstep.sharding.tensors.devices import is_offloaded
 from lightning_lockstep.sharding.tensors.edits import edits
 from lightning_lockstep.sharding.tensors.gathering import (
     announce_reading,
@@ -176,16 +177,25 @@ def _set_attribute(setter: Any, target: Tensor, value: Any) -> None:
     elif (value.shape, value.dtype) != (target.shape, target.dtype):
         raise RuntimeError("A sharded parameter cannot change its shape or dtype. Convert the model before set-up.")
     elif attribute == "data":
-        service = source_of(target)
-        if service is not None:
-            service.unit.references.update_shard(service)  # the aliases keep what it has now
-        detach_aliases(target)
-        _call(Tensor.copy_, (target.detach(), value.detach()), {})
+        _assign_data(target, value)
     elif has_layout_of(target, value):
         target.grad = value
     else:
         rows = local_operand(target, averaged(value))
         target.grad = laid_out_like(target, rows.clone(memory_format=torch.contiguous_format))
+
+
+@torch.no_grad()
+def _assign_data(target: DTensor, value: Tensor) -> None:
+    """Copy `value` into `target`, and leave the old values to the other tensors that had its memory."""
+    service = source_of(target)
+    if service is not None:
+        service.unit.references.update_shard(service)
+    if service is None or service.parameter is target:
+        detach_aliases(target)
+    else:
+        detach_alias(target)
+    _call(Tensor.copy_, (target, value), {})
 
 
 def _pass_settings_on(tensor: Tensor) -> None:
@@ -239,7 +249,7 @@ def _call(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any
     edited = [service for service in map(source_of, targets) if service is not None]
     if edited:
         edited[0].unit.references.announce_edit(edited[0])
-    edits.before_edit(is_common=not all(IS_GRADIENT in vars(each) for each in targets))
+    edits.before_edit(is_common=any(map(_may_be_weight, targets)))
     if func in torch_compat.ZEROING:
         note_cleared(targets)
     result = _run(kind, func, args, kwargs, written)
@@ -248,6 +258,12 @@ def _call(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any
     for service in edited:
         service.unit.references.update_copy(service)
     return result
+
+
+def _may_be_weight(tensor: Tensor) -> bool:
+    """Whether a unit may gather it. That rules out a gradient, and what is known to be a copy."""
+    origin = origin_of(tensor)
+    return IS_GRADIENT not in vars(tensor) and (origin is None or origin.service is not None)
 
 
 def _summoned_or_itself(tensor: DTensor) -> Tensor:
@@ -344,6 +360,8 @@ def _without_gathering(
         return drawn
     if kind is OperatorKind.CONVERSION:
         result = func(*args, **kwargs)
+        if func is Tensor.cpu and is_offloaded(first) and not isinstance(first, torch.nn.Parameter):
+            result = result.clone()  # as it is a copy on one device
         if func is Tensor.detach:
             _note_alias(result, first)
             if type(first) is ShardedParameter and not torch.compiler.is_compiling():

@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils.data import get_worker_info
 
 from lightning_lockstep import torch_compat
+from lightning_lockstep.sharding.tensors.devices import device_for
 from lightning_lockstep.sharding.tensors.edits import edits
 from lightning_lockstep.sharding.tensors.gathering import is_at_hand, on_demand
 from lightning_lockstep.sharding.tensors.operators import operator_of
@@ -57,9 +58,10 @@ def call_on_gathered(func: Callable[..., Any], args: Sequence[Any], kwargs: dict
     It declares no write to them. If it makes one anyway, or returns a view, that leads back to the shards.
     """
     copies: list[tuple[GatheredCopy, int]] = []
+    operands = leaves_of_type((args, kwargs), Tensor)
 
     def gathered(tensor: DTensor) -> Tensor:
-        copy = GatheredCopy(tensor, on_demand(tensor))
+        copy = GatheredCopy(tensor, on_demand(tensor).to(device_for(tensor, func, operands)))
         copies.append((copy, torch_compat.write_count(copy.whole)))
         return copy.whole
 

@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor
 from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.layout import own_part
 from lightning_lockstep.sharding.living import living_models
+from lightning_lockstep.sharding.tensors.devices import device_for
 from lightning_lockstep.sharding.tensors.gathering import ADVICE, on_demand
 from lightning_lockstep.sharding.tensors.gradients import IS_GRADIENT, averaged
 from lightning_lockstep.sharding.tensors.placements import has_layout_of, is_partial
@@ -66,11 +67,12 @@ def edit_whole(targets: list[DTensor], func: Callable[..., Any], args: tuple[Any
     """Make a write on gathered copies, and copy it back. Rank 0's result counts, as it may be random."""
     context = ParallelContext.current()
     wholes: dict[int, Tensor] = {}
+    operands = leaves_of_type((args, kwargs), Tensor)
     context.announce(f"{func.__name__} on a sharded tensor of shape {tuple(targets[0].shape)}", ADVICE)
 
     def gathered(tensor: DTensor) -> Tensor:
         if id(tensor) not in wholes:
-            wholes[id(tensor)] = gather_whole(tensor)
+            wholes[id(tensor)] = gather_whole(tensor).to(device_for(tensor, func, operands))
         return wholes[id(tensor)]
 
     args, kwargs = map_type((args, kwargs), DTensor, gathered)
