@@ -3,6 +3,7 @@
 from lightning_lockstep.control.call_log import ADVICE, Call
 from lightning_lockstep.control.phases import Hooks, Phase
 from lightning_lockstep.control.safeguards import Safeguards
+from lightning_lockstep.control.services import Service
 from lightning_lockstep.control.sync_points import Control
 
-__all__ = ["ADVICE", "Call", "Control", "Hooks", "Phase", "Safeguards"]
+__all__ = ["ADVICE", "Call", "Control", "Hooks", "Phase", "Safeguards", "Service"]

@@ -12,22 +12,24 @@ named. Schedules are made only of what all ranks have agreed on, so they are the
 recorded any further once the ranks do different things in it, or once DDP has sent buckets, which nothing announces.
 
 Note [Catching up]
-    lone pass    One rank runs a sharded model without the others, who serve it: see Note [Requests].
+    lone pass    One rank runs a sharded model without gradients and without the others.
+    detour       The ranks train different units, or the same ones unequally often.
+    replay       Take part in a collective without needing it: send shards to a gather, or zeros to a reduction.
     side effect  An edit of the shards, or a collective that was not made through us.
 
-A rank may leave a schedule for a lone pass, while the others have already begun to gather for their next forward pass.
-It then catches up: it replays those gathers, sending its shards and dropping the result, which takes the others to
-their next check. They serve it there, first for its lone pass and then for the gathers that it has replayed.
+A rank may leave a schedule for a lone pass or a detour, while the others follow it without looking back. It then
+catches up: it replays the scheduled calls, one by one, until its own comes next. If that never happens, it has taken
+the others to their next check, where they serve it: see Note [Requests].
 
-Only gathers can be replayed. So beside a sharded model any other call is checked, unless no code of the user's can have
-run since the last sync point. Nor can a rank catch up past a side effect: that is an error. So an interval's first
-gather is checked if the interval has had side effects before, and in all intervals once there has been a lone pass.
+Only the collectives of units can be replayed. So beside a sharded model any other call is checked, unless no code of
+the user's can have run since the last sync point, or it is part of a pass and no rank has ever left one. Nor can a rank
+catch up past a side effect: that is an error. So an interval's first gather is checked if the interval has had side
+effects before, and in all intervals once there has been a lone pass.
 """
 
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from itertools import takewhile
 from typing import NamedTuple
 
 from lightning_lockstep.control.places import call_site
@@ -47,145 +49,169 @@ class Call(NamedTuple):
     name: str
     # The number of the service by which the others can take part in it. See Note [Requests].
     service: int = NO_SERVICE
-    # The others need not make this call themselves: they are asked for the service.
+    # It may be part of a lone pass.
     alone: bool = False
-    # Takes this rank's part in the call without using its result. Only a gather has one.
-    replay: Callable[[], None] | None = None
-    # It is part of a forward pass, and cannot be replayed. It goes unchecked until there has been a lone pass.
+    # Replays the call, or returns False if this rank cannot do so now.
+    replay: Callable[[], bool] | None = None
+    # It is part of a forward or backward pass, and cannot be replayed.
     is_in_pass: bool = False
+    # What the service is called with.
+    arguments: tuple[Hashable, ...] = ()
+
+
+class _Entry(NamedTuple):
+    """A call that all ranks have made."""
+
+    call: Call
+    may_have_lone_pass: bool
+    # The user's line.
+    site: str
+    # How many collectives that were not made through us came before it in its interval.
+    foreign_collectives: int
 
 
 @dataclass
 class _Interval:
     """The calls that all ranks have made in an interval."""
 
-    calls: list[Call] = field(default_factory=list)
-    # The user's line for each call.
-    sites: list[str] = field(default_factory=list)
+    entries: list[_Entry] = field(default_factory=list)
     # How many times running the interval has had just these calls.
     repeats: int = 1
-    # It had no side effects in any of those times.
-    can_catch_up: bool = False
+    # It had side effects in any of those times.
+    has_side_effects: bool = True
 
-    def has_next(self, call: Call, so_far: "_Interval") -> bool:
-        """Whether `call` comes right after as many calls as `so_far` has."""
-        position = len(so_far.calls)
-        return position < len(self.calls) and self.calls[position] == call
+    @property
+    def calls(self) -> list[Call]:
+        return [entry.call for entry in self.entries]
 
 
 class CallLog:
     """Records each interval's calls, and says which calls need no check. It never talks to another rank itself."""
 
-    def __init__(self) -> None:
+    def __init__(self, count_foreign_collectives: Callable[[], int]) -> None:
         # Without this there are no schedules, and every call is checked.
         self.learns = False
         # A model is sharded, and the user's code may have run since the last sync point.
         self.may_have_lone_pass = True
+        # The edits of weights since the last sync point, which all ranks count alike.
+        self.edits = 0
 
-        # Since the last check: the hash and the number of the unchecked calls, and whether some were replayed.
+        # Since the last check: the hash and the number of the unchecked calls, and the hash of those that were replayed.
         self.hash = 0
         self.unchecked = 0
-        self.has_caught_up = False
+        self.replayed = 0
+        self._edits_at_calls = 0  # a hash of `edits` at each unchecked call
 
         # The current interval. `_recording` is None once it is not recorded any further.
         self._key = _UNUSUAL_INTERVAL
         self._opening_sync_point = ""
         self._recording: _Interval | None = None
         self._schedule: _Interval | None = None
-        self._replayed: list[Call] = []  # gathers whose results this rank has yet to ask for
+        self._count_foreign_collectives = count_foreign_collectives
+        self._foreign_collectives_before = 0
 
         # The latest recording of each interval, the oldest first.
         self._history: dict[int, _Interval] = {}
-        self._has_seen_lone_pass = False
+        # See Note [Catching up]. All ranks learn of either at the same check.
+        self.has_seen_lone_pass = False
+        self.has_seen_detour = False
 
     @property
     def is_in_step(self) -> bool:
         """Whether the ranks' last check found them all doing the same."""
-        return self._recording is not None or self.has_caught_up
+        return self._recording is not None
 
-    def follow(self, call: Call) -> bool:
-        """Log the call and return True, if it is next on the schedule and needs no check. See Note [Schedules]."""
+    @property
+    def edits_hash(self) -> int:
+        """It is equal on ranks that have the same weights now, and had them at each call since the last check."""
+        return (31 * self._edits_at_calls + self.edits) % 2**32
+
+    def follow(self, call: Call | None) -> bool:
+        """Log the call and return True if it needs no check. Otherwise replay the calls that the others do not check.
+
+        See Note [Schedules] and Note [Catching up]. None stands for a call that is always checked.
+        """
         schedule = self._schedule
         recording = self._recording
-        if schedule is None or recording is None or not schedule.has_next(call, recording):
+        if schedule is None or recording is None:
             return False
-        may_be_away = self.may_have_lone_pass and (self._has_seen_lone_pass or not call.is_in_pass)
-        all_ranks_will_come = not call.alone and not may_be_away
-        if not (all_ranks_will_come or self._may_gather_ahead(call, schedule, recording)):
+        for position in range(len(recording.entries), len(schedule.entries)):
+            if self._is_checked(schedule, position):
+                break
+            entry = schedule.entries[position]
+            is_own = self._matches(entry, call)
+            if not (is_own or self._replay(entry)):
+                break
+            self.add_unchecked(entry.call)
+            recording.entries.append(entry)
+            if is_own:
+                return True
+        return False
+
+    def _matches(self, entry: _Entry, call: Call | None) -> bool:
+        return entry.call == call and entry.may_have_lone_pass == self.may_have_lone_pass
+
+    def _is_checked(self, schedule: _Interval, position: int) -> bool:
+        """Whether the ranks check a call although it is scheduled, because one may be away and unable to catch up."""
+        entry = schedule.entries[position]
+        call = entry.call
+        if call.is_in_pass:
+            return self.has_seen_detour or (entry.may_have_lone_pass and self.has_seen_lone_pass)
+        if not (call.alone or entry.may_have_lone_pass):
             return False
-        self.add_unchecked(call)
-        recording.sites.append(schedule.sites[len(recording.calls)])
-        recording.calls.append(call)
+        if call.replay is None:
+            return True
+        if not (schedule.has_side_effects or self.has_seen_lone_pass):
+            return False
+        # Only the first of a series of gathers is checked.
+        if position == 0:
+            return True
+        previous = schedule.entries[position - 1].call
+        return call.alone or previous.alone or not (previous.replay or previous.is_in_pass)
+
+    def _replay(self, entry: _Entry) -> bool:
+        """Replay a call if it can be, and if the others make no collective before it that this rank has not made."""
+        replay = entry.call.replay
+        if replay is None or entry.foreign_collectives != self._foreign_collectives() or not replay():
+            return False
+        self.replayed = zlib.crc32(entry.call.name.encode(), self.replayed)
         return True
 
-    def _may_gather_ahead(self, call: Call, schedule: _Interval, recording: _Interval) -> bool:
-        """Whether the call is a gather that may go unchecked although a rank may be away. See Note [Catching up]."""
-        if call.replay is None:
-            return False
-        if schedule.can_catch_up and not self._has_seen_lone_pass:
-            return True
-        # Otherwise only the first of a series of gathers is checked.
-        if not recording.calls:
-            return False
-        previous = recording.calls[-1]
-        return (previous.replay is not None or previous.is_in_pass) and not previous.alone and not call.alone
+    def _foreign_collectives(self) -> int:
+        return self._count_foreign_collectives() - self._foreign_collectives_before
 
     def add_checked(self, call: Call) -> None:
         """Record a call that all ranks have come to."""
         recording = self._recording
         if recording is None:
             return
-        if self._schedule is not None and not self._schedule.has_next(call, recording):
-            self._schedule = None
-        recording.calls.append(call)
-        recording.sites.append(call_site())
-        if len(recording.calls) > _LONGEST_INTERVAL:
+        if self._schedule is not None:
+            following = self._schedule.entries[len(recording.entries) :]
+            if not (following and self._matches(following[0], call)):
+                self._schedule = None
+        recording.entries.append(_Entry(call, self.may_have_lone_pass, call_site(), self._foreign_collectives()))
+        if len(recording.entries) > _LONGEST_INTERVAL:
             self.stop_recording()
 
     def add_unchecked(self, call: Call) -> None:
         """Put a call into the hash, so that the next check finds a rank that has missed it."""
         self.hash = zlib.crc32(call.name.encode(), self.hash)
         self.unchecked += 1
+        if self.edits:
+            self._edits_at_calls = self.edits_hash
 
     def clear_unchecked(self) -> None:
-        """Start the hash anew, after a check has found it equal on all ranks."""
+        """Start the hashes anew, after a check has found that all ranks made the same calls."""
         self.hash = 0
         self.unchecked = 0
-        self.has_caught_up = False
+        self.replayed = 0
+        self._edits_at_calls = 0
 
     def describe_unchecked(self) -> list[str]:
         """List the calls since the last check with their sites, for an error."""
         recording = self._recording or _Interval()
-        places = [f"{call.name}, at {site}" for call, site in zip(recording.calls, recording.sites, strict=True)]
+        places = [f"{entry.call.name}, at {entry.site}" for entry in recording.entries]
         return places[len(places) - self.unchecked :]
-
-    def catch_up(self) -> None:
-        """Replay the gathers that come next on the schedule, if any do. See Note [Catching up]."""
-        schedule = self._schedule
-        recording = self._recording
-        if schedule is None or recording is None or not schedule.can_catch_up:
-            return
-        gathers = list(takewhile(lambda call: call.replay, schedule.calls[len(recording.calls) :]))
-        if not gathers:
-            return
-        self.stop_recording()
-        self.has_caught_up = True
-        self._replayed = [call for call in gathers if not call.alone]
-        for call in gathers:
-            assert call.replay is not None
-            self.add_unchecked(call)
-            call.replay()
-
-    def pop_replayed(self, call: Call) -> bool:
-        """Tick the call off and return True, if it is the next that this rank has replayed. The others are past it."""
-        if not self._replayed or self._replayed[0] != call:
-            return False
-        del self._replayed[0]
-        return True
-
-    def note_lone_pass(self) -> None:
-        """From now on, have the first gather of every interval checked. See Note [Catching up]."""
-        self._has_seen_lone_pass = True
 
     def stop_recording(self) -> None:
         """Have the rest of this interval's calls checked, and forget its schedule when it ends."""
@@ -214,18 +240,20 @@ class CallLog:
         is_steady = last_time is not None and last_time.repeats >= _REPEATS_FOR_A_SCHEDULE
         self._schedule = last_time if self.learns and is_steady else None
         self._recording = _Interval() if self.learns else None
-        self._replayed = []
         self.may_have_lone_pass = may_have_lone_pass
+        self.edits = 0
+        if self.learns and may_have_lone_pass:
+            self._foreign_collectives_before = self._count_foreign_collectives()
 
     def _remember(self, ended: _Interval | None, had_side_effects: bool) -> None:
         """Replace what the history has of the interval that ends."""
         last_time = self._history.pop(self._key, None)
-        if ended is None or not ended.calls:
+        if ended is None or not ended.entries:
             return
-        ended.can_catch_up = not had_side_effects
+        ended.has_side_effects = had_side_effects
         if last_time is not None and last_time.calls == ended.calls:
             ended.repeats = last_time.repeats + 1
-            ended.can_catch_up &= last_time.can_catch_up
+            ended.has_side_effects |= last_time.has_side_effects
         self._history[self._key] = ended
         if len(self._history) > _REMEMBERED_INTERVALS:
             del self._history[next(iter(self._history))]

@@ -1,78 +1,56 @@
 """The protocol of a check: the ranks' hosts exchange headers, in rounds, until they have all come for the same thing.
 
 Note [Requests]
-    service  A collective of a sharded model that a rank can take part in at any time, such as the gather of one unit.
-             Each has a number, which is the same on all ranks.
+    service  A collective of a sharded model that a rank can take part in without needing it, such as the gather of
+             one unit, or its reduction. Each has a number, which is the same on all ranks.
     request  The number of a service, in a rank's header.
 
-Evaluation may be uneven: a rank can have more batches, or generate more tokens, than the others. Under sharding it
-still needs their shards. So a rank can come to a check with a request. The ranks that came for anything else serve it,
-and then go into another round. Of several requests the lowest number is served first, so that a rank catches up.
+The ranks need not run the same units: a batch may skip one, a loop may be longer on one rank, and one rank may evaluate
+alone. But each needs the others' shards, and they need its gradients. So a rank comes to the check for such a
+collective with a request. The ranks that came for anything else serve it, and then go into another round.
 """
 
 import functools
 import hashlib
+import pickle
 import struct
 import sys
-import weakref
-from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Hashable
+from typing import NamedTuple
 
 from lightning_lockstep.comm import LockstepError, World
-from lightning_lockstep.control.call_log import ADVICE, NO_SERVICE, CallLog
+from lightning_lockstep.control.call_log import ADVICE, NO_SERVICE, Call, CallLog
 from lightning_lockstep.control.places import call_site, describe_places
+from lightning_lockstep.control.services import Services
 from lightning_lockstep.control.side_effects import SideEffects
 
 # The name of a check by which a rank only looks where the others are. Those that are in another call stay in it.
 PEEKING = "standing by"
 
-_HEADER = struct.Struct("<8sqI???")
+_HEADER = struct.Struct("<8sq?III??")
 _SIDE_EFFECT_ADVICE = (
-    "A rank ran the model alone while the others edited weights or called torch.distributed. Put a barrier after its "
-    "lone pass."
+    "Some ranks ran a sharded module while others edited weights or called torch.distributed. Put a barrier between "
+    "the two, on every rank."
 )
 
 
-class Service(Protocol):
-    number: int
-
-    def serve(self) -> None:
-        """Take this rank's part in the collective that another rank asked for."""
-
-
-class Services:
-    """The living services, by their numbers."""
-
-    def __init__(self) -> None:
-        self.next_number = 0
-        self.by_number: weakref.WeakValueDictionary[int, Service] = weakref.WeakValueDictionary()
-
-    @property
-    def has_sharded_a_model(self) -> bool:
-        return self.next_number > 0
-
-    def add(self, services: Sequence[Service], first_number: int) -> None:
-        self.next_number = first_number + len(services)
-        for number, service in enumerate(services, first_number):
-            service.number = number
-            self.by_number[number] = service
-
-
 class Header(NamedTuple):
-    """What a rank says in each round. The last four fields come from its `CallLog`: see Note [Catching up]."""
+    """What a rank says in each round. From `log_hash` on, the fields come from its `CallLog`."""
 
-    tag: bytes  # of the call's name
+    tag: bytes  # of the call
     request: int
+    alone: bool
     log_hash: int
+    replayed: int
+    edits_hash: int
     had_side_effects: bool
-    has_caught_up: bool
     is_in_step: bool
 
 
 class Round(NamedTuple):
-    """The distinct headers of all ranks, and what each rank sent after its header."""
+    """The distinct headers of all ranks, each with the payload of one rank that sent it, and every rank's payload."""
 
-    headers: set[Header]
+    headers: dict[Header, bytes]
     payloads: list[bytes]
 
     @property
@@ -97,45 +75,54 @@ class Checker:
 
     def check(
         self,
-        name: str,
+        call: Call,
         *,
-        request: int = NO_SERVICE,
         payload: bytes = b"",
         had_side_effects: bool = False,
         detail: str = "",
         advice: str = ADVICE,
     ) -> Round:
-        """Wait until all ranks have come to the call `name`, or until they serve `request`. Return the last round.
+        """Wait until all ranks have come to the call, or until they serve it. Return the last round.
 
-        Meanwhile this rank serves the others' requests. If the ranks are in different calls, all raise.
+        Meanwhile this rank serves the others' requests. If the ranks are in calls that conflict, all raise.
         """
-        place = name + detail
+        place = call.name + detail
+        if call.arguments:
+            payload = pickle.dumps(call.arguments)
         while True:
             self._world.health.call = place
-            self._log.catch_up()
-            mine = self._header(name, request, had_side_effects)
+            self._log.follow(None)
+            mine = self._header(call, had_side_effects)
             latest = self._exchange(mine, payload)
             self._compare_logs(latest, place, advice)
-            first_request = self._first_request(latest)
-            self._log.clear_unchecked()
-            if any(header.has_caught_up for header in latest.headers):
-                self._compare_side_effects(mine, place)
+            first = self._first_request(latest)
+            self._note_differences(latest, first, mine, place)
 
-            if first_request != request:
-                self._serve(first_request)
+            if first is not None:
+                self._services.note_served(first.request)
+                if (first.request, first.tag) == (mine.request, mine.tag):
+                    return latest
+                self._serve(first.request, latest.headers[first])
                 continue
-            is_served = request != NO_SERVICE
             tags = latest.tags
-            if is_served or len(tags) == 1 or name == PEEKING:
+            if len(tags) == 1 or call.name == PEEKING:
                 return latest
             if tag_of(PEEKING) not in tags:  # a rank that only peeks comes again, with its next call
                 self._log.stop_recording()
                 raise LockstepError(self._describe_mismatch(place, advice))
 
-    def _header(self, name: str, request: int, had_side_effects: bool) -> Header:
+    def _header(self, call: Call, had_side_effects: bool) -> Header:
         log = self._log
-        is_in_step = log.is_in_step
-        return Header(tag_of(name), request, log.hash, is_in_step and had_side_effects, log.has_caught_up, is_in_step)
+        return Header(
+            tag=tag_of(call.name, call.service, call.arguments),
+            request=call.service,
+            alone=call.alone,
+            log_hash=log.hash,
+            replayed=log.replayed,
+            edits_hash=log.edits_hash,
+            had_side_effects=log.is_in_step and had_side_effects,
+            is_in_step=log.is_in_step,
+        )
 
     def _exchange(self, header: Header, payload: bytes) -> Round:
         """Make one round. `Health.rounds` shows it to the watchdog."""
@@ -146,37 +133,59 @@ class Checker:
         finally:
             health.rounds += 1
         size = _HEADER.size
-        headers = {Header(*_HEADER.unpack(packed)) for packed in {message[:size] for message in messages}}
-        return Round(headers, [message[size:] for message in messages])
+        payloads = [message[size:] for message in messages]
+        distinct = dict(zip((message[:size] for message in messages), payloads, strict=True))
+        return Round({Header(*_HEADER.unpack(packed)): sent for packed, sent in distinct.items()}, payloads)
 
     def _compare_logs(self, latest: Round, place: str, advice: str) -> None:
         """End the run if the ranks have made different unchecked calls. Those wait on the device, for good."""
         if len({header.log_hash for header in latest.headers}) > 1:
             raise self._world.health.error(self._describe_mismatch(place, advice))
+        self._log.clear_unchecked()
 
-    def _first_request(self, latest: Round) -> int:
-        """Return the request to serve now, if any, and tell the log if only some ranks have made it."""
-        requests = {header.request for header in latest.headers}
-        if len(requests) > 1:
-            # In evaluation no rank is in step, and uneven requests are no reason to check more in training.
-            if any(header.is_in_step for header in latest.headers):
-                self._log.note_lone_pass()
-            self._log.stop_recording()
-        return min(requests - {NO_SERVICE}, default=NO_SERVICE)
+    def _first_request(self, latest: Round) -> Header | None:
+        """Choose the request to serve now, if there is any.
+
+        A lone pass comes first. Its rank may have an optimizer's step still to make, which the others have made.
+        """
+        requests = [header for header in latest.headers if header.request != NO_SERVICE]
+        return min(requests, key=lambda each: (not each.alone, self._services.turn_of(each.request)), default=None)
+
+    def _note_differences(self, latest: Round, first: Header | None, mine: Header, place: str) -> None:
+        """Tell the log if the ranks have parted or left its schedule. End the run if that has mixed up weights."""
+        headers = latest.headers
+        is_uneven = first is not None and len(latest.tags) > 1
+        replayed = {header.replayed for header in headers}
+        has_replayed = any(replayed)
+        if not (is_uneven or has_replayed):
+            return
+        is_lone_pass = is_uneven and first is not None and first.alone
+        # In evaluation no rank is in step, and uneven requests are no reason to check more in training.
+        if any(header.is_in_step for header in headers):
+            if is_lone_pass:
+                self._log.has_seen_lone_pass = True
+            elif is_uneven or len(replayed) > 1:
+                self._log.has_seen_detour = True
+        self._log.stop_recording()
+
+        have_other_weights = len({header.edits_hash for header in headers}) > 1
+        if have_other_weights and (has_replayed or not is_lone_pass):
+            raise self._world.health.error(self._describe_mismatch(place, _SIDE_EFFECT_ADVICE))
+        if has_replayed:
+            self._compare_side_effects(mine, place)
 
     def _compare_side_effects(self, mine: Header, place: str) -> None:
         """End the run if a rank has caught up past side effects that only the others have had."""
-        self._log.stop_recording()
         count = self.count_side_effects() - self._side_effects.baseline if mine.is_in_step else 0
         if len(set(self._world.channel.gather_objects(count))) > 1:
             raise self._world.health.error(self._describe_mismatch(place, _SIDE_EFFECT_ADVICE))
 
-    def _serve(self, number: int) -> None:
+    def _serve(self, number: int, payload: bytes) -> None:
         service = self._services.by_number.get(number)
         if service is None:
             world = self._world
             raise world.health.error(f"A rank runs a sharded module that rank {world.rank} has already deleted.")
-        service.serve()
+        service.serve(*pickle.loads(payload) if payload else ())
 
     def _describe_mismatch(self, place: str, advice: str) -> str:
         """Name each rank's first call that not all have made. Every rank calls it."""
@@ -198,6 +207,6 @@ class _Mismatch(NamedTuple):
 
 
 @functools.lru_cache(maxsize=4096)
-def tag_of(name: str) -> bytes:
-    """The eight bytes that stand for a call's name in a header."""
-    return hashlib.blake2b(name.encode(), digest_size=8).digest()
+def tag_of(name: str, service: int = NO_SERVICE, arguments: tuple[Hashable, ...] = ()) -> bytes:
+    """The eight bytes that stand for a call in a header."""
+    return hashlib.blake2b(f"{name} {service} {arguments}".encode(), digest_size=8).digest()

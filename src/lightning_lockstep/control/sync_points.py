@@ -4,6 +4,7 @@ At a sync point the ranks' hosts wait for each other, check that they have come 
 value. A collective is announced, and is checked in the same way unless a schedule has it.
 
     checks        How a check is made. See Note [Requests].
+    services      What a rank can ask the others for.
     call_log      Which calls need none. See Note [Schedules] and Note [Catching up].
     phases        Where in a step the user's code may run.
     side_effects  What a rank cannot catch up with.
@@ -19,10 +20,11 @@ from typing import Any, Protocol, TypeVar, cast, overload
 
 from lightning_lockstep.comm import LockstepError, World
 from lightning_lockstep.comm.together import own_result
-from lightning_lockstep.control.call_log import ADVICE, NO_SERVICE, Call, CallLog
-from lightning_lockstep.control.checks import PEEKING, Checker, Service, Services, tag_of
+from lightning_lockstep.control.call_log import ADVICE, Call, CallLog
+from lightning_lockstep.control.checks import PEEKING, Checker, tag_of
 from lightning_lockstep.control.phases import Hooks, Phase
 from lightning_lockstep.control.safeguards import Safeguards
+from lightning_lockstep.control.services import Service, Services
 from lightning_lockstep.control.side_effects import Sharded, SideEffects
 from lightning_lockstep.control.watchdog import Watchdog
 
@@ -53,13 +55,16 @@ class Control:
         self._side_effects = SideEffects()
         self._watchdog: Watchdog | None = None
         self._phase = Phase.USER_CODE
-        self._has_forward_pass = False  # of a sharded model, since the last sync point
+        # The numbers of the sharded models that this rank has run with gradients since the last backward pass began.
+        self._run_here: set[int] = set()
+        # Those that only some ranks had run when it began. All ranks take part in their backward passes.
+        self.unevenly_run: set[int] = set()
         self._is_evaluating = False
         self._use_world(world)
 
     def _use_world(self, world: World) -> None:
         self.world = world
-        self._log = CallLog()
+        self._log = CallLog(world.count_foreign_collectives)
         self._checker = Checker(world, self._log, self._services, self._side_effects)
         self._hooks = Hooks.ANYWHERE
 
@@ -129,7 +134,7 @@ class Control:
         side_effects = self._checker.count_side_effects()
         message = self.passengers[-1].message() if self.passengers else b""
         last_round = self._checker.check(
-            name,
+            Call(name),
             payload=pickle.dumps(value) + message,  # pickle ignores what follows its end
             had_side_effects=side_effects != self._side_effects.baseline,
             detail=detail,
@@ -143,7 +148,7 @@ class Control:
         if self._is_evaluating:
             self._log.skip_interval()
         self._phase = Phase.USER_CODE
-        self._has_forward_pass = False
+        self._services.learn_order()
         self._side_effects.baseline = side_effects
         self.sync_points += 1
         if message:
@@ -167,49 +172,48 @@ class Control:
         It is for what a program that finishes under Lightning may do on some ranks only. It is no sync point.
         """
         tag = tag_of(name)
-        last_round = self._checker.check(PEEKING, payload=tag + pickle.dumps(value))
+        last_round = self._checker.check(Call(PEEKING), payload=tag + pickle.dumps(value))
         if len(last_round.tags) > 1 or not all(payload.startswith(tag) for payload in last_round.payloads):
             return None
         return [pickle.loads(payload.removeprefix(tag)) for payload in last_round.payloads]
 
     def others_call_before(self, name: str) -> bool:
         """Whether the other ranks make a collective call before the sync point `name`. They are left waiting in it."""
-        return bool(self._checker.check(PEEKING).tags - {tag_of(PEEKING), tag_of(name)})
+        return bool(self._checker.check(Call(PEEKING)).tags - {tag_of(PEEKING), tag_of(name)})
 
     # Collectives.
 
-    def announce(self, call: Call | str, advice: str = ADVICE) -> None:
-        """Say which collective comes next. In a steady step that sends nothing: see Note [Schedules]."""
+    def announce(self, call: Call | str, advice: str = ADVICE) -> bool:
+        """Say which collective comes next. In a steady step that sends nothing: see Note [Schedules].
+
+        It returns False if some ranks take part only to serve the others: see Note [Requests].
+        """
         if isinstance(call, str):
             call = Call(call)
         self.world.health.call = call.name
         if self._log.follow(call):
-            return
-        self._log.catch_up()
-        if call.alone:
-            request = call.service
-        elif self._log.pop_replayed(call):  # the others are past it, and must be asked to make it again
-            if call.service == NO_SERVICE:  # it needs nothing from them
-                return
-            request = call.service
-        else:
-            request = NO_SERVICE
-        self._checker.check(call.name, request=request, advice=advice)
+            return True
+        last_round = self._checker.check(call, advice=advice)
         self._log.add_checked(call)
-
-    def announce_in_backward(self, name: str, advice: str, is_reducing: bool) -> None:
-        """Announce a collective of a sharded model's backward pass."""
-        self.begin_backward(advice, is_reducing)
-        self.announce(name, advice)
+        return len(last_round.tags) == 1
 
     def begin_backward(self, advice: str, is_reducing: bool) -> None:
-        """Call it before each collective of a sharded model's backward pass.
+        """Wait until all ranks have come to a sharded model's backward pass, unless they are known to have.
 
-        A rank cannot catch up with such a pass, so a sync point comes before it. The one after the loss will do.
+        Only then can a rank be asked to reduce gradients, and no rank is away on a lone pass.
         """
-        if self._has_forward_pass and self._log.learns:
-            self.sync("the start of the backward pass" + ("" if is_reducing else " under no_sync"), advice=advice)
-            self.enter(Phase.BACKWARD)
+        run_here, self._run_here = self._run_here, set()
+        if self._phase is Phase.BACKWARD:
+            return
+        if self._phase is not Phase.AFTER_LOSS or self._phase.runs_user_code(self._hooks):
+            name = "the start of the backward pass" + ("" if is_reducing else " under no_sync")
+            everyones = self.sync(name, run_here, advice=advice)
+            self.unevenly_run = run_here.union(*everyones) - run_here.intersection(*everyones)
+        self.enter(Phase.BACKWARD)
+
+    @property
+    def is_in_sharded_backward(self) -> bool:
+        return self._phase is Phase.BACKWARD
 
     def announce_among_buckets(self, name: str, advice: str) -> None:
         """Announce a collective of a replicated model's backward pass, which has no schedule to follow."""
@@ -258,14 +262,15 @@ class Control:
         """Whether the user's code may run between this step's loss and its end."""
         return self._hooks != Hooks.NONE
 
-    def note_forward_pass(self) -> None:
-        """Report that a sharded model is running with gradients."""
-        self._has_forward_pass = True
+    def note_forward_pass(self, model: int) -> None:
+        """Report that the sharded model of this number is running with gradients."""
+        self._run_here.add(model)
 
     def note_buckets(self) -> None:
         """Report that DDP has sent gradients, which torch does without an announcement. See Note [Schedules]."""
         self._log.stop_recording()
 
-    def note_edit(self) -> None:
-        """Report that shards are being changed. See Note [Catching up]."""
+    def note_edit(self, is_common: bool) -> None:
+        """Report that shards are being changed, and whether every rank is sure to report it. See Note [Catching up]."""
         self._side_effects.note_edit()
+        self._log.edits += is_common

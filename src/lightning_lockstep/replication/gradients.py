@@ -41,6 +41,10 @@ class Averager:
         self.compressor.set_topology(Topology(node_of, shards, has_replicas=dims.replicate.size > 1))
 
     @property
+    def compresses_scatters(self) -> bool:
+        return self.compressor is not None and self.compressor.scatters
+
+    @property
     def needs_turns(self) -> bool:
         """Whether a reduce-scatter must wait for an all-reduce that runs in the background."""
         compressor = self.compressor

@@ -19,6 +19,7 @@ from lightning_lockstep.sharding import optimizers
 from lightning_lockstep.sharding.full_params import summon_full_params
 from lightning_lockstep.sharding.living import living_models
 from lightning_lockstep.sharding.model import ShardedModel
+from lightning_lockstep.sharding.running.backward import begin_passes
 
 _Summon = Callable[..., AbstractContextManager[object]]
 
@@ -63,9 +64,8 @@ def _run_backward(
 
 
 def _begin_backward(_: object) -> None:
-    for model in sorted(living_models, key=lambda model: model.number):  # in one order on all ranks
-        if model.units[0].model is model:  # or a larger model has taken its units
-            model.backward.begin_if_entered()
+    models = [model for model in living_models if model.units[0].model is model]  # or a larger one has their units
+    begin_passes(sorted(models, key=lambda model: model.number))  # in one order on all ranks
 
 
 def _for_our_models(original: _Summon) -> _Summon:

@@ -9,16 +9,17 @@ from torch import Tensor, nn
 
 from lightning_lockstep import torch_compat
 from lightning_lockstep.context import ParallelContext
-from lightning_lockstep.control import Call
+from lightning_lockstep.control import Call, Service
 from lightning_lockstep.replication.batchnorm.calls import norm_calls
 from lightning_lockstep.replication.buffers import SharedBuffers
 from lightning_lockstep.replication.gradients import Averager
 from lightning_lockstep.replication.usage import Usage
+from lightning_lockstep.sharding.running.accumulation import Sync
 from lightning_lockstep.sharding.running.backward import Backward
 from lightning_lockstep.sharding.running.buffers import Buffers, SpareWeights
 from lightning_lockstep.sharding.running.calls import UNITS_ADVICE, Calls, Purpose, UnitCall
 from lightning_lockstep.sharding.running.held_back import set_gradient
-from lightning_lockstep.sharding.running.reducing import BackgroundJobs
+from lightning_lockstep.sharding.running.reducing import Reductions
 from lightning_lockstep.sharding.running.streams import GatherStreams
 from lightning_lockstep.sharding.running.unit import Unit, unit_of
 from lightning_lockstep.sharding.setup.mesh import Resharding
@@ -52,7 +53,9 @@ class ShardedModel:
         self.dims = context.dims
         self.resharding = resharding
         self.averager = Averager(None)
-        self.syncs = True  # False under no-sync
+        self.sync = Sync.ALL
+        # The sharded parameters whose gradients may differ between the replicas. See Note [Accumulating in shards].
+        self.unaveraged: set[str] = set()
         self.number = -1  # `Control` gives it one
         self.has_ended = False
         self.has_run = False
@@ -74,7 +77,7 @@ class ShardedModel:
         self.reduces_over_network = gathers_over_network or context.group(self.dims.loss).overlaps
         self.calls = Calls()
         self.backward: Backward = Backward(self, units_ahead=2 if gathers_over_network else 1)
-        self.reductions = BackgroundJobs()
+        self.reductions = Reductions()
         self.buffers = Buffers(keeps=shards.transport_is_ours)
         self.spare_weights = SpareWeights(keeps=shards.transport_is_ours)
 
@@ -86,9 +89,7 @@ class ShardedModel:
             for unit in self.units[1:]:
                 unit.fsdp.controls.set_reshard_after_forward(resharding.after_forward, recurse=False)
         self.usage: Usage = Usage(root, parameters)
-        # In the order in which they are most likely needed.
-        services = (service for unit in self.units for service in unit.weights.services)
-        context.control.add_sharded(self, [self, *self.units, *services])
+        context.control.add_sharded(self, list(self._services()))
         norm_calls(context).add_model(self)
         self.own_averager = None if options.compression is None else Averager(options.compression)
         if self.own_averager is not None:
@@ -104,6 +105,17 @@ class ShardedModel:
         for unit in units:
             unit.join(self, paths[unit.modules[0]], names)
         return units
+
+    def _services(self) -> Iterator[Service]:
+        """All that one rank may ask the others for, in the order in which it is most likely needed."""
+        yield self
+        yield from self.units
+        for unit in reversed(self.units):
+            if unit.weights.shards:
+                yield unit.all_gather
+                yield unit.reduction.uneven
+        for unit in self.units:
+            yield from unit.weights.services
 
     @property
     def is_training(self) -> bool:
@@ -127,8 +139,8 @@ class ShardedModel:
         return self.has_local_gradients or self._backward_passes in self._passes_with_edits
 
     def before_norm_collective(self) -> None:
-        if self.backward.is_unfinished and self.context.safeguards.match_calls:
-            self.context.control.begin_backward(UNITS_ADVICE, is_reducing=self.syncs)
+        if self.backward.is_unfinished:
+            self.wait_for_backward()
 
     def use(self, averager: Averager) -> None:
         """Average the gradients with `averager` from now on. Every rank calls it."""
@@ -153,7 +165,7 @@ class ShardedModel:
             if len(self.calls.running) == 1:
                 self.backward.routes.begin_forward_pass()
             self.context.control.backward_traffic.add(self)
-            self.context.control.note_forward_pass()
+            self.context.control.note_forward_pass(self.number)
         if call.unit is self.units[0] and self._buffers_may_differ and not self.root.training:
             if self.context.safeguards.sync_buffers and next(self.root.buffers(), None) is not None:
                 self.context.announce(Call("syncing buffers", self.number, alone=True))
@@ -192,9 +204,15 @@ class ShardedModel:
         self._writes = torch_compat.count_local_writes(shards)
         return self._writes - before
 
-    def announce_in_backward(self, name: str, advice: str = UNITS_ADVICE) -> None:
+    def wait_for_backward(self, advice: str = UNITS_ADVICE) -> None:
+        """Wait until all ranks have come to the backward pass. In one pass only the first call can wait."""
         if self.context.safeguards.match_calls:
-            self.context.control.announce_in_backward(name, advice, is_reducing=self.syncs)
+            self.context.control.begin_backward(advice, is_reducing=self.sync is not Sync.NONE)
+
+    def announce_in_backward(self, name: str, advice: str) -> None:
+        """Announce a collective that is made in or right before a backward pass."""
+        self.wait_for_backward(advice)
+        self.context.announce(name, advice)
 
     def gradients(self) -> list[tuple[Tensor, Tensor]]:
         """Parameters, with this rank's part of their gradients and with those that no-sync holds back."""
@@ -205,7 +223,14 @@ class ShardedModel:
 
     def unsynced_parameters(self) -> list[nn.Parameter]:
         """The parameters with a gradient that the ranks have not averaged yet."""
-        return [*(shard for shard, _ in self._whole_gradients()), *self.usage.unsynced().values()]
+        held_back = [shard for shard, _ in self._whole_gradients()]
+        return [*held_back, *self.unaveraged_parameters().values(), *self.usage.unsynced().values()]
+
+    def unaveraged_parameters(self) -> dict[str, nn.Parameter]:
+        """The sharded parameters whose gradients lack the mean over the replicas. `zero_grad` may have dropped some."""
+        parameters = self.usage.parameters
+        with torch_compat.without_subclass_hooks():
+            return {name: parameters[name] for name in self.unaveraged if parameters[name].grad is not None}
 
     def _whole_gradients(self) -> list[tuple[nn.Parameter, Tensor]]:
         """The gradients that have not been reduced, each with its sharded parameter."""
@@ -280,17 +305,22 @@ class ShardedModel:
             if unit.is_running:
                 unit.resume()
 
+    def no_sync(self) -> contextlib.AbstractContextManager[None]:
+        """Accumulate, and send as little as the options allow."""
+        return self._accumulating(Sync.WITHIN_SHARDS if self.options.keep_gradients_sharded else Sync.NONE)
+
+    def accumulating(self) -> contextlib.AbstractContextManager[None]:
+        """Accumulate, in as little memory as the options allow."""
+        return self._accumulating(Sync.NONE if self.options.keep_gradients_sharded is False else Sync.WITHIN_SHARDS)
+
     @contextlib.contextmanager
-    def no_sync(self) -> Iterator[None]:
-        """Hold gradients back, and keep gathered what the next forward pass would only gather again to keep."""
-        if self.options.keep_gradients_sharded:
-            yield
-            return
+    def _accumulating(self, sync: Sync) -> Iterator[None]:
+        """Where gradients are held back, also keep gathered what the next forward pass would gather only to keep."""
         self.start()
         with contextlib.ExitStack() as stack:
-            stack.callback(setattr, self, "syncs", self.syncs)
-            self.syncs = False
-            for unit in self.units:
+            stack.callback(setattr, self, "sync", self.sync)
+            self.sync = sync
+            for unit in self.units if sync is Sync.NONE else ():
                 stack.enter_context(unit.fsdp.reduces.off())
                 if not unit.fsdp.reshards_after_forward.is_on:
                     stack.enter_context(unit.fsdp.reshards_after_backward.off())

@@ -168,6 +168,12 @@ def has_accumulation_hooks(tensors: Iterable[Tensor]) -> bool:
     return any(tensor._post_accumulate_grad_hooks for tensor in tensors)
 
 
+def run_accumulation_hooks(tensors: Iterable[Tensor]) -> None:
+    for tensor in tensors:
+        for hook in (tensor._post_accumulate_grad_hooks or {}).values():
+            hook(tensor)
+
+
 def has_other_users(tensor: Tensor) -> bool:
     """Whether any other tensor shares its memory. The tensor and its Python storage object count two."""
     return count_memory_users(tensor) > 2

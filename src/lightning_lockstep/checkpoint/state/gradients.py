@@ -2,7 +2,7 @@
 
 A parameter's gradient has up to two parts. The *averaged* part is the same on all replicas, and is saved like a weight.
 Each rank's *own* part has not been averaged yet. Those are saved as one tensor of shape (ranks, *parameter.shape), and
-count by their mean.
+count by their mean. What has been reduced within the shard groups only is saved likewise, with a row for each replica.
 """
 
 from collections.abc import Collection, Mapping
@@ -44,10 +44,11 @@ def open_gradients(
     parameters = {names[p]: p for p in usage.parameters.values() if id(p) in trained and p in names}
     unspent = {id(usage.parameters[name]) for name in usage.unspent}
     own = {id(parameter): parameter.grad for parameter in usage.unsynced().values()} | _held_back(model)
+    unaveraged = set(map(id, model.unaveraged_parameters().values())) if isinstance(model, ShardedModel) else set()
     mine = {}
     for name, parameter in parameters.items():
         gradient = parameter.grad
-        has_averaged = gradient is not None and id(parameter) in unspent
+        has_averaged = gradient is not None and (id(parameter) in unspent or id(parameter) in unaveraged)
         own_part = own.get(id(parameter))
         if has_averaged or own_part is not None:
             is_sparse = gradient is not None and gradient.is_sparse
@@ -69,7 +70,9 @@ def open_gradients(
             # A whole parameter's `.grad` has both parts added up.
             gradient = own.get(id(parameter)) if is_sharded(parameter) else parameter.grad
             parts["own"] = _own_piece(_dense(gradient, parameter, own_dtype), model.context)
-        if any(each.has_averaged for each in held) and (is_sharded(parameter) or own_dtype is None):
+        if id(parameter) in unaveraged:
+            parts["of_replicas"] = _replicas_piece(parameter, model.context)
+        elif any(each.has_averaged for each in held) and (is_sharded(parameter) or own_dtype is None):
             gradient = parameter.grad
             parts["averaged"] = gradient if is_sharded(gradient) else _dense(gradient, parameter, parameter.dtype)
         saved[name] = parts
@@ -95,6 +98,8 @@ def load_gradients(
         piece = piece_of(parameter)
         stack = parts.get("own")
         terms = [_read(parts["averaged"], piece.box)] if "averaged" in parts else []
+        if "of_replicas" in parts:
+            terms.append(_read_replicas(model, key, parts["of_replicas"], piece.box))
         is_apart = stack is not None and len(stack) == ranks.size
         if stack is not None and is_apart and not is_sharded(parameter):
             terms.append(_read_row(stack, ranks.rank, piece.box))
@@ -133,7 +138,7 @@ def _hold_back(model: ShardedModel, stacks: Mapping[int, tuple[Tensor, float]]) 
                 gradient = _read_row(stack, model.dims.loss.rank, Box.whole(shard.shape))
                 set_gradient(copy, gradient.mul_(rescale).to(copy.device))
         with torch_compat.without_subclass_hooks():
-            unit.held_back.hold()
+            unit.reduction.hold_back(unit.reduction.among(unit.reduction.unreduced()))
         unit.free_gathered()
 
 
@@ -150,6 +155,30 @@ def _own_piece(gradient: Tensor, context: ParallelContext) -> Piece:
     return Piece(mean[rows.start : rows.stop].unsqueeze(0).clone(), (1, *mean.shape), (0, rows.start, *origin[1:]))
 
 
+def _replicas_piece(parameter: nn.Parameter, context: ParallelContext) -> Piece:
+    """This rank's part of the stack of the replicas' gradients. See Note [Accumulating in shards]."""
+    assert parameter.grad is not None
+    piece = piece_of(parameter.grad)
+    replicas = context.dims.replicate
+    if replicas.size <= MOST_RANKS_APART:
+        return Piece(piece.local.unsqueeze(0), (replicas.size, *piece.shape), (replicas.rank, *piece.offsets))
+    mean = piece.local.to(context.device, copy=True)
+    context.group(replicas).all_reduce(mean, "mean")
+    rows = own_rows(len(mean), replicas.size, replicas.rank)
+    offsets = (0, piece.offsets[0] + rows.start, *piece.offsets[1:])
+    return Piece(mean[rows.start : rows.stop].unsqueeze(0).clone(), (1, *piece.shape), offsets)
+
+
+def _read_replicas(model: ReplicatedModule | ShardedModel, name: str, stack: Tensor, box: Box) -> Tensor:
+    """Read this replica's row of a parameter's stack, or their mean if the model is now laid out in another way."""
+    replicas = model.context.dims.replicate
+    is_alike = replicas.size > 1 and len(stack) == replicas.size and is_sharded(model.usage.parameters[name])
+    if not (isinstance(model, ShardedModel) and is_alike):
+        return _mean_of_rows(stack, box)
+    model.unaveraged.add(name)
+    return _read_row(stack, replicas.rank, box)
+
+
 def _dense(gradient: Tensor | None, parameter: Tensor, dtype: torch.dtype) -> Tensor:
     if gradient is None:
         return torch.zeros(parameter.shape, dtype=dtype, device=parameter.device)
@@ -158,7 +187,8 @@ def _dense(gradient: Tensor | None, parameter: Tensor, dtype: torch.dtype) -> Te
 
 def _fits(parts: Mapping[str, Any], parameter: Tensor) -> bool:
     """False if a hook has given the parameter another shape than it was saved with."""
-    shape = parts["averaged"].shape if "averaged" in parts else parts["own"].shape[1:]
+    stack = parts.get("own", parts.get("of_replicas"))
+    shape = parts["averaged"].shape if stack is None else stack.shape[1:]
     return tuple(shape) == tuple(parameter.shape)
 
 

@@ -154,7 +154,9 @@ class NormCalls:
             return
         for model in self.models():
             model.before_norm_collective()
-        if context.safeguards.match_calls:
+        if control.is_in_sharded_backward:
+            context.announce(Call(name, is_in_pass=True), _ADVICE)
+        elif context.safeguards.match_calls:
             control.announce_among_buckets(name, _ADVICE)
 
     def _is_in_model(self) -> bool:

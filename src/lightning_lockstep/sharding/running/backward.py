@@ -13,7 +13,8 @@ that it opens. Until the optimizer steps, they stay gathered and reduce only whe
 import contextlib
 import functools
 import itertools
-from collections.abc import Iterable
+import operator
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -22,6 +23,7 @@ from torch.autograd.graph import Node
 
 from lightning_lockstep import torch_compat
 from lightning_lockstep.control import Phase
+from lightning_lockstep.sharding.running.accumulation import Sync
 from lightning_lockstep.sharding.running.calls import UNITS_ADVICE, UnitCall
 from lightning_lockstep.sharding.running.route import Route, RouteFinder
 
@@ -36,6 +38,7 @@ class _Progress:
 
     route: Route
     builds_graph: bool
+    reduces: bool
     # The calls whose output or entry it has passed.
     reached: set[UnitCall] = field(default_factory=set)
     open: set["Unit"] = field(default_factory=set)
@@ -45,6 +48,29 @@ class _Progress:
     # FSDP2's settings that are switched off until its callback, and until after it.
     until_callback: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
     until_end: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+
+
+def begin_passes(models: Sequence["ShardedModel"]) -> None:
+    """Begin the models' parts in the backward pass whose first node autograd is about to run.
+
+    A model has none if the pass has nothing to do with it, unless some ranks have run it and others have not.
+    """
+    routes = {model: model.backward.routes.find(model.units) for model in models if not model.backward.is_unfinished}
+    reducing = [model for model, route in routes.items() if route.is_entered and model.backward.would_reduce]
+    unevenly_run = set()
+    if reducing and len(models) > 1:
+        control = reducing[0].context.control
+        reducing[0].wait_for_backward()
+        unevenly_run, control.unevenly_run = control.unevenly_run, set()
+    for model, route in routes.items():
+        if route.is_entered or model.number in unevenly_run:
+            model.backward.begin(route)
+    for model in routes:
+        if model.number in unevenly_run:  # FSDP2 ends their passes in this order too
+            model.backward.open_root()
+    for model, route in routes.items():
+        for unit in route.open_at_once:
+            model.backward.open(unit)
 
 
 class Backward:
@@ -66,13 +92,19 @@ class Backward:
         node.register_prehook(functools.partial(self._before_closing, call))
         node.register_hook(functools.partial(self._after_closing, call))
 
-    def begin_if_entered(self) -> None:
-        """Begin the pass whose first node autograd is about to run, unless it has nothing to do with this model."""
-        if self._progress is not None:
-            return
-        route = self.routes.find(self._model.units)
-        if route.is_entered:
-            self._begin(route)
+    @property
+    def would_reduce(self) -> bool:
+        """Whether the pass that is beginning reduces gradients. See Note [Second-order passes]."""
+        return self._model.sync is not Sync.NONE and not torch.is_grad_enabled()
+
+    def take_part(self) -> None:
+        """Take part in the pass under way, even if it reaches none of the model's units on this rank."""
+        if not self._current().route.is_entered:
+            self.open_root()
+
+    def open_root(self) -> None:
+        self._model.start()
+        self.open(self._model.units[0])
 
     def reach(self, call: UnitCall) -> None:
         """Open the call's unit, because the pass has come to one of its outputs."""
@@ -95,7 +127,7 @@ class Backward:
         """Run a backward pass that computes nothing. Its end reduces the gradients that the units hold."""
         with torch.inference_mode(False), torch.enable_grad():
             token = torch.zeros((), device="cpu", requires_grad=True)
-            token.register_hook(lambda _: self._open(self._model.units[0]))
+            token.register_hook(lambda _: self.open_root())
             token.backward()
 
     def forget(self) -> None:
@@ -108,11 +140,20 @@ class Backward:
 
     def _current(self) -> _Progress:
         """The pass under way. One that did not show in the model's weights or entries begins only now."""
-        return self._progress or self._begin(self.routes.find(self._model.units))
+        if self._progress is not None:
+            return self._progress
+        progress = self.begin(self.routes.find(self._model.units))
+        for unit in progress.route.open_at_once:
+            self.open(unit)
+        return progress
 
-    def _begin(self, route: Route) -> _Progress:
+    def begin(self, route: Route) -> _Progress:
+        """Begin a pass. The caller opens the units that its route wants opened at once."""
         model = self._model
-        progress = _Progress(route, builds_graph=torch.is_grad_enabled())
+        progress = _Progress(route, builds_graph=torch.is_grad_enabled(), reduces=self.would_reduce)
+        if model.sync is Sync.ALL and model.unaveraged:  # see Note [Accumulating in shards]
+            model.unaveraged = set(model.unaveraged_parameters())
+            progress.used_here.update(model.unaveraged)
         self._progress = progress
         torch_compat.after_backward(self._before_callback)  # FSDP2 queues its own when the first unit opens
         for call in model.calls.running:  # the backward pass is inside these
@@ -124,8 +165,6 @@ class Backward:
                 progress.until_end.enter_context(unit.fsdp.reduces.off())
             elif unit.is_pinned:
                 progress.until_callback.enter_context(unit.fsdp.reduces.off())
-        for unit in route.open_at_once:
-            self._open(unit)
         return progress
 
     def _open_and_fetch_ahead(self, unit: "Unit") -> None:
@@ -135,10 +174,13 @@ class Backward:
         """
         route = self._current().route
         route.advance_to(unit)
-        self._open(unit, list(itertools.islice(reversed(route.coming), self._units_ahead)))
+        self.open(unit, list(itertools.islice(reversed(route.coming), self._units_ahead)))
 
-    def _open(self, unit: "Unit", ahead: Iterable["Unit"] = ()) -> None:
+    def open(self, unit: "Unit", ahead: Iterable["Unit"] = ()) -> None:
         progress = self._current()
+        is_first = not (progress.open or progress.closed)
+        if is_first and (progress.reduces or self._model.resharding.secondary is not None):
+            self._model.wait_for_backward()  # any other gather can be replayed
         progress.open.add(unit)
         progress.closed.discard(unit)
         if progress.builds_graph:
@@ -161,9 +203,9 @@ class Backward:
         progress.closed.add(unit)
         unit.settle()
         if unit.is_pinned or unit in progress.route.stay_open:
-            self._open(unit)
+            self.open(unit)
         for earlier in progress.route.open_after.get(call, ()):
-            self._open(earlier)
+            self.open(earlier)
 
     def _before_callback(self) -> None:
         """Agree on which parameters were used, and prepare the last reductions. See Note [Unused parameters].
@@ -177,23 +219,49 @@ class Backward:
             return
         progress.until_callback.close()
         control = model.context.control
-        usage = model.usage
-        units = [unit for unit in model.units if unit.weights.shards]
-        reduces = model.syncs and not progress.builds_graph
-        used = None
-        if reduces and (model.context.safeguards.match_calls or usage.whole):
-            unreduced = (name for unit in units for name in unit.reduction.unreduced())
-            here = [*progress.used_here, *usage.unsynced(), *unreduced]
-            name = "the end of the backward pass"
-            used, _ = usage.agree(control, name, here, advice=UNITS_ADVICE)
+        left = [unit for unit in model.units if unit.weights.shards and unit not in progress.closed]
+        for unit in left:
+            unit.drop_prefetch()
+        used: set[str] = set()
+        left_everywhere = []
+        if progress.reduces and (model.context.safeguards.match_calls or model.usage.whole or model.unaveraged):
+            used, left_everywhere = self._agree(progress)
             control.enter(Phase.AFTER_BACKWARD)
         else:
             control.enter(Phase.USER_CODE)
-        for unit in units:
-            if unit not in progress.closed:
-                unit.drop_prefetch()
-                unit.reduction.prepare(used)
-        torch_compat.after_backward(functools.partial(self._end, reduces, used or set()))
+        for unit in left:
+            unit.reduction.prepare(used if unit in left_everywhere else ())
+        torch_compat.after_backward(functools.partial(self._end, progress.reduces, used))
+
+    def _agree(self, progress: _Progress) -> tuple[set[str], list["Unit"]]:
+        """Return the parameters that any rank has used, and the units that FSDP2 has yet to reduce on every rank.
+
+        A unit with gradients left on only some ranks is reduced here: see Note [Uneven reductions].
+        """
+        model = self._model
+        units = [unit for unit in model.units if unit.weights.shards]
+        used_here = [*progress.used_here, *model.usage.unsynced()]
+        left_here = 0  # a bit for each unit
+        for index, unit in enumerate(units):
+            unreduced = unit.reduction.unreduced()
+            used_here += unreduced
+            if unreduced and unit not in progress.closed and unit.fsdp.reduces.is_on:
+                left_here |= 1 << index
+        name = "the end of the backward pass"
+        if model.number:  # it is not the only model
+            name += f" through model {model.number}"
+        used, everyones = model.usage.agree(model.context.control, name, used_here, left_here, UNITS_ADVICE)
+        anywhere = functools.reduce(operator.or_, everyones)
+        everywhere = functools.reduce(operator.and_, everyones)
+
+        unaveraged = model.unaveraged if model.sync is Sync.ALL else set()
+        left_everywhere = []
+        for index, unit in enumerate(units):
+            if everywhere >> index & 1:
+                left_everywhere.append(unit)
+            elif anywhere >> index & 1 or (unaveraged and not unaveraged.isdisjoint(unit.reduction.names)):
+                unit.reduction.uneven.serve(unit.reduction.among(used))
+        return used, left_everywhere
 
     def _end(self, reduces: bool, used: set[str]) -> None:
         """Finish the pass after FSDP2 has closed all units, and average the gradients of whole parameters."""
@@ -204,8 +272,10 @@ class Backward:
             unit.settle()
         model.after_backward()
         model.reductions.wait()
-        if reduces:
+        if not reduces:
+            return
+        if model.sync is Sync.ALL:
             whole = {name: parameter for name, parameter in usage.whole.items() if name in used}
             model.averager.average(whole, model.context.group(model.dims.loss))
-            model.averager.end(usage.take_back_zeros(used))
             usage.clear(may_be_edited=model.context.control.step_has_hooks)
+        model.averager.end(usage.take_back_zeros(used))

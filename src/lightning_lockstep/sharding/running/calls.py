@@ -14,9 +14,9 @@ if TYPE_CHECKING:
     from lightning_lockstep.sharding.running.unit import Unit
 
 UNITS_ADVICE = (
-    "All ranks must run the same sharded units in training. If some ranks skip a module, pass an auto_wrap_policy that "
-    "picks a module around it instead; auto_wrap_policy=set() makes one unit of the whole model. To skip a batch, "
-    "return None after the forward pass."
+    "The ranks may run different units, but all must make the same backward passes and steps, and the same collective "
+    "calls within them. To skip a batch, return None from training_step, or skip it on every rank. If only some ranks "
+    "run a module, an auto_wrap_policy that picks a module around it keeps them together."
 )
 _FORWARD_PREFETCH = 2
 

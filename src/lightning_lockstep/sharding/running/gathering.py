@@ -64,16 +64,17 @@ class _Arrival(dist.Work):
 
 
 class AllGather:
-    """What FSDP2 calls to gather one unit."""
+    """What FSDP2 calls to gather one unit. It is the service for a backward pass, and the unit that for any other."""
 
     def __init__(self, unit: "Unit", secondary_group: dist.ProcessGroup | None, quantises: bool) -> None:
+        self.number = -1  # `Control` gives it one
         self._unit = unit
         self._model = unit.model
         self._shard_group = unit.shard_group
         self.secondary_group = secondary_group
         self.quantises = quantises and self._shard_group.size() > 1
         self._secondary: _Secondary | None = None
-        self._replay: Callable[[], None] | None = None
+        self._replay: Callable[[], bool] | None = None
         self._is_offloaded = local_tensor(unit.weights.shards[0]).is_cpu and self._model.context.device.type != "cpu"
 
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -87,7 +88,8 @@ class AllGather:
         secondary = self._take_secondary() if torch_compat.in_backward() else None
         if context.safeguards.match_calls:
             with self._model.streams.computing():  # this rank may have to serve another first
-                self._announce(from_secondary=secondary is not None)
+                if not self._announce(from_secondary=secondary is not None):
+                    secondary = None  # a rank that serves has no slice
         self._unit.note_gather()
 
         if secondary is not None:
@@ -147,18 +149,21 @@ class AllGather:
         is_current = secondary is not None and secondary.edits == edits.common_count
         return secondary if is_current else None
 
-    def _announce(self, from_secondary: bool) -> None:
+    def _announce(self, from_secondary: bool) -> bool:
+        """Announce the gather, and return whether all ranks need it."""
         unit = self._unit
-        control = self._model.context.control
-        if torch_compat.in_backward():
-            origin = " from its secondary shards" if from_secondary else ""
-            self._model.announce_in_backward(f"gathering {unit.label}{origin} for the backward pass")
-            return
         if self._replay is None:
             self._replay = functools.partial(_replay, weakref.ref(unit), self._blank_service())
-        alone = self._model.calls.may_be_alone
-        name = f"gathering {unit.label} without gradients" if alone else f"gathering {unit.label}"
-        control.announce(Call(name, unit.number, alone, self._replay), UNITS_ADVICE)
+        name = f"gathering {unit.label}"
+        if from_secondary:
+            call = Call(f"{name} from its secondary shards for the backward pass", self.number, is_in_pass=True)
+        elif torch_compat.in_backward():
+            call = Call(f"{name} for the backward pass", self.number, replay=self._replay)
+        elif self._model.calls.may_be_alone:
+            call = Call(f"{name} without gradients", unit.number, alone=True, replay=self._replay)
+        else:
+            call = Call(name, unit.number, replay=self._replay)
+        return self._model.context.control.announce(call, UNITS_ADVICE)
 
     def _blank_service(self) -> Callable[[], None]:
         """Make a function like `serve` that sends zeros, and that has no reference to the unit."""
@@ -231,7 +236,7 @@ def _serve_blank(context: ParallelContext, process_group: dist.ProcessGroup, siz
     _gathered(_lane(context, process_group), torch.zeros(size, dtype=dtype, device=context.device))
 
 
-def _replay(unit: "weakref.ref[Unit]", serve_blank: Callable[[], None]) -> None:
+def _replay(unit: "weakref.ref[Unit]", serve_blank: Callable[[], None]) -> bool:
     """Take part in a scheduled gather of the unit, or send zeros if the unit is gone.
 
     A schedule must not keep a model alive, and one rank may collect it sooner than another.
@@ -241,3 +246,4 @@ def _replay(unit: "weakref.ref[Unit]", serve_blank: Callable[[], None]) -> None:
         alive.serve()
     else:
         serve_blank()
+    return True

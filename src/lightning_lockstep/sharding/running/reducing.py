@@ -13,15 +13,19 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_lockstep import torch_compat
 from lightning_lockstep.comm import Group, Pending
 from lightning_lockstep.compression.compressor import Scattered
+from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.control import Phase
 from lightning_lockstep.layout import TensorLayout
+from lightning_lockstep.sharding.running.accumulation import Sync
 from lightning_lockstep.sharding.running.buffers import Buffers
+from lightning_lockstep.sharding.running.calls import UNITS_ADVICE
 from lightning_lockstep.sharding.running.held_back import HeldBack, set_gradient
+from lightning_lockstep.sharding.running.uneven import AVERAGED_DTYPES, UnevenReduction, Wanted, first_divisor
 from lightning_lockstep.torch_compat import local_tensor
 
 if TYPE_CHECKING:
@@ -30,19 +34,50 @@ if TYPE_CHECKING:
 _JOBS_AHEAD = 2
 
 
-class BackgroundJobs:
-    """The reductions of a model that are still under way."""
+class Reductions:
+    """What the reductions of one model's units have in common: those under way, and the streams that they run on."""
 
     def __init__(self) -> None:
         self._pending: list[Pending] = []
+        self._streams: set[torch.Stream] = set()
+        self._has_been_uneven = False
+        self._has_users_divisor = False
 
     def add(self, pending: Pending | None) -> None:
         if pending is not None:
             self._pending.append(pending)
 
     def wait(self, keep: int = 0) -> None:
+        """Wait for those that run in a background thread, but for the last `keep`."""
         while len(self._pending) > keep:
             self._pending.pop(0).wait()
+
+    def note_stream(self, stream: torch.Stream) -> None:
+        self._streams.add(stream)
+
+    def wait_on_device(self, with_host: bool = False) -> None:
+        """Make the current stream wait for those on a device. The host must too, before it adds to offloaded shards."""
+        for stream in self._streams:
+            if with_host:
+                stream.synchronize()
+            else:
+                torch.accelerator.current_stream(stream.device).wait_stream(stream)
+
+    def note_uneven(self, context: ParallelContext) -> None:
+        self._has_been_uneven = True
+        self._refuse_both(context)
+
+    def note_users_divisor(self, context: ParallelContext) -> None:
+        self._has_users_divisor = True
+        self._refuse_both(context)
+
+    def _refuse_both(self, context: ParallelContext) -> None:
+        """FSDP2 has no getter for the divisor, so an uneven reduction could not apply it."""
+        if self._has_been_uneven and self._has_users_divisor:
+            raise context.world.health.error(
+                "The ranks train different units of a model that was given set_gradient_divide_factor or "
+                "set_force_sum_reduction_for_comms. Leave those calls out, and scale the loss instead."
+            )
 
 
 @dataclass
@@ -50,8 +85,13 @@ class _ComingReduction:
     """One reduction, from its preparation to its last collective."""
 
     layout: list[Scattered]
+    shards: list[nn.Parameter]
     dtype: torch.dtype | None  # of the shards' gradients
     in_background: bool
+    # The mean over the replicas is left to a later batch. See Note [Accumulating in shards].
+    defers_replicas: bool
+    # What FSDP2 has yet to divide the result by.
+    last_divisor: float = 1.0
     scatter: Pending | None = None
 
     @property
@@ -67,26 +107,27 @@ class Reduction:
         self._model = unit.model
         self._weights = unit.weights
         self._held_back = held_back
-        self._names = [service.name for service in self._weights.services]
+        self.names = [service.name for service in self._weights.services]
         self._layout = [
             Scattered(name, local_tensor(shard).shape, TensorLayout.of(shard).padded_numel, shard.shape)
-            for name, shard in zip(self._names, self._weights.shards, strict=True)
+            for name, shard in zip(self.names, self._weights.shards, strict=True)
         ]
         self._coming: _ComingReduction | None = None
         self._results = Buffers(self._model.buffers.keeps)
-        self._stream: torch.Stream | None = None  # on which FSDP2 last wrote the shards' gradients
+        self.uneven = UnevenReduction(unit)
+        self.last_dtype: torch.dtype | None = None  # in which the gradients travelled
 
         mesh = unit.device_mesh
         self._has_replicas = self._model.dims.replicate.size > 1 and mesh.size() < self._model.dims.loss.size
         # Without a shard group FSDP2 scatters nothing, and on a mesh of the user's it goes on to all-reduce.
-        self._ends_in_hook = self._has_replicas or mesh.size() == 1 or mesh.ndim > 1
+        self.ends_in_hook = self._has_replicas or mesh.size() == 1 or mesh.ndim > 1
         unit.fsdp.controls.set_custom_reduce_scatter(self)
-        if self._ends_in_hook:
-            unit.fsdp.controls.set_all_reduce_hook(self._after_scatter)
+        if self.ends_in_hook:
+            unit.fsdp.controls.set_all_reduce_hook(self.after_scatter)
 
     def unreduced(self) -> list[str]:
         """The parameters whose gradients have not been reduced: so far in this pass, or under no-sync."""
-        return [name for name, copy in zip(self._names, self._weights.copies, strict=False) if copy.grad is not None]
+        return [name for name, copy in zip(self.names, self._weights.copies, strict=False) if copy.grad is not None]
 
     def prepare(self, used: Collection[str] | None = None) -> None:
         """Give the copies the gradients that all ranks will reduce. Under no-sync, hold them back instead.
@@ -94,27 +135,53 @@ class Reduction:
         FSDP2 reduces whatever gradients the copies have, and all ranks must reduce the same ones. `used` has those that
         any rank has, if the ranks have agreed on it already.
         """
+        present = tuple(copy.grad is not None for copy in self._weights.copies) or (False,) * len(self.names)
         if not self._unit.fsdp.reduces.is_on:
-            self._held_back.hold()
+            self.hold_back(present)
             return
         self._held_back.release(self._model.has_outside_gradients)
-        present = [copy.grad is not None for copy in self._weights.copies] or [False] * len(self._names)
         with torch_compat.without_subclass_hooks():
             if not self._model.context.safeguards.match_calls:
                 wanted = present
             elif used is not None:
-                wanted = [name in used for name in self._names]
+                wanted = self.among(used)
             else:
                 wanted = self._choose(present)
             if any(wanted):
                 self._unit.let_train(list(compress(self._weights.shards, wanted)))
                 _fill_in_zeros(list(compress(self._weights.copies, wanted)))
-                self._coming = self._begin_reduction(wanted)
+                self.expect(wanted)
 
-    def wait(self) -> None:
-        """Make the current stream wait for the last reduction, which writes the shards' gradients."""
-        if self._stream is not None:
-            torch.accelerator.current_stream(self._stream.device).wait_stream(self._stream)
+    def hold_back(self, present: Wanted) -> None:
+        """Keep the `present` gradients whole. The unit may not be gathered again before they are reduced."""
+        if any(present):
+            with torch_compat.without_subclass_hooks():
+                self._unit.let_train(list(compress(self._weights.shards, present)))
+            self._held_back.hold()
+
+    def among(self, names: Collection[str]) -> Wanted:
+        return tuple(name in names for name in self.names)
+
+    def expect(self, wanted: Wanted, may_be_in_background: bool = True) -> None:
+        """Decide how the `wanted` gradients are reduced. See Note [Reducing in the background]."""
+        model = self._model
+        shards = list(compress(self._weights.shards, wanted))
+        layout = list(compress(self._layout, wanted))
+        has_hooks = torch_compat.has_accumulation_hooks(shards)
+        defers_replicas = self._has_replicas and model.sync is not Sync.ALL and not has_hooks
+        taken_along = () if defers_replicas else model.unaveraged
+        in_background = (
+            may_be_in_background
+            and model.reduces_over_network
+            and self._unit.is_ordinary
+            and not model.has_outside_gradients
+            and not has_hooks
+            and all(shard.grad is None or each.name in taken_along for shard, each in zip(shards, layout, strict=True))
+        )
+        model.reductions.wait(keep=_JOBS_AHEAD if in_background else 0)  # each holds a whole gradient
+        if model.averager.compresses_scatters or not defers_replicas:
+            model.averager.begin()
+        self._coming = _ComingReduction(layout, shards, shards[0].grad_dtype, in_background, defers_replicas)
 
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
         """Give FSDP2 a buffer. It asks for the whole gradients', and then for the smaller one that becomes `.grad`."""
@@ -127,9 +194,9 @@ class Reduction:
         averager = self._model.averager
         shards = self._model.context.group(group, output_tensor.device)
         coming = self._take_coming(output_tensor)
-        # With a sum FSDP2 divides by itself, before and after, and so reads the result at once.
         is_mean = op == dist.ReduceOp.AVG
-        coming.in_background &= is_mean
+        if not is_mean:
+            self._note_sum(coming, output_tensor.dtype)
 
         def job() -> None:
             if is_mean or op == dist.ReduceOp.SUM:
@@ -140,25 +207,42 @@ class Reduction:
                 dist.reduce_scatter_tensor(output_tensor, input_tensor, op, group)
 
         coming.scatter = self._start(shards, "reduce_scatter", job, coming.in_background)
-        if self._ends_in_hook:
+        if self.ends_in_hook:
             self._coming = coming
 
-    def _after_scatter(self, output: Tensor) -> None:
+    def _note_sum(self, coming: _ComingReduction, dtype: torch.dtype) -> None:
+        """With a sum FSDP2 divides by itself, before and after, and so reads the result at once."""
+        coming.in_background = False
+        if dtype in AVERAGED_DTYPES:
+            coming.defers_replicas = False
+            self._model.averager.begin()
+            self._model.reductions.note_users_divisor(self._model.context)
+        else:
+            ranks = self._unit.device_mesh.size()
+            coming.last_divisor = ranks / first_divisor(ranks)
+
+    def after_scatter(self, output: Tensor) -> None:
         """Take the mean over the replicas. FSDP2 does not know of them, so that we can compress this traffic."""
         coming = self._take_coming(output)
-        if self._stream is not None:  # FSDP2 made it on another stream, and may let go of it while this one works
-            output.record_stream(self._stream)
+        _keep_for_current_stream(output)  # FSDP2 made it on another stream, and may let go of it while this one works
         if not self._has_replicas:
+            return
+        if coming.defers_replicas:
+            self._model.unaveraged.update(each.name for each in coming.layout)
             return
         averager = self._model.averager
         replicas = self._model.context.group(self._model.dims.replicate)
         scatter = coming.scatter
+        accumulated = self._take_accumulated(coming)
 
         def job() -> None:
             if scatter is not None:
                 scatter.future.result()
             parts = zip(coming.layout, output.split([each.padded for each in coming.layout]), strict=True)
             views = {each.name: part[: each.shape.numel()].view(each.shape) for each, part in parts}
+            while accumulated:
+                name, gradient = accumulated.popitem()
+                views[name].add_(gradient.to(output.device), alpha=coming.last_divisor)
             averager.all_reduce(output, views, replicas)
 
         # One compressor serves both groups, and is promised one call at a time.
@@ -167,51 +251,53 @@ class Reduction:
             scatter.wait()
         self._start(replicas, "all_reduce", job, in_background)
 
-    def _choose(self, present: list[bool]) -> list[bool]:
-        """Choose the gradients to reduce before the ranks know which were used: all that train.
+    def _take_accumulated(self, coming: _ComingReduction) -> dict[str, Tensor]:
+        """Take what earlier batches have added up off the shards. See Note [Accumulating in shards]."""
+        unaveraged = self._model.unaveraged
+        accumulated = {}
+        with torch_compat.without_subclass_hooks():
+            for each, shard in zip(coming.layout, coming.shards, strict=True):
+                if each.name in unaveraged and shard.grad is not None:
+                    accumulated[each.name] = local_tensor(shard.grad)
+                    _keep_for_current_stream(accumulated[each.name])
+                    shard.grad = None
+                unaveraged.discard(each.name)
+        return accumulated
 
-        See Note [Unused parameters].
+    def _choose(self, present: Wanted) -> Wanted:
+        """Choose the gradients that FSDP2 is to reduce before the ranks know which were used: all that train.
+
+        See Note [Unused parameters]. If other ranks have skipped the unit, they are reduced here, and none are left.
         """
         model = self._model
-        shards = self._weights.shards
-        wanted = [has or shard.requires_grad for has, shard in zip(present, shards, strict=True)]
+        control = model.context.control
+        wanted = tuple(has or shard.requires_grad for has, shard in zip(present, self._weights.shards, strict=True))
         if not any(wanted):
             return wanted
-        model.announce_in_backward(f"reducing the {sum(wanted)} gradients of {self._unit.label}")
-        used_here = model.backward.note_used(compress(self._names, present))
+        used_here = model.backward.note_used(compress(self.names, present))
         if self._weights.has_accumulation_hooks():  # they would see zeros that are taken back later
-            call = f"reducing {self._unit.label}"
-            used, _ = model.usage.agree(model.context.control, call, compress(self._names, present))
-            model.context.control.enter(Phase.BACKWARD)
-            return [name in used for name in self._names]
+            call = f"reducing {self._unit.label}, whose parameters have hooks"
+            used, _ = model.usage.agree(control, call, compress(self.names, present), advice=UNITS_ADVICE)
+            control.enter(Phase.BACKWARD)
+            return self.among(used)
+        if not control.announce(self.uneven.call(wanted), UNITS_ADVICE):
+            self.uneven.serve(wanted)
+            return ()
         if wanted != present:
-            model.usage.before_zeros(name for name in compress(self._names, wanted) if name not in used_here)
+            model.usage.before_zeros(name for name in compress(self.names, wanted) if name not in used_here)
         return wanted
 
-    def _begin_reduction(self, wanted: list[bool]) -> _ComingReduction:
-        """Decide how the `wanted` gradients are reduced. See Note [Reducing in the background]."""
-        shards = list(compress(self._weights.shards, wanted))
-        fsdp_reads_result = (
-            not self._model.reduces_over_network
-            or not self._unit.is_ordinary
-            or self._model.has_outside_gradients
-            or torch_compat.has_accumulation_hooks(shards)
-            or any(shard.grad is not None for shard in shards)
-        )
-        self._model.reductions.wait(keep=0 if fsdp_reads_result else _JOBS_AHEAD)  # each holds a whole gradient
-        self._model.averager.begin()
-        return _ComingReduction(list(compress(self._layout, wanted)), shards[0].grad_dtype, not fsdp_reads_result)
-
     def _take_coming(self, output: Tensor) -> _ComingReduction:
-        coming, self._coming = self._coming, None
-        if coming is None:  # a method that was given to `register_fsdp_forward_method` bypasses our hooks
+        if self._coming is None:  # a method that was given to `register_fsdp_forward_method` bypasses our hooks
             self._model.context.announce(f"reducing {len(output)} values of {self._unit.label}")
             with torch_compat.without_subclass_hooks():
-                coming = self._begin_reduction([shard.requires_grad for shard in self._weights.shards])
-            coming.in_background = False
+                self.expect(tuple(shard.requires_grad for shard in self._weights.shards), may_be_in_background=False)
+        coming, self._coming = self._coming, None
+        assert coming is not None
         coming.in_background &= output.dtype == coming.dtype
+        self.last_dtype = output.dtype
         if not output.is_cpu:
-            self._stream = torch.accelerator.current_stream(output.device)
+            self._model.reductions.note_stream(torch.accelerator.current_stream(output.device))
         return coming
 
     def _start(self, group: Group, kind: str, job: Callable[[], None], in_background: bool) -> Pending | None:
@@ -223,6 +309,12 @@ class Reduction:
         pending = group.start(kind, job)
         jobs.add(pending)
         return pending
+
+
+def _keep_for_current_stream(tensor: Tensor) -> None:
+    """Keep a device's allocator from reusing the tensor's memory until the current stream has done its work so far."""
+    if not tensor.is_cpu:
+        tensor.record_stream(torch.accelerator.current_stream(tensor.device))
 
 
 def _fill_in_zeros(copies: Sequence[Tensor]) -> None:

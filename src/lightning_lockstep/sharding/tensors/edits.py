@@ -19,7 +19,7 @@ class EditClock:
         if is_common:
             self.common_count += 1
         if ParallelContext.latest is not None:
-            ParallelContext.latest.control.note_edit()
+            ParallelContext.latest.control.note_edit(is_common)
 
     def before_edit(self, is_common: bool = True) -> None:
         """Count an edit, and make it wait for the gathers that a stream has begun ahead."""

@@ -125,6 +125,6 @@ class _Gather(torch.autograd.Function):
         context.group(context.dims.loss, mean.device).all_reduce(mean, "mean")
         service = service_of(ctx.tensor)
         if service is not None:
-            service.unit.reduction.wait()  # the result is added to the same gradient
+            service.unit.model.reductions.wait_on_device()  # the result is added to the same gradient
             service.unit.model.usage.keep_zeros(service.name)
         return laid_out_like(ctx.tensor, own_part(ctx.tensor, mean).to(ctx.tensor.device, copy=True)), None

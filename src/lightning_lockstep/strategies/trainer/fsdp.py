@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_lockstep import torch_compat
@@ -149,12 +149,21 @@ class TrainerFSDP(ShardedStrategy, TrainerStrategy):
     @contextlib.contextmanager
     def block_backward_sync(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            for model in self._models:
-                stack.enter_context(model.no_sync())
+            for model in self._sharded_models():
+                stack.enter_context(model.accumulating())
             yield
 
+    def pre_backward(self, closure_loss: Tensor) -> None:
+        super().pre_backward(closure_loss)
+        if closure_loss.requires_grad and self._module.automatic_optimization:  # so all ranks make this pass
+            for model in self._sharded_models():
+                closure_loss.register_hook(partial(_take_part, model))
+
+    def _sharded_models(self) -> list[ShardedModel]:
+        return [model for model in self._models if isinstance(model, ShardedModel)]
+
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        if any(isinstance(model, ShardedModel) and model.has_ended for model in self._models):
+        if any(model.has_ended for model in self._sharded_models()):
             raise RuntimeError(
                 "The model was unsharded while it trains, so each rank would now train a model of its own. Call "
                 "lockstep.unshard when training is over, and use summon_full_params until then."
@@ -199,6 +208,10 @@ class TrainerFSDP(ShardedStrategy, TrainerStrategy):
     def _release_model(self, lightnings_teardown: Callable[[], None]) -> None:
         with lightning_compat.model_stays_in_place(self):
             lightnings_teardown()
+
+
+def _take_part(model: ShardedModel, _: Tensor) -> None:
+    model.backward.take_part()
 
 
 def _gather_state(run: Run, keep: bool, module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
