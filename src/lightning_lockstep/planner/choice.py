@@ -73,9 +73,9 @@ class Planner:
         choices = []
         for arguments in self._ways():
             variants = [self._with_least_recomputation(arguments)]
-            holds_gradients = self.predictor.footprint(self.options(arguments)).holds_gradients
-            if holds_gradients and self._given.keep_gradients_sharded is None:
-                variants.append(self._with_least_recomputation(arguments | {"keep_gradients_sharded": True}))
+            accumulates = self.predictor.footprint(self.options(arguments)).accumulates_in_units
+            if accumulates and self._given.keep_gradients_sharded is None:
+                variants.append(self._with_least_recomputation(arguments | {"keep_gradients_sharded": False}))
             fitting = [variant for variant in variants if self.fits(variant)]
             if fitting:
                 choices.append(min(fitting, key=lambda choice: choice.seconds))

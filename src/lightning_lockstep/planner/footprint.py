@@ -77,7 +77,8 @@ class Footprint:
 
         self.forward = Traffic()
         self.backward = Traffic()
-        self.reduction = Traffic()
+        self.reduce_scatter = Traffic()
+        self.all_reduce = Traffic()
         self._units = {ROOT: UnitSizes(0, 0, 0)}
         self._gradients: dict[str, UnitGradient] = {}
         self._local: dict[str, _LocalParameter] = {}
@@ -102,14 +103,18 @@ class Footprint:
         return not cluster.is_native and (cluster.nodes > 1 or not cluster.shares_memory)
 
     @property
+    def accumulates_in_units(self) -> bool:
+        return self._accumulation > 1 and not self.is_replicated
+
+    @property
     def holds_gradients(self) -> bool:
         """Whether a sharded model keeps whole gradients while they accumulate."""
-        return self._accumulation > 1 and not self.is_replicated and not self._options.keep_gradients_sharded
+        return self.accumulates_in_units and self._options.keep_gradients_sharded is False
 
     @property
     def traffic(self) -> Traffic:
         """All the traffic of a step with one batch."""
-        parts = (self.forward, self.backward, self.reduction)
+        parts = (self.forward, self.backward, self.reduce_scatter, self.all_reduce)
         return Traffic(
             sent=sum(part.sent for part in parts),
             between_nodes=sum(part.between_nodes for part in parts),
@@ -177,7 +182,7 @@ class Footprint:
         copies = 2 if self._shares_memory else 3
         self._add_collective(self.forward, message, shards)
         self.forward.copied += copies * gathered
-        self.reduction.copied += copies * reduced
+        self.reduce_scatter.copied += copies * reduced
         if path != ROOT and self._reshards:
             ranks = self._shards_after_forward
             self._add_collective(self.backward, message if ranks == shards else gathered / ranks, ranks)
@@ -193,7 +198,7 @@ class Footprint:
         # Where there are several nodes, each node's ranks divide the residual of the whole parameter between them.
         portions = self._cluster.ranks_per_node if self._cluster.nodes > 1 else 1
         self._residual_bytes += size.residual_itemsize * parameter.numel() / portions
-        self._add_collective(self.reduction, size.nbytes, self.shards)
+        self._add_collective(self.reduce_scatter, size.nbytes, self.shards)
 
     def _add_all_reduce(self, parameter: Tensor, numel: int, dtype: torch.dtype, ranks: int, stride: int) -> None:
         """Count an all-reduce of `numel` values of a parameter's gradient, between `ranks` that are `stride` apart."""
@@ -204,7 +209,7 @@ class Footprint:
             size = self._compressor.all_reduce_size(parameter.shape, numel, dtype)
         self._residual_bytes += size.residual_itemsize * numel
         # It sends as much as a reduce-scatter and an all-gather.
-        self._add_collective(self.reduction, 2 * size.nbytes / ranks, ranks, stride)
+        self._add_collective(self.all_reduce, 2 * size.nbytes / ranks, ranks, stride)
 
     def _add_collective(self, traffic: Traffic, piece: float, ranks: int, stride: int = 1) -> None:
         """Count a collective in which each of `ranks` has `piece` bytes for every other. A node sends each once."""

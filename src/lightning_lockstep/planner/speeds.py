@@ -49,8 +49,11 @@ class Speeds:
             return max(computing, sending) + min(computing, sending) * not_hidden
 
         forward = with_traffic(computing_forward, footprint.forward)
-        backward = with_traffic(computing_backward, footprint.backward, footprint.reduction)
-        accumulating = with_traffic(computing_backward, footprint.backward) if footprint.holds_gradients else backward
+        backward = with_traffic(computing_backward, footprint.backward, footprint.reduce_scatter, footprint.all_reduce)
+        if footprint.holds_gradients:
+            accumulating = with_traffic(computing_backward, footprint.backward)
+        else:
+            accumulating = with_traffic(computing_backward, footprint.backward, footprint.reduce_scatter)
         stepping = self._computing(update.measured._replace(operations=0)) / footprint.shards
         return accumulation * forward + (accumulation - 1) * accumulating + backward + stepping
 

@@ -19,7 +19,7 @@ from lightning_lockstep.sharding.running.backward import Backward
 from lightning_lockstep.sharding.running.buffers import Buffers, SpareWeights
 from lightning_lockstep.sharding.running.calls import UNITS_ADVICE, Calls, Purpose, UnitCall
 from lightning_lockstep.sharding.running.held_back import set_gradient
-from lightning_lockstep.sharding.running.reducing import Reductions
+from lightning_lockstep.sharding.running.reductions import Reductions
 from lightning_lockstep.sharding.running.streams import GatherStreams
 from lightning_lockstep.sharding.running.unit import Unit, unit_of
 from lightning_lockstep.sharding.setup.mesh import Resharding
@@ -315,16 +315,20 @@ class ShardedModel:
 
     @contextlib.contextmanager
     def _accumulating(self, sync: Sync) -> Iterator[None]:
-        """Where gradients are held back, also keep gathered what the next forward pass would gather only to keep."""
         self.start()
         with contextlib.ExitStack() as stack:
             stack.callback(setattr, self, "sync", self.sync)
             self.sync = sync
-            for unit in self.units if sync is Sync.NONE else ():
-                stack.enter_context(unit.fsdp.reduces.off())
-                if not unit.fsdp.reshards_after_forward.is_on:
-                    stack.enter_context(unit.fsdp.reshards_after_backward.off())
+            if sync is Sync.NONE:
+                self._hold_gradients_back(stack)
             yield
+
+    def _hold_gradients_back(self, stack: contextlib.ExitStack) -> None:
+        """Reduce nothing until `stack` closes, and keep gathered what the next pass would gather only to keep."""
+        for unit in self.units:
+            stack.enter_context(unit.fsdp.reduces.off())
+            if not unit.fsdp.reshards_after_forward.is_on:
+                stack.enter_context(unit.fsdp.reshards_after_backward.off())
 
 
 def sharded_models(module: nn.Module) -> list[ShardedModel]:

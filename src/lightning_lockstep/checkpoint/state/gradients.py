@@ -159,13 +159,14 @@ def _replicas_piece(parameter: nn.Parameter, context: ParallelContext) -> Piece:
     """This rank's part of the stack of the replicas' gradients. See Note [Accumulating in shards]."""
     assert parameter.grad is not None
     piece = piece_of(parameter.grad)
+    origin = piece.box.offsets
     replicas = context.dims.replicate
     if replicas.size <= MOST_RANKS_APART:
-        return Piece(piece.local.unsqueeze(0), (replicas.size, *piece.shape), (replicas.rank, *piece.offsets))
+        return Piece(piece.local.unsqueeze(0), (replicas.size, *piece.shape), (replicas.rank, *origin))
     mean = piece.local.to(context.device, copy=True)
     context.group(replicas).all_reduce(mean, "mean")
     rows = own_rows(len(mean), replicas.size, replicas.rank)
-    offsets = (0, piece.offsets[0] + rows.start, *piece.offsets[1:])
+    offsets = (0, origin[0] + rows.start, *origin[1:])
     return Piece(mean[rows.start : rows.stop].unsqueeze(0).clone(), (1, *piece.shape), offsets)
 
 

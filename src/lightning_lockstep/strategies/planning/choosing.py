@@ -145,8 +145,9 @@ class Planning:
         if is_sharded:
             reason += " An earlier run has sharded the model, so its mode stays."
         elif task.training.accumulation is None and task.options.keep_gradients_sharded is None:
-            predictor.accumulation = 2  # the user's loop may accumulate
-            if predictor.peak(planner.options(choice.arguments)) > predictor.room_in(task.limit):
+            predictor.accumulation = 2  # the user's loop may accumulate under no-sync, which holds whole gradients
+            under_no_sync = planner.options(choice.arguments | {"keep_gradients_sharded": False})
+            if predictor.peak(under_no_sync) > predictor.room_in(task.limit):
                 choice = replace(choice, arguments=choice.arguments | {"keep_gradients_sharded": True})
         basis, caveats = _basis(step, failures, examples.why_no_batch)
         verb = "keeps the checkpoint's plan" if choice.arguments == earlier else "chose"
