@@ -105,7 +105,7 @@ def test_a_trainers_step_has_three_rounds_whatever_the_number_of_units(kind):
         }
 
     usual = {name: [3, 3] for name in ("2 units", "9 units", "strict", "batch hooks")}
-    others = {"accumulating": [2, 3], "late hook": [4, 4], "no length": [4, 4]}
+    others = {"accumulating": [2 if kind == "ddp" else 3, 3], "late hook": [4, 4], "no length": [4, 4]}
     assert run_ranks(2, work, init=False) == [usual | others] * 2
 
 
@@ -342,7 +342,7 @@ def test_a_schedule_keeps_no_model_alive_and_ranks_may_collect_it_at_different_t
 @settings(derandomize=True, max_examples=200, deadline=None, database=None)
 @given(st.lists(st.lists(st.sampled_from("abc"), max_size=3), max_size=12))
 def test_a_call_goes_unchecked_only_if_it_came_there_twice_running(stretches):
-    log, earlier = CallLog(), []
+    log, earlier = CallLog(count_foreign_collectives=int), []
     log.learns = True
     for names in stretches:
         for sync_point in ("a reset", "another", "the start"):
@@ -358,7 +358,7 @@ def test_a_call_goes_unchecked_only_if_it_came_there_twice_running(stretches):
 @on("cpu")
 def test_a_loop_without_sync_points_is_not_logged_for_ever(monkeypatch):
     monkeypatch.setattr(call_log, "_LONGEST_INTERVAL", 5)
-    log = CallLog()
+    log = CallLog(count_foreign_collectives=int)
     log.learns = True
     log.begin_interval("the start", had_side_effects=False, may_have_lone_pass=True)
     for count in range(1, 8):

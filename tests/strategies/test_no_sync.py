@@ -63,9 +63,14 @@ def test_no_sync_sends_nothing_nests_and_survives_an_exception(kind):
 @everywhere
 @pytest.mark.parametrize(
     ("kind", "options", "expected"),
-    [("ddp", {}, [0, 0, 1] * 2), ("fsdp", {}, [0, 0, 1] * 2), ("fsdp", {"keep_gradients_sharded": True}, [1] * 6)],
+    [
+        ("ddp", {}, [0, 0, 1] * 2),
+        ("fsdp", {}, [1] * 6),
+        ("fsdp", {"keep_gradients_sharded": False}, [0, 0, 1] * 2),
+        ("fsdp", {"sharding_strategy": "NO_SHARD"}, [0, 0, 1] * 2),
+    ],
 )
-def test_the_trainer_sends_with_the_last_batch_of_an_accumulation(kind, options, expected):
+def test_the_batches_of_an_accumulation_with_which_the_trainer_sends(kind, options, expected):
     class Counting(Task):
         def on_train_batch_start(self, batch, batch_idx):
             self.before = reductions(self.trainer.strategy)

@@ -260,7 +260,7 @@ class Backward:
             if everywhere >> index & 1:
                 left_everywhere.append(unit)
             elif anywhere >> index & 1 or (unaveraged and not unaveraged.isdisjoint(unit.reduction.names)):
-                unit.reduction.uneven.serve(unit.reduction.among(used | unaveraged))
+                unit.reduction.uneven.serve(unit.reduction.among(used))
         return used, left_everywhere
 
     def _end(self, reduces: bool, used: set[str]) -> None:
