@@ -108,6 +108,8 @@ def _resumes_twice(kind, build, options, arguments):
 
 
 SHARDED = {"state_dict_type": "sharded"}
+HELD_BACK = {"keep_gradients_sharded": False}
+REPLICAS = {"sharding_strategy": "NO_SHARD"}
 
 
 @pytest.mark.sample(2)
@@ -122,8 +124,10 @@ SHARDED = {"state_dict_type": "sharded"}
         ("ddp", Task, {}, {"precision": "16-mixed"}),
         ("fsdp", Manual, SHARDED, {}),
         ("fsdp", PartlyUsed, {}, {}),
-        ("fsdp", Dropping, {"keep_gradients_sharded": True}, {}),
+        ("fsdp", Dropping, HELD_BACK, {}),
+        ("fsdp", Dropping, REPLICAS, {}),
         ("fsdp", Task, SHARDED, {"precision": "bf16-mixed"}),
+        ("fsdp", Task, SHARDED | HELD_BACK, {"precision": "bf16-mixed"}),
         ("fsdp", Weighted, {}, {}),
     ],
 )
@@ -131,26 +135,29 @@ def test_the_trainer_resumes_bit_for_bit(kind, build, options, arguments):
     run_ranks(2, _resumes_twice, kind, build, options, arguments, init=False)
 
 
-def _leg(kind, path, folder, most_apart=8):
+def _leg(kind, path, folder, most_apart=8, options=None):
     gradients.MOST_RANKS_APART = most_apart
-    return fit(kind, Task, path, callbacks=[] if folder is None else Saves(2, folder=folder))[0]
+    return fit(kind, Task, path, options, callbacks=[] if folder is None else Saves(2, folder=folder))[0]
 
 
 @pytest.mark.sample(1)
 @pytest.mark.parametrize(
-    ("saver", "loader_", "size", "most_apart"),
+    ("saver", "options", "part", "loader_", "size", "most_apart"),
     [
-        ("ddp", "fsdp", 3, 8),
-        ("fsdp", "ddp", 3, 8),
-        ("fsdp", "ddp", 2, 8),
-        ("ddp", "fsdp", 2, 8),
-        ("fsdp", "fsdp", 2, 1),
+        ("ddp", {}, "own", "fsdp", 3, 8),
+        ("fsdp", HELD_BACK, "own", "ddp", 3, 8),
+        ("fsdp", HELD_BACK, "own", "ddp", 2, 8),
+        ("ddp", {}, "own", "fsdp", 2, 8),
+        ("fsdp", HELD_BACK, "own", "fsdp", 2, 1),
+        ("fsdp", REPLICAS, "of_replicas", "ddp", 2, 8),
+        ("fsdp", REPLICAS, "of_replicas", "fsdp", 3, 8),
+        ("fsdp", REPLICAS, "of_replicas", "fsdp", 2, 1),
     ],
 )
-def test_gradients_resume_in_another_layout(saver, loader_, size, most_apart, tmp_path):
-    run_ranks(2, _leg, saver, None, tmp_path, most_apart, init=False)
+def test_gradients_resume_in_another_layout(saver, options, part, loader_, size, most_apart, tmp_path):
+    run_ranks(2, _leg, saver, None, tmp_path, most_apart, options, init=False)
     saved = lockstep.load_checkpoint(tmp_path / "batch 2")[GRADIENTS]["state_dict"]["parameters"]
-    assert len(saved["net.head.weight"]["own"]) == min(2, most_apart)
+    assert len(saved["net.head.weight"][part]) == min(2, most_apart)
     for found in run_ranks(size, _leg, loader_, tmp_path / "batch 2", None, init=False):
         torch.testing.assert_close(found, oracle(_leg, "ddp", None, None), atol=1e-5, rtol=0)
 

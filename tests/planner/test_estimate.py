@@ -45,7 +45,7 @@ def estimate(build, *args, **options):
         ("NO_SHARD", {}, {}),
         ("SHARD_GRAD_OP", {}, {"accumulate_grad_batches": 2}),
         ("FULL_SHARD", {RECOMPUTE: 3}, {}),
-        ("FULL_SHARD", {"keep_gradients_sharded": True}, {"accumulate_grad_batches": 2, "precision": "bf16-mixed"}),
+        ("FULL_SHARD", {"keep_gradients_sharded": False}, {"accumulate_grad_batches": 2, "precision": "bf16-mixed"}),
         ("FULL_SHARD", {"compression": "int8", "weight_compression": "int8"}, {}),
     ],
 )

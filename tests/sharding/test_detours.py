@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 from lightning_lockstep.context import ParallelContext
 from tests.support.platforms import everywhere, on, on_every_transport
-from tests.support.ranks import launch, rank, run_ranks
+from tests.support.ranks import launch, rank, run_ranks, world_size
 from tests.support.training import (
     GLOBAL_BATCH,
     Block,
@@ -135,7 +135,7 @@ def test_on_two_nodes(detour, options):
 
 
 def two_nodes():
-    return {"devices": 2, "num_nodes": 2} if torch.distributed.is_torchelastic_launched() else {}
+    return {"devices": 2, "num_nodes": 2} if world_size() > 1 else {}
 
 
 def batches_of_four():
