@@ -96,7 +96,7 @@ class CallLog:
         # The edits of weights since the last sync point, which all ranks count alike.
         self.edits = 0
 
-        # Since the last check: the hash and the number of the unchecked calls, and the hash of those that were replayed.
+        # Since the last check: the hash and the number of the unchecked calls, and the hash of the replayed ones.
         self.hash = 0
         self.unchecked = 0
         self.replayed = 0

@@ -223,7 +223,7 @@ class Backward:
         for unit in left:
             unit.drop_prefetch()
         used: set[str] = set()
-        left_everywhere = []
+        left_everywhere: list[Unit] = []
         if progress.reduces and (model.context.safeguards.match_calls or model.usage.whole or model.unaveraged):
             used, left_everywhere = self._agree(progress)
             control.enter(Phase.AFTER_BACKWARD)
