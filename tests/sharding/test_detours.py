@@ -18,6 +18,7 @@ from tests.support.training import (
     batches,
     fabric_fit,
     fit,
+    loader,
     make_fabric,
     seeded,
     sgd,
@@ -258,7 +259,7 @@ def test_a_rank_that_skips_its_backward_pass_is_named():
     def work():
         fabric, net = make_fabric("fsdp"), Net()
         model, optimizer = fabric.setup(net, sgd(net.parameters()))
-        for step, (x, _, _) in enumerate(batches(GLOBAL_BATCH * STEPS)):
+        for step, (x, _, _) in enumerate(fabric.setup_dataloaders(loader(GLOBAL_BATCH * STEPS))):
             loss = model(x).sum()
             if (step, rank()) == (LATE, 1):
                 continue
@@ -266,4 +267,4 @@ def test_a_rank_that_skips_its_backward_pass_is_named():
             optimizer.step()
 
     for outcome in launch(2, work, init=False):
-        assert "skip it on every rank" in outcome.error
+        assert "Rank 1 went on to its next batch without a backward pass" in outcome.error

@@ -22,6 +22,7 @@ from lightning_lockstep.comm import LockstepError, World
 from lightning_lockstep.comm.together import own_result
 from lightning_lockstep.control.call_log import ADVICE, Call, CallLog
 from lightning_lockstep.control.checks import PEEKING, Checker, tag_of
+from lightning_lockstep.control.forward_passes import ForwardPasses, refuse_dropped_batches, unevenly_run
 from lightning_lockstep.control.phases import Hooks, Phase
 from lightning_lockstep.control.safeguards import Safeguards
 from lightning_lockstep.control.services import Service, Services
@@ -55,9 +56,8 @@ class Control:
         self._side_effects = SideEffects()
         self._watchdog: Watchdog | None = None
         self._phase = Phase.USER_CODE
-        # The numbers of the sharded models that this rank has run with gradients since the last backward pass began.
-        self._run_here: set[int] = set()
-        # Those that only some ranks had run when it began. All ranks take part in their backward passes.
+        self.forward_passes = ForwardPasses()
+        # The models that only some ranks had run when this backward pass began. All ranks take part in theirs.
         self.unevenly_run: set[int] = set()
         self._is_evaluating = False
         self._use_world(world)
@@ -202,13 +202,14 @@ class Control:
 
         Only then can a rank be asked to reduce gradients, and no rank is away on a lone pass.
         """
-        run_here, self._run_here = self._run_here, set()
+        report = self.forward_passes.take_report()
         if self._phase is Phase.BACKWARD:
             return
         if self._phase is not Phase.AFTER_LOSS or self._phase.runs_user_code(self._hooks):
             name = "the start of the backward pass" + ("" if is_reducing else " under no_sync")
-            everyones = self.sync(name, run_here, advice=advice)
-            self.unevenly_run = run_here.union(*everyones) - run_here.intersection(*everyones)
+            reports = self.sync(name, report, advice=advice)
+            refuse_dropped_batches(reports)
+            self.unevenly_run = unevenly_run(reports)
         self.enter(Phase.BACKWARD)
 
     @property
@@ -261,10 +262,6 @@ class Control:
     def step_has_hooks(self) -> bool:
         """Whether the user's code may run between this step's loss and its end."""
         return self._hooks != Hooks.NONE
-
-    def note_forward_pass(self, model: int) -> None:
-        """Report that the sharded model of this number is running with gradients."""
-        self._run_here.add(model)
 
     def note_buckets(self) -> None:
         """Report that DDP has sent gradients, which torch does without an announcement. See Note [Schedules]."""

@@ -165,7 +165,7 @@ class ShardedModel:
             if len(self.calls.running) == 1:
                 self.backward.routes.begin_forward_pass()
             self.context.control.backward_traffic.add(self)
-            self.context.control.note_forward_pass(self.number)
+            self.context.control.forward_passes.note_forward(self.number)
         if call.unit is self.units[0] and self._buffers_may_differ and not self.root.training:
             if self.context.safeguards.sync_buffers and next(self.root.buffers(), None) is not None:
                 self.context.announce(Call("syncing buffers", self.number, alone=True))
@@ -181,6 +181,7 @@ class ShardedModel:
 
     def after_backward(self) -> None:
         self._end_step()
+        self.context.control.forward_passes.note_backward()
         self._backward_passes += 1
         self._buffers_may_differ = True
 
