@@ -148,7 +148,6 @@ class Run:
         self.before_forward()
         if self.numerics is not None:
             self.numerics.note_batch(batch)
-            self.context.control.forward_passes.note_batch()
             norm_calls(self.context).begin_batch(self.context.control)
 
     def backward(

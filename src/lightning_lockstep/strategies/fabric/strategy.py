@@ -182,7 +182,12 @@ class FabricStrategy(SplitsLoaders, _Lightning):
             return loader
         if is_stateful(loader):
             return noting_passes(loader, self.root_device)
-        return ResumableLoader(loader, self.root_device, self._run.note_batch)
+        return ResumableLoader(loader, self.root_device, self._note_batch)
+
+    def _note_batch(self, batch: object) -> None:
+        self._run.note_batch(batch)
+        if self._run.started is not None:
+            self._run.started.control.forward_passes.note_batch()
 
     def get_module_state_dict(self, module: nn.Module) -> dict[str, Any]:
         """Whole tensors under the original keys. For a sharded module, every rank must call it."""
