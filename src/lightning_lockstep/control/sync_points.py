@@ -3,12 +3,13 @@
 At a sync point the ranks' hosts wait for each other, check that they have come for the same thing, and exchange a
 value. A collective is announced, and is checked in the same way unless a schedule has it.
 
-    checks        How a check is made. See Note [Requests].
-    services      What a rank can ask the others for.
-    call_log      Which calls need none. See Note [Schedules] and Note [Catching up].
-    phases        Where in a step the user's code may run.
-    side_effects  What a rank cannot catch up with.
-    watchdog      What happens if a rank never comes.
+    checks          How a check is made. See Note [Requests].
+    call_log        Which calls need none. See Note [Schedules] and Note [Catching up].
+    services        What a rank can ask the others for.
+    forward_passes  What the ranks compare where a backward pass begins.
+    phases          Where in a step the user's code may run.
+    side_effects    What a rank cannot catch up with.
+    watchdog        What happens if a rank never comes.
 """
 
 import contextlib
