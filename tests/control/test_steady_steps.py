@@ -228,7 +228,7 @@ def test_after_one_lone_pass_in_a_hook_the_next_may_meet_anything():
 @pytest.mark.parametrize("act", [edit_and_leave_the_schedule, edit_the_shard_itself])
 def test_a_first_lone_pass_beside_a_first_edit_is_an_error_and_not_stale_weights(act):
     for outcome in launch(2, fit, "fsdp", sampling_at([STEADY], act), None, 48, init=False):
-        assert "Put a barrier after its lone pass" in outcome.error
+        assert "Put a barrier between the two" in outcome.error
 
 
 @on("native", "cuda")  # the simulator's all-reduce would block the host, unseen by the flight recorder

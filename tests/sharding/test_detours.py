@@ -222,6 +222,16 @@ def test_one_rank_skips_a_whole_model_of_fabrics():
 
 
 @everywhere
+def test_a_rank_may_return_none_before_its_forward_pass():
+    class Skipping(Task):
+        def training_step(self, batch, batch_idx):
+            has_bad_row = (batch[2] % (GLOBAL_BATCH * LATE) == GLOBAL_BATCH + 1).any()
+            return None if has_bad_row else self.loss(batch)
+
+    assert_like_one_process(2, train, Skipping)
+
+
+@everywhere
 def test_a_rank_may_keep_the_usual_workaround():
     """Under DDP people add zero times the weights that a batch has not used."""
 
