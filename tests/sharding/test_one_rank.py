@@ -12,7 +12,18 @@ from lightning.pytorch.utilities import grad_norm
 from tests.support.oracles import oracle
 from tests.support.platforms import everywhere, on_cpu_and_native
 from tests.support.ranks import launch, rank, run_ranks
-from tests.support.training import Net, Task, batches, is_reference, loader, make_fabric, make_trainer, seeded, weights
+from tests.support.training import (
+    Net,
+    Task,
+    batches,
+    fit,
+    is_reference,
+    loader,
+    make_fabric,
+    make_trainer,
+    seeded,
+    weights,
+)
 
 
 def assert_first_rank_like_one_process(size, work):
@@ -49,7 +60,6 @@ def statistics(tensor):
         ("on_before_optimizer_step", {"gradient_clip_val": 0.1}),
         ("on_before_optimizer_step", {"accumulate_grad_batches": 2}),
         ("on_after_backward", {"options": {"cpu_offload": True}}),
-        ("on_before_zero_grad", {}),
         ("on_train_batch_start", {}),
         ("on_train_batch_end", {}),
     ],
@@ -161,3 +171,28 @@ def test_a_save_after_the_others_have_exited_is_an_error():
     first, second = launch(2, work, init=False)
     assert "Rank 1 has exited" in first.error and "wait in the strategy's barrier()" in first.error
     assert second.error is None
+
+
+@on_cpu_and_native
+def test_a_gradient_that_the_others_have_cleared_is_an_error():
+    class Late(Task):
+        def on_before_zero_grad(self, optimizer):
+            if rank() == 0 and self.global_step == 4:
+                self.net.stem.weight.grad.norm()
+
+    for outcome in launch(2, fit, "fsdp", Late, init=False):
+        assert "the gradient of net.stem.weight, which is sharded and has been cleared" in outcome.error
+
+
+@on_cpu_and_native
+def test_weights_that_one_rank_swaps_in_alone_are_an_error():
+    class Sampling(Task):
+        @torch.no_grad()
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            if rank() == 0 and batch_idx == 4:
+                self.net.head.weight.mul_(2)
+                self(batch[0])
+                self.net.head.weight.div_(2)
+
+    for outcome in launch(2, fit, "fsdp", Sampling, init=False):
+        assert "has edited sharded weights without the others" in outcome.error

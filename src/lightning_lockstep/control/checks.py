@@ -32,6 +32,10 @@ _SIDE_EFFECT_ADVICE = (
     "Some ranks ran a sharded module while others edited weights or called torch.distributed. Put a barrier between "
     "the two, on every rank."
 )
+_LONE_EDIT_ADVICE = (
+    "A rank has edited sharded weights without the others, and is about to use them. It holds only some rows of each, "
+    "so make the edit on every rank, such as the swap of a moving average, and put a barrier before the next edit."
+)
 
 
 class Header(NamedTuple):
@@ -171,6 +175,8 @@ class Checker:
         have_other_weights = len({header.edits_hash for header in headers}) > 1
         if have_other_weights and (has_replayed or not is_lone_pass):
             raise self._world.health.error(self._describe_mismatch(place, _SIDE_EFFECT_ADVICE))
+        if first is not None and first.edits_hash > min(header.edits_hash for header in headers):
+            raise self._world.health.error(self._describe_mismatch(place, _LONE_EDIT_ADVICE))
         if has_replayed:
             self._compare_side_effects(mine, place)
 

@@ -30,10 +30,9 @@ def device_for(tensor: DTensor, func: Callable[..., Any], operands: Sequence[Ten
     for operand in operands:
         if not operand.is_cpu:
             return operand.device
+    plain = [operand for operand in operands if not isinstance(operand, DTensor)]
     # Indices and single numbers may lie on the CPU in any call.
-    meets_cpu_values = any(
-        not isinstance(each, DTensor) and each.ndim and each.is_floating_point() for each in operands
-    )
+    meets_cpu_values = any(operand.ndim and operand.is_floating_point() for operand in plain)
     if meets_cpu_values or func in (Tensor.numpy, Tensor.__array__) or _is_updating():
         return tensor.device
     return torch.device(tensor.device_mesh.device_type)

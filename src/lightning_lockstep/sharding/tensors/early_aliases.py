@@ -34,9 +34,8 @@ class EarlyAliases:
         """Tie the aliases to the parameters that are sharded inside."""
         ties = []
         for parameter in filter(_may_have_aliases, parameters if self._by_storage else ()):
-            ties.append(
-                (GatheredCopy(parameter, parameter.data), self._by_storage.pop(parameter.untyped_storage(), []))
-            )
+            aliases = self._by_storage.pop(parameter.untyped_storage(), [])
+            ties.append((GatheredCopy(parameter, parameter.data), aliases))
         yield
         for copy, aliases in ties:
             for alias in aliases:

@@ -55,6 +55,8 @@ _WHOLE = "_lockstep_whole"
 # On a sharded parameter: the subclass of `nn.Parameter` that it had when it was whole.
 WHOLE_CLASS = "_lockstep_class"
 
+_SUMS_AND_NORMS = (Tensor.sum, torch.sum, Tensor.norm, torch.norm, torch.linalg.vector_norm)
+
 T = TypeVar("T")
 
 
@@ -374,6 +376,8 @@ def _without_gathering(
     if kind is OperatorKind.REDUCTION:
         if any(TensorLayout.of(each).leaves_a_rank_empty for each in sharded) or kwargs.get("p") == "nuc":
             return NotImplemented
+        if first.device.type != first.device_mesh.device_type and func not in _SUMS_AND_NORMS:
+            return NotImplemented  # DTensor may gather for the others, with a backend that takes no CPU tensors
         if all(map(is_at_hand, sharded)) or not announce_reading(f"{func.__name__} of {describe(first)}", sharded):
             return NotImplemented
         if first.dtype not in (torch.bfloat16, torch.float16) or func is torch.stack or kwargs.get("dtype"):
