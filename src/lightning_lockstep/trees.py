@@ -27,7 +27,16 @@ def leaves(tree: object, keys: Keys = ()) -> Iterator[tuple[Keys, Any]]:
 
 
 def leaves_of_type(tree: object, kind: type[T]) -> list[T]:
-    return [leaf for _, leaf in leaves(tree) if isinstance(leaf, kind)]
+    """Unlike `leaves` it builds no keys, because it runs for each operation on a sharded tensor."""
+    if not isinstance(tree, _CONTAINERS):
+        return [tree] if isinstance(tree, kind) else []
+    found: list[T] = []
+    for _, child in _children(tree):
+        if isinstance(child, _CONTAINERS):
+            found += leaves_of_type(child, kind)
+        elif isinstance(child, kind):
+            found.append(child)
+    return found
 
 
 def map_leaves(change: Callable[[Keys, Any], Any], tree: Any, keys: Keys = ()) -> Any:

@@ -74,12 +74,12 @@ def _make_whole(module: nn.Module, device: torch.device | None) -> dict[Tensor, 
     for sharded in filter(is_sharded, module.parameters()):
         made_whole[sharded] = nn.Parameter(whole(sharded), sharded.requires_grad)
         made_whole[sharded].grad = whole(sharded.grad) if is_sharded(sharded.grad) else None
-    for sharded, new in made_whole.items():
-        if can_keep_object(sharded):
-            become(sharded, new)
-            made_whole[sharded] = sharded
+    for old, new in made_whole.items():
+        if can_keep_object(old):
+            become(old, new)
+            made_whole[old] = old
         else:
-            vars(new).update(users_attributes(sharded))
+            vars(new).update(users_attributes(old))
     for layer in module.modules():
         for name, parameter in list(layer.named_parameters(recurse=False, remove_duplicate=False)):
             setattr(layer, name, made_whole.get(parameter, parameter))

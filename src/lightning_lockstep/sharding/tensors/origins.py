@@ -32,6 +32,8 @@ if TYPE_CHECKING:
     from lightning_lockstep.sharding.tensors.gathering import ParameterService
 
 _ORIGIN = "_lockstep_origin"
+# On a gradient: the origin of its parameter.
+_OWNER = "_lockstep_owner"
 _MOST_OPERATIONS = 32  # in a recipe
 
 
@@ -109,7 +111,10 @@ class Recipe(NamedTuple):
 
 
 def origin_of(tensor: Tensor) -> Origin | None:
-    origin: Origin | None = vars(tensor).get(_ORIGIN)
+    attributes = vars(tensor)
+    origin: Origin | None = attributes.get(_ORIGIN)
+    if origin is None and _OWNER in attributes:
+        origin = attributes[_ORIGIN] = _of_gradient(attributes[_OWNER])
     return None if origin is None or is_detached(tensor) else origin
 
 
@@ -135,14 +140,19 @@ def note_parameter(service: "ParameterService") -> None:
 
 
 def note_gradient(gradient: Tensor, parameter: Tensor) -> None:
-    of_parameter = origin_of(parameter)
-    before = origin_of(gradient)
-    if of_parameter is None or of_parameter.service is None or (before is not None and before.is_gradient):
-        return
-    origin = Origin(f"the gradient of {of_parameter.name}", of_parameter.key)
-    origin.service = of_parameter.service
+    """Note whose gradient it is. Its origin is made when it is needed, as most gradients are read only to be cleared."""
+    owner: Origin | None = vars(parameter).get(_ORIGIN)
+    attributes = vars(gradient)
+    if owner is not None and owner.service is not None and _OWNER not in attributes:
+        attributes[_OWNER] = owner
+        attributes.pop(_ORIGIN, None)
+
+
+def _of_gradient(owner: Origin) -> Origin:
+    origin = Origin(f"the gradient of {owner.name}", owner.key)
+    origin.service = owner.service
     origin.is_gradient = True
-    vars(gradient)[_ORIGIN] = origin
+    return origin
 
 
 def share_origin(alias: Tensor, tensor: Tensor) -> None:
@@ -167,7 +177,7 @@ def note_kept(tensor: DTensor, how: str, operands: Sequence[Tensor]) -> Origin |
 
 def note_computed(result: object, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> None:
     """Give a key and a recipe to the result of a function that writes nothing and draws nothing."""
-    if not isinstance(result, DTensor) or _ORIGIN in vars(result):
+    if not isinstance(result, DTensor) or origin_of(result) is not None:
         return
     tensors = leaves_of_type((args, kwargs), DTensor)
     numbers = [value for value in (*args, *kwargs.values()) if isinstance(value, int | float)]
