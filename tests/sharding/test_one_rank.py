@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch.utilities import grad_norm
 
+import lightning_lockstep as lockstep
 from tests.support.oracles import oracle
 from tests.support.platforms import everywhere, on_cpu_and_native
 from tests.support.ranks import launch, rank, run_ranks
@@ -22,6 +23,7 @@ from tests.support.training import (
     make_fabric,
     make_trainer,
     seeded,
+    sgd,
     weights,
 )
 
@@ -114,6 +116,41 @@ def test_the_first_rank_saves_copies_that_all_have_made():
         return saved
 
     assert_first_rank_like_one_process(3, work)
+
+
+class OwnAdam(torch.optim.Adam):
+    """A subclass steps on the sharded tensors themselves."""
+
+
+def muon_with_sgd(parameters):
+    matrices, others = ([p for p in parameters if (p.ndim == 2) == wanted] for wanted in (True, False))
+    return lockstep.CombinedOptimizer([torch.optim.Muon(matrices), sgd(others)])
+
+
+@pytest.mark.sample(1)
+@on_cpu_and_native
+@pytest.mark.parametrize("options", [{}, {"state_dict_type": "sharded"}])
+def test_the_first_rank_saves_any_optimizers_state_also_after_a_resume(options):
+    def work():
+        fabric = make_fabric("fsdp", options)
+        saved = []
+        for make in (OwnAdam, torch.optim.Adafactor, torch.optim.ASGD, muon_with_sgd):
+            net = fabric.setup_module(seeded(Net, 1))
+            optimizer = fabric.setup_optimizers(make(list(net.parameters())))
+            for step in range(2):
+                torch.manual_seed(step)
+                for parameter in net.parameters():
+                    parameter.grad = torch.randn(parameter.shape)
+                optimizer.step()
+            for resumes in (False, True):
+                if resumes:
+                    fabric.save(f"{len(saved)}.ckpt", {"net": net, "optimizer": optimizer})
+                    fabric.load(f"{len(saved)}.ckpt", {"net": net, "optimizer": optimizer})
+                saved.append(through_a_file(optimizer.state_dict()["state"]) if rank() == 0 else None)
+                fabric.barrier()
+        return saved
+
+    assert_first_rank_like_one_process(2, work)
 
 
 @on_cpu_and_native

@@ -140,7 +140,7 @@ def note_parameter(service: "ParameterService") -> None:
 
 
 def note_gradient(gradient: Tensor, parameter: Tensor) -> None:
-    """Note whose gradient it is. Its origin is made when it is needed, as most gradients are read only to be cleared."""
+    """Note whose gradient it is. Its origin is made on demand, as most gradients are read only to be cleared."""
     owner: Origin | None = vars(parameter).get(_ORIGIN)
     attributes = vars(gradient)
     if owner is not None and owner.service is not None and _OWNER not in attributes:
