@@ -19,7 +19,7 @@ from lightning_lockstep.sharding.living import living_models, stepping_optimizer
 from lightning_lockstep.sharding.model import ShardedModel
 from lightning_lockstep.sharding.tensors.edits import edits
 from lightning_lockstep.sharding.tensors.gathering import ParameterService, service_of, whole_on_cpu
-from lightning_lockstep.sharding.tensors.origins import note_kept
+from lightning_lockstep.sharding.tensors.origins import note_kept, origin_of
 from lightning_lockstep.sharding.tensors.sharded import mark_sharded
 from lightning_lockstep.sharding.update_check import UpdateCheck
 from lightning_lockstep.torch_compat import local_tensor
@@ -98,6 +98,15 @@ def _named_state(parameter: Tensor, key: str, value: Tensor) -> Tensor:
     if is_sharded(value):
         note_kept(mark_sharded(value), f"the state {key}", [parameter])
     return value
+
+
+def _name_new_state(optimizer: optim.Optimizer) -> None:
+    """Name the sharded state that a step has made past our tensor type, as Muon's does."""
+    for parameter, state in optimizer.state.items():
+        if isinstance(parameter, Tensor):  # some optimizers keep other things there
+            for key, value in state.items():
+                if is_sharded(value) and origin_of(value) is None:
+                    _named_state(parameter, key, value)
 
 
 def follow_unsharded(optimizer: optim.Optimizer, made_whole: Mapping[Tensor, Tensor]) -> None:
@@ -190,6 +199,8 @@ def after_step(optimizer: optim.Optimizer, args: object, kwargs: object) -> None
     if _ADOPTED not in vars(optimizer):
         return
     stepping_optimizers.discard(optimizer)
+    if type(optimizer) not in _ELEMENTWISE:
+        _name_new_state(optimizer)
     models = _models_of(optimizer)
     for model in models:
         edits.note_edit()
