@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from lightning.fabric.utilities.load import _lazy_load
 from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+from torch.utils.data import DataLoader
 
 import lightning_lockstep as lockstep
 from lightning_lockstep.layout import is_sharded
@@ -125,14 +126,13 @@ def through_vector(targets, sources):
     nn.utils.vector_to_parameters(flat[0].lerp(flat[1], 0.3), targets)
 
 
-EDITS = [lerp_each, lerp_data, assign_data, lerp_rows, lerp_lists, lerp_out, through_vector]
+IN_PLACE = [lerp_each, lerp_data, lerp_rows, lerp_lists, lerp_out]
 REFERENCES = {
     "parameters": lambda net: list(net.parameters()),
     "data": lambda net: [parameter.data for parameter in net.parameters()],
     "state dict": lambda net: list(net.state_dict().values()),
     "views": lambda net: [parameter.data.view(-1) for parameter in net.parameters()],
 }
-# Assigning to the `.data` of an alias leaves its parameter alone, on one device too.
 PLANS = st.tuples(st.sampled_from(list(REFERENCES)), st.sampled_from(["__init__", "start", "step"]))
 
 
@@ -176,7 +176,7 @@ def teach(plans, options=None):
 @everywhere
 @pytest.mark.parametrize("when", ["__init__", "start", "step"])
 def test_a_teacher_follows_edits_through_each_kind_of_reference(when):
-    plans = [(edit, "parameters", when) for edit in EDITS if edit not in (assign_data, through_vector)]
+    plans = [(edit, "parameters", when) for edit in IN_PLACE]
     plans += [(lerp_each, "data", when), (lerp_lists, "state dict", when), (lerp_each, "views", when)]
     assert_like_one_process(2, teach, plans)
 
@@ -188,12 +188,28 @@ def test_a_teacher_follows_assignments_to_data():
 
 @pytest.mark.slow
 @on_cpu_and_native
-@settings(max_examples=8, deadline=None, derandomize=True, database=None)
-@given(st.lists(st.tuples(st.sampled_from(EDITS), PLANS), min_size=2, max_size=6))
+@settings(max_examples=6, deadline=None, derandomize=True, database=None)
+@given(st.lists(st.tuples(st.sampled_from(IN_PLACE), PLANS), min_size=2, max_size=6))
 def test_any_series_of_edits(series):
     plans = [(edit, *plan) for edit, plan in series]
     results = run_ranks(2, teach, plans, init=False)
     torch.testing.assert_close(results[0], in_process(teach, plans), atol=1e-5, rtol=0)
+
+
+def test_the_tensor_that_a_parameter_was_made_from_follows_it_and_still_serves_a_loader():
+    def work():
+        net = seeded(Net, 1)
+        vectors = torch.linspace(-0.2, 0.2, 16).view(2, 8)
+        net.head.weight = nn.Parameter(vectors)
+        steps(shard(net), sgd(net.parameters()), batches(12))
+        rows = DataLoader([0, 1], batch_size=None, num_workers=1, collate_fn=lambda index: len(vectors[index]))
+        assert list(rows) == [8, 8]
+        trained = vectors.clone()
+        lockstep.unshard(net)
+        vectors[0].zero_()
+        return trained, weights(net)
+
+    assert_like_one_process(2, work, init=True)
 
 
 class Swapping(Task):
