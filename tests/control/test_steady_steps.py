@@ -127,6 +127,18 @@ def test_the_rounds_of_a_loop_of_the_users_own(kind, expected):
     assert run_ranks(2, work, init=kind == "shard") == [expected] * 2
 
 
+def test_steps_are_steady_again_three_steps_after_one_rank_skips_a_unit():
+    class Skipping(Task):
+        def training_step(self, batch, batch_idx):
+            x = self.net.stem(batch[0])
+            for block in self.net.blocks[(batch_idx, rank()) == (STEADY + 1, 1) :]:
+                x = block(x)
+            return self.net.head(x).square().mean()
+
+    for counts in run_ranks(2, lambda: rounds_of_each_step(make_trainer("fsdp"), Skipping(), loader(66)), init=False):
+        assert counts[STEADY] == counts[STEADY + 4] == 3 < counts[STEADY + 1]
+
+
 def test_a_checked_collective_does_not_walk_the_parameters():
     """That would make the first step's time grow with the square of the number of units."""
 

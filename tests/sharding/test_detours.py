@@ -6,9 +6,8 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from lightning_lockstep.context import ParallelContext
 from tests.support.platforms import everywhere, on, on_every_transport
-from tests.support.ranks import launch, rank, run_ranks, world_size
+from tests.support.ranks import launch, rank, world_size
 from tests.support.training import (
     GLOBAL_BATCH,
     Block,
@@ -243,25 +242,6 @@ def test_a_rank_may_keep_the_usual_workaround():
             return loss
 
     assert_like_one_process(2, train, WorksAround)
-
-
-@on("native", "sim", "cuda")
-def test_steps_after_a_detour_are_as_cheap_as_those_before():
-    def work():
-        task = seeded(odd_rows_take((1, 2), steps=(LATE + 1,)))
-        fabric, rounds = make_fabric("fsdp"), []
-        model, optimizer = fabric.setup(task, task.configure_optimizers())
-        stats = ParallelContext.current().world.stats
-        for index, batch in enumerate(batches(GLOBAL_BATCH * 14)):
-            before = stats.by_kind["agreement"].calls
-            fabric.backward(model.training_step(batch, index))
-            optimizer.step()
-            optimizer.zero_grad()
-            rounds.append(stats.by_kind["agreement"].calls - before)
-        return rounds
-
-    for rounds in run_ranks(2, work, init=False):
-        assert rounds[LATE] == rounds[-1] == 3 < rounds[LATE + 1]
 
 
 @everywhere
