@@ -4,6 +4,7 @@ import random
 
 import pytest
 import torch
+from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from tests.support.platforms import everywhere, on, on_every_transport
@@ -258,3 +259,98 @@ def test_a_rank_that_skips_its_backward_pass_is_named():
 
     for outcome in launch(2, work, init=False):
         assert "Rank 1 went on to its next batch without a backward pass" in outcome.error
+
+
+def with_tower(make_tower, runs):
+    """A task whose tower sees the rows for which `runs(step, row)`."""
+
+    class WithTower(Task):
+        def __init__(self):
+            super().__init__()
+            self.tower = make_tower()
+
+        def loss(self, batch):
+            x, y, indices = batch
+            rows = [row for row, index in enumerate(indices.tolist()) if runs(*divmod(index, GLOBAL_BATCH))]
+            if rows:
+                x = x.index_add(0, torch.tensor(rows, device=x.device), self.tower(x[rows]).to(x.dtype))
+            return (self(x) - y).square().mean()
+
+    return WithTower
+
+
+def frozen_tower():
+    return nn.Sequential(nn.Linear(4, 4), nn.Tanh()).requires_grad_(False)
+
+
+def tower_with_batchnorm():
+    return nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Tanh(), nn.Linear(4, 4), nn.BatchNorm1d(4))
+
+
+WHEN = {
+    "skipped late": lambda step, row: step != LATE + 1 or row % 2,
+    "skipped first": lambda step, row: step > 0 or row % 2,
+    "added late": lambda step, row: step == LATE + 1 and row % 2,
+}
+TOWERS = {"auto_wrap_policy": {Block, nn.Sequential}}
+
+
+@everywhere
+@pytest.mark.sample(2)
+@pytest.mark.parametrize("when", WHEN)
+@pytest.mark.parametrize("make_tower", [frozen_tower, tower_with_batchnorm])
+def test_towers(make_tower, when):
+    assert_like_one_process(2, train, with_tower(make_tower, WHEN[when]), TOWERS)
+
+
+class Clamped(nn.Sequential):
+    """It edits its weight as it runs."""
+
+    def __init__(self):
+        super().__init__(nn.Linear(4, 4))
+
+    def forward(self, x):
+        with torch.no_grad():
+            self[0].weight.mul_(0.9)
+        return super().forward(x)
+
+
+@everywhere
+@pytest.mark.sample(2)
+@pytest.mark.parametrize("when", WHEN)
+def test_a_unit_that_edits_its_weights_on_some_ranks_only_is_named(when):
+    for outcome in launch(2, train, with_tower(Clamped, WHEN[when]), TOWERS, init=False):
+        assert "edit" in outcome.error
+
+
+@on("cpu", "native", "sim")
+@pytest.mark.sample(1)
+@pytest.mark.parametrize(
+    ("options", "arguments", "atol"),
+    [
+        ({"compression": "fp16"}, {}, 2e-3),
+        ({"weight_compression": "int8"}, {}, 2e-2),
+        ({"compression": "fp16", "sharding_strategy": "NO_SHARD"}, {}, 2e-3),
+        ({"mixed_precision": "autocast"}, {"precision": "16-mixed"}, 5e-3),
+    ],
+    ids=str,
+)
+def test_with_less_precision_on_the_way(options, arguments, atol):
+    build = odd_rows_take((0, 2), (1, LATE + 2))
+    assert_like_one_process(2, lambda: train(build, options, **arguments), atol=atol)
+
+
+@everywhere
+def test_under_manual_optimization():
+    class Manual(odd_rows_take((0, 2), (1, LATE + 2))):
+        def __init__(self):
+            super().__init__()
+            self.automatic_optimization = False
+
+        def training_step(self, batch, batch_idx):
+            optimizer = self.optimizers()
+            optimizer.zero_grad()
+            self.manual_backward(self.loss(batch))
+            optimizer.step()
+
+    assert_like_one_process(2, train, Manual)
