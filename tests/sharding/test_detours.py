@@ -4,11 +4,12 @@ import random
 
 import pytest
 import torch
+from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from tests.support.platforms import everywhere, on, on_every_transport
-from tests.support.ranks import launch, rank, world_size
+from tests.support.ranks import device, launch, rank, world_size
 from tests.support.training import (
     GLOBAL_BATCH,
     Block,
@@ -283,8 +284,13 @@ def frozen_tower():
     return nn.Sequential(nn.Linear(4, 4), nn.Tanh()).requires_grad_(False)
 
 
+def tower_with_spectral_norm():
+    """Each call updates its buffers."""
+    return nn.Sequential(nn.utils.spectral_norm(nn.Linear(4, 4)), nn.Tanh())
+
+
 def tower_with_batchnorm():
-    return nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Tanh(), nn.Linear(4, 4), nn.BatchNorm1d(4))
+    return nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
 
 
 WHEN = {
@@ -298,9 +304,35 @@ TOWERS = {"auto_wrap_policy": {Block, nn.Sequential}}
 @everywhere
 @pytest.mark.sample(2)
 @pytest.mark.parametrize("when", WHEN)
-@pytest.mark.parametrize("make_tower", [frozen_tower, tower_with_batchnorm])
+@pytest.mark.parametrize("make_tower", [frozen_tower, tower_with_spectral_norm])
 def test_towers(make_tower, when):
     assert_like_one_process(2, train, with_tower(make_tower, WHEN[when]), TOWERS)
+
+
+@on("cpu", "native")
+@pytest.mark.sample(1)
+@pytest.mark.parametrize("when", WHEN)
+def test_a_batchnorm_that_only_some_ranks_train_is_named(when):
+    for outcome in launch(2, train, with_tower(tower_with_batchnorm, WHEN[when]), TOWERS, init=False):
+        assert "sync_batchnorm=False" in outcome.error
+
+
+@on("cpu", "native")
+@pytest.mark.sample(2)
+@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+@pytest.mark.parametrize("first_step", [0, LATE + 1])
+def test_ranks_in_different_batchnorm_layers_do_not_mix_their_statistics(kind, first_step):
+    class TwoTowers(Task):
+        def __init__(self):
+            super().__init__()
+            self.towers = nn.ModuleList(tower_with_batchnorm() for _ in range(2))
+
+        def training_step(self, batch, batch_idx):
+            tower = self.towers[rank() if batch_idx >= first_step else 0]
+            return self.loss([tower(batch[0]), batch[1]])
+
+    for outcome in launch(2, fit, kind, TwoTowers, None, GLOBAL_BATCH * STEPS, init=False):
+        assert "BatchNorm of 4 channels in towers.1.1" in outcome.error
 
 
 class Clamped(nn.Sequential):
@@ -326,18 +358,26 @@ def test_a_unit_that_edits_its_weights_on_some_ranks_only_is_named(when):
 @on("cpu", "native", "sim")
 @pytest.mark.sample(1)
 @pytest.mark.parametrize(
-    ("options", "arguments", "atol"),
+    ("options", "atol"),
     [
-        ({"compression": "fp16"}, {}, 2e-3),
-        ({"weight_compression": "int8"}, {}, 2e-2),
-        ({"compression": "fp16", "sharding_strategy": "NO_SHARD"}, {}, 2e-3),
-        ({"mixed_precision": "autocast"}, {"precision": "16-mixed"}, 5e-3),
+        ({"compression": "fp16"}, 2e-3),
+        ({"weight_compression": "int8"}, 2e-2),
+        ({"compression": "fp16", "sharding_strategy": "NO_SHARD"}, 2e-3),
     ],
     ids=str,
 )
-def test_with_less_precision_on_the_way(options, arguments, atol):
-    build = odd_rows_take((0, 2), (1, LATE + 2))
-    assert_like_one_process(2, lambda: train(build, options, **arguments), atol=atol)
+def test_with_less_precision_on_the_way(options, atol):
+    assert_like_one_process(2, train, odd_rows_take((0, 2), (1, LATE + 2)), options, atol=atol)
+
+
+@on("native", "sim", "cuda")
+def test_with_a_loss_scaler():
+    def work():
+        scaler = torch.amp.GradScaler(device().type, init_scale=64)
+        plugin = MixedPrecision("16-mixed", device().type, scaler)
+        return train(odd_rows_take((0, 2), (1, LATE + 2)), {"mixed_precision": "autocast"}, plugins=plugin)
+
+    assert_like_one_process(2, work, atol=2e-3)
 
 
 @everywhere

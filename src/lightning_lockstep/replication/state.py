@@ -42,14 +42,14 @@ def _describe(kind: str, name: str, tensor: Tensor) -> str:
     return f"{frozen}{kind} {name} of shape {tuple(tensor.shape)} and {tensor.dtype}"
 
 
-def broadcast_tensors(tensors: Iterable[Tensor], group: Group) -> None:
-    """Overwrite tensors of one device with those of the group's first rank, unseen by autograd."""
+def broadcast_tensors(tensors: Iterable[Tensor], group: Group, source: int = 0) -> None:
+    """Overwrite tensors of one device with those of the group's rank at `source`, unseen by autograd."""
     if group.size == 1:
         return
     for bundle in bundles(tensor.data for tensor in tensors):
         flat = torch.cat([tensor.reshape(-1) for tensor in bundle])
-        group.broadcast(flat.view(torch.uint8))
-        if group.rank != 0:
+        group.broadcast(flat.view(torch.uint8), source)
+        if group.rank != source:
             with torch.inference_mode(any(tensor.is_inference() for tensor in bundle)):
                 unbundle(flat, bundle)
 

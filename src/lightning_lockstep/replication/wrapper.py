@@ -128,13 +128,14 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
         self._pass = _Pass()
         self._synced_passes = 0
         self.is_running = False
+        self.running_part = ""
         self.has_run = False
         self._shared_buffers = SharedBuffers(module, self.parameters_to_ignore)
         self._buffer_layouts: list[int] | None = None  # every rank's, once a backward pass has let their values differ
         self._buckets = None
         self._kept: KeptGradients | None = None
         self._norm_calls = norm_calls(context)
-        self._norm_calls.add_model(self)
+        self._norm_calls.add_model(self, module)
         self._norms_before = self._norm_calls.forward_count  # as of the last pass that reduced
         if not self.has_users_hook and (self._group().transport_is_ours or averager.compressor is not None):
             self._buckets = Buckets(named, self.process_group, averager, context)

@@ -20,6 +20,7 @@ from lightning_lockstep.sharding.running.buffers import Buffers, SpareWeights
 from lightning_lockstep.sharding.running.calls import UNITS_ADVICE, Calls, Purpose, UnitCall
 from lightning_lockstep.sharding.running.held_back import set_gradient
 from lightning_lockstep.sharding.running.reductions import Reductions
+from lightning_lockstep.sharding.running.run_counts import RunCounts
 from lightning_lockstep.sharding.running.streams import GatherStreams
 from lightning_lockstep.sharding.running.unit import Unit, unit_of
 from lightning_lockstep.sharding.setup.mesh import Resharding
@@ -76,6 +77,7 @@ class ShardedModel:
         self.prefetches_forward = gathers_over_network if options.forward_prefetch is None else options.forward_prefetch
         self.reduces_over_network = gathers_over_network or context.group(self.dims.loss).overlaps
         self.calls = Calls()
+        self.run_counts: RunCounts = RunCounts(self)
         self.backward: Backward = Backward(self, units_ahead=2 if gathers_over_network else 1)
         self.reductions = Reductions()
         self.buffers = Buffers(keeps=shards.transport_is_ours)
@@ -90,7 +92,7 @@ class ShardedModel:
                 unit.fsdp.controls.set_reshard_after_forward(resharding.after_forward, recurse=False)
         self.usage: Usage = Usage(root, parameters)
         context.control.add_sharded(self, list(self._services()))
-        norm_calls(context).add_model(self)
+        norm_calls(context).add_model(self, root)
         self.own_averager = None if options.compression is None else Averager(options.compression)
         if self.own_averager is not None:
             self.use(self.own_averager)
@@ -125,6 +127,10 @@ class ShardedModel:
     @property
     def is_running(self) -> bool:
         return bool(self.calls.running)
+
+    @property
+    def running_part(self) -> str:
+        return self.calls.running[-1].unit.label if self.calls.running else ""
 
     @property
     def has_had_backward(self) -> bool:
@@ -178,6 +184,7 @@ class ShardedModel:
         is_in_training = bool(running) and running[0].purpose is Purpose.TRAINING  # and so made by all ranks
         if call.purpose is Purpose.TRAINING or (call.purpose is Purpose.REENTRANT and is_in_training):
             self.backward.routes.add(call)
+            self.run_counts.note_call(call.unit)
 
     def after_backward(self) -> None:
         self._end_step()

@@ -24,8 +24,9 @@ from typing import Protocol
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.graph import Node
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from lightning_lockstep import torch_compat
 from lightning_lockstep.comm import Group
@@ -59,6 +60,10 @@ class SetUpModel(Protocol):
     def is_running(self) -> bool:
         """Whether this is inside its forward pass."""
 
+    @property
+    def running_part(self) -> str:
+        """The name of the innermost part that it knows to be running, or nothing."""
+
     def before_norm_collective(self) -> None:
         """A backward pass is about to make one, as on all ranks."""
 
@@ -69,6 +74,8 @@ class NormCalls:
     def __init__(self) -> None:
         self.forward_count = 0  # of the shared calls outside backward passes, alike on all ranks
         self._models: list[weakref.ref[SetUpModel]] = []  # in one order on all ranks
+        self._models_added = 0
+        self._buffer_owners = WeakTensorKeyDictionary()
         self._step: str | None = None  # the Trainer's method that is running
         # The places that have had a shared call in a step, and those where this rank has been alone.
         self._shared: set[int] = set()
@@ -82,8 +89,18 @@ class NormCalls:
         self._has_announced_backward = False
         self._ballots: Counter[str] = Counter()
 
-    def add_model(self, model: SetUpModel) -> None:
+    def add_model(self, model: SetUpModel, module: nn.Module) -> None:
         self._models = [*(each for each in self._models if each() is not None), weakref.ref(model)]
+        suffix = f" of model {self._models_added}" if self._models_added else ""
+        self._models_added += 1
+        for name, buffer in module.named_buffers():
+            self._buffer_owners[buffer] = name.rpartition(".")[0] + suffix
+
+    def describe(self, channels: int, running_mean: Tensor | None) -> str:
+        """Name a call by its layer, as far as we can tell. Ranks that are in different layers must not share one."""
+        layer = None if running_mean is None else self._buffer_owners.get(running_mean)
+        place = layer or "".join(model.running_part for model in self.models())
+        return f"BatchNorm of {channels} channels" + (f" in {place}" if place else "")
 
     def models(self) -> list[SetUpModel]:
         return [model for reference in self._models if (model := reference()) is not None]
@@ -207,18 +224,26 @@ class Peers:
     calls: NormCalls
     group: Group
     channels: int
+    name: str
     is_spare: bool  # this rank's samples count for nothing
 
     @classmethod
     def of(
-        cls, context: ParallelContext, channels: int, device: torch.device, ranks: dist.ProcessGroup | None = None
+        cls,
+        context: ParallelContext,
+        channels: int,
+        device: torch.device,
+        running_mean: Tensor | None = None,
+        ranks: dist.ProcessGroup | None = None,
     ) -> "Peers":
+        calls = norm_calls(context)
         group = context.group(ranks or context.dims.batch, device)
-        return cls(context, norm_calls(context), group, channels, context.current_batch.is_spare)
+        name = calls.describe(channels, running_mean)
+        return cls(context, calls, group, channels, name, context.current_batch.is_spare)
 
     def gather(self, own: Tensor) -> Tensor:
         """Return a row for each rank."""
-        self.calls.announce(self.context, f"BatchNorm of {self.channels} channels")
+        self.calls.announce(self.context, self.name)
         table = own.new_empty((self.group.size, len(own)))
         self.group.all_gather(table, own)
         return table

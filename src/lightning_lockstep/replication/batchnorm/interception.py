@@ -132,7 +132,7 @@ def _over_all_ranks(
     calls = norm_calls(context)
     has_graph = torch.is_grad_enabled() or torch_compat.in_autograd_function()
     if calls.is_shared(context, channels, has_graph, tracks=running_mean is not None):
-        peers = Peers.of(context, channels, input.device)
+        peers = Peers.of(context, channels, input.device, running_mean)
         return function.batch_norm(input, running_mean, running_var, weight, bias, momentum, eps, peers)
     output = _stock(input, running_mean, running_var, weight, bias, True, momentum, eps)
     calls.refuse_training(context, output.grad_fn, channels)
@@ -155,7 +155,7 @@ def _always_shared(layer: nn.SyncBatchNorm, input: Tensor) -> Tensor:
         layer.num_batches_tracked.add_(1)
         if layer.momentum is None:
             momentum = 1 / int(layer.num_batches_tracked)
-    peers = Peers.of(ParallelContext.current(), layer.num_features, input.device, layer.process_group)
+    peers = Peers.of(ParallelContext.current(), layer.num_features, input.device, running_mean, layer.process_group)
     # A parameter that is still sharded gathers itself for an operation, but not for an autograd Function.
     weight, bias = (_whole(each, input) for each in (layer.weight, layer.bias))
     return function.batch_norm(input, running_mean, running_var, weight, bias, momentum, layer.eps, peers)

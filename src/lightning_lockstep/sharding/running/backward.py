@@ -16,7 +16,7 @@ import itertools
 import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch.autograd.graph import Node
@@ -48,6 +48,15 @@ class _Progress:
     # FSDP2's settings that are switched off until its callback, and until after it.
     until_callback: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
     until_end: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+
+
+class _EndOfPass(NamedTuple):
+    """What a rank tells the others where a backward pass ends."""
+
+    # A bit for each unit that has gradients left to reduce.
+    units_left: int
+    # A digest of how often it has run each unit.
+    run_counts: int
 
 
 def begin_passes(models: Sequence["ShardedModel"]) -> None:
@@ -241,7 +250,7 @@ class Backward:
         model = self._model
         units = [unit for unit in model.units if unit.weights.shards]
         used_here = [*progress.used_here, *model.usage.unsynced()]
-        left_here = 0  # a bit for each unit
+        left_here = 0
         for index, unit in enumerate(units):
             unreduced = unit.reduction.unreduced()
             used_here += unreduced
@@ -250,9 +259,11 @@ class Backward:
         name = "the end of the backward pass"
         if model.number:  # it is not the only model
             name += f" through model {model.number}"
-        used, everyones = model.usage.agree(model.context.control, name, used_here, left_here, UNITS_ADVICE)
-        anywhere = functools.reduce(operator.or_, everyones)
-        everywhere = functools.reduce(operator.and_, everyones)
+        mine = _EndOfPass(left_here, model.run_counts.digest())
+        used, everyones = model.usage.agree(model.context.control, name, used_here, mine, UNITS_ADVICE)
+        model.run_counts.compare({theirs.run_counts for theirs in everyones})
+        anywhere = functools.reduce(operator.or_, (theirs.units_left for theirs in everyones))
+        everywhere = functools.reduce(operator.and_, (theirs.units_left for theirs in everyones))
 
         unaveraged = model.unaveraged if model.sync is Sync.ALL else set()
         left_everywhere = []

@@ -261,6 +261,7 @@ class Unit:
             self._take_first_ranks_edits()
         if self.weights.carry_edits_over(self.all_gather.rounded):
             self.all_gather.follow_edit()
+            self.model.run_counts.note_edit(self)
 
     def _take_first_ranks_edits(self) -> None:
         """Take rank 0's values after an initialisation from data. Otherwise each rank would supply its own rows."""
