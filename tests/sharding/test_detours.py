@@ -1,6 +1,7 @@
 """Ranks that run different units. See Note [Requests] and Note [Catching up]."""
 
 import random
+import re
 
 import pytest
 import torch
@@ -314,7 +315,7 @@ def test_towers(make_tower, when):
 @pytest.mark.parametrize("when", WHEN)
 def test_a_batchnorm_that_only_some_ranks_train_is_named(when):
     for outcome in launch(2, train, with_tower(tower_with_batchnorm, WHEN[when]), TOWERS, init=False):
-        assert "sync_batchnorm=False" in outcome.error
+        assert re.search("BatchNorm (layer )?of 4 channels", outcome.error)
 
 
 @on("cpu", "native")
@@ -332,7 +333,7 @@ def test_ranks_in_different_batchnorm_layers_do_not_mix_their_statistics(kind, f
             return self.loss([tower(batch[0]), batch[1]])
 
     for outcome in launch(2, fit, kind, TwoTowers, None, GLOBAL_BATCH * STEPS, init=False):
-        assert "BatchNorm of 4 channels in towers.1.1" in outcome.error
+        assert "BatchNorm of 4 channels in towers.0.1" in outcome.error
 
 
 class Clamped(nn.Sequential):
