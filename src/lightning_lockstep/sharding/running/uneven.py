@@ -55,9 +55,9 @@ class UnevenReduction:
     def serve(self, wanted: Wanted) -> None:
         model = self._unit.model
         if not model.backward.is_unfinished:
-            world = model.context.world
-            raise world.health.error(
-                f"Other ranks reduce the gradients of {self._unit.label}, but the loss of rank {world.rank} does not "
+            rank = model.dims.model.rank
+            raise model.context.world.health.error(
+                f"Other ranks reduce the gradients of {self._unit.label}, but the loss of rank {rank} does not "
                 f"depend on that model at all. {UNITS_ADVICE}"
             )
         self._reduce(wanted, dtype=None)
