@@ -5,9 +5,10 @@ from typing import Any
 
 from lightning_lockstep import fabric, lightning_fabric, pytorch, pytorch_lightning
 from lightning_lockstep.patches import Patches
-from lightning_lockstep.sharding.setup.options import ShardingOptions, refuse_unknown
+from lightning_lockstep.sharding.setup.options import ShardingOptions, check_switches, refuse_unknown
 from lightning_lockstep.strategies.ddp import WRAPPER_OPTIONS, ReplicatedStrategy
 from lightning_lockstep.strategies.fsdp import ShardedStrategy
+from lightning_lockstep.strategies.lightning_classes import LightningClasses
 from lightning_lockstep.strategies.lightning_compat import allow_fsdp_names_on_cpu, strategy_registry
 from lightning_lockstep.strategies.options import argument_names
 
@@ -28,13 +29,15 @@ def add_own_names() -> None:
             registry.register(name, strategy, f"lightning-lockstep's {name}", override=True)
 
 
-def register(**options: Any) -> None:
+def register(*, replace_classes: bool = False, **options: Any) -> None:
     """Make "ddp", "fsdp" and their relatives mean our strategies. So does "auto", on several devices.
 
     `options` become those names' defaults, each for the strategies that have it, in place of any earlier call's.
+    With `replace_classes`, code that builds Lightning's own strategy class gets ours too. Without, it gets a warning.
     """
     global _takeover
-    if _takeover is not None and not options:
+    check_switches({"replace_classes": replace_classes})
+    if _takeover is not None and not options and not replace_classes:
         return
     refuse_unknown(options, _DDP_OPTIONS | _SHARDING_OPTIONS)
     for_ddp = {name: value for name, value in options.items() if name in _DDP_OPTIONS}
@@ -50,10 +53,12 @@ def register(**options: Any) -> None:
         registry = strategy_registry(namespace)
         _takeover.callback(_restore, registry, _take_names(registry, binding, for_ddp, for_fsdp))
         allow_fsdp_names_on_cpu(namespace, _takeover)
+        defaults = {"DDPStrategy": for_ddp, "FSDPStrategy": for_fsdp}
+        LightningClasses(binding, defaults, replace_classes).install(_takeover)
 
 
 def unregister() -> None:
-    """Give the names back to Lightning."""
+    """Give the names and the classes back to Lightning."""
     global _takeover
     if _takeover is not None:
         _takeover.close()

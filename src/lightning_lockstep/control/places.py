@@ -24,6 +24,11 @@ def call_site() -> str:
     return "an unknown line"
 
 
+def is_called_from(module: str) -> bool:
+    """Whether a function of this Python module is among the callers."""
+    return any(frame.f_globals.get("__name__") == module for frame, _ in traceback.walk_stack(sys._getframe(1)))
+
+
 def describe_places(places: dict[int, str]) -> str:
     """Say where each rank is, with the ranks that are in one place on one line."""
     ranks_at: dict[str, list[int]] = {}

@@ -1,5 +1,6 @@
 """What all four strategies have in common, whichever of Lightning's classes they stand on."""
 
+from abc import ABC
 from collections.abc import Callable
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
@@ -44,7 +45,8 @@ if TYPE_CHECKING:
         def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor: ...
 
 else:
-    _Lightning = object  # each namespace module adds its own
+    # Each namespace module adds its own. They stand on `ABC` too, so an object of theirs can take one of our classes.
+    _Lightning = ABC
 
 
 class BaseStrategy(_Lightning):

@@ -18,6 +18,7 @@ from lightning_lockstep.sharding.model import sharded_modules
 from lightning_lockstep.sharding.running.unit import unit_of
 from lightning_lockstep.sharding.setup.build import shard_with
 from lightning_lockstep.sharding.setup.mesh import choose_device, shape_of_mesh, size_after_forward, with_shards
+from lightning_lockstep.sharding.setup.meta.building import building_on_meta
 from lightning_lockstep.sharding.setup.options import ShardingOptions, check_can_scatter, is_auto
 from lightning_lockstep.sharding.setup.precision import AUTOCAST_DTYPES, Precision
 from lightning_lockstep.strategies.planning.choosing import Planning, PrecisionPlugin, Training
@@ -156,6 +157,17 @@ class Sharder:
         return module
 
     @contextlib.contextmanager
+    def building(self, empty_init: bool | None, precision: contextlib.AbstractContextManager[object]) -> Iterator[None]:
+        """Build weights on the meta device or on the CPU. The rank's own device may have room for a shard only."""
+        with building_on_meta(self._device_to_record_for()) if empty_init else contextlib.nullcontext(), precision:
+            yield
+
+    def _device_to_record_for(self) -> torch.device:
+        """A process that is yet to fork or spawn the ranks must not touch an accelerator."""
+        is_a_rank = self._run.started is not None or self._strategy._start_method == "popen"
+        return self._strategy.root_device if is_a_rank else torch.device("cpu")
+
+    @contextlib.contextmanager
     def wrapping(self, prepare: Callable[[nn.Module], nn.Module] = lambda module: module) -> Iterator[None]:
         """Inside, FSDP1's `wrap(module)` shards the module at once, as one unit."""
 
@@ -194,12 +206,3 @@ def refuse_fsdp1(model: nn.Module) -> None:
             "This strategy shards with FSDP2, and cannot train a FullyShardedDataParallel of your own. Call wrap() or "
             "lockstep.shard in its place, or super()._setup_model in a subclass."
         )
-
-
-@contextlib.contextmanager
-def init_context(
-    empty_init: bool | None, precision_context: contextlib.AbstractContextManager[object]
-) -> Iterator[None]:
-    """Build weights on the meta device or on the CPU. The rank's own device may have room for a shard only."""
-    with torch.device("meta") if empty_init else contextlib.nullcontext(), precision_context:
-        yield

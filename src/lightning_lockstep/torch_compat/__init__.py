@@ -10,5 +10,6 @@ from lightning_lockstep.torch_compat.draws import *  # noqa: F403
 from lightning_lockstep.torch_compat.fsdp import *  # noqa: F403
 from lightning_lockstep.torch_compat.graph import *  # noqa: F403
 from lightning_lockstep.torch_compat.modules import *  # noqa: F403
+from lightning_lockstep.torch_compat.recording import *  # noqa: F403
 from lightning_lockstep.torch_compat.storage import *  # noqa: F403
 from lightning_lockstep.torch_compat.tracing import *  # noqa: F403

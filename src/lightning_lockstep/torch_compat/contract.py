@@ -21,6 +21,7 @@ class Feature(enum.Enum):
     DDP = "lightning-lockstep's DDP"
     FSDP = "lightning-lockstep's FSDP"
     MUON = "Sharing Muon's work"
+    RECORDING = "init_module(empty_init=True)"
     PLANNER = "lightning-lockstep's planner"
 
 
@@ -102,6 +103,12 @@ _MUON = {
     "torch.optim._muon": "_adjust_lr _zeropower_via_newtonschulz",
     "torch.optim:Muon": "_init_group",
 }
+_RECORDING = {
+    "torch._C": "DisableTorchFunction _disabled_torch_function_impl _swap_tensor_impl",
+    "torch._ops:OpOverload": "_schema",
+    "torch.nn.parameter:Parameter.__new__": "_is_param",
+    "torch.ops:aten": "_to_copy",
+}
 _PLANNER = {
     "torch._ops:OpOverload": "_overloadpacket _schema",
     "torch._functorch.config": "fake_tensor_allow_unsafe_data_ptr_access",
@@ -115,6 +122,7 @@ TORCH_NAMES = {
     Feature.DDP: _DDP,
     Feature.FSDP: _SHARDING,
     Feature.MUON: _MUON,
+    Feature.RECORDING: _RECORDING,
     Feature.PLANNER: _PLANNER,
 }
 

@@ -26,6 +26,7 @@ from lightning_lockstep.sharding.setup.allocation import allocate
 from lightning_lockstep.sharding.setup.already_sharded import set_up_again
 from lightning_lockstep.sharding.setup.initialise import initialise
 from lightning_lockstep.sharding.setup.mesh import Resharding, choose_device, count_ranks_per_node, with_shards
+from lightning_lockstep.sharding.setup.meta.notes import note_meta_tensors
 from lightning_lockstep.sharding.setup.options import ShardingOptions, check_can_scatter
 from lightning_lockstep.sharding.setup.placement import move_in_place, place_metrics
 from lightning_lockstep.sharding.setup.plan import ShardingPlan, make_sharding_plan, parameters_in_units
@@ -65,6 +66,7 @@ def shard_with(
 
     _refuse_unshardable(root)
     context.control.together("placing metrics", lambda: place_metrics(root, context.device))
+    context.control.together("noting what is on the meta device", lambda: note_meta_tensors(root))
     quantise_on(root, context.device)
     on_meta = _agree_on_meta_tensors(root, options, context)
 
@@ -160,8 +162,7 @@ def _give_storage(plan: ShardingPlan, context: ParallelContext) -> None:
 
 def _give_values(plan: ShardingPlan, context: ParallelContext) -> None:
     """Fill what was on the meta device, and cast the buffers. Initialisers need the `ShardedModel` to exist."""
-    if plan.on_meta:
-        initialise(plan.root, context, plan.on_meta, plan.options.param_init_fn)
+    initialise(plan.root, context, plan.on_meta, plan.options.param_init_fn)
     plan.precision.cast_buffers(plan.root)
 
 

@@ -18,7 +18,6 @@ from lightning_lockstep.strategies.fabric.strategy import FabricStrategy
 from lightning_lockstep.strategies.fsdp import ShardedStrategy
 from lightning_lockstep.strategies.options import with_positions
 from lightning_lockstep.strategies.planning.choosing import Training
-from lightning_lockstep.strategies.sharder import init_context
 
 
 class FabricFSDP(ShardedStrategy, FabricStrategy):
@@ -78,7 +77,7 @@ class FabricFSDP(ShardedStrategy, FabricStrategy):
 
     @contextlib.contextmanager
     def module_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
-        with init_context(empty_init, self.precision.module_init_context()), self.module_sharded_context():
+        with self._sharding.building(empty_init, self.precision.module_init_context()), self.module_sharded_context():
             yield
 
     def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:

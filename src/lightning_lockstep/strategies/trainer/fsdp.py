@@ -24,7 +24,7 @@ from lightning_lockstep.strategies.fsdp import ShardedStrategy
 from lightning_lockstep.strategies.planning.choosing import Training
 from lightning_lockstep.strategies.planning.lightning_step import first_batch
 from lightning_lockstep.strategies.run import Run
-from lightning_lockstep.strategies.sharder import init_context, refuse_fsdp1
+from lightning_lockstep.strategies.sharder import refuse_fsdp1
 from lightning_lockstep.strategies.trainer.strategy import TrainerStrategy, Wrapper
 
 if TYPE_CHECKING:
@@ -144,7 +144,7 @@ class TrainerFSDP(ShardedStrategy, TrainerStrategy):
         clip(self.precision_plugin.main_params(optimizer), limit)
 
     def tensor_init_context(self, empty_init: bool | None = None) -> Any:
-        return init_context(empty_init, self.precision_plugin.tensor_init_context())
+        return self._sharding.building(empty_init, self.precision_plugin.tensor_init_context())
 
     @contextlib.contextmanager
     def block_backward_sync(self) -> Iterator[None]:

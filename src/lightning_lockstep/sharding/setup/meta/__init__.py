@@ -1,0 +1,1 @@
+"""Models on the meta device: what was written to their tensors, and their initialisers where that is not known."""

@@ -1,0 +1,108 @@
+"""Ends the recording of a model, and notes what is known of its meta tensors before sharding changes them."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from lightning_lockstep import torch_compat
+from lightning_lockstep.layout import has_sharded_parameters, is_sharded
+from lightning_lockstep.sharding.setup.meta.building import recorder_of, stop_watching
+from lightning_lockstep.sharding.setup.meta.history import Contents, History, MetaView, history_of, values_of
+from lightning_lockstep.torch_compat import local_tensor
+from lightning_lockstep.trees import search
+
+# On a layer: a note for each of its meta tensors, by the tensor's name in the layer.
+_NOTES = "_lockstep_meta_notes"
+_DEEPEST_ATTRIBUTE = 4
+
+
+class MetaNote(NamedTuple):
+    """What was known of a meta tensor before it was sharded."""
+
+    view: MetaView | None  # None if nothing was recorded
+    is_shard: bool  # the user had sharded it, and `view` is this rank's part
+    write_count: int
+
+    @property
+    def contents(self) -> Contents:
+        return Contents.UNRECORDED if self.view is None else self.view.history.contents
+
+
+def note_meta_tensors(root: nn.Module) -> None:
+    """Note each meta tensor on its layer, which keeps the note if a wrapper changes the names. A first note stays."""
+    tensors = [local_tensor(tensor) for tensor in (*root.parameters(), *root.buffers())]
+    recorders = dict.fromkeys(filter(None, map(recorder_of, tensors)))
+    for layer in root.modules():
+        _run_assigned_reset(layer)
+    for recorder in recorders:
+        recorder.take_back_unused_draws()
+
+    histories = set()
+    for layer in root.modules():
+        for name, tensor in _own_tensors(layer).items():
+            stop_watching(local_tensor(tensor))
+            if tensor.is_meta:
+                vars(layer).setdefault(_NOTES, {}).setdefault(name, _note(layer, tensor))
+                histories.add(history_of(local_tensor(tensor)))
+    if recorders or histories - {None}:
+        for path, layer in root.named_modules():
+            _fill_attributes(path or type(root).__name__, layer, histories)
+
+
+def take_notes(root: nn.Module) -> dict[str, MetaNote]:
+    """Remove the notes from the layers, and return them by the tensors' present names."""
+    return {
+        f"{path}.{name}".removeprefix("."): note
+        for path, layer in root.named_modules()
+        for name, note in vars(layer).pop(_NOTES, {}).items()
+    }
+
+
+def refuse_lost(names: list[str]) -> None:
+    if names:
+        raise RuntimeError(
+            f"The values of {names[0]} are lost: they depend on a tensor that was made on the meta device outside "
+            "init_module(empty_init=True). Make that tensor inside the same block, or on CPU."
+        )
+
+
+def _own_tensors(layer: nn.Module) -> dict[str, Tensor]:
+    parameters = layer.named_parameters(recurse=False, remove_duplicate=False)
+    return dict((*parameters, *layer.named_buffers(recurse=False, remove_duplicate=False)))
+
+
+def _note(layer: nn.Module, tensor: Tensor) -> MetaNote:
+    local = local_tensor(tensor)
+    # An assigned `reset_parameters` cannot be recorded on shards, so it runs with the other initialisers.
+    is_left_to_reset = is_sharded(tensor) and "reset_parameters" in vars(layer)
+    view = None if is_left_to_reset or history_of(local) is None else MetaView.of(local)
+    return MetaNote(view, is_sharded(tensor), torch_compat.write_count(tensor))
+
+
+def _run_assigned_reset(layer: nn.Module) -> None:
+    """Record a `reset_parameters` that was assigned to this one layer, as programs do for FSDP1 to call."""
+    if "reset_parameters" not in vars(layer) or has_sharded_parameters(layer):
+        return
+    recorder = next(filter(None, map(recorder_of, (*layer.parameters(), *layer.buffers()))), None)
+    if recorder is not None:
+        recorder.run_unless_it_ran(vars(layer)["reset_parameters"])
+
+
+def _fill_attributes(path: str, layer: nn.Module, registered: set[History | None]) -> None:
+    """Give values to the layer's tensors that are neither parameters nor buffers. Each rank computes its own."""
+    for name, value in vars(layer).items():
+        for tensor in search(value, Tensor, _DEEPEST_ATTRIBUTE, in_attributes=True):
+            if isinstance(tensor, nn.Parameter):  # perhaps another model's
+                continue
+            stop_watching(tensor)
+            history = history_of(tensor)
+            # What a layer derives from its weights, as `weight_norm` does, it derives again in each forward pass.
+            if history is None or history in registered or tensor.grad_fn is not None:
+                continue
+            if history.contents is Contents.LOST:
+                refuse_lost([f"{path}.{name}"])
+            if history.contents is not Contents.UNRECORDED:
+                with torch.no_grad():
+                    real = values_of(MetaView.of(tensor)).clone()
+                torch_compat.swap_contents(tensor, real.requires_grad_(tensor.requires_grad))

@@ -1,0 +1,58 @@
+"""The private names with which operators on the meta device are recorded."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree
+
+__all__ = [
+    "PARAMETER_MARK",
+    "copies_to_device",
+    "has_own_functions",
+    "operator_name",
+    "swap_contents",
+    "without_function_hooks",
+    "written_arguments",
+]
+
+# `nn.Parameter` leaves a tensor subclass its class, and sets this attribute on it.
+PARAMETER_MARK = "_is_param"
+
+
+def operator_name(operator: Any) -> str:
+    """The name without its namespace and overload, such as `add_`."""
+    return str(operator._schema.name).rpartition("::")[2]
+
+
+def written_arguments(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
+    """The tensors that a call changes in place."""
+    written = []
+    for place, argument in enumerate(operator._schema.arguments):
+        if argument.alias_info is not None and argument.alias_info.is_write:
+            value = args[place] if place < len(args) else kwargs.get(argument.name)
+            written += [leaf for leaf in _pytree.tree_leaves(value) if isinstance(leaf, Tensor)]
+    return written
+
+
+def copies_to_device(operator: Any) -> bool:
+    """Whether it is the operator behind `Tensor.to`."""
+    return operator is torch.ops.aten._to_copy.default
+
+
+def has_own_functions(cls: type[Tensor]) -> bool:
+    """Whether a subclass of `nn.Parameter` intercepts torch's functions."""
+    return cls.__torch_function__ is not torch._C._disabled_torch_function_impl
+
+
+def without_function_hooks() -> AbstractContextManager[Any]:
+    """Inside, neither a subclass nor a mode sees torch's functions. So `torch.device(...)` has no effect."""
+    context: AbstractContextManager[Any] = torch._C.DisableTorchFunction()
+    return context
+
+
+def swap_contents(first: Tensor, second: Tensor) -> None:
+    """Like `torch.utils.swap_tensors`, but attributes stay, and a tensor may have views."""
+    torch._C._swap_tensor_impl(first, second)

@@ -1,0 +1,284 @@
+"""`init_module(empty_init=True)` gives a model the very values that one device builds from the same seed."""
+
+import copy
+import pickle
+import random
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp.wrap import wrap
+from torch.nn.init import orthogonal_
+
+import lightning_lockstep as lockstep
+from lightning_lockstep.planner.meter import Meter
+from lightning_lockstep.sharding.setup.meta.building import building_on_meta
+from lightning_lockstep.sharding.setup.meta.history import MetaView, values_of
+from tests.support.libraries import hugging_face
+from tests.support.platforms import everywhere, on_cpu_and_native
+from tests.support.ranks import device, in_process, launch, run_ranks, world_size
+from tests.support.training import (
+    Block,
+    Net,
+    Task,
+    assert_like_one_process,
+    is_reference,
+    loader,
+    make_fabric,
+    make_trainer,
+    seeded,
+    weights,
+)
+
+CPU = torch.device("cpu")
+
+
+class Elaborate(Net):
+    def __init__(self):
+        super().__init__()
+        self.apply(self.initialise)
+        nn.init.zeros_(self.head.weight)
+        orthogonal_(self.stem.weight, gain=2)
+        for depth, block in enumerate(self.blocks, 1):
+            block.down.weight.data.div_(depth)
+            block.up.bias.data[[0, 3]] = 0.25
+            block.down.bias.data = torch.tensor([0.5 * depth] * 8)
+        self.twin = copy.deepcopy(self.blocks[0])
+        self.again = nn.Linear(4, 8)
+        self.again.weight = self.stem.weight
+        self.transposed = nn.Parameter(self.stem.weight.detach().T * 3)
+        self.temperature = nn.Parameter(torch.tensor(0.07).log())
+        self.norm = nn.BatchNorm1d(2)
+        angles = torch.outer(torch.arange(5.0), 100 ** -torch.linspace(0, 1, 3))
+        self.register_buffer("cosines", angles.cos(), persistent=False)
+        self.register_buffer("order", torch.randperm(7, generator=torch.Generator(device()).manual_seed(3)))
+        self.mask = torch.ones(3, 3, dtype=torch.bool).tril()
+        self.tables = {"noise": [torch.full((2,), torch.arange(4).sum().item())]}
+
+    def initialise(self, module):
+        if isinstance(module, nn.Linear):
+            nn.init.trunc_normal_(module.weight, std=1.5)
+
+    def _init_weights(self, module):
+        raise AssertionError("The program never calls this.")
+
+
+@everywhere
+def test_all_that_init_writes_is_replayed():
+    def work():
+        fabric = make_fabric("fsdp")
+        with device():
+            plain = seeded(Elaborate)
+        expected = [plain.state_dict(), plain.cosines, plain.mask, plain.tables, torch.rand(3, device=device())]
+        expected = fabric.broadcast(pickle.loads(pickle.dumps(fabric.to_device(expected))))
+        with fabric.init_module(empty_init=True):
+            net = seeded(Elaborate)
+        assert all(parameter.is_meta for parameter in net.parameters())
+        fabric.setup(net)
+        found = [weights(net), net.cosines, net.mask, net.tables]
+        torch.testing.assert_close(found, expected[:-1], atol=0, rtol=0, check_device=False)
+        if fabric.is_global_zero:
+            torch.testing.assert_close(torch.rand(3, device=device()), expected[-1], check_device=False)
+        assert type(net.temperature) is nn.Parameter and type(net.mask) is torch.Tensor
+        assert net.mask.device == device()
+
+    run_ranks(3, work, init=False)
+
+
+@on_cpu_and_native
+@pytest.mark.parametrize("arguments", [{}, {"precision": "64-true"}, {"options": {"memory_limit": "1GB"}}], ids=str)
+def test_the_trainer_starts_from_one_devices_values_with_later_edits(arguments):
+    def work():
+        trainer = make_trainer("fsdp", limit_train_batches=1, **arguments)
+        with trainer.init_module(empty_init=not is_reference()):
+            task = seeded(lambda: Task(Elaborate()))
+        nn.init.trunc_normal_(task.net.head.weight)
+        task.net.head.bias.data.fill_(2)
+        task.net.extra = nn.Parameter(task.net.head.bias.detach() + 1)
+        task.teacher = copy.deepcopy(task.net.blocks).requires_grad_(False)
+        start = {}
+        task.on_fit_start = lambda: start.update(weights(task))
+        trainer.fit(task, loader())
+        return start
+
+    assert_like_one_process(2, work, atol=0)
+
+
+@on_cpu_and_native
+@pytest.mark.parametrize("calls_it", [False, True])
+def test_an_assigned_reset_parameters_runs_once_and_gets_the_numbers_of_empty_init_on_one_device(calls_it):
+    def reset(layer):
+        nn.init.normal_(layer.weight, std=0.1)
+        nn.init.zeros_(layer.bias)
+
+    def work():
+        fabric = make_fabric("fsdp")
+        with fabric.init_module(empty_init=True):
+            net = seeded(Net)
+        for layer in net.modules():
+            if isinstance(layer, nn.Linear | nn.LayerNorm):
+                layer.reset_parameters = partial(reset, layer)
+                if calls_it or is_reference():
+                    layer.reset_parameters()
+        fabric.setup(net)
+        return weights(net)
+
+    assert_like_one_process(2, work, atol=0)
+
+
+@on_cpu_and_native
+@pytest.mark.parametrize("how", ["wrap", "fully_shard inside", "fully_shard after"])
+def test_parts_that_the_program_shards_itself_keep_their_record(how):
+    def work():
+        fabric = make_fabric("fsdp")
+        mesh = None if is_reference() else init_device_mesh("cpu", (world_size(),))
+
+        def shard_blocks(net, when):
+            for block in net.blocks if how == when and not is_reference() else ():
+                wrap(block) if how == "wrap" else fully_shard(block, mesh=mesh)
+
+        torch.manual_seed(0)
+        with fabric.init_module(empty_init=not is_reference()):
+            net = Elaborate()
+            shard_blocks(net, "wrap")
+            shard_blocks(net, "fully_shard inside")
+        shard_blocks(net, "fully_shard after")
+        fabric.setup(net)
+        return weights(net)
+
+    assert_like_one_process(2, work, atol=0)
+
+
+@on_cpu_and_native
+def test_what_was_not_recorded_is_left_to_reset_parameters_and_a_mixture_is_refused():
+    class Late(Net):
+        def __init__(self):
+            super().__init__()
+            self.gain = nn.Parameter(torch.empty(3))
+
+        def reset_parameters(self):
+            self.gain.fill_(2)
+            self.table.copy_(torch.arange(2))
+
+    def work():
+        fabric = make_fabric("fsdp")
+        with fabric.init_module(empty_init=True):
+            net, mixed = seeded(Late), Net()
+            nn.init.ones_(net.head.bias)
+        net.register_buffer("table", torch.zeros(2, device="meta"))
+        fabric.setup(net)
+        state = weights(net)
+        assert [state[name].tolist() for name in ("gain", "table", "head.bias")] == [[2, 2, 2], [0, 1], [1, 1]]
+        mixed.head.bias.data.add_(torch.ones(2, device="meta"))
+        with pytest.raises(RuntimeError, match=r"The values of head\.bias are lost"):
+            fabric.setup(mixed)
+
+    run_ranks(2, work, init=False)
+
+
+def test_a_large_input_that_has_changed_since_is_refused_on_every_rank():
+    def work():
+        fabric = make_fabric("fsdp")
+        table = torch.ones(2**20 + 1, 1)
+        with fabric.init_module(empty_init=True):
+            layer = nn.Embedding(*table.shape)
+            layer.weight.data.copy_(table)
+        table.zero_()
+        fabric.setup(layer)
+
+    assert all("was changed after its values went" in outcome.error for outcome in launch(2, work, init=False))
+
+
+@hugging_face
+@on_cpu_and_native
+def test_transformers_models_start_as_on_one_device():
+    import transformers
+
+    sizes = {"vocab_size": 50, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    builders = [
+        lambda: transformers.LlamaForCausalLM(transformers.LlamaConfig(intermediate_size=24, pad_token_id=1, **sizes)),
+        lambda: transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes)),
+    ]
+
+    def work():
+        fabric = make_fabric("fsdp")
+        found = []
+        for build in builders:
+            with fabric.init_module(empty_init=not is_reference()):
+                model = seeded(build)
+            fabric.setup(model)
+            assert "init_weights" not in vars(model)
+            found += [weights(model), dict(model.named_buffers())]
+        return found
+
+    assert_like_one_process(2, work, atol=0)
+
+
+def random_program(seed):
+    """Make tensors and edit them, through views too, in a way that only `seed` decides."""
+    choices = random.Random(seed)
+    torch.manual_seed(seed)
+    tensors = [torch.randn(4, 4)]
+    edits = [
+        lambda a, b: tensors.append(torch.rand_like(a) + b),
+        lambda a, b: tensors.append(a.T),
+        lambda a, b: tensors.append(torch.cat([a[:1], b[1:]]).double().float()),
+        lambda a, b: tensors.append(torch.empty(4, 4).copy_(b.sigmoid().bernoulli())),
+        lambda a, b: tensors.append(nn.init.eye_(torch.empty(4, 4))),
+        lambda a, b: tensors.append(torch.as_tensor([[choices.random()] * 4] * 4)),
+        lambda a, b: a.uniform_(),
+        lambda a, b: a[choices.randrange(4)].normal_(),
+        lambda a, b: a.data.mul_(b.tanh()),
+        lambda a, b: a.copy_(b.flip(0)),
+        lambda a, b: a.masked_fill_(b > 0, 2),
+        lambda a, b: a.__setitem__((choices.randrange(4), [0, 2]), choices.random()),
+        lambda a, b: a.__setitem__((1, 1), choices.random()),
+        lambda a, b: nn.init.dirac_(a.unsqueeze(2)),
+        lambda a, b: nn.init.sparse_(a, 0.5),
+        lambda a, b: a.add_(torch.rand(4, device="cpu").to(a.device)),
+        lambda a, b: torch.manual_seed(choices.randrange(2)),
+    ]
+    for _ in range(25):
+        choices.choice(edits)(choices.choice(tensors), choices.choice(tensors))
+    return tensors
+
+
+def test_random_programs_are_replayed_exactly_in_any_order():
+    def work():
+        for seed in range(30):
+            expected = random_program(seed)
+            state = torch.get_rng_state()
+            with building_on_meta(CPU):
+                recorded = random_program(seed)
+            found = [values_of(MetaView.of(tensor)) for tensor in reversed(recorded)]
+            torch.testing.assert_close(found[::-1], expected, atol=0, rtol=0)
+            assert torch.equal(torch.get_rng_state(), state)
+
+    in_process(work)
+
+
+def test_replay_holds_only_what_one_tensor_needs():
+    def work():
+        with building_on_meta(CPU):
+            layers = [nn.Linear(64, 64) for _ in range(20)]
+            total = sum(layer.weight.detach() for layer in layers)
+        with Meter() as meter:
+            values_of(MetaView.of(total))
+        assert total.nbytes <= meter.read().rise <= 5 * total.nbytes
+
+    in_process(work)
+
+
+def test_a_recorded_model_can_be_pickled_and_estimated():
+    def work():
+        with building_on_meta(CPU):
+            block = Block()
+        copied = pickle.loads(pickle.dumps(block))
+        assert {type(parameter) for parameter in copied.parameters()} == {nn.Parameter}
+        example = torch.ones(2, 8)
+        assert str(lockstep.estimate(block, 2, example=example)) == str(lockstep.estimate(copied, 2, example=example))
+
+    in_process(work)
