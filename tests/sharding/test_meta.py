@@ -1,9 +1,12 @@
 """Models that start on the meta device."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
 from torchmetrics import MaxMetric
+from torchmetrics.classification import BinaryPrecisionRecallCurve
 
 import lightning_lockstep as lockstep
 from tests.support.libraries import hugging_face
@@ -149,15 +152,144 @@ def test_pretrained_weights_stream_into_shards_and_rotary_tables_are_rebuilt(tmp
 
 
 @everywhere
-def test_a_model_from_the_meta_device_knows_its_device_and_a_metric_from_there_is_refused():
+def test_a_model_from_the_meta_device_knows_its_device_and_an_unrecorded_metric_is_refused():
     def work():
         trainer = make_trainer("fsdp")
         with trainer.init_module(empty_init=True):
             task, measured = Task(), Task()
+            task.best = MaxMetric()
+            task.curve = BinaryPrecisionRecallCurve(thresholds=3)
+        with torch.device("meta"):
             measured.best = MaxMetric()
         trainer.validate(task, loader(6))
-        assert task.device == device()
+        assert task.device == task.best.device == task.curve.device == device()
+        assert task.curve.thresholds.tolist() == [0, 0.5, 1]
+        for value in (-3.0, -5.0):
+            task.best.reset()
+            task.best.update(value - rank())
+            assert task.best.compute().item() == value
         with pytest.raises(ValueError, match="The metric best was built on the meta device"):
             trainer.validate(measured, loader(6))
+
+    run_ranks(2, work)
+
+
+def constant(module):
+    if isinstance(module, nn.Linear):
+        nn.init.constant_(module.weight, 0.02)
+
+
+class WithHelper(Net):
+    def __init__(self, calls_it=False):
+        super().__init__()
+        if calls_it:
+            self.initialise()
+
+    def initialise(self):
+        self.apply(self._init_weights)
+
+    def _init_weights(self, module):
+        constant(module)
+
+
+class WithUncountedHelper(Net):
+    def _init_weights(self, module):
+        if isinstance(module, nn.Linear):
+            module.weight.data.fill_(0.02)
+
+
+class Resetting(WithUncountedHelper):
+    def __init__(self):
+        super().__init__()
+        self.data = {}
+        self.data["width"] = 8
+        self.reset_parameters()
+
+    def reset_parameters(self):
+        self.apply(self._init_weights)
+        self.head.weight.data.mul_(3)
+
+
+def applied_from_outside():
+    net = WithHelper()
+    return net.apply(net._init_weights)
+
+
+def with_assigned_reset(calls_it):
+    net = WithHelper()
+    net.head.reset_parameters = lambda: (constant(net.head), nn.init.zeros_(net.head.bias))
+    if calls_it or is_reference():
+        net.head.reset_parameters()
+    return net
+
+
+@on_cpu_and_native
+def test_a_bare_meta_device_runs_only_the_initialisers_that_the_program_runs():
+    builders = [WithHelper, partial(WithHelper, calls_it=True), applied_from_outside, Resetting]
+    builders += [partial(with_assigned_reset, calls_it) for calls_it in (False, True)]
+
+    def work():
+        found = []
+        for build in builders:
+            with torch.device("cpu" if is_reference() else "meta"):
+                net = seeded(build)
+            found.append(weights(shard(net)))
+        return found
+
+    assert_like_one_process(2, work, atol=0, init=True)
+
+
+def scale_down(layer):
+    layer.weight.data /= 2
+
+
+class Zeroed(WithHelper):
+    def __init__(self):
+        super().__init__()
+        nn.init.zeros_(self.head.weight)
+
+
+class ZeroedAfterTheHelper(WithHelper):
+    def __init__(self):
+        super().__init__(calls_it=True)
+        nn.init.zeros_(self.head.weight)
+
+
+class ThroughData(Net):
+    def __init__(self):
+        super().__init__()
+        self.head.bias.data.fill_(0.25)
+
+
+class ThroughAnIndex(Net):
+    def __init__(self):
+        super().__init__()
+        self.head.bias.data[:1] = 0.25
+
+
+class ThroughAFunction(Net):
+    def __init__(self):
+        super().__init__()
+        scale_down(self.head)
+
+
+class Truncated(Net):
+    def __init__(self):
+        super().__init__()
+        self.apply(lambda layer: isinstance(layer, nn.Linear) and nn.init.trunc_normal_(layer.weight))
+
+
+@on_cpu_and_native
+def test_a_bare_meta_device_stops_where_a_write_is_lost():
+    errors = dict.fromkeys([Zeroed, ZeroedAfterTheHelper], r"The program wrote to head\.weight")
+    errors |= dict.fromkeys([ThroughData, ThroughAnIndex, ThroughAFunction, Truncated], r"test_meta\.py:\d+ writes")
+    errors[WithUncountedHelper] = r"whether the program has called WithUncountedHelper\._init_weights"
+
+    def work():
+        for build, error in errors.items():
+            with torch.device("meta"):
+                net = build()
+            with pytest.raises(RuntimeError, match=rf"{error}.*init_module\(empty_init=True\)"):
+                shard(net)
 
     run_ranks(2, work)

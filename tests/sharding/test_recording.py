@@ -260,6 +260,60 @@ def test_random_programs_are_replayed_exactly_in_any_order():
     in_process(work)
 
 
+def probed():
+    """It finds a size by a forward pass, which moves the batch norm's statistics."""
+    stem = nn.Sequential(nn.Conv1d(2, 3, 2), nn.Dropout(), nn.BatchNorm1d(3), nn.Flatten())
+    return stem.append(nn.Linear(stem(torch.randn(2, 2, 5)).size(1), 1))
+
+
+def test_torchs_own_layers_are_replayed_exactly():
+    builders = [
+        probed,
+        lambda: nn.Transformer(4, 2, 2, 2, 6, batch_first=True),
+        lambda: nn.LSTM(3, 4, 2, bidirectional=True).double(),
+        lambda: nn.Embedding(5, 3, padding_idx=1),
+        lambda: nn.Embedding.from_pretrained(torch.eye(3).roll(1, 0)),
+        lambda: nn.utils.parametrizations.weight_norm(nn.Linear(3, 4)),
+        lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(3, 4)),
+        lambda: nn.utils.spectral_norm(nn.Linear(3, 4)),
+    ]
+
+    def work():
+        for build in builders:
+            expected = seeded(build).state_dict()
+            with building_on_meta(CPU):
+                recorded = seeded(build)
+            found = {name: values_of(MetaView.of(tensor)) for name, tensor in recorded.state_dict().items()}
+            torch.testing.assert_close(found, expected, atol=0, rtol=0)
+
+    in_process(work)
+
+
+def test_no_rank_holds_the_whole_model():
+    class Gained(nn.Linear):
+        """Its gain has no record, so the initialisers run as well."""
+
+        def __init__(self):
+            super().__init__(128, 128)
+            self.gain = nn.Parameter(torch.empty(2))
+
+        def reset_parameters(self):
+            super().reset_parameters()
+            if hasattr(self, "gain"):
+                nn.init.ones_(self.gain)
+
+    def work():
+        fabric = make_fabric("fsdp")
+        with Meter() as meter:
+            with fabric.init_module(empty_init=True):
+                model = nn.Sequential(*(nn.Sequential(Gained()) for _ in range(24)))
+            fabric.setup(model)
+        whole = sum(4 * parameter.numel() for parameter in model.parameters())
+        assert 0.5 * whole <= meter.read().rise <= 0.75 * whole
+
+    run_ranks(2, work, init=False)
+
+
 def test_replay_holds_only_what_one_tensor_needs():
     def work():
         with building_on_meta(CPU):

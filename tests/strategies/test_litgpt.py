@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 import lightning_lockstep as lockstep
 from tests.support.libraries import imports
-from tests.support.ranks import in_process, rank, run_ranks, world_size
+from tests.support.ranks import in_process, run_ranks, world_size
 
 pytestmark = [
     pytest.mark.slow,
@@ -138,7 +138,7 @@ def fine_tune(checkpoint, out_dir):
     from litgpt.data import JSON
     from litgpt.finetune.lora import setup
 
-    begin("finetune_lora", checkpoint)
+    begin("finetune_lora", checkpoint, "--lora_r=2", "--lora_mlp=true")
     train = TrainArgs(
         save_interval=1, log_interval=1, global_batch_size=GLOBAL_BATCH, micro_batch_size=1, lr_warmup_steps=1, epochs=1
     )

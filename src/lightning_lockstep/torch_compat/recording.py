@@ -29,12 +29,13 @@ def operator_name(operator: Any) -> str:
 
 def written_arguments(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
     """The tensors that a call changes in place."""
-    written = []
-    for place, argument in enumerate(operator._schema.arguments):
-        if argument.alias_info is not None and argument.alias_info.is_write:
-            value = args[place] if place < len(args) else kwargs.get(argument.name)
-            written += [leaf for leaf in _pytree.tree_leaves(value) if isinstance(leaf, Tensor)]
-    return written
+    arguments = operator._schema.arguments
+    values = dict(zip((argument.name for argument in arguments), args, strict=False)) | dict(kwargs)
+    names = [each.name for each in arguments if each.alias_info is not None and each.alias_info.is_write]
+    if values.get("training") and "running_mean" not in names:  # batch norm's schema does not declare these
+        names += ["running_mean", "running_var"]
+    leaves = _pytree.tree_leaves([values.get(name) for name in names])
+    return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
 
 
 def copies_to_device(operator: Any) -> bool:

@@ -65,8 +65,8 @@ def shard_with(
         return set_up_again(root, options, context, precision)
 
     _refuse_unshardable(root)
-    context.control.together("placing metrics", lambda: place_metrics(root, context.device))
     context.control.together("noting what is on the meta device", lambda: note_meta_tensors(root))
+    context.control.together("placing metrics", lambda: place_metrics(root, context.device))
     quantise_on(root, context.device)
     on_meta = _agree_on_meta_tensors(root, options, context)
 

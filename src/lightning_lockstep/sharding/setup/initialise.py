@@ -5,7 +5,8 @@ New storage starts as NaN (or, for integers, with its write count noted), so tha
 initialiser has filled is an error and not garbage.
 """
 
-from collections.abc import Callable, Collection, Mapping
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Mapping
 from itertools import chain
 
 import torch
@@ -41,7 +42,8 @@ def initialise(
     from_file = {id(tensors[name]) for name in sources}
     missing = {name: tensor for name, tensor in tensors.items() if name in names and id(tensor) not in from_file}
     if missing:
-        _fill(root, context, missing, notes, param_init_fn)
+        real = [name for name in tensors if name not in names]
+        _fill(root, context, missing, notes, real, param_init_fn)
     context.control.together("reading pretrained weights", lambda: read_sources(root, sources))
 
 
@@ -50,24 +52,35 @@ def _fill(
     context: ParallelContext,
     missing: dict[str, Tensor],
     notes: Mapping[str, MetaNote],
+    real: list[str],
     param_init_fn: _ParamInitFn | None,
 ) -> None:
+    """Replay what was recorded of the `missing` tensors, and initialise the others. The `real` ones keep their values."""
     mine = {name: notes[name].contents for name in missing if name in notes}
     contents = context.control.broadcast("comparing what was recorded on the meta device", mine)
     if param_init_fn is None:
         refuse_lost([name for name, kind in contents.items() if kind is Contents.LOST])
     # A tied tensor appears once.
     known = {id(missing[name]): name for name, kind in contents.items() if kind is Contents.KNOWN}
-    for name in known.values():
-        _replay(context, name, missing[name], notes[name])
     unknown = {name: tensor for name, tensor in missing.items() if id(tensor) not in known}
+
+    def replay() -> None:
+        tensors = named_tensors(root)
+        for name in known.values():
+            _replay(context, name, tensors[name], notes[name])
+
+    replay()
     if param_init_fn is not None:
-        _run_initialisers(root, context, missing, {}, param_init_fn, must_write=unknown)
+        with _must_write(root, context, unknown), _keeping(root, real):
+            Initialisers(root, missing).run_given(param_init_fn)
+        _share_whole_tensors(root, context, missing)
     elif unknown:
-        unrecorded = [name for name in unknown if name in notes and notes[name].view is None]
-        meta_writes = {name: notes[name].write_count for name in unrecorded}
-        meta_writes = context.control.broadcast("comparing the writes on the meta device", meta_writes)
-        _run_initialisers(root, context, unknown, meta_writes, None, must_write=unknown)
+        counts = {name: notes[name].write_count for name in unknown if name in notes and notes[name].view is None}
+        meta_writes = context.control.broadcast("comparing the writes on the meta device", counts)
+        with _must_write(root, context, unknown), _keeping(root, real):
+            Initialisers(root, unknown).run_the_models_own(meta_writes, context.speaks_for_all)
+        _share_whole_tensors(root, context, unknown)
+        replay()  # the initialisers may have written over it, and a copy would double the memory
 
 
 def _replay(context: ParallelContext, name: str, tensor: Tensor, note: MetaNote) -> None:
@@ -90,32 +103,32 @@ def _replay(context: ParallelContext, name: str, tensor: Tensor, note: MetaNote)
     local_tensor(tensor).data.copy_(own_part(tensor, values))
 
 
-def _run_initialisers(
-    root: nn.Module,
-    context: ParallelContext,
-    missing: dict[str, Tensor],
-    meta_writes: Mapping[str, int],
-    param_init_fn: _ParamInitFn | None,
-    must_write: Collection[str],
-) -> None:
-    """Initialise the `missing` tensors, and undo what that writes to others."""
+@contextlib.contextmanager
+def _keeping(root: nn.Module, names: list[str]) -> Iterator[None]:
+    """Undo what is written to these tensors inside."""
     tensors = named_tensors(root)
-    kept = {name: local_tensor(tensor).detach().clone() for name, tensor in tensors.items() if name not in missing}
-    counts = {name: torch_compat.write_count(missing[name]) for name in must_write}
-    initialisers = Initialisers(root, missing)
-    overwritten = []
-    if param_init_fn is None:
-        overwritten = initialisers.run_the_models_own(meta_writes, context.speaks_for_all)
-    else:
-        initialisers.run_given(param_init_fn)
+    kept = {name: local_tensor(tensors[name]).detach().clone() for name in names}
+    yield
     tensors = named_tensors(root)  # an initialiser may have assigned new ones
     for name, values in kept.items():
         local_tensor(tensors[name]).data.copy_(values)
-    unwritten = [name for name in must_write if _is_unwritten(tensors[name], missing[name], counts[name])]
+
+
+@contextlib.contextmanager
+def _must_write(root: nn.Module, context: ParallelContext, allocated: dict[str, Tensor]) -> Iterator[None]:
+    """Stop on every rank unless these tensors get values inside. See Note [Unwritten tensors]."""
+    counts = {name: torch_compat.write_count(tensor) for name, tensor in allocated.items()}
+    yield
+    tensors = named_tensors(root)
+    unwritten = [name for name, old in allocated.items() if _is_unwritten(tensors[name], old, counts[name])]
     everyones = context.control.sync("initialising a model", unwritten)
     _refuse_unwritten(list(dict.fromkeys(chain(*everyones))))
-    _refuse_overwritten(overwritten)
-    for name in missing:
+
+
+def _share_whole_tensors(root: nn.Module, context: ParallelContext, names: Collection[str]) -> None:
+    """Give all ranks the first one's values of the tensors that are not sharded."""
+    tensors = named_tensors(root)
+    for name in names:
         if not is_sharded(tensors[name]):
             broadcast_tensors([tensors[name]], context.group(context.dims.model, tensors[name].device))
 
@@ -133,13 +146,4 @@ def _refuse_unwritten(lost: list[str]) -> None:
             f"Nothing gives values to {', '.join(lost[:5])}{others}, built on the meta "
             "device. Set them under init_module(empty_init=True) or in their module's reset_parameters(), pass "
             "param_init_fn, call lockstep.load_pretrained, or create them on CPU."
-        )
-
-
-def _refuse_overwritten(names: list[str]) -> None:
-    if names:
-        raise RuntimeError(
-            f"The program wrote to {names[0]} on the meta device, where the values are lost, and no initialiser "
-            "repeats that. Build the model under init_module(empty_init=True), which records such writes, or pass "
-            "param_init_fn to set the values."
         )

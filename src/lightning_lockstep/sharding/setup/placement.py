@@ -8,6 +8,7 @@ from torchmetrics import Metric
 
 from lightning_lockstep import torch_compat
 from lightning_lockstep.layout import is_sharded
+from lightning_lockstep.trees import leaves_of_type
 
 
 def move_in_place(tensors: Iterable[Tensor], device: torch.device) -> None:
@@ -19,20 +20,24 @@ def move_in_place(tensors: Iterable[Tensor], device: torch.device) -> None:
 
 def place_metrics(root: nn.Module, device: torch.device) -> None:
     """Move the states of the model's metrics to `device`. They are neither parameters nor buffers."""
+    metrics = {name: module for name, module in root.named_modules() if isinstance(module, Metric)}
+    for name, metric in metrics.items():
+        if any(state.is_meta for state in leaves_of_type(metric.metric_state, Tensor)):
+            raise ValueError(
+                f"The metric {name} was built on the meta device, which loses its initial state. Build it under "
+                "init_module(empty_init=True), or inside `with torch.device('cpu'):`."
+            )
+    registered = {*root.parameters(), *root.buffers()}
 
     def moved(tensor: Tensor) -> Tensor:
         if is_sharded(tensor):  # the metric has a layer in common with the model
             return tensor
+        if tensor.is_meta:  # it is filled later, or it is the probe by which a metric learns its device
+            return tensor if tensor in registered else torch.empty_like(tensor, device=device)
         return tensor.cpu().to(device)  # by way of the CPU, for the reason that `place_again` gives
 
-    for name, metric in root.named_modules():
-        if isinstance(metric, Metric):
-            if metric.device.type == "meta":
-                raise ValueError(
-                    f"The metric {name} was built on the meta device, which loses its initial state. Build it inside "
-                    "`with torch.device('cpu'):`."
-                )
-            torch_compat.convert_tensors(metric, moved)
+    for metric in metrics.values():
+        torch_compat.convert_tensors(metric, moved)
 
 
 def place_again(root: nn.Module, device: torch.device) -> None:

@@ -48,9 +48,12 @@ def _note_parent(patches: Patches, parent: nn.Module, name: str, child: nn.Modul
         parent.initialize_weights()  # type: ignore[operator]
         stock()
 
-    is_of_transformers = hasattr(type(parent), "initialize_weights") and hasattr(type(parent), "post_init")
-    if is_of_transformers and "init_weights" not in vars(parent):
+    if is_of_transformers(type(parent)) and "init_weights" not in vars(parent):
         patches.wrap(parent, "init_weights", init_weights)
+
+
+def is_of_transformers(cls: type) -> bool:
+    return hasattr(cls, "initialize_weights") and hasattr(cls, "post_init")
 
 
 def recorder_of(tensor: Tensor) -> MetaRecorder | None:

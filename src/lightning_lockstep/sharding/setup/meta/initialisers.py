@@ -4,7 +4,6 @@ import inspect
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from types import CodeType
 from typing import Any
 
 import torch
@@ -12,12 +11,18 @@ from torch import Tensor, nn
 
 from lightning_lockstep import torch_compat
 from lightning_lockstep.sharding.full_params import whole_own_parameters
+from lightning_lockstep.sharding.setup.meta.building import is_of_transformers
+from lightning_lockstep.sharding.setup.meta.model_code import code_behind, find_uncounted_write, is_named_in
 from lightning_lockstep.sharding.setup.replacements import named_tensors
 
 log = logging.getLogger(__name__)
 
 # It gets the modules that lead from the root down to the one to initialise, which is the last.
 _Initialiser = Callable[[list[nn.Module]], None]
+
+_BUILDERS = ("__init__", "setup", "configure_model")
+_RESETS = ("reset_parameters", "_reset_parameters")
+_ADVICE = "Build the model under init_module(empty_init=True), which records such writes, or pass param_init_fn."
 
 
 class Initialisers:
@@ -34,41 +39,59 @@ class Initialisers:
         self._owners = {
             module for module in self._incomplete if is_any_missing([*module.parameters(False), *module.buffers(False)])
         }
-        self._is_any_weight_missing = is_any_missing(root.parameters())
         # How often the initialisers have written to each parameter, by its layer and its name there.
         self._write_counts: Counter[tuple[nn.Module, str]] = Counter()
 
     def run_given(self, param_init_fn: Callable[[nn.Module], None]) -> None:
         self._visit(lambda path: param_init_fn(path[-1]) if path[-1] in self._owners else None, [self._root])
 
-    def run_the_models_own(self, meta_writes: Mapping[str, int], speaks: bool) -> list[str]:
+    def run_the_models_own(self, meta_writes: Mapping[str, int], speaks: bool) -> None:
         """Initialise in the order in which building does: layers reset themselves, and then `_init_weights` runs.
 
-        `meta_writes` counts the writes to each tensor on the meta device. The names of those that have had writes
-        which no initialiser accounts for are returned.
+        `meta_writes` counts the writes to each tensor of which nothing was recorded. It is an error if the program has
+        written more than the initialisers repeat.
         """
         root = self._root
+        unrecorded = [module for path, module in root.named_modules() if _has_weight_among(meta_writes, path, module)]
+        _refuse_uncounted_writes(unrecorded)
         self._visit(_reset, [root])
-        has_init_weights = any(hasattr(type(module), "_init_weights") for module in self._incomplete)
-        is_called = has_init_weights and any(map(_calls_init_weights, {type(each) for each in root.modules()}))
-        if is_called:
-            self._visit(_init_weights, [root])
-        if any(hasattr(type(module), "reset_lora_parameters") for module in self._incomplete):
-            self._visit(_reset_adapters, [root])
-
         surplus = self._surplus_writes(meta_writes)
-        unexplained = [name for name, count in surplus.items() if count > 0]
-        if unexplained and has_init_weights and not is_called:
+        has_init_weights = bool(meta_writes) and any(hasattr(type(each), "_init_weights") for each in self._incomplete)
+        is_called_in_building = has_init_weights and self._does_building_call_init_weights(surplus)
+        unexplained = _written_more(surplus)
+        if is_called_in_building:
+            self._visit(_init_weights, [root])
+        elif has_init_weights and unexplained:
             # The program may have applied it from outside the model. Then it accounts for exactly those writes.
             self._visit(_init_weights, [root])
-            return unexplained if any(self._surplus_writes(meta_writes).values()) else []
-        is_in_doubt = self._is_any_weight_missing and not (is_called or hasattr(root, "reset_parameters"))
-        if speaks and is_in_doubt and not unexplained:
+            if any(self._surplus_writes(meta_writes).values()):
+                _refuse_unrepeated(unexplained)
+        elif has_init_weights:
+            _refuse_untraceable_init_weights(unrecorded)
+        if any(hasattr(type(module), "reset_lora_parameters") for module in self._incomplete):
+            self._visit(_reset_adapters, [root])
+        _refuse_unrepeated(_written_more(self._surplus_writes(meta_writes)))
+
+        if speaks and unrecorded and not (is_called_in_building or unexplained or hasattr(root, "reset_parameters")):
             log.warning(
-                "Weights on the meta device get their layers' default values, and what __init__ writes through .data "
-                "does not reach them. Build the model under init_module(empty_init=True), which records it."
+                "Weights on the meta device get their layers' default values. Code outside the model's classes that "
+                f"wrote to them through .data has no effect. {_ADVICE}"
             )
-        return unexplained
+
+    def _does_building_call_init_weights(self, surplus: Mapping[str, int]) -> bool:
+        """`surplus` is what is left of the writes once the layers have reset themselves."""
+        classes = _classes_of(self._root.modules())
+        if any(map(is_of_transformers, classes)):
+            return True
+        if any(is_named_in(code_behind(cls, _RESETS), "_init_weights") for cls in classes):
+            return False  # it has run with them
+        if not any(is_named_in(code_behind(cls, _BUILDERS), "_init_weights") for cls in classes):
+            return False
+        # The call may stand under a condition. Where every write would have been counted, the counts decide.
+        is_counted = not any(find_uncounted_write(code_behind(cls, ["_init_weights"])) for cls in classes)
+        if is_counted and all(map(_is_torchs, self._owners)):
+            return any(surplus.values())
+        return True
 
     def _visit(self, initialiser: _Initialiser, path: list[nn.Module]) -> None:
         module = path[-1]
@@ -92,10 +115,27 @@ class Initialisers:
         surplus = {}
         for name, parameter in self._root.named_parameters():
             layer = self._root.get_submodule(name.rpartition(".")[0])
-            is_torchs = torch_compat.original_class(layer).__module__.startswith("torch.nn.")
-            if is_torchs and name in meta_writes and ours[id(parameter)]:
+            if _is_torchs(layer) and name in meta_writes and ours[id(parameter)]:
                 surplus[name] = meta_writes[name] - ours[id(parameter)]
+                if "reset_parameters" in vars(layer):  # the program may have called it too
+                    surplus[name] = max(0, surplus[name] - ours[id(parameter)])
         return surplus
+
+
+def _is_torchs(layer: nn.Module) -> bool:
+    return torch_compat.original_class(layer).__module__.startswith("torch.nn.")
+
+
+def _classes_of(modules: Iterable[nn.Module]) -> list[type]:
+    return list(dict.fromkeys(map(torch_compat.original_class, modules)))
+
+
+def _has_weight_among(names: Mapping[str, int], path: str, module: nn.Module) -> bool:
+    return any(name in names for name, _ in module.named_parameters(path))
+
+
+def _written_more(surplus: Mapping[str, int]) -> list[str]:
+    return [name for name, count in surplus.items() if count > 0]
 
 
 def _write_counts(module: nn.Module) -> Counter[tuple[nn.Module, str]]:
@@ -106,21 +146,40 @@ def _write_counts(module: nn.Module) -> Counter[tuple[nn.Module, str]]:
     return counts
 
 
-def _calls_init_weights(cls: type) -> bool:
-    """Whether any other method of the class names `_init_weights`, as `self.apply(self._init_weights)` does."""
+def _refuse_unrepeated(names: list[str]) -> None:
+    if names:
+        raise RuntimeError(
+            f"The program wrote to {names[0]} on the meta device, where the values are lost, and no initialiser "
+            f"repeats that. {_ADVICE}"
+        )
 
-    def names_it(code: CodeType) -> bool:
-        inner = (constant for constant in code.co_consts if isinstance(constant, CodeType))
-        return "_init_weights" in code.co_names or any(map(names_it, inner))
 
-    members = (member for base in cls.__mro__ for name, member in vars(base).items() if name != "_init_weights")
-    functions = (inspect.unwrap(member) for member in members if inspect.isfunction(member))
-    return any(names_it(function.__code__) for function in functions if inspect.isfunction(function))
+def _refuse_uncounted_writes(modules: list[nn.Module]) -> None:
+    """Stop if the code that built the modules has a write that neither the counts show nor an initialiser repeats."""
+    for cls in _classes_of(modules):
+        repeated = set(code_behind(cls, [*_RESETS, "_init_weights"]))
+        line = find_uncounted_write(code for code in code_behind(cls, _BUILDERS) if code not in repeated)
+        if line is not None:
+            raise RuntimeError(
+                f"What {line} writes on the meta device is lost, and no initialiser repeats it. {_ADVICE}"
+            )
+
+
+def _refuse_untraceable_init_weights(modules: list[nn.Module]) -> None:
+    """Stop if nothing tells whether the program has applied an `_init_weights` from outside the model."""
+    for cls in _classes_of(modules):
+        repeated = set(code_behind(cls, _RESETS))
+        line = find_uncounted_write(code for code in code_behind(cls, ["_init_weights"]) if code not in repeated)
+        if line is not None:
+            raise RuntimeError(
+                f"The meta device does not show whether the program has called {cls.__name__}._init_weights, because "
+                f"what {line} writes leaves no trace there. {_ADVICE}"
+            )
 
 
 def _reset(path: list[nn.Module]) -> None:
     module = path[-1]
-    for name in ("reset_parameters", "_reset_parameters"):
+    for name in _RESETS:
         if name in vars(module) or hasattr(type(module), name):
             getattr(module, name)()
             return
