@@ -302,9 +302,13 @@ def test_no_rank_holds_the_whole_model():
             if hasattr(self, "gain"):
                 nn.init.ones_(self.gain)
 
+    class RealMeter(Meter):
+        def _count(self, inputs, outputs):
+            super()._count(inputs, [tensor for tensor in outputs if not tensor.is_meta])
+
     def work():
         fabric = make_fabric("fsdp")
-        with Meter() as meter:
+        with RealMeter() as meter:
             with fabric.init_module(empty_init=True):
                 model = nn.Sequential(*(nn.Sequential(Gained()) for _ in range(24)))
             fabric.setup(model)

@@ -4,7 +4,6 @@ import csv
 import importlib.util
 import json
 import sys
-from pathlib import Path
 
 import pytest
 import torch

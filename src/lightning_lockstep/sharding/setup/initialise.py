@@ -55,7 +55,7 @@ def _fill(
     real: list[str],
     param_init_fn: _ParamInitFn | None,
 ) -> None:
-    """Replay what was recorded of the `missing` tensors, and initialise the others. The `real` ones keep their values."""
+    """Replay the `missing` tensors that were recorded, and initialise the others. The `real` ones stay as they are."""
     mine = {name: notes[name].contents for name in missing if name in notes}
     contents = context.control.broadcast("comparing what was recorded on the meta device", mine)
     if param_init_fn is None:

@@ -28,7 +28,7 @@ _OWN_CLASS = "_lockstep_own_class"
 
 @contextlib.contextmanager
 def building_on_meta(device: torch.device) -> Iterator[None]:
-    """Inside, new tensors take no memory. When their model is sharded, they get the values they would have on `device`."""
+    """Inside, new tensors take no memory. Sharding gives them the values that they would have on `device`."""
     torch_compat.require(torch_compat.Feature.RECORDING)
     recorder = MetaRecorder(device)
     with Patches() as patches, torch.device("meta"), recorder.recording():

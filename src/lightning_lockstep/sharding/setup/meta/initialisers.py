@@ -55,42 +55,44 @@ class Initialisers:
         unrecorded = [module for path, module in root.named_modules() if _has_weight_among(meta_writes, path, module)]
         _refuse_uncounted_writes(unrecorded)
         self._visit(_reset, [root])
-        surplus = self._surplus_writes(meta_writes)
         has_init_weights = bool(meta_writes) and any(hasattr(type(each), "_init_weights") for each in self._incomplete)
-        is_called_in_building = has_init_weights and self._does_building_call_init_weights(surplus)
-        unexplained = _written_more(surplus)
-        if is_called_in_building:
-            self._visit(_init_weights, [root])
-        elif has_init_weights and unexplained:
-            # The program may have applied it from outside the model. Then it accounts for exactly those writes.
-            self._visit(_init_weights, [root])
-            if any(self._surplus_writes(meta_writes).values()):
-                _refuse_unrepeated(unexplained)
-        elif has_init_weights:
+        is_applied = has_init_weights and self._repeat_init_weights(meta_writes)
+        if has_init_weights and not is_applied:
             _refuse_untraceable_init_weights(unrecorded)
         if any(hasattr(type(module), "reset_lora_parameters") for module in self._incomplete):
             self._visit(_reset_adapters, [root])
-        _refuse_unrepeated(_written_more(self._surplus_writes(meta_writes)))
+        _refuse_unrepeated(self._surplus_writes(meta_writes))
 
-        if speaks and unrecorded and not (is_called_in_building or unexplained or hasattr(root, "reset_parameters")):
+        if speaks and unrecorded and not (is_applied or hasattr(root, "reset_parameters")):
             log.warning(
                 "Weights on the meta device get their layers' default values. Code outside the model's classes that "
                 f"wrote to them through .data has no effect. {_ADVICE}"
             )
 
-    def _does_building_call_init_weights(self, surplus: Mapping[str, int]) -> bool:
-        """`surplus` is what is left of the writes once the layers have reset themselves."""
+    def _repeat_init_weights(self, meta_writes: Mapping[str, int]) -> bool:
+        """Apply `_init_weights` if the program has, and return whether it has. The layers have reset themselves."""
         classes = _classes_of(self._root.modules())
         if any(map(is_of_transformers, classes)):
+            self._visit(_init_weights, [self._root])
             return True
         if any(is_named_in(code_behind(cls, _RESETS), "_init_weights") for cls in classes):
-            return False  # it has run with them
-        if not any(is_named_in(code_behind(cls, _BUILDERS), "_init_weights") for cls in classes):
-            return False
-        # The call may stand under a condition. Where every write would have been counted, the counts decide.
+            return True
+
+        # A call in the model's code may stand under a condition, and the program may make one from outside.
+        is_in_code = any(is_named_in(code_behind(cls, _BUILDERS), "_init_weights") for cls in classes)
         is_counted = not any(find_uncounted_write(code_behind(cls, ["_init_weights"])) for cls in classes)
-        if is_counted and all(map(_is_torchs, self._owners)):
-            return any(surplus.values())
+        before = self._surplus_writes(meta_writes)
+        are_counts_exact = is_counted and min(before.values(), default=-1) >= 0  # copying and tying lose counts
+        is_ruled_out = not is_in_code or (are_counts_exact and all(map(_is_torchs, self._owners)))
+        if is_ruled_out and max(before.values(), default=0) <= 0:
+            return False
+
+        self._visit(_init_weights, [self._root])
+        after = self._surplus_writes(meta_writes)
+        if (are_counts_exact or not is_in_code) and any(after.values()):
+            _refuse_unrepeated(after)
+            _refuse_unrepeated(before)
+            raise RuntimeError(f"The meta device does not show whether the program has called _init_weights. {_ADVICE}")
         return True
 
     def _visit(self, initialiser: _Initialiser, path: list[nn.Module]) -> None:
@@ -134,10 +136,6 @@ def _has_weight_among(names: Mapping[str, int], path: str, module: nn.Module) ->
     return any(name in names for name, _ in module.named_parameters(path))
 
 
-def _written_more(surplus: Mapping[str, int]) -> list[str]:
-    return [name for name, count in surplus.items() if count > 0]
-
-
 def _write_counts(module: nn.Module) -> Counter[tuple[nn.Module, str]]:
     counts: Counter[tuple[nn.Module, str]] = Counter()
     for layer in module.modules():
@@ -146,7 +144,8 @@ def _write_counts(module: nn.Module) -> Counter[tuple[nn.Module, str]]:
     return counts
 
 
-def _refuse_unrepeated(names: list[str]) -> None:
+def _refuse_unrepeated(surplus: Mapping[str, int]) -> None:
+    names = [name for name, count in surplus.items() if count > 0]
     if names:
         raise RuntimeError(
             f"The program wrote to {names[0]} on the meta device, where the values are lost, and no initialiser "

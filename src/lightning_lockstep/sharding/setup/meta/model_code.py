@@ -1,6 +1,6 @@
 """Reads a model's code, for what a bare `torch.device("meta")` leaves no trace of.
 
-torch counts the writes to a meta tensor. It does not count those through `.data`, and a few initialisers skip the tensor.
+torch counts the writes to a meta tensor. It misses those through `.data`, and a few initialisers skip the tensor.
 """
 
 import dis
