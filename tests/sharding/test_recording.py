@@ -11,6 +11,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.fsdp.wrap import wrap
+from torch.distributed.tensor import DTensor
 from torch.nn.init import orthogonal_
 
 import lightning_lockstep as lockstep
@@ -303,6 +304,13 @@ def test_no_rank_holds_the_whole_model():
                 nn.init.ones_(self.gain)
 
     class RealMeter(Meter):
+        """It counts a sharded tensor's own part, and no meta tensor."""
+
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if any(issubclass(cls, DTensor) for cls in types):
+                return NotImplemented
+            return super().__torch_dispatch__(func, types, args, kwargs)
+
         def _count(self, inputs, outputs):
             super()._count(inputs, [tensor for tensor in outputs if not tensor.is_meta])
 
