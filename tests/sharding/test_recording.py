@@ -236,6 +236,9 @@ def random_program(seed):
         lambda a, b: a.copy_(b.flip(0)),
         lambda a, b: a.masked_fill_(b > 0, 2),
         lambda a, b: a.__setitem__((choices.randrange(4), [0, 2]), choices.random()),
+        lambda a, b: a.__setitem__(([[0], [3]], [1, 2]), choices.random()),
+        lambda a, b: a.add_(b[b > 0].sum()),
+        lambda a, b: a.add_(torch.distributions.Beta(2.0, 3.0).sample()),
         lambda a, b: a.__setitem__((1, 1), choices.random()),
         lambda a, b: nn.init.dirac_(a.unsqueeze(2)),
         lambda a, b: nn.init.sparse_(a, 0.5),
@@ -277,6 +280,7 @@ def test_torchs_own_layers_are_replayed_exactly():
         lambda: nn.utils.parametrizations.weight_norm(nn.Linear(3, 4)),
         lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(3, 4)),
         lambda: nn.utils.spectral_norm(nn.Linear(3, 4)),
+        lambda: nn.utils.parametrizations.orthogonal(nn.Linear(3, 3)),
     ]
 
     def work():

@@ -134,6 +134,10 @@ class Operation:
         return [*self.changes, *self.results.values()]
 
     @property
+    def reads_known_values(self) -> bool:
+        return all(view.history.contents is Contents.KNOWN for view in self.reads)
+
+    @property
     def random_source(self) -> RandomSource:
         generators = leaves_of_type((self.args, self.kwargs), torch.Generator)
         return RandomSource(self.device, *generators)
@@ -162,6 +166,14 @@ class Operation:
     def call_with_values(self) -> Any:
         """Run an operation whose result leaves the meta device, and return that."""
         return self._call(_replay(self.reads, before=self.number))
+
+    def call_for_shapes(self) -> Any:
+        """Run an operation that the meta device cannot, and return meta tensors like its results."""
+        source = self.random_source
+        with Patches() as patches:
+            patches.callback(source.set_state, source.get_state())
+            result = self.call_with_values()
+        return map_type(result, Tensor, lambda tensor: torch.empty_like(tensor, device="meta"))
 
     def replay(self, memory: dict[History, Tensor]) -> None:
         with Patches() as patches:

@@ -20,7 +20,7 @@ from lightning_lockstep.sharding.setup.meta.history import (
     living_histories,
     operations_behind,
 )
-from lightning_lockstep.trees import leaves_of_type, map_type
+from lightning_lockstep.trees import leaves, leaves_of_type, map_type
 
 # These operators write their first argument without reading it.
 _FILLS = {"fill_", "zero_", "copy_", "uniform_", "normal_", "random_", "bernoulli_", "exponential_", "log_normal_"}
@@ -114,10 +114,17 @@ class MetaRecorder:
         inputs = [tensor for tensor in leaves_of_type((args, kwargs), Tensor) if is_recordable(tensor)]
         if inputs and _leaves_meta_device(operator, kwargs):
             reading = self._describe(operator, args, kwargs, [], {})
-            if all(view.history.contents is Contents.KNOWN for view in reading.reads):
+            if reading.reads_known_values:
                 return reading.call_with_values()
 
-        result = operator(*args, **kwargs)
+        changed = list(filter(is_recordable, torch_compat.written_arguments(operator, args, kwargs)))
+        try:
+            result = operator(*args, **kwargs)
+        except NotImplementedError:  # it has no meta kernel, or its result's shape depends on values
+            reading = self._describe(operator, args, kwargs, [], {})
+            if changed or not inputs or not reading.reads_known_values:
+                raise
+            result = reading.call_for_shapes()
         if torch.Tag.inplace_view in operator.tags:
             return result
         storages = {tensor.untyped_storage() for tensor in inputs}
@@ -126,7 +133,6 @@ class MetaRecorder:
             for place, tensor in enumerate(leaves_of_type(result, Tensor))
             if is_recordable(tensor) and tensor.untyped_storage() not in storages
         }
-        changed = list(filter(is_recordable, torch_compat.written_arguments(operator, args, kwargs)))
         if changed or results:
             self._record(self._describe(operator, args, kwargs, changed, results))
         return result
@@ -224,6 +230,12 @@ def call_without_shortcuts(function: Any, args: tuple[Any, ...], kwargs: dict[st
 def _without_lists(index: Any) -> Any:
     """Turn an index's lists of numbers into real tensors. torch would make meta tensors of them."""
     if isinstance(index, tuple):
-        return tuple(map(_without_lists, index))
-    is_numbers = isinstance(index, list | range) and len(index) > 0 and all(isinstance(each, int) for each in index)
+        return tuple(_as_real_tensor(each) for each in index)
+    is_flat = isinstance(index, list | range) and all(isinstance(each, int) for each in index)
+    return _as_real_tensor(index) if is_flat else index  # torch reads a nested list as a tuple
+
+
+def _as_real_tensor(index: Any) -> Any:
+    numbers = [leaf for _, leaf in leaves(list(index))] if isinstance(index, list | range) else []
+    is_numbers = len(numbers) > 0 and all(isinstance(each, int) for each in numbers)
     return torch.tensor(index, device="cpu") if is_numbers else index
