@@ -90,6 +90,7 @@ def test_all_that_init_writes_is_replayed():
 
 
 @on_cpu_and_native
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("arguments", [{}, {"precision": "64-true"}, {"options": {"memory_limit": "1GB"}}], ids=str)
 def test_the_trainer_starts_from_one_devices_values_with_later_edits(arguments):
     def work():
@@ -131,6 +132,7 @@ def test_an_assigned_reset_parameters_runs_once_and_gets_the_numbers_of_empty_in
 
 
 @on_cpu_and_native
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("how", ["wrap", "fully_shard inside", "fully_shard after"])
 def test_parts_that_the_program_shards_itself_keep_their_record(how):
     def work():

@@ -88,9 +88,10 @@ class LightningClasses:
 
         def setup_environment(stock: Callable[[], None]) -> None:
             stock()
-            size = strategy.num_nodes if data_parallel_size == "auto" else data_parallel_size
-            if size != strategy.world_size:
-                raise ValueError(f"data_parallel_size is {size}, but there are {strategy.world_size} ranks.")
+            size = strategy._run.context.dims.batch.size
+            wanted = strategy.num_nodes if data_parallel_size == "auto" else data_parallel_size
+            if wanted != size:
+                raise ValueError(f"data_parallel_size is {wanted}, but there are {size} ranks.")
             names = ("data_parallel", "tensor_parallel")
             shape = (size, tensor_parallel_size)
             strategy.device_mesh = init_device_mesh(strategy.root_device.type, shape, mesh_dim_names=names)

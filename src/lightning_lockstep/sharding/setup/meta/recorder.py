@@ -69,7 +69,8 @@ class MetaRecorder:
         """Record an initialiser, and take it back if all that it writes was written in the same way before."""
         state = self._source.get_state()
         draws = len(self._draws)
-        self._trial = trial = []
+        trial: list[Operation] = []
+        self._trial = trial
         try:
             with self.recording(), torch.no_grad():
                 initialiser()
