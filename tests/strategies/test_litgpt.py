@@ -151,7 +151,7 @@ def fine_tune(checkpoint, out_dir):
         lora_mlp=True,
         data=JSON(checkpoint / "data", num_workers=0),
         train=train,
-        eval=EvalArgs(interval=1, max_new_tokens=100, max_iters=2),
+        eval=EvalArgs(interval=1, max_new_tokens=2, max_iters=2),
         optimizer={"class_path": "torch.optim.AdamW", "init_args": {"lr": 0.03}},
     )
 
