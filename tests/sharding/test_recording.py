@@ -313,7 +313,7 @@ def test_no_rank_holds_the_whole_model():
         """It counts a sharded tensor's own part, and no meta tensor."""
 
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            if any(issubclass(cls, DTensor) for cls in types):
+            if any(isinstance(arg, DTensor) for arg in args):
                 return NotImplemented
             return super().__torch_dispatch__(func, types, args, kwargs)
 
