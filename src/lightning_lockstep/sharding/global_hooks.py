@@ -15,7 +15,7 @@ from lightning_lockstep import torch_compat
 from lightning_lockstep.layout import has_sharded_parameters
 from lightning_lockstep.patches import Patches
 from lightning_lockstep.replication.batchnorm.interception import serving_sync_batchnorm
-from lightning_lockstep.sharding import optimizers
+from lightning_lockstep.sharding import fsdp1_methods, optimizers
 from lightning_lockstep.sharding.full_params import summon_full_params
 from lightning_lockstep.sharding.living import living_models
 from lightning_lockstep.sharding.model import ShardedModel
@@ -36,6 +36,7 @@ def install_for(model: ShardedModel) -> None:
         _installed.enter_context(serving_sync_batchnorm())
         summon = _for_our_models(FullyShardedDataParallel.summon_full_params)
         _installed.set(FullyShardedDataParallel, "summon_full_params", staticmethod(summon))
+        _installed.wrap(FullyShardedDataParallel, "state_dict_type", fsdp1_methods.state_dict_type)
     living_models.add(model)
 
 

@@ -217,7 +217,12 @@ class ShardedModel:
         self.start()
         if self.backward.is_unfinished and not torch_compat.in_backward():
             self.abandon_backward()
-        self.backward.run_empty()
+        with contextlib.ExitStack() as stack:  # the caller may be under no-sync
+            stack.callback(setattr, self, "syncs", self.syncs)
+            self.syncs = True
+            for unit in self.units:
+                stack.enter_context(unit.fsdp.reduces.released())
+            self.backward.run_empty()
 
     def sync_buffers(self, layouts: list[int] | None = None) -> None:
         self._buffers_may_differ = False

@@ -16,7 +16,7 @@ from lightning_lockstep.strategies import collectives
 from lightning_lockstep.strategies.checkpoints import Checkpoints
 from lightning_lockstep.strategies.contract import Namespace
 from lightning_lockstep.strategies.options import StrategyOptions
-from lightning_lockstep.strategies.processes import environment_for_launch
+from lightning_lockstep.strategies.processes import ProcessId, environment_for_launch
 from lightning_lockstep.strategies.run import Run
 
 if TYPE_CHECKING:
@@ -39,7 +39,6 @@ if TYPE_CHECKING:
         def num_processes(self) -> int: ...
         @property
         def distributed_sampler_kwargs(self) -> dict[str, Any]: ...
-        def _configure_launcher(self) -> None: ...
         def barrier(self, *args: Any, **kwargs: Any) -> None: ...
         def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor: ...
 
@@ -50,6 +49,7 @@ else:
 class BaseStrategy(_Lightning):
     namespace: ClassVar[Namespace]
     _checkpoints: Checkpoints[Any]
+    _launching_process: ProcessId | None = None
 
     def _assemble(self, options: StrategyOptions, lightning_arguments: dict[str, Any]) -> None:
         super().__init__(**lightning_arguments)
@@ -76,14 +76,23 @@ class BaseStrategy(_Lightning):
     def _get_process_group_backend(self) -> str:
         return choose_backend(self._process_group_backend, self.root_device)
 
-    def _configure_launcher(self) -> None:
-        super()._configure_launcher()
-        wrap_for_good(self._launcher, "launch", self._launch)
+    @property
+    def launcher(self) -> Any:
+        """Lightning's, or one that the user has put in its place. Either one launches through `_launch`."""
+        if self._launcher is not None:
+            wrap_for_good(self._launcher, "launch", self._launch)
+        return self._launcher
+
+    @property
+    def _was_launched_elsewhere(self) -> bool:
+        """Whether the launcher runs its function in new processes, of which this is one. They end right after it."""
+        return self._launching_process not in (None, ProcessId.current())
 
     def _launch(self, launch: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         assert self.cluster_environment is not None
-        starts_scripts = self._start_method == "popen" and not self.cluster_environment.creates_processes_externally
-        with environment_for_launch(starts_scripts):
+        self._launching_process = ProcessId.current()
+        runs_scripts = isinstance(self._launcher, self.namespace.find("strategies.launchers:_SubprocessScriptLauncher"))
+        with environment_for_launch(runs_scripts and not self.cluster_environment.creates_processes_externally):
             return launch(*args, **kwargs)
 
     @property

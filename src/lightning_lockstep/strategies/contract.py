@@ -13,9 +13,10 @@ TESTED_VERSION = Version("2.6.6")
 
 # By module and class. A name is an attribute of the class, or one that its code sets.
 TRAINER_NAMES = {
-    "strategies.ddp:DDPStrategy": "_configure_launcher _ddp_comm_hook _ddp_comm_state _ddp_comm_wrapper _ddp_kwargs "
+    "strategies.ddp:DDPStrategy": "_ddp_comm_hook _ddp_comm_state _ddp_comm_wrapper _ddp_kwargs "
     "_enable_model_averaging _launcher _layer_sync _model_averaging_period _process_group_backend _register_ddp_hooks "
     "_setup_model _start_method _timeout",
+    "strategies.launchers:": "_MultiProcessingLauncher _SubprocessScriptLauncher",
     "trainer.connectors.checkpoint_connector:_CheckpointConnector": "_get_lightning_module_state_dict dump_checkpoint",
     "core.module:LightningModule": "_current_fx_name _device _device_mesh _fabric _trainer",
     "trainer.trainer:Trainer": "_accelerator_connector _checkpoint_connector _data_connector _logger_connector "
@@ -48,8 +49,9 @@ TRAINER_NAMES = {
     "utilities.combined_loader:CombinedLoader": "_iterator",
 }
 FABRIC_NAMES = {
-    "strategies.ddp:DDPStrategy": "_backward_sync_control _configure_launcher _ddp_kwargs _launcher "
+    "strategies.ddp:DDPStrategy": "_backward_sync_control _ddp_kwargs _launcher "
     "_process_group_backend _determine_ddp_device_ids _start_method _timeout",
+    "strategies.launchers:": "_SubprocessScriptLauncher",
     "fabric:": "_auto_add_worker_init_fn _do_nothing",
     "fabric:Fabric": "_get_distributed_sampler _requires_distributed_sampler _setup_dataloader",
     "utilities.data:": "_update_dataloader",

@@ -3,10 +3,12 @@
 import atexit
 import contextlib
 import os
+import socket
 import subprocess
 import threading
 import time
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import psutil
 import torch
@@ -19,6 +21,17 @@ _EXIT_SECONDS = 7.0
 _LAUNCHER = "LOCKSTEP_LAUNCHER_PID"
 
 _children: dict[int, set[subprocess.Popen[bytes]]] = {}
+
+
+class ProcessId(NamedTuple):
+    """Tells a process from all others, on any node."""
+
+    host: str
+    pid: int
+
+    @classmethod
+    def current(cls) -> "ProcessId":
+        return cls(socket.gethostname(), os.getpid())
 
 
 @contextlib.contextmanager
@@ -58,7 +71,7 @@ def _environment_chooses_threads() -> bool:
 
 def answer_for_children(launcher: object) -> None:
     """Note the ranks that this one started. It must not leave one behind after a failure, or exit with 0 over one."""
-    procs = getattr(launcher, "procs", ())
+    procs = getattr(launcher, "procs", None) or ()
     _children.setdefault(os.getpid(), set()).update(child for child in procs if isinstance(child, subprocess.Popen))
 
 

@@ -118,9 +118,10 @@ class Sharder:
         precision = self._precision
         if any(cls.__name__ == "FSDPPrecision" for cls in type(precision).__mro__):
             raise ValueError(f"FSDPPrecision serves FSDP1 only. Pass precision={precision.precision!r} in its place.")
+        assert strategy.cluster_environment is not None
         shape = shape_of_mesh(
             options,
-            strategy.num_nodes * strategy.num_processes,
+            strategy.cluster_environment.world_size(),
             strategy.num_processes,
             self._run.options.ranks_per_layer,
         )

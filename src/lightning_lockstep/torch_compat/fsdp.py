@@ -62,6 +62,20 @@ class Switch:
             if self._holders == 0 and self._was_on:
                 self._write(True)
 
+    @contextlib.contextmanager
+    def released(self) -> Iterator[None]:
+        """Inside, it is as if nothing held it off."""
+        holders, self._holders = self._holders, 0
+        is_held_off = holders > 0 and self._was_on
+        if is_held_off:
+            self._write(True)
+        try:
+            yield
+        finally:
+            self._holders = holders
+            if is_held_off:
+                self._write(False)
+
 
 class FsdpUnit:
     """What FSDP2 keeps for a module that `fully_shard` was applied to. Modules that were sharded as a list share it."""

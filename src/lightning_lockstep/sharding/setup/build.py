@@ -18,6 +18,7 @@ from lightning_lockstep.replication.state import broadcast_tensors, compare_mode
 from lightning_lockstep.sharding import global_hooks
 from lightning_lockstep.sharding.compilation import compile_each
 from lightning_lockstep.sharding.foreign_code import adapt_methods
+from lightning_lockstep.sharding.fsdp1_methods import add_fsdp1_methods
 from lightning_lockstep.sharding.model import ShardedModel, sharded_models
 from lightning_lockstep.sharding.plain import copy_as_plain
 from lightning_lockstep.sharding.recomputation import recompute_each
@@ -171,6 +172,7 @@ def _attach(model: ShardedModel) -> None:
         if has_sharded_parameters(module):
             adapt_methods(module)
         copy_as_plain(module)
+    add_fsdp1_methods(model.root)
     torch_compat.hide_fsdp_from_generate(model.root)
     global_hooks.install_for(model)
 

@@ -1,13 +1,15 @@
 """Which modules a wrap policy picks, and which we pick when there is none."""
 
+import functools
 import inspect
 import pkgutil
+import warnings
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from typing import TypeAlias, cast
 
 from torch import nn
-from torch.distributed.fsdp.wrap import CustomPolicy, ModuleWrapPolicy
+from torch.distributed.fsdp.wrap import CustomPolicy, ModuleWrapPolicy, size_based_auto_wrap_policy
 
 from lightning_lockstep import torch_compat
 
@@ -42,7 +44,8 @@ def checked_policy(option: str, policy: object) -> Policy | None:
 def apply_policy(option: str, policy: Policy, root: nn.Module) -> list[nn.Module]:
     """List the modules that a policy picks, in the model's order. `option` is its name in messages.
 
-    A number picks that many repeated blocks, and an empty set picks none. Any other policy must pick some.
+    A number picks that many repeated blocks, and an empty set picks none. Any other set must pick some. A function or
+    one of torch's policies may pick none, as under FSDP1.
     """
     if isinstance(policy, int):
         blocks = repeated_blocks(root)
@@ -52,13 +55,21 @@ def apply_policy(option: str, policy: Policy, root: nn.Module) -> list[nn.Module
     matches = _matches(option, policy, root)
     modules = [module for module in root.modules() if module in matches and (module is root or has_forward(module))]
     is_empty_set = isinstance(policy, Collection) and not policy
-    if not modules and not is_empty_set:
+    if not modules and not is_empty_set and not _goes_by_size(policy):
         classes = Counter(type(module).__name__ for module in root.modules() if numel(module) and has_forward(module))
-        raise ValueError(
+        message = (
             f"{option}={policy!r} matches no module that has a forward method. Leave it out, or name some of the "
             f"model's classes: {', '.join(f'{name} ({count})' for name, count in classes.most_common(8))}."
         )
+        if isinstance(policy, Collection):
+            raise ValueError(message)
+        warnings.warn(message, stacklevel=1)
     return modules
+
+
+def _goes_by_size(policy: Policy) -> bool:
+    """Whether it is torch's size policy. One limit serves models of all sizes, so it is no mistake if it picks none."""
+    return (policy.func if isinstance(policy, functools.partial) else policy) is size_based_auto_wrap_policy
 
 
 def _matches(option: str, policy: Policy, root: nn.Module) -> set[nn.Module]:

@@ -225,7 +225,9 @@ class EvenBatches:
         try:
             return run()
         except SystemExit as leaving:
-            is_clean = Events.TERMINATE in self._signals and getattr(trainer.strategy, "_start_method", "") == "popen"
+            is_clean = Events.TERMINATE in self._signals and not getattr(
+                trainer.strategy, "_was_launched_elsewhere", False
+            )
             if trainer.received_sigterm and trainer.is_global_zero and not is_clean:
                 leaving.code = leaving.code or 1
             raise

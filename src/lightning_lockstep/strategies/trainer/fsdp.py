@@ -183,11 +183,14 @@ class TrainerFSDP(ShardedStrategy, TrainerStrategy):
             return lightning_compat.call_as_forward(self.model, self._module, step, args, kwargs)
 
     def teardown(self) -> None:
-        returns_weights = self._start_method != "popen" and self._loop is not None and not self._has_failed
+        returns_weights = self._was_launched_elsewhere and self._loop is not None and not self._has_failed
         super().teardown()
         if returns_weights and self._module.trainer.state.fn == "fit":
             # The launcher hands `state_dict()` to the parent process. This process ends right after.
-            self._module.register_state_dict_post_hook(partial(_gather_state, self._run, self.local_rank == 0))
+            # Lightning's takes it from each node's first rank, and one of the user's own may take any.
+            lightnings = self.namespace.find("strategies.launchers:_MultiProcessingLauncher")
+            keeps = self.local_rank == 0 or not isinstance(self._launcher, lightnings)
+            self._module.register_state_dict_post_hook(partial(_gather_state, self._run, keeps))
 
     def _end_together(self) -> None:
         self._late_setups = None
