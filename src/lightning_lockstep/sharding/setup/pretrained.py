@@ -1,73 +1,64 @@
-"""Streams safetensors files into a model, each rank reading only its own rows."""
+"""Streams saved weights into a model, each rank reading only its own rows."""
 
-import json
 import logging
+import math
 import os
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
 
+import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 
-from lightning_lockstep.layout import own_part
+from lightning_lockstep import torch_compat
+from lightning_lockstep.layout import Box, TensorLayout, is_sharded
 from lightning_lockstep.sharding.setup.options import check_switches
 from lightning_lockstep.sharding.setup.replacements import named_tensors
+from lightning_lockstep.sharding.setup.tensor_sources import TensorSource
+from lightning_lockstep.sharding.setup.transformers_models import (
+    convert_keys,
+    extra_files,
+    followers,
+    is_known_spare,
+    transformers_models,
+)
+from lightning_lockstep.sharding.setup.weight_files import SavedTensor, list_tensors, read_config
 from lightning_lockstep.torch_compat import local_tensor
 
 log = logging.getLogger(__name__)
 
 # On a layer on the meta device: the source of each of its tensors, by the tensor's name in the layer.
 _NOTED_SOURCES = "_lockstep_pretrained"
+# So many values at each end of two saved tensors tell whether they are copies of one tied weight.
+_SAMPLE = 2**18
 
 
-class TensorSource(NamedTuple):
-    """Where a tensor's values are: a file, and the tensor's name in it."""
+def load_pretrained(
+    module: nn.Module, source: str | os.PathLike[str], *, strict: bool = True, ignore_mismatched_sizes: bool = False
+) -> None:
+    """Fill `module` from a Hugging Face model folder, a weight file, or an index of such files.
 
-    file: Path
-    key: str
+    A model of Transformers gets its weights renamed, joined and split as `from_pretrained` does it. A module on the
+    meta device only notes the source, and is filled when it is sharded. Call this before PEFT or anything else renames
+    the module's tensors.
 
-
-class _SavedTensor(NamedTuple):
-    """What a file's header says of one tensor."""
-
-    file: Path
-    shape: tuple[int, ...]
-    dtype: str
-
-
-def load_pretrained(module: nn.Module, source: str | os.PathLike[str], *, strict: bool = True) -> None:
-    """Fill `module` from a safetensors file, or from a Hugging Face model folder.
-
-    A module on the meta device only notes the source, and is filled when it is sharded. Call this before PEFT or
-    anything else renames the module's tensors. With `strict`, it is an error that parameters are missing from a file
-    that has tensors to spare, which suggests other names for the same weights.
+    Args:
+        strict: Make it an error that parameters are missing from a file that has tensors to spare, which suggests
+            other names for the same weights.
+        ignore_mismatched_sizes: Leave a tensor that was saved with another shape to its initialiser.
     """
-    check_switches({"strict": strict})
+    check_switches({"strict": strict, "ignore_mismatched_sizes": ignore_mismatched_sizes})
+    module = torch_compat.uncompiled(module)
+    path = Path(source).expanduser().absolute()
+    with torch.device("cpu"):  # the caller may be inside `torch.device("meta")`
+        saved = list_tensors(path, extra_files(module))
+        sources = _find_sources(module, saved)
+        _check_sources(module, path, saved, sources, strict)
+        sources = _of_right_shape(module, path, sources, ignore_mismatched_sizes)
+        _untie_what_differs(module, sources)
     tensors = named_tensors(module)
-    saved = _read_headers(source)
-    sources = _match_names(module, tensors, saved)
-    spare = sorted(saved.keys() - {each.key for each in sources.values()})
-    for name, (file, key) in sources.items():
-        _refuse_quantised(key, saved[key], spare)
-        shape = tuple(tensors[name].shape)
-        if shape != saved[key].shape:
-            raise ValueError(f"{name} has the shape {shape}, but {key} in {file} has {saved[key].shape}.")
-    if not sources:
-        raise ValueError(
-            f"{source} holds no tensor of this {type(module).__name__}: it has keys like {min(saved, default='')!r}, "
-            f"and the module has {min(tensors, default='')!r}. Pass the module that was saved."
-        )
-    found = {id(tensors[name]) for name in sources}
-    absent = [name for name, parameter in module.named_parameters() if id(parameter) not in found]
-    if strict and absent and spare:
-        raise ValueError(
-            f"{source} lacks {absent[0]} ({len(absent)} parameters in all), and has {spare[0]}, which the module "
-            "lacks. If those are new, as a task's head is, pass strict=False. If transformers renames them as it "
-            "loads, build the model with from_pretrained on rank 0, and on the meta device on the other ranks."
-        )
-    if absent and _speaks_for_all():
-        log.warning(f"Not in {source}, and so left to their initialisers: {', '.join(absent)}.")
+    sources = _with_tied_names(tensors, sources)
     read_sources(module, {name: each for name, each in sources.items() if not tensors[name].is_meta})
     _note_sources(module, {name: each for name, each in sources.items() if tensors[name].is_meta})
 
@@ -82,13 +73,28 @@ def take_noted_sources(root: nn.Module) -> dict[str, TensorSource]:
 
 
 def read_sources(root: nn.Module, sources: Mapping[str, TensorSource]) -> None:
-    """Fill this rank's part of each named tensor from its file."""
+    """Fill this rank's part of each named tensor from its source."""
     tensors = named_tensors(root)
-    for name, (file, key) in sources.items():
-        # Mapped anew for each tensor, so that the pages read do not stay resident.
-        with _open(file) as reader:
-            target = tensors[name]
-            local_tensor(target).data.copy_(own_part(target, reader.get_tensor(key)))
+    for first, *tied in _group_tied(tensors, sources):
+        target = tensors[first]
+        for name in (first, *tied):
+            if sources[name].shape != target.shape:
+                raise ValueError(
+                    f"{_describe_shapes(name, target, sources[name])} It was resized on the meta device, after "
+                    "load_pretrained. Keep the saved sizes, or resize a model that is built with from_pretrained."
+                )
+        box = TensorLayout.of(target).box
+        if not box.numel:
+            continue
+        with torch.device("cpu"), torch.no_grad():
+            values = sources[first].read(box)
+            for name in tied:
+                if sources[name] != sources[first] and not _are_equal(values, sources[name].read(box)):
+                    raise ValueError(
+                        f"{first} and {name} are one tensor in the module, but their saved values differ. Build the "
+                        "module without that tie: in Transformers, with tie_word_embeddings=False."
+                    )
+            local_tensor(target).detach().copy_(values)
 
 
 def _note_sources(root: nn.Module, sources: Mapping[str, TensorSource]) -> None:
@@ -98,16 +104,70 @@ def _note_sources(root: nn.Module, sources: Mapping[str, TensorSource]) -> None:
         vars(root.get_submodule(owner)).setdefault(_NOTED_SOURCES, {})[attribute] = source
 
 
-def _match_names(module: nn.Module, names: Iterable[str], saved: Mapping[str, _SavedTensor]) -> dict[str, TensorSource]:
+def _find_sources(module: nn.Module, saved: Mapping[str, SavedTensor]) -> dict[str, TensorSource]:
     """Find the source of each of the module's tensors that the files have."""
-    # Hugging Face stores a model with or without its head, and prefixes the keys only with it.
-    prefix = f"{getattr(module, 'base_model_prefix', '')}."
-    sources = {}
-    for name in names:
-        key = next((key for key in (name, name.removeprefix(prefix), prefix + name) if key in saved), None)
-        if key is not None:
-            sources[name] = TensorSource(saved[key].file, key)
-    return sources
+    models = dict(transformers_models(module))
+    tensors = named_tensors(module)
+    sources: dict[str, TensorSource] = {
+        name: saved[name] for name in tensors if name in saved and not name.startswith(tuple(models))
+    }
+    for prefix, model in models.items():
+        own = {key.removeprefix(prefix): each for key, each in saved.items() if key.startswith(prefix)}
+        sources |= {prefix + name: each for name, each in convert_keys(model, own).items()}
+    return {name: sources[name] for name in tensors if name in sources}
+
+
+def _check_sources(
+    module: nn.Module, path: Path, saved: Mapping[str, SavedTensor], sources: Mapping[str, TensorSource], strict: bool
+) -> None:
+    """Refuse files that do not fit the module, and name the parameters that they lack."""
+    tensors = named_tensors(module)
+    if not sources:
+        inner = [prefix.removesuffix(".") for prefix, _ in transformers_models(module) if prefix]
+        hint = f", such as its {inner[0]}" if inner else ""
+        raise ValueError(
+            f"{path} holds no tensor of this {type(module).__name__}: it has keys like {min(saved, default='')!r}, "
+            f"and the module has {min(tensors, default='')!r}. Pass the module that was saved{hint}."
+        )
+    used = {origin.key: origin for source in sources.values() for origin in source.origins()}
+    spare = sorted(saved.keys() - used.keys())
+    found = {id(tensors[name]) for name in sources}
+    absent = [name for name, parameter in module.named_parameters() if id(parameter) not in found]
+
+    _refuse_quantised(used.values(), spare)
+    if absent and "quantization_config" in read_config(path):
+        _refuse_packed([saved[key] for key in spare], absent[0])
+    unknown = [key for key in spare if not is_known_spare(module, key)]
+    if strict and absent and unknown:
+        raise ValueError(
+            f"{path} lacks {absent[0]} ({len(absent)} parameters in all), and has {unknown[0]}, which the module "
+            "lacks. If those are new, as a task's head is, pass strict=False. Otherwise, build the module that was "
+            "saved, and call load_pretrained before anything renames its weights."
+        )
+    if absent and _speaks_for_all():
+        log.warning(f"Not in {path}, and so left to their initialisers: {', '.join(absent)}.")
+
+
+def _of_right_shape(
+    module: nn.Module, path: Path, sources: Mapping[str, TensorSource], ignores_others: bool
+) -> dict[str, TensorSource]:
+    """The sources that have their tensors' shapes. Any other is an error, unless it is to be ignored."""
+    tensors = named_tensors(module)
+    others = [name for name, source in sources.items() if source.shape != tensors[name].shape]
+    if others and not ignores_others:
+        raise ValueError(
+            f"{_describe_shapes(others[0], tensors[others[0]], sources[others[0]])} Keep the saved sizes. If that "
+            "tensor is new, as a task's head is, pass ignore_mismatched_sizes=True."
+        )
+    if others and _speaks_for_all():
+        log.warning(f"Of another shape in {path}, and so left to their initialisers: {', '.join(others)}.")
+    return {name: source for name, source in sources.items() if name not in others}
+
+
+def _describe_shapes(name: str, tensor: Tensor, source: TensorSource) -> str:
+    origin = next(source.origins())
+    what = origin.key if origin is source else f"what is made of {origin.key}"
+    return f"{name} has the shape {tuple(tensor.shape)}, but {what} in {origin.file} has {source.shape}."
 
 
 def _speaks_for_all() -> bool:
@@ -115,55 +175,72 @@ def _speaks_for_all() -> bool:
     return not dist.is_initialized() or dist.get_rank() == 0
 
 
-def _refuse_quantised(key: str, saved: _SavedTensor, spare: list[str]) -> None:
+def _refuse_quantised(used: Iterable[SavedTensor], spare: list[str]) -> None:
     """Refuse values of 8 bits or fewer whose scales lie unused beside them. They mean nothing without those."""
-    if saved.dtype.startswith(("F8", "F6", "F4", "I8", "U8")):
-        layer = key[: key.rfind(".") + 1]
-        scale = next((other for other in spare if other.startswith(layer)), None)
-        if scale:
+    for saved in used:
+        if saved.dtype.itemsize == 1 and saved.dtype != torch.bool:
+            layer = saved.key[: saved.key.rfind(".") + 1]
+            scale = next((other for other in spare if other.startswith(layer)), None)
+            if scale:
+                raise ValueError(
+                    f"{saved.key} in {saved.file} is quantised to {saved.dtype}, and the module has no place for "
+                    f"{scale}. Use weights that are not quantised, or load these with from_pretrained, which applies "
+                    "their scales."
+                )
+
+
+def _refuse_packed(spare: list[SavedTensor], absent: str) -> None:
+    """Refuse a quantised model whose weights are packed into integers, under names of their own."""
+    for saved in spare:
+        if saved.dtype in (torch.uint8, torch.int8, torch.int32):
             raise ValueError(
-                f"{key} in {saved.file} is quantised to {saved.dtype}, and the module has no place for {scale}. Use "
-                "weights that are not quantised, or load these with from_pretrained, which applies their scales."
+                f"{saved.file.parent} is quantised: it has {saved.key}, and lacks {absent}. Use weights that are not "
+                "quantised, or load these with from_pretrained, which unpacks them."
             )
 
 
-def _files_in(folder: Path) -> list[Path]:
-    """List a model folder's weight files.
+def _group_tied(tensors: Mapping[str, Tensor], names: Iterable[str]) -> list[list[str]]:
+    """Group `names` by their tensor."""
+    groups: defaultdict[int, list[str]] = defaultdict(list)
+    for name in names:
+        groups[id(tensors[name])].append(name)
+    return list(groups.values())
 
-    It looks in Transformers' order: the file that the configuration names, the single file, and only then an index.
+
+def _with_tied_names(tensors: Mapping[str, Tensor], sources: Mapping[str, TensorSource]) -> dict[str, TensorSource]:
+    """Give a tied tensor a source under each of its names, since a layer may yet be replaced or copied."""
+    by_tensor = {id(tensors[name]): source for name, source in sources.items()}
+    return {name: by_tensor[id(tensor)] for name, tensor in tensors.items() if id(tensor) in by_tensor} | dict(sources)
+
+
+def _untie_what_differs(module: nn.Module, sources: Mapping[str, TensorSource]) -> None:
+    """Untie the weights that a model of Transformers ties and the files do not, as `from_pretrained` does.
+
+    A sample decides, so that no rank reads them whole. `read_sources` compares the rest of those that stay tied.
     """
-    config = folder / "config.json"
-    named = json.loads(config.read_bytes()).get("transformers_weights") if config.is_file() else None
-    usual = (folder / name for name in ("model.safetensors", "model.safetensors.index.json"))
-    first = folder / named if named else next(filter(Path.is_file, usual), None)
-    if first is None:
-        return sorted(folder.glob("*.safetensors"))
-    if first.suffix == ".json":
-        return sorted({folder / name for name in json.loads(first.read_bytes())["weight_map"].values()})
-    return [first]
+    tensors = named_tensors(module)
+    for prefix, model in transformers_models(module):
+        ties = followers(model)
+        for follower, leader in list(ties.items()):
+            name, other = prefix + follower, prefix + leader
+            if name not in sources or other not in sources:
+                continue
+            tied = tensors[name]
+            if tied is tensors[other] and not is_sharded(tied) and _differ_at_the_ends(sources[name], sources[other]):
+                owner, _, attribute = name.rpartition(".")
+                own = nn.Parameter(torch.empty_like(tied, device=tied.device), tied.requires_grad)
+                setattr(module.get_submodule(owner), attribute, own)
+                del ties[follower]
 
 
-def _read_headers(source: str | os.PathLike[str]) -> dict[str, _SavedTensor]:
-    """Describe each tensor in a file, or in a folder's files, by its key."""
-    path = Path(source).expanduser().absolute()
-    files = [path] if path.is_file() else _files_in(path)
-    if not files:
-        raise FileNotFoundError(
-            f"There is no safetensors file at {path}. Pass a local file or folder; for a model on a hub, pass the "
-            "folder that huggingface_hub.snapshot_download returns."
-        )
-    saved = {}
-    for file in files:
-        with _open(file) as reader:
-            for key in reader.keys():  # noqa: SIM118
-                header = reader.get_slice(key)
-                saved[key] = _SavedTensor(file, tuple(header.get_shape()), header.get_dtype())
-    return saved
+def _differ_at_the_ends(one: TensorSource, other: TensorSource) -> bool:
+    if not one.shape or 0 in one.shape:
+        return False
+    rows, *rest = one.shape
+    count = min(rows, math.ceil(_SAMPLE / math.prod(rest)))
+    boxes = (Box((start, *(0 for _ in rest)), (count, *rest)) for start in (0, rows - count))
+    return not all(_are_equal(one.read(box), other.read(box)) for box in boxes)
 
 
-def _open(file: Path) -> Any:
-    try:
-        from safetensors import safe_open
-    except ImportError as error:
-        raise ImportError("load_pretrained needs safetensors: pip install safetensors") from error
-    return safe_open(file, "pt")
+def _are_equal(one: Tensor, other: Tensor) -> bool:
+    return torch.equal(one, other.to(one.dtype))

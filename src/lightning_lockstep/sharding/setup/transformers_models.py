@@ -1,0 +1,127 @@
+"""What Transformers makes of a checkpoint's keys, by its own tables. All that we use of its loader is here."""
+
+import copy
+import importlib
+import re
+import sys
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from lightning_lockstep.sharding.setup.tensor_sources import SourceRecorder, TensorSource
+from lightning_lockstep.sharding.setup.weight_files import SavedTensor
+
+_OTHER_WAY = "Build the model with from_pretrained on rank 0, and on the meta device on the other ranks."
+
+
+class _Input(NamedTuple):
+    """A saved tensor that goes into a conversion, and the pattern of the tables that its key has matched."""
+
+    saved: SavedTensor
+    pattern: str
+
+
+def transformers_models(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """The outermost models of Transformers in `module`, each with the prefix of its tensors' names."""
+    library = sys.modules.get("transformers.modeling_utils")  # without it, there is no such model
+    if library is None:
+        return
+    if isinstance(module, library.PreTrainedModel):
+        yield prefix, module
+        return
+    for name, child in module.named_children():
+        yield from transformers_models(child, f"{prefix}{name}.")
+
+
+def extra_files(module: nn.Module) -> Collection[str]:
+    """The weight files that the model reads besides the usual ones."""
+    return getattr(type(getattr(module, "config", None)), "extra_files", ())
+
+
+def convert_keys(model: Any, saved: Mapping[str, SavedTensor]) -> dict[str, TensorSource]:
+    """Find the sources of the model's tensors, by their names, as `from_pretrained` would."""
+    version = sys.modules["transformers"].__version__
+    state = model.state_dict(keep_vars=True)
+    try:
+        sources = _rename(model, state, saved) if version.startswith("4.") else _convert(model, state, saved)
+    except (AttributeError, ImportError, TypeError) as error:
+        raise RuntimeError(
+            f"load_pretrained cannot use the loader of Transformers {version}. Install a version that the manual "
+            f"names, or do without load_pretrained. {_OTHER_WAY}"
+        ) from error
+    return {name: source for name, source in sources.items() if name in state}
+
+
+def is_known_spare(model: nn.Module, key: str) -> bool:
+    """Whether the model expects that checkpoints have this key, and has no use for it."""
+    patterns = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
+    return any(re.search(pattern, key) for pattern in (*patterns, r"rotary_emb\.inv_freq$", r"position_ids$"))
+
+
+def followers(model: nn.Module) -> dict[str, str]:
+    """The model's own table from each tied weight's name to that of the weight that it follows."""
+    return getattr(model, "all_tied_weights_keys", {})
+
+
+def _convert(model: Any, state: Mapping[str, Tensor], saved: Mapping[str, SavedTensor]) -> dict[str, TensorSource]:
+    """Apply the tables of Transformers 5, which rename, join and split."""
+    loading = importlib.import_module("transformers.core_model_loading")
+    tables = importlib.import_module("transformers.conversion_mapping").get_model_conversion_mapping(model)
+    renamings = [entry for entry in tables if isinstance(entry, loading.WeightRenaming)]
+    converters = [entry for entry in tables if isinstance(entry, loading.WeightConverter)]
+    by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+
+    sources: dict[str, TensorSource] = {}
+    inputs: defaultdict[str, list[_Input]] = defaultdict(list)
+    for key in sorted(saved, key=loading.dot_natural_key):  # experts are stacked in this order
+        name, pattern = loading.rename_source_key(key, renamings, converters, model.base_model_prefix, state)
+        if name not in state and key in state:  # the file has the new name already
+            name, pattern = key, None
+        if pattern is None:
+            sources.setdefault(name, saved[key])
+        elif name in state:
+            inputs[name].append(_Input(saved[key], pattern))
+    for name, each in inputs.items():
+        sources |= _record(copy.deepcopy(by_pattern[each[0].pattern]), model, name, state[name].dtype, each)
+    return sources
+
+
+def _record(converter: Any, model: Any, name: str, dtype: torch.dtype, inputs: list[_Input]) -> dict[str, TensorSource]:
+    """Run one conversion on stand-ins. `name` is that of its first result."""
+    recorder = SourceRecorder()
+    try:
+        # In inference mode the recorder would be shown `reshape` itself, and not the views and copies that it makes.
+        with torch.inference_mode(False), torch.no_grad():
+            for saved, pattern in inputs:
+                converter.add_tensor(name, saved.key, pattern, recorder.stand_in(saved, dtype))
+            with recorder:
+                results = converter.convert(name, model=model, config=model.config)
+        if isinstance(results, tuple):  # early versions return their errors too
+            results = results[0]
+        return {key: recorder.source_of(each[0] if isinstance(each, list) else each) for key, each in results.items()}
+    except NotImplementedError as error:
+        raise ValueError(
+            f"Transformers computes {name} from {inputs[0].saved.key} in a way that cannot be done by rows: {error}. "
+            f"{_OTHER_WAY}"
+        ) from error
+    except (RuntimeError, ValueError, KeyError) as error:
+        first = inputs[0].saved
+        raise ValueError(
+            f"Transformers cannot make {name} of the {len(inputs)} tensors like {first.key} in {first.file.parent}: "
+            f"{error}. Check that the files are complete, and that the model has their configuration."
+        ) from error
+
+
+def _rename(model: Any, state: Mapping[str, Tensor], saved: Mapping[str, SavedTensor]) -> dict[str, TensorSource]:
+    """Apply the tables of Transformers 4, which only rename."""
+    prefix = f"{model.base_model_prefix}."
+    renamed = model._get_key_renaming_mapping(list(saved), getattr(model, "_checkpoint_conversion_mapping", None))
+    sources: dict[str, TensorSource] = {}
+    for key, new in renamed.items():
+        # A model is stored with or without its head, and the keys have the prefix only with it.
+        name = next((name for name in (new, new.removeprefix(prefix), prefix + new) if name in state), new)
+        sources[name] = saved[key]
+    return sources
