@@ -224,7 +224,7 @@ def test_what_cannot_be_read_is_named(tmp_path):
         save(tmp_path, LLAMA, lambda state: state)
         resized = on_meta(LLAMA, tmp_path)
         resized.lm_head.weight = nn.Parameter(torch.empty(60, 32, device="meta"))
-        with pytest.raises(ValueError, match="lm_head.weight has the shape .* resized on the meta device"):
+        with pytest.raises(ValueError, match=r"lm_head.weight has the shape .* resized on the meta device"):
             shard(resized)
 
         class Negate(Transpose):
