@@ -2,6 +2,7 @@
 
 import json
 import random
+from importlib.metadata import version
 
 import pytest
 import torch
@@ -55,6 +56,10 @@ def on_meta(class_name, folder, options=None, **changes):
     with torch.device("meta"):
         model = families.build(class_name, **changes)
         lockstep.load_pretrained(model, folder, **options or {})
+    if version("transformers").startswith("4."):  # it cannot rebuild the buffers that are not saved
+        for name, buffer in families.build(class_name, **changes).named_buffers():
+            layer, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(layer), attribute, buffer)
     return model
 
 
@@ -213,10 +218,6 @@ def test_a_rank_reads_only_its_own_rows(tmp_path, monkeypatch):
 @with_transformers
 def test_what_cannot_be_read_is_named(tmp_path):
     def work():
-        import transformers
-        from transformers.conversion_mapping import register_checkpoint_conversion_mapping
-        from transformers.core_model_loading import Transpose, WeightConverter
-
         save(tmp_path, MIXTRAL, lambda state: {key: state[key] for key in state if ".experts.3.w1" not in key})
         with pytest.raises(ValueError, match=r"cannot make .*gate_up_proj .* files are complete"):
             on_meta(MIXTRAL, tmp_path)
@@ -227,16 +228,28 @@ def test_what_cannot_be_read_is_named(tmp_path):
         with pytest.raises(ValueError, match=r"lm_head.weight has the shape .* resized on the meta device"):
             shard(resized)
 
-        class Negate(Transpose):
-            def convert(self, *args, **kwargs):
-                return {key: -value for key, value in super().convert(*args, **kwargs).items()}
-
-        table = [WeightConverter("q_proj.weight", "q_proj.weight", [Negate()])]
-        register_checkpoint_conversion_mapping(transformers.LlamaConfig.model_type, table, overwrite=True)
-        with pytest.raises(ValueError, match=r"q_proj.weight in a way that cannot be done by rows.*neg.*on rank 0"):
-            on_meta(LLAMA, tmp_path)
-
     run_ranks(1, work)
+
+
+@with_transformers
+@everywhere
+def test_a_conversion_that_does_arithmetic_runs_on_whole_tensors(tmp_path):
+    def work():
+        from transformers.conversion_mapping import register_checkpoint_conversion_mapping
+        from transformers.core_model_loading import Transpose, WeightConverter
+
+        class Centre(Transpose):
+            def convert(self, *args, **kwargs):
+                return {key: value - value.max() for key, value in super().convert(*args, **kwargs).items()}
+
+        save(tmp_path, LLAMA, lambda state: {key.replace("up_proj", "raw"): state[key] for key in state})
+        table = [WeightConverter("raw.weight", "up_proj.weight", [Centre(0, 0)])]
+        register_checkpoint_conversion_mapping("llama", table, overwrite=True)
+        model = shard(on_meta(LLAMA, tmp_path))
+        assert weights(model)["model.layers.1.mlp.up_proj.weight"].max() == 0
+        assert_like_from_pretrained(model, tmp_path)
+
+    run_ranks(2, work)
 
 
 def test_files_that_will_not_do_are_named(tmp_path):

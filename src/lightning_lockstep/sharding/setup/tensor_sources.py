@@ -4,6 +4,7 @@ Note [Reading converted weights]
 Transformers converts weights with functions of whole tensors: it stacks the experts' matrices, or splits and permutes
 a projection. We run such a function once on the meta device, and record what it does. Each of its results is then a
 `TensorSource`: plain data that says where each value lies in the files. A rank asks that for its own rows only.
+The few functions that do arithmetic cannot be recorded. Each rank runs those on whole tensors, one function at a time.
 """
 
 import math

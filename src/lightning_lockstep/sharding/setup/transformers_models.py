@@ -5,16 +5,16 @@ import importlib
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from lightning_lockstep.layout import Box
 from lightning_lockstep.sharding.setup.tensor_sources import SourceRecorder, TensorSource
 from lightning_lockstep.sharding.setup.weight_files import SavedTensor
-
-_OTHER_WAY = "Build the model with from_pretrained on rank 0, and on the meta device on the other ranks."
 
 
 class _Input(NamedTuple):
@@ -22,6 +22,44 @@ class _Input(NamedTuple):
 
     saved: SavedTensor
     pattern: str
+
+
+@dataclass(frozen=True)
+class _Conversion:
+    """One use of a converter of the tables. `name` and `dtype` are those of its first result."""
+
+    converter: Any
+    model: Any
+    name: str
+    dtype: torch.dtype
+    inputs: tuple[_Input, ...]
+
+    @torch.no_grad()
+    def run(self, tensors: Sequence[Tensor]) -> dict[str, Tensor]:
+        """Convert `tensors`, which are in the order of the inputs."""
+        converter = copy.deepcopy(self.converter)  # it collects its inputs
+        for (saved, pattern), tensor in zip(self.inputs, tensors, strict=True):
+            converter.add_tensor(self.name, saved.key, pattern, tensor)
+        results = converter.convert(self.name, model=self.model, config=self.model.config)
+        if isinstance(results, tuple):  # early versions return their errors too
+            results = results[0]
+        return {name: each[0] if isinstance(each, list) else each for name, each in results.items()}
+
+
+@dataclass(frozen=True)
+class _Computed:
+    """A result of a conversion that does arithmetic. Any part of it takes all of the inputs."""
+
+    conversion: _Conversion
+    name: str
+    shape: tuple[int, ...]
+
+    def read(self, box: Box) -> Tensor:
+        tensors = [saved.read(Box.whole(saved.shape)).to(self.conversion.dtype) for saved in self.origins()]
+        return box.view(self.conversion.run(tensors)[self.name])
+
+    def origins(self) -> Iterator[SavedTensor]:
+        return (each.saved for each in self.conversion.inputs)
 
 
 def transformers_models(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
@@ -50,7 +88,7 @@ def convert_keys(model: Any, saved: Mapping[str, SavedTensor]) -> dict[str, Tens
     except (AttributeError, ImportError, TypeError) as error:
         raise RuntimeError(
             f"load_pretrained cannot use the loader of Transformers {version}. Install a version that the manual "
-            f"names, or do without load_pretrained. {_OTHER_WAY}"
+            "names, or build the model with from_pretrained on rank 0, and on the meta device on the other ranks."
         ) from error
     return {name: source for name, source in sources.items() if name in state}
 
@@ -85,40 +123,44 @@ def _convert(model: Any, state: Mapping[str, Tensor], saved: Mapping[str, SavedT
         elif name in state:
             inputs[name].append(_Input(saved[key], pattern))
     for name, each in inputs.items():
-        sources |= _record(copy.deepcopy(by_pattern[each[0].pattern]), model, name, state[name].dtype, each)
+        conversion = _Conversion(by_pattern[each[0].pattern], model, name, state[name].dtype, tuple(each))
+        sources |= _results_of(conversion)
     return sources
 
 
-def _record(converter: Any, model: Any, name: str, dtype: torch.dtype, inputs: list[_Input]) -> dict[str, TensorSource]:
-    """Run one conversion on stand-ins. `name` is that of its first result."""
-    recorder = SourceRecorder()
+def _results_of(conversion: _Conversion) -> dict[str, TensorSource]:
     try:
         # In inference mode the recorder would be shown `reshape` itself, and not the views and copies that it makes.
-        with torch.inference_mode(False), torch.no_grad():
-            for saved, pattern in inputs:
-                converter.add_tensor(name, saved.key, pattern, recorder.stand_in(saved, dtype))
-            with recorder:
-                results = converter.convert(name, model=model, config=model.config)
-        if isinstance(results, tuple):  # early versions return their errors too
-            results = results[0]
-        return {key: recorder.source_of(each[0] if isinstance(each, list) else each) for key, each in results.items()}
-    except NotImplementedError as error:
-        raise ValueError(
-            f"Transformers computes {name} from {inputs[0].saved.key} in a way that cannot be done by rows: {error}. "
-            f"{_OTHER_WAY}"
-        ) from error
+        with torch.inference_mode(False):
+            return _record(conversion)
     except (RuntimeError, ValueError, KeyError) as error:
-        first = inputs[0].saved
+        first = conversion.inputs[0].saved
         raise ValueError(
-            f"Transformers cannot make {name} of the {len(inputs)} tensors like {first.key} in {first.file.parent}: "
-            f"{error}. Check that the files are complete, and that the model has their configuration."
+            f"Transformers cannot make {conversion.name} of the {len(conversion.inputs)} tensors like {first.key} in "
+            f"{first.file.parent}: {error}. Check that the files are complete, and that the model has their "
+            "configuration."
         ) from error
+
+
+def _record(conversion: _Conversion) -> dict[str, TensorSource]:
+    """Run a conversion on the meta device. See Note [Reading converted weights]."""
+    recorder = SourceRecorder()
+    stand_ins = [recorder.stand_in(each.saved, conversion.dtype) for each in conversion.inputs]
+    try:
+        with recorder:
+            results = conversion.run(stand_ins)
+        return {name: recorder.source_of(result) for name, result in results.items()}
+    except NotImplementedError:
+        results = conversion.run(stand_ins)
+        return {name: _Computed(conversion, name, tuple(result.shape)) for name, result in results.items()}
 
 
 def _rename(model: Any, state: Mapping[str, Tensor], saved: Mapping[str, SavedTensor]) -> dict[str, TensorSource]:
     """Apply the tables of Transformers 4, which only rename."""
     prefix = f"{model.base_model_prefix}."
-    renamed = model._get_key_renaming_mapping(list(saved), getattr(model, "_checkpoint_conversion_mapping", None))
+    renamed = {key: key for key in saved}
+    if hasattr(model, "_get_key_renaming_mapping"):  # the earliest versions have no tables
+        renamed = model._get_key_renaming_mapping(list(saved), getattr(model, "_checkpoint_conversion_mapping", None))
     sources: dict[str, TensorSource] = {}
     for key, new in renamed.items():
         # A model is stored with or without its head, and the keys have the prefix only with it.
