@@ -216,6 +216,35 @@ def test_a_rank_reads_only_its_own_rows(tmp_path, monkeypatch):
 
 
 @with_transformers
+@everywhere
+def test_rank_0_reads_for_the_ranks_that_lack_the_files(tmp_path):
+    tied = {"tie_word_embeddings": True}
+
+    def work():
+        save(tmp_path, MIXTRAL, **tied)
+        on_this_node = tmp_path if rank() < 2 else tmp_path / "absent"
+        assert_like_from_pretrained(shard(on_meta(MIXTRAL, on_this_node, **tied)), tmp_path)
+        if rank() == 2:  # real weights would not be filled later
+            with pytest.raises(FileNotFoundError):
+                lockstep.load_pretrained(families.build(MIXTRAL), on_this_node)
+
+    run_ranks(3, work)
+
+
+@on_cpu_and_native
+@pytest.mark.parametrize("keys", [(["weight"], ["weight", "bias"]), ([], ["weight"])])
+def test_ranks_that_find_different_tensors_all_stop(keys):
+    def work():
+        layer = nn.Linear(2, 2, device="meta")
+        if keys[rank()]:
+            save_file({key: nn.Linear(2, 2).state_dict()[key] for key in keys[rank()]}, f"{rank()}.safetensors")
+            lockstep.load_pretrained(layer, f"{rank()}.safetensors")
+        shard(layer)
+
+    assert all("for only one of rank 0 and rank 1" in each.error for each in launch(2, work))
+
+
+@with_transformers
 def test_what_cannot_be_read_is_named(tmp_path):
     def work():
         save(tmp_path, MIXTRAL, lambda state: {key: state[key] for key in state if ".experts.3.w1" not in key})

@@ -244,8 +244,8 @@ class ShardedModel:
         if self.backward.is_unfinished and not torch_compat.in_backward():
             self.abandon_backward()
         with contextlib.ExitStack() as stack:  # the caller may be under no-sync
-            stack.callback(setattr, self, "syncs", self.syncs)
-            self.syncs = True
+            stack.callback(setattr, self, "sync", self.sync)
+            self.sync = Sync.ALL
             for unit in self.units:
                 stack.enter_context(unit.fsdp.reduces.released())
             self.backward.run_empty()

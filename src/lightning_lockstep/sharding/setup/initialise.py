@@ -19,8 +19,8 @@ from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.layout import is_sharded
 from lightning_lockstep.replication.state import broadcast_tensors
 from lightning_lockstep.sharding.full_params import whole_own_parameters
-from lightning_lockstep.sharding.setup.pretrained import read_sources, take_noted_sources
 from lightning_lockstep.sharding.setup.replacements import named_tensors
+from lightning_lockstep.sharding.setup.streaming import NotedWeights
 from lightning_lockstep.torch_compat import local_tensor
 
 log = logging.getLogger(__name__)
@@ -37,9 +37,9 @@ def initialise(
 
     All other tensors keep their values.
     """
-    sources = context.control.together("finding pretrained weights", lambda: take_noted_sources(root))
+    pretrained = NotedWeights(root, context)
     tensors = named_tensors(root)
-    from_file = {id(tensors[name]) for name in sources}
+    from_file = {id(tensors[name]) for name in pretrained.names}
     missing = {name: tensor for name, tensor in tensors.items() if name in names and id(tensor) not in from_file}
     if missing:
         kept = {name: local_tensor(tensor).detach().clone() for name, tensor in tensors.items() if name not in names}
@@ -54,7 +54,7 @@ def initialise(
         for name in missing:
             if not is_sharded(tensors[name]):
                 broadcast_tensors([tensors[name]], context.group(context.dims.model, tensors[name].device))
-    context.control.together("reading pretrained weights", lambda: read_sources(root, sources))
+    pretrained.read()
 
 
 def _run_initialisers(

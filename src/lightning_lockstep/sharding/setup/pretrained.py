@@ -19,6 +19,7 @@ from lightning_lockstep.sharding.setup.tensor_sources import TensorSource
 from lightning_lockstep.sharding.setup.transformers_models import (
     convert_keys,
     extra_files,
+    finish_tying,
     followers,
     is_known_spare,
     transformers_models,
@@ -43,6 +44,8 @@ def load_pretrained(
     meta device only notes the source, and is filled when it is sharded. Call this before PEFT or anything else renames
     the module's tensors.
 
+    Once the ranks are connected, a module on the meta device needs the files only on rank 0.
+
     Args:
         strict: Make it an error that parameters are missing from a file that has tensors to spare, which suggests
             other names for the same weights.
@@ -51,8 +54,16 @@ def load_pretrained(
     check_switches({"strict": strict, "ignore_mismatched_sizes": ignore_mismatched_sizes})
     module = torch_compat.uncompiled(module)
     path = Path(source).expanduser().absolute()
+    for _, model in transformers_models(module):
+        finish_tying(model)
     with torch.device("cpu"):  # the caller may be inside `torch.device("meta")`
-        saved = list_tensors(path, extra_files(module))
+        try:
+            saved = list_tensors(path, extra_files(module))
+        except FileNotFoundError:
+            if _speaks_for_all() or _has_real_state(module):
+                raise
+            log.warning(f"Rank {dist.get_rank()} lacks the files in {path}, and so waits for rank 0's weights.")
+            return
         sources = _find_sources(module, saved)
         _check_sources(module, path, saved, sources, strict)
         sources = _of_right_shape(module, path, sources, ignore_mismatched_sizes)
@@ -95,6 +106,12 @@ def read_sources(root: nn.Module, sources: Mapping[str, TensorSource]) -> None:
                         "module without that tie: in Transformers, with tie_word_embeddings=False."
                     )
             local_tensor(target).detach().copy_(values)
+
+
+def _has_real_state(module: nn.Module) -> bool:
+    """Whether any of the tensors that a file would have is real, and so would not be filled when it is sharded."""
+    state = module.state_dict(keep_vars=True)
+    return any(not tensor.is_meta for name, tensor in named_tensors(module).items() if name in state)
 
 
 def _note_sources(root: nn.Module, sources: Mapping[str, TensorSource]) -> None:

@@ -81,7 +81,7 @@ def extra_files(module: nn.Module) -> Collection[str]:
 
 def convert_keys(model: Any, saved: Mapping[str, SavedTensor]) -> dict[str, TensorSource]:
     """Find the sources of the model's tensors, by their names, as `from_pretrained` would."""
-    version = sys.modules["transformers"].__version__
+    version = _version()
     state = model.state_dict(keep_vars=True)
     try:
         sources = _rename(model, state, saved) if version.startswith("4.") else _convert(model, state, saved)
@@ -102,6 +102,16 @@ def is_known_spare(model: nn.Module, key: str) -> bool:
 def followers(model: nn.Module) -> dict[str, str]:
     """The model's own table from each tied weight's name to that of the weight that it follows."""
     return getattr(model, "all_tied_weights_keys", {})
+
+
+def finish_tying(model: Any) -> None:
+    """Tie the weights that Transformers 5.0 leaves apart when it builds a model on the meta device."""
+    if _version().startswith("5.0.") and all(parameter.is_meta for parameter in model.parameters()):
+        model.tie_weights(recompute_mapping=False)
+
+
+def _version() -> str:
+    return str(sys.modules["transformers"].__version__)
 
 
 def _convert(model: Any, state: Mapping[str, Tensor], saved: Mapping[str, SavedTensor]) -> dict[str, TensorSource]:
