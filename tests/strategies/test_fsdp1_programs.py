@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
 from torch.distributed.fsdp import FullStateDictConfig, FullyShardedDataParallel, StateDictType
-from torch.distributed.fsdp.wrap import size_based_auto_wrap_policy, transformer_auto_wrap_policy
+from torch.distributed.fsdp.wrap import size_based_auto_wrap_policy, transformer_auto_wrap_policy, wrap
 
 import lightning_lockstep as lockstep
 from tests.support.platforms import everywhere, on_cpu_and_native
@@ -47,6 +47,25 @@ class ClipsEachMicroBatch(Task):
         clip(self.trainer.model, max_norm=0.05, norm_type="inf")
 
 
+class ClipsAWeightedLoss(Task):
+    def training_step(self, batch):
+        inputs, targets, _ = batch
+        errors = (self.net(inputs) - targets).square()
+        mask = targets > 0
+        return lockstep.weighted((errors * mask).sum() / mask.sum(), mask.sum())
+
+    def on_before_optimizer_step(self, optimizer):
+        clip(self.trainer.model, 0.1)
+
+
+class ClipsAnInnerUnit(Task):
+    def configure_model(self):
+        self.net = wrap(self.net)
+
+    def on_before_optimizer_step(self, optimizer):
+        clip(self.net, 0.1)
+
+
 class ClipsByHand(Task):
     def __init__(self):
         super().__init__()
@@ -73,6 +92,15 @@ def test_the_trainers_model_clips_by_norm():
         }
 
     assert_like_one_process(2, work)
+
+
+@on_cpu_and_native
+@pytest.mark.parametrize("size", [2, pytest.param(1, marks=pytest.mark.slow)])
+def test_clipping_before_the_step_sees_the_gradients_that_one_process_has(size):
+    def work():
+        return fit("fsdp", ClipsAWeightedLoss), fit("fsdp", ClipsAnInnerUnit, accumulate_grad_batches=2)
+
+    assert_like_one_process(size, work)
 
 
 @everywhere

@@ -225,9 +225,8 @@ class EvenBatches:
         try:
             return run()
         except SystemExit as leaving:
-            is_clean = Events.TERMINATE in self._signals and not getattr(
-                trainer.strategy, "_was_launched_elsewhere", False
-            )
+            was_forked = getattr(trainer.strategy, "_was_launched_elsewhere", False)
+            is_clean = Events.TERMINATE in self._signals and not was_forked
             if trainer.received_sigterm and trainer.is_global_zero and not is_clean:
                 leaving.code = leaving.code or 1
             raise
