@@ -20,7 +20,7 @@ from tests.support.libraries import imports
 from tests.support.platforms import everywhere, on_cpu_and_native
 from tests.support.ranks import in_process, launch, rank, run_ranks
 from tests.support.scenarios import run_scenarios
-from tests.support.training import Net, shard, weights
+from tests.support.training import Net, make_fabric, shard, weights
 
 with_transformers = imports(*(f"transformers.models.{name}.modeling_{name}" for name in ("llama", "mixtral")))
 
@@ -201,6 +201,22 @@ def test_other_layouts(tmp_path):
             run_scenarios([scenario], tmp_path / scenario.__name__)
 
     run_ranks(2, work)
+
+
+@with_transformers
+@on_cpu_and_native
+def test_it_may_be_called_inside_lightnings_init_module(tmp_path):
+    def work():
+        fabric = make_fabric("fsdp")
+        for class_name, ties in ((MIXTRAL, False), (LLAMA, True)):
+            folder = save(tmp_path / class_name, class_name, tie_word_embeddings=ties)
+            with fabric.init_module(empty_init=True):
+                model = families.build(class_name, tie_word_embeddings=ties)
+                lockstep.load_pretrained(model, folder)
+            fabric.setup(model)
+            assert_like_from_pretrained(model, folder)
+
+    run_ranks(2, work, init=False)
 
 
 @with_transformers
