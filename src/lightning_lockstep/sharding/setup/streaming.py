@@ -40,7 +40,7 @@ class NotedWeights:
         if self._sources and differing:
             raise ValueError(
                 f"load_pretrained has found {min(differing)} for only one of rank 0 and rank "
-                f"{self._context.world.rank}. Call it on all ranks, with the same files."
+                f"{self._context.dims.model.rank}. Call it on all ranks, with the same files."
             )
         read_sources(self._root, self._sources)
 

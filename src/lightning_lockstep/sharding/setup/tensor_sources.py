@@ -34,8 +34,8 @@ class TensorSource(Protocol):
 
 
 @dataclass(frozen=True)
-class _Joined:
-    """The concatenation of `parts` along `dim`."""
+class _Concatenation:
+    """The `parts`, one after another along `dim`."""
 
     parts: tuple[TensorSource, ...]
     dim: int
@@ -130,7 +130,7 @@ class SourceRecorder(torch_compat.DispatchMode):
     def _cat(self, tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
         joined = torch.cat(list(tensors), dim)
         parts = tuple(self.source_of(tensor) for tensor in tensors if tensor.numel())
-        return self.stand_in(_Joined(parts, dim % joined.ndim, tuple(joined.shape), joined.dtype), joined.dtype)
+        return self.stand_in(_Concatenation(parts, dim % joined.ndim, tuple(joined.shape), joined.dtype), joined.dtype)
 
 
 def _position(index: Sequence[int], strides: Sequence[int]) -> int:
