@@ -19,8 +19,8 @@ from lightning_lockstep.replication.state import broadcast_tensors
 from lightning_lockstep.sharding.setup.meta.history import Contents, values_of
 from lightning_lockstep.sharding.setup.meta.initialisers import Initialisers
 from lightning_lockstep.sharding.setup.meta.notes import MetaNote, refuse_lost, take_notes
-from lightning_lockstep.sharding.setup.pretrained import read_sources, take_noted_sources
 from lightning_lockstep.sharding.setup.replacements import named_tensors
+from lightning_lockstep.sharding.setup.streaming import NotedWeights
 from lightning_lockstep.sharding.tensors.whole import gather_whole
 from lightning_lockstep.torch_compat import local_tensor
 
@@ -37,14 +37,14 @@ def initialise(
     notes = take_notes(root)
     if not names:
         return
-    sources = context.control.together("finding pretrained weights", lambda: take_noted_sources(root))
+    pretrained = NotedWeights(root, context)
     tensors = named_tensors(root)
-    from_file = {id(tensors[name]) for name in sources}
+    from_file = {id(tensors[name]) for name in pretrained.names}
     missing = {name: tensor for name, tensor in tensors.items() if name in names and id(tensor) not in from_file}
     if missing:
         real = [name for name in tensors if name not in names]
         _fill(root, context, missing, notes, real, param_init_fn)
-    context.control.together("reading pretrained weights", lambda: read_sources(root, sources))
+    pretrained.read()
 
 
 def _fill(
