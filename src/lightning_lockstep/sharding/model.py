@@ -253,7 +253,12 @@ class ShardedModel:
         self.start()
         if self.backward.is_unfinished and not torch_compat.in_backward():
             self.abandon_backward()
-        self.backward.run_empty()
+        with contextlib.ExitStack() as stack:  # the caller may be under no-sync
+            stack.callback(setattr, self, "sync", self.sync)
+            self.sync = Sync.ALL
+            for unit in self.units:
+                stack.enter_context(unit.fsdp.reduces.released())
+            self.backward.run_empty()
 
     def sync_buffers(self, layouts: list[int] | None = None) -> None:
         self._buffers_may_differ = False
