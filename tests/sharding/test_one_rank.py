@@ -12,10 +12,11 @@ from lightning.pytorch.utilities import grad_norm
 import lightning_lockstep as lockstep
 from tests.support.oracles import oracle
 from tests.support.platforms import everywhere, on_cpu_and_native
-from tests.support.ranks import launch, rank, run_ranks
+from tests.support.ranks import launch, rank, run_ranks, world_size
 from tests.support.training import (
     Net,
     Task,
+    assert_like_one_process,
     batches,
     fit,
     is_reference,
@@ -233,3 +234,17 @@ def test_weights_that_one_rank_swaps_in_alone_are_an_error():
 
     for outcome in launch(2, fit, "fsdp", Sampling, init=False):
         assert "has edited sharded weights without the others" in outcome.error
+
+
+@pytest.mark.sample(1)
+@everywhere
+@pytest.mark.parametrize("accumulation", [1, 2])
+def test_a_penalty_that_one_rank_adds_reaches_the_shards_of_all(accumulation):
+    class Penalised(Task):
+        def training_step(self, batch, batch_idx):
+            penalty = 0
+            if batch_idx in (0, 6) and rank() == 0:
+                penalty = sum(parameter.square().sum() for parameter in self.net.blocks[1].parameters())
+            return self.loss(batch) + 0.1 * world_size() * penalty
+
+    assert_like_one_process(2, lambda: fit("fsdp", Penalised, samples=48, accumulate_grad_batches=accumulation))

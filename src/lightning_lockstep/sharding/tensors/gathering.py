@@ -19,12 +19,16 @@ from lightning_lockstep.layout import laid_out_like, own_part
 from lightning_lockstep.sharding.tensors.lending import lender
 from lightning_lockstep.sharding.tensors.origins import Operand, Origin, Recipe, note_parameter, origin_of, valid_recipe
 from lightning_lockstep.sharding.tensors.whole import gather_whole
+from lightning_lockstep.torch_compat import local_tensor
 from lightning_lockstep.trees import map_type
 
 if TYPE_CHECKING:
     from lightning_lockstep.sharding.running.unit import Unit
 
 _SERVICE = "_lockstep_service"
+# What a rank asks a `ParameterService` for.
+_GATHER = "gather"
+_REDUCE = "reduce"
 ADVICE = "A sharded parameter was used outside its module's forward pass, which every rank must then do alike."
 _SAVING_ADVICE = (
     "This rank was saving or sending a sharded tensor, for which the others must send their rows. Have them wait in "
@@ -47,9 +51,32 @@ class ParameterService:
         vars(parameter)[_SERVICE] = weakref.ref(self)
         note_parameter(self)
 
-    def serve(self) -> None:
-        self.unit.references.update_shard(self)
-        gather_whole(self.parameter)
+    def serve(self, task: str = _GATHER) -> None:
+        if task == _REDUCE:
+            self._take_gradient()
+        else:
+            self.unit.references.update_shard(self)
+            gather_whole(self.parameter)
+
+    @torch.no_grad()
+    def _take_gradient(self) -> None:
+        """Send zeros for a use outside the unit that this rank has not made, and add the others' gradients."""
+        model = self.unit.model
+        if not (torch_compat.in_backward() or model.backward.is_unfinished):  # `zero_grad` may be yet to come
+            raise model.context.world.health.error(
+                f"Other ranks take the gradient of {self.name}, and rank {model.dims.model.rank} makes no backward "
+                f"pass. {ADVICE}"
+            )
+        model.has_outside_gradients = True
+        model.reductions.wait()
+        parameter = self.parameter
+        with torch_compat.without_subclass_hooks():
+            mean = _reduce(parameter, torch.zeros(parameter.shape, dtype=parameter.dtype, device=model.context.device))
+            if parameter.grad is None:
+                parameter.grad = mean
+            else:
+                local_tensor(parameter.grad).add_(local_tensor(mean))
+        torch_compat.run_accumulation_hooks([parameter])
 
 
 def service_of(tensor: Tensor) -> ParameterService | None:
@@ -171,12 +198,20 @@ class _Gather(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        mean = gradient.clone(memory_format=torch.contiguous_format)
-        context = ParallelContext.current()
-        context.control.announce(f"the backward pass of {ctx.call}", ADVICE)
-        context.group(context.dims.loss, mean.device).all_reduce(mean, "mean")
         service = service_of(ctx.tensor)
-        if service is not None:
-            service.unit.model.reductions.wait_on_device()  # the result is added to the same gradient
-            service.unit.model.usage.keep_zeros(service.name)
-        return laid_out_like(ctx.tensor, own_part(ctx.tensor, mean).to(ctx.tensor.device, copy=True)), None, None
+        call = Call(f"the backward pass of {ctx.call}")
+        if service is not None and not service.unit.model.has_local_gradients:  # or it may never go to `.grad`
+            call = Call(call.name, service.number, arguments=(_REDUCE,))
+        ParallelContext.current().control.announce(call, ADVICE)
+        return _reduce(ctx.tensor, gradient.clone(memory_format=torch.contiguous_format)), None, None
+
+
+def _reduce(tensor: Tensor, gradient: Tensor) -> Tensor:
+    """Average a whole gradient of `tensor` over the ranks, in place, and return this rank's part."""
+    context = ParallelContext.current()
+    context.group(context.dims.loss, gradient.device).all_reduce(gradient, "mean")
+    service = service_of(tensor)
+    if service is not None:
+        service.unit.model.reductions.wait_on_device()  # the result is added to the same gradient
+        service.unit.model.usage.keep_zeros(service.name)
+    return laid_out_like(tensor, own_part(tensor, gradient).to(tensor.device, copy=True))
