@@ -162,6 +162,8 @@ def test_only_the_listed_patches_are_for_the_whole_process_and_none_remains(kind
     while_sharded = {"FullyShardedDataParallel.summon_full_params", "torch.autograd._engine_run_backward"}
     while_sharded |= {"FullyShardedDataParallel.state_dict_type"}
     while_sharded = while_sharded if kind == "fsdp" else set()
+    waits = ("barrier", "broadcast_object_list", "all_gather_object", "gather_object") if kind == "fsdp" else ()
+    after_fit = {f"torch.distributed.{name}" for name in waits}
     in_any_run = {"ReduceLROnPlateau.step", "torch.nn.functional.batch_norm"}
 
     def work():
@@ -180,7 +182,7 @@ def test_only_the_listed_patches_are_for_the_whole_process_and_none_remains(kind
             assert changed_since(functions) == {"Fabric._setup_dataloader"} | in_any_run | while_sharded
 
         make_trainer(kind, options, enable_checkpointing=True).fit(Looking(), loader(12), loader(7))
-        assert (changed_since(functions), what_outlives_a_run()) == (while_sharded, before)
+        assert (changed_since(functions), what_outlives_a_run()) == (while_sharded | after_fit, before)
         fabric = L.Fabric(strategy=strategy_for(kind, lockstep.fabric, **options), **placement(L.fabric))
         attributes = set(vars(fabric))
         fabric.launch(train)

@@ -33,9 +33,14 @@ def wrap_collectives() -> None:
 
 
 def restore_collectives() -> None:
-    """Give torch its own functions back, unless some rank still has a sharded model. Every rank calls it."""
+    """Give torch its own functions back. Every rank calls it."""
+    _patches.close()
+
+
+def restore_collectives_unless_needed() -> None:
+    """Restore them, unless some rank still has a sharded model. Every rank calls it."""
     if not any(ParallelContext.current().control.sync("counting the sharded models", len(living_models))):
-        _patches.close()
+        restore_collectives()
 
 
 def _call(name: str, signature: inspect.Signature, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

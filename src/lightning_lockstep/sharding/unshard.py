@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from lightning_lockstep import torch_compat
 from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.layout import has_sharded_parameters, is_sharded
-from lightning_lockstep.sharding.foreign_collectives import restore_collectives
+from lightning_lockstep.sharding.foreign_collectives import restore_collectives_unless_needed
 from lightning_lockstep.sharding.global_hooks import remove_unless_needed
 from lightning_lockstep.sharding.model import sharded_models
 from lightning_lockstep.sharding.optimizers import follow_unsharded
@@ -51,7 +51,7 @@ def unshard(module: M, *, offload_to_cpu: bool = False) -> M:
             make_plain(layer)
             torch_compat.forget_fully_sharded(layer)
         remove_unless_needed(*models)
-        restore_collectives()
+        restore_collectives_unless_needed()
         for optimizer in _all_optimizers():
             follow_unsharded(optimizer, made_whole)
     return module.cpu() if offload_to_cpu else module

@@ -29,6 +29,7 @@ from lightning_lockstep.replication.batchnorm.calls import norm_calls
 from lightning_lockstep.replication.batchnorm.interception import whole_batch_statistics
 from lightning_lockstep.replication.gradients import Averager
 from lightning_lockstep.sharding import global_hooks
+from lightning_lockstep.sharding.foreign_collectives import restore_collectives
 from lightning_lockstep.strategies.models import averagers, refusing_steps_in_backward
 from lightning_lockstep.strategies.options import StrategyOptions, as_timeout
 from lightning_lockstep.strategies.processes import answer_for_children, divide_cores, ending_with_launcher
@@ -85,6 +86,7 @@ class Run:
         strategy._timeout = as_timeout(strategy._timeout)  # a subclass may have set it
         self._check_backend(strategy)
         wait_for_saves()
+        restore_collectives()
         divide_cores(strategy.num_processes)
 
         random_state = host_random_state()

@@ -54,6 +54,8 @@ def shard(module: M, **options: Any) -> M:
     if context.dims.replicate.size == 1 and context.dims.shard.size > 1:
         check_can_scatter(parsed.compression, f"{parsed.mode.name} with one replica")
     shard_with(module, parsed, context, Precision.resolve(parsed.mixed_precision, None))
+    if not context.control.is_in_run:
+        wrap_collectives()
     return module
 
 
@@ -188,7 +190,6 @@ def _attach(model: ShardedModel) -> None:
     add_fsdp1_methods(model.root)
     torch_compat.hide_fsdp_from_generate(model.root)
     global_hooks.install_for(model)
-    wrap_collectives()
 
 
 def _agree_on_meta_tensors(root: nn.Module, options: ShardingOptions, context: ParallelContext) -> frozenset[str]:

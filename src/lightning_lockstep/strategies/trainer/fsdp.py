@@ -15,6 +15,7 @@ from lightning_lockstep.layout import is_sharded
 from lightning_lockstep.patches import Patches
 from lightning_lockstep.replication.batchnorm.calls import norm_calls
 from lightning_lockstep.sharding.clipping import clip_grad_norm_, clip_grad_value_
+from lightning_lockstep.sharding.foreign_collectives import wrap_collectives
 from lightning_lockstep.sharding.model import ShardedModel, sharded_models, sharded_modules
 from lightning_lockstep.sharding.optimizers import adopt_optimizer
 from lightning_lockstep.sharding.tensors.whole import gather_whole
@@ -195,6 +196,7 @@ class TrainerFSDP(ShardedStrategy, TrainerStrategy):
     def teardown(self) -> None:
         returns_weights = self._was_launched_elsewhere and self._loop is not None and not self._has_failed
         super().teardown()
+        wrap_collectives()  # the model stays sharded, and the watchdog has stopped
         if returns_weights and self._module.trainer.state.fn == "fit":
             # The launcher hands `state_dict()` to the parent process. This process ends right after.
             # Lightning's takes it from each node's first rank, and one of the user's own may take any.
