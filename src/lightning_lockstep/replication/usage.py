@@ -4,6 +4,7 @@ Note [Unused parameters]
 A collective needs the same gradients from every rank, but a rank may not have used every parameter. Searching the graph
 ahead of time costs a pass over it, and cannot see into reentrant checkpoints. So a rank sends zeros for each gradient
 that it lacks. When the backward pass ends the ranks exchange one bitmap, and take the zeros back where none had one.
+Sparse gradients travel by another collective than dense ones, so the ranks also tell each other which of theirs are.
 """
 
 import contextlib
@@ -12,7 +13,7 @@ import itertools
 import operator
 import weakref
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any
 
 import torch
@@ -49,6 +50,8 @@ class Usage:
         self.unspent: set[str] = set()  # those with an averaged gradient that no optimizer has stepped on
         self._bits: dict[str, int] = {}  # each one's bit in the bitmap
         self._used: set[str] = set()  # on any rank
+        # Those that are sparse on some rank, with their number of sparse dimensions; None if another's is dense.
+        self._sparse: dict[str, int | None] = {}
         self._before_zeros: dict[str, Tensor | None] = {}  # the gradients to put back if no rank has a new one
         # The gradients that the ranks last averaged. None if none of the user's code has run since.
         self._averaged: dict[str, weakref.ref[Tensor]] | None = {}
@@ -90,17 +93,50 @@ class Usage:
         self._before_zeros.pop(name, None)
 
     def agree(
-        self, control: Control, call: str, used_here: Iterable[str], extra: object = None, advice: str = ADVICE
+        self,
+        control: Control,
+        call: str,
+        used_here: Iterable[str],
+        extra: object = None,
+        advice: str = ADVICE,
+        in_buckets: Set[str] = frozenset(),
     ) -> tuple[set[str], list[Any]]:
-        """Return the parameters that any rank has used, and every rank's picklable `extra`. It is a sync point."""
+        """Return the parameters that any rank has used, and every rank's picklable `extra`. It is a sync point.
+
+        `in_buckets` are those that DDP's reducer averages, and that `to_average` will not be asked for.
+        """
         used = set(used_here)
         everything = (1 << len(self._bits)) - 1
         mine = everything if len(used) == len(self._bits) else sum(map(self._bits.__getitem__, used))
-        bitmaps, extras = zip(*control.sync(call, (mine, extra), advice=advice), strict=True)
+        gradients = ((name, self.whole[name].grad) for name in (used - in_buckets) & self.whole.keys())
+        sparse = {name: g.sparse_dim() for name, g in gradients if g is not None and g.is_sparse}
+        bitmaps, sparse_by_rank, extras = zip(*control.sync(call, (mine, sparse, extra), advice=advice), strict=True)
+        self._sparse = self._find_sparse(bitmaps, sparse_by_rank) if any(sparse_by_rank) else {}
         anywhere = functools.reduce(operator.or_, bitmaps)
         self._used = used if anywhere == mine else {name for name, bit in self._bits.items() if anywhere & bit}
         self.unspent |= self._used
         return self._used, list(extras)
+
+    def _find_sparse(self, bitmaps: Sequence[int], sparse_by_rank: Sequence[dict[str, int]]) -> dict[str, int | None]:
+        """Find how the gradients that are sparse on any rank add up. As on one device, a dense one makes a dense sum."""
+        found: dict[str, int | None] = {name: dims for theirs in sparse_by_rank for name, dims in theirs.items()}
+        for bitmap, theirs in zip(bitmaps, sparse_by_rank, strict=True):
+            for name in found.keys() - theirs.keys():
+                if bitmap & self._bits[name]:
+                    found[name] = None
+        return found
+
+    def to_average(self, used: Collection[str]) -> dict[str, nn.Parameter]:
+        """Return the whole parameters among `used`, after `agree`. Each gradient is sparse on all ranks, or on none."""
+        parameters = {name: parameter for name, parameter in self.whole.items() if name in used}
+        for name in self._sparse.keys() & parameters.keys():
+            parameter = parameters[name]
+            sparse_dims = self._sparse[name]
+            if parameter.grad is None and sparse_dims is not None:
+                parameter.grad = sparse_zeros(parameter, sparse_dims)
+            elif parameter.grad is not None and sparse_dims is None:
+                parameter.grad = parameter.grad.to_dense()
+        return parameters
 
     def take_back_zeros(self, used: Collection[str]) -> set[str]:
         """Put back the gradients that no rank has added to, and return their names. The collectives must be over."""
@@ -212,6 +248,13 @@ def _on_gradient(
         on_first()
     since_sync.add(name)
     this_pass.add(name)
+
+
+def sparse_zeros(parameter: Tensor, sparse_dims: int) -> Tensor:
+    """Make a sparse gradient that has no entries."""
+    indices = torch.empty(sparse_dims, 0, dtype=torch.int64, device=parameter.device)
+    values = parameter.new_empty(0, *parameter.shape[sparse_dims:])
+    return torch.sparse_coo_tensor(indices, values, parameter.shape, check_invariants=False)
 
 
 @contextlib.contextmanager

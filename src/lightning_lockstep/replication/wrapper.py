@@ -26,7 +26,7 @@ from lightning_lockstep.replication.gradients import Averager
 from lightning_lockstep.replication.kept_gradients import KeptGradients
 from lightning_lockstep.replication.state import broadcast_tensors
 from lightning_lockstep.replication.torch_hooks import Hook, TorchHook, in_order
-from lightning_lockstep.replication.usage import Usage, trainable
+from lightning_lockstep.replication.usage import Usage, sparse_zeros, trainable
 from lightning_lockstep.trees import graph_tensors
 
 # Attributes that a copy makes anew, and those that only a deep copy keeps. A pickle has neither.
@@ -222,7 +222,7 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
     def sync_gradients(self) -> None:
         """Average what no backward pass has: the last batch of an accumulation was skipped, or bypassed the wrapper."""
         used, _ = self.usage.agree(self.context.control, "averaging left-over gradients", self.usage.unsynced())
-        self.averager.average({name: p for name, p in self.usage.whole.items() if name in used}, self._group())
+        self.averager.average(self.usage.to_average(used), self._group())
         self.averager.end()
         self.usage.clear()
 
@@ -348,7 +348,7 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
         usage.take_back_zeros(used)
         unbucketed = used - self._bucketed.keys()
         if unbucketed:
-            self.averager.average({name: p for name, p in usage.whole.items() if name in unbucketed}, self._group())
+            self.averager.average(usage.to_average(unbucketed), self._group())
         dropped = self._bucketed.keys() - used
         if self.static_graph and self.gradient_as_bucket_view:  # a view gets the result, used or not
             dropped = {name for name in dropped if self._bucketed[name].grad is None}
@@ -374,7 +374,7 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
         mine = _PassReport(refused, self._shared_buffers.note_layout(), tuple(slots.arrivals()) if slots else ())
         if not self._norm_calls.has_announced_backward(control):
             control.note_buckets()
-        used, everyones = usage.agree(control, call, used_here, tuple(mine))
+        used, everyones = usage.agree(control, call, used_here, tuple(mine), in_buckets=self._bucketed.keys())
         reports = list(map(_PassReport._make, everyones))
         self._buffer_layouts = [report.buffer_layout for report in reports]
         _refuse_unused([report.refused for report in reports])
@@ -386,7 +386,7 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
 
     def _feed_zeros(self, parameters: list[nn.Parameter]) -> None:
         """Give the reducer a gradient of zeros for each. See Note [Unused parameters]."""
-        zeros = [torch.zeros_like(p).to_sparse(1) if id(p) in self._sparse else torch.zeros_like(p) for p in parameters]
+        zeros = [sparse_zeros(p, 1) if id(p) in self._sparse else torch.zeros_like(p) for p in parameters]
         with trainable(parameters):
             torch.autograd.backward(parameters, zeros)
 

@@ -77,6 +77,9 @@ def _parts_with_weights(root: nn.Module) -> list[nn.Module]:
 def _run(
     block: nn.Module, forward: Callable[..., object], compiled: Callable[..., object], /, *args: Any, **kwargs: Any
 ) -> object:
+    # Compiled code cannot be traced, and has no tangents or second derivatives.
+    if torch_compat.is_recording_program() or torch_compat.is_transforming():
+        return forward(*args, **kwargs)
     return compiled(forward, *args, **kwargs)
 
 

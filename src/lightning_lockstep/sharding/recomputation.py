@@ -36,13 +36,15 @@ def recompute_each(modules: Iterable[nn.Module]) -> None:
 
 
 def _checkpointed(module: nn.Module, forward: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
-    if not torch.is_grad_enabled():
+    # A transform's batches and tangents are gone when the backward pass comes, so it could not repeat the run.
+    if not torch.is_grad_enabled() or torch_compat.is_transforming():
         return forward(*args, **kwargs)
-    if torch.compiler.is_compiling():
-        return checkpoint(lambda *args: forward(*args, **kwargs), *args, use_reentrant=False)
     before: _LayerStates = {}
 
     def run(*args: Any) -> object:
+        # Asked here, because after a graph break the compiler leaves the whole checkpoint to run eagerly.
+        if torch.compiler.is_compiling():
+            return forward(*args, **kwargs)
         if not before:  # the first run
             before.update(_copied({layer: vars(layer) for layer in module.modules()}))
             return forward(*args, **kwargs)

@@ -21,6 +21,8 @@ from lightning_lockstep.replication.torch_hooks import TorchHook, picklable
 from lightning_lockstep.replication.wrapper import HOOK_WITH_COMPRESSION, ReplicatedModule
 from lightning_lockstep.sharding.model import sharded_modules
 from lightning_lockstep.sharding.setup.options import check_switches, checked_compile_units, refuse_unknown
+from lightning_lockstep.sharding.setup.tensor_parallel import refuse_tensor_parallelism
+from lightning_lockstep.sharding.tensors.sharded import ShardedTensor
 from lightning_lockstep.strategies.base import BaseStrategy
 from lightning_lockstep.strategies.options import StrategyOptions, argument_names, arguments_for_lightning
 from lightning_lockstep.strategies.run import Run
@@ -132,8 +134,9 @@ def replicate(module: nn.Module, run: Run, precision: object, options: dict[str,
 
 
 def check_replicable(module: nn.Module, context: ParallelContext, options: dict[str, Any]) -> None:
-    if sharded_modules(module):
-        raise ValueError("This model is sharded. Use strategy='fsdp', or load its checkpoint into a new model.")
+    refuse_tensor_parallelism(module)
+    if sharded_modules(module) or any(isinstance(parameter, ShardedTensor) for parameter in module.parameters()):
+        raise ValueError("This model is sharded. Use strategy='fsdp', or call lockstep.unshard on it first.")
     if context.safeguards.compare_models and "process_group" not in options:
         compare_models(module, context)
 

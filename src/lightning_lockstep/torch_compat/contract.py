@@ -30,6 +30,7 @@ _EVERY_RUN = {
     "torch._C": "DisableTorchFunctionSubclass _are_functorch_transforms_active _current_graph_task_id "
     "_is_fwd_grad_enabled",
     "torch._subclasses.fake_tensor": "is_fake",
+    "torch.autograd.forward_ad": "_current_level",
     "torch._C._autograd": "_get_current_graph_task_keep_graph _profiler_enabled",
     "torch._C._autograd:SavedTensor": "unpack_hook",
     "torch._C:_functions.NllLossBackward0": "_input_metadata _raw_saved_target _saved_ignore_index _saved_reduction "
@@ -83,6 +84,12 @@ _SHARDING = {
     "torch": "_amp_foreach_non_finite_check_and_unscale_ _foreach_copy_ _foreach_max _foreach_zero_",
     "torch._C": "_are_functorch_transforms_active _dispatch_has_kernel _is_fwd_grad_enabled _storage_Use_Count "
     "_will_engine_execute_node",
+    "torch._C._functorch": "TransformType get_interpreter_stack get_unwrapped is_batchedtensor "
+    "is_functorch_wrapped_tensor",
+    "torch._functorch.pyfunctorch": "temporarily_clear_interpreter_stack",
+    "torch.jit._trace": "trace_module",
+    "torch.jit._recursive": "create_script_module",
+    "torch.export._trace": "_export",
     "torch._ops:OpOverload": "_schema",
     "torch.autograd": "_engine_run_backward",
     "torch._C._autograd": "_get_sequence_nr",

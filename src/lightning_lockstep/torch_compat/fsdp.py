@@ -154,13 +154,16 @@ def is_mark(name: str) -> bool:
     return name in _marks
 
 
-def hide_fsdp_from_generate(module: nn.Module) -> None:
-    """Hugging Face's `generate` sees FSDP2's flags and then makes collectives of its own, which we cannot check."""
+def remove_fsdp_flags(module: nn.Module) -> None:
+    """Take FSDP2's flags off all layers, so that a library that looks for them does what it does on one device.
+
+    Transformers would run the layers that LayerDrop skips, and make collectives of its own in `generate`. The compiler
+    would not notice when an attribute of a layer changes.
+    """
     flags = [name for name, is_flag in _marks.items() if is_flag]
     for inner in module.modules():
-        if hasattr(type(inner), "generate"):
-            for name in flags:
-                vars(inner).pop(name, None)
+        for name in flags:
+            vars(inner).pop(name, None)
 
 
 def original_class(module: nn.Module) -> type[nn.Module]:
@@ -177,7 +180,14 @@ def in_original_class(module: nn.Module) -> Iterator[None]:
         module.__class__ = kind
 
 
-def keep_class_name(module: nn.Module) -> None:
-    """`fully_shard` gives a module a class of its own, under another name. Libraries save by that name."""
+def keep_class_alike(module: nn.Module) -> None:
+    """Give the subclass that `fully_shard` has made the name and the `forward` of the module's own class.
+
+    Libraries save by that name. Transformers wraps `forward` anew for each subclass, and recomputes a layer only in the
+    newest wrapper, so a `forward` that was compiled or wrapped before sharding would stop doing so.
+    """
+    subclass = type(module)
     for name in ("__name__", "__qualname__", "__module__"):
-        setattr(type(module), name, getattr(original_class(module), name))
+        setattr(subclass, name, getattr(original_class(module), name))
+    if "forward" in vars(subclass):
+        del subclass.forward

@@ -205,7 +205,6 @@ class Backward:
         model.after_backward()
         model.reductions.wait()
         if reduces:
-            whole = {name: parameter for name, parameter in usage.whole.items() if name in used}
-            model.averager.average(whole, model.context.group(model.dims.loss))
+            model.averager.average(usage.to_average(used), model.context.group(model.dims.loss))
             model.averager.end(usage.take_back_zeros(used))
             usage.clear(may_be_edited=model.context.control.step_has_hooks)

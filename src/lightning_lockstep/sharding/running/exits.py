@@ -18,7 +18,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.forward_ad import unpack_dual
 
 from lightning_lockstep import torch_compat
 from lightning_lockstep.sharding.running.calls import UnitCall
@@ -66,6 +65,4 @@ def watch_outputs(call: UnitCall, output: object) -> None:
 
 def _can_have_exit(tensor: Tensor) -> bool:
     is_view = torch_compat.base_of(tensor) is not tensor
-    if is_view or not torch_compat.is_newest_node(tensor.grad_fn) or torch_compat.in_function_transform():
-        return False
-    return unpack_dual(tensor).tangent is None
+    return not is_view and torch_compat.is_newest_node(tensor.grad_fn)

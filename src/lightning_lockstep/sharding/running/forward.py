@@ -6,6 +6,7 @@ leaves the unit as it found it: sharded, or gathered with weights that count as 
 """
 
 import contextlib
+import functools
 import weakref
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -15,6 +16,7 @@ from torch import nn
 from lightning_lockstep import torch_compat
 from lightning_lockstep.sharding.running.calls import Purpose, UnitCall
 from lightning_lockstep.sharding.running.exits import detach_from_weights, watch_outputs
+from lightning_lockstep.sharding.running.transforms import begin_transformed_call, end_transformed_call
 from lightning_lockstep.sharding.tensors.edits import edits
 from lightning_lockstep.trees import graph_tensors
 
@@ -24,6 +26,10 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _CLAIMED = "lockstep"
+_RECORDED = (
+    "{} is sharded, and cannot run in a function that is being traced or exported. Pass the module itself to "
+    "torch.jit.trace or torch.onnx.export, or first call lockstep.unshard on every rank."
+)
 
 
 class UnitHooks:
@@ -35,6 +41,18 @@ class UnitHooks:
 
     @torch_compat.never_compiled
     def _before_forward(self, module: nn.Module, args: object, kwargs: object) -> tuple[object, object]:
+        unit = self._unit
+        if torch_compat.is_recording_program() and not unit.is_summoned:  # `export.py` was not shown the module
+            raise RuntimeError(_RECORDED.format(unit.label))
+        if not torch_compat.is_transforming():
+            return self._begin_call(module, args, kwargs)
+        # FSDP2 is not shown the inputs, so we move and cast them in its place. See Note [Transforms].
+        inputs = (args, kwargs) if unit.model.is_running else self._to_own_device((args, kwargs))
+        if unit.fsdp.policy.cast_forward_inputs and not unit.is_summoned:
+            inputs = _cast(inputs, unit.fsdp.policy.param_dtype)
+        return begin_transformed_call(unit, functools.partial(self._begin_call, module), inputs)
+
+    def _begin_call(self, module: nn.Module, args: object, kwargs: object) -> tuple[object, object]:
         unit = self._unit
         model = unit.model
         purpose = Purpose.now()
@@ -105,6 +123,12 @@ class UnitHooks:
 
     @torch_compat.never_compiled
     def _after_forward(self, module: nn.Module, args: object, output: object) -> object:
+        if not torch_compat.is_transforming():
+            return self._end_call(module, args, output)
+        output = end_transformed_call(functools.partial(self._end_call, module, args), output)
+        return output if self._unit.is_summoned else _cast(output, self._unit.fsdp.policy.output_dtype)
+
+    def _end_call(self, module: nn.Module, args: object, output: object) -> object:
         """End the unit's call. It also runs when the pass raises, with None for the output."""
         unit = self._unit
         running = unit.model.calls.running
@@ -136,8 +160,8 @@ class UnitHooks:
         if purpose in (Purpose.TRAINING, Purpose.REENTRANT) and unit.fsdp.is_gathered:
             unit.all_gather.keep_secondary()
         is_borrowed = purpose is Purpose.INFERENCE and found is not None  # see Note [Lone passes]
-        # FSDP2 would hook the output once more. It is shown it only to cast it, or to follow it through `torch.func`.
-        needs_output = unit.fsdp.policy.output_dtype is not None or torch_compat.in_function_transform()
+        # FSDP2 would hook the output once more. It is shown it only to cast it.
+        needs_output = unit.fsdp.policy.output_dtype is not None
         reshards = unit.fsdp.reshards_after_forward
         with reshards.off() if is_borrowed else unit.resharding(reshards):
             replaced = self._fsdps.after(module, args, output if needs_output else None)
@@ -153,7 +177,9 @@ class UnitHooks:
     def _to_own_device(self, inputs: T) -> T:
         """Move the inputs to the parameters, as FSDP2 does where a pass begins. Summoned ones may lie on the CPU."""
         unit = self._unit
-        device = next((p.device for p in unit.modules[0].parameters()), unit.model.context.device)
+        device = unit.model.context.device
+        if unit.is_summoned:
+            device = next((p.device for p in unit.modules[0].parameters()), device)
         return torch_compat.map_tensors(lambda tensor: tensor.to(device), inputs)
 
 

@@ -131,7 +131,7 @@ def _shard_unit(module: nn.Module, plan: ShardingPlan, context: ParallelContext)
         offload_policy=options.offload_policy(context.device),
         ignored_params=plan.parameters.whole,
     )
-    torch_compat.keep_class_name(unit)
+    torch_compat.keep_class_alike(unit)
     if options.backward_prefetch is None:
         unit.set_modules_to_backward_prefetch([unit])  # an empty list would mean the default
     if options.auto_wrap_policy is None and not is_root and _is_torchs_leaf(module):
@@ -171,7 +171,7 @@ def _attach(model: ShardedModel) -> None:
         if has_sharded_parameters(module):
             adapt_methods(module)
         copy_as_plain(module)
-    torch_compat.hide_fsdp_from_generate(model.root)
+    torch_compat.remove_fsdp_flags(model.root)
     global_hooks.install_for(model)
 
 

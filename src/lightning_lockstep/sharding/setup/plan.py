@@ -17,6 +17,7 @@ from lightning_lockstep.sharding.setup.options import ShardingOptions
 from lightning_lockstep.sharding.setup.policies import apply_policy, outermost_callables, repeated_blocks
 from lightning_lockstep.sharding.setup.precision import Precision
 from lightning_lockstep.sharding.setup.quantised import can_be_gathered
+from lightning_lockstep.sharding.setup.tensor_parallel import refuse_tensor_parallelism
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,7 @@ def make_sharding_plan(
     split_root: bool,
 ) -> ShardingPlan:
     """Apply each of the options' policies to `root`, once."""
+    refuse_tensor_parallelism(root)
     parameters = plan_units(root, options, precision, split_root)
     outermost = [root]
     if split_root:

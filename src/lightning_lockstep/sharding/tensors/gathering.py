@@ -88,6 +88,7 @@ def whole_on_cpu(tensor: DTensor) -> Tensor:
         return torch.nn.Parameter(whole, tensor.requires_grad) if isinstance(tensor, torch.nn.Parameter) else whole
 
 
+@torch_compat.outside_transforms()  # see Note [Transforms]
 def on_demand(tensor: DTensor) -> Tensor:
     """Announce a gather of `tensor`, and make it. The result is differentiable if the tensor is."""
     service = source_of(tensor)

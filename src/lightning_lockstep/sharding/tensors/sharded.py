@@ -64,6 +64,9 @@ class ShardedTensor(DTensor):
     ) -> Any:
         if len(types) > 1 and any(kind is WholeView or getattr(kind, "copies_into_shards", False) for kind in types):
             return NotImplemented  # a view may be written to, and a tensor in a checkpoint reads only the rows it must
+        if torch_compat.can_leave_transforms(args, kwargs):  # a transform would hide that the result is sharded
+            with torch_compat.outside_transforms():
+                return cls.__torch_function__(func, types, args, kwargs)
         with torch_compat.without_subclass_hooks():
             if not isinstance(func, MethodWrapperType):
                 return _call(func, args, kwargs or {})
