@@ -9,8 +9,9 @@ from torch import nn
 from torch._dynamo.utils import counters
 
 import lightning_lockstep as lockstep
-from tests.support.platforms import everywhere
-from tests.support.ranks import run_ranks
+from tests.support.libraries import hugging_face
+from tests.support.platforms import everywhere, on_cpu_and_native
+from tests.support.ranks import device, run_ranks
 from tests.support.training import (
     Block,
     Net,
@@ -20,8 +21,10 @@ from tests.support.training import (
     fit,
     is_reference,
     loader,
+    make_fabric,
     make_trainer,
     seeded,
+    sgd,
     weights,
 )
 
@@ -89,6 +92,72 @@ def test_names_and_copies_show_nothing_of_it(kind):
             assert "forward" not in vars(twin.blocks[0])
 
     run_ranks(2, main, init=False)
+
+
+class Interrupted(nn.Module):
+    """It changes its own state in several ways, and then breaks the graph."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.utils.parametrizations.spectral_norm(nn.Linear(8, 8))
+        self.register_buffer("edited", torch.ones(()))
+        self.register_buffer("replaced", torch.ones(()))
+        self.calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        self.edited += 1
+        self.replaced = self.replaced * 0.9
+        x = self.layer(x) * self.edited.sqrt() * self.replaced / self.calls
+        torch._dynamo.graph_break()
+        return x.tanh()
+
+
+@pytest.mark.sample(1)
+@on_cpu_and_native
+@pytest.mark.parametrize("by_user", [True, False])
+def test_a_recomputed_block_with_a_graph_break_changes_its_state_once(by_user):
+    def build():
+        task = Task()
+        task.net.blocks = nn.ModuleList([Interrupted(), Interrupted()])
+        if by_user and not is_reference():
+            task.net.compile(backend="aot_eager")
+        return task
+
+    options = {"activation_checkpointing_policy": {Interrupted}, "compile_units": not by_user and {"backend": "aot_eager"}}
+    assert_like_one_process(2, fit, "fsdp", build, options)
+
+
+@hugging_face
+@pytest.mark.sample(1)
+@on_cpu_and_native
+@pytest.mark.parametrize("enables_late", [True, False])
+@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+def test_transformers_still_recomputes_its_layers(kind, enables_late):
+    from transformers import LlamaConfig, LlamaModel
+
+    sizes = {"vocab_size": 36, "hidden_size": 8, "intermediate_size": 12, "num_attention_heads": 2}
+
+    def kept_bytes(model):
+        kept = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.nbytes) or t, lambda t: t):
+            output = model(torch.arange(6, device=device())[None]).last_hidden_state
+        output.sin().sum().backward()
+        return sum(kept)
+
+    def work():
+        fabric = make_fabric(kind, {"compile_units": {"backend": "eager"}})
+        net = seeded(LlamaModel, LlamaConfig(**sizes, num_hidden_layers=2)).train()
+        if not enables_late:
+            net.gradient_checkpointing_enable()
+        model, optimizer = fabric.setup(net, sgd(net.parameters()))
+        if enables_late:
+            net.gradient_checkpointing_enable()
+        kept = kept_bytes(model)
+        optimizer.step()
+        return kept, weights(net)
+
+    assert_like_one_process(2, work)
 
 
 @pytest.mark.parametrize("strategy", [lockstep.DDPStrategy, lockstep.fabric.FSDPStrategy])
