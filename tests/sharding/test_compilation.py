@@ -142,7 +142,7 @@ def test_transformers_still_recomputes_its_layers(kind, enables_late):
         kept = []
         with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.nbytes) or t, lambda t: t):
             output = model(torch.arange(6, device=device())[None]).last_hidden_state
-        output.sin().sum().backward()
+        output.sin().mean().backward()
         return sum(kept)
 
     def work():

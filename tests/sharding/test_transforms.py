@@ -4,7 +4,7 @@ import functools
 
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.autograd import forward_ad, functional
@@ -229,7 +229,7 @@ calls = st.tuples(st.integers(0, 2), st.sampled_from([plain, by_jvp, by_its_tang
 
 
 @on("cpu", "native", "sim")
-@settings(derandomize=True, max_examples=2, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+@settings(derandomize=True, max_examples=2, deadline=None, database=None, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
 @given(st.lists(st.lists(calls, min_size=1, max_size=4), min_size=12, max_size=12))
 def test_any_mixture_of_transformed_and_plain_calls(programs):
     class Programmed(Net):
@@ -240,9 +240,10 @@ def test_any_mixture_of_transformed_and_plain_calls(programs):
             return self.head(x)
 
     def work():
-        net, steps = shard(seeded(Programmed, 3)), iter(programs)
-        return train(net, lambda x: net(x, next(steps)), 6 * len(programs))
+        net = shard(seeded(Programmed, 3).double())
+        steps = iter(programs)
+        return train(net, lambda x: net(x.double(), next(steps)), 6 * len(programs))
 
     expected = in_process(work)
     for result in run_ranks(2, work):
-        torch.testing.assert_close(result, expected, atol=1e-5, rtol=0)
+        torch.testing.assert_close(result, expected, atol=1e-10, rtol=0)

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from lightning_lockstep import torch_compat
 from lightning_lockstep.sharding.running.weights import parameter_of
@@ -64,4 +65,4 @@ def _token_from(sources: list[Tensor]) -> Tensor:
     token = torch.ones((), device=sources[0].device)
     for source in sources:
         token = token + source.unsqueeze(0)[:0].sum().real
-    return token
+    return forward_ad.unpack_dual(token).primal  # FSDP2's entry cannot pass a tangent on
