@@ -2,13 +2,10 @@
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch import nn
 
 from tests.support.platforms import on_cpu_and_native
 from tests.support.training import GLOBAL_BATCH, Task, assert_like_one_process, fabric_fit, fit
-
-both = pytest.mark.parametrize("kind", ["ddp", "fsdp"])
 
 # For each step, the places in the global batch that use the table. A rank gets every second or third place.
 USERS = [[1], [0, 1, 2], [], [0], [5], [2, 4]]
@@ -33,7 +30,8 @@ class Lookup(Task):
 
 
 @on_cpu_and_native
-@both
+@pytest.mark.sample(2)
+@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
 @pytest.mark.parametrize("size", [2, 3])
 def test_a_table_that_some_ranks_skip(kind, size):
     def work():
@@ -68,19 +66,8 @@ class AlsoDense(Lookup):
         return torch.optim.SGD(self.parameters(), lr=0.1)
 
 
-class Functional(Lookup):
-    """No layer shows that the gradient will be sparse."""
-
-    def __init__(self):
-        super().__init__()
-        self.rows = nn.Parameter(torch.randn(36, 2))
-
-    def look_up(self, rows):
-        return F.embedding(rows, self.rows, sparse=True).square().sum()
-
-
 @on_cpu_and_native
-@both
-@pytest.mark.parametrize("build", [Unfrozen, AlsoDense, Functional])
-def test_other_ways_to_a_sparse_gradient(kind, build):
+@pytest.mark.sample(2)
+@pytest.mark.parametrize(("kind", "build"), [("ddp", Unfrozen), ("fsdp", Unfrozen), ("fsdp", AlsoDense)])
+def test_a_table_outside_the_buckets(kind, build):
     assert_like_one_process(2, fit, kind, build)

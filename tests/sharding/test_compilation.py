@@ -124,7 +124,10 @@ def test_a_recomputed_block_with_a_graph_break_changes_its_state_once(by_user):
             task.net.compile(backend="aot_eager")
         return task
 
-    options = {"activation_checkpointing_policy": {Interrupted}, "compile_units": not by_user and {"backend": "aot_eager"}}
+    options = {
+        "activation_checkpointing_policy": {Interrupted},
+        "compile_units": not by_user and {"backend": "aot_eager"},
+    }
     assert_like_one_process(2, fit, "fsdp", build, options)
 
 

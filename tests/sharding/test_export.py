@@ -58,7 +58,10 @@ def output_of(path):
         return program(dataset(3).tensors[0])
 
 
-WAYS = {way: f"{way.__name__}.pt2" for way in (traced, scripted, traced_by_torch, traced_as_a_method, traced_in_a_wrapper, exported)}
+WAYS = {
+    way: f"{way.__name__}.pt2"
+    for way in (traced, scripted, traced_by_torch, traced_as_a_method, traced_in_a_wrapper, exported)
+}
 
 
 @pytest.mark.sample(2)

@@ -114,7 +114,7 @@ def train(net, output_of, samples=12):
     optimizer = sgd(net.parameters())
     for x, _, _ in batches(samples):
         optimizer.zero_grad()
-        (output_of(x) - 1).square().mean().backward()
+        (output_of(x.to(next(net.parameters()).dtype)) - 1).square().mean().backward()
         optimizer.step()
     return weights(net)
 
@@ -134,19 +134,19 @@ class Inside(Net):
 
 
 def around_the_model(way, **options):
-    net = shard(seeded(Net), **options)
+    net = shard(seeded(Net).double(), **options)
     return train(net, functools.partial(way, net))
 
 
 def around_each_block(way, **options):
-    net = shard(seeded(Inside, way), **options)
+    net = shard(seeded(Inside, way).double(), **options)
     return train(net, net)
 
 
 @everywhere
 @pytest.mark.parametrize("place", [around_the_model, around_each_block])
 def test_each_transform_trains_as_on_one_process(place):
-    assert_like_one_process(2, lambda: {way.__name__: place(way) for way in WAYS}, init=True)
+    assert_like_one_process(2, lambda: {way.__name__: place(way) for way in WAYS}, atol=1e-10, init=True)
 
 
 @pytest.mark.sample(1)
@@ -177,7 +177,10 @@ def test_a_transform_of_code_that_uses_shards_outside_their_unit():
             x = net.blocks[0](net.stem(x)) * net.blocks[1].norm.weight.to(x.dtype).exp()
             return x @ net.head.weight.T + net.head.bias.cos()
 
-        return {way.__name__: train(net, functools.partial(way, method)) for way in (by_jvp, by_dual_tensors, by_vmap, by_jacrev)}
+        return {
+            way.__name__: train(net, functools.partial(way, method))
+            for way in (by_jvp, by_dual_tensors, by_vmap, by_jacrev)
+        }
 
     assert_like_one_process(2, work, init=True)
 
@@ -229,7 +232,14 @@ calls = st.tuples(st.integers(0, 2), st.sampled_from([plain, by_jvp, by_its_tang
 
 
 @on("cpu", "native", "sim")
-@settings(derandomize=True, max_examples=2, deadline=None, database=None, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
+@settings(
+    derandomize=True,
+    max_examples=2,
+    deadline=None,
+    database=None,
+    phases=[Phase.generate],
+    suppress_health_check=list(HealthCheck),
+)
 @given(st.lists(st.lists(calls, min_size=1, max_size=4), min_size=12, max_size=12))
 def test_any_mixture_of_transformed_and_plain_calls(programs):
     class Programmed(Net):
@@ -242,7 +252,7 @@ def test_any_mixture_of_transformed_and_plain_calls(programs):
     def work():
         net = shard(seeded(Programmed, 3).double())
         steps = iter(programs)
-        return train(net, lambda x: net(x.double(), next(steps)), 6 * len(programs))
+        return train(net, lambda x: net(x, next(steps)), 6 * len(programs))
 
     expected = in_process(work)
     for result in run_ranks(2, work):

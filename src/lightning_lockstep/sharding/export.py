@@ -48,7 +48,9 @@ def _plain_and_whole(module: nn.Module) -> Iterator[None]:
                 continue
             stack.enter_context(as_plain(layer))
             own = torch_compat.own_parameters(layer)
-            torch_compat.set_parameter_table(layer, {name: wholes.get(id(parameter)) for name, parameter in own.items()})
+            torch_compat.set_parameter_table(
+                layer, {name: wholes.get(id(parameter)) for name, parameter in own.items()}
+            )
         yield
 
 

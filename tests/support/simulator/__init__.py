@@ -18,4 +18,6 @@ def install(backend_name="nccl"):
     runtime.install()
     autocast.install()
     batchnorm.install()
+    # Forward-mode differentiation asks for zeros without memory, which could not be copied from the CPU's kernel.
+    library.kernels("aten").impl("_efficientzerotensor", torch.zeros)
     backend.install(backend_name)
