@@ -94,22 +94,22 @@ def test_rank_zero_exports_in_the_middle_of_training(kind, options):
 
 @everywhere
 def test_a_trace_inside_a_step_keeps_the_weights_of_that_moment():
-    class Tracing(Task):
-        programs = []
+    programs = []
 
+    class Tracing(Task):
         def training_step(self, batch, batch_idx):
             loss = self.loss(batch)
             if batch_idx == 2:
-                self.programs.append(torch.jit.trace(self.net, batch[0]))
+                programs.append(torch.jit.trace(self.net, batch[0]))
                 self.expected = self(ones(3, 4)).detach()
             return loss
 
     def work():
         task = seeded(Tracing)
         make_trainer("fsdp").fit(task, loader())
-        return weights(task), task.expected, task.programs[0](ones(3, 4)).detach()
+        return task.expected, programs[0](ones(3, 4)).detach()
 
-    for _, expected, output in run_ranks(2, work, init=False):
+    for expected, output in run_ranks(2, work, init=False):
         torch.testing.assert_close(output, expected)
 
 

@@ -219,6 +219,24 @@ def test_forward_mode_and_vmap_leave_the_blocks_sharded_and_may_run_on_one_rank(
 
 
 @everywhere
+def test_ranks_that_transform_different_blocks():
+    class Routed(Net):
+        def forward(self, x, way):
+            rows = []
+            for row in self.stem(x).split(1):
+                block = self.blocks[int(row.sum().item() * 100) % len(self.blocks)]
+                rows.append(way(block, row))
+            return self.head(torch.cat(rows))
+
+    def routed(way):
+        net = shard(seeded(Routed, 3).double())
+        return train(net, lambda x: net(x, way), 36)
+
+    ways = [by_jvp, by_vmap]
+    assert_like_one_process(2, lambda: {way.__name__: routed(way) for way in ways}, atol=1e-10, init=True)
+
+
+@everywhere
 def test_mixed_precision_casts_primals_and_tangents():
     def work():
         policy = MixedPrecisionPolicy(torch.float64, output_dtype=torch.float32)

@@ -118,7 +118,7 @@ class Usage:
         return self._used, list(extras)
 
     def _find_sparse(self, bitmaps: Sequence[int], sparse_by_rank: Sequence[dict[str, int]]) -> dict[str, int | None]:
-        """Find how the gradients that are sparse on any rank add up. As on one device, a dense one makes a dense sum."""
+        """Find how the gradients that are sparse on any rank add up. One that is dense makes the sum dense."""
         found: dict[str, int | None] = {name: dims for theirs in sparse_by_rank for name, dims in theirs.items()}
         for bitmap, theirs in zip(bitmaps, sparse_by_rank, strict=True):
             for name in found.keys() - theirs.keys():

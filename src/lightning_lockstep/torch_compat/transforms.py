@@ -27,17 +27,22 @@ def outside_transforms() -> Iterator[None]:
         yield
 
 
+def is_of_transform(tensor: Tensor) -> bool:
+    """Whether it is a transform's wrapper around another tensor. It has no storage of its own."""
+    return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
 def can_leave_transforms(*arguments: object) -> bool:
     """Whether this is inside a transform of `torch.func`, and none of the arguments holds a tensor of a transform's."""
     if not torch._C._are_functorch_transforms_active():
         return False
     tensors = (leaf for leaf in _pytree.tree_leaves(arguments) if isinstance(leaf, Tensor))
-    return not any(map(torch._C._functorch.is_functorch_wrapped_tensor, tensors))
+    return not any(map(is_of_transform, tensors))
 
 
 def unwrapped(tensor: Tensor) -> Tensor:
     """The ordinary tensor inside one of a transform's. Autograd records on it what a later backward pass runs."""
-    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+    while is_of_transform(tensor):
         tensor = torch._C._functorch.get_unwrapped(tensor)
     return tensor
 

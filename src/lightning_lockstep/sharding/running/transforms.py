@@ -44,7 +44,7 @@ def begin_transformed_call(unit: "Unit", begin: Callable[[object, object], Any],
 
 
 def end_transformed_call(end: Callable[[object], object], output: object) -> object:
-    """Run `end`, the hook that takes a call's output, without it. Return the output, safe from the freeing of weights."""
+    """Run `end`, the hook that takes a call's output, without it. Return the output, copied if it is a weight."""
     if isinstance(output, Tensor):
         base = torch_compat.base_of(torch_compat.unwrapped(output))
         if parameter_of(base) is not base:

@@ -102,7 +102,7 @@ def _with_views(result: object, origins: list[GatheredCopy]) -> object:
     by_address = {origin.whole.untyped_storage().data_ptr(): origin for origin in origins}
 
     def as_view(tensor: Tensor) -> Tensor:
-        if type(tensor) is not Tensor or tensor.layout != torch.strided:
+        if type(tensor) is not Tensor or tensor.layout != torch.strided or torch_compat.is_of_transform(tensor):
             return tensor
         origin = by_address.get(tensor.untyped_storage().data_ptr())
         if origin is not None:
