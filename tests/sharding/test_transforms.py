@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.autograd import forward_ad, functional
 from torch.distributed.fsdp import MixedPrecisionPolicy
-from torch.func import grad, hessian, jacfwd, jacrev, jvp, vjp, vmap
+from torch.func import grad, hessian, jacfwd, jacrev, jvp, linearize, vjp, vmap
 from torch.utils.checkpoint import checkpoint
 
 import lightning_lockstep as lockstep
@@ -244,6 +244,14 @@ def test_mixed_precision_casts_primals_and_tangents():
         return by_jvp(net, ones(2, 4)).detach(), train(net, functools.partial(by_jvp, net))
 
     assert_like_one_process(2, work, init=True)
+
+
+def test_linearize_is_refused_by_name():
+    def work():
+        with pytest.raises(RuntimeError, match=r"linearize cannot record it\. Use torch\.func\.jvp"):
+            linearize(shard(seeded(Net)), ones(2, 4))
+
+    run_ranks(2, work)
 
 
 calls = st.tuples(st.integers(0, 2), st.sampled_from([plain, by_jvp, by_its_tangent_alone, by_vmap, by_vjp]))

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from lightning_lockstep import torch_compat
 from lightning_lockstep.sharding.running.weights import parameter_of
@@ -29,6 +30,8 @@ T = TypeVar("T")
 
 def begin_transformed_call(unit: "Unit", begin: Callable[[object, object], Any], inputs: T) -> T:
     """Run `begin`, the hook that takes a call's args and kwargs, on a token. Return the inputs, tied to that token."""
+    if get_proxy_mode() is not None and not unit.is_summoned:
+        raise RuntimeError(f"{unit.label} is sharded, so torch.func.linearize cannot record it. Use torch.func.jvp.")
     sources = [source for tensor in leaves_of_type(inputs, Tensor) for source in _needing_gradients(tensor)]
     is_differentiated = torch.is_grad_enabled() and torch_compat.in_reverse_mode_transform()
     pins = is_differentiated and not (unit.is_running or unit.is_summoned)
