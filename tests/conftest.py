@@ -10,6 +10,7 @@ import torch
 import torch._dynamo
 import torch.distributed.checkpoint
 import torch.distributed.fsdp
+import torch.export._trace
 from lightning.fabric.utilities import registry
 
 from benchmarks.link import LinkUnavailable, two_hosts

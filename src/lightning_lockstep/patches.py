@@ -49,9 +49,9 @@ def wrap_for_good(target: object, name: str, wrapper: Callable[..., Any], *args:
 
 
 class SharedPatch:
-    """Wraps a method of a class while anything needs it. Its users may end in any order."""
+    """Wraps a function of a class or a Python module while anything needs it. Its users may end in any order."""
 
-    def __init__(self, target: type, name: str, wrapper: Callable[..., Any]) -> None:
+    def __init__(self, target: object, name: str, wrapper: Callable[..., Any]) -> None:
         """`wrapper` gets the original function, then that function's arguments."""
         self._target = target
         self._name = name

@@ -69,8 +69,8 @@ WAYS = {
 @pytest.mark.parametrize(
     ("kind", "options"),
     [
-        ("fsdp", {}),
         ("ddp", {"compile_units": {"backend": "eager"}}),
+        ("fsdp", {}),
         ("fsdp", {"sharding_strategy": "SHARD_GRAD_OP"}),
         ("fsdp", {"activation_checkpointing_policy": {Block}, "compile_units": {"backend": "eager"}}),
     ],

@@ -16,7 +16,7 @@ from lightning_lockstep.layout import has_sharded_parameters
 from lightning_lockstep.patches import Patches
 from lightning_lockstep.replication.batchnorm.interception import serving_sync_batchnorm
 from lightning_lockstep.sharding import optimizers
-from lightning_lockstep.sharding.export import exporting_whole_models
+from lightning_lockstep.sharding.export import exporting_plain_models
 from lightning_lockstep.sharding.full_params import summon_full_params
 from lightning_lockstep.sharding.living import living_models
 from lightning_lockstep.sharding.model import ShardedModel
@@ -36,7 +36,7 @@ def install_for(model: ShardedModel) -> None:
         _installed.callback(register_optimizer_step_post_hook(optimizers.after_step).remove)
         _installed.wrap(torch.autograd, torch_compat.RUN_BACKWARD, _run_backward)
         _installed.enter_context(serving_sync_batchnorm())
-        _installed.enter_context(exporting_whole_models())
+        _installed.enter_context(exporting_plain_models())
         summon = _for_our_models(FullyShardedDataParallel.summon_full_params)
         _installed.set(FullyShardedDataParallel, "summon_full_params", staticmethod(summon))
     living_models.add(model)

@@ -34,6 +34,10 @@ def add_method(layer: nn.Module, name: str, function: Callable[..., object], *ar
     vars(layer)[name] = method
 
 
+def has_added_methods(layer: nn.Module) -> bool:
+    return any(isinstance(value, _AddedMethod) for value in vars(layer).values())
+
+
 def copy_as_plain(layer: nn.Module) -> None:
     """Make the layer's pickles and deep copies free of all that sharding has added.
 

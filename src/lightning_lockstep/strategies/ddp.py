@@ -19,6 +19,8 @@ from lightning_lockstep.replication.buckets import Buckets
 from lightning_lockstep.replication.state import compare_models
 from lightning_lockstep.replication.torch_hooks import TorchHook, picklable
 from lightning_lockstep.replication.wrapper import HOOK_WITH_COMPRESSION, ReplicatedModule
+from lightning_lockstep.sharding.compilation import compile_blocks
+from lightning_lockstep.sharding.export import exporting_plain_models
 from lightning_lockstep.sharding.model import sharded_modules
 from lightning_lockstep.sharding.setup.options import check_switches, checked_compile_units, refuse_unknown
 from lightning_lockstep.sharding.setup.tensor_parallel import refuse_tensor_parallelism
@@ -118,6 +120,13 @@ class ReplicatedStrategy(BaseStrategy):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_ddp_comm_state": picklable(self._ddp_comm_state)}
+
+    def _compile_blocks(self, module: nn.Module) -> list[nn.Module]:
+        """Apply `compile_units`, and return the blocks that were not compiled before."""
+        blocks = compile_blocks(module, self._compile_units)
+        if blocks:
+            self._run.patches.enter_context(exporting_plain_models())
+        return blocks
 
     def _read_torch_hook(self) -> TorchHook:
         return TorchHook(

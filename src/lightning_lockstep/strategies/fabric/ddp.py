@@ -6,7 +6,6 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from lightning_lockstep.sharding.compilation import compile_blocks
 from lightning_lockstep.strategies import ddp
 from lightning_lockstep.strategies.ddp import ReplicatedStrategy
 from lightning_lockstep.strategies.fabric.strategy import FabricStrategy
@@ -31,7 +30,7 @@ class FabricDDP(ReplicatedStrategy, FabricStrategy):
         return wrapper
 
     def setup_module(self, module: nn.Module) -> Any:
-        compile_blocks(module, self._compile_units)
+        self._compile_blocks(module)
         return super().setup_module(module)
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -42,7 +41,7 @@ class FabricDDP(ReplicatedStrategy, FabricStrategy):
 
             @functools.wraps(own)
             def setup_module(self: FabricDDP, module: nn.Module) -> Any:
-                compile_blocks(module, self._compile_units)
+                self._compile_blocks(module)
                 model = own(self, module)
                 ddp.compress_in_own_wrappers(model, self._run, self.precision)
                 return model

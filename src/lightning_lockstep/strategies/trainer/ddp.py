@@ -8,7 +8,6 @@ from torch.optim import Optimizer
 
 from lightning_lockstep.replication.batchnorm.calls import norm_calls
 from lightning_lockstep.replication.wrapper import ReplicatedModule
-from lightning_lockstep.sharding.compilation import compile_blocks
 from lightning_lockstep.sharding.plain import make_plain
 from lightning_lockstep.strategies import ddp
 from lightning_lockstep.strategies.ddp import ReplicatedStrategy
@@ -43,7 +42,7 @@ class TrainerDDP(ReplicatedStrategy, TrainerStrategy):
         if trainer.state.fn != "fit" and self.model is not None:
             ddp.check_replicable(self.model, self._run.context, self._ddp_kwargs)
         super().setup(trainer)
-        for block in compile_blocks(self._module, self._compile_units):
+        for block in self._compile_blocks(self._module):
             self._run.patches.callback(make_plain, block)
         if trainer.state.fn == "fit" and self.model is not None:  # an own `configure_ddp` may have left these out
             if not self._has_own("_register_ddp_hooks"):
