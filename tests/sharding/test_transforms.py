@@ -143,6 +143,7 @@ def around_each_block(way, **options):
     return train(net, net)
 
 
+@pytest.mark.sample(1)
 @everywhere
 @pytest.mark.parametrize("place", [around_the_model, around_each_block])
 def test_each_transform_trains_as_on_one_process(place):
@@ -185,6 +186,7 @@ def test_a_transform_of_code_that_uses_shards_outside_their_unit():
     assert_like_one_process(2, work, init=True)
 
 
+@pytest.mark.sample(1)
 @everywhere
 @pytest.mark.parametrize("kind", ["ddp", "fsdp"])
 def test_transforms_in_the_steps_of_both_front_ends(kind):

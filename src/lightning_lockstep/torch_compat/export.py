@@ -15,7 +15,7 @@ EXPORTERS = (
 
 def is_recording_program() -> bool:
     """Whether `torch.jit.trace` or `torch.export` is running the model."""
-    return torch.jit.is_tracing() or torch.compiler.is_exporting()
+    return torch.jit.is_tracing() or torch.compiler.is_exporting()  # type: ignore[attr-defined]
 
 
 def set_parameter_table(layer: nn.Module, parameters: dict[str, nn.Parameter | None]) -> None:
