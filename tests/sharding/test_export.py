@@ -25,6 +25,9 @@ from tests.support.training import (
     weights,
 )
 
+HAS_TORCHSCRIPT = hasattr(torch.jit, "trace")
+needs_torchscript = pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="this torch has no TorchScript")
+
 # Each writes a module's program to a file.
 
 
@@ -58,13 +61,11 @@ def output_of(path):
         return program(dataset(3).tensors[0])
 
 
-WAYS = {
-    way: f"{way.__name__}.pt2"
-    for way in (traced, scripted, traced_by_torch, traced_as_a_method, traced_in_a_wrapper, exported)
-}
+TO_TORCHSCRIPT = [traced, scripted, traced_by_torch, traced_as_a_method, traced_in_a_wrapper] if HAS_TORCHSCRIPT else []
+WAYS = {way: f"{way.__name__}.pt2" for way in (*TO_TORCHSCRIPT, exported)}
 
 
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 @on_cpu_and_native
 @pytest.mark.parametrize(
     ("kind", "options"),
@@ -92,6 +93,7 @@ def test_rank_zero_exports_in_the_middle_of_training(kind, options):
     assert_like_one_process(2, work)
 
 
+@needs_torchscript
 @everywhere
 def test_a_trace_inside_a_step_keeps_the_weights_of_that_moment():
     programs = []
@@ -113,6 +115,7 @@ def test_a_trace_inside_a_step_keeps_the_weights_of_that_moment():
         torch.testing.assert_close(output, expected)
 
 
+@needs_torchscript
 @on_cpu_and_native
 def test_what_fabric_has_set_up_is_traced():
     def work():
@@ -144,8 +147,9 @@ def test_the_graph_is_logged_to_tensorboard():
     assert_like_one_process(2, work)
 
 
+@needs_torchscript
 @on_cpu_and_native
-def test_a_function_that_hides_the_model_is_refused_and_training_goes_on():
+def test_a_function_that_hides_the_model_is_refused_and_leaves_it_usable():
     def work():
         net = shard(seeded(Net))
         with pytest.raises(RuntimeError, match="Pass the module itself"):

@@ -5,7 +5,6 @@ torch's exporters get the model plain, with whole weights.
 
 import contextlib
 import functools
-import importlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -32,7 +31,7 @@ def exporting_plain_models() -> Iterator[None]:
 
 @functools.cache
 def _patches() -> list[SharedPatch]:
-    return [SharedPatch(importlib.import_module(path), name, _export) for path, name in torch_compat.EXPORTERS]
+    return [SharedPatch(owner, name, _export) for owner, name in torch_compat.exporters()]
 
 
 def _export(export: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:

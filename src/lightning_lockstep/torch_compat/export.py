@@ -1,16 +1,25 @@
 """The functions through which torch turns a module into a program, and the table of a module's parameters."""
 
+import importlib
+from types import ModuleType
+
 import torch
 from torch import nn
 
 # Each takes the module as an argument. `torch.jit.trace` calls the second, and `torch.jit.script` the third.
-EXPORTERS = (
+_EXPORTERS = (
     ("torch.jit", "trace_module"),
     ("torch.jit._trace", "trace_module"),
     ("torch.jit._recursive", "create_script_module"),
     ("torch.export._trace", "_export"),
     ("torch.onnx", "export"),
 )
+
+
+def exporters() -> list[tuple[ModuleType, str]]:
+    """The Python module and the name of each such function that this torch has. 2.16 has given up some."""
+    modules = [(importlib.import_module(path), name) for path, name in _EXPORTERS]
+    return [(module, name) for module, name in modules if hasattr(module, name)]
 
 
 def is_recording_program() -> bool:

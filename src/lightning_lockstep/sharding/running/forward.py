@@ -28,7 +28,7 @@ T = TypeVar("T")
 _CLAIMED = "lockstep"
 _RECORDED = (
     "{} is sharded, and cannot run in a function that is being traced or exported. Pass the module itself to "
-    "torch.jit.trace or torch.onnx.export, or first call lockstep.unshard on every rank."
+    "the exporter, or first call lockstep.unshard on every rank."
 )
 
 
