@@ -68,5 +68,5 @@ def _token_from(sources: list[Tensor]) -> Tensor:
     token = torch.ones((), device=sources[0].device)
     for source in sources:
         token = token + source.unsqueeze(0)[:0].sum().real
-    token, _ = forward_ad.unpack_dual(token)  # FSDP2's entry cannot pass a tangent on
-    return token
+    primal: Tensor = forward_ad.unpack_dual(token).primal  # FSDP2's entry cannot pass a tangent on
+    return primal
