@@ -286,7 +286,6 @@ class Backward:
         if not reduces:
             return
         if model.sync is Sync.ALL:
-            whole = {name: parameter for name, parameter in usage.whole.items() if name in used}
-            model.averager.average(whole, model.context.group(model.dims.loss))
+            model.averager.average(usage.to_average(used), model.context.group(model.dims.loss))
             usage.clear(may_be_edited=model.context.control.step_has_hooks)
         model.averager.end(usage.take_back_zeros(used))
