@@ -19,8 +19,12 @@ from lightning_lockstep.replication.buckets import Buckets
 from lightning_lockstep.replication.state import compare_models
 from lightning_lockstep.replication.torch_hooks import TorchHook, picklable
 from lightning_lockstep.replication.wrapper import HOOK_WITH_COMPRESSION, ReplicatedModule
+from lightning_lockstep.sharding.compilation import compile_blocks
+from lightning_lockstep.sharding.export import exporting_plain_models
 from lightning_lockstep.sharding.model import sharded_modules
 from lightning_lockstep.sharding.setup.options import check_switches, checked_compile_units, refuse_unknown
+from lightning_lockstep.sharding.setup.tensor_parallel import refuse_tensor_parallelism
+from lightning_lockstep.sharding.tensors.sharded import ShardedTensor
 from lightning_lockstep.strategies.base import BaseStrategy
 from lightning_lockstep.strategies.options import StrategyOptions, argument_names, arguments_for_lightning
 from lightning_lockstep.strategies.run import Run
@@ -117,6 +121,13 @@ class ReplicatedStrategy(BaseStrategy):
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_ddp_comm_state": picklable(self._ddp_comm_state)}
 
+    def _compile_blocks(self, module: nn.Module) -> list[nn.Module]:
+        """Apply `compile_units`, and return the blocks that were not compiled before."""
+        blocks = compile_blocks(module, self._compile_units)
+        if blocks:
+            self._run.patches.enter_context(exporting_plain_models())
+        return blocks
+
     def _read_torch_hook(self) -> TorchHook:
         return TorchHook(
             self._ddp_comm_state, self._ddp_comm_hook, self._ddp_comm_wrapper, self._model_averaging_period
@@ -132,8 +143,9 @@ def replicate(module: nn.Module, run: Run, precision: object, options: dict[str,
 
 
 def check_replicable(module: nn.Module, context: ParallelContext, options: dict[str, Any]) -> None:
-    if sharded_modules(module):
-        raise ValueError("This model is sharded. Use strategy='fsdp', or load its checkpoint into a new model.")
+    refuse_tensor_parallelism(module)
+    if sharded_modules(module) or any(isinstance(parameter, ShardedTensor) for parameter in module.parameters()):
+        raise ValueError("This model is sharded. Use strategy='fsdp', or call lockstep.unshard on it first.")
     if context.safeguards.compare_models and "process_group" not in options:
         compare_models(module, context)
 

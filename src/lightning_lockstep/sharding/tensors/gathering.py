@@ -131,6 +131,7 @@ def is_at_hand(tensor: DTensor) -> bool:
     return _whole_in_use(source_of(tensor)) is not None
 
 
+@torch_compat.outside_transforms()  # see Note [Transforms]
 def on_demand(tensor: DTensor) -> Tensor:
     """Announce a gather of `tensor`, and make it. The result is differentiable if the tensor is."""
     service = source_of(tensor)

@@ -71,6 +71,9 @@ class ShardedTensor(DTensor):
     ) -> Any:
         if len(types) > 1 and any(map(_goes_first, types)):
             return NotImplemented
+        if torch_compat.can_leave_transforms(args, kwargs):  # a transform would hide that the result is sharded
+            with torch_compat.outside_transforms():
+                return cls.__torch_function__(func, types, args, kwargs)
         with torch_compat.without_subclass_hooks():
             if not isinstance(func, MethodWrapperType):
                 return _call(func, args, kwargs or {})
