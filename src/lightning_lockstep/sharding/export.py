@@ -40,14 +40,17 @@ def _export(export: Callable[..., object], /, *args: Any, **kwargs: Any) -> obje
         return export(*args, **kwargs)
     wholes: dict[int, nn.Parameter] = {}
     if _has_sharded_parts(module):  # it gathers as one rank alone may
-        wholes = {id(parameter): _whole(parameter) for parameter in module.parameters()}
+        wholes = {id(parameter_of(each)): _whole(each) for each in module.parameters()}
     with contextlib.ExitStack() as stack:
         for layer in module.modules():
             if isinstance(layer, torch.jit.ScriptModule) or not (wholes or has_added_methods(layer)):
                 continue
             stack.enter_context(as_plain(layer))
             own = torch_compat.own_parameters(layer)
-            torch_compat.set_parameter_table(layer, {name: wholes.get(id(each), each) for name, each in own.items()})
+            table = {
+                name: each if each is None else wholes.get(id(parameter_of(each)), each) for name, each in own.items()
+            }
+            torch_compat.set_parameter_table(layer, table)
         return export(*args, **kwargs)
 
 

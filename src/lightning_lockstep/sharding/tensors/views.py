@@ -61,7 +61,8 @@ def call_on_gathered(func: Callable[..., Any], args: Sequence[Any], kwargs: dict
     operands = leaves_of_type((args, kwargs), Tensor)
 
     def gathered(tensor: DTensor) -> Tensor:
-        copy = GatheredCopy(tensor, on_demand(tensor).to(device_for(tensor, func, operands)))
+        with torch_compat.outside_transforms():  # a transform's wrapper would have no storage
+            copy = GatheredCopy(tensor, on_demand(tensor).to(device_for(tensor, func, operands)))
         copies.append((copy, torch_compat.write_count(copy.whole)))
         return copy.whole
 
