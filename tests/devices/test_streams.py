@@ -49,7 +49,7 @@ MUTANTS = {
     "before a bucket": (Buckets._on_side_stream, "stream.wait_stream(torch", "(torch", "ddp", Task, CASTS),
     "after a bucket": (Buckets._on_side_stream, ".wait_stream(stream)", "", "ddp", Task, CASTS),
     "after wrapping": (replicated._on_side_stream, "main.wait_stream", "", "ddp", Task, {}),
-    "record_stream": (Reduction._after_scatter, "output.record_stream", "", "fsdp", Task, REPLICAS),
+    "record_stream": (Reduction.after_scatter, "output.record_stream", "", "fsdp", Task, REPLICAS),
     "reduction": (Reduction.wait, ".wait_stream", ", ", "fsdp", UsesWeightsOutside, {}),
     "gather after an edit": (GatherStreams.before_gathers, ".wait_stream", ", ", "fsdp", EditsAhead, {}),
     "edit after a gather": (GatherStreams.wait_for_gathers, ".wait_stream", ", ", "fsdp", EditsAhead, PREFETCH),
