@@ -1,7 +1,6 @@
 """Ranks that run different units. See Note [Requests] and Note [Catching up]."""
 
 import random
-import re
 
 import pytest
 import torch
@@ -263,12 +262,12 @@ def test_a_rank_that_skips_its_backward_pass_is_named():
         assert "Rank 1 went on to its next batch without a backward pass" in outcome.error
 
 
-def with_tower(make_tower, runs):
+def with_tower(make_tower, runs, trunk=Net):
     """A task whose tower sees the rows for which `runs(step, row)`."""
 
     class WithTower(Task):
         def __init__(self):
-            super().__init__()
+            super().__init__(trunk())
             self.tower = make_tower()
 
         def loss(self, batch):
@@ -305,35 +304,66 @@ TOWERS = {"auto_wrap_policy": {Block, nn.Sequential}}
 @everywhere
 @pytest.mark.sample(2)
 @pytest.mark.parametrize("when", WHEN)
-@pytest.mark.parametrize("make_tower", [frozen_tower, tower_with_spectral_norm])
+@pytest.mark.parametrize("make_tower", [frozen_tower, tower_with_spectral_norm, tower_with_batchnorm])
 def test_towers(make_tower, when):
     assert_like_one_process(2, train, with_tower(make_tower, WHEN[when]), TOWERS)
 
 
+def trunk_with_batchnorm():
+    net = Net()
+    net.blocks[0].norm = nn.BatchNorm1d(8, momentum=None)
+    return net
+
+
+@everywhere
+@pytest.mark.sample(1)
+@pytest.mark.parametrize("options", [TOWERS, {"auto_wrap_policy": {Block}}], ids=["a unit", "in the root"])
+def test_a_tower_and_a_trunk_with_batchnorm(options):
+    build = with_tower(tower_with_batchnorm, WHEN["skipped late"], trunk_with_batchnorm)
+    assert_like_one_process(2, train, build, options)
+
+
 @on("cpu", "native")
 @pytest.mark.sample(1)
-@pytest.mark.parametrize("when", WHEN)
-def test_a_batchnorm_that_only_some_ranks_train_is_named(when):
-    for outcome in launch(2, train, with_tower(tower_with_batchnorm, WHEN[when]), TOWERS, init=False):
-        assert re.search("BatchNorm (layer )?of 4 channels", outcome.error)
+@pytest.mark.parametrize("size", [2, 3])
+def test_batchnorm_sees_the_rows_of_the_ranks_that_run_it(size):
+    build = with_tower(tower_with_batchnorm, lambda step, row: (row + step) % size != 0)
+    assert_like_one_process(size, fabric_fit, "fsdp", build, TOWERS)
+
+
+class TwoTowers(Task):
+    """From a late step on, the even rows go through one tower and the odd rows through the other."""
+
+    def __init__(self):
+        super().__init__()
+        self.towers = nn.ModuleList(tower_with_batchnorm() for _ in range(2))
+
+    def training_step(self, batch, batch_idx):
+        x, y, indices = batch
+        choices = indices % 2 * (batch_idx > LATE)
+        for choice in choices.unique().tolist():
+            x = x.index_put((choices == choice,), self.towers[choice](x[choices == choice]))
+        return self.loss([x, y])
 
 
 @on("cpu", "native")
-@pytest.mark.sample(2)
-@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
-@pytest.mark.parametrize("first_step", [0, LATE + 1])
-def test_ranks_in_different_batchnorm_layers_do_not_mix_their_statistics(kind, first_step):
-    class TwoTowers(Task):
-        def __init__(self):
-            super().__init__()
-            self.towers = nn.ModuleList(tower_with_batchnorm() for _ in range(2))
+def test_ranks_in_different_batchnorm_layers_do_not_mix_their_statistics():
+    assert_like_one_process(2, train, TwoTowers, TOWERS)
+    for outcome in launch(2, fit, "ddp", TwoTowers, None, GLOBAL_BATCH * STEPS, init=False):
+        assert "BatchNorm of 4 channels in towers.1.1" in outcome.error
 
+
+@on("cpu", "native")
+@pytest.mark.sample(1)
+@pytest.mark.parametrize("step", [0, LATE + 1])
+def test_a_batchnorm_that_ranks_run_unequally_often_is_named(step):
+    class Looping(with_tower(tower_with_batchnorm, lambda *_: True)):
         def training_step(self, batch, batch_idx):
-            tower = self.towers[rank() if batch_idx >= first_step else 0]
-            return self.loss([tower(batch[0]), batch[1]])
+            x = self.tower(batch[0]) if (batch_idx, rank()) == (step, 1) else batch[0]
+            return self.loss([x, *batch[1:]])
 
-    for outcome in launch(2, fit, kind, TwoTowers, None, GLOBAL_BATCH * STEPS, init=False):
-        assert "BatchNorm of 4 channels in towers.0.1" in outcome.error
+    for outcome in launch(2, train, Looping, TOWERS, init=False):
+        assert "BatchNorm of 4 channels in tower.1 unequally often" in outcome.error
 
 
 class Clamped(nn.Sequential):

@@ -53,10 +53,12 @@ class Call(NamedTuple):
     alone: bool = False
     # Replays the call, or returns False if this rank cannot do so now.
     replay: Callable[[], bool] | None = None
-    # It is part of a forward or backward pass, and cannot be replayed.
+    # It is part of a forward or backward pass, and not every rank that is away could replay it.
     is_in_pass: bool = False
     # What the service is called with.
     arguments: tuple[Hashable, ...] = ()
+    # It is served only while no rank asks for one with less of this.
+    deferral: int = 0
 
 
 class _Entry(NamedTuple):

@@ -27,7 +27,7 @@ from lightning_lockstep.control.side_effects import SideEffects
 # The name of a check by which a rank only looks where the others are. Those that are in another call stay in it.
 PEEKING = "standing by"
 
-_HEADER = struct.Struct("<8sq?III??")
+_HEADER = struct.Struct("<8sq?IIII??")
 _SIDE_EFFECT_ADVICE = (
     "Some ranks ran a sharded module while others edited weights or called torch.distributed. Put a barrier between "
     "the two, on every rank."
@@ -44,6 +44,7 @@ class Header(NamedTuple):
     tag: bytes  # of the call
     request: int
     alone: bool
+    deferral: int
     log_hash: int
     replayed: int
     edits_hash: int
@@ -121,6 +122,7 @@ class Checker:
             tag=tag_of(call.name, call.service, call.arguments),
             request=call.service,
             alone=call.alone,
+            deferral=call.deferral,
             log_hash=log.hash,
             replayed=log.replayed,
             edits_hash=log.edits_hash,
@@ -153,7 +155,8 @@ class Checker:
         A lone pass comes first. Its rank may have an optimizer's step still to make, which the others have made.
         """
         requests = [header for header in latest.headers if header.request != NO_SERVICE]
-        return min(requests, key=lambda each: (not each.alone, self._services.turn_of(each.request)), default=None)
+        turn_of = self._services.turn_of
+        return min(requests, key=lambda each: (not each.alone, each.deferral, turn_of(each.request)), default=None)
 
     def _note_differences(self, latest: Round, first: Header | None, mine: Header, place: str) -> None:
         """Tell the log if the ranks have parted or left its schedule. End the run if that has mixed up weights."""

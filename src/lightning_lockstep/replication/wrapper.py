@@ -32,7 +32,7 @@ from lightning_lockstep.trees import graph_tensors
 # Attributes that a copy makes anew, and those that only a deep copy keeps. A pickle has neither.
 _ATTACHED = (
     *("context", "usage", "_bucketed", "_sparse", "_buckets", "_gate", "_pass"),
-    *("_shared_buffers", "_norm_calls", "_kept"),
+    *("_shared_buffers", "_norm_calls", "norm_layers", "_kept"),
 )
 _SETTINGS = ("averager", "has_users_hook", "_safeguards", "_torch_hook", "_refuses_unused")
 HOOK_WITH_COMPRESSION = "compression cannot be combined with a communication hook of your own. Use one of them."
@@ -135,7 +135,7 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
         self._buckets = None
         self._kept: KeptGradients | None = None
         self._norm_calls = norm_calls(context)
-        self._norm_calls.add_model(self, module)
+        self.norm_layers = self._norm_calls.add_model(self, module, context)
         self._norms_before = self._norm_calls.forward_count  # as of the last pass that reduced
         if not self.has_users_hook and (self._group().transport_is_ours or averager.compressor is not None):
             self._buckets = Buckets(named, self.process_group, averager, context)

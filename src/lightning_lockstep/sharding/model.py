@@ -92,8 +92,8 @@ class ShardedModel:
             for unit in self.units[1:]:
                 unit.fsdp.controls.set_reshard_after_forward(resharding.after_forward, recurse=False)
         self.usage: Usage = Usage(root, parameters)
+        self.norm_layers = norm_calls(context).add_model(self, root, context)
         context.control.add_sharded(self, list(self._services()))
-        norm_calls(context).add_model(self, root)
         self.own_averager = None if options.compression is None else Averager(options.compression)
         if self.own_averager is not None:
             self.use(self.own_averager)
@@ -120,6 +120,9 @@ class ShardedModel:
         for unit in self.units:
             yield from unit.weights.services
         yield lender
+        for layer in self.norm_layers:
+            yield layer.forward
+            yield layer.backward
 
     @property
     def is_training(self) -> bool:
@@ -196,8 +199,10 @@ class ShardedModel:
         self._buffers_may_differ = True
 
     def _end_step(self) -> None:
-        """Drop what is kept from one unit to the next: the last one called, and the memory for reuse."""
+        """Drop what is kept from one unit to the next: what has been called, and the memory for reuse."""
         self.calls.end_step()
+        for layer in self.norm_layers:
+            layer.end_step()
         self.buffers.clear()
         self.spare_weights.clear()
 

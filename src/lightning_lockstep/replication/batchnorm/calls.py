@@ -7,6 +7,7 @@ Note [Shared calls]
 One rank may run a model in training mode by itself, say to draw samples from it. Its rows are then the whole batch,
 and it must not wait for the others. Nothing in the call itself tells the two kinds apart, so we go by its place.
 
+- A call that trains a layer of a sharded model is shared: see Note [Skipped layers].
 - In a step, a call whose place has had a shared call before is shared. A steady step has only these.
 - A new call that a set-up model makes with gradients is checked. If the others are elsewhere, it is this rank's own,
   and the run stops if a backward pass goes through it.
@@ -26,7 +27,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd.graph import Node
-from torch.utils.weak import WeakTensorKeyDictionary
 
 from lightning_lockstep import torch_compat
 from lightning_lockstep.comm import Group
@@ -34,9 +34,9 @@ from lightning_lockstep.context import ParallelContext, worded_as_notice
 from lightning_lockstep.control import Call, Control
 from lightning_lockstep.replication.batchnorm import ballot
 from lightning_lockstep.replication.batchnorm.ballot import Verdict
+from lightning_lockstep.replication.batchnorm.layers import PER_RANK, NormLayer, find_layers
 from lightning_lockstep.replication.bucket_gate import communicates_in_backward
 
-PER_RANK = "Safeguards(sync_batchnorm=False) gives each rank statistics of its own."
 _ADVICE = (
     "BatchNorm takes its statistics from all ranks, so all must run each such layer equally often, if only on an empty "
     "tensor. To skip a batch, return None after the forward pass. Where one rank runs the model alone, put it in eval "
@@ -56,6 +56,8 @@ _START_OF_BATCH = 1
 
 
 class SetUpModel(Protocol):
+    norm_layers: list[NormLayer]
+
     @property
     def is_running(self) -> bool:
         """Whether this is inside its forward pass."""
@@ -74,8 +76,7 @@ class NormCalls:
     def __init__(self) -> None:
         self.forward_count = 0  # of the shared calls outside backward passes, alike on all ranks
         self._models: list[weakref.ref[SetUpModel]] = []  # in one order on all ranks
-        self._models_added = 0
-        self._buffer_owners = WeakTensorKeyDictionary()
+        self._layers: weakref.WeakValueDictionary[int, NormLayer] = weakref.WeakValueDictionary()
         self._step: str | None = None  # the Trainer's method that is running
         # The places that have had a shared call in a step, and those where this rank has been alone.
         self._shared: set[int] = set()
@@ -83,23 +84,37 @@ class NormCalls:
         # The rest begins anew at each sync point.
         self._sync_point = -1
         self._place = _AFTER_SYNC_POINT
+        self._position = 0
         self._has_batch = False
         self._has_shared = False
         self._has_been_alone = False  # since the last shared call
         self._has_announced_backward = False
         self._ballots: Counter[str] = Counter()
 
-    def add_model(self, model: SetUpModel, module: nn.Module) -> None:
+    def add_model(self, model: SetUpModel, root: nn.Module, context: ParallelContext) -> list[NormLayer]:
+        """Return the model's layers, for it to keep."""
         self._models = [*(each for each in self._models if each() is not None), weakref.ref(model)]
-        suffix = f" of model {self._models_added}" if self._models_added else ""
-        self._models_added += 1
-        for name, buffer in module.named_buffers():
-            self._buffer_owners[buffer] = name.rpartition(".")[0] + suffix
+        return find_layers(root, context, self)
 
-    def describe(self, channels: int, running_mean: Tensor | None) -> str:
-        """Name a call by its layer, as far as we can tell. Ranks that are in different layers must not share one."""
-        layer = None if running_mean is None else self._buffer_owners.get(running_mean)
-        place = layer or "".join(model.running_part for model in self.models())
+    def layer_of(self, running_mean: Tensor | None) -> NormLayer | None:
+        """Find a layer by its buffer, which a move to another device replaces."""
+        if running_mean is None:
+            return None
+        layer = self._layers.get(id(running_mean))
+        if layer is None or layer.module.running_mean is not running_mean:
+            layers = (layer for model in self.models() for layer in model.norm_layers)
+            self._layers = weakref.WeakValueDictionary({id(each.module.running_mean): each for each in layers})
+        return self._layers.get(id(running_mean))
+
+    def is_requested(self, layer: NormLayer | None) -> bool:
+        """Whether a call of the layer is one that the other ranks serve if they skip it. See Note [Skipped layers]."""
+        if layer is None or not layer.can_be_skipped:
+            return False
+        return torch.is_grad_enabled() and not torch_compat.in_backward() and self._is_in_model()
+
+    def describe(self, channels: int) -> str:
+        """Name a call whose layer is not known. Ranks that are in different layers must not share one."""
+        place = "".join(model.running_part for model in self.models())
         return f"BatchNorm of {channels} channels" + (f" in {place}" if place else "")
 
     def models(self) -> list[SetUpModel]:
@@ -160,21 +175,30 @@ class NormCalls:
         if node is not None and self._is_in_model():
             node.register_prehook(lambda _: context.stop("batchnorm", _TRAINED_ALONE.format(channels)))
 
-    def announce(self, context: ParallelContext, name: str) -> None:
+    def count_forward_call(self, control: Control) -> None:
+        self._catch_up(control)
+        self._has_shared = True
+        self.forward_count += 1
+        self._position += 1
+
+    def next_position(self, control: Control) -> int:
+        """How many shared calls have come since the last sync point."""
+        self._catch_up(control)
+        return self._position
+
+    def announce(self, context: ParallelContext, call: Call) -> None:
         """Announce a collective of a shared call. In a backward pass, the buckets that are due leave before it."""
         control = context.control
         if not torch_compat.in_backward():
-            self._catch_up(control)
-            self._has_shared = True
-            self.forward_count += 1
-            context.announce(Call(name, is_in_pass=True), _ADVICE)
+            context.announce(call, _ADVICE)
+            self.count_forward_call(control)
             return
         for model in self.models():
             model.before_norm_collective()
         if control.is_in_sharded_backward:
-            context.announce(Call(name, is_in_pass=True), _ADVICE)
+            context.announce(call, _ADVICE)
         elif context.safeguards.match_calls:
-            control.announce_among_buckets(name, _ADVICE)
+            control.announce_among_buckets(call.name, _ADVICE)
 
     def _is_in_model(self) -> bool:
         return self._step is not None or any(model.is_running for model in self.models())
@@ -184,6 +208,7 @@ class NormCalls:
         if self._sync_point != control.sync_points:
             self._sync_point = control.sync_points
             self._place = _AFTER_SYNC_POINT
+            self._position = 0
             self._has_batch = False
             self._has_shared = False
             self._has_been_alone = False
@@ -226,6 +251,9 @@ class Peers:
     channels: int
     name: str
     is_spare: bool  # this rank's samples count for nothing
+    # If the other ranks may skip the call: its layer, and its position. See Note [Skipped layers].
+    layer: NormLayer | None
+    position: int
 
     @classmethod
     def of(
@@ -233,23 +261,35 @@ class Peers:
         context: ParallelContext,
         channels: int,
         device: torch.device,
-        running_mean: Tensor | None = None,
+        layer: NormLayer | None = None,
         ranks: dist.ProcessGroup | None = None,
     ) -> "Peers":
         calls = norm_calls(context)
-        group = context.group(ranks or context.dims.batch, device)
-        name = calls.describe(channels, running_mean)
-        return cls(context, calls, group, channels, name, context.current_batch.is_spare)
+        return cls(
+            context,
+            calls,
+            context.group(ranks or context.dims.batch, device),
+            channels,
+            name=calls.describe(channels) if layer is None else layer.name,
+            is_spare=context.current_batch.is_spare,
+            layer=layer if calls.is_requested(layer) and device.type == context.device.type else None,
+            position=calls.next_position(context.control),
+        )
 
     def gather(self, own: Tensor) -> Tensor:
         """Return a row for each rank."""
-        self.calls.announce(self.context, self.name)
+        call = Call(self.name, is_in_pass=True) if self.layer is None else self.layer.run_forward(own.dtype)
+        self.calls.announce(self.context, call)
         table = own.new_empty((self.group.size, len(own)))
         self.group.all_gather(table, own)
         return table
 
     def add_up(self, values: Tensor) -> None:
-        self.calls.announce(self.context, f"the backward pass of a BatchNorm of {self.channels} channels")
+        if self.layer is None:
+            call = Call(f"the backward pass of a BatchNorm of {self.channels} channels", is_in_pass=True)
+        else:
+            call = self.layer.backward_call(values.dtype, self.position)
+        self.calls.announce(self.context, call)
         self.group.all_reduce(values)
 
     def expect_backward(self, node: Node | None) -> None:

@@ -11,6 +11,7 @@ from torch import Tensor
 from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.replication.batchnorm import function, kernels
 from lightning_lockstep.replication.batchnorm.calls import Peers, norm_calls
+from lightning_lockstep.replication.batchnorm.statistics import Statistics, track
 
 
 def batch_norm(
@@ -30,8 +31,8 @@ def batch_norm(
     mean, variance, total, _, _ = torch.ops.lockstep.combine_statistics(
         own_mean, own_variance, count, has_graph, tracks
     )
-    statistics = function.Statistics(mean.detach(), variance.detach(), total.detach())
-    function.track(statistics, running_mean, running_var, momentum)
+    statistics = Statistics(mean.detach(), variance.detach(), total.detach())
+    track(statistics, running_mean, running_var, momentum)
     scale = (variance + eps).rsqrt()
     factor = scale if weight is None else scale * weight
     output: Tensor = (values - kernels.per_channel(mean, values)) * kernels.per_channel(factor, values)

@@ -3,45 +3,23 @@
 The ranks' numbers of values travel with their statistics and stay on the device, so the host never waits for it.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from lightning_lockstep.replication.batchnorm import kernels
 from lightning_lockstep.replication.batchnorm.calls import Peers
-
-
-class Statistics(NamedTuple):
-    """Of each channel in the whole batch."""
-
-    mean: Tensor
-    variance: Tensor  # biased
-    total: Tensor  # the number of values in a channel
+from lightning_lockstep.replication.batchnorm.statistics import Statistics, join, track
 
 
 def combine(mean: Tensor, variance: Tensor, count: int, peers: Peers) -> Statistics:
-    """Join the ranks' statistics, in such a way that a large mean cancels nothing."""
-    channels = len(mean)
-    own = torch.cat([mean, variance, mean.new_full((1,), count)]) if count else mean.new_zeros(2 * channels + 1)
-    means, variances, counts = peers.gather(own).split([channels, channels, 1], dim=1)
-    total = counts.sum()
-    if count <= 1 and total.is_cpu and total == 1:
+    """Exchange this rank's statistics for the whole batch's."""
+    own = torch.cat([mean, variance, mean.new_full((1,), count)]) if count else mean.new_zeros(2 * len(mean) + 1)
+    statistics = join(peers.gather(own))
+    if count <= 1 and statistics.total.is_cpu and statistics.total == 1:
         raise ValueError("Expected more than 1 value per channel when training, got 1 over all ranks.")
-    shares = counts / total.clamp(min=1)
-    mean = (shares * means).sum(0)
-    offsets = means - mean
-    return Statistics(mean, (shares * variances.addcmul(offsets, offsets)).sum(0), total)
-
-
-def track(statistics: Statistics, running_mean: Tensor | None, running_var: Tensor | None, momentum: float) -> None:
-    """Update the running statistics, as torch does."""
-    mean, variance, count = statistics
-    if running_mean is not None:
-        running_mean.lerp_(mean.to(running_mean.dtype), momentum)
-    if running_var is not None:
-        unbiased = variance * (count / (count - 1).clamp(min=1))
-        running_var.lerp_(unbiased.to(running_var.dtype), momentum)
+    return statistics
 
 
 def batch_norm(

@@ -24,6 +24,7 @@ from lightning_lockstep.layout import is_sharded
 from lightning_lockstep.patches import SharedPatch
 from lightning_lockstep.replication.batchnorm import compiled, function
 from lightning_lockstep.replication.batchnorm.calls import Peers, norm_calls
+from lightning_lockstep.replication.batchnorm.statistics import count_batch
 
 _IN_TRANSFORM = (
     "under torch.func or forward-mode differentiation, BatchNorm takes its statistics from each rank's samples alone."
@@ -131,8 +132,9 @@ def _over_all_ranks(
 
     calls = norm_calls(context)
     has_graph = torch.is_grad_enabled() or torch_compat.in_autograd_function()
-    if calls.is_shared(context, channels, has_graph, tracks=running_mean is not None):
-        peers = Peers.of(context, channels, input.device, running_mean)
+    layer = calls.layer_of(running_mean)
+    if calls.is_requested(layer) or calls.is_shared(context, channels, has_graph, tracks=running_mean is not None):
+        peers = Peers.of(context, channels, input.device, layer)
         return function.batch_norm(input, running_mean, running_var, weight, bias, momentum, eps, peers)
     output = _stock(input, running_mean, running_var, weight, bias, True, momentum, eps)
     calls.refuse_training(context, output.grad_fn, channels)
@@ -149,13 +151,13 @@ def _sync_batchnorm(stock: Callable[..., Tensor], layer: nn.SyncBatchNorm, input
 def _always_shared(layer: nn.SyncBatchNorm, input: Tensor) -> Tensor:
     """As in torch, every rank of the layer's group makes each call."""
     running_mean = running_var = None
-    momentum = layer.momentum or 0.0
+    momentum = 0.0
     if layer.track_running_stats and layer.num_batches_tracked is not None:
         running_mean, running_var = layer.running_mean, layer.running_var
-        layer.num_batches_tracked.add_(1)
-        if layer.momentum is None:
-            momentum = 1 / int(layer.num_batches_tracked)
-    peers = Peers.of(ParallelContext.current(), layer.num_features, input.device, running_mean, layer.process_group)
+        momentum = count_batch(layer)
+    context = ParallelContext.current()
+    known = norm_calls(context).layer_of(running_mean) if layer.process_group is None else None
+    peers = Peers.of(context, layer.num_features, input.device, known, layer.process_group)
     # A parameter that is still sharded gathers itself for an operation, but not for an autograd Function.
     weight, bias = (_whole(each, input) for each in (layer.weight, layer.bias))
     return function.batch_norm(input, running_mean, running_var, weight, bias, momentum, layer.eps, peers)
