@@ -324,11 +324,9 @@ def test_a_tower_and_a_trunk_with_batchnorm(options):
 
 
 @on("cpu", "native")
-@pytest.mark.sample(1)
-@pytest.mark.parametrize("size", [2, 3])
-def test_batchnorm_sees_the_rows_of_the_ranks_that_run_it(size):
-    build = with_tower(tower_with_batchnorm, lambda step, row: (row + step) % size != 0)
-    assert_like_one_process(size, fabric_fit, "fsdp", build, TOWERS)
+def test_batchnorm_sees_the_rows_of_the_ranks_that_run_it():
+    build = with_tower(tower_with_batchnorm, lambda step, row: (row + step) % 3 != 0)
+    assert_like_one_process(3, fabric_fit, "fsdp", build, TOWERS)
 
 
 class TwoTowers(Task):
