@@ -117,26 +117,9 @@ class SkippingEarly(Task):
 
 
 @everywhere
-def test_a_skip_before_the_forward_pass_works_under_ddp_and_is_explained_under_fsdp():
-    assert_like_one_process(2, fit, "ddp", SkippingEarly)
-    for outcome in launch(2, fit, "fsdp", SkippingEarly):
-        assert "rank 1: the end of training_step" in outcome.error
-        assert "return None after the forward pass" in outcome.error
-
-
-@everywhere
-def test_a_skipped_unit_is_named_with_the_policy_that_fixes_it():
-    class Dropping(Task):
-        def loss(self, batch):
-            x, odd = self.net.stem(batch[0]), batch[2] % 2 == 1
-            if odd.any():
-                x = torch.where(odd[:, None], self.net.blocks[0](x), x)
-            return (self.net.head(self.net.blocks[1](x)) - batch[1]).square().mean()
-
-    for outcome in launch(2, fit, "fsdp", Dropping):
-        assert "rank 1: gathering net.blocks.0 (Block)" in outcome.error
-        assert "auto_wrap_policy=set()" in outcome.error
-    assert_like_one_process(2, fit, "fsdp", Dropping, {"auto_wrap_policy": set()})
+@both
+def test_a_skip_before_the_forward_pass(kind):
+    assert_like_one_process(2, fit, kind, SkippingEarly)
 
 
 @everywhere

@@ -26,17 +26,15 @@ def at(function):
 
 
 @on("native", "sim", "cuda")
-def test_a_rank_that_skips_a_unit_in_a_steady_step_is_named_at_once_and_the_ranks_can_go_on():
+def test_a_rank_that_skips_a_collective_in_a_steady_step_is_named_at_once_and_the_ranks_can_go_on():
     class Skipping(Task):
         def forward(self, x):
-            x = self.net.stem(x)
-            for block in self.net.blocks[(rank(), self.global_step) == (1, STEADY) :]:
-                x = block(x)
-            return self.net.head(x)
+            if (rank(), self.global_step) != (1, STEADY):
+                self.all_gather(x)
+            return self.net(x)
 
     def work():
-        message = r"rank 0: the end of training_step, at .*\n  rank 1: gathering net.blocks.1 .*\n(.*\n)*.*same sharded"
-        with pytest.raises(lockstep.LockstepError, match=message):
+        with pytest.raises(lockstep.LockstepError, match=r"rank 0: all_gather.*\n  rank 1: "):
             fit("fsdp", Skipping, None, 48)
         fit("fsdp", samples=6)
 

@@ -9,6 +9,7 @@ import torch
 
 import lightning_lockstep as lockstep
 from lightning_lockstep.replication.buckets import Buckets
+from lightning_lockstep.sharding.running.in_flight import ReductionsInFlight
 from lightning_lockstep.sharding.running.reducing import Reduction
 from lightning_lockstep.sharding.running.streams import GatherStreams
 from lightning_lockstep.strategies import ddp as replicated
@@ -49,8 +50,8 @@ MUTANTS = {
     "before a bucket": (Buckets._on_side_stream, "stream.wait_stream(torch", "(torch", "ddp", Task, CASTS),
     "after a bucket": (Buckets._on_side_stream, ".wait_stream(stream)", "", "ddp", Task, CASTS),
     "after wrapping": (replicated._on_side_stream, "main.wait_stream", "", "ddp", Task, {}),
-    "record_stream": (Reduction.after_scatter, "output.record_stream", "", "fsdp", Task, REPLICAS),
-    "reduction": (Reduction.wait, ".wait_stream", ", ", "fsdp", UsesWeightsOutside, {}),
+    "record_stream": (Reduction.after_scatter, "_keep_for_current_stream(output)", "pass", "fsdp", Task, REPLICAS),
+    "reduction": (ReductionsInFlight.wait_on_device, ".wait_stream", ", ", "fsdp", UsesWeightsOutside, {}),
     "gather after an edit": (GatherStreams.before_gathers, ".wait_stream", ", ", "fsdp", EditsAhead, {}),
     "edit after a gather": (GatherStreams.wait_for_gathers, ".wait_stream", ", ", "fsdp", EditsAhead, PREFETCH),
 }

@@ -5,14 +5,16 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
+from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.sharding.model import sharded_models
 from tests.support.platforms import everywhere, on, on_every_transport
-from tests.support.ranks import run_ranks, world_size
+from tests.support.ranks import rank, run_ranks, world_size
 from tests.support.training import (
     Task,
     assert_like_one_process,
     dataset,
     fit,
+    is_reference,
     make_trainer,
     seeded,
     weights,
@@ -97,6 +99,25 @@ class SometimesUsed(Task):
 )
 def test_hybrid_shard_accumulates_like_one_process(build, options, arguments):
     assert_like_one_process(4, lambda: weights(fit_on_two_nodes(build, HYBRID | options, **arguments)), nodes=2)
+
+
+@everywhere
+@pytest.mark.sample(2)
+@pytest.mark.parametrize("options", [{}, {"sharding_strategy": "NO_SHARD"}], ids=str)
+def test_a_hook_sees_the_whole_batchs_gradients_inside_an_accumulation(options):
+    class Clipping(SometimesUsed):
+        def on_after_backward(self):
+            if rank() == 0:
+                norms.append(self.net.head.weight.grad.data.norm().cpu())
+            if self.current_epoch:
+                nn.utils.clip_grad_norm_(self.parameters(), 0.1)
+
+    def work():
+        trained = fit("fsdp", Clipping, options, accumulate_grad_batches=2, max_epochs=2)
+        return trained, norms if is_reference() else ParallelContext.current().control.broadcast("norms", norms)
+
+    norms = []
+    assert_like_one_process(2, work)
 
 
 @everywhere

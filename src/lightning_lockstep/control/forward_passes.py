@@ -55,5 +55,5 @@ def refuse_dropped_batches(reports: Sequence[ForwardReport]) -> None:
         raise LockstepError(
             f"Rank {counts.index(max(counts))} went on to its next batch without a backward pass, and rank "
             f"{counts.index(min(counts))} did not. To skip a batch, skip it on every rank: decide with "
-            "`fabric.all_reduce`."
+            "fabric.strategy.reduce_boolean_decision. If that pass was not for training, run it under torch.no_grad()."
         )

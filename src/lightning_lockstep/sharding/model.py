@@ -14,12 +14,12 @@ from lightning_lockstep.replication.batchnorm.calls import norm_calls
 from lightning_lockstep.replication.buffers import SharedBuffers
 from lightning_lockstep.replication.gradients import Averager
 from lightning_lockstep.replication.usage import Usage
-from lightning_lockstep.sharding.running.accumulation import Sync
+from lightning_lockstep.sharding.running.accumulation import Sync, Unaveraged
 from lightning_lockstep.sharding.running.backward import Backward
 from lightning_lockstep.sharding.running.buffers import Buffers, SpareWeights
 from lightning_lockstep.sharding.running.calls import UNITS_ADVICE, Calls, Purpose, UnitCall
 from lightning_lockstep.sharding.running.held_back import set_gradient
-from lightning_lockstep.sharding.running.reductions import Reductions
+from lightning_lockstep.sharding.running.in_flight import ReductionsInFlight
 from lightning_lockstep.sharding.running.run_counts import RunCounts
 from lightning_lockstep.sharding.running.streams import GatherStreams
 from lightning_lockstep.sharding.running.unit import Unit, unit_of
@@ -56,8 +56,7 @@ class ShardedModel:
         self.resharding = resharding
         self.averager = Averager(None)
         self.sync = Sync.ALL
-        # The sharded parameters whose gradients may differ between the replicas. See Note [Accumulating in shards].
-        self.unaveraged: set[str] = set()
+        self.unaveraged: Unaveraged = Unaveraged(self)
         self.number = -1  # `Control` gives it one
         self.has_ended = False
         self.has_run = False
@@ -80,7 +79,7 @@ class ShardedModel:
         self.calls = Calls()
         self.run_counts: RunCounts = RunCounts(self)
         self.backward: Backward = Backward(self, units_ahead=2 if gathers_over_network else 1)
-        self.reductions = Reductions()
+        self.reductions = ReductionsInFlight()
         self.buffers = Buffers(keeps=shards.transport_is_ours)
         self.spare_weights = SpareWeights(keeps=shards.transport_is_ours)
 
@@ -119,6 +118,7 @@ class ShardedModel:
                 yield unit.reduction.uneven
         for unit in self.units:
             yield from unit.weights.services
+        yield self.unaveraged
         yield lender
         for layer in self.norm_layers:
             yield layer.forward
@@ -240,13 +240,7 @@ class ShardedModel:
     def unsynced_parameters(self) -> list[nn.Parameter]:
         """The parameters with a gradient that the ranks have not averaged yet."""
         held_back = [shard for shard, _ in self._whole_gradients()]
-        return [*held_back, *self.unaveraged_parameters().values(), *self.usage.unsynced().values()]
-
-    def unaveraged_parameters(self) -> dict[str, nn.Parameter]:
-        """The sharded parameters whose gradients lack the mean over the replicas. `zero_grad` may have dropped some."""
-        parameters = self.usage.parameters
-        with torch_compat.without_subclass_hooks():
-            return {name: parameters[name] for name in self.unaveraged if parameters[name].grad is not None}
+        return [*held_back, *self.unaveraged.parameters().values(), *self.usage.unsynced().values()]
 
     def _whole_gradients(self) -> list[tuple[nn.Parameter, Tensor]]:
         """The gradients that have not been reduced, each with its sharded parameter."""
@@ -328,20 +322,22 @@ class ShardedModel:
 
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
         """Accumulate, and send as little as the options allow."""
-        return self._accumulating(Sync.WITHIN_SHARDS if self.options.keep_gradients_sharded else Sync.NONE)
+        return self._accumulating(holds_whole=not self.options.keep_gradients_sharded)
 
     def accumulating(self) -> contextlib.AbstractContextManager[None]:
         """Accumulate, in as little memory as the options allow."""
-        return self._accumulating(Sync.NONE if self.options.keep_gradients_sharded is False else Sync.WITHIN_SHARDS)
+        return self._accumulating(holds_whole=self.options.keep_gradients_sharded is False)
 
     @contextlib.contextmanager
-    def _accumulating(self, sync: Sync) -> Iterator[None]:
+    def _accumulating(self, holds_whole: bool) -> Iterator[None]:
         self.start()
         with contextlib.ExitStack() as stack:
             stack.callback(setattr, self, "sync", self.sync)
-            self.sync = sync
-            if sync is Sync.NONE:
+            if holds_whole:
+                self.sync = Sync.NONE
                 self._hold_gradients_back(stack)
+            elif self.dims.replicate.size > 1 and self.sync is Sync.ALL:
+                self.sync = Sync.WITHIN_SHARDS
             yield
 
     def _hold_gradients_back(self, stack: contextlib.ExitStack) -> None:

@@ -17,6 +17,7 @@ from lightning_lockstep.optim.combined import CombinedOptimizer, parameters_of
 from lightning_lockstep.patches import Patches
 from lightning_lockstep.sharding.living import living_models, stepping_optimizers
 from lightning_lockstep.sharding.model import ShardedModel
+from lightning_lockstep.sharding.running.weights import parameter_of
 from lightning_lockstep.sharding.tensors.edits import edits
 from lightning_lockstep.sharding.tensors.gathering import ParameterService, service_of, whole_on_cpu
 from lightning_lockstep.sharding.tensors.origins import note_kept, origin_of
@@ -49,6 +50,8 @@ def adopt_optimizer(optimizer: optim.Optimizer) -> None:
             adopt_optimizer(part)
         return
     sharded = sum(map(is_sharded, parameters_of(optimizer)))
+    if sharded < sum(len(group["params"]) for group in optimizer.param_groups):
+        sharded += _replace_gathered_copies(optimizer)
     if not sharded:
         return
     if _ADOPTED not in vars(optimizer):
@@ -57,6 +60,17 @@ def adopt_optimizer(optimizer: optim.Optimizer) -> None:
     if adoption.sharded != sharded:
         adoption.sharded = sharded
         _lay_state_out(optimizer)
+
+
+def _replace_gathered_copies(optimizer: optim.Optimizer) -> int:
+    """Inside a step, `layer.weight` may be a gathered copy. Put its parameter in its place, and count those."""
+    count = 0
+    for group in optimizer.param_groups:
+        for index, given in enumerate(group["params"]):
+            if parameter_of(given) is not given:
+                group["params"][index] = parameter_of(given)
+                count += 1
+    return count
 
 
 def _adopt(optimizer: optim.Optimizer) -> None:

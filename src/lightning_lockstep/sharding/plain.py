@@ -23,6 +23,11 @@ class _AddedMethod(functools.partial[Any]):
 
     hides: object = _MISSING
 
+    @property
+    def __func__(self) -> Callable[..., object]:
+        """As a bound method has. `torch.compile` reads it."""
+        return self.func
+
 
 def add_method(layer: nn.Module, name: str, function: Callable[..., object], *args: object) -> None:
     """Give one layer a method that its copies lack. `function` gets the layer, `args`, and the call's arguments."""

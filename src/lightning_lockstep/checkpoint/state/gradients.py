@@ -44,7 +44,7 @@ def open_gradients(
     parameters = {names[p]: p for p in usage.parameters.values() if id(p) in trained and p in names}
     unspent = {id(usage.parameters[name]) for name in usage.unspent}
     own = {id(parameter): parameter.grad for parameter in usage.unsynced().values()} | _held_back(model)
-    unaveraged = set(map(id, model.unaveraged_parameters().values())) if isinstance(model, ShardedModel) else set()
+    unaveraged = set(map(id, model.unaveraged.parameters().values())) if isinstance(model, ShardedModel) else set()
     mine = {}
     for name, parameter in parameters.items():
         gradient = parameter.grad
@@ -176,7 +176,7 @@ def _read_replicas(model: ReplicatedModule | ShardedModel, name: str, stack: Ten
     is_alike = replicas.size > 1 and len(stack) == replicas.size and is_sharded(model.usage.parameters[name])
     if not (isinstance(model, ShardedModel) and is_alike):
         return _mean_of_rows(stack, box)
-    model.unaveraged.add(name)
+    model.unaveraged.names.add(name)
     return _read_row(stack, replicas.rank, box)
 
 

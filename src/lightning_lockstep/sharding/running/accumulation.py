@@ -3,13 +3,77 @@
 Note [Accumulating in shards]
 Whole gradients take as much memory as the model that was sharded to fit. So a batch that only accumulates still
 reduces them within the shard group. The mean over the replicas, which crosses the network, waits for the last batch.
-Its reduction takes what the shards have collected along. Parameters that stay whole wait for that batch too.
+Its reduction takes what the shards have collected along. Parameters that stay whole wait for that batch too. If the
+user's code computes with a gradient before then, as in clipping after each batch, that mean is taken at once.
 """
 
 import enum
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, nn
+
+from lightning_lockstep import torch_compat
+from lightning_lockstep.comm import Group
+from lightning_lockstep.control import NO_SERVICE, Call
+from lightning_lockstep.replication.state import bundles, unbundle
+from lightning_lockstep.torch_compat import local_tensor
+
+if TYPE_CHECKING:
+    from lightning_lockstep.sharding.model import ShardedModel
 
 
 class Sync(enum.Enum):
     ALL = enum.auto()  # Over all ranks.
     WITHIN_SHARDS = enum.auto()  # See Note [Accumulating in shards].
     NONE = enum.auto()  # See Note [Held-back gradients].
+
+
+class Unaveraged:
+    """The sharded gradients that lack the mean over the replicas, and the service that takes it early."""
+
+    def __init__(self, model: "ShardedModel") -> None:
+        self.number = NO_SERVICE  # `Control` gives it one
+        self.names: set[str] = set()
+        self._model = model
+
+    def parameters(self) -> dict[str, nn.Parameter]:
+        """Those that still have a gradient. `zero_grad` may have dropped some."""
+        parameters = self._model.usage.parameters
+        with torch_compat.without_subclass_hooks():
+            return {name: parameters[name] for name in self.names if parameters[name].grad is not None}
+
+    def before_use(self) -> None:
+        """Average the gradients, because this rank is about to compute with one. It may be the only rank that does."""
+        if self.names and not torch_compat.in_backward():
+            self._model.context.announce(Call("averaging the accumulated gradients", self.number, alone=True))
+            self.serve()
+
+    @torch.no_grad()
+    def serve(self) -> None:
+        """A whole parameter goes on counting as unsynced. To average it once more changes nothing."""
+        model = self._model
+        context = model.context
+        dense = {name for name, parameter in model.usage.unsynced().items() if not _gradient(parameter).is_sparse}
+        sharded, whole = zip(*context.world.channel.gather_objects((set(self.parameters()), dense)), strict=True)
+        self.names.clear()
+        parameters = model.usage.parameters
+        with torch_compat.without_subclass_hooks():
+            shards = [local_tensor(_gradient(parameters[name])) for name in sorted(set.intersection(*sharded))]
+            _average(shards, context.group(model.dims.replicate), context.device)
+        wholes = [_gradient(parameters[name]) for name in sorted(set.union(*whole))]
+        _average(wholes, context.group(model.dims.loss), context.device)
+
+
+def _gradient(parameter: Tensor) -> Tensor:
+    """The parameter's gradient, which is made of zeros if only other ranks have one."""
+    if parameter.grad is None:
+        parameter.grad = torch.zeros_like(parameter)
+    return parameter.grad
+
+
+def _average(gradients: list[Tensor], group: Group, device: torch.device) -> None:
+    for bundle in bundles(gradients):
+        flat = torch.cat([gradient.reshape(-1).to(device) for gradient in bundle])
+        group.all_reduce(flat, "mean")
+        unbundle(flat, bundle)

@@ -160,9 +160,9 @@ class Backward:
         """Begin a pass. The caller opens the units that its route wants opened at once."""
         model = self._model
         progress = _Progress(route, builds_graph=torch.is_grad_enabled(), reduces=self.would_reduce)
-        if model.sync is Sync.ALL and model.unaveraged:  # see Note [Accumulating in shards]
-            model.unaveraged = set(model.unaveraged_parameters())
-            progress.used_here.update(model.unaveraged)
+        if model.sync is Sync.ALL and model.unaveraged.names:  # see Note [Accumulating in shards]
+            model.unaveraged.names = set(model.unaveraged.parameters())
+            progress.used_here.update(model.unaveraged.names)
         self._progress = progress
         torch_compat.after_backward(self._before_callback)  # FSDP2 queues its own when the first unit opens
         for call in model.calls.running:  # the backward pass is inside these
@@ -233,7 +233,8 @@ class Backward:
             unit.drop_prefetch()
         used: set[str] = set()
         left_everywhere: list[Unit] = []
-        if progress.reduces and (model.context.safeguards.match_calls or model.usage.whole or model.unaveraged):
+        needs_agreement = model.context.safeguards.match_calls or model.usage.whole or model.unaveraged.names
+        if progress.reduces and needs_agreement:
             used, left_everywhere = self._agree(progress)
             control.enter(Phase.AFTER_BACKWARD)
         else:
@@ -265,7 +266,7 @@ class Backward:
         anywhere = functools.reduce(operator.or_, (theirs.units_left for theirs in everyones))
         everywhere = functools.reduce(operator.and_, (theirs.units_left for theirs in everyones))
 
-        unaveraged = model.unaveraged if model.sync is Sync.ALL else set()
+        unaveraged = model.unaveraged.names if model.sync is Sync.ALL else set()
         left_everywhere = []
         for index, unit in enumerate(units):
             if everywhere >> index & 1:

@@ -14,9 +14,9 @@ if TYPE_CHECKING:
     from lightning_lockstep.sharding.running.unit import Unit
 
 UNITS_ADVICE = (
-    "The ranks may run different units, but all must make the same backward passes and steps, and the same collective "
-    "calls within them. To skip a batch, return None from training_step, or skip it on every rank. If only some ranks "
-    "run a module, an auto_wrap_policy that picks a module around it keeps them together."
+    "The ranks may run different units, but all must make the same backward passes and steps, and have the same "
+    "post-accumulate hooks. To skip a batch, return None from training_step, or skip it on every rank. In a step in "
+    "which ranks part, use self.all_gather or the strategy's reduce in place of torch.distributed's own calls."
 )
 _FORWARD_PREFETCH = 2
 

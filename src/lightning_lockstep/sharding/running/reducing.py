@@ -99,7 +99,7 @@ class Reduction:
             elif used is not None:
                 wanted = self.among(used)
             else:
-                wanted = self._choose(present)
+                wanted = self._choose_or_reduce(present)
             if any(wanted):
                 self._unit.let_train(list(compress(self._weights.shards, wanted)))
                 _fill_in_zeros(list(compress(self._weights.copies, wanted)))
@@ -122,7 +122,7 @@ class Reduction:
         layout = list(compress(self._layout, wanted))
         has_hooks = torch_compat.has_accumulation_hooks(shards)
         defers_replicas = self._has_replicas and model.sync is not Sync.ALL and not has_hooks
-        taken_along = () if defers_replicas else model.unaveraged
+        taken_along = () if defers_replicas else model.unaveraged.names
         in_background = (
             may_be_in_background
             and model.reduces_over_network
@@ -181,7 +181,7 @@ class Reduction:
         if not self._has_replicas:
             return
         if coming.defers_replicas:
-            self._model.unaveraged.update(each.name for each in coming.layout)
+            self._model.unaveraged.names.update(each.name for each in coming.layout)
             return
         averager = self._model.averager
         replicas = self._model.context.group(self._model.dims.replicate)
@@ -206,7 +206,7 @@ class Reduction:
 
     def _take_accumulated(self, coming: _ComingReduction) -> dict[str, Tensor]:
         """Take what earlier batches have added up off the shards. See Note [Accumulating in shards]."""
-        unaveraged = self._model.unaveraged
+        unaveraged = self._model.unaveraged.names
         accumulated = {}
         with torch_compat.without_subclass_hooks():
             for each, shard in zip(coming.layout, coming.shards, strict=True):
@@ -217,7 +217,7 @@ class Reduction:
                 unaveraged.discard(each.name)
         return accumulated
 
-    def _choose(self, present: Wanted) -> Wanted:
+    def _choose_or_reduce(self, present: Wanted) -> Wanted:
         """Choose the gradients that FSDP2 is to reduce before the ranks know which were used: all that train.
 
         See Note [Unused parameters]. If other ranks have skipped the unit, they are reduced here, and none are left.

@@ -11,6 +11,7 @@ from lightning_lockstep import torch_compat
 from lightning_lockstep.checksums import checksums
 from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.sharding.tensors.gathering import service_of
+from lightning_lockstep.sharding.tensors.origins import origin_of
 from lightning_lockstep.torch_compat import local_tensor
 
 # On a tensor that was read from `.grad`.
@@ -29,6 +30,14 @@ def note_cleared(gradients: Iterable[Tensor | None]) -> None:
         callback = getattr(gradient, _WHEN_CLEARED, None)
         if callback is not None:
             callback()
+
+
+def complete_gradients(tensors: Iterable[Tensor]) -> None:
+    """Call it before an operation on sharded tensors. See Note [Accumulating in shards]."""
+    for origin in filter(None, map(origin_of, tensors)):
+        service = origin.service() if origin.is_gradient and origin.service is not None else None
+        if service is not None:
+            service.unit.model.unaveraged.before_use()
 
 
 def with_gathered_inputs(arguments: dict[str, Any]) -> dict[str, Any]:

@@ -35,6 +35,7 @@ from lightning_lockstep.sharding.tensors.gathering import (
 from lightning_lockstep.sharding.tensors.gradients import (
     IS_GRADIENT,
     averaged,
+    complete_gradients,
     graph_input_for,
     note_cleared,
     unscale,
@@ -239,8 +240,12 @@ def _call(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any
     if kind is OperatorKind.METADATA:
         return map_type(func(*args, **kwargs), DTensor, mark_sharded)
 
+    sharded = leaves_of_type((args, kwargs), DTensor)
+    if func not in torch_compat.ZEROING and func is not Tensor.detach:
+        complete_gradients(sharded)
+
     # See Note [One weight].
-    services = [service for service in map(source_of, leaves_of_type((args, kwargs), DTensor)) if service is not None]
+    services = [service for service in map(source_of, sharded) if service is not None]
     if any(service.summoned is not None for service in services):
         args, kwargs = map_type((args, kwargs), DTensor, _summoned_or_itself)
         return _call_if_sharded(func, args, kwargs)

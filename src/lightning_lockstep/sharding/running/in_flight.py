@@ -1,4 +1,4 @@
-"""What the reductions of one model's units have in common: those under way, and the streams that they run on."""
+"""The reductions of one model's units that are under way, and the streams that they run on."""
 
 import torch
 
@@ -6,7 +6,7 @@ from lightning_lockstep.comm import Pending
 from lightning_lockstep.context import ParallelContext
 
 
-class Reductions:
+class ReductionsInFlight:
     def __init__(self) -> None:
         self._pending: list[Pending] = []
         self._streams: set[torch.Stream] = set()
