@@ -83,7 +83,7 @@ def test_the_simulator_finds_a_wait_that_is_taken_out_of_the_product(mutant):
     def work():
         exec(source.replace(old, new), function.__globals__, made := {})
         function.__code__ = inspect.unwrap(made[function.__name__]).__code__
-        fit(kind, build, options, 24, accumulate_grad_batches=2)
+        fit(kind, build, options, 36, accumulate_grad_batches=3)
 
     errors = [outcome.error for outcome in launch(2, work, init=False) if outcome.error]
     assert errors and all("Streams lack an order" in error for error in errors), errors

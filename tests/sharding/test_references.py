@@ -21,6 +21,7 @@ from tests.support.training import (
     Task,
     assert_like_one_process,
     batches,
+    fit,
     is_reference,
     loader,
     make_fabric,
@@ -335,3 +336,17 @@ def test_errors_about_a_sharded_model_name_unshard():
         assert probe[0].weight is net.stem.weight and is_sharded(probe[0].weight)
 
     run_ranks(2, work)
+
+
+@everywhere
+def test_a_weight_that_a_step_adds_to_the_optimizer_trains():
+    class Unfreezing(Task):
+        def configure_optimizers(self):
+            return sgd(self.net.blocks.parameters())
+
+        def training_step(self, batch, batch_idx):
+            if batch_idx == 2:
+                self.trainer.optimizers[0].add_param_group({"params": [self.net.head.weight]})
+            return self.loss(batch)
+
+    assert_like_one_process(2, fit, "fsdp", Unfreezing)

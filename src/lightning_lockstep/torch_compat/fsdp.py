@@ -16,6 +16,17 @@ SHARDS_INTEGERS = torch.__version__ >= "2.13"
 # The attributes that `fully_shard` puts on a module, and whether each is a mere flag.
 _marks: dict[str, bool] = {}
 
+# FSDP2 has the backend take the mean of these. It sums any others, and divides before and after against overflow.
+AVERAGED_DTYPES = (torch.float32, torch.bfloat16)
+
+
+def first_divisor(ranks: int) -> int:
+    """What FSDP2 divides gradients by before it sums them over `ranks`: a power of two, near their square root."""
+    divisor = 1
+    while ranks % divisor == 0 and ranks > divisor**2:
+        divisor *= 2
+    return divisor
+
 
 def is_fully_sharded(module: nn.Module) -> bool:
     """Whether `fully_shard` was applied to it. Its class does not tell, as we may have given it its own back."""

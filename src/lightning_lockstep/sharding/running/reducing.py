@@ -24,8 +24,8 @@ from lightning_lockstep.sharding.running.accumulation import Sync
 from lightning_lockstep.sharding.running.buffers import Buffers
 from lightning_lockstep.sharding.running.calls import UNITS_ADVICE
 from lightning_lockstep.sharding.running.held_back import HeldBack, set_gradient
-from lightning_lockstep.sharding.running.uneven import AVERAGED_DTYPES, UnevenReduction, Wanted, first_divisor
-from lightning_lockstep.torch_compat import local_tensor
+from lightning_lockstep.sharding.running.uneven import UnevenReduction, Wanted
+from lightning_lockstep.torch_compat import AVERAGED_DTYPES, first_divisor, local_tensor
 
 if TYPE_CHECKING:
     from lightning_lockstep.sharding.running.unit import Unit

@@ -21,16 +21,13 @@ from lightning_lockstep import torch_compat
 from lightning_lockstep.control import Call
 from lightning_lockstep.layout import TensorLayout, laid_out_like
 from lightning_lockstep.sharding.running.calls import UNITS_ADVICE
-from lightning_lockstep.torch_compat import local_tensor
+from lightning_lockstep.torch_compat import AVERAGED_DTYPES, first_divisor, local_tensor
 
 if TYPE_CHECKING:
     from lightning_lockstep.sharding.running.unit import Unit
 
 # For each of a unit's parameters, whether its gradient is reduced.
 Wanted = tuple[bool, ...]
-
-# FSDP2 has the backend take the mean of these. It sums any others, and divides before and after against overflow.
-AVERAGED_DTYPES = (torch.float32, torch.bfloat16)
 
 
 class UnevenReduction:
@@ -117,14 +114,6 @@ class UnevenReduction:
         if reduction.ends_in_hook:
             reduction.after_scatter(mine)
         return mine if is_mean else mine.div_(mesh.size() / first_divisor(mesh.size()))
-
-
-def first_divisor(ranks: int) -> int:
-    """What FSDP2 divides by before it sums over `ranks`: a power of two, near their square root."""
-    divisor = 1
-    while ranks % divisor == 0 and ranks > divisor**2:
-        divisor *= 2
-    return divisor
 
 
 def _pack(
