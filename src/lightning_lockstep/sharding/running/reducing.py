@@ -47,9 +47,9 @@ class _ComingReduction:
     last_divisor: float = 1.0
     scatter: Pending | None = None
 
-    @property
+    @functools.cached_property
     def length(self) -> int:
-        return sum(each.padded for each in self.layout)
+        return sum([each.padded for each in self.layout])
 
 
 class Reduction:
@@ -120,7 +120,8 @@ class Reduction:
         model = self._model
         shards = list(compress(self._weights.shards, wanted))
         layout = list(compress(self._layout, wanted))
-        has_hooks = torch_compat.has_accumulation_hooks(shards)
+        may_finish_later = self._has_replicas or model.reduces_over_network
+        has_hooks = may_finish_later and torch_compat.has_accumulation_hooks(shards)  # they need the result at once
         defers_replicas = self._has_replicas and model.sync is not Sync.ALL and not has_hooks
         taken_along = () if defers_replicas else model.unaveraged.names
         in_background = (
