@@ -4,6 +4,7 @@ import os
 import sys
 import threading
 import traceback
+from types import CodeType
 
 from lightning_lockstep.comm import name_ranks
 
@@ -27,6 +28,11 @@ def call_site() -> str:
 def is_called_from(module: str) -> bool:
     """Whether a function of this Python module is among the callers."""
     return any(frame.f_globals.get("__name__") == module for frame, _ in traceback.walk_stack(sys._getframe(1)))
+
+
+def callers_named(name: str) -> list[CodeType]:
+    """The code of those callers that are functions of this name."""
+    return [frame.f_code for frame, _ in traceback.walk_stack(sys._getframe(1)) if frame.f_code.co_name == name]
 
 
 def describe_places(places: dict[int, str]) -> str:

@@ -111,6 +111,7 @@ _MUON = {
     "torch.optim:Muon": "_init_group",
 }
 _RECORDING = {
+    "torch": "_has_compatible_shallow_copy_type",
     "torch._C": "DisableTorchFunction _disabled_torch_function_impl _swap_tensor_impl",
     "torch._ops:OpOverload": "_schema",
     "torch.nn.parameter:Parameter.__new__": "_is_param",

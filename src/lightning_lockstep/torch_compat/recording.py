@@ -5,14 +5,16 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils import _pytree
 
 __all__ = [
     "PARAMETER_MARK",
+    "asks_if_data_can_be_assigned",
     "copies_to_device",
     "has_own_functions",
     "operator_name",
+    "own_buffers",
     "swap_contents",
     "without_function_hooks",
     "written_arguments",
@@ -41,6 +43,16 @@ def written_arguments(operator: Any, args: Sequence[Any], kwargs: Mapping[str, A
 def copies_to_device(operator: Any) -> bool:
     """Whether it is the operator behind `Tensor.to`."""
     return operator is torch.ops.aten._to_copy.default
+
+
+def asks_if_data_can_be_assigned(function: Any) -> bool:
+    """Whether it is the function by which `Module.to` chooses between `parameter.data = ...` and a new parameter."""
+    return function is torch._has_compatible_shallow_copy_type
+
+
+def own_buffers(layer: nn.Module) -> list[Tensor]:
+    """The layer may be one whose `__init__` has not run."""
+    return [buffer for buffer in vars(layer).get("_buffers", {}).values() if buffer is not None]
 
 
 def has_own_functions(cls: type[Tensor]) -> bool:

@@ -6,7 +6,9 @@ initialiser has filled is an error and not garbage.
 """
 
 import contextlib
-from collections.abc import Callable, Collection, Iterator, Mapping
+import inspect
+import logging
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from itertools import chain
 
 import torch
@@ -19,12 +21,18 @@ from lightning_lockstep.replication.state import broadcast_tensors
 from lightning_lockstep.sharding.setup.allocation import named_tensors
 from lightning_lockstep.sharding.setup.meta.history import Contents, values_of
 from lightning_lockstep.sharding.setup.meta.initialisers import Initialisers
-from lightning_lockstep.sharding.setup.meta.notes import MetaNote, refuse_lost, take_notes
+from lightning_lockstep.sharding.setup.meta.leftovers import refuse_lost
+from lightning_lockstep.sharding.setup.meta.notes import MetaNote, take_notes
+from lightning_lockstep.sharding.setup.meta.recorder import recorded_resets
+from lightning_lockstep.sharding.setup.meta.unexplained import refuse_unless_loaded
 from lightning_lockstep.sharding.setup.streaming import NotedWeights
 from lightning_lockstep.sharding.tensors.whole import gather_whole
 from lightning_lockstep.torch_compat import local_tensor
 
+log = logging.getLogger(__name__)
+
 _ParamInitFn = Callable[[nn.Module], None]
+_LIBRARIES = ("torch.", "transformers.", "peft.")
 
 
 def initialise(
@@ -58,29 +66,57 @@ def _fill(
     """Replay the `missing` tensors that were recorded, and initialise the others. The `real` ones stay as they are."""
     mine = {name: notes[name].contents for name in missing if name in notes}
     contents = context.control.broadcast("comparing what was recorded on the meta device", mine)
-    if param_init_fn is None:
-        refuse_lost([name for name, kind in contents.items() if kind is Contents.LOST])
+    mine_of_files = [name for name in mine if notes[name].involves_file]
+    of_files = set(context.control.broadcast("comparing what is computed from files", mine_of_files))
+    lost = [name for name, kind in contents.items() if kind is Contents.LOST]
+    refuse_lost([name for name in lost if param_init_fn is None or name in of_files])
     # A tied tensor appears once.
     known = {id(missing[name]): name for name, kind in contents.items() if kind is Contents.KNOWN}
     unknown = {name: tensor for name, tensor in missing.items() if id(tensor) not in known}
 
-    def replay() -> None:
+    built = {name for name, kind in contents.items() if kind is Contents.KNOWN} - of_files
+
+    def replay(names: Iterable[str]) -> None:
         tensors = named_tensors(root)
-        for name in known.values():
+        for name in names:
             _replay(context, name, tensors[name], notes[name])
 
-    replay()
+    replay(known.values())
+    if param_init_fn is None and context.speaks_for_all:
+        _warn_of_uncalled_resets(root, built, unknown)
     if param_init_fn is not None:
         with _must_write(root, context, unknown), _keeping(root, real):
             Initialisers(root, missing).run_given(param_init_fn)
         _share_whole_tensors(root, context, missing)
+        replay(name for name in known.values() if name in of_files)
     elif unknown:
         counts = {name: notes[name].write_count for name in unknown if name in notes and notes[name].view is None}
         meta_writes = context.control.broadcast("comparing the writes on the meta device", counts)
         with _must_write(root, context, unknown), _keeping(root, real):
-            Initialisers(root, unknown).run_the_models_own(meta_writes, context.speaks_for_all)
+            errors = Initialisers(root, unknown).run_the_models_own(meta_writes, bool(built), context.speaks_for_all)
         _share_whole_tensors(root, context, unknown)
-        replay()  # the initialisers may have written over it, and a copy would double the memory
+        replay(known.values())  # the initialisers may have written over them, and a copy would double the memory
+        refuse_unless_loaded(root, errors)
+
+
+def _warn_of_uncalled_resets(root: nn.Module, recorded: Collection[str], unknown: Collection[str]) -> None:
+    """Name the user's classes whose `reset_parameters` has not run, and will not. FSDP1 would call it."""
+    classes = set()
+    for path, module in root.named_modules():
+        cls = torch_compat.original_class(module)
+        method = inspect.unwrap(cls.reset_parameters) if hasattr(cls, "reset_parameters") else None
+        if not inspect.isfunction(method) or method.__module__.startswith(_LIBRARIES):
+            continue
+        if method.__code__ in recorded_resets or "reset_parameters" in vars(module):
+            continue
+        names = [f"{path}.{name}".removeprefix(".") for name in named_tensors(module)]
+        if any(name in recorded for name in names) and not any(name in unknown for name in names):
+            classes.add(cls.__name__)
+    if classes:
+        log.warning(
+            f"The program has not called reset_parameters() of {', '.join(sorted(classes))}, so it does not run, as "
+            "on one device. If the model is to start with its values, call it in __init__."
+        )
 
 
 def _replay(context: ParallelContext, name: str, tensor: Tensor, note: MetaNote) -> None:

@@ -14,6 +14,9 @@ from torch import Tensor, nn
 from lightning_lockstep import torch_compat
 from lightning_lockstep.layout import Box, TensorLayout, is_sharded
 from lightning_lockstep.sharding.setup.allocation import named_tensors
+from lightning_lockstep.sharding.setup.meta.building import can_be_watched, record_file_reads
+from lightning_lockstep.sharding.setup.meta.file_reads import involves_file, is_cut_from, unchanged_source
+from lightning_lockstep.sharding.setup.meta.history import MetaView, history_of
 from lightning_lockstep.sharding.setup.options import check_switches
 from lightning_lockstep.sharding.setup.tensor_sources import TensorSource
 from lightning_lockstep.sharding.setup.transformers_models import (
@@ -63,6 +66,7 @@ def load_pretrained(
             if _speaks_for_all() or _has_real_state(module):
                 raise
             log.warning(f"Rank {dist.get_rank()} lacks the files in {path}, and so waits for rank 0's weights.")
+            record_file_reads(path, {tensor: [] for tensor in _saved_tensors(module)})
             return
         sources = _find_sources(module, saved)
         _check_sources(module, path, saved, sources, strict)
@@ -71,7 +75,37 @@ def load_pretrained(
     tensors = named_tensors(module)
     sources = _with_tied_names(tensors, sources)
     read_sources(module, {name: each for name, each in sources.items() if not tensors[name].is_meta})
-    _note_sources(module, {name: each for name, each in sources.items() if tensors[name].is_meta})
+    later = {name: each for name, each in sources.items() if tensors[name].is_meta}
+    _note_sources(module, later)
+    if later:
+        groups = _group_tied(tensors, later)
+        record_file_reads(path, {tensors[names[0]]: [later[name] for name in names] for names in groups})
+
+
+def update_noted_sources(root: nn.Module) -> None:
+    """Leave a source noted for just the tensors that have a file's values now. See Note [Files in histories]."""
+    for name, tensor in named_tensors(root).items():
+        owner, _, attribute = name.rpartition(".")
+        layer = root.get_submodule(owner)
+        noted = vars(layer).get(_NOTED_SOURCES, {}).pop(attribute, None)
+        source = _present_source(name, tensor, noted) if tensor.is_meta else None
+        if source is not None:
+            _note_sources(layer, {attribute: source})
+
+
+def _present_source(name: str, tensor: Tensor, noted: TensorSource | None) -> TensorSource | None:
+    history = history_of(local_tensor(tensor))
+    if history is None:
+        if noted is not None and noted.shape == tensor.shape and can_be_watched(tensor):
+            raise ValueError(
+                f"{name} was replaced after load_pretrained, by a tensor on the meta device that has no values. Make "
+                "the new one under init_module(empty_init=True), or on CPU."
+            )
+        return noted
+    if is_sharded(tensor):
+        is_loaded_as_shard = not involves_file(history)
+        return noted if noted is not None and (is_loaded_as_shard or is_cut_from(history, noted)) else None
+    return unchanged_source(MetaView.of(tensor), noted)
 
 
 def take_noted_sources(root: nn.Module) -> dict[str, TensorSource]:
@@ -110,8 +144,12 @@ def read_sources(root: nn.Module, sources: Mapping[str, TensorSource]) -> None:
 
 def _has_real_state(module: nn.Module) -> bool:
     """Whether any of the tensors that a file would have is real, and so would not be filled when it is sharded."""
+    return any(not tensor.is_meta for tensor in _saved_tensors(module))
+
+
+def _saved_tensors(module: nn.Module) -> list[Tensor]:
     state = module.state_dict(keep_vars=True)
-    return any(not tensor.is_meta for name, tensor in named_tensors(module).items() if name in state)
+    return [tensor for name, tensor in named_tensors(module).items() if name in state]
 
 
 def _note_sources(root: nn.Module, sources: Mapping[str, TensorSource]) -> None:

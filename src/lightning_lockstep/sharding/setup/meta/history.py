@@ -11,7 +11,7 @@ import math
 import weakref
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,11 +27,24 @@ _numbers = itertools.count()
 _histories: weakref.WeakKeyDictionary[torch.UntypedStorage, "History"] = weakref.WeakKeyDictionary()
 
 
+def next_number() -> int:
+    """Operations are numbered in the order in which they ran."""
+    return next(_numbers)
+
+
 class Contents(enum.Enum):
     UNRECORDED = enum.auto()  # it was made while nothing was recorded
     EMPTY = enum.auto()  # it comes from `torch.empty`, and would have no values on a device either
     KNOWN = enum.auto()
-    LOST = enum.auto()  # it mixes known values with unrecorded ones
+    LOST = enum.auto()  # unrecorded values went into known ones, or took their place
+
+
+class Heir(NamedTuple):
+    """The parameter or buffer that set-up gives a storage's values to, and its place in that storage."""
+
+    name: str
+    tensor: weakref.ref[Tensor]
+    view: "MetaView"
 
 
 @dataclass(eq=False)
@@ -41,6 +54,10 @@ class History:
     contents: Contents = Contents.UNRECORDED
     nbytes: int = 0
     writes: list["Operation"] = field(default_factory=list)
+    # See Note [Leftover tensors] for the rest.
+    is_registered: bool = False  # a parameter or a buffer uses it
+    heir: Heir | None = None
+    memory: Tensor | None = None  # the real bytes, once a tensor that uses it has got its values
 
 
 @dataclass(frozen=True)
@@ -127,7 +144,7 @@ class Operation:
     results: dict[int, MetaView]  # the new tensors, by their place among those that it returns
     random_state: Tensor | None = None
     default_dtype: torch.dtype = field(default_factory=torch.get_default_dtype)
-    number: int = field(default_factory=lambda: next(_numbers))
+    number: int = field(default_factory=next_number)
 
     @property
     def written(self) -> list[MetaView]:
@@ -217,20 +234,27 @@ def values_of(view: MetaView) -> Tensor:
         return view.in_memory(_replay([view]), view.history.writes[-1].device)
 
 
+def memory_of(view: MetaView) -> Tensor:
+    """Compute the bytes of the tensor's whole storage."""
+    with torch_compat.without_function_hooks(), torch.no_grad():
+        return _replay([view])[view.history]
+
+
 def operations_behind(histories: Iterable[History], before: float = math.inf) -> list[Operation]:
     """List, in order, the operations that gave these storages the values they had before a given one's number."""
     needed: set[Operation] = set()
     pending = [(history, before) for history in histories]
     while pending:
         history, limit = pending.pop()
-        for operation in _writes_that_last(history, limit):
+        for operation in writes_that_last(history, limit):
             if operation not in needed:
                 needed.add(operation)
                 pending += [(view.history, operation.number) for view in operation.reads if view.history is not history]
     return sorted(needed, key=lambda operation: operation.number)
 
 
-def _writes_that_last(history: History, before: float) -> Iterator[Operation]:
+def writes_that_last(history: History, before: float) -> Iterator[Operation]:
+    """The writes before a given number whose values may remain, the latest first."""
     for operation in reversed(history.writes):
         if operation.number < before:
             yield operation

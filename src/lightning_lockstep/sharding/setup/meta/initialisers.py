@@ -1,28 +1,35 @@
 """Runs a model's own initialisers, for the meta tensors whose values were not recorded."""
 
+import contextlib
 import inspect
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from lightning_lockstep import torch_compat
+from lightning_lockstep.patches import Patches
 from lightning_lockstep.sharding.full_params import whole_own_parameters
 from lightning_lockstep.sharding.setup.allocation import named_tensors
 from lightning_lockstep.sharding.setup.meta.building import is_of_transformers
-from lightning_lockstep.sharding.setup.meta.model_code import code_behind, find_uncounted_write, is_named_in
 
 log = logging.getLogger(__name__)
 
 # It gets the modules that lead from the root down to the one to initialise, which is the last.
 _Initialiser = Callable[[list[nn.Module]], None]
 
-_BUILDERS = ("__init__", "setup", "configure_model")
 _RESETS = ("reset_parameters", "_reset_parameters")
 _ADVICE = "Build the model under init_module(empty_init=True), which records such writes, or pass param_init_fn."
+_UNREPEATED = (
+    "The program wrote to {} on the meta device, where the values are lost, and no initialiser repeats that. " + _ADVICE
+)
+_ADDED_LATER = (
+    "{} was made on the meta device outside init_module(empty_init=True), so what the program wrote to it is lost. "
+    "Make its layer inside such a block, or on CPU."
+)
 
 
 class Initialisers:
@@ -45,55 +52,56 @@ class Initialisers:
     def run_given(self, param_init_fn: Callable[[nn.Module], None]) -> None:
         self._visit(lambda path: param_init_fn(path[-1]) if path[-1] in self._owners else None, [self._root])
 
-    def run_the_models_own(self, meta_writes: Mapping[str, int], speaks: bool) -> None:
+    def run_the_models_own(self, meta_writes: Mapping[str, int], has_record: bool, speaks: bool) -> dict[str, str]:
         """Initialise in the order in which building does: layers reset themselves, and then `_init_weights` runs.
 
-        `meta_writes` counts the writes to each tensor of which nothing was recorded. It is an error if the program has
-        written more than the initialisers repeat.
+        `meta_writes` counts the writes to each tensor of which nothing was recorded. `has_record` says that the rest
+        of the model was recorded. It returns an error for each parameter whose values may not be the program's.
         """
         root = self._root
-        unrecorded = [module for path, module in root.named_modules() if _has_weight_among(meta_writes, path, module)]
-        _refuse_uncounted_writes(unrecorded)
-        self._visit(_reset, [root])
-        has_init_weights = bool(meta_writes) and any(hasattr(type(each), "_init_weights") for each in self._incomplete)
-        is_applied = has_init_weights and self._repeat_init_weights(meta_writes)
-        if has_init_weights and not is_applied:
-            _refuse_untraceable_init_weights(unrecorded)
+        with Patches() as patches:
+            calls: list[nn.Module] = []
+            for module in filter(_has_init_weights, self._incomplete):
+                patches.set(module, "_init_weights", _noting_calls(module, calls))
+            self._visit(_reset, [root])
+        is_guess = False
+        if meta_writes and any(map(is_of_transformers, map(type, root.modules()))):
+            self._visit(_init_weights, [root])
+        elif meta_writes and not calls and any(map(_has_init_weights, self._incomplete)):
+            was_applied = self._was_init_weights_applied(self._surplus_writes(meta_writes))
+            is_guess = was_applied is None
+            if was_applied is not False:
+                self._visit(_init_weights, [root])
         if any(hasattr(type(module), "reset_lora_parameters") for module in self._incomplete):
             self._visit(_reset_adapters, [root])
-        _refuse_unrepeated(self._surplus_writes(meta_writes))
 
-        if speaks and unrecorded and not (is_applied or hasattr(root, "reset_parameters")):
+        errors = {name: _UNREPEATED.format(name) for name, n in self._surplus_writes(meta_writes).items() if n > 0}
+        weights = [name for name, _ in root.named_parameters() if name in meta_writes]
+        if has_record:
+            errors |= {name: _ADDED_LATER.format(name) for name in weights if _has_only_torchs_reset(root, name)}
+        elif speaks and weights:
+            guess = " Nothing shows whether the program has called _init_weights, so it is called." if is_guess else ""
             log.warning(
-                "Weights on the meta device get their layers' default values. Code outside the model's classes that "
-                f"wrote to them through .data has no effect. {_ADVICE}"
+                "Weights on a bare meta device get their values from reset_parameters() and _init_weights(). Other "
+                f"writes through .data, or by trunc_normal_ or orthogonal_, have no effect.{guess} {_ADVICE}"
             )
+        return errors
 
-    def _repeat_init_weights(self, meta_writes: Mapping[str, int]) -> bool:
-        """Apply `_init_weights` if the program has, and return whether it has. The layers have reset themselves."""
-        classes = _classes_of(self._root.modules())
-        if any(map(is_of_transformers, classes)):
-            self._visit(_init_weights, [self._root])
-            return True
-        if any(is_named_in(code_behind(cls, _RESETS), "_init_weights") for cls in classes):
-            return True
+    def _was_init_weights_applied(self, surplus: Mapping[str, int]) -> bool | None:
+        """Whether the `surplus` writes include all that it makes. None if it would have left no trace."""
+        uses = Counter(id(parameter) for _, parameter in self._root.named_parameters(remove_duplicate=False))
+        with _on_meta_device(self._root) as stand_ins, torch.no_grad():
+            self._try_init_weights([self._root])
+        parameters = dict(self._root.named_parameters())
+        traces = {name: torch_compat.write_count(stand_ins[id(parameters[name])]) for name in surplus}
+        # Copying and tying lose counts.
+        telling = [name for name in surplus if traces[name] and surplus[name] >= 0 and uses[id(parameters[name])] == 1]
+        return all(surplus[name] >= traces[name] for name in telling) if telling else None
 
-        # A call in the model's code may stand under a condition, and the program may make one from outside.
-        is_in_code = any(is_named_in(code_behind(cls, _BUILDERS), "_init_weights") for cls in classes)
-        is_counted = not any(find_uncounted_write(code_behind(cls, ["_init_weights"])) for cls in classes)
-        before = self._surplus_writes(meta_writes)
-        are_counts_exact = is_counted and min(before.values(), default=-1) >= 0  # copying and tying lose counts
-        is_ruled_out = not is_in_code or (are_counts_exact and all(map(_is_torchs, self._owners)))
-        if is_ruled_out and max(before.values(), default=0) <= 0:
-            return False
-
-        self._visit(_init_weights, [self._root])
-        after = self._surplus_writes(meta_writes)
-        if (are_counts_exact or not is_in_code) and any(after.values()):
-            _refuse_unrepeated(after)
-            _refuse_unrepeated(before)
-            raise RuntimeError(f"The meta device does not show whether the program has called _init_weights. {_ADVICE}")
-        return True
+    def _try_init_weights(self, path: list[nn.Module]) -> None:
+        for child in path[-1].children():
+            self._try_init_weights([*path, child])
+        _init_weights(path)
 
     def _visit(self, initialiser: _Initialiser, path: list[nn.Module]) -> None:
         module = path[-1]
@@ -128,12 +136,48 @@ def _is_torchs(layer: nn.Module) -> bool:
     return torch_compat.original_class(layer).__module__.startswith("torch.nn.")
 
 
-def _classes_of(modules: Iterable[nn.Module]) -> list[type]:
-    return list(dict.fromkeys(map(torch_compat.original_class, modules)))
+def _has_init_weights(module: nn.Module) -> bool:
+    return hasattr(type(module), "_init_weights")
 
 
-def _has_weight_among(names: Mapping[str, int], path: str, module: nn.Module) -> bool:
-    return any(name in names for name, _ in module.named_parameters(path))
+def _noting_calls(module: nn.Module, calls: list[nn.Module]) -> Callable[..., Any]:
+    """The module's `_init_weights`, which also adds the module to `calls`."""
+    method = getattr(module, "_init_weights")  # noqa: B009
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        calls.append(module)
+        return method(*args, **kwargs)
+
+    return call
+
+
+def _has_only_torchs_reset(root: nn.Module, name: str) -> bool:
+    """Whether no module around the parameter has a method of the user's, or of PEFT's, to initialise it."""
+    path = [root]
+    for part in name.split(".")[:-1]:
+        path.append(path[-1].get_submodule(part))
+    for module in path:
+        has_own = not _is_torchs(module) and any(hasattr(module, each) for each in (*_RESETS, "reset_lora_parameters"))
+        if has_own or "reset_parameters" in vars(module):
+            return False
+    return _is_torchs(path[-1])
+
+
+@contextlib.contextmanager
+def _on_meta_device(root: nn.Module) -> Iterator[dict[int, Tensor]]:
+    """Inside, new meta tensors take the places of the model's. It yields the parameters' stand-ins, by the ids."""
+    stand_ins: dict[int, Tensor] = {}
+    with Patches() as patches, torch.device("meta"):
+        for layer in root.modules():
+            for name, parameter in list(torch_compat.own_parameters(layer).items()):
+                if parameter is not None:
+                    new = nn.Parameter(torch.empty(parameter.shape, dtype=parameter.dtype), parameter.requires_grad)
+                    patches.callback(torch_compat.set_parameter, layer, name, parameter)
+                    torch_compat.set_parameter(layer, name, stand_ins.setdefault(id(parameter), new))
+            for name, buffer in list(layer.named_buffers(recurse=False, remove_duplicate=False)):
+                patches.callback(setattr, layer, name, buffer)
+                setattr(layer, name, torch.empty(buffer.shape, dtype=buffer.dtype))
+        yield stand_ins
 
 
 def _write_counts(module: nn.Module) -> Counter[tuple[nn.Module, str]]:
@@ -142,38 +186,6 @@ def _write_counts(module: nn.Module) -> Counter[tuple[nn.Module, str]]:
         for name, parameter in layer.named_parameters(recurse=False):
             counts[layer, name] = torch_compat.write_count(parameter)
     return counts
-
-
-def _refuse_unrepeated(surplus: Mapping[str, int]) -> None:
-    names = [name for name, count in surplus.items() if count > 0]
-    if names:
-        raise RuntimeError(
-            f"The program wrote to {names[0]} on the meta device, where the values are lost, and no initialiser "
-            f"repeats that. {_ADVICE}"
-        )
-
-
-def _refuse_uncounted_writes(modules: list[nn.Module]) -> None:
-    """Stop if the code that built the modules has a write that neither the counts show nor an initialiser repeats."""
-    for cls in _classes_of(modules):
-        repeated = set(code_behind(cls, [*_RESETS, "_init_weights"]))
-        line = find_uncounted_write(code for code in code_behind(cls, _BUILDERS) if code not in repeated)
-        if line is not None:
-            raise RuntimeError(
-                f"What {line} writes on the meta device is lost, and no initialiser repeats it. {_ADVICE}"
-            )
-
-
-def _refuse_untraceable_init_weights(modules: list[nn.Module]) -> None:
-    """Stop if nothing tells whether the program has applied an `_init_weights` from outside the model."""
-    for cls in _classes_of(modules):
-        repeated = set(code_behind(cls, _RESETS))
-        line = find_uncounted_write(code for code in code_behind(cls, ["_init_weights"]) if code not in repeated)
-        if line is not None:
-            raise RuntimeError(
-                f"The meta device does not show whether the program has called {cls.__name__}._init_weights, because "
-                f"what {line} writes leaves no trace there. {_ADVICE}"
-            )
 
 
 def _reset(path: list[nn.Module]) -> None:

@@ -1,14 +1,17 @@
 """Ends the recording of a model, and notes what is known of its meta tensors before sharding changes them."""
 
+import weakref
 from typing import NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from lightning_lockstep import torch_compat
 from lightning_lockstep.layout import has_sharded_parameters, is_sharded
 from lightning_lockstep.sharding.setup.meta.building import recorder_of, stop_watching
-from lightning_lockstep.sharding.setup.meta.history import Contents, History, MetaView, history_of, values_of
+from lightning_lockstep.sharding.setup.meta.file_reads import involves_file
+from lightning_lockstep.sharding.setup.meta.history import Contents, Heir, MetaView, history_of, next_number
+from lightning_lockstep.sharding.setup.meta.leftovers import make_real
+from lightning_lockstep.sharding.setup.pretrained import update_noted_sources
 from lightning_lockstep.torch_compat import local_tensor
 from lightning_lockstep.trees import search
 
@@ -28,6 +31,10 @@ class MetaNote(NamedTuple):
     def contents(self) -> Contents:
         return Contents.UNRECORDED if self.view is None else self.view.history.contents
 
+    @property
+    def involves_file(self) -> bool:
+        return self.view is not None and involves_file(self.view.history)
+
 
 def note_meta_tensors(root: nn.Module) -> None:
     """Note each meta tensor on its layer, which keeps the note if a wrapper changes the names. A first note stays."""
@@ -38,16 +45,26 @@ def note_meta_tensors(root: nn.Module) -> None:
     for recorder in recorders:
         recorder.take_back_unused_draws()
 
-    histories = set()
-    for layer in root.modules():
+    has_record = bool(recorders)
+    for path, layer in root.named_modules():
         for name, tensor in _own_tensors(layer).items():
-            stop_watching(local_tensor(tensor))
+            local = local_tensor(tensor)
+            stop_watching(local)
+            full_name = f"{path}.{name}".removeprefix(".")
+            history = history_of(local)
+            if history is not None and history.memory is not None:  # a view of it has got its values already
+                make_real(local, full_name)
+            elif history is not None:
+                has_record = True
+                history.heir = Heir(full_name, weakref.ref(tensor), MetaView.of(local))
             if tensor.is_meta:
                 vars(layer).setdefault(_NOTES, {}).setdefault(name, _note(layer, tensor))
-                histories.add(history_of(local_tensor(tensor)))
-    if recorders or histories - {None}:
+    update_noted_sources(root)
+    if has_record:
         for path, layer in root.named_modules():
-            _fill_attributes(path or type(root).__name__, layer, histories)
+            _fill_attributes(path or type(root).__name__, layer)
+    for recorder in recorders:
+        recorder.set_up_at = next_number()
 
 
 def take_notes(root: nn.Module) -> dict[str, MetaNote]:
@@ -57,14 +74,6 @@ def take_notes(root: nn.Module) -> dict[str, MetaNote]:
         for path, layer in root.named_modules()
         for name, note in vars(layer).pop(_NOTES, {}).items()
     }
-
-
-def refuse_lost(names: list[str]) -> None:
-    if names:
-        raise RuntimeError(
-            f"The values of {names[0]} are lost: they depend on a tensor that was made on the meta device outside "
-            "init_module(empty_init=True). Make that tensor inside the same block, or on CPU."
-        )
 
 
 def _own_tensors(layer: nn.Module) -> dict[str, Tensor]:
@@ -89,20 +98,18 @@ def _run_assigned_reset(layer: nn.Module) -> None:
         recorder.run_unless_it_ran(vars(layer)["reset_parameters"])
 
 
-def _fill_attributes(path: str, layer: nn.Module, registered: set[History | None]) -> None:
+def _fill_attributes(path: str, layer: nn.Module) -> None:
     """Give values to the layer's tensors that are neither parameters nor buffers. Each rank computes its own."""
     for name, value in vars(layer).items():
         for tensor in search(value, Tensor, _DEEPEST_ATTRIBUTE, in_attributes=True):
             if isinstance(tensor, nn.Parameter):  # perhaps another model's
                 continue
+            with torch_compat.without_subclass_hooks():
+                history = history_of(tensor)
+                # What a layer derives from its weights, as `weight_norm` does, it derives again in each forward pass.
+                is_derived = tensor.grad_fn is not None
+            if history is not None and history.heir is not None and not is_derived:
+                continue  # see Note [Leftover tensors]
             stop_watching(tensor)
-            history = history_of(tensor)
-            # What a layer derives from its weights, as `weight_norm` does, it derives again in each forward pass.
-            if history is None or history in registered or tensor.grad_fn is not None:
-                continue
-            if history.contents is Contents.LOST:
-                refuse_lost([f"{path}.{name}"])
-            if history.contents is not Contents.UNRECORDED:
-                with torch.no_grad():
-                    real = values_of(MetaView.of(tensor)).clone()
-                torch_compat.swap_contents(tensor, real.requires_grad_(tensor.requires_grad))
+            if history is not None and not is_derived:
+                make_real(tensor, f"{path}.{name}")

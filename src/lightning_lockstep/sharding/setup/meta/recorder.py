@@ -1,7 +1,9 @@
 """Writes each operation on the meta device into its tensors' histories. See Note [Histories]."""
 
 import contextlib
+import weakref
 from collections.abc import Callable, Iterator
+from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +11,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from lightning_lockstep import torch_compat
-from lightning_lockstep.control.places import is_called_from
+from lightning_lockstep.control.places import callers_named
+from lightning_lockstep.sharding.setup.meta.file_reads import involves_file
+from lightning_lockstep.sharding.setup.meta.functions import call_without_shortcuts
 from lightning_lockstep.sharding.setup.meta.history import (
     Contents,
     MetaView,
@@ -19,14 +23,16 @@ from lightning_lockstep.sharding.setup.meta.history import (
     is_recordable,
     living_histories,
     operations_behind,
+    values_of,
 )
-from lightning_lockstep.trees import leaves, leaves_of_type, map_type
+from lightning_lockstep.trees import leaves_of_type, map_type
 
 # These operators write their first argument without reading it.
-_FILLS = {"fill_", "zero_", "copy_", "uniform_", "normal_", "random_", "bernoulli_", "exponential_", "log_normal_"}
-# On the meta device these drop their data before any operator sees it.
-_FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
-_INDEXING = (Tensor.__getitem__, Tensor.__setitem__)
+_RANDOM_FILLS = {"uniform_", "normal_", "random_", "bernoulli_", "exponential_", "log_normal_", "cauchy_", "geometric_"}
+_FILLS = {"fill_", "zero_", "copy_", *_RANDOM_FILLS}
+
+# The code of each `reset_parameters` that has written to a recorded tensor.
+recorded_resets: weakref.WeakSet[CodeType] = weakref.WeakSet()
 
 
 class _Draw(NamedTuple):
@@ -42,7 +48,8 @@ class MetaRecorder:
     current: "MetaRecorder | None" = None
 
     def __init__(self, device: torch.device) -> None:
-        self._device = device
+        self.device = device
+        self.set_up_at = 0  # the number of the first operation after the last set-up of one of its models
         self._source = RandomSource(device)
         self._draws: list[_Draw] = []
         self._draws_of_building = 0
@@ -66,7 +73,10 @@ class MetaRecorder:
         self._draws_of_building = len(self._draws)
 
     def run_unless_it_ran(self, initialiser: Callable[[], object]) -> None:
-        """Record an initialiser, and take it back if all that it writes was written in the same way before."""
+        """Record an initialiser, and take it back if all that it writes was written in the same way before.
+
+        What comes from a file stays as it is.
+        """
         state = self._source.get_state()
         draws = len(self._draws)
         trial: list[Operation] = []
@@ -78,6 +88,11 @@ class MetaRecorder:
             self._trial = None
         made = {view.history for operation in trial for view in operation.results.values()}
         writes = [(each, view.history) for each in trial for view in each.changes if view.history not in made]
+        loaded = {history for _, history in writes if involves_file(history)}
+        for operation, history in writes:
+            if history in loaded:
+                history.writes.remove(operation)
+        writes = [(operation, history) for operation, history in writes if history not in loaded]
         for operation, history in writes:
             if not any(old.number < trial[0].number and old.repeats(operation) for old in history.writes):
                 return
@@ -118,14 +133,21 @@ class MetaRecorder:
             if reading.reads_known_values:
                 return reading.call_with_values()
 
-        changed = list(filter(is_recordable, torch_compat.written_arguments(operator, args, kwargs)))
+        written = torch_compat.written_arguments(operator, args, kwargs)
+        changed = list(filter(is_recordable, written))
+        if inputs and written and not any(tensor.is_meta for tensor in written):
+            return _write_into_real_tensors(self._describe(operator, args, kwargs, [], {}), args, kwargs)
         try:
             result = operator(*args, **kwargs)
-        except NotImplementedError:  # it has no meta kernel, or its result's shape depends on values
+        except RuntimeError:  # it has no meta kernel, its result's shape depends on values, or an argument is real
             reading = self._describe(operator, args, kwargs, [], {})
-            if changed or not inputs or not reading.reads_known_values:
+            if len(written) > 1 or not inputs or not reading.reads_known_values:
                 raise
+            if not changed and not all(tensor.is_meta for tensor in leaves_of_type((args, kwargs), Tensor)):
+                return reading.call_with_values()
             result = reading.call_for_shapes()
+            if changed and result is not None:
+                result = changed[0]
         if torch.Tag.inplace_view in operator.tags:
             return result
         storages = {tensor.untyped_storage() for tensor in inputs}
@@ -152,7 +174,7 @@ class MetaRecorder:
         read_args = args[1:] if ignores_first else args
         read_kwargs = {key: value for key, value in kwargs.items() if key != "out"}
         reads = leaves_of_type((read_args, read_kwargs), MetaView)
-        return Operation(operator, args, kwargs, self._device, reads, list(map(MetaView.of, changed)), results)
+        return Operation(operator, args, kwargs, self.device, reads, list(map(MetaView.of, changed)), results)
 
     def _record(self, operation: Operation) -> None:
         read = {view.history.contents for view in operation.reads}
@@ -164,6 +186,7 @@ class MetaRecorder:
         for view in operation.written:
             view.history.contents = _contents_after(operation, view, read)
             view.history.writes.append(operation)
+        recorded_resets.update(callers_named("reset_parameters"))
         if self._trial is not None:
             self._trial.append(operation)
 
@@ -174,6 +197,22 @@ def _stand_in(tensor: Tensor) -> MetaView | RealInput:
     if tensor.device.type == "meta":  # a sparse one
         return MetaView.of(torch.empty(0, device="meta"))
     return RealInput(tensor)
+
+
+def _write_into_real_tensors(reading: Operation, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run an operation that writes from meta tensors into real ones. torch would do nothing."""
+    if any(view.history.contents in (Contents.UNRECORDED, Contents.LOST) for view in reading.reads):
+        raise RuntimeError(
+            "A real tensor is to get the values of one that was made on the meta device outside "
+            "init_module(empty_init=True), and that has none. Make that tensor inside the block, or on CPU."
+        )
+    device = torch_compat.written_arguments(reading.operator, args, kwargs)[0].device
+
+    def real(tensor: Tensor) -> Tensor:
+        return values_of(MetaView.of(tensor)).to(device) if is_recordable(tensor) else tensor
+
+    args, kwargs = map_type((args, kwargs), Tensor, real)
+    return reading.operator(*args, **kwargs)
 
 
 def _leaves_meta_device(operator: Any, kwargs: dict[str, Any]) -> bool:
@@ -190,7 +229,7 @@ def _contents_after(operation: Operation, view: MetaView, read: set[Contents]) -
     if Contents.LOST in sources or {Contents.UNRECORDED, Contents.KNOWN} <= sources:
         return Contents.LOST
     if Contents.UNRECORDED in sources:
-        return Contents.UNRECORDED
+        return Contents.UNRECORDED if view.history.contents is Contents.UNRECORDED else Contents.LOST
     if read == {Contents.EMPTY} or "empty" in torch_compat.operator_name(operation.operator):
         return Contents.EMPTY
     return Contents.KNOWN
@@ -213,30 +252,3 @@ class _OperatorWatch(torch_compat.DispatchMode):
 class _FunctionWatch(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return call_without_shortcuts(func, args, kwargs or {})
-
-
-def call_without_shortcuts(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Call a torch function so that all of its work reaches the operators. torch skips some on the meta device."""
-    if function == Tensor.is_meta.__get__ and is_called_from("torch.nn.init"):  # type: ignore[attr-defined]
-        return False  # or `trunc_normal_`, `orthogonal_` and others would return at once
-    if function in _INDEXING and args[0].device.type == "meta":
-        args = (args[0], _without_lists(args[1]), *args[2:])
-    result = function(*args, **kwargs)
-    if function in _FROM_DATA and is_recordable(result) and not isinstance(args[-1] if args else None, Tensor):
-        with torch.no_grad():
-            result.copy_(function(*args, **kwargs | {"device": "cpu"}))
-    return result
-
-
-def _without_lists(index: Any) -> Any:
-    """Turn an index's lists of numbers into real tensors. torch would make meta tensors of them."""
-    if isinstance(index, tuple):
-        return tuple(_as_real_tensor(each) for each in index)
-    is_flat = isinstance(index, list | range) and all(isinstance(each, int) for each in index)
-    return _as_real_tensor(index) if is_flat else index  # torch reads a nested list as a tuple
-
-
-def _as_real_tensor(index: Any) -> Any:
-    numbers = [leaf for _, leaf in leaves(list(index))] if isinstance(index, list | range) else []
-    is_numbers = len(numbers) > 0 and all(isinstance(each, int) for each in numbers)
-    return torch.tensor(index, device="cpu") if is_numbers else index
