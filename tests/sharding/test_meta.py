@@ -201,8 +201,6 @@ class WithUncountedHelper(Net):
 class Resetting(WithUncountedHelper):
     def __init__(self):
         super().__init__()
-        self.data = {}
-        self.data["width"] = 8
         self.reset_parameters()
 
     def reset_parameters(self):
@@ -239,10 +237,6 @@ def test_a_bare_meta_device_runs_only_the_initialisers_that_the_program_runs():
     assert_like_one_process(2, work, atol=0, init=True)
 
 
-def scale_down(layer):
-    layer.weight.data /= 2
-
-
 class Zeroed(WithHelper):
     def __init__(self):
         super().__init__()
@@ -255,41 +249,20 @@ class ZeroedAfterTheHelper(WithHelper):
         nn.init.zeros_(self.head.weight)
 
 
-class ThroughData(Net):
-    def __init__(self):
-        super().__init__()
-        self.head.bias.data.fill_(0.25)
-
-
-class ThroughAnIndex(Net):
-    def __init__(self):
-        super().__init__()
-        self.head.bias.data[:1] = 0.25
-
-
-class ThroughAFunction(Net):
-    def __init__(self):
-        super().__init__()
-        scale_down(self.head)
-
-
-class Truncated(Net):
-    def __init__(self):
-        super().__init__()
-        self.apply(lambda layer: isinstance(layer, nn.Linear) and nn.init.trunc_normal_(layer.weight))
-
-
 @on_cpu_and_native
-def test_a_bare_meta_device_stops_where_a_write_is_lost():
-    errors = dict.fromkeys([Zeroed, ZeroedAfterTheHelper], r"The program wrote to head\.weight")
-    errors |= dict.fromkeys([ThroughData, ThroughAnIndex, ThroughAFunction, Truncated], r"test_meta\.py:\d+ writes")
-    errors[WithUncountedHelper] = r"whether the program has called WithUncountedHelper\._init_weights"
-
+@pytest.mark.parametrize("build", [Zeroed, ZeroedAfterTheHelper])
+def test_a_bare_meta_device_stops_where_a_write_is_lost_unless_a_checkpoint_replaces_it(build):
     def work():
-        for build, error in errors.items():
-            with torch.device("meta"):
-                net = build()
-            with pytest.raises(RuntimeError, match=rf"{error}.*init_module\(empty_init=True\)"):
-                shard(net)
+        with torch.device("meta"):
+            net = build()
+        shard(net)
+        torch.manual_seed(0)
+        plain, inputs = build(), torch.ones(1, 4)
+        net.load_state_dict({"head.bias": plain.head.bias}, strict=False)
+        with pytest.raises(RuntimeError, match=r"The program wrote to head\.weight.*init_module\(empty_init=True\)"):
+            net(inputs)
+        net.load_state_dict(plain.state_dict())
+        torch.testing.assert_close(net(inputs), plain(inputs))
+        assert not any(type(hook).__name__ == "_Check" for hook in net._forward_pre_hooks.values())
 
     run_ranks(2, work)

@@ -1,12 +1,15 @@
 """`init_module(empty_init=True)` gives a model the very values that one device builds from the same seed."""
 
+import contextlib
 import copy
 import pickle
 import random
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
+from safetensors.torch import save_file
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -18,6 +21,8 @@ import lightning_lockstep as lockstep
 from lightning_lockstep.planner.meter import Meter
 from lightning_lockstep.sharding.setup.meta.building import building_on_meta
 from lightning_lockstep.sharding.setup.meta.history import MetaView, values_of
+from lightning_lockstep.sharding.setup.weight_files import SavedTensor
+from lightning_lockstep.torch_compat import local_tensor
 from tests.support.libraries import hugging_face
 from tests.support.platforms import everywhere, on_cpu_and_native
 from tests.support.ranks import device, in_process, launch, run_ranks, world_size
@@ -31,6 +36,7 @@ from tests.support.training import (
     make_fabric,
     make_trainer,
     seeded,
+    shard,
     weights,
 )
 
@@ -344,13 +350,215 @@ def test_replay_holds_only_what_one_tensor_needs():
     in_process(work)
 
 
-def test_a_recorded_model_can_be_pickled_and_estimated():
+def test_a_recorded_model_is_pickled_with_its_values_and_can_be_estimated():
     def work():
         with building_on_meta(CPU):
-            block = Block()
+            block = seeded(Block)
         copied = pickle.loads(pickle.dumps(block))
         assert {type(parameter) for parameter in copied.parameters()} == {nn.Parameter}
+        assert all(parameter.is_meta for parameter in block.parameters())
+        torch.testing.assert_close(copied.state_dict(), seeded(Block).state_dict(), atol=0, rtol=0)
         example = torch.ones(2, 8)
         assert str(lockstep.estimate(block, 2, example=example)) == str(lockstep.estimate(copied, 2, example=example))
 
     in_process(work)
+
+
+def assign(parameter, data):
+    parameter.data = data
+    return parameter
+
+
+def real(*values):
+    return torch.from_numpy(np.array(values, dtype="f"))
+
+
+def set_items(tensor, index, values):
+    tensor[index] = values
+    return tensor
+
+
+def test_real_and_recorded_tensors_mix():
+    programs = [
+        lambda: real(0, 0).copy_(torch.rand(2)),
+        lambda: real(1, 2).add_(torch.arange(2)),
+        lambda: set_items(real(1, 2, 3), slice(0, None, 2), torch.rand(2)),
+        lambda: set_items(real(1, 2, 3), torch.arange(3) > 0, 7),
+        lambda: torch.add(torch.rand(2), 1, out=real(0, 0)),
+        lambda: real(1, 2) * torch.rand(2),
+        lambda: torch.cat([torch.rand(2), real(1, 2)]),
+        lambda: torch.rand(2).mul_(real(1, 2)),
+        lambda: assign(nn.Parameter(torch.rand(2)), real(1, 2)),
+        lambda: assign(nn.Parameter(real(1, 2)), torch.rand(2)),
+        lambda: torch.tensor(np.cumprod(torch.rand(3).numpy())),
+        lambda: torch.tensor([torch.rand(()), torch.ones(())]),
+        lambda: torch.arange(3).repeat_interleave(torch.tensor([1, 2, 3])),
+        lambda: torch.empty(4).cauchy_(),
+    ]
+
+    def work():
+        outside = torch.ones(2, device="meta")
+        with building_on_meta(CPU):
+            recorded = [seeded(program) for program in programs]
+            with pytest.raises(RuntimeError, match="A real tensor is to get the values of one"):
+                real(0, 0).add_(outside)
+            with pytest.raises(ValueError, match="read-only"):
+                torch.ones(2).numpy()[0] = 2
+        found = [tensor.cpu() for tensor in recorded]
+        torch.testing.assert_close(found, [seeded(program) for program in programs], atol=0, rtol=0)
+
+    in_process(work)
+
+
+@pytest.mark.parametrize("is_inside", [False, True])
+def test_moving_a_recorded_model_to_a_device_keeps_its_parameters_and_their_ties(is_inside):
+    def work():
+        with building_on_meta(CPU):
+            net = seeded(Elaborate)
+            parameters = list(net.parameters())
+            if is_inside:
+                net.to("cpu")
+        net.to("cpu")
+        assert net.again.weight is net.stem.weight
+        assert list(map(id, net.parameters())) == list(map(id, parameters))
+        assert all(type(parameter) is nn.Parameter and parameter.requires_grad for parameter in parameters)
+        torch.testing.assert_close(net.state_dict(), seeded(Elaborate).state_dict(), atol=0, rtol=0)
+
+    in_process(work)
+
+
+def edit_loaded(net):
+    nn.init.zeros_(net.head.weight)
+    net.head.bias.data[0] = 3
+    net.norms = nn.Parameter(net.stem.weight.detach().norm(dim=1))
+    net.twin = copy.deepcopy(net.blocks[0])
+    net.blocks[1].bfloat16().float()
+    net.stem.bias.data = real(*range(8))
+    net.scale = net.stem.weight.detach().sum()
+
+
+@on_cpu_and_native
+def test_what_follows_load_pretrained_sees_its_values_and_is_kept(tmp_path):
+    save_file(Net().state_dict(), tmp_path / "model.safetensors")
+
+    def work():
+        found = []
+        for building in (building_on_meta(CPU), torch.device("meta")):
+            with contextlib.nullcontext() if is_reference() else building:
+                net = Net()
+                lockstep.load_pretrained(net, tmp_path)
+                edit_loaded(net)
+            found += [weights(shard(net)), net.scale]
+        return found
+
+    assert_like_one_process(2, work, atol=0, init=True)
+
+
+def test_a_loaded_tensor_that_is_only_copied_cast_or_sharded_is_read_by_rows(tmp_path, monkeypatch):
+    saved = Net().state_dict()
+    save_file(saved, tmp_path / "model.safetensors")
+    read, sizes = SavedTensor.read, []
+    monkeypatch.setattr(SavedTensor, "read", lambda saved, box: sizes.append(box.numel) or read(saved, box))
+
+    def work():
+        with building_on_meta(CPU):
+            net = Net()
+        lockstep.load_pretrained(net, tmp_path)
+        net = copy.deepcopy(net).double()
+        net.stem.reset_parameters = lambda: nn.init.zeros_(net.stem.weight)
+        fully_shard(net.blocks[0], mesh=init_device_mesh("cpu", (2,)))
+        torch.testing.assert_close(weights(shard(net)), dict(saved), atol=0, rtol=0, check_dtype=False)
+        assert sum(sizes) == sum(local_tensor(parameter).numel() for parameter in net.parameters())
+
+    run_ranks(2, work)
+
+
+@hugging_face
+def test_peft_derives_its_values_from_the_pretrained_weights(tmp_path):
+    import peft
+    import transformers
+
+    config = transformers.LlamaConfig(
+        vocab_size=30, hidden_size=16, intermediate_size=24, num_hidden_layers=1, num_attention_heads=2
+    )
+
+    def adapted(**options):
+        model = transformers.LlamaForCausalLM(config)
+        lockstep.load_pretrained(model, tmp_path)
+        return peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["q_proj"], **options))
+
+    def work():
+        transformers.LlamaForCausalLM(config).save_pretrained(tmp_path)
+        for options in ({"use_dora": True}, {"init_lora_weights": "pissa"}, {"trainable_token_indices": [1, 2]}):
+            with building_on_meta(CPU):
+                model = seeded(partial(adapted, **options))
+            torch.testing.assert_close(weights(shard(model)), weights(seeded(partial(adapted, **options))))
+
+    run_ranks(1, work)
+
+
+def test_values_from_outside_the_record_are_refused():
+    def work():
+        with building_on_meta(CPU):
+            copied, assigned, extended = Net(), Net(), Net()
+        copied.head.bias.data.copy_(torch.ones(2, device="meta"))
+        assigned.head.bias.data = torch.ones(2, device="meta")
+        for net in (copied, assigned):
+            with pytest.raises(RuntimeError, match=r"The values of head\.bias are lost"):
+                shard(net)
+        extended.head = nn.Linear(8, 3, device="meta")
+        with pytest.raises(RuntimeError, match=r"head\.weight was made on the meta device outside"):
+            shard(extended)(torch.ones(1, 4))
+
+    run_ranks(1, work)
+
+
+class WithLeftovers(Net):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("table", torch.arange(4.0))
+        self.shift = self.table[1:3]
+        self.row = self.head.weight.detach()[0]
+        prior = torch.tensor([1.0, 2.0])
+        self.adjust = lambda outputs: outputs.mul_(prior.add_(1))
+
+    def forward(self, inputs):
+        self.table += 1
+        return self.adjust(super().forward(inputs).add_(self.shift))
+
+
+@on_cpu_and_native
+def test_views_of_buffers_and_tensors_in_closures_get_their_values():
+    def work():
+        with contextlib.nullcontext() if is_reference() else building_on_meta(CPU):
+            net, other = seeded(WithLeftovers), Net()
+        shard(net)
+        if not is_reference():
+            other.head.bias.data.zero_()
+            assert all(parameter.is_meta for parameter in other.double().parameters())
+            with pytest.raises(RuntimeError, match=r"was taken from head\.weight on the meta device"):
+                torch.ones(8).add_(net.row)
+        return [net(torch.ones(1, 4)).detach() for _ in range(2)]
+
+    assert_like_one_process(2, work, init=True)
+
+
+def test_a_reset_parameters_that_never_ran_is_named_once(caplog):
+    class Uncalled(Net):
+        def reset_parameters(self):
+            nn.init.zeros_(self.head.weight)
+
+    class Called(Net):
+        def reset_parameters(self):
+            nn.init.ones_(self.head.weight)
+
+    def work():
+        with building_on_meta(CPU):
+            nets = nn.Sequential(Uncalled(), Uncalled(), Called())
+        nets[2].reset_parameters()
+        shard(nets)
+        return [message for message in caplog.messages if "reset_parameters" in message]
+
+    first, second = run_ranks(2, work)
+    assert len(first) == 1 and "reset_parameters() of Uncalled, so" in first[0]
+    assert not second
