@@ -6,6 +6,7 @@ import pickle
 import random
 from functools import partial
 
+import lightning as L
 import numpy as np
 import pytest
 import torch
@@ -27,6 +28,7 @@ from tests.support.libraries import hugging_face
 from tests.support.platforms import everywhere, on_cpu_and_native
 from tests.support.ranks import device, in_process, launch, run_ranks, world_size
 from tests.support.training import (
+    QUIET,
     Block,
     Net,
     Task,
@@ -278,9 +280,16 @@ def probed():
     return stem.append(nn.Linear(stem(torch.randn(2, 2, 5)).size(1), 1))
 
 
+def lazy():
+    layer = nn.LazyLinear(2)
+    layer(torch.ones(1, 3))
+    return layer
+
+
 def test_torchs_own_layers_are_replayed_exactly():
     builders = [
         probed,
+        lazy,
         lambda: nn.Transformer(4, 2, 2, 2, 6, batch_first=True),
         lambda: nn.LSTM(3, 4, 2, bidirectional=True).double(),
         lambda: nn.Embedding(5, 3, padding_idx=1),
@@ -364,6 +373,41 @@ def test_a_recorded_model_is_pickled_with_its_values_and_can_be_estimated():
     in_process(work)
 
 
+class Reporting(Task):
+    def __init__(self):
+        super().__init__()
+        nn.init.constant_(self.net.head.bias, -4.6)
+
+    def on_train_start(self):
+        self.report("start")
+
+    def on_train_end(self):
+        self.report("trained")
+
+    def on_validation_start(self):
+        self.report("validated")
+
+    def report(self, name):
+        bias = self.net.head.bias.tolist()
+        if self.global_rank == 0:
+            torch.save(bias, name)
+
+
+@pytest.mark.slow
+def test_spawned_ranks_get_the_recorded_values_and_then_the_trained_ones():
+    def work():
+        strategy = lockstep.FSDPStrategy(start_method="spawn")
+        trainer = L.Trainer(strategy=strategy, accelerator="cpu", devices=2, max_epochs=1, **QUIET)
+        with trainer.init_module(empty_init=True):
+            task = Reporting()
+        trainer.fit(task, loader())
+        trainer.validate(task, loader())
+        assert torch.load("start") == pytest.approx([-4.6, -4.6])
+        assert torch.load("validated") == torch.load("trained") != torch.load("start")
+
+    in_process(work)
+
+
 def assign(parameter, data):
     parameter.data = data
     return parameter
@@ -415,11 +459,12 @@ def test_moving_a_recorded_model_to_a_device_keeps_its_parameters_and_their_ties
     def work():
         with building_on_meta(CPU):
             net = seeded(Elaborate)
+            net.head.register_buffer("order", net.order, persistent=False)
             parameters = list(net.parameters())
             if is_inside:
                 net.to("cpu")
         net.to("cpu")
-        assert net.again.weight is net.stem.weight
+        assert net.again.weight is net.stem.weight and net.head.order is net.order
         assert list(map(id, net.parameters())) == list(map(id, parameters))
         assert all(type(parameter) is nn.Parameter and parameter.requires_grad for parameter in parameters)
         torch.testing.assert_close(net.state_dict(), seeded(Elaborate).state_dict(), atol=0, rtol=0)
@@ -543,7 +588,7 @@ def test_views_of_buffers_and_tensors_in_closures_get_their_values():
     assert_like_one_process(2, work, init=True)
 
 
-def test_a_reset_parameters_that_never_ran_is_named_once(caplog):
+def test_a_reset_parameters_that_never_ran_is_named_once():
     class Uncalled(Net):
         def reset_parameters(self):
             nn.init.zeros_(self.head.weight)
@@ -557,8 +602,8 @@ def test_a_reset_parameters_that_never_ran_is_named_once(caplog):
             nets = nn.Sequential(Uncalled(), Uncalled(), Called())
         nets[2].reset_parameters()
         shard(nets)
-        return [message for message in caplog.messages if "reset_parameters" in message]
 
-    first, second = run_ranks(2, work)
-    assert len(first) == 1 and "reset_parameters() of Uncalled, so" in first[0]
-    assert not second
+    first, second = launch(2, work)
+    assert not first.error
+    assert first.output.count("has not called reset_parameters() of Uncalled, so") == 1
+    assert "reset_parameters" not in second.output

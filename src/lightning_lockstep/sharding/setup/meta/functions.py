@@ -3,16 +3,17 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_lockstep import torch_compat
-from lightning_lockstep.control.places import is_called_from
+from lightning_lockstep.control.places import callers_named, is_called_from
 from lightning_lockstep.sharding.setup.meta.history import Contents, MetaView, history_of, is_recordable
 from lightning_lockstep.trees import leaves, map_type
 
 # On the meta device these drop their data before any operator sees it.
 _FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
 _INDEXING = (Tensor.__getitem__, Tensor.__setitem__)
+_MOVES = (Tensor.to, Tensor.cpu, Tensor.cuda)
 _TO_NUMPY = (Tensor.numpy, Tensor.__array__)
 
 
@@ -36,11 +37,20 @@ def call_without_shortcuts(function: Any, args: tuple[Any, ...], kwargs: dict[st
     if function in _FROM_DATA and is_recordable(result) and not isinstance(args[-1] if args else None, Tensor):
         with torch.no_grad():
             result.copy_(function(*args, **kwargs | {"device": "cpu"}))
+    if function in _MOVES and _is_moved_buffer(args[0], result) and callers_named(function.__name__):
+        _assign_data(args[0], result)  # for `Module.to`, so that layers which share a buffer still do
+        return args[0]
     return result
 
 
+def _is_moved_buffer(tensor: Tensor, result: Tensor) -> bool:
+    if isinstance(tensor, nn.Parameter) or not _is_recorded(tensor) or not _is_real(result):
+        return False
+    return result.dtype == tensor.dtype and not tensor.requires_grad
+
+
 def _is_recorded(tensor: Tensor) -> bool:
-    return history_of(tensor) is not None
+    return not nn.parameter.is_lazy(tensor) and history_of(tensor) is not None
 
 
 def _is_real(tensor: Tensor) -> bool:
