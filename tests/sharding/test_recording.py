@@ -553,7 +553,7 @@ def test_values_from_outside_the_record_are_refused():
                 shard(net)
         extended.head = nn.Linear(8, 3, device="meta")
         with pytest.raises(RuntimeError, match=r"head\.weight was made on the meta device outside"):
-            shard(extended)(torch.ones(1, 4))
+            shard(extended)
 
     run_ranks(1, work)
 

@@ -26,10 +26,6 @@ _ADVICE = "Build the model under init_module(empty_init=True), which records suc
 _UNREPEATED = (
     "The program wrote to {} on the meta device, where the values are lost, and no initialiser repeats that. " + _ADVICE
 )
-_ADDED_LATER = (
-    "{} was made on the meta device outside init_module(empty_init=True), so what the program wrote to it is lost. "
-    "Make its layer inside such a block, or on CPU."
-)
 
 
 class Initialisers:
@@ -59,6 +55,13 @@ class Initialisers:
         of the model was recorded. It returns an error for each parameter whose values may not be the program's.
         """
         root = self._root
+        weights = [name for name, _ in root.named_parameters() if name in meta_writes]
+        added = [name for name in weights if has_record and _has_only_torchs_reset(root, name)]
+        if added:
+            raise RuntimeError(
+                f"{added[0]} was made on the meta device outside init_module(empty_init=True), so what the program "
+                "wrote to it is lost. Make its layer inside such a block, or on CPU."
+            )
         with Patches() as patches:
             calls: list[nn.Module] = []
             for module in filter(_has_init_weights, self._incomplete):
@@ -75,17 +78,14 @@ class Initialisers:
         if any(hasattr(type(module), "reset_lora_parameters") for module in self._incomplete):
             self._visit(_reset_adapters, [root])
 
-        errors = {name: _UNREPEATED.format(name) for name, n in self._surplus_writes(meta_writes).items() if n > 0}
-        weights = [name for name, _ in root.named_parameters() if name in meta_writes]
-        if has_record:
-            errors |= {name: _ADDED_LATER.format(name) for name in weights if _has_only_torchs_reset(root, name)}
-        elif speaks and weights:
+        if speaks and weights and not has_record:
             guess = " Nothing shows whether the program has called _init_weights, so it is called." if is_guess else ""
             log.warning(
                 "Weights on a bare meta device get their values from reset_parameters() and _init_weights(). Other "
                 f"writes through .data, or by trunc_normal_ or orthogonal_, have no effect.{guess} {_ADVICE}"
             )
-        return errors
+        surplus = self._surplus_writes(meta_writes)
+        return {name: _UNREPEATED.format(name) for name, count in surplus.items() if count > 0}
 
     def _was_init_weights_applied(self, surplus: Mapping[str, int]) -> bool | None:
         """Whether the `surplus` writes include all that it makes. None if it would have left no trace."""
@@ -164,9 +164,9 @@ def _has_only_torchs_reset(root: nn.Module, name: str) -> bool:
 
 
 @contextlib.contextmanager
-def _on_meta_device(root: nn.Module) -> Iterator[dict[int, Tensor]]:
+def _on_meta_device(root: nn.Module) -> Iterator[dict[int, nn.Parameter]]:
     """Inside, new meta tensors take the places of the model's. It yields the parameters' stand-ins, by the ids."""
-    stand_ins: dict[int, Tensor] = {}
+    stand_ins: dict[int, nn.Parameter] = {}
     with Patches() as patches, torch.device("meta"):
         for layer in root.modules():
             for name, parameter in list(torch_compat.own_parameters(layer).items()):
