@@ -31,7 +31,7 @@ class _Check:
         self.awaited = awaited
         self.hooks: list[torch.utils.hooks.RemovableHandle] = []
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @torch_compat.never_compiled
     def __call__(self, module: nn.Module, args: object) -> None:
         for tensor, error in self.awaited:
             with torch_compat.without_subclass_hooks():
