@@ -27,7 +27,7 @@ from lightning_lockstep.control.side_effects import SideEffects
 # The name of a check by which a rank only looks where the others are. Those that are in another call stay in it.
 PEEKING = "standing by"
 
-_HEADER = struct.Struct("<8sq?IIII??")
+_HEADER = struct.Struct("<8sq?IqIIII??")
 _SIDE_EFFECT_ADVICE = (
     "Some ranks ran a sharded module while others edited weights or called torch.distributed. Put a barrier between "
     "the two, on every rank."
@@ -35,6 +35,11 @@ _SIDE_EFFECT_ADVICE = (
 _LONE_EDIT_ADVICE = (
     "A rank has edited sharded weights without the others, and is about to use them. It holds only some rows of each, "
     "so make the edit on every rank, such as the swap of a moving average, and put a barrier before the next edit."
+)
+_MIXED_COPIES = (
+    "The ranks have loaded different copies into sharded weights, such as the best weights by each rank's own loss. "
+    "Each rank holds only some rows of a copy, so the model is now a mixture. Keep and load copies at the same steps "
+    "on every rank: decide by a value that all ranks share, such as a metric that is logged with sync_dist=True."
 )
 
 
@@ -45,6 +50,8 @@ class Header(NamedTuple):
     request: int
     alone: bool
     deferral: int
+    stamp: int  # of the tensor that it is about to gather. See Note [Stamps].
+    loaded: int
     log_hash: int
     replayed: int
     edits_hash: int
@@ -71,6 +78,10 @@ class Checker:
         self._log = log
         self._services = services
         self._side_effects = side_effects
+        # Since the last sync point: the sum of the stamps of the copies that were written into weights,
+        self.loaded = 0
+        # and whether a rank has asked for something alone. All ranks learn of that in the same round.
+        self.has_served_lone_rank = False
 
     def count_side_effects(self) -> int:
         """Count this rank's side effects, if a rank may have to catch up: beside a sharded model with schedules."""
@@ -83,6 +94,7 @@ class Checker:
         call: Call,
         *,
         payload: bytes = b"",
+        stamp: int = 0,
         had_side_effects: bool = False,
         detail: str = "",
         advice: str = ADVICE,
@@ -97,13 +109,16 @@ class Checker:
         while True:
             self._world.health.call = place
             self._log.follow(None)
-            mine = self._header(call, had_side_effects)
+            mine = self._header(call, stamp, had_side_effects)
             latest = self._exchange(mine, payload)
             self._compare_logs(latest, place, advice)
             first = self._first_request(latest)
             self._note_differences(latest, first, mine, place)
+            if call.name != PEEKING:
+                self._compare_loaded(latest)
 
             if first is not None:
+                self.has_served_lone_rank |= first.alone and len(latest.tags) > 1
                 self._services.note_served(first.request)
                 if (first.request, first.tag) == (mine.request, mine.tag):
                     return latest
@@ -116,13 +131,15 @@ class Checker:
                 self._log.stop_recording()
                 raise LockstepError(self._describe_mismatch(place, advice))
 
-    def _header(self, call: Call, had_side_effects: bool) -> Header:
+    def _header(self, call: Call, stamp: int, had_side_effects: bool) -> Header:
         log = self._log
         return Header(
             tag=tag_of(call.name, call.service, call.arguments),
             request=call.service,
             alone=call.alone,
             deferral=call.deferral,
+            stamp=stamp,
+            loaded=self.loaded % 2**32,
             log_hash=log.hash,
             replayed=log.replayed,
             edits_hash=log.edits_hash,
@@ -148,6 +165,11 @@ class Checker:
         if len({header.log_hash for header in latest.headers}) > 1:
             raise self._world.health.error(self._describe_mismatch(place, advice))
         self._log.clear_unchecked()
+
+    def _compare_loaded(self, latest: Round) -> None:
+        """End the run if ranks that have come to the same call have written different copies into their weights."""
+        if len({header.loaded for header in latest.headers} - {0}) > 1 and len(latest.tags) == 1:
+            raise self._world.health.error(_MIXED_COPIES)
 
     def _first_request(self, latest: Round) -> Header | None:
         """Choose the request to serve now, if there is any.

@@ -16,6 +16,7 @@ import contextlib
 import functools
 import os
 import pickle
+import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol, TypeVar, cast, overload
@@ -23,7 +24,7 @@ from typing import Any, Protocol, TypeVar, cast, overload
 from lightning_lockstep.comm import LockstepError, World
 from lightning_lockstep.comm.together import own_result
 from lightning_lockstep.control.call_log import ADVICE, Call, CallLog
-from lightning_lockstep.control.checks import PEEKING, Checker, tag_of
+from lightning_lockstep.control.checks import PEEKING, Checker, Round, tag_of
 from lightning_lockstep.control.forward_passes import ForwardPasses, refuse_dropped_batches, unevenly_run
 from lightning_lockstep.control.phases import Hooks, Phase
 from lightning_lockstep.control.places import call_site
@@ -35,6 +36,8 @@ from lightning_lockstep.control.watchdog import Watchdog
 T = TypeVar("T")
 
 _READING = tag_of("reading sharded tensors")
+_EDIT = Call("editing sharded tensors")
+_EDITING = tag_of(_EDIT.name)
 
 
 class Passenger(Protocol):
@@ -65,7 +68,8 @@ class Control:
         # The models that only some ranks had run when this backward pass began. All ranks take part in theirs.
         self.unevenly_run: set[int] = set()
         self._is_evaluating = False
-        self._others_may_be_reading = False
+        # The threads that have sharded a model or begun a run.
+        self.training_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet([threading.main_thread()])
         self._use_world(world)
 
     def _use_world(self, world: World) -> None:
@@ -90,6 +94,7 @@ class Control:
     def begin_run(self, safeguards: Safeguards) -> None:
         """Start the watchdog that `safeguards` asks for. Every rank calls it."""
         self.is_in_run = True
+        self.training_threads.add(threading.current_thread())
         self.start_watchdog(safeguards.warn_after if safeguards.watch_ranks else None, safeguards.match_calls)
 
     def end_run(self) -> None:
@@ -160,7 +165,8 @@ class Control:
         self._phase = Phase.USER_CODE
         self._services.learn_order()
         self._side_effects.baseline = side_effects
-        self._others_may_be_reading = False
+        self._checker.loaded = 0
+        self._checker.has_served_lone_rank = False
         self.sync_points += 1
         if message:
             self.passengers[-1].receive([payload[-len(message) :] for payload in last_round.payloads])
@@ -183,53 +189,81 @@ class Control:
         It is for what a program that finishes under Lightning may do on some ranks only. It is no sync point.
         """
         tag = tag_of(name)
-        last_round = self._checker.check(Call(PEEKING), payload=tag + pickle.dumps(value))
+        last_round = self._peek(tag + pickle.dumps(value))
         if len(last_round.tags) > 1 or not all(payload.startswith(tag) for payload in last_round.payloads):
             return None
         return [pickle.loads(payload.removeprefix(tag)) for payload in last_round.payloads]
 
     def others_call_before(self, name: str) -> bool:
         """Whether the other ranks make a collective call before the sync point `name`. They are left waiting in it."""
-        return bool(self._checker.check(Call(PEEKING)).tags - {tag_of(PEEKING), tag_of(name)})
+        return bool(self._peek().tags - {tag_of(PEEKING), tag_of(name)})
+
+    def _peek(self, payload: bytes = b"", after: tuple[bytes, ...] = (_READING, _EDITING), detail: str = "") -> Round:
+        """Look where the others are, once none is about to do one of `after`. Such a rank comes again."""
+        while True:
+            latest = self._checker.check(Call(PEEKING), payload=payload, detail=detail)
+            if not any(each.startswith(after) for each in latest.payloads):
+                return latest
 
     # Collectives.
 
-    def announce(self, call: Call | str, advice: str = ADVICE) -> bool:
+    def announce(self, call: Call | str, advice: str = ADVICE, stamp: int = 0) -> bool:
         """Say which collective comes next. In a steady step that sends nothing: see Note [Schedules].
 
-        It returns False if some ranks take part only to serve the others: see Note [Requests].
+        It returns False if some ranks take part only to serve the others, or come with another `stamp`.
+        See Note [Requests] and Note [Stamps].
         """
         if isinstance(call, str):
             call = Call(call)
-        self.world.health.call = call.name
-        if self._log.follow(call):
+        if self._follow(call):
             return True
-        last_round = self._checker.check(call, advice=advice)
+        last_round = self._checker.check(call, stamp=stamp, advice=advice)
         self._log.add_checked(call)
-        return len(last_round.tags) == 1
+        return len({(header.tag, header.stamp) for header in last_round.headers}) == 1
 
-    def announce_if_together(self, name: str) -> bool:
-        """Announce a collective that reads sharded tensors, unless some rank has not come to it from the same line.
+    def announce_if_together(self, name: str, stamp: int) -> bool:
+        """Announce a collective that reads sharded tensors, if all ranks come to it from one line and with one stamp.
 
-        Then it returns False and leaves the others waiting, and this rank must ask for what it needs.
+        Otherwise it returns False and leaves the others waiting, and this rank must ask for what it needs.
         """
         call = Call(name)
-        self.world.health.call = name
-        if self._log.follow(call):
+        if self._follow(call):
             return True
-        mine = _READING + tag_of(name + os.path.basename(call_site()))  # nodes may have the code in other folders
-        payloads = set(self._checker.check(Call(PEEKING), payload=mine, detail=f" for {name}").payloads)
-        if payloads == {mine}:
-            self._log.add_checked(call)
-            return True
-        self._others_may_be_reading |= any(payload.startswith(_READING) for payload in payloads - {mine})
-        return False
+        line = os.path.basename(call_site())  # nodes may have the code in other folders
+        return self._meet(call, _READING + tag_of(name + line) + str(stamp).encode(), after=())
 
-    def wait_for_readers(self) -> None:
-        """Call it before an edit of shards. Ranks that `announce_if_together` met in other reads finish those first."""
-        while self._others_may_be_reading:
-            payloads = self._checker.check(Call(PEEKING)).payloads
-            self._others_may_be_reading = any(payload.startswith(_READING) for payload in payloads)
+    def wait_for_readers(self) -> bool:
+        """Before an edit of shards, serve the ranks that still read them. Returns whether all have come to an edit."""
+        return self._follow(_EDIT) or self._meet(_EDIT, _EDITING, after=(_READING,))
+
+    def _follow(self, call: Call) -> bool:
+        self.world.health.call = call.name
+        return self._log.follow(call)
+
+    def _meet(self, call: Call, payload: bytes, after: tuple[bytes, ...]) -> bool:
+        """Log the call if all ranks come with this payload. Ranks that have come to another call stay in it."""
+        is_together = set(self._peek(payload, after, f" for {call.name}").payloads) == {payload}
+        if is_together:
+            self._log.add_checked(call)
+        return is_together
+
+    @property
+    def may_have_readers(self) -> bool:
+        """Whether another rank may be in the user's code, and this thread can wait for it."""
+        return self._log.may_have_lone_pass and self.world.health.is_sound and self.is_training_thread
+
+    @property
+    def has_served_lone_rank(self) -> bool:
+        """Whether a rank has read tensors or run a model alone since the last sync point. All ranks answer alike."""
+        return self._checker.has_served_lone_rank
+
+    @property
+    def is_training_thread(self) -> bool:
+        return threading.current_thread() in self.training_threads
+
+    @property
+    def is_in_update(self) -> bool:
+        return self._phase is Phase.UPDATE
 
     def begin_backward(self, advice: str, is_reducing: bool) -> None:
         """Wait until all ranks have come to a sharded model's backward pass, unless they are known to have.
@@ -263,6 +297,7 @@ class Control:
         """Number a model's services alike on all ranks, in the order in which a pass needs them. A sync point."""
         self._services.add(services, first_number=max(self.sync("sharding a module", self._services.next_number)))
         self._side_effects.models.add(model)
+        self.training_threads.add(threading.current_thread())
 
     def remove_sharded(self, model: Sharded) -> None:
         self._side_effects.models.discard(model)
@@ -305,3 +340,7 @@ class Control:
         """Report that shards are being changed, and whether every rank is sure to report it. See Note [Catching up]."""
         self._side_effects.note_edit()
         self._log.edits += is_common
+
+    def note_loaded(self, stamp: int) -> None:
+        """Report that a copy is written into weights. The next check compares that. See Note [Stamps]."""
+        self._checker.loaded += stamp

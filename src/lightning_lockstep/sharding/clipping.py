@@ -14,6 +14,7 @@ from torch.distributed.tensor import Placement
 from lightning_lockstep import torch_compat
 from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.layout import TensorLayout
+from lightning_lockstep.sharding.tensors.readers import readers
 from lightning_lockstep.torch_compat import local_tensor
 
 
@@ -83,6 +84,7 @@ def _norm(context: ParallelContext, shards: list[Tensor], order: float, spread: 
 @torch.no_grad()
 def clip_grad_value_(parameters: Iterable[Tensor], limit: float) -> None:
     """Clamp this rank's part of each gradient to `limit`."""
+    readers.before_edit("gradients")
     for parameter in parameters:
         if parameter.grad is not None:
             local_tensor(parameter.grad).clamp_(-limit, limit)

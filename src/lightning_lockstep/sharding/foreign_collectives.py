@@ -2,6 +2,9 @@
 
 A rank inside such a call cannot send its rows. In a run the watchdog names that deadlock. After `fit`, or without
 Lightning, there may be none. So there the ranks meet in a check of ours first, where they serve each other.
+
+A program may have imported torch's functions by name, and all ranks must meet however they call them. So we wrap what
+those functions call in turn.
 """
 
 import inspect
@@ -10,16 +13,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
-from torch import Tensor
+from torch.distributed import distributed_c10d
 
 from lightning_lockstep.context import ParallelContext
-from lightning_lockstep.layout import is_sharded
 from lightning_lockstep.patches import Patches
 from lightning_lockstep.sharding.living import living_models
-from lightning_lockstep.sharding.tensors.gathering import whole_on_cpu
-from lightning_lockstep.trees import map_type
 
-_NAMES = ("barrier", "broadcast_object_list", "all_gather_object", "gather_object")
+# What the calls for objects use first, once they have pickled theirs. `torch.distributed` keeps the originals.
+_FOR_OBJECTS = [name for name in ("broadcast", "all_gather", "all_gather_single") if hasattr(distributed_c10d, name)]
 
 # All ranks must have them, or none. So they do not end with the last model, which each rank collects at its own time.
 _patches = Patches()
@@ -28,8 +29,17 @@ _patches = Patches()
 def wrap_collectives() -> None:
     """Wrap the calls in which ranks commonly wait for one that saves or sends. Every rank calls it."""
     _patches.close()
-    for name in _NAMES:
-        _patches.wrap(dist, name, _call, name, inspect.signature(getattr(dist, name)))
+    for name in _FOR_OBJECTS:
+        signature = inspect.signature(getattr(distributed_c10d, name))
+        _patches.wrap(distributed_c10d, name, _send_objects, name, signature)
+    original = dist.ProcessGroup.barrier
+
+    def barrier(group: dist.ProcessGroup, /, *args: Any, **kwargs: Any) -> Any:
+        if not getattr(kwargs.get("opts"), "asyncOp", False):
+            _meet("barrier", group)
+        return original(group, *args, **kwargs)
+
+    _patches.set(dist.ProcessGroup, "barrier", barrier)
 
 
 def restore_collectives() -> None:
@@ -43,21 +53,19 @@ def restore_collectives_unless_needed() -> None:
         restore_collectives()
 
 
-def _call(name: str, signature: inspect.Signature, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    context = ParallelContext.existing()
-    if context is None or not _is_unwatched(context):
-        return original(*args, **kwargs)
-    call = signature.bind(*args, **kwargs)
-    arguments = call.arguments
-    if arguments.get("group") not in (None, dist.group.WORLD) or arguments.get("async_op"):
-        return original(*args, **kwargs)
+def _send_objects(
+    name: str, signature: inspect.Signature, original: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    arguments = signature.bind(*args, **kwargs).arguments
+    if not arguments.get("async_op"):
+        _meet(f"{name} of objects", arguments.get("group"))
+    return original(*args, **kwargs)
 
-    if "obj" in arguments:
-        arguments["obj"] = map_type(arguments["obj"], Tensor, _whole)
-    elif name == "broadcast_object_list" and _is_source(arguments, context):
-        arguments["object_list"] = map_type(arguments["object_list"], Tensor, _whole)
-    context.control.announce(f"torch.distributed's {name}")
-    return original(*call.args, **call.kwargs)
+
+def _meet(name: str, group: dist.ProcessGroup | None) -> None:
+    context = ParallelContext.existing()
+    if context is not None and group in (None, dist.group.WORLD) and _is_unwatched(context):
+        context.control.announce(f"torch.distributed's {name}")
 
 
 def _is_unwatched(context: ParallelContext) -> bool:
@@ -65,12 +73,3 @@ def _is_unwatched(context: ParallelContext) -> bool:
     if threading.current_thread() is not threading.main_thread() or context.control.has_watchdog:
         return False
     return context.safeguards.match_calls and context.world.health.is_sound
-
-
-def _is_source(arguments: dict[str, Any], context: ParallelContext) -> bool:
-    source: int = arguments.get("src") or arguments.get("group_src") or 0
-    return context.dims.model.rank == source
-
-
-def _whole(tensor: Tensor) -> Tensor:
-    return whole_on_cpu(tensor) if is_sharded(tensor) else tensor

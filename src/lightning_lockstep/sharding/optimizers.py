@@ -19,7 +19,8 @@ from lightning_lockstep.sharding.living import living_models, stepping_optimizer
 from lightning_lockstep.sharding.model import ShardedModel
 from lightning_lockstep.sharding.tensors.edits import edits
 from lightning_lockstep.sharding.tensors.gathering import ParameterService, service_of, whole_on_cpu
-from lightning_lockstep.sharding.tensors.origins import note_kept, origin_of
+from lightning_lockstep.sharding.tensors.origins import note_kept, note_stepped, origin_of
+from lightning_lockstep.sharding.tensors.readers import readers
 from lightning_lockstep.sharding.tensors.sharded import mark_sharded
 from lightning_lockstep.sharding.update_check import UpdateCheck
 from lightning_lockstep.torch_compat import local_tensor
@@ -145,6 +146,7 @@ def before_step(optimizer: optim.Optimizer, args: tuple[object, ...], kwargs: di
     if _ADOPTED not in vars(optimizer):
         return
     has_closure = any(args[1:]) or kwargs.get("closure")  # the first argument is the optimizer
+    readers.before_step(bool(has_closure))
     if not has_closure:  # with a closure, the gradients are not complete yet
         _reduce_held_back(optimizer)
     for service in _services_in_a_pass(optimizer):
@@ -201,6 +203,8 @@ def after_step(optimizer: optim.Optimizer, args: object, kwargs: object) -> None
     stepping_optimizers.discard(optimizer)
     if type(optimizer) not in _ELEMENTWISE:
         _name_new_state(optimizer)
+    note_stepped(parameters_of(optimizer))
+    note_stepped(value for state in optimizer.state.values() if isinstance(state, dict) for value in state.values())
     models = _models_of(optimizer)
     for model in models:
         edits.note_edit()

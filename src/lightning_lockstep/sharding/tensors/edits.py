@@ -22,9 +22,7 @@ class EditClock:
             ParallelContext.latest.control.note_edit(is_common)
 
     def before_edit(self, is_common: bool = True) -> None:
-        """Count an edit. It waits for the gathers that a stream has begun ahead, and for ranks that are reading."""
-        if ParallelContext.latest is not None:
-            ParallelContext.latest.control.wait_for_readers()
+        """Count an edit. It waits for the gathers that a stream has begun ahead."""
         self.note_edit(is_common)
         for model in living_models:
             model.streams.wait_for_gathers()

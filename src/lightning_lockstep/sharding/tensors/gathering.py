@@ -17,7 +17,15 @@ from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.control import Call
 from lightning_lockstep.layout import laid_out_like, own_part
 from lightning_lockstep.sharding.tensors.lending import lender
-from lightning_lockstep.sharding.tensors.origins import Operand, Origin, Recipe, note_parameter, origin_of, valid_recipe
+from lightning_lockstep.sharding.tensors.origins import (
+    Operand,
+    Origin,
+    Recipe,
+    note_parameter,
+    origin_of,
+    stamp_of,
+    valid_recipe,
+)
 from lightning_lockstep.sharding.tensors.whole import gather_whole
 from lightning_lockstep.torch_compat import local_tensor
 from lightning_lockstep.trees import map_type
@@ -33,6 +41,10 @@ ADVICE = "A sharded parameter was used outside its module's forward pass, which 
 _SAVING_ADVICE = (
     "This rank was saving or sending a sharded tensor, for which the others must send their rows. Have them wait in "
     "the strategy's barrier() or broadcast()."
+)
+_OTHER_THREAD = (
+    "A thread of your own reads or saves a sharded tensor, but only the training thread can ask the other ranks for "
+    "their rows. A copy such as tensor.cpu().clone() is still sharded. Hand the thread tensor.full_tensor().cpu()."
 )
 
 
@@ -54,9 +66,29 @@ class ParameterService:
     def serve(self, task: str = _GATHER) -> None:
         if task == _REDUCE:
             self._take_gradient()
-        else:
-            self.unit.references.update_shard(self)
-            gather_whole(self.parameter)
+        elif self._has_one_stamp():
+            self._gather()
+
+    def ask(self) -> Tensor:
+        """Gather the parameter, wherever the other ranks are."""
+        call = Call(f"gathering {self.name}", self.number, alone=True)
+        is_together = ParallelContext.current().control.announce(call, stamp=stamp_of([self.parameter]))
+        if not (is_together or self._has_one_stamp()):
+            raise RuntimeError(
+                f"This rank reads or saves {self.name}, but the ranks' rows of it do not belong together: only some "
+                "have edited it, stepped it or converted it, as by half(). Make such a change on every rank, and call "
+                "a barrier on all ranks between a read on one rank and the next change."
+            )
+        return self._gather()
+
+    def _has_one_stamp(self) -> bool:
+        """Whether the ranks' rows belong together. Every rank calls it. See Note [Stamps]."""
+        channel = ParallelContext.current().world.channel
+        return len(set(channel.gather_objects(stamp_of([self.parameter])))) == 1
+
+    def _gather(self) -> Tensor:
+        self.unit.references.update_shard(self)
+        return gather_whole(self.parameter)
 
     @torch.no_grad()
     def _take_gradient(self) -> None:
@@ -106,11 +138,18 @@ def whole_on_cpu(tensor: DTensor) -> Tensor:
 
 def announce_reading(call: str, tensors: Sequence[Tensor]) -> bool:
     """Announce a collective that reads the tensors. It returns False if this rank must gather them alone instead."""
+    _refuse_other_threads()
     control = ParallelContext.current().control
     if torch_compat.in_backward() or any(origin_of(tensor) is None for tensor in tensors):
         control.announce(call, ADVICE)
         return True
-    return control.announce_if_together(call)
+    return control.announce_if_together(call, stamp_of(tensors))
+
+
+def _refuse_other_threads() -> None:
+    """Their messages would mix with the training thread's. That one waits while autograd's threads run."""
+    if not (ParallelContext.current().control.is_training_thread or torch_compat.in_backward()):
+        raise RuntimeError(_OTHER_THREAD)
 
 
 def describe(tensor: Tensor) -> str:
@@ -134,6 +173,7 @@ def is_at_hand(tensor: DTensor) -> bool:
 @torch_compat.outside_transforms()  # see Note [Transforms]
 def on_demand(tensor: DTensor) -> Tensor:
     """Announce a gather of `tensor`, and make it. The result is differentiable if the tensor is."""
+    _refuse_other_threads()
     service = source_of(tensor)
     is_differentiable = torch.is_grad_enabled() and tensor.requires_grad
     copy = _whole_in_use(service)
@@ -164,11 +204,7 @@ def _ask_for(origin: Origin) -> Tensor:
     """Have the other ranks send their rows of a tensor."""
     tensor = origin.tensor()
     service = None if tensor is None else service_of(tensor)
-    if service is None:
-        return lender.borrow(origin)
-    ParallelContext.current().control.announce(Call(f"gathering {service.name}", service.number, alone=True))
-    service.unit.references.update_shard(service)
-    return gather_whole(service.parameter)
+    return lender.borrow(origin) if service is None else service.ask()
 
 
 @torch.no_grad()

@@ -64,11 +64,11 @@ def averaged(gradient: Tensor) -> Tensor:
 
 def unscale(gradients: list[Tensor], found_inf: Tensor, inverse_scale: Tensor) -> None:
     """Do the loss scaler's one operation on the shards. An overflow in any must skip the step on every rank."""
+    context = ParallelContext.current()
+    context.announce("unscaling gradients")  # first, because a rank may still be reading them
     shards = [shard for shard in map(local_tensor, gradients) if shard.numel()]
     if found_inf.is_cpu and any(isinstance(g, DTensor) and g.device_mesh.device_type != "cpu" for g in gradients):
         torch.accelerator.synchronize()  # for offloaded shards, the scaler copies its factor without waiting
     if shards:
         torch_compat.UNSCALE_GRADIENTS(shards, found_inf, inverse_scale)
-    context = ParallelContext.current()
-    context.announce("unscaling gradients")
     context.group(context.dims.model, found_inf.device).all_reduce(found_inf, "max")

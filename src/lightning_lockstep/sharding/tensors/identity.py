@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from lightning_lockstep import torch_compat
+from lightning_lockstep.sharding.tensors.readers import readers
 from lightning_lockstep.sharding.tensors.sharded import WHOLE_CLASS, ShardedParameter, ShardedTensor
 from lightning_lockstep.torch_compat import local_tensor
 
@@ -97,5 +98,7 @@ def swap_tensors(original: Callable[[Tensor, Tensor], None], first: Tensor, seco
         return
     old = local_tensor(first)
     new = local_tensor(second)
+    if new.dtype != old.dtype:
+        readers.before_edit("dtypes")
     if (new.device, new.dtype, new.data_ptr()) != (old.device, old.dtype, old.data_ptr()):
         become(first, second)

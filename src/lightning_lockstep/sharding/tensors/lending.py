@@ -14,23 +14,31 @@ from lightning_lockstep.sharding.tensors.whole import gather_whole
 class _Wish(NamedTuple):
     """Names a tensor to the other ranks."""
 
-    key: bytes
-    # Its place among the tensors with that key, and their number.
+    key: int
+    is_gradient: bool
+    stamp: int
+    # Its place among the tensors with that stamp, and their number.
     place: int
     among: int
-    is_gradient: bool
-    edit_count: int
 
     def find(self) -> DTensor | None:
-        """This rank's tensor of that name, if it has been edited as often."""
-        family = with_key(self.key)
-        tensor = family[self.place].tensor() if len(family) == self.among else None
-        if tensor is not None and self.is_gradient:
-            tensor = tensor.grad  # type: ignore[assignment]
-        if tensor is None:
-            return None
-        origin = origin_of(tensor) if self.is_gradient else family[self.place]
-        return tensor if (origin.edit_count if origin else 0) == self.edit_count else None
+        """This rank's tensor of that name."""
+        alike = _with_stamp(self.key, self.is_gradient, self.stamp)
+        return alike[self.place] if len(alike) == self.among else None
+
+
+def _with_stamp(key: int, is_gradient: bool, stamp: int) -> list[DTensor]:
+    """This rank's tensors that have the stamp, the oldest first. A gradient has the key of its parameter."""
+    alike = []
+    for member in with_key(key):
+        tensor: Tensor | None = member.tensor()
+        origin: Origin | None = member
+        if is_gradient and tensor is not None:
+            tensor = tensor.grad
+            origin = None if tensor is None else origin_of(tensor)
+        if isinstance(tensor, DTensor) and origin is not None and origin.stamp(tensor) == stamp:
+            alike.append(tensor)
+    return alike
 
 
 class Lender:
@@ -40,12 +48,11 @@ class Lender:
 
     def borrow(self, origin: Origin) -> Tensor:
         """Gather a tensor for this rank alone."""
-        family = with_key(origin.key)
-        place = next((index for index, each in enumerate(family) if _is_found_through(origin, each)), None)
+        wish = _wish_for(origin)
         whole = None
-        if place is not None and origin.tensor() is not None:
+        if wish is not None:
             ParallelContext.current().control.announce(Call("gathering a tensor for one rank", self.number, alone=True))
-            whole = self._exchange(_Wish(origin.key, place, len(family), origin.is_gradient, origin.edit_count))
+            whole = self._exchange(wish)
         if whole is None:
             raise RuntimeError(_describe_missing_rows(origin))
         return whole
@@ -67,21 +74,28 @@ class Lender:
         return result
 
 
-def _is_found_through(origin: Origin, member: Origin) -> bool:
-    """Whether `member` is the origin itself, or the parameter whose gradient it is."""
-    return member.service is origin.service if origin.is_gradient else member is origin
+def _wish_for(origin: Origin) -> _Wish | None:
+    """None if this rank itself no longer has the tensor."""
+    tensor = origin.tensor()
+    if tensor is None:
+        return None
+    stamp = origin.stamp(tensor)
+    alike = _with_stamp(origin.key, origin.is_gradient, stamp)
+    place = next((index for index, each in enumerate(alike) if each is tensor), None)
+    return None if place is None else _Wish(origin.key, origin.is_gradient, stamp, place, len(alike))
 
 
 def _describe_missing_rows(origin: Origin) -> str:
     if origin.is_gradient:
         return (
             f"This rank alone reads {origin.name}, which is sharded and has been cleared or changed on another rank. "
-            "Read it before the optimizer's step, or call the strategy's barrier() on all ranks after reading it."
+            "Read it before zero_grad, or call the strategy's barrier() on all ranks after reading it."
         )
     return (
-        f"This rank alone reads or saves a tensor that was made from {origin.name}. It holds only its own rows of it, "
-        "and the other ranks have not made and updated theirs. Make and update such copies on every rank, or take a "
-        "whole one inside lockstep.summon_full_params."
+        f"This rank reads or saves a tensor that was made from {origin.name}, and holds only its own rows of it. The "
+        "other ranks lack the rest: they have not made such a copy, or made or edited it at other steps, or keep "
+        "another number of equal ones. Make and edit copies alike on every rank, or take a whole one inside "
+        "lockstep.summon_full_params."
     )
 
 

@@ -7,14 +7,23 @@ The other ranks send their rows when they are asked, but they must be told of wh
 - What one rank has just computed from those, such as `p.grad.abs()`, the others do not have. It has a *recipe*, which
   is followed once more on whole operands. An edit of any shard ends that.
 - What all ranks have made and kept, such as a moving average or an optimizer's state, has a *key*: a hash of the
-  operation, of its operands' keys and of the number of sync points so far. Tensors with one key go by their order.
+  operation, of its operands' keys and of the number of sync points so far.
 
 Any other tensor can only be gathered by all ranks together.
+
+Note [Stamps]
+Rows of two ranks belong together if they have one *stamp*: a hash of the key, the dtype and the edits so far. An edit
+counts with the number of sync points before it, and with the stamps of its operands. The ranks compare stamps in each
+gather on demand, and after they have written copies into weights. Tensors with one stamp go by their order.
+
+For a parameter or a gradient, only the edits since the last sync point count. There all ranks have the same model.
 """
 
+import functools
 import hashlib
 import weakref
-from collections.abc import Callable, Sequence
+import zlib
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -40,10 +49,12 @@ _MOST_OPERATIONS = 32  # in a recipe
 class Origin:
     """What is known of one sharded tensor. Its aliases share it. See Note [Origins]."""
 
-    def __init__(self, name: str, key: bytes) -> None:
+    def __init__(self, name: str, key: int) -> None:
         self.name = name  # of the parameter that it was made from
         self.key = key
-        self.edit_count = 0
+        self.made_at = _moment()
+        self._edits = 0  # a hash
+        self._edited_at = -1
         self.recipe: Recipe | None = None
         # The user has moved it to the CPU, or what it was made from. It would lie there on one device too.
         self.was_moved_to_cpu = False
@@ -52,6 +63,30 @@ class Origin:
         self.is_gradient = False
         self.values: DTensor | None = None
         self._family = _Family()
+
+    @property
+    def is_weight(self) -> bool:
+        return self.service is not None and not self.is_gradient
+
+    @property
+    def is_new_copy(self) -> bool:
+        """Whether it was computed since the last sync point, perhaps by this rank alone."""
+        return self.service is None and self.made_at == _moment()
+
+    @property
+    def edits(self) -> int:
+        """A hash of the edits that count. See Note [Stamps]."""
+        return self._edits if self.service is None or self._edited_at == _moment() else 0
+
+    def stamp(self, tensor: Tensor) -> int:
+        """The stamp of a tensor that has this origin. Python hashes whole numbers alike in all processes."""
+        return hash((self.key, self.is_gradient, self.edits, _number_of(local_tensor(tensor).dtype)))
+
+    def note_edit(self, operands: int = 0) -> None:
+        """Count an edit, whose operands had that stamp."""
+        moment = _moment()
+        self._edits = hash((self.edits, moment, operands))
+        self._edited_at = moment
 
     def register(self) -> None:
         """Let `with_key` find it."""
@@ -80,7 +115,7 @@ class _Family(list[weakref.ref[Origin]]):
     """The origins that have one key, the oldest first. They keep it alive."""
 
 
-_families: weakref.WeakValueDictionary[bytes, _Family] = weakref.WeakValueDictionary()
+_families: weakref.WeakValueDictionary[int, _Family] = weakref.WeakValueDictionary()
 
 
 class Operand:
@@ -118,7 +153,26 @@ def origin_of(tensor: Tensor) -> Origin | None:
     return None if origin is None or is_detached(tensor) else origin
 
 
-def with_key(key: bytes) -> list[Origin]:
+def stamp_of(tensors: Iterable[Tensor]) -> int:
+    """One stamp for sharded tensors, in any order. See Note [Stamps]."""
+    origins = ((origin_of(tensor), tensor) for tensor in tensors)
+    return hash(sum(origin.stamp(tensor) for origin, tensor in origins if origin is not None))
+
+
+@functools.cache
+def _number_of(dtype: torch.dtype) -> int:
+    return zlib.crc32(str(dtype).encode())
+
+
+def note_stepped(tensors: Iterable[object]) -> None:
+    """Count an optimizer's step as an edit of its parameters and its state. It may have gone past our tensor type."""
+    for tensor in tensors:
+        origin: Origin | None = vars(tensor).get(_ORIGIN) if isinstance(tensor, Tensor) else None
+        if origin is not None:
+            origin.note_edit()
+
+
+def with_key(key: int) -> list[Origin]:
     """This rank's living origins that have the key, the oldest first."""
     members = (member() for member in _families.get(key, ()))
     return [origin for origin in members if origin is not None]
@@ -167,7 +221,7 @@ def note_kept(tensor: DTensor, how: str, operands: Sequence[Tensor]) -> Origin |
     parents = [origin for origin in map(origin_of, operands) if origin is not None]
     if not parents:
         return None
-    origin = Origin(parents[0].name, _key(how, [(each.key, each.is_gradient, each.edit_count) for each in parents]))
+    origin = Origin(parents[0].name, _key(how, [stamp_of([operand]) for operand in operands]))
     origin.was_moved_to_cpu = tensor.is_cpu and any(parent.was_moved_to_cpu for parent in parents)
     origin.values = torch_compat.wrap_like(tensor, local_tensor(tensor))  # the tensor itself would make a cycle
     origin.register()
@@ -203,6 +257,9 @@ def note_computed(result: object, function: Callable[..., Any], args: Sequence[A
     )
 
 
-def _key(*parts: object) -> bytes:
-    moment = ParallelContext.latest.control.sync_points if ParallelContext.latest is not None else 0
-    return hashlib.blake2b(repr((moment, parts)).encode(), digest_size=8).digest()
+def _key(*parts: object) -> int:
+    return int.from_bytes(hashlib.blake2b(repr((_moment(), parts)).encode(), digest_size=8).digest(), "little")
+
+
+def _moment() -> int:
+    return ParallelContext.latest.control.sync_points if ParallelContext.latest is not None else 0

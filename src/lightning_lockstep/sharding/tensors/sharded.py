@@ -46,7 +46,14 @@ from lightning_lockstep.sharding.tensors.origins import note_computed, note_grad
 from lightning_lockstep.sharding.tensors.placements import has_layout_of, is_partial
 from lightning_lockstep.sharding.tensors.views import WholeView, call_on_gathered
 from lightning_lockstep.sharding.tensors.whole import gather_whole
-from lightning_lockstep.sharding.tensors.writes import edit_shard, edit_whole, local_operand, shard_will_do
+from lightning_lockstep.sharding.tensors.writes import (
+    edit_shard,
+    edit_whole,
+    local_operand,
+    note_written,
+    shard_will_do,
+    wait_for_readers,
+)
 from lightning_lockstep.torch_compat import local_tensor
 from lightning_lockstep.trees import leaves_of_type, map_type
 
@@ -240,7 +247,8 @@ def _call(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any
         return map_type(func(*args, **kwargs), DTensor, mark_sharded)
 
     # See Note [One weight].
-    services = [service for service in map(source_of, leaves_of_type((args, kwargs), DTensor)) if service is not None]
+    operands = leaves_of_type((args, kwargs), DTensor)
+    services = [service for service in map(source_of, operands) if service is not None]
     if any(service.summoned is not None for service in services):
         args, kwargs = map_type((args, kwargs), DTensor, _summoned_or_itself)
         return _call_if_sharded(func, args, kwargs)
@@ -254,12 +262,12 @@ def _call(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any
     edited = [service for service in map(source_of, targets) if service is not None]
     if edited:
         edited[0].unit.references.announce_edit(edited[0])
+    wait_for_readers(func, targets[0])
     edits.before_edit(is_common=any(map(_may_be_weight, targets)))
     if func in torch_compat.ZEROING:
         note_cleared(targets)
     result = _run(kind, func, args, kwargs, written)
-    for origin in filter(None, map(origin_of, targets)):
-        origin.edit_count += 1
+    note_written(targets, operands)
     for service in edited:
         service.unit.references.update_copy(service)
     return result

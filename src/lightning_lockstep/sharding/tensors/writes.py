@@ -7,16 +7,42 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from lightning_lockstep import torch_compat
 from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.layout import own_part
 from lightning_lockstep.sharding.living import living_models
 from lightning_lockstep.sharding.tensors.devices import device_for
 from lightning_lockstep.sharding.tensors.gathering import ADVICE, on_demand
 from lightning_lockstep.sharding.tensors.gradients import IS_GRADIENT, averaged
+from lightning_lockstep.sharding.tensors.origins import origin_of, stamp_of
 from lightning_lockstep.sharding.tensors.placements import has_layout_of, is_partial
+from lightning_lockstep.sharding.tensors.readers import readers
 from lightning_lockstep.sharding.tensors.whole import gather_whole
 from lightning_lockstep.torch_compat import local_tensor
 from lightning_lockstep.trees import leaves_of_type, map_type
+
+
+def wait_for_readers(func: Callable[..., Any], target: Tensor) -> None:
+    """Let other ranks finish reading before a write. See Note [Readers first].
+
+    `zero_grad` is part of any step, and must cost no wait.
+    """
+    origin = origin_of(target)
+    if origin is not None and not origin.is_new_copy and not (origin.is_gradient and func in torch_compat.ZEROING):
+        readers.before_edit((origin.key, origin.is_gradient))
+
+
+def note_written(targets: list[DTensor], operands: list[DTensor]) -> None:
+    """Give new stamps to the targets of a write. See Note [Stamps]."""
+    written = set(map(id, targets))
+    sources = [operand for operand in operands if id(operand) not in written]
+    stamp = stamp_of(sources)
+    origins = list(filter(None, map(origin_of, targets)))
+    for origin in origins:
+        origin.note_edit(stamp)
+    has_copies = any(origin.service is None for origin in filter(None, map(origin_of, sources)))
+    if has_copies and any(origin.is_weight for origin in origins) and ParallelContext.latest is not None:
+        ParallelContext.latest.control.note_loaded(stamp)
 
 
 def local_operand(target: DTensor, operand: Tensor) -> Tensor:
