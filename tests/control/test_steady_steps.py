@@ -127,6 +127,16 @@ def test_the_rounds_of_a_loop_of_the_users_own(kind, expected):
     assert run_ranks(2, work, init=kind == "shard") == [expected] * 2
 
 
+def test_a_loop_that_edits_weights_waits_once_for_readers():
+    class Clamping(Task):
+        def on_train_batch_end(self, *args):
+            for parameter in self.parameters():
+                parameter.data.mul_(0.99).clamp_(-1, 1)
+
+    for counts in run_ranks(2, lambda: rounds_of_each_step(make_trainer("fsdp"), Clamping(), loader(48)), init=False):
+        assert counts[-2:] == [4, 4]
+
+
 def test_steps_are_steady_again_three_steps_after_one_rank_skips_a_unit():
     class Skipping(Task):
         def training_step(self, batch, batch_idx):

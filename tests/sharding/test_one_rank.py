@@ -3,11 +3,13 @@
 import copy
 import io
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import torch.distributed as dist
 from lightning.pytorch.utilities import grad_norm
+from torch.distributed import barrier, broadcast_object_list
 
 import lightning_lockstep as lockstep
 from tests.support.oracles import oracle
@@ -25,6 +27,7 @@ from tests.support.training import (
     make_trainer,
     seeded,
     sgd,
+    shard,
     weights,
 )
 
@@ -174,6 +177,130 @@ def test_a_copy_that_only_one_rank_has_is_whole_at_once_and_an_error_later():
     run_ranks(2, work, init=False)
 
 
+@pytest.mark.sample(1)
+@everywhere
+@pytest.mark.parametrize("hook", ["on_train_batch_end", "on_train_batch_start", "on_before_optimizer_step"])
+def test_the_first_rank_saves_between_edits_that_all_make(hook):
+    class Averaging(Task):
+        def on_train_start(self):
+            self.saved = []
+            if rank() == 0:
+                self.initial = [parameter.detach().clone() for parameter in self.parameters()]
+            self.average = [parameter.detach().clone() for parameter in self.parameters()]
+
+        def save(self, value):
+            if rank() == 0:
+                self.saved.append(through_a_file(value))
+
+        def swap(self):
+            for average, parameter in zip(self.average, self.parameters(), strict=True):
+                parameter.data, average.data = average.clone(), parameter.data.clone()
+
+        @torch.no_grad()
+        def visit(self, *args):
+            if self.global_step == 8:
+                self.save([self.state_dict(), self.average])
+            for average, parameter in zip(self.average, self.parameters(), strict=True):
+                average.lerp_(parameter, 0.3)
+            if self.global_step == 7:
+                self.swap()
+                self.save(self.state_dict())
+                self.swap()
+            if self.global_step == 9:
+                for parameter in self.parameters():
+                    self.save(parameter.detach())
+                    parameter.clamp_(-0.2, 0.2)
+
+    setattr(Averaging, hook, Averaging.visit)
+
+    def work():
+        task, trainer = seeded(Averaging, Net(1)), make_trainer("fsdp")
+        trainer.fit(task, loader(60))
+        task.save(task.state_dict())
+        task.load_state_dict(dict(zip(task.state_dict(), task.average, strict=True)))
+        task.save(task.state_dict())
+        task.half()
+        return task.saved
+
+    assert_first_rank_like_one_process(2, work)
+
+
+@pytest.mark.sample(1)
+@on_cpu_and_native
+@pytest.mark.parametrize("by_fabric", [False, True])
+def test_the_first_rank_reads_gradients_that_all_then_clip(by_fabric):
+    def work():
+        fabric, net, norms = make_fabric("fsdp"), seeded(Net, 1), []
+        model, optimizer = fabric.setup(net, sgd(net.parameters()))
+        for index, (inputs, targets, _) in enumerate(batches(48)):
+            fabric.backward((model(inputs) - targets).square().mean())
+            if rank() == 0 and index > 5:
+                norms.append([parameter.grad.norm().item() for parameter in net.parameters()])
+            if by_fabric:
+                fabric.clip_gradients(model, optimizer, clip_val=0.01)
+            else:
+                torch.nn.utils.clip_grad_value_(net.parameters(), 0.01)
+            optimizer.step()
+            optimizer.zero_grad()
+        return norms, weights(net)
+
+    assert_first_rank_like_one_process(2, work)
+
+
+@on_cpu_and_native
+def test_rows_that_do_not_belong_together_are_an_error():
+    def refused(match, read):
+        with pytest.raises(RuntimeError, match=match):
+            read()
+
+    def work():
+        net = shard(seeded(Net, 1))
+        optimizer = torch.optim.Adam(net.parameters())
+        for step, (inputs, _, _) in enumerate(batches(12)):
+            net(inputs).sum().backward()
+            if (step, rank()) == (1, 0):  # without a strategy, the step does not wait
+                refused(r"stem\.weight.*stepped it", lambda: through_a_file(net.state_dict()))
+                refused("edited it at other steps", lambda: through_a_file(optimizer.state_dict()))
+            if step == rank():
+                best = copy.deepcopy(net.state_dict())
+            optimizer.step()
+        weights(net)
+        refused("made or edited it at other steps", lambda: through_a_file(best))
+        if rank() == 0:
+            doubled = net.stem.weight.detach().clone().mul_(2)
+            refused("have not made such a copy", lambda: through_a_file(doubled))
+            with ThreadPoolExecutor() as writer:
+                saving = writer.submit(through_a_file, net.stem.weight.detach().cpu().clone())
+                refused("A thread of your own", saving.result)
+                writer.submit(through_a_file, net.stem.weight.detach().full_tensor().cpu()).result()
+            refused(r"stem\.weight.*half\(\)", lambda: through_a_file(net.half().state_dict()))
+        dist.barrier()
+
+    run_ranks(2, work)
+
+
+@pytest.mark.sample(1)
+@on_cpu_and_native
+@pytest.mark.parametrize("in_place", [False, True])
+def test_loading_copies_that_the_ranks_have_kept_at_different_steps_is_an_error(in_place):
+    class Keeping(Task):
+        def on_train_start(self):
+            self.best = copy.deepcopy(self.state_dict())
+
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            if batch_idx == rank() and in_place:
+                for name, value in self.state_dict().items():
+                    self.best[name].copy_(value)
+            elif batch_idx == rank():
+                self.best = copy.deepcopy(self.state_dict())
+
+        def on_train_end(self):
+            self.load_state_dict(self.best)
+
+    for outcome in launch(2, fit, "fsdp", Keeping, None, 18, init=False):
+        assert "have loaded different copies into sharded weights" in outcome.error
+
+
 def trained():
     """The state dict of an optimizer after `fit`, when the watchdog has stopped."""
     trainer = make_trainer("fsdp")
@@ -190,8 +317,8 @@ def test_after_fit_the_others_serve_a_save_from_inside_torchs_own_calls():
             return [state] * 3
         mine = state if rank() == 1 else None
         saved = through_a_file(mine)
-        dist.barrier()
-        dist.broadcast_object_list(received := [state], src=1)
+        (dist.barrier if rank() else barrier)()  # a library may have imported them by name
+        (dist.broadcast_object_list if rank() else broadcast_object_list)(received := [state], src=1)
         dist.all_gather_object(states := [None, None], mine)
         dist.gather_object(saved, files := [None, None] if rank() == 0 else None)
         return [received[0], states[1], files[1]] if rank() == 0 else None
