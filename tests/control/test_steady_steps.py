@@ -247,9 +247,12 @@ def test_after_one_lone_pass_in_a_hook_the_next_may_meet_anything():
     assert_like_one_process(2, fit, "fsdp", sampling_at([STEADY, 2 * STEADY], act), None, 72)
 
 
-@pytest.mark.parametrize("act", [edit_and_leave_the_schedule, edit_the_shard_itself])
-def test_a_first_lone_pass_beside_a_first_edit_is_an_error_and_not_stale_weights(act):
-    for outcome in launch(2, fit, "fsdp", sampling_at([STEADY], act), None, 48, init=False):
+def test_a_first_edit_waits_for_a_first_lone_pass():
+    assert_like_one_process(2, fit, "fsdp", sampling_at([STEADY], edit_and_leave_the_schedule), None, 48)
+
+
+def test_a_first_lone_pass_beside_an_unseen_edit_is_an_error_and_not_stale_weights():
+    for outcome in launch(2, fit, "fsdp", sampling_at([STEADY], edit_the_shard_itself), None, 48, init=False):
         assert "Put a barrier between the two" in outcome.error
 
 

@@ -12,6 +12,7 @@ from lightning.pytorch.utilities import grad_norm
 from torch.distributed import barrier, broadcast_object_list
 
 import lightning_lockstep as lockstep
+from lightning_lockstep.context import ParallelContext
 from tests.support.oracles import oracle
 from tests.support.platforms import everywhere, on_cpu_and_native
 from tests.support.ranks import launch, rank, run_ranks, world_size
@@ -274,7 +275,7 @@ def test_rows_that_do_not_belong_together_are_an_error():
                 refused("A thread of your own", saving.result)
                 writer.submit(through_a_file, net.stem.weight.detach().full_tensor().cpu()).result()
             refused(r"stem\.weight.*half\(\)", lambda: through_a_file(net.half().state_dict()))
-        dist.barrier()
+        ParallelContext.current().control.sync("the end")
 
     run_ranks(2, work)
 

@@ -40,6 +40,13 @@ _EDIT = Call("editing sharded tensors")
 _EDITING = tag_of(_EDIT.name)
 
 
+def _turn_of(payload: bytes) -> tuple[int, bytes]:
+    """Orders ranks that peek in one round: those that read go first, then those at the earliest edit, then the rest."""
+    if payload.startswith(_READING):
+        return 0, b""
+    return (1, payload) if payload.startswith(_EDITING) else (2, b"")
+
+
 class Passenger(Protocol):
     """Has a few bytes travel with every sync point: equally many on all ranks."""
 
@@ -198,11 +205,11 @@ class Control:
         """Whether the other ranks make a collective call before the sync point `name`. They are left waiting in it."""
         return bool(self._peek().tags - {tag_of(PEEKING), tag_of(name)})
 
-    def _peek(self, payload: bytes = b"", after: tuple[bytes, ...] = (_READING, _EDITING), detail: str = "") -> Round:
-        """Look where the others are, once none is about to do one of `after`. Such a rank comes again."""
+    def _peek(self, payload: bytes = b"", detail: str = "") -> Round:
+        """Look where the others are, once those that go first have had their turn."""
         while True:
             latest = self._checker.check(Call(PEEKING), payload=payload, detail=detail)
-            if not any(each.startswith(after) for each in latest.payloads):
+            if min(map(_turn_of, latest.payloads)) == _turn_of(payload):
                 return latest
 
     # Collectives.
@@ -230,19 +237,22 @@ class Control:
         if self._follow(call):
             return True
         line = os.path.basename(call_site())  # nodes may have the code in other folders
-        return self._meet(call, _READING + tag_of(name + line) + str(stamp).encode(), after=())
+        return self._meet(call, _READING + tag_of(name + line) + str(stamp).encode())
 
-    def wait_for_readers(self) -> bool:
-        """Before an edit of shards, serve the ranks that still read them. Returns whether all have come to an edit."""
-        return self._follow(_EDIT) or self._meet(_EDIT, _EDITING, after=(_READING,))
+    def wait_for_readers(self, position: int) -> bool:
+        """Before an edit of shards, serve the ranks that still read them. Returns whether all have come to this edit.
+
+        `position` counts the edits since the last sync point.
+        """
+        return self._follow(_EDIT) or self._meet(_EDIT, _EDITING + position.to_bytes(8, "big"))
 
     def _follow(self, call: Call) -> bool:
         self.world.health.call = call.name
         return self._log.follow(call)
 
-    def _meet(self, call: Call, payload: bytes, after: tuple[bytes, ...]) -> bool:
+    def _meet(self, call: Call, payload: bytes) -> bool:
         """Log the call if all ranks come with this payload. Ranks that have come to another call stay in it."""
-        is_together = set(self._peek(payload, after, f" for {call.name}").payloads) == {payload}
+        is_together = set(self._peek(payload, f" for {call.name}").payloads) == {payload}
         if is_together:
             self._log.add_checked(call)
         return is_together

@@ -25,6 +25,7 @@ class Readers:
     def __init__(self) -> None:
         self._sync_points = -1
         self._series: dict[str, set[Hashable]] = {}  # the tensors that each line has edited
+        self._position = 0
         self._latest: tuple[str, Hashable] | None = None
         self._step_has_closure = False
 
@@ -33,26 +34,35 @@ class Readers:
         control = _control_if_readers()
         if control is None or self._is_optimizers_edit(control):
             return
-        if self._sync_points != control.sync_points:
-            self._sync_points = control.sync_points
-            self._series.clear()
+        self._follow_sync_points(control)
         line = call_site()
         series = self._series.get(line)
         if series is None or (tensor in series and (line, tensor) != self._latest):
-            if not control.wait_for_readers():  # this rank edits alone
+            if not control.wait_for_readers(self._position):  # this rank edits alone
                 return
             series = self._series[line] = set()
         elif control.has_served_lone_rank:
-            control.wait_for_readers()
+            control.wait_for_readers(self._position)
         series.add(tensor)
         self._latest = (line, tensor)
+        self._position += 1
 
     def before_step(self, has_closure: bool) -> None:
         """Note an optimizer's step. A strategy has it wait; without one it waits only for readers that were seen."""
         self._step_has_closure = has_closure
-        control = _control_if_readers()
-        if control is not None and control.has_served_lone_rank:
-            control.wait_for_readers()
+        control = None if has_closure else _control_if_readers()
+        if control is None:
+            return
+        self._follow_sync_points(control)
+        if control.has_served_lone_rank:
+            control.wait_for_readers(self._position)
+        self._position += 1
+
+    def _follow_sync_points(self, control: Control) -> None:
+        if self._sync_points != control.sync_points:
+            self._sync_points = control.sync_points
+            self._series.clear()
+            self._position = 0
 
     def _is_optimizers_edit(self, control: Control) -> bool:
         """The Trainer's hooks run inside the step too, in its closure."""
