@@ -302,6 +302,20 @@ def test_loading_copies_that_the_ranks_have_kept_at_different_steps_is_an_error(
         assert "have loaded different copies into sharded weights" in outcome.error
 
 
+def test_a_checkpoint_refuses_copies_that_the_ranks_have_kept_at_different_steps():
+    def work():
+        fabric, copies = make_fabric("fsdp"), []
+        net = fabric.setup_module(seeded(Net, 1))
+        for _ in range(2):
+            net.stem.weight.data.add_(1)
+            copies.append(net.stem.weight.detach().clone())
+        fabric.save("alike.ckpt", {"best": copies[0]})
+        with pytest.raises(RuntimeError, match="checkpoint's best is a sharded copy"):
+            fabric.save("mixed.ckpt", {"best": copies[rank()]})
+
+    run_ranks(2, work, init=False)
+
+
 def trained():
     """The state dict of an optimizer after `fit`, when the watchdog has stopped."""
     trainer = make_trainer("fsdp")

@@ -29,6 +29,7 @@ from lightning_lockstep.compression import Compressor
 from lightning_lockstep.layout import has_sharded_parameters, is_sharded
 from lightning_lockstep.optim.combined import parameters_of
 from lightning_lockstep.sharding.plain import whole_copy
+from lightning_lockstep.sharding.tensors.origins import stamp_of
 from lightning_lockstep.strategies.models import compressor_of, parallel_models, unwrap
 from lightning_lockstep.strategies.options import StrategyOptions
 from lightning_lockstep.strategies.run import Run
@@ -144,6 +145,7 @@ class Checkpoints(Generic[S]):
                 for model in parallel_models(module):
                     model.sync_buffers()
             self._run.check_drift()
+            _refuse_mixed_copies(request, group)
             checkpoint = map_leaves(partial(_without_shards, group.rank == 0), checkpoint)
         if request.resumable is not None:
             rank_state, optimizers = request.resumable(group)
@@ -293,6 +295,20 @@ def _by_id(names: Mapping[nn.Parameter, str]) -> dict[int, str]:
 def _is_our_folder(path: Path) -> bool:
     # A plugin may use URLs that fsspec does not know.
     return "://" not in str(path) and (Location.of(path) / ".metadata").is_file()
+
+
+def _refuse_mixed_copies(request: SaveRequest, group: Group) -> None:
+    """Raise on all ranks if their rows of a copy in the user's entries do not belong together. See Note [Stamps]."""
+    entries = {key: value for key, value in request.checkpoint.items() if key not in request.bulk}
+    mine = {"/".join(map(str, keys)): stamp_of([leaf]) for keys, leaf in leaves(entries) if is_sharded(leaf)}
+    first, *others = group.gather_objects(mine)
+    for name, stamp in first.items():
+        if any(theirs.get(name, stamp) != stamp for theirs in others):
+            raise LockstepError(
+                f"The checkpoint's {name} is a sharded copy that the ranks have made or edited at different steps, and "
+                "each holds only its own rows. Keep copies at the same steps on every rank: decide by a value that all "
+                "ranks share."
+            )
 
 
 def _without_shards(is_kept: bool, keys: object, value: object) -> object:
