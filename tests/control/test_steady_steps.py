@@ -127,6 +127,16 @@ def test_the_rounds_of_a_loop_of_the_users_own(kind, expected):
     assert run_ranks(2, work, init=kind == "shard") == [expected] * 2
 
 
+def test_a_loop_that_edits_weights_waits_once_for_readers():
+    class Clamping(Task):
+        def on_train_batch_end(self, *args):
+            for parameter in self.parameters():
+                parameter.data.mul_(0.99).clamp_(-1, 1)
+
+    for counts in run_ranks(2, lambda: rounds_of_each_step(make_trainer("fsdp"), Clamping(), loader(48)), init=False):
+        assert counts[-2:] == [4, 4]
+
+
 def test_steps_are_steady_again_three_steps_after_one_rank_skips_a_unit():
     class Skipping(Task):
         def training_step(self, batch, batch_idx):
@@ -237,9 +247,12 @@ def test_after_one_lone_pass_in_a_hook_the_next_may_meet_anything():
     assert_like_one_process(2, fit, "fsdp", sampling_at([STEADY, 2 * STEADY], act), None, 72)
 
 
-@pytest.mark.parametrize("act", [edit_and_leave_the_schedule, edit_the_shard_itself])
-def test_a_first_lone_pass_beside_a_first_edit_is_an_error_and_not_stale_weights(act):
-    for outcome in launch(2, fit, "fsdp", sampling_at([STEADY], act), None, 48, init=False):
+def test_a_first_edit_waits_for_a_first_lone_pass():
+    assert_like_one_process(2, fit, "fsdp", sampling_at([STEADY], edit_and_leave_the_schedule), None, 48)
+
+
+def test_a_first_lone_pass_beside_an_unseen_edit_is_an_error_and_not_stale_weights():
+    for outcome in launch(2, fit, "fsdp", sampling_at([STEADY], edit_the_shard_itself), None, 48, init=False):
         assert "Put a barrier between the two" in outcome.error
 
 
