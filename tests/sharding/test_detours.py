@@ -329,6 +329,23 @@ def test_batchnorm_sees_the_rows_of_the_ranks_that_run_it():
     assert_like_one_process(3, fabric_fit, "fsdp", build, TOWERS)
 
 
+@on("native", "sim", "cuda")
+def test_batchnorm_is_unchanged_when_all_ranks_leave_the_schedule_together():
+    """They then replay its scheduled call, which none of them has made."""
+
+    class Pausing(Task):
+        def on_train_batch_start(self, batch, batch_idx):
+            if batch_idx == LATE + 1:
+                self.trainer.strategy.barrier()
+
+        def training_step(self, batch, batch_idx):
+            if batch_idx == LATE:
+                self.all_gather(batch[2])
+            return self.loss(batch)
+
+    assert_like_one_process(2, train, lambda: Pausing(trunk_with_batchnorm()))
+
+
 class TwoTowers(Task):
     """From a late step on, the even rows go through one tower and the odd rows through the other."""
 

@@ -330,9 +330,13 @@ def test_weight_averaging_metrics_and_gradient_norms(kind):
     class Counting(EMAWeightAveraging):
         def on_train_batch_end(self, trainer, *args):
             stats = getattr(trainer.strategy, "comm_stats", None)
-            before = stats and stats.bytes
+            before = stats and tensor_bytes(stats)
             super().on_train_batch_end(trainer, *args)
-            assert before == (stats and stats.bytes)
+            assert before == (stats and tensor_bytes(stats))
+
+    def tensor_bytes(stats):
+        """An edit waits for ranks that may be reading, which takes a header."""
+        return stats.bytes - stats.by_kind["agreement"].bytes
 
     def work():
         task, results = seeded(Watched), []

@@ -135,6 +135,9 @@ SHARED = {
     "FullyShardedDataParallel": torch.distributed.fsdp.FullyShardedDataParallel,
     "Fabric": L.Fabric,
     "Trainer": L.Trainer,
+    "Optimizer": torch.optim.Optimizer,
+    "ProcessGroup": dist.ProcessGroup,
+    "c10d": dist.distributed_c10d,
     "torch.distributed": dist,
     "torch.autograd": torch.autograd,
     "torch.nn.functional": nn.functional,
@@ -160,10 +163,10 @@ def what_outlives_a_run():
 def test_only_the_listed_patches_are_for_the_whole_process_and_none_remains(kind):
     """docs/architecture.md lists them."""
     while_sharded = {"FullyShardedDataParallel.summon_full_params", "torch.autograd._engine_run_backward"}
-    while_sharded |= {"FullyShardedDataParallel.state_dict_type"}
+    while_sharded |= {"FullyShardedDataParallel.state_dict_type", "Optimizer.add_param_group"}
     while_sharded = while_sharded if kind == "fsdp" else set()
-    waits = ("barrier", "broadcast_object_list", "all_gather_object", "gather_object") if kind == "fsdp" else ()
-    after_fit = {f"torch.distributed.{name}" for name in waits}
+    sends = [name for name in ("broadcast", "all_gather", "all_gather_single") if hasattr(dist.distributed_c10d, name)]
+    after_fit = {"ProcessGroup.barrier", *(f"c10d.{name}" for name in sends)} if kind == "fsdp" else set()
     in_any_run = {"ReduceLROnPlateau.step", "torch.nn.functional.batch_norm"}
 
     def work():

@@ -35,6 +35,7 @@ def install_for(model: ShardedModel) -> None:
         # These reach every optimizer of sharded parameters, whoever built it and whenever.
         _installed.callback(register_optimizer_step_pre_hook(optimizers.before_step).remove)
         _installed.callback(register_optimizer_step_post_hook(optimizers.after_step).remove)
+        _installed.wrap(torch.optim.Optimizer, "add_param_group", optimizers.add_param_group)
         _installed.wrap(torch.autograd, torch_compat.RUN_BACKWARD, _run_backward)
         _installed.wrap(torch.utils, "swap_tensors", swap_tensors)
         _installed.enter_context(serving_sync_batchnorm())

@@ -51,8 +51,6 @@ def adopt_optimizer(optimizer: optim.Optimizer) -> None:
             adopt_optimizer(part)
         return
     sharded = sum(map(is_sharded, parameters_of(optimizer)))
-    if sharded < sum(len(group["params"]) for group in optimizer.param_groups):
-        sharded += _replace_gathered_copies(optimizer)
     if not sharded:
         return
     if _ADOPTED not in vars(optimizer):
@@ -63,15 +61,11 @@ def adopt_optimizer(optimizer: optim.Optimizer) -> None:
         _lay_state_out(optimizer)
 
 
-def _replace_gathered_copies(optimizer: optim.Optimizer) -> int:
-    """Inside a step, `layer.weight` may be a gathered copy. Put its parameter in its place, and count those."""
-    count = 0
-    for group in optimizer.param_groups:
-        for index, given in enumerate(group["params"]):
-            if parameter_of(given) is not given:
-                group["params"][index] = parameter_of(given)
-                count += 1
-    return count
+def add_param_group(original: Callable[..., None], optimizer: optim.Optimizer, param_group: dict[str, Any]) -> None:
+    """Stand in for torch's method. Inside a step, `layer.weight` may be a gathered copy, which no step would train."""
+    original(optimizer, param_group)
+    for group in optimizer.param_groups[-1:]:
+        group["params"][:] = map(parameter_of, group["params"])
 
 
 def _adopt(optimizer: optim.Optimizer) -> None:

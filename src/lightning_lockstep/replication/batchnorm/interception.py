@@ -24,7 +24,6 @@ from lightning_lockstep.layout import is_sharded
 from lightning_lockstep.patches import SharedPatch
 from lightning_lockstep.replication.batchnorm import compiled, function
 from lightning_lockstep.replication.batchnorm.calls import Peers, norm_calls
-from lightning_lockstep.replication.batchnorm.statistics import count_batch
 
 _IN_TRANSFORM = (
     "under torch.func or forward-mode differentiation, BatchNorm takes its statistics from each rank's samples alone."
@@ -151,10 +150,12 @@ def _sync_batchnorm(stock: Callable[..., Tensor], layer: nn.SyncBatchNorm, input
 def _always_shared(layer: nn.SyncBatchNorm, input: Tensor) -> Tensor:
     """As in torch, every rank of the layer's group makes each call."""
     running_mean = running_var = None
-    momentum = 0.0
+    momentum = layer.momentum or 0.0
     if layer.track_running_stats and layer.num_batches_tracked is not None:
         running_mean, running_var = layer.running_mean, layer.running_var
-        momentum = count_batch(layer)
+        layer.num_batches_tracked.add_(1)
+        if layer.momentum is None:
+            momentum = 1 / int(layer.num_batches_tracked)
     context = ParallelContext.current()
     known = norm_calls(context).layer_of(running_mean) if layer.process_group is None else None
     peers = Peers.of(context, layer.num_features, input.device, known, layer.process_group)

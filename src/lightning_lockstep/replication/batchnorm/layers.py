@@ -14,16 +14,18 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.control import NO_SERVICE, Call
-from lightning_lockstep.replication.batchnorm.statistics import StockLayer, count_batch, join, track
+from lightning_lockstep.replication.batchnorm.statistics import Statistics, join, track
 
 if TYPE_CHECKING:
     from lightning_lockstep.replication.batchnorm.calls import NormCalls
 
 PER_RANK = "Safeguards(sync_batchnorm=False) gives each rank statistics of its own."
+
+StockLayer = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d | nn.SyncBatchNorm
 
 _LAST = 2**30  # as a call's deferral
 
@@ -53,6 +55,8 @@ class NormLayer:
         self._context = context
         self._calls = calls
         self._part = _Part.OPEN
+        # The values that the calls had which this rank has served in this step. It stays on the device.
+        self._values_served: Tensor | int = 0
         self._forward_calls: dict[torch.dtype, Call] = {}
 
     @property
@@ -61,9 +65,12 @@ class NormLayer:
 
     def end_step(self) -> None:
         self._part = _Part.OPEN
+        self._values_served = 0
 
     def run_forward(self, dtype: torch.dtype) -> Call:
         """Note that this rank runs the layer, and return what it is to announce."""
+        if self._part is _Part.SERVES and not self._values_served:  # all ranks have replayed a call that none made
+            self._part = _Part.OPEN
         self._take(_Part.RUNS)
         if dtype not in self._forward_calls:
             self._forward_calls[dtype] = Call(
@@ -105,13 +112,25 @@ class NormLayer:
         nothing = torch.zeros(2 * layer.num_features + 1, dtype=dtype, device=context.device)
         rows = nothing.new_empty((group.size, len(nothing)))
         group.all_gather(rows, nothing)
-        track(join(rows), layer.running_mean, layer.running_var, count_batch(layer))
+        statistics = join(rows)
+        self._values_served = self._values_served + statistics.total
+        _track_if_any(statistics, layer)
 
     def _serve_backward(self, dtype: torch.dtype) -> None:
         self._take(_Part.SERVES)
         context = self._context
         nothing = torch.zeros(2, self.module.num_features, dtype=dtype, device=context.device)
         context.group(context.dims.batch).all_reduce(nothing)
+
+
+def _track_if_any(statistics: Statistics, layer: StockLayer) -> None:
+    """Update the layer's buffers as its own call would, unless no rank had a sample. The host does not wait."""
+    assert layer.num_batches_tracked is not None and layer.running_mean is not None
+    has_samples = statistics.total > 0
+    batches = layer.num_batches_tracked.add_(has_samples)
+    weight = has_samples.to(layer.running_mean.dtype)
+    momentum = weight / batches.clamp(min=1) if layer.momentum is None else weight * layer.momentum
+    track(statistics, layer.running_mean, layer.running_var, momentum)
 
 
 def find_layers(root: nn.Module, context: ParallelContext, calls: "NormCalls") -> list[NormLayer]:

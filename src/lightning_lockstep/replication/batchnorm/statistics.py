@@ -2,9 +2,7 @@
 
 from typing import NamedTuple
 
-from torch import Tensor, nn
-
-StockLayer = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d | nn.SyncBatchNorm
+from torch import Tensor
 
 
 class Statistics(NamedTuple):
@@ -26,7 +24,9 @@ def join(rows: Tensor) -> Statistics:
     return Statistics(mean, (shares * variances.addcmul(offsets, offsets)).sum(0), total)
 
 
-def track(statistics: Statistics, running_mean: Tensor | None, running_var: Tensor | None, momentum: float) -> None:
+def track(
+    statistics: Statistics, running_mean: Tensor | None, running_var: Tensor | None, momentum: float | Tensor
+) -> None:
     """Update the running statistics, as torch does."""
     mean, variance, count = statistics
     if running_mean is not None:
@@ -34,10 +34,3 @@ def track(statistics: Statistics, running_mean: Tensor | None, running_var: Tens
     if running_var is not None:
         unbiased = variance * (count / (count - 1).clamp(min=1))
         running_var.lerp_(unbiased.to(running_var.dtype), momentum)
-
-
-def count_batch(layer: StockLayer) -> float:
-    """Count a batch of a layer that tracks its statistics, and return the momentum for it."""
-    assert layer.num_batches_tracked is not None
-    layer.num_batches_tracked.add_(1)
-    return 1 / int(layer.num_batches_tracked) if layer.momentum is None else layer.momentum
