@@ -13,7 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from lightning_lockstep import torch_compat
 from lightning_lockstep.layout import has_sharded_parameters
-from lightning_lockstep.patches import Patches
+from lightning_lockstep.patches import Patches, SharedPatch
 from lightning_lockstep.replication.batchnorm.interception import serving_sync_batchnorm
 from lightning_lockstep.sharding import fsdp1_methods, optimizers
 from lightning_lockstep.sharding.export import exporting_plain_models
@@ -25,6 +25,8 @@ from lightning_lockstep.sharding.tensors.identity import swap_tensors
 
 _Summon = Callable[..., AbstractContextManager[object]]
 
+_ADD_PARAM_GROUP = SharedPatch(torch.optim.Optimizer, "add_param_group", optimizers.add_param_group)
+
 _installed = Patches()
 
 
@@ -35,7 +37,7 @@ def install_for(model: ShardedModel) -> None:
         # These reach every optimizer of sharded parameters, whoever built it and whenever.
         _installed.callback(register_optimizer_step_pre_hook(optimizers.before_step).remove)
         _installed.callback(register_optimizer_step_post_hook(optimizers.after_step).remove)
-        _installed.wrap(torch.optim.Optimizer, "add_param_group", optimizers.add_param_group)
+        _installed.enter_context(_ADD_PARAM_GROUP.in_use())
         _installed.wrap(torch.autograd, torch_compat.RUN_BACKWARD, _run_backward)
         _installed.wrap(torch.utils, "swap_tensors", swap_tensors)
         _installed.enter_context(serving_sync_batchnorm())
