@@ -175,8 +175,8 @@ def test_only_the_listed_patches_are_for_the_whole_process_and_none_remains(kind
         class Looking(Task):
             def on_train_batch_start(self, batch, index):
                 gathers = ("all_gather_into_tensor", "all_gather_single") if index == 0 else ()
-                homes = ("torch.distributed", "c10d")
-                watched = {f"{home}.{name}" for home in homes for name in gathers if hasattr(dist, name)}
+                watched = {f"torch.distributed.{name}" for name in gathers if hasattr(dist, name)}
+                watched |= {"ProcessGroup.allgather"} if index == 0 else set()
                 assert changed_since(functions) == {"Metric._sync_dist"} | in_any_run | watched | while_sharded
 
         def train(fabric):

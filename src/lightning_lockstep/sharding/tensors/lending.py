@@ -7,7 +7,7 @@ from torch.distributed.tensor import DTensor
 
 from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.control import Call
-from lightning_lockstep.sharding.tensors.origins import Origin, origin_of, with_key
+from lightning_lockstep.sharding.tensors.origins import Origin, note_gradient, origin_of, with_key
 from lightning_lockstep.sharding.tensors.whole import gather_whole
 
 
@@ -34,11 +34,19 @@ def _with_stamp(key: int, is_gradient: bool, stamp: int) -> list[DTensor]:
         tensor: Tensor | None = member.tensor()
         origin: Origin | None = member
         if is_gradient and tensor is not None:
-            tensor = tensor.grad
+            tensor = _gradient_of(tensor)
             origin = None if tensor is None else origin_of(tensor)
         if isinstance(tensor, DTensor) and origin is not None and origin.stamp(tensor) == stamp:
             alike.append(tensor)
     return alike
+
+
+def _gradient_of(parameter: Tensor) -> Tensor | None:
+    """A rank may serve from inside an operation of its own, where reading `.grad` gives it no origin."""
+    gradient = parameter.grad
+    if gradient is not None:
+        note_gradient(gradient, parameter)
+    return gradient
 
 
 class Lender:
