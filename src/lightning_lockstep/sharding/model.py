@@ -336,7 +336,7 @@ class ShardedModel:
             if holds_whole:
                 self.sync = Sync.NONE
                 self._hold_gradients_back(stack)
-            elif self.dims.replicate.size > 1 and self.sync is Sync.ALL:
+            elif self.dims.replicate.size > 1 and self.sync is Sync.ALL and not self.unaveraged.has_been_used:
                 self.sync = Sync.WITHIN_SHARDS
             yield
 

@@ -4,7 +4,8 @@ Note [Accumulating in shards]
 Whole gradients take as much memory as the model that was sharded to fit. So a batch that only accumulates still
 reduces them within the shard group. The mean over the replicas, which crosses the network, waits for the last batch.
 Its reduction takes what the shards have collected along. Parameters that stay whole wait for that batch too. If the
-user's code computes with a gradient before then, as in clipping after each batch, that mean is taken at once.
+user's code computes with a gradient before then, as in clipping after each batch, that mean is taken at once, and
+from then on by every batch.
 """
 
 import enum
@@ -35,6 +36,8 @@ class Unaveraged:
     def __init__(self, model: "ShardedModel") -> None:
         self.number = NO_SERVICE  # `Control` gives it one
         self.names: set[str] = set()
+        # The user's code has computed with one. All ranks learn of that together.
+        self.has_been_used = False
         self._model = model
 
     def parameters(self) -> dict[str, nn.Parameter]:
@@ -57,6 +60,7 @@ class Unaveraged:
         dense = {name for name, parameter in model.usage.unsynced().items() if not _gradient(parameter).is_sparse}
         sharded, whole = zip(*context.world.channel.gather_objects((set(self.parameters()), dense)), strict=True)
         self.names.clear()
+        self.has_been_used = True
         parameters = model.usage.parameters
         with torch_compat.without_subclass_hooks():
             shards = [local_tensor(_gradient(parameters[name])) for name in sorted(set.intersection(*sharded))]
