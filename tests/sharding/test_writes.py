@@ -147,7 +147,8 @@ def test_weights_that_are_swapped_through_data_come_back():
 def test_a_write_that_cannot_reach_the_shards_raises():
     @torch.no_grad()
     def work():
-        weight = shard(nn.Linear(4, 4)).weight
+        layer = shard(nn.Linear(4, 4))  # it must live on all ranks for as long as any reads its weight
+        weight = layer.weight
         for write in (weight.t_, lambda: weight.resize_(2, 8)):
             with pytest.raises(RuntimeError, match="the shape or the storage"):
                 write()
