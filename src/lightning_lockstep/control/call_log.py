@@ -27,6 +27,7 @@ catch up past a side effect: that is an error. So an interval's first gather is 
 effects before, and in all intervals once there has been a lone pass.
 """
 
+import weakref
 import zlib
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
@@ -59,6 +60,17 @@ class Call(NamedTuple):
     arguments: tuple[Hashable, ...] = ()
     # It is served only while no rank asks for one with less of this.
     deferral: int = 0
+
+
+def weak_replay(method: Callable[..., bool], *args: object) -> Callable[[], bool]:
+    """Make a call's `replay` of a bound method. A schedule must not keep a model alive."""
+    reference = weakref.WeakMethod(method)
+
+    def replay() -> bool:
+        alive = reference()
+        return alive is not None and alive(*args)
+
+    return replay
 
 
 class _Entry(NamedTuple):
@@ -188,8 +200,9 @@ class CallLog:
         if recording is None:
             return
         if self._schedule is not None:
-            following = self._schedule.entries[len(recording.entries) :]
-            if not (following and self._matches(following[0], call)):
+            scheduled = self._schedule.entries
+            position = len(recording.entries)
+            if position >= len(scheduled) or not self._matches(scheduled[position], call):
                 self._schedule = None
         recording.entries.append(_Entry(call, self.may_have_lone_pass, call_site(), self._foreign_collectives()))
         if len(recording.entries) > _LONGEST_INTERVAL:

@@ -8,7 +8,6 @@ those functions call in turn.
 """
 
 import inspect
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +15,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
 from lightning_lockstep.context import ParallelContext
+from lightning_lockstep.control.places import is_main_thread
 from lightning_lockstep.patches import Patches
 from lightning_lockstep.sharding.living import living_models
 
@@ -70,6 +70,6 @@ def _meet(name: str, group: dist.ProcessGroup | None) -> None:
 
 def _is_unwatched(context: ParallelContext) -> bool:
     """Whether a deadlock in the user's call would go unnoticed, although the ranks can still check their calls."""
-    if threading.current_thread() is not threading.main_thread() or context.control.has_watchdog:
+    if not is_main_thread() or context.control.has_watchdog:
         return False
     return context.safeguards.match_calls and context.world.health.is_sound

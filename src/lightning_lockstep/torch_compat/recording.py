@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from torch.utils import _pytree
 
 __all__ = [
-    "PARAMETER_MARK",
     "asks_if_data_can_be_assigned",
     "copies_to_device",
     "has_own_functions",
@@ -19,9 +18,6 @@ __all__ = [
     "without_function_hooks",
     "written_arguments",
 ]
-
-# `nn.Parameter` leaves a tensor subclass its class, and sets this attribute on it.
-PARAMETER_MARK = "_is_param"
 
 
 def operator_name(operator: Any) -> str:

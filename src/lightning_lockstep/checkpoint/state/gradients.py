@@ -16,6 +16,7 @@ from lightning_lockstep.checkpoint.pieces import Piece, piece_of
 from lightning_lockstep.checkpoint.stored import read_box
 from lightning_lockstep.comm import Group
 from lightning_lockstep.context import ParallelContext
+from lightning_lockstep.dims import Ranks
 from lightning_lockstep.layout import Box, is_sharded, laid_out_like, own_rows
 from lightning_lockstep.replication.wrapper import ReplicatedModule
 from lightning_lockstep.sharding.model import ShardedModel
@@ -54,6 +55,7 @@ def open_gradients(
             is_sparse = gradient is not None and gradient.is_sparse
             mine[name] = _Held(has_averaged, None if own_part is None else own_part.dtype, is_sparse)
 
+    context = model.context
     everyones = group.gather_objects(mine)
     scale = model.averager.loss_scale() if any(everyones) else None
     saved = {}
@@ -69,9 +71,11 @@ def open_gradients(
         if own_dtype is not None:
             # A whole parameter's `.grad` has both parts added up.
             gradient = own.get(id(parameter)) if is_sharded(parameter) else parameter.grad
-            parts["own"] = _own_piece(_dense(gradient, parameter, own_dtype), model.context)
+            dense = _dense(gradient, parameter, own_dtype)
+            parts["own"] = _piece_of_stack(dense, context.dims.loss, context, dense.device)
         if id(parameter) in unaveraged:
-            parts["of_replicas"] = _replicas_piece(parameter, model.context)
+            assert parameter.grad is not None
+            parts["of_replicas"] = _piece_of_stack(parameter.grad, context.dims.replicate, context, context.device)
         elif any(each.has_averaged for each in held) and (is_sharded(parameter) or own_dtype is None):
             gradient = parameter.grad
             parts["averaged"] = gradient if is_sharded(gradient) else _dense(gradient, parameter, parameter.dtype)
@@ -142,30 +146,17 @@ def _hold_back(model: ShardedModel, stacks: Mapping[int, tuple[Tensor, float]]) 
         unit.free_gathered()
 
 
-def _own_piece(gradient: Tensor, context: ParallelContext) -> Piece:
-    ranks = context.dims.loss
-    origin = (0,) * gradient.ndim
+def _piece_of_stack(gradient: Tensor, ranks: Ranks, context: ParallelContext, device: torch.device) -> Piece:
+    """This rank's part of the stack of the ranks' gradients, or of their mean, which is taken on `device`."""
+    piece = piece_of(gradient)
+    origin = piece.box.offsets
     if ranks.size <= MOST_RANKS_APART:
-        return Piece(gradient.unsqueeze(0), (ranks.size, *gradient.shape), (ranks.rank, *origin))
-    mean = gradient.clone(memory_format=torch.contiguous_format)
-    context.group(ranks, mean.device).all_reduce(mean, "mean")
+        return Piece(piece.local.unsqueeze(0), (ranks.size, *piece.shape), (ranks.rank, *origin))
+    mean = piece.local.to(device, memory_format=torch.contiguous_format, copy=True)
+    context.group(ranks, device).all_reduce(mean, "mean")
     if not mean.ndim:
         return Piece(mean.unsqueeze(0), (1,), (0,))
     rows = own_rows(len(mean), ranks.size, ranks.rank)
-    return Piece(mean[rows.start : rows.stop].unsqueeze(0).clone(), (1, *mean.shape), (0, rows.start, *origin[1:]))
-
-
-def _replicas_piece(parameter: nn.Parameter, context: ParallelContext) -> Piece:
-    """This rank's part of the stack of the replicas' gradients. See Note [Accumulating in shards]."""
-    assert parameter.grad is not None
-    piece = piece_of(parameter.grad)
-    origin = piece.box.offsets
-    replicas = context.dims.replicate
-    if replicas.size <= MOST_RANKS_APART:
-        return Piece(piece.local.unsqueeze(0), (replicas.size, *piece.shape), (replicas.rank, *origin))
-    mean = piece.local.to(context.device, copy=True)
-    context.group(replicas).all_reduce(mean, "mean")
-    rows = own_rows(len(mean), replicas.size, replicas.rank)
     offsets = (0, origin[0] + rows.start, *origin[1:])
     return Piece(mean[rows.start : rows.stop].unsqueeze(0).clone(), (1, *piece.shape), offsets)
 

@@ -8,8 +8,6 @@ known if they make equally many. So in one step a rank either runs a layer or se
 """
 
 import enum
-import functools
-import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -17,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_lockstep.context import ParallelContext
-from lightning_lockstep.control import NO_SERVICE, Call
+from lightning_lockstep.control import NO_SERVICE, Call, weak_replay
 from lightning_lockstep.replication.batchnorm.statistics import Statistics, join, track
 
 if TYPE_CHECKING:
@@ -76,7 +74,7 @@ class NormLayer:
             self._forward_calls[dtype] = Call(
                 self.name,
                 self.forward.number,
-                replay=functools.partial(_replay, weakref.ref(self), dtype),
+                replay=weak_replay(self.replay, dtype),
                 is_in_pass=True,
                 arguments=(dtype,),
                 deferral=_LAST,
@@ -139,9 +137,3 @@ def find_layers(root: nn.Module, context: ParallelContext, calls: "NormCalls") -
         for path, module in root.named_modules()
         if isinstance(module, StockLayer) and module.track_running_stats
     ]
-
-
-def _replay(layer: "weakref.ref[NormLayer]", dtype: torch.dtype) -> bool:
-    """A schedule must not keep a model alive."""
-    alive = layer()
-    return alive is not None and alive.replay(dtype)

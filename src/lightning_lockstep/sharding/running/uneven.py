@@ -6,8 +6,6 @@ others' gradients. It takes the same steps here, with zeros for those that it la
 of them do so. Where they follow a schedule, this rank must send just what FSDP2 sends on the others.
 """
 
-import functools
-import weakref
 from collections.abc import Sequence
 from itertools import compress
 from typing import TYPE_CHECKING
@@ -18,7 +16,7 @@ from torch import Tensor
 from torch.distributed.tensor import Shard
 
 from lightning_lockstep import torch_compat
-from lightning_lockstep.control import Call
+from lightning_lockstep.control import Call, weak_replay
 from lightning_lockstep.layout import TensorLayout, laid_out_like
 from lightning_lockstep.sharding.running.calls import UNITS_ADVICE
 from lightning_lockstep.torch_compat import AVERAGED_DTYPES, first_divisor, local_tensor
@@ -44,7 +42,7 @@ class UnevenReduction:
             self._calls[wanted] = Call(
                 f"reducing the {sum(wanted)} gradients of {self._unit.label}",
                 self.number,
-                replay=functools.partial(_replay, weakref.ref(self), wanted),
+                replay=weak_replay(self.replay, wanted),
                 arguments=(wanted,),
             )
         return self._calls[wanted]
@@ -70,9 +68,8 @@ class UnevenReduction:
         """Reduce the gradients that this rank has, in `dtype` or else in the one that the unit's policy names."""
         unit = self._unit
         model = unit.model
-        weights = unit.weights
-        shards = list(compress(weights.shards, wanted))
-        names = [service.name for service in compress(weights.services, wanted)]
+        shards = list(compress(unit.weights.shards, wanted))
+        names = list(compress(unit.reduction.names, wanted))
         model.reductions.note_uneven(model.context)
         model.reductions.wait()
         model.reductions.wait_on_device(with_host=local_tensor(shards[0]).is_cpu)
@@ -142,9 +139,3 @@ def _add_to_shards(shards: Sequence[Tensor], reduced: Tensor) -> None:
             shard.grad = laid_out_like(shard, gradient)
         else:
             local_tensor(shard.grad).add_(gradient)
-
-
-def _replay(reduction: "weakref.ref[UnevenReduction]", wanted: Wanted) -> bool:
-    """A schedule must not keep a model alive."""
-    alive = reduction()
-    return alive is not None and alive.replay(wanted)

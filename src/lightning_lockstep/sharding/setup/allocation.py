@@ -9,9 +9,11 @@ from lightning_lockstep.sharding.tensors.identity import become
 from lightning_lockstep.torch_compat import local_tensor
 
 
-def named_tensors(module: nn.Module) -> dict[str, Tensor]:
+def named_tensors(module: nn.Module, recurse: bool = True) -> dict[str, Tensor]:
     """The module's parameters and buffers, by name. Tied ones appear under each of their names."""
-    return dict((*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)))
+    parameters = module.named_parameters(recurse=recurse, remove_duplicate=False)
+    buffers = module.named_buffers(recurse=recurse, remove_duplicate=False)
+    return dict((*parameters, *buffers))
 
 
 def allocate(

@@ -199,7 +199,7 @@ def _reset(path: list[nn.Module]) -> None:
 def _init_weights(path: list[nn.Module]) -> None:
     """Apply the nearest `_init_weights` around a module to it, as Hugging Face and many others do."""
     module = path[-1]
-    owner = next((outer for outer in reversed(path) if hasattr(type(outer), "_init_weights")), None)
+    owner = next(filter(_has_init_weights, reversed(path)), None)
     method = getattr(owner, "_init_weights", None)
     if method is None:
         return

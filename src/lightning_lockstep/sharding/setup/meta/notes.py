@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from lightning_lockstep import torch_compat
 from lightning_lockstep.layout import has_sharded_parameters, is_sharded
+from lightning_lockstep.sharding.setup.allocation import named_tensors
 from lightning_lockstep.sharding.setup.meta.building import recorder_of, stop_watching
 from lightning_lockstep.sharding.setup.meta.file_reads import involves_file
 from lightning_lockstep.sharding.setup.meta.history import Contents, Heir, MetaView, history_of, next_number
@@ -47,7 +48,7 @@ def note_meta_tensors(root: nn.Module) -> None:
 
     has_record = bool(recorders)
     for path, layer in root.named_modules():
-        for name, tensor in _own_tensors(layer).items():
+        for name, tensor in named_tensors(layer, recurse=False).items():
             local = local_tensor(tensor)
             stop_watching(local)
             full_name = f"{path}.{name}".removeprefix(".")
@@ -74,11 +75,6 @@ def take_notes(root: nn.Module) -> dict[str, MetaNote]:
         for path, layer in root.named_modules()
         for name, note in vars(layer).pop(_NOTES, {}).items()
     }
-
-
-def _own_tensors(layer: nn.Module) -> dict[str, Tensor]:
-    parameters = layer.named_parameters(recurse=False, remove_duplicate=False)
-    return dict((*parameters, *layer.named_buffers(recurse=False, remove_duplicate=False)))
 
 
 def _note(layer: nn.Module, tensor: Tensor) -> MetaNote:
