@@ -350,3 +350,60 @@ def test_a_weight_that_a_step_adds_to_the_optimizer_trains():
             return self.loss(batch)
 
     assert_like_one_process(2, fit, "fsdp", Unfreezing)
+
+
+class Sparing(Task):
+    """Regularises all weights but two, which it tells from the others by their attributes."""
+
+    def __init__(self):
+        super().__init__()
+        self.twin = nn.Linear(8, 2)
+        self.twin.weight = self.net.head.weight
+
+    def training_step(self, batch, batch_idx):
+        penalty = 0
+        for parameter, again in zip(self.parameters(), self.parameters(), strict=True):
+            assert parameter is again
+            assert sum(other is parameter for other in self.parameters()) == 1
+            if parameter is not self.twin.weight and id(parameter) != id(self.net.stem.bias):
+                penalty = penalty + parameter.square().sum()
+        assert next(self.parameters()).device == batch[0].device
+        assert not any(is_sharded(each) for each in (self.net.stem.weight, self.net.head.weight, self.twin.weight))
+        return self.loss(batch) + 0.1 * penalty
+
+
+@everywhere
+def test_a_loop_over_parameters_in_a_step_knows_them_by_their_attributes():
+    assert_like_one_process(2, fit, "fsdp", Sparing)
+
+
+@everywhere
+def test_a_step_computes_while_a_loop_over_parameters_is_unfinished():
+    class Peeking(Task):
+        def training_step(self, batch, batch_idx):
+            self.rest = self.net.parameters()
+            assert next(self.rest) is self.net.stem.weight
+            return self.loss(batch)
+
+        def on_train_end(self):
+            del self.rest
+
+    assert_like_one_process(2, fit, "fsdp", Peeking)
+
+
+@on_cpu_and_native
+def test_compiled_code_reads_parameters():
+    class Regularised(Net):
+        def forward(self, x):
+            x = x.to(next(self.parameters()).dtype)
+            chosen = (p for p in self.parameters() if p is not self.head.weight and id(p) not in self.spared)
+            return super().forward(x) + 0.01 * sum(p.square().sum() for p in chosen)
+
+    def work():
+        net = seeded(Regularised).to(device())
+        net.spared = {id(net.stem.weight)}
+        shard(net)
+        steps(torch.compile(net, backend="aot_eager"), sgd(net.parameters()), batches())
+        return weights(net)
+
+    assert_like_one_process(2, work, init=True)

@@ -11,7 +11,7 @@ from lightning_lockstep import torch_compat
 from lightning_lockstep.layout import has_sharded_parameters, is_sharded
 from lightning_lockstep.sharding.full_params import apply_to_whole
 from lightning_lockstep.sharding.plain import add_method
-from lightning_lockstep.sharding.running.references import as_seen_by_user, showing_parameters
+from lightning_lockstep.sharding.running.references import as_seen_by_user, attributes_leading_to, showing_parameters
 from lightning_lockstep.sharding.running.unit import outside_inner_units
 from lightning_lockstep.sharding.tensors.gathering import source_of, whole_on_cpu
 
@@ -35,8 +35,13 @@ def list_real_parameters(root: nn.Module) -> None:
 
 
 def _named_parameters(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Iterator[tuple[str, Tensor]]:
-    for name, parameter in type(layer).named_parameters(layer, *args, **kwargs):
-        yield name, as_seen_by_user(parameter)
+    for name, held in type(layer).named_parameters(layer, *args, **kwargs):
+        parameter = as_seen_by_user(held)
+        if parameter is held:
+            yield name, held
+            continue
+        with attributes_leading_to(parameter):
+            yield name, parameter
 
 
 def _save_own_state(layer: nn.Module, /, *args: Any, **kwargs: Any) -> None:

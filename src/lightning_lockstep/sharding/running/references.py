@@ -84,6 +84,7 @@ class References:
             torch_compat.share_gradient_hooks(service.parameter, service.copy)
 
 
+@torch_compat.never_compiled
 def as_seen_by_user(tensor: Tensor) -> Tensor:
     """The parameter for a gathered copy, and any other tensor as it is.
 
@@ -95,6 +96,22 @@ def as_seen_by_user(tensor: Tensor) -> Tensor:
     shard = local_tensor(parameter)
     has_right_dtype = shard.dtype == tensor.dtype or torch.is_autocast_enabled(tensor.device.type)
     return parameter if shard.device == tensor.device and has_right_dtype else tensor
+
+
+@contextlib.contextmanager
+def attributes_leading_to(parameter: Tensor) -> Iterator[None]:
+    """Inside, a running unit's attributes give this parameter and not its copy, so that `p is layer.weight` holds.
+
+    Python finds an instance's attribute before it asks `nn.Module`, whose tables therefore keep the copy.
+    """
+    free = [(layer, name) for layer, name in _places_of(parameter) if name not in vars(layer)]  # or an outer loop's
+    for layer, name in free:
+        vars(layer)[name] = parameter
+    try:
+        yield
+    finally:
+        for layer, name in free:
+            vars(layer).pop(name, None)
 
 
 @contextlib.contextmanager
@@ -111,3 +128,11 @@ def showing_parameters(layer: nn.Module) -> Iterator[None]:
         yield
     finally:
         own.update(copies)
+
+
+@torch_compat.never_compiled
+def _places_of(parameter: Tensor) -> list[tuple[nn.Module, str]]:
+    service = service_of(parameter)
+    assert service is not None
+    weights = service.unit.weights
+    return weights.places[weights.indices[service]]

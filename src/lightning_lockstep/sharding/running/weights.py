@@ -67,7 +67,7 @@ class Weights:
         self.services: list[ParameterService] = []
         self.indices: dict[ParameterService, int] = {}
         self.used_through_data: set[ParameterService] = set()
-        self._places = _find_places(modules, shards)
+        self.places = _find_places(modules, shards)
         self._dtypes: list[torch.dtype] = []
         self._write_counts: list[int] = []
         self._required_grad: list[bool] = []
@@ -98,7 +98,7 @@ class Weights:
     def show_copies(self) -> None:
         """Put the copies on the modules, as trainable as their shards and with their gradient hooks."""
         self.find_copies()
-        layer, name = self._places[0][0]
+        layer, name = self.places[0][0]
         if torch_compat.own_parameters(layer)[name] is not self.copies[0]:  # or FSDP2 has just done it
             self._show(self.copies)
             self.match_trainability()
@@ -188,10 +188,10 @@ class Weights:
         return True
 
     def _shown(self) -> list[Any]:
-        return [torch_compat.own_parameters(layer).get(name) for (layer, name), *_ in self._places]
+        return [torch_compat.own_parameters(layer).get(name) for (layer, name), *_ in self.places]
 
     def _show(self, parameters: Sequence[nn.Parameter]) -> None:
-        for parameter, places in zip(parameters, self._places, strict=True):
+        for parameter, places in zip(parameters, self.places, strict=True):
             for layer, name in places:
                 torch_compat.set_parameter(layer, name, parameter)
 

@@ -74,6 +74,7 @@ class ShardedTensor(DTensor):
     __slots__ = ()
 
     @classmethod
+    @torch_compat.never_compiled  # dynamo would take the getter of one attribute for that of another
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
