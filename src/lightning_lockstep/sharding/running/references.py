@@ -104,7 +104,8 @@ def attributes_leading_to(parameter: Tensor) -> Iterator[None]:
 
     Python finds an instance's attribute before it asks `nn.Module`, whose tables therefore keep the copy.
     """
-    free = [(layer, name) for layer, name in _places_of(parameter) if name not in vars(layer)]  # or an outer loop's
+    # An outer loop over the parameters may have set the attribute already, and will take it away itself.
+    free = [(layer, name) for layer, name in _places_of(parameter) if name not in vars(layer)]
     for layer, name in free:
         vars(layer)[name] = parameter
     try:
