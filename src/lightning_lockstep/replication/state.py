@@ -1,4 +1,4 @@
-"""Ranks check that they hold the same model, and take rank 0's values."""
+"""Ranks check that they hold the same model, and take rank 0's values or the mean of theirs."""
 
 import zlib
 from collections import defaultdict
@@ -52,6 +52,14 @@ def broadcast_tensors(tensors: Iterable[Tensor], group: Group, source: int = 0) 
         if group.rank != source:
             with torch.inference_mode(any(tensor.is_inference() for tensor in bundle)):
                 unbundle(flat, bundle)
+
+
+def average_tensors(tensors: Iterable[Tensor], group: Group, device: torch.device) -> None:
+    """Overwrite tensors with their means over the group, which are taken on `device`."""
+    for bundle in bundles(tensors):
+        flat = torch.cat([tensor.reshape(-1).to(device) for tensor in bundle])
+        group.all_reduce(flat, "mean")
+        unbundle(flat, bundle)
 
 
 def bundles(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:

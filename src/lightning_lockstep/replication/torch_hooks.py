@@ -32,7 +32,7 @@ from torch.optim import Optimizer
 
 from lightning_lockstep.comm.backend import backend_for
 from lightning_lockstep.context import ParallelContext
-from lightning_lockstep.replication.state import bundles, unbundle
+from lightning_lockstep.replication.state import average_tensors
 
 Bucket: TypeAlias = dist.GradBucket  # type: ignore[attr-defined, name-defined, unused-ignore]
 Hook: TypeAlias = Callable[[Any, Bucket], Future[Tensor]]
@@ -199,10 +199,9 @@ def _average_weights(weights: list[Tensor], process_group: dist.ProcessGroup | N
     torch's averager makes them contiguous, and so breaks a fused optimizer's channels_last state.
     """
     context.announce(f"averaging {len(weights)} of the replicas' weights after an optimizer step")
-    for bundle in bundles(weights):
-        flat = torch.cat([weight.reshape(-1) for weight in bundle])
-        context.group(process_group or context.dims.loss, flat.device).all_reduce(flat, "mean")
-        unbundle(flat, bundle)
+    if weights:
+        device = weights[0].device
+        average_tensors(weights, context.group(process_group or context.dims.loss, device), device)
 
 
 def _slots_of(state: PowerSGDState) -> dict[str, Any]:

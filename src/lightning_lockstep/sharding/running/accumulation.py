@@ -12,12 +12,12 @@ import enum
 from typing import TYPE_CHECKING
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from lightning_lockstep import torch_compat
-from lightning_lockstep.comm import Group
 from lightning_lockstep.control import NO_SERVICE, Call
-from lightning_lockstep.replication.state import bundles, unbundle
+from lightning_lockstep.replication.gradients import Averager
+from lightning_lockstep.replication.state import average_tensors
 from lightning_lockstep.torch_compat import local_tensor
 
 if TYPE_CHECKING:
@@ -57,27 +57,15 @@ class Unaveraged:
         """A whole parameter goes on counting as unsynced. To average it once more changes nothing."""
         model = self._model
         context = model.context
-        dense = {name for name, parameter in model.usage.unsynced().items() if not _gradient(parameter).is_sparse}
+        unsynced = model.usage.unsynced()
+        dense = {name for name, each in unsynced.items() if each.grad is not None and not each.grad.is_sparse}
         sharded, whole = zip(*context.world.channel.gather_objects((set(self.parameters()), dense)), strict=True)
         self.names.clear()
         self.has_been_used = True
         parameters = model.usage.parameters
         with torch_compat.without_subclass_hooks():
-            shards = [local_tensor(_gradient(parameters[name])) for name in sorted(set.intersection(*sharded))]
-            _average(shards, context.group(model.dims.replicate), context.device)
-        wholes = [_gradient(parameters[name]) for name in sorted(set.union(*whole))]
-        _average(wholes, context.group(model.dims.loss), context.device)
-
-
-def _gradient(parameter: Tensor) -> Tensor:
-    """The parameter's gradient, which is made of zeros if only other ranks have one."""
-    if parameter.grad is None:
-        parameter.grad = torch.zeros_like(parameter)
-    return parameter.grad
-
-
-def _average(gradients: list[Tensor], group: Group, device: torch.device) -> None:
-    for bundle in bundles(gradients):
-        flat = torch.cat([gradient.reshape(-1).to(device) for gradient in bundle])
-        group.all_reduce(flat, "mean")
-        unbundle(flat, bundle)
+            gradients = [parameters[name].grad for name in sorted(set.intersection(*sharded))]
+            shards = [local_tensor(gradient) for gradient in gradients if gradient is not None]
+            average_tensors(shards, context.group(model.dims.replicate), context.device)
+        wholes = {name: parameters[name] for name in sorted(set.union(*whole))}
+        Averager(None).average(wholes, context.group(model.dims.loss))  # no compressor: this is no backward pass
