@@ -65,9 +65,8 @@ def _fill(
 ) -> None:
     """Replay the `missing` tensors that were recorded, and initialise the others. The `real` ones stay as they are."""
     mine = {name: notes[name].contents for name in missing if name in notes}
-    contents = context.control.broadcast("comparing what was recorded on the meta device", mine)
-    mine_of_files = [name for name in mine if notes[name].involves_file]
-    of_files = set(context.control.broadcast("comparing what is computed from files", mine_of_files))
+    of_files = {name for name in mine if notes[name].involves_file}
+    contents, of_files = context.control.broadcast("comparing what was recorded on the meta device", (mine, of_files))
     lost = [name for name, kind in contents.items() if kind is Contents.LOST]
     refuse_lost([name for name in lost if param_init_fn is None or name in of_files])
     # A tied tensor appears once.
