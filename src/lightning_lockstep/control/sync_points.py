@@ -4,6 +4,7 @@ At a sync point the ranks' hosts wait for each other, check that they have come 
 value. A collective is announced, and is checked in the same way unless a schedule has it.
 
     checks          How a check is made. See Note [Requests].
+    peeking         How a rank looks where the others are, and who goes first.
     call_log        Which calls need none. See Note [Schedules] and Note [Catching up].
     services        What a rank can ask the others for.
     forward_passes  What the ranks compare where a backward pass begins.
@@ -14,7 +15,6 @@ value. A collective is announced, and is checked in the same way unless a schedu
 
 import contextlib
 import functools
-import os
 import pickle
 import threading
 import weakref
@@ -24,27 +24,16 @@ from typing import Any, Protocol, TypeVar, cast, overload
 from lightning_lockstep.comm import LockstepError, World
 from lightning_lockstep.comm.together import own_result
 from lightning_lockstep.control.call_log import ADVICE, Call, CallLog
-from lightning_lockstep.control.checks import PEEKING, Checker, Round, tag_of
+from lightning_lockstep.control.checks import PEEKING, Checker, tag_of
 from lightning_lockstep.control.forward_passes import ForwardPasses, refuse_dropped_batches, unevenly_run
+from lightning_lockstep.control.peeking import EDIT, editor_payload, peek, reader_payload
 from lightning_lockstep.control.phases import Hooks, Phase
-from lightning_lockstep.control.places import call_site
 from lightning_lockstep.control.safeguards import Safeguards
 from lightning_lockstep.control.services import Service, Services
 from lightning_lockstep.control.side_effects import Sharded, SideEffects
 from lightning_lockstep.control.watchdog import Watchdog
 
 T = TypeVar("T")
-
-_READING = tag_of("reading sharded tensors")
-_EDIT = Call("editing sharded tensors")
-_EDITING = tag_of(_EDIT.name)
-
-
-def _turn_of(payload: bytes) -> tuple[int, bytes]:
-    """Orders ranks that peek in one round: those that read go first, then those at the earliest edit, then the rest."""
-    if payload.startswith(_READING):
-        return 0, b""
-    return (1, payload) if payload.startswith(_EDITING) else (2, b"")
 
 
 class Passenger(Protocol):
@@ -196,21 +185,14 @@ class Control:
         It is for what a program that finishes under Lightning may do on some ranks only. It is no sync point.
         """
         tag = tag_of(name)
-        last_round = self._peek(tag + pickle.dumps(value))
+        last_round = peek(self._checker, tag + pickle.dumps(value))
         if len(last_round.tags) > 1 or not all(payload.startswith(tag) for payload in last_round.payloads):
             return None
         return [pickle.loads(payload.removeprefix(tag)) for payload in last_round.payloads]
 
     def others_call_before(self, name: str) -> bool:
         """Whether the other ranks make a collective call before the sync point `name`. They are left waiting in it."""
-        return bool(self._peek().tags - {tag_of(PEEKING), tag_of(name)})
-
-    def _peek(self, payload: bytes = b"", detail: str = "") -> Round:
-        """Look where the others are, once those that go first have had their turn."""
-        while True:
-            latest = self._checker.check(Call(PEEKING), payload=payload, detail=detail)
-            if min(map(_turn_of, latest.payloads)) == _turn_of(payload):
-                return latest
+        return bool(peek(self._checker).tags - {tag_of(PEEKING), tag_of(name)})
 
     # Collectives.
 
@@ -234,17 +216,14 @@ class Control:
         Otherwise it returns False and leaves the others waiting, and this rank must ask for what it needs.
         """
         call = Call(name)
-        if self._follow(call):
-            return True
-        line = os.path.basename(call_site())  # nodes may have the code in other folders
-        return self._meet(call, _READING + tag_of(name + line) + str(stamp).encode())
+        return self._follow(call) or self._meet(call, reader_payload(name, stamp))
 
     def wait_for_readers(self, position: int) -> bool:
         """Before an edit of shards, serve the ranks that still read them. Returns whether all have come to this edit.
 
         `position` counts the edits since the last sync point.
         """
-        return self._follow(_EDIT) or self._meet(_EDIT, _EDITING + position.to_bytes(8, "big"))
+        return self._follow(EDIT) or self._meet(EDIT, editor_payload(position))
 
     def _follow(self, call: Call) -> bool:
         self.world.health.call = call.name
@@ -252,7 +231,7 @@ class Control:
 
     def _meet(self, call: Call, payload: bytes) -> bool:
         """Log the call if all ranks come with this payload. Ranks that have come to another call stay in it."""
-        is_together = set(self._peek(payload, f" for {call.name}").payloads) == {payload}
+        is_together = set(peek(self._checker, payload, f" for {call.name}").payloads) == {payload}
         if is_together:
             self._log.add_checked(call)
         return is_together

@@ -12,7 +12,7 @@ import inspect
 from collections import defaultdict
 from collections.abc import Callable
 from types import MethodWrapperType
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -42,6 +42,7 @@ from lightning_lockstep.sharding.tensors.gradients import (
     with_gathered_inputs,
 )
 from lightning_lockstep.sharding.tensors.lists import call_on_mixed_lists
+from lightning_lockstep.sharding.tensors.memory import memory_of_state
 from lightning_lockstep.sharding.tensors.operators import OperatorKind, operator_of
 from lightning_lockstep.sharding.tensors.origins import note_computed, note_gradient, note_kept, origin_of, share_origin
 from lightning_lockstep.sharding.tensors.placements import has_layout_of, is_partial
@@ -58,8 +59,6 @@ from lightning_lockstep.sharding.tensors.writes import (
 from lightning_lockstep.torch_compat import local_tensor
 from lightning_lockstep.trees import leaves_of_type, map_type
 
-# On a tensor of a state dict: its `_WholeMemory`.
-_WHOLE = "_lockstep_whole"
 # On a sharded parameter: the subclass of `nn.Parameter` that it had when it was whole.
 WHOLE_CLASS = "_lockstep_class"
 
@@ -233,7 +232,7 @@ def _call(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any
     if func is torch.autograd.backward:
         return func(*args, **with_gathered_inputs(kwargs))
     if func in (Tensor.untyped_storage, Tensor.data_ptr) and origin_of(args[0]) is not None:
-        return _memory_of_state(func, args[0])
+        return memory_of_state(func, args[0])
     if func in (Tensor.requires_grad_, Tensor.register_hook):
         result = func(*args, **kwargs)
         _pass_settings_on(args[0])
@@ -333,28 +332,6 @@ def _run_on_lists(
     for result in leaves_of_type(results, DTensor):
         note_kept(mark_sharded(result), func.__name__, sharded[:1])
     return results
-
-
-class _WholeMemory(NamedTuple):
-    """A gathered copy whose address was handed out, and the count of edits at the gather."""
-
-    values: Tensor
-    edit_count: int
-
-
-def _memory_of_state(func: Callable[[Tensor], object], tensor: DTensor) -> object:
-    """Give a writer that reads a state dict's memory, as safetensors does, that of a whole copy.
-
-    Such writers ask for the storage first. torch asks for the address alone, and knows a DTensor by its being 0.
-    """
-    is_for_torch = isinstance(tensor, torch.nn.Parameter) or torch.compiler.is_compiling()
-    if is_for_torch or (func is Tensor.data_ptr and _WHOLE not in vars(tensor)):
-        return func(tensor)
-    kept: _WholeMemory | None = vars(tensor).get(_WHOLE)
-    if kept is None or kept.edit_count != edits.count:
-        kept = _WholeMemory(on_demand(tensor).to(tensor.device, copy=True), edits.count)
-        vars(tensor)[_WHOLE] = kept
-    return func(kept.values)
 
 
 def _without_gathering(
