@@ -484,7 +484,7 @@ def edit_loaded(net):
 
 @on_cpu_and_native
 def test_what_follows_load_pretrained_sees_its_values_and_is_kept(tmp_path):
-    save_file(Net().state_dict(), tmp_path / "model.safetensors")
+    save_file(seeded(Net).state_dict(), tmp_path / "model.safetensors")
 
     def work():
         found = []
