@@ -1,54 +1,144 @@
-"""A c10d backend for the device alone. It orders its work on streams as nccl does, and moves the data by gloo."""
+"""A c10d backend for the device alone. It orders its work on streams, and records it, as nccl does."""
 
-import contextlib
+import collections
+import pickle
+import threading
 import types
 
 import torch
 import torch.distributed as dist
+from torch._C import _distributed_c10d as native
 
-from tests.support.simulator.library import kernels, load, map_tensors
+from tests.support.simulator.communicator import Communicator
+from tests.support.simulator.library import kernels, map_tensors
 from tests.support.simulator.runtime import on_stream
 
-_COLLECTIVES = """allreduce_ allreduce_coalesced_ broadcast_ reduce_ gather_ scatter_ barrier send recv_ alltoall_
-    alltoall_base_ allgather_ _allgather_base_ allgather_into_tensor_coalesced_ reduce_scatter_ _reduce_scatter_base_
-    reduce_scatter_tensor_coalesced_"""
-_RECORDER_HOOK = getattr(torch._C._distributed_c10d, "FlightRecorderHook", None)
+# Each operator, with its name in the flight recorder.
+_COLLECTIVES = {
+    "allreduce_": "all_reduce",
+    "allreduce_coalesced_": "allreduce_coalesced",
+    "broadcast_": "broadcast",
+    "reduce_": "reduce",
+    "gather_": "gather",
+    "scatter_": "scatter",
+    "barrier": "all_reduce_barrier",
+    "send": "send",
+    "recv_": "recv",
+    "alltoall_": "all_to_all",
+    "alltoall_base_": "all_to_all",
+    "allgather_": "all_gather",
+    "_allgather_base_": "_all_gather_base",
+    "allgather_into_tensor_coalesced_": "all_gather_into_tensor_coalesced",
+    "reduce_scatter_": "reduce_scatter",
+    "_reduce_scatter_base_": "_reduce_scatter_base",
+    "reduce_scatter_tensor_coalesced_": "reduce_scatter_tensor_coalesced",
+}
 _backends = []  # keeps their Python halves alive
+_recorded = collections.deque(maxlen=2000)
 
 
-class Backend(dist.ProcessGroupGloo):
-    """It is registered for sim alone, so a CPU tensor finds no backend, as under nccl."""
+class Backend(native._ProcessGroupWrapper):
+    """It is registered for sim alone, so a CPU tensor finds no backend, as under nccl.
+
+    Its base is the only backend besides gloo's that Python can derive from. None of the base's collectives is used.
+    """
 
     Options = types.SimpleNamespace
+    options = None
 
     def __init__(self, store, rank, size, timeout):
-        super().__init__(store, rank, size, getattr(timeout, "_timeout", timeout))
-        self.on_host = dist.ProcessGroup(store, rank, size)
-        self.on_host._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO, self)
-        self.on_host._set_default_backend(dist.ProcessGroup.BackendType.GLOO)
-        self.stream = self.recorder = None
+        self.communicator = Communicator(store, rank, size, getattr(timeout, "_timeout", timeout))
+        super().__init__(self.communicator.gloo, self.communicator.gloo)
+        self.stream = None
+        self.collectives_begun = 0
         _backends.append(self)
 
-    def perform_nocolor_split(self, device):
-        """Ranks outside a new group call this on nccl, once Lightning has bound the world to a device."""
+    @property
+    def wrapped_pg(self):
+        """What torch splits a new group from. Ranks outside that group call this method."""
+        return types.SimpleNamespace(perform_nocolor_split=lambda device: None)
+
+    def _get_sequence_number_for_group(self):
+        return self.collectives_begun
+
+    def record(self, group, name):
+        """Add a collective to the flight recorder, and return its entry."""
+        is_p2p = name in ("send", "recv")
+        self.collectives_begun += not is_p2p
+        thread = threading.current_thread()
+        entry = {
+            "process_group": (group.group_name, group.group_desc),
+            "collective_seq_id": self.collectives_begun,
+            "profiling_name": f"nccl:{name}",
+            "is_p2p": is_p2p,
+            "state": "scheduled",
+            "retired": False,
+            "thread_id": str(thread.ident),
+            "thread_name": _system_name(),
+        }
+        _recorded.append(entry)
+        return entry
+
+
+def _system_name():
+    if not hasattr(thread := threading.current_thread(), "system_name"):
+        with open("/proc/thread-self/comm") as file:
+            thread.system_name = file.read().strip()
+    return thread.system_name
+
+
+def _dump_recorded(with_collectives, with_stacks, only_active):
+    entries = [entry for entry in _recorded.copy() if not (only_active and entry["state"] == "completed")]
+    return pickle.dumps({"entries": entries})
 
 
 def install(name):
     if name == "nccl":
         c10d = dist.distributed_c10d
         c10d._NCCL_AVAILABLE, c10d.ProcessGroupNCCL = True, Backend
-        if _RECORDER_HOOK:  # such a torch looks nccl up among the registered backends
+        if hasattr(native, "FlightRecorderHook"):  # such a torch looks nccl up among the registered backends
             dist.Backend.register_backend(name, Backend, devices=["sim"])
         torch.cuda.nccl.version = lambda: (2, 27, 0)  # torch asks when a collective raises
         dist.Backend.backend_capability[name], dist.Backend.default_device_backend_map["sim"] = ["sim"], name
     else:
         dist.Backend.register_backend(name, Backend, devices=["sim"])
+    native._dump_nccl_trace = _dump_recorded
+    # torch's C++ would call these on the base, and not on our class.
+    _take_over("shutdown", lambda group, backend: backend.communicator.destroy())
+    _take_over("abort", lambda group, backend: backend.communicator.abort())
+    _take_over("split_group", _split)
     c10d_kernels = kernels("c10d")
-    for collective in _COLLECTIVES.split():
-        c10d_kernels.impl(collective, _kernel_for(getattr(torch.ops.c10d, collective).default), allow_override=True)
+    for collective, recorded_as in _COLLECTIVES.items():
+        kernel = _kernel_for(getattr(torch.ops.c10d, collective).default, recorded_as)
+        c10d_kernels.impl(collective, kernel, allow_override=True)
 
 
-def _kernel_for(operator):
+def _take_over(name, ours):
+    """Replace a method of the process groups that have our backend."""
+    stock = getattr(dist.ProcessGroup, name)
+
+    def method(group, *args, **kwargs):
+        backend = group._get_backend(torch.device("sim")) if torch.device("sim") in group._device_types else None
+        return ours(group, backend, *args, **kwargs) if isinstance(backend, Backend) else stock(group, *args, **kwargs)
+
+    setattr(dist.ProcessGroup, name, method)
+
+
+def _split(parent, backend, ranks, timeout, group_name, group_desc, **options):
+    if parent.rank() not in ranks:
+        return None
+    store = dist.PrefixStore(f"{group_name}/", parent.get_group_store())
+    place = ranks.index(parent.rank()), len(ranks)
+    group = dist.ProcessGroup(store, *place)
+    kind = dist.ProcessGroup.BackendType.NCCL if parent.name() == "nccl" else dist.ProcessGroup.BackendType.CUSTOM
+    group._register_backend(torch.device("sim"), kind, Backend(store, *place, timeout))
+    group._set_default_backend(kind)
+    group._set_group_name(group_name)
+    group._set_group_desc(group_desc or "undefined")
+    return group
+
+
+def _kernel_for(operator, recorded_as):
     """It works on the current stream or, if asynchronous, on the group's own, which `wait` then waits for."""
     schema, is_barrier = operator._schema, operator is torch.ops.c10d.barrier.default
 
@@ -58,9 +148,8 @@ def _kernel_for(operator):
         given = {a.name: args[i] if i < len(args) else a.default_value for i, a in enumerate(schema.arguments)}
         group = dist.ProcessGroup.unbox(given["process_group"])
         backend = group._get_backend(torch.device("sim"))
-        if _RECORDER_HOOK and backend.recorder is None:  # torch's hook runs in the kernel that this one replaces
-            backend.on_host._set_group_name(group.group_name)
-            backend.recorder = _RECORDER_HOOK.attach(backend.on_host, dist.get_process_group_ranks(group))
+        if backend.communicator.is_aborted:
+            raise dist.DistBackendError(f"NCCL communicator was aborted on rank {group.rank()}.")
         every = _tensors(given)
         device = every[0].device
         backend.stream = backend.stream or torch.Stream(device)
@@ -74,55 +163,62 @@ def _kernel_for(operator):
             stream.wait_stream(current)
             for tensor in every:
                 tensor.record_stream(stream)
-        with on_stream(stream), _inside_collective():
-            written = _run_on_host(operator, given, backend)
+        with on_stream(stream):
+            reads, writes = _reads_and_writes(operator, given, group.rank())
+            start = _on_host(operator, given, reads, writes, backend.communicator)
+            backend.communicator.launch(device, reads, writes, start, backend.record(group, recorded_as))
             # With devices, `wait` waits for an event, but also does a `record_stream`, which a blocking call must not.
             future = torch.futures.Future(devices=[] if stream is current else [device])
-            future.set_result(written or every)
+            future.set_result(writes or every)
         if is_barrier:
             current.synchronize()
-        work = torch._C._distributed_c10d._create_work_from_future(future).boxed()
+        work = native._create_work_from_future(future).boxed()
         return (args[0], work) if len(schema.returns) == 2 else work
 
     return kernel
 
 
-def _run_on_host(operator, given, backend):
-    """Returns the tensors that it wrote."""
+def _reads_and_writes(operator, given, rank):
     c10d = torch.ops.c10d
     reads = _tensors({name: value for name, value in given.items() if not name.startswith("output")})
     writes = _tensors({name: value for name, value in given.items() if not name.startswith("input")})
-    is_source = operator is c10d.broadcast_.default and given["root_rank"] == backend.rank()
+    is_source = operator is c10d.broadcast_.default and given["root_rank"] == rank
     if is_source or operator in (c10d.barrier.default, c10d.send.default):
         writes = []
+    return reads, writes
+
+
+def _on_host(operator, given, reads, writes, communicator):
+    """The function that has gloo make this collective. It keeps no tensor of the device, which would be freed late."""
+    c10d = torch.ops.c10d
+    size = communicator.gloo.size()
     copies = {id(tensor): torch.empty_like(tensor, device="cpu") for tensor in _tensors(given)}
-    on_host = map_tensors(lambda tensor: copies[id(tensor)], given) | {"process_group": backend.on_host.boxed()}
+    inputs = [copies[id(tensor)] for tensor in reads]
+    outputs = [copies[id(tensor)] for tensor in writes]
+    arguments = map_tensors(lambda tensor: copies[id(tensor)], given) | {"process_group": communicator.on_host.boxed()}
     if operator in (c10d._allgather_base_.default, c10d._reduce_scatter_base_.default):
-        on_host = map_tensors(torch.flatten, on_host)  # nccl takes any shape, and gloo cuts the first dimension
-    for tensor in reads:
-        torch._copy_from(tensor, copies[id(tensor)])  # unlike `copy_`, it leaves version counters alone
+        arguments = map_tensors(torch.flatten, arguments)  # nccl takes any shape, and gloo cuts the first dimension
     if averages := "reduce_op" in given and given["reduce_op"].op() == int(dist.ReduceOp.AVG):
-        on_host["reduce_op"] = torch.classes.c10d.ReduceOp()  # a sum: nccl divides floats before it, integers after
-        for tensor in filter(torch.is_floating_point, reads):
-            copies[id(tensor)].div_(backend.size())
-    result = operator(*on_host.values())
-    dist.Work.unbox(result[-1] if isinstance(result, tuple) else result).wait()
-    for tensor in writes:
-        if averages and not tensor.is_floating_point():
-            copies[id(tensor)].div_(backend.size(), rounding_mode="trunc")
-        torch._copy_from(copies[id(tensor)], tensor)
-    return writes
+        arguments["reduce_op"] = torch.classes.c10d.ReduceOp()  # a sum: nccl divides floats before it, integers after
+
+    def start(aliases):
+        for copy, alias in zip(inputs, aliases, strict=False):
+            copy.copy_(alias)
+            if averages and copy.is_floating_point():
+                copy.div_(size)
+
+        def deliver():
+            for copy, alias in zip(outputs, aliases[len(inputs) :], strict=True):
+                if averages and not copy.is_floating_point():
+                    copy.div_(size, rounding_mode="trunc")
+                alias.copy_(copy)
+
+        result = operator(*arguments.values())
+        return dist.Work.unbox(result[-1] if isinstance(result, tuple) else result), deliver
+
+    return start
 
 
 def _tensors(value):
     map_tensors((found := []).append, value)
     return found
-
-
-@contextlib.contextmanager
-def _inside_collective():
-    load().sim_inside_collective(True)
-    try:
-        yield
-    finally:
-        load().sim_inside_collective(False)

@@ -8,6 +8,8 @@
 #include <mutex>
 #include <set>
 
+#include "queue.h"
+
 namespace {
 using at::Tensor;
 using c10::Device, c10::DeviceIndex, c10::IValue, c10::Storage, c10::Stream;
@@ -27,7 +29,7 @@ struct Use {
 };
 
 struct Block {
-  void* data;
+  std::shared_ptr<Bytes> bytes;
   size_t size;
   int device, stream;
   std::set<int> recorded;
@@ -53,7 +55,6 @@ struct Machine {
 
 thread_local DeviceIndex current_device = 0;
 thread_local c10::StreamId current_streams[DEVICES] = {};
-thread_local bool inside_collective = false;
 thread_local int site = 0;
 
 DeviceIndex index_of(Device device) { return device.has_index() ? device.index() : current_device; }
@@ -94,8 +95,17 @@ std::vector<Transfer> take_transfers(Due due) {
   return taken;
 }
 
+// Whether the queue holds none of the work that this clock has counted. Call it with the queue's mutex.
+bool has_run(const Clock& clock) {
+  return std::none_of(queue.jobs.begin(), queue.jobs.end(), [&](const Job& job) {
+    auto known = clock.find(job.stream);
+    return known != clock.end() && job.tick <= known->second;
+  });
+}
+
 void host_waits(Clock clock, const char* why) {
   if (why) find_site(), note("sync", why, site, 0);
+  queue.wait_until([&] { return has_run(clock); });
   {
     Lock lock(machine.mutex);
     join(machine.host, clock);
@@ -107,6 +117,13 @@ void host_waits(Clock clock, const char* why) {
     else if (!bytes_of(pinned).equal(bytes_of(bytes)))
       note("hazard", "host changed the source of a copy in flight", use.site, site);
   }
+}
+
+// What `query` does: it never waits, but a yes tells the host as much as a wait.
+bool host_asks(const Clock& clock) {
+  if (std::lock_guard lock(queue.mutex); !has_run(clock)) return false;
+  host_waits(clock, nullptr);
+  return true;
 }
 
 Clock clock_of(int stream) {

@@ -12,6 +12,8 @@ void sim_install(int (*where)()) {
   at::RegisterPrivateUse1HooksInterface(new Hooks);
   auto* sim = new Library(Library::DEF, "sim", std::nullopt, __FILE__, __LINE__);
   sim->def("default_generator(int device) -> Generator", CppFunction::makeFromBoxedFunction<&default_generator>());
+  sim->def("begin_collective(Device device, Tensor[] reads, Tensor[] writes) -> Tensor[]",
+           CppFunction::makeFromBoxedFunction<&begin_collective>());
   auto* aten = new Library(Library::IMPL, "aten", DispatchKey::PrivateUse1, __FILE__, __LINE__);
   aten->impl("_copy_from", CppFunction::makeFromBoxedFunction<&copy_from>());
   aten->impl("record_stream", CppFunction::makeFromBoxedFunction<&record_stream>());
@@ -26,7 +28,7 @@ void sim_install(int (*where)()) {
   }
 }
 
-void sim_inside_collective(bool inside) { inside_collective = inside; }
+void sim_end_collective() { queue.advance(); }
 
 const char* sim_take_log() {
   static std::string taken;

@@ -1,8 +1,9 @@
-// Every kernel runs at once, as the CPU's kernel on an alias of the device's memory.
+// Every kernel is the CPU's kernel on an alias of the device's memory. It runs at once, unless the queue has its data.
 #pragma once
 
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/CPUAllocator.h>
+#include <c10/core/InferenceMode.h>
 
 #include "runtime.h"
 
@@ -21,16 +22,30 @@ Tensor tensor_on(Storage storage, c10::DispatchKey backend, const Tensor& like) 
 
 // The CPU twins of one call's tensors and storages. The originals are never relabelled: other threads may look at them.
 struct Twins {
+  bool are_copies = false;  // and not aliases
   std::vector<std::pair<Storage, Storage>> storages;
   std::vector<std::pair<Tensor, Tensor>> tensors;
 
   Storage to_host(const Storage& storage) {
     for (auto& [sim, host] : storages)
       if (sim.is_alias_of(storage)) return host;
-    c10::DataPtr borrowed(storage.mutable_data(), at::kCPU);
-    return storages
-        .emplace_back(storage, Storage({}, storage.nbytes(), std::move(borrowed), c10::GetCPUAllocator(), true))
-        .second;
+    const size_t size = storage.nbytes();
+    auto* allocator = c10::GetCPUAllocator();
+    auto data = are_copies ? allocator->allocate(size) : c10::DataPtr(storage.mutable_data(), at::kCPU);
+    if (are_copies && size) std::memcpy(data.get(), storage.data(), size);
+    return storages.emplace_back(storage, Storage({}, size, std::move(data), allocator, true)).second;
+  }
+
+  Memories memories() const {
+    std::vector<Storage> on_device;
+    for (auto& [sim, host] : storages) on_device.push_back(sim);
+    return memories_of(on_device);
+  }
+
+  Tensor original_of(const Tensor& twin) const {
+    for (auto& [sim, host] : tensors)
+      if (host.is_same(twin)) return sim;
+    return {};
   }
 
   Tensor to_host(const Tensor& tensor) {
@@ -49,8 +64,7 @@ struct Twins {
   }
 
   Tensor to_device(const Tensor& tensor, int device) {
-    for (auto& [sim, host] : tensors)
-      if (host.is_same(tensor)) return sim;
+    if (Tensor sim = original_of(tensor); sim.defined()) return sim;
     return tensor_on(to_device(tensor.storage(), device), c10::DispatchKey::PrivateUse1, tensor);
   }
 
@@ -93,6 +107,92 @@ const std::set<std::string> SYNCING = {"aten::_local_scalar_dense",
                                        "aten::unique_consecutive",
                                        "aten::repeat_interleave"};
 
+using Uses = std::vector<std::pair<Tensor, bool>>;  // each tensor, and whether it is written
+
+Use record(int device, const std::string& name, const Uses& used) {
+  Use use = launch(device, name);
+  for (auto& [tensor, writes] : used) touch(tensor, use, writes);
+  return use;
+}
+
+void run_cpu_kernel(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  at::AutoDispatchBelowADInplaceOrView below;
+  c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
+}
+
+// Some random operators, such as native_dropout, take no generator. So the CPU's is seeded from the device's.
+void run_random_kernel(const c10::OperatorHandle& op, torch::jit::Stack* stack, at::Generator own) {
+  TORCH_CHECK(own.device().type() == SIM, "Expected a 'sim' device type for generator but found '",
+              own.device().type(), "'");
+  at::AutoDispatchBelowADInplaceOrView below;
+  at::Generator cpu = at::detail::getDefaultCPUGenerator();
+  Tensor cpu_state = cpu.get_state();
+  cpu.set_current_seed((own.current_seed() * 0x9E3779B97F4A7C15 + own.get_offset()) * 0xBF58476D1CE4E5B9 >> 32);
+  own.set_offset(own.get_offset() + 4);
+  run_cpu_kernel(op, stack);
+  cpu.set_state(cpu_state);
+}
+
+void enqueue(const Use& use, Memories memories, std::function<void()> kernel) {
+  auto run = [use, kernel, is_inference = c10::InferenceMode::is_enabled()] {
+    c10::InferenceMode mode(is_inference);
+    at::AutoDispatchBelowADInplaceOrView below;
+    try {
+      kernel();
+    } catch (const c10::Error&) {
+      note("hazard", use.op + " failed on the device", use.site, use.site);
+    }
+  };
+  queue.add({use.stream, use.tick, std::move(memories), run});
+}
+
+// Queues a kernel whose data is not there yet. A rehearsal on copies gives the host the shapes of its results.
+// Returns false if the rehearsal fails on the unfinished data, or resizes an argument.
+bool run_later(const c10::OperatorHandle& op, torch::jit::Stack* stack, Twins& twins, Uses used, int device) {
+  at::AutoDispatchBelowADInplaceOrView below;
+  const size_t count = op.schema().arguments().size();
+  Twins copies{true};
+  torch::jit::Stack arguments, rehearsal;
+  for (const IValue& value : torch::jit::last(*stack, count)) {
+    // The host may change a tensor of its own meanwhile.
+    arguments.push_back(map_tensors(value, [&](auto& t) { return twins.original_of(t).defined() ? t : t.clone(); }));
+    rehearsal.push_back(map_tensors(value, [&](const Tensor& tensor) {
+      Tensor sim = twins.original_of(tensor);
+      return sim.defined() ? copies.to_host(sim) : tensor;
+    }));
+  }
+  try {
+    run_cpu_kernel(op, &rehearsal);
+  } catch (const c10::Error&) {
+    return false;
+  }
+  for (auto& [sim, copy] : copies.tensors)
+    if (sim.sizes() != copy.sizes() || sim.strides() != copy.strides()) return false;
+
+  std::vector<Tensor> results;
+  torch::jit::drop(*stack, count);
+  for (const IValue& value : rehearsal)
+    stack->push_back(map_tensors(value, [&](const Tensor& copy) {
+      Tensor tensor = copies.to_device(copy, device);
+      used.emplace_back(tensor, true);
+      results.push_back(twins.to_host(tensor));
+      return tensor;
+    }));
+  enqueue(record(device, op.schema().name(), used), twins.memories(), [op, arguments, results]() mutable {
+    run_cpu_kernel(op, &arguments);
+    auto result = results.begin();
+    for (const IValue& value : arguments)
+      map_tensors(value, [&](const Tensor& computed) {
+        const Storage &from = computed.storage(), &to = result++->storage();
+        TORCH_CHECK(from.nbytes() == to.nbytes());
+        if (from.data() != to.data() && to.nbytes()) std::memcpy(to.mutable_data(), from.data(), to.nbytes());
+        return computed;
+      });
+  });
+  return true;
+}
+
 void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const auto& schema = op.schema();
   const auto& name = schema.name();
@@ -108,7 +208,7 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   Twins twins;
   std::optional<Device> device;
   std::optional<at::Generator> generator;
-  std::vector<std::pair<Tensor, bool>> used;
+  Uses used;
   auto require_device = [&](Device other) {
     TORCH_CHECK(!device || *device == other,
                 "Expected all tensors to be on the same device, but found at least two devices, ", *device, " and ",
@@ -136,22 +236,16 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     value++;
   }
   const int index = device ? device->index() : current_device;
-  {
-    at::AutoDispatchBelowADInplaceOrView below;
-    c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-    at::Generator cpu = at::detail::getDefaultCPUGenerator();
-    Tensor cpu_state;
-    if (op.hasTag(at::Tag::nondeterministic_seeded)) {  // some, such as native_dropout, take no generator
-      at::Generator own = generator.value_or(at::detail::getPrivateUse1Hooks().getDefaultGenerator(index));
-      TORCH_CHECK(own.device().type() == SIM, "Expected a 'sim' device type for generator but found '",
-                  own.device().type(), "'");
-      cpu_state = cpu.get_state();
-      cpu.set_current_seed((own.current_seed() * 0x9E3779B97F4A7C15 + own.get_offset()) * 0xBF58476D1CE4E5B9 >> 32);
-      own.set_offset(own.get_offset() + 4);
-    }
-    op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
-    if (cpu_state.defined()) cpu.set_state(cpu_state);
+  const bool is_random = op.hasTag(at::Tag::nondeterministic_seeded);
+  const bool moves_data = computes || name == "aten::resize_";
+  if (moves_data && queue.uses(twins.memories())) {
+    if (computes && !syncs && !is_random && run_later(op, stack, twins, used, index)) return;
+    queue.wait_for(twins.memories());  // as a host does whose launch queue is full
   }
+  if (is_random)
+    run_random_kernel(op, stack, generator.value_or(at::detail::getPrivateUse1Hooks().getDefaultGenerator(index)));
+  else
+    run_cpu_kernel(op, stack);
   twins.carry_back(index);
   for (value = &*stack->end() - schema.returns().size(); value != &*stack->end(); value++)
     *value = map_tensors(*value, [&](const Tensor& host) {
@@ -162,8 +256,7 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
       return tensor;
     });
   if (!computes) return;
-  Use use = launch(index, name);
-  for (auto& [tensor, writes] : used) touch(tensor, use, writes);
+  Use use = record(index, name, used);
   if (syncs) host_waits(clock_of(use.stream), name == "aten::_local_scalar_dense" ? "item" : name.c_str());
 }
 
@@ -174,27 +267,53 @@ void copy_from(const c10::OperatorHandle&, torch::jit::Stack* stack) {
   if (!to.numel()) return;
   check_alive(from, "copy_"), check_alive(to, "copy_"), find_site();
   at::AutoDispatchBelowADInplaceOrView below;
-  Use use = launch((from.is_cpu() ? to : from).device().index(), inside_collective ? "a collective" : "aten::copy_");
-  touch(from, use, false), touch(to, use, true);
+  Use use = record((from.is_cpu() ? to : from).device().index(), "aten::copy_", {{from, false}, {to, true}});
   Twins twins;
   const Tensor source = twins.to_host(from), target = twins.to_host(to), host = from.is_cpu() ? from : to;
-  if (!host.is_cpu() || inside_collective) return void(target.copy_(source));
+  const bool must_queue = queue.uses(twins.memories());
+  auto copy = [&](const Tensor& into, const Tensor& data) {
+    if (!must_queue) return void(into.copy_(data));
+    enqueue(use, twins.memories(), [into, data] { into.copy_(data); });
+  };
+  if (!host.is_cpu()) return copy(target, source);
   // The device keeps its own copies in order, so one that is still under way to this memory arrives first.
   for (auto& t : take_transfers([&](auto& t) {
          return t.pinned.is_alias_of(host) && t.pinned.data_ptr() == host.data_ptr() && (t.use.writes || to.is_cpu());
        }))
-    if (t.use.writes) t.pinned.copy_(t.bytes);
-  target.copy_(source);
-  if (non_blocking && is_pinned(host.storage().data())) {
-    use.writes = to.is_cpu();
-    Transfer transfer{use, tensor_on(host.storage(), c10::DispatchKey::CPU, host), host.clone()};
-    if (use.writes && to.is_non_overlapping_and_dense())
-      std::memset(to.data_ptr(), 0xFF, to.nbytes());  // until the host waits
-    Lock lock(machine.mutex);
-    machine.transfers.push_back(std::move(transfer));
-  } else if (!non_blocking || to.is_cpu()) {
-    host_waits(clock_of(use.stream), to.is_cpu() ? "copy to host" : "blocking copy to device");
+    if (t.use.writes) {
+      queue.wait_until([&] { return has_run({{t.use.stream, t.use.tick}}); });
+      t.pinned.copy_(t.bytes);
+    }
+  const bool is_transfer = non_blocking && is_pinned(host.storage().data());
+  if (!is_transfer && (!non_blocking || to.is_cpu())) {
+    queue.wait_for(twins.memories());
+    target.copy_(source);
+    return host_waits(clock_of(use.stream), to.is_cpu() ? "copy to host" : "blocking copy to device");
   }
+  const Tensor bytes = host.clone();
+  use.writes = to.is_cpu();
+  use.writes ? copy(bytes, source) : copy(target, bytes);
+  if (!is_transfer) return;
+  if (use.writes && to.is_non_overlapping_and_dense())
+    std::memset(to.data_ptr(), 0xFF, to.nbytes());  // until the host waits
+  Lock lock(machine.mutex);
+  machine.transfers.push_back({use, tensor_on(host.storage(), c10::DispatchKey::CPU, host), bytes});
+}
+
+// Queues a collective, and returns CPU aliases of what it reads and writes. They last until `sim_end_collective`.
+void begin_collective(const c10::OperatorHandle&, torch::jit::Stack* stack) {
+  const auto writes = torch::jit::pop(*stack).toTensorVector(), reads = torch::jit::pop(*stack).toTensorVector();
+  const int device = index_of(torch::jit::pop(*stack).toDevice());
+  find_site();
+  Uses used;
+  for (auto& tensor : reads) used.emplace_back(tensor, false);
+  for (auto& tensor : writes) used.emplace_back(tensor, true);
+  Twins twins;
+  std::vector<Tensor> aliases;
+  for (auto& [tensor, is_written] : used) check_alive(tensor, "a collective"), aliases.push_back(twins.to_host(tensor));
+  Use use = record(device, "a collective", used);
+  queue.add({use.stream, use.tick, twins.memories(), nullptr});
+  stack->push_back(aliases);
 }
 
 void record_stream(const c10::OperatorHandle&, torch::jit::Stack* stack) {

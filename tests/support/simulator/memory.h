@@ -14,63 +14,74 @@ void release(void* context) {
   for (auto& use : block->uses)
     if (!block->recorded.count(use.stream) && !is_over(use, block->stream)) machine.freed[block->stream].push_back(use);
   machine.allocated[block->device] -= block->size;
-  std::free(block->data);
 }
 
 Block* block_of(const c10::DataPtr& pointer) { return pointer.cast_context<Block>(&release); }
 
-struct DeviceMemory final : c10::DeviceAllocator{c10::DataPtr allocate(size_t size) override{Lock lock(machine.mutex);
-int device = current_device, stream = current_key(device);
-void* data = size ? std::memset(std::aligned_alloc(64, (size + 63) / 64 * 64), 0xFF, size) : nullptr;  // NaNs
-// A caching allocator hands out what this stream's earlier kernels used, and what was freed to its pool.
-auto* block =
-    new Block{data,   size, device,
-              stream, {},   {{0, size, stream, machine.clocks[stream][stream], true, "memory's last owner", site}}};
-if (size)
-  for (auto& use : std::exchange(machine.freed[stream], {}))
-    if (!is_over(use, stream))
-      note("hazard", c10::str("freed to stream ", stream / DEVICES, " while ", describe(use)), use.site, site);
-machine.peak[device] = std::max(machine.peak[device], machine.allocated[device] += size);
-return {data, block, &release, Device(SIM, device)};
-}  // namespace
-
-void copy_data(void* to, const void* from, size_t size) const override { default_copy_data(to, from, size); }
-
-bool initialized() override { return true; }
-
-void emptyCache(c10::MempoolId_t) override {}
-
-void recordStream(const c10::DataPtr& pointer, Stream stream) override {
-  Lock lock(machine.mutex);
-  if (auto* block = block_of(pointer)) block->recorded.insert(key(stream));
+Memories memories_of(const std::vector<Storage>& storages) {
+  Memories memories;
+  for (auto& storage : storages)
+    if (auto* block = block_of(storage.data_ptr())) memories.push_back(block->bytes);
+  return memories;
 }
 
-c10::CachingDeviceAllocator::DeviceStats getDeviceStats(DeviceIndex device) override {
-  c10::CachingDeviceAllocator::DeviceStats stats;
-  stats.allocated_bytes[0].current = machine.allocated[device], stats.allocated_bytes[0].peak = machine.peak[device];
-  return stats;
-}
+struct DeviceMemory final : c10::DeviceAllocator {
+  c10::DataPtr allocate(size_t size) override {
+    Lock lock(machine.mutex);
+    int device = current_device, stream = current_key(device);
+    void* data = size ? std::memset(std::aligned_alloc(64, (size + 63) / 64 * 64), 0xFF, size) : nullptr;  // NaNs
+    // A caching allocator hands out what this stream's earlier kernels used, and what was freed to its pool.
+    Use earlier{0, size, stream, machine.clocks[stream][stream], true, "memory's last owner", site};
+    auto* block = new Block{std::shared_ptr<Bytes>(new Bytes{data}), size, device, stream, {}, {earlier}};
+    if (size)
+      for (auto& use : std::exchange(machine.freed[stream], {}))
+        if (!is_over(use, stream))
+          note("hazard", c10::str("freed to stream ", stream / DEVICES, " while ", describe(use)), use.site, site);
+    machine.peak[device] = std::max(machine.peak[device], machine.allocated[device] += size);
+    return {data, block, &release, Device(SIM, device)};
+  }
 
-void resetAccumulatedStats(DeviceIndex) override {}
+  void copy_data(void* to, const void* from, size_t size) const override { default_copy_data(to, from, size); }
 
-void resetPeakStats(DeviceIndex device) override { machine.peak[device] = machine.allocated[device]; }
-}
-&memory = *new DeviceMemory;
+  bool initialized() override { return true; }
 
-struct PinnedMemory final : c10::Allocator{c10::DataPtr allocate(size_t size) override{Lock lock(machine.mutex);
-auto* data = static_cast<char*>(std::aligned_alloc(64, size / 64 * 64 + 64));
-machine.pinned[data] = size;
-auto unpin = [](void* data) {
-  Lock lock(machine.mutex);
-  machine.pinned.erase(static_cast<char*>(data));
-  std::free(data);
+  void emptyCache(c10::MempoolId_t) override {}
+
+  void recordStream(const c10::DataPtr& pointer, Stream stream) override {
+    Lock lock(machine.mutex);
+    if (auto* block = block_of(pointer)) block->recorded.insert(key(stream));
+  }
+
+  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(DeviceIndex device) override {
+    c10::CachingDeviceAllocator::DeviceStats stats;
+    stats.allocated_bytes[0].current = machine.allocated[device], stats.allocated_bytes[0].peak = machine.peak[device];
+    return stats;
+  }
+
+  void resetAccumulatedStats(DeviceIndex) override {}
+
+  void resetPeakStats(DeviceIndex device) override { machine.peak[device] = machine.allocated[device]; }
 };
-return {data, data, unpin, at::kCPU};
-}
 
-void copy_data(void* to, const void* from, size_t size) const override { default_copy_data(to, from, size); }
-}
-&pinned_memory = *new PinnedMemory;
+DeviceMemory& memory = *new DeviceMemory;
+
+struct PinnedMemory final : c10::Allocator {
+  c10::DataPtr allocate(size_t size) override {
+    Lock lock(machine.mutex);
+    auto* data = static_cast<char*>(std::aligned_alloc(64, size / 64 * 64 + 64));
+    machine.pinned[data] = size;
+    auto unpin = [](void* data) {
+      Lock lock(machine.mutex);
+      machine.pinned.erase(static_cast<char*>(data));
+      std::free(data);
+    };
+    return {data, data, unpin, at::kCPU};
+  }
+
+  void copy_data(void* to, const void* from, size_t size) const override { default_copy_data(to, from, size); }
+};
+
+PinnedMemory& pinned_memory = *new PinnedMemory;
 
 bool is_pinned(const void* data) {
   Lock lock(machine.mutex);

@@ -52,15 +52,9 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
 
   void destroyEvent(void* event, DeviceIndex) const noexcept override { delete static_cast<Clock*>(event); }
 
-  bool queryEvent(void* event) const override {
-    if (event) host_waits(*static_cast<Clock*>(event), nullptr);
-    return true;
-  }
+  bool queryEvent(void* event) const override { return !event || host_asks(*static_cast<Clock*>(event)); }
 
-  bool queryStream(const Stream& stream) const override {
-    host_waits(clock_of(key(stream)), nullptr);
-    return true;
-  }
+  bool queryStream(const Stream& stream) const override { return host_asks(clock_of(key(stream))); }
 
   void synchronizeEvent(void* event) const override {
     if (event) host_waits(*static_cast<Clock*>(event), "Event.synchronize");
@@ -167,6 +161,7 @@ struct Hooks final : at::PrivateUse1HooksInterface {
 
   void resizePrivateUse1Bytes(const Storage& storage, size_t size) const override {
     find_site();
+    if (size && storage.nbytes()) queue.wait_for(memories_of({storage}));
     reallocate(storage, size, storage.data(), std::min(size, storage.nbytes()));
   }
 };
