@@ -168,9 +168,19 @@ def test_an_autograd_function_is_told_from_no_grad():
             assert not torch_compat.in_autograd_function()
 
 
-def test_nccls_groups_are_aborted_as_one():
-    source = inspect.getsource(torch.distributed.distributed_c10d._abort_process_group)
-    assert re.search(r"_group_start.*\.abort\(\).*_group_end|with _coalescing_manager.*\.abort\(\)", source, re.S)
+def test_destroying_all_groups_is_told_from_destroying_one(monkeypatch):
+    def work():
+        seen = []
+        monkeypatch.setattr(
+            dist.ProcessGroup, "shutdown", lambda _: seen.append(torch_compat.is_destroying_all_groups())
+        )
+        first, _ = dist.new_group(), dist.new_group()
+        assert len(torch_compat.process_groups()) == 3
+        dist.destroy_process_group(first)
+        dist.destroy_process_group()
+        return seen
+
+    assert run_ranks(1, work) == [[False, True, True]]
 
 
 def test_list_operations():

@@ -15,6 +15,7 @@ from lightning_lockstep.comm import CommStats, Group, LockstepError, World, name
 from lightning_lockstep.comm.native import try_collective
 from lightning_lockstep.comm.subgroups import Partition, ProcessGroups
 from lightning_lockstep.control import ADVICE, Call, Control, Safeguards
+from lightning_lockstep.control.leaving import watch_for_leaving
 from lightning_lockstep.dims import MeshShape, ParallelDims, Ranks, grid_of
 
 T = TypeVar("T")
@@ -82,7 +83,16 @@ class ParallelContext:
         else:
             last.control.stop_watchdog()
             last.world.close()
-        return Control(connect()), ProcessGroups()
+        control = Control(connect())
+        watch_for_leaving(control)
+        return control, ProcessGroups()
+
+    @classmethod
+    def discard_aborted_groups(cls) -> None:
+        """Have all ranks make torch's process groups anew, if any has aborted its own. Every rank calls it."""
+        last = cls.existing()
+        if last is not None and last.control.has_any_rank_aborted():
+            dist.destroy_process_group()
 
     @classmethod
     def existing(cls) -> "ParallelContext | None":

@@ -1,9 +1,11 @@
 """Ways to make a rank go wrong, and to time what follows."""
 
+import atexit
 import math
 import multiprocessing
 import os
 import signal
+import threading
 import time
 
 from tests.support.ranks import launch, rank
@@ -40,6 +42,21 @@ def acting(action, on_rank=1):
                 action(self)
 
     return Acting
+
+
+def wait_for_file(name):
+    while not os.path.exists(name):
+        time.sleep(0.01)
+
+
+def as_script(function, *args):
+    """Run it in a rank, and then end as Python does. Lightning destroys nccl's groups in a handler for the exit."""
+    atexit._clear()  # pytest's
+    try:
+        return function(*args)
+    finally:
+        threading._shutdown()
+        atexit._run_exitfuncs()
 
 
 def across(link, build, options=None):

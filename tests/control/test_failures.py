@@ -13,9 +13,9 @@ from torch import nn
 import lightning_lockstep as lockstep
 from lightning_lockstep.control import watchdog
 from tests.control.faults import across, acting
-from tests.support.platforms import everywhere, on_cpu_and_native
+from tests.support.platforms import everywhere
 from tests.support.ranks import launch, rank, run_ranks
-from tests.support.training import Net, Task, batches, fit, make_fabric, make_trainer
+from tests.support.training import Net, Task, batches, fit, make_fabric, make_trainer, ones
 
 both = pytest.mark.parametrize("kind", ["ddp", "fsdp"])
 
@@ -42,7 +42,7 @@ def test_a_call_on_only_some_ranks_is_shown_with_file_and_line(kind):
     run_ranks(3, work)
 
 
-@on_cpu_and_native
+@everywhere
 def test_a_synced_log_on_one_rank_and_a_lonely_barrier_in_fabric():
     class Lonely(Task):
         def on_train_epoch_end(self):
@@ -58,7 +58,7 @@ def test_a_synced_log_on_one_rank_and_a_lonely_barrier_in_fabric():
             with pytest.raises(
                 RuntimeError, match=r"rank 0: barrier, at .*\n  rank 1: (the start of the back|gathering)"
             ):
-                fabric.backward(model(torch.ones(1, 4)).sum()) if rank() else fabric.barrier()
+                fabric.backward(model(ones(1, 4)).sum()) if rank() else fabric.barrier()
 
     run_ranks(2, work)
 
@@ -93,7 +93,7 @@ def test_survivors_name_a_rank_that_died(kind, victim, fault):
 
 
 @pytest.mark.sample(1)
-@on_cpu_and_native
+@everywhere
 @pytest.mark.parametrize("front_end", ["trainer", "fabric"])
 def test_survivors_quote_an_exception_and_end_even_in_a_stuck_loader(front_end, fault):
     def data():
@@ -135,7 +135,7 @@ def test_ranks_that_all_raise_keep_their_own_exception_and_can_go_on():
     run_ranks(2, work)
 
 
-@on_cpu_and_native
+@everywhere
 def test_a_slow_rank_is_named_but_never_killed_early():
     options = {"safeguards": lockstep.Safeguards(warn_after=0.5)}
     outcomes = launch(3, fit, "ddp", acting(lambda _: time.sleep(watchdog._KILL_SECONDS + 0.7)), options)
@@ -144,7 +144,7 @@ def test_a_slow_rank_is_named_but_never_killed_early():
     assert "for rank 0" not in outcomes[2].output
 
 
-@on_cpu_and_native
+@everywhere
 def test_the_timeout_ends_the_wait_for_a_stopped_rank():
     def work():
         def stop(task):

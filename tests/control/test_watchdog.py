@@ -7,13 +7,12 @@ import time
 from datetime import timedelta
 
 import pytest
-import torch
 import torch.distributed as dist
 
 import lightning_lockstep as lockstep
 from lightning_lockstep.control import watchdog
 from tests.control.faults import across, acting
-from tests.support.platforms import on, on_cpu_and_native
+from tests.support.platforms import on
 from tests.support.ranks import launch, rank, run_ranks
 from tests.support.training import Net, Task, batches, fit, make_fabric, ones, sgd, shard
 
@@ -42,7 +41,7 @@ def test_a_rank_that_skips_a_collective_in_a_steady_step_is_named_at_once_and_th
 
 
 @pytest.mark.sample(1)
-@on("native")
+@on("native", "sim")
 @pytest.mark.parametrize("front_end", ["fabric", "shard"])
 def test_backward_passes_that_differ_are_named_and_never_reach_the_weights(front_end, fault):
     steps = []
@@ -71,10 +70,10 @@ def test_backward_passes_that_differ_are_named_and_never_reach_the_weights(front
 
 
 @pytest.mark.sample(1)
-@on_cpu_and_native
+@on("cpu", "native", "sim")
 @pytest.mark.parametrize("kind", ["ddp", "fsdp"])
 def test_a_direct_call_on_one_rank_is_named_with_its_line(kind, fault):
-    call = lambda task: (fault.happens(), dist.all_reduce(torch.ones(1)))  # noqa: E731
+    call = lambda task: (fault.happens(), dist.all_reduce(ones(1)))  # noqa: E731
     outcomes = launch(3, fit, kind, acting(call), init=False)
     fault.assert_ended_in_time(outcomes)
     for outcome in outcomes:
@@ -82,7 +81,7 @@ def test_a_direct_call_on_one_rank_is_named_with_its_line(kind, fault):
         assert re.search(f"rank 1: torch.distributed's all_reduce, {at(call)}", outcome.output)
 
 
-@on("native")
+@on("native", "sim")
 def test_ranks_in_two_different_direct_calls_are_named(fault):
     def work():
         make_fabric("ddp")
@@ -95,7 +94,7 @@ def test_ranks_in_two_different_direct_calls_are_named(fault):
     assert all(re.search("rank 0: .*all_reduce, at .*\n  rank 1: .*broadcast, at ", each.output) for each in outcomes)
 
 
-@on("native")
+@on("native", "sim")
 def test_slow_ranks_and_collectives_of_other_ranks_or_threads_are_no_deadlock():
     def work():
         fabric, pause = make_fabric("ddp"), 3 * watchdog._STALL_SECONDS
@@ -111,7 +110,7 @@ def test_slow_ranks_and_collectives_of_other_ranks_or_threads_are_no_deadlock():
     run_ranks(3, work, init=False)
 
 
-@on("native")
+@on("native", "sim")
 def test_a_rank_that_waits_in_a_steady_gather_hears_of_an_exception_and_of_a_death(fault):
     for fail, news in [(lambda task: 1 / 0, "Rank 1 raised ZeroDivisionError"), (fault.kills, "Rank 1 died")]:
 
@@ -127,8 +126,20 @@ def test_a_rank_that_waits_in_a_steady_gather_hears_of_an_exception_and_of_a_dea
         assert f"LockstepError: {news}" in outcomes[0].error
 
 
-def test_a_host_that_vanishes_is_noticed_long_before_the_timeout(link, fault, monkeypatch):
-    monkeypatch.setattr(watchdog, "_VANISHED_SECONDS", 2)
-    outcomes = across(link, acting(lambda _: (fault.happens(), link.cut())), {"timeout": timedelta(minutes=30)})
+def test_a_host_that_vanishes_is_noticed_long_before_the_timeout(link, fault):
+    options = {"timeout": timedelta(minutes=30), "safeguards": lockstep.Safeguards(vanished_after=2)}
+    outcomes = across(link, acting(lambda _: (fault.happens(), link.cut())), options)
     fault.assert_ended_in_time(outcomes)
     assert all(re.search(r"Rank \d has vanished", outcome.error) for outcome in outcomes)
+
+
+@pytest.mark.slow
+def test_a_silence_that_the_user_has_allowed_for_is_borne(link):
+    def outage(task):
+        link.cut()
+        time.sleep(25)
+        for host in link.hosts:
+            host.run(f"ip link set {host.interface} up")
+
+    outcomes = across(link, acting(outage), {"safeguards": lockstep.Safeguards(vanished_after=120)})
+    assert [outcome.error for outcome in outcomes] == [None] * 4

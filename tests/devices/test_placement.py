@@ -1,20 +1,17 @@
 """What lives on which device, and what happens there when a rank fails."""
 
-import threading
 import time
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
 from torchmetrics import MeanSquaredError
 
 import lightning_lockstep as lockstep
-from lightning_lockstep.comm import native
 from lightning_lockstep.control import watchdog
 from tests.support import platforms
 from tests.support.platforms import on, on_devices
-from tests.support.ranks import device, launch, rank, run_ranks, world_size
+from tests.support.ranks import device, launch, rank, run_ranks
 from tests.support.training import (
     Net,
     Task,
@@ -219,22 +216,3 @@ def test_a_call_in_the_backward_pass_is_shown_with_the_users_line():
             fabric.backward(loss) if rank() else fabric.barrier()
 
     run_ranks(2, work, init=False)
-
-
-@on("sim", "simccl")
-@pytest.mark.parametrize("is_stuck", [True, False])
-def test_after_an_exception_all_groups_are_aborted_if_the_device_is_stuck(monkeypatch, is_stuck):
-    class Failing(Task):
-        def on_train_batch_end(self, *args):
-            if is_stuck:
-                torch.accelerator.synchronize = lambda device: threading.Event().wait()
-            raise KeyError("the user's own")
-
-    def work():
-        options = {"sharding_strategy": "HYBRID_SHARD", "device_mesh": (world_size(), 1)}
-        with pytest.raises(KeyError, match="the user's own"):
-            fit("fsdp", Failing, options)
-        return dist.is_initialized()
-
-    monkeypatch.setattr(native, "_DRAIN_SECONDS", 0.1 if is_stuck else 30)
-    assert run_ranks(2, work, init=False) == [not is_stuck] * 2

@@ -60,6 +60,13 @@ class Channel(CpuTransport):
             with contextlib.suppress(OSError):
                 connection.shutdown(socket.SHUT_RDWR)
 
+    def was_closed_by(self, neighbour: int) -> bool:
+        """Any thread may ask, because it takes no data."""
+        try:
+            return not self._sockets[neighbour].recv(1, socket.MSG_PEEK)
+        except OSError as error:
+            return not isinstance(error, BlockingIOError)
+
     def __del__(self) -> None:
         for connection in self._sockets.values():
             connection.close()

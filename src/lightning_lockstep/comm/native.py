@@ -1,7 +1,5 @@
 """torch's own collectives: for tensors on a GPU, and for any backend but gloo."""
 
-import contextlib
-import logging
 import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,14 +9,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_lockstep import torch_compat
-from lightning_lockstep.comm.cpu.network import abort_gloo
 from lightning_lockstep.comm.health import LinkError
 from lightning_lockstep.comm.transport import Reduction, Transport
 
-log = logging.getLogger(__name__)
-
 _OPS = {"sum": dist.ReduceOp.SUM, "mean": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
-_DRAIN_SECONDS = 3.0
 # Bound now, because the names in `dist` may be patched. torch 2.13 renamed the last two.
 _all_reduce = dist.all_reduce
 _broadcast = dist.broadcast
@@ -96,41 +90,9 @@ def try_collective(device: torch.device, seconds: float) -> Trial:
         except Exception as error:
             problem = f"{type(error).__name__}: {error}"
 
-    _finishes(attempt, seconds)
+    thread = threading.Thread(target=attempt, name="lockstep-trial", daemon=True)
+    thread.start()
+    thread.join(seconds)
     if problem is not None:
         return Trial(problem, was_recorded=False)
     return Trial(None, was_recorded=torch_compat.latest_recorded().get(group.group_name) != before)
-
-
-def abort_if_stuck(device: torch.device) -> None:
-    """Abort the process groups if the device does not finish its work soon.
-
-    After an exception, a collective that the others never join would hold up the teardown until the timeout.
-    """
-
-    def drain() -> None:
-        with contextlib.suppress(RuntimeError):  # the exception at hand may be the device's own
-            torch.accelerator.synchronize(device)
-
-    if not _finishes(drain, _DRAIN_SECONDS) and dist.is_initialized():
-        torch_compat.abort_process_groups()
-
-
-def release_from_collectives(reason: str | None = None) -> None:
-    """Wake the main thread from collectives that will never finish. Log `reason`, which torch's error lacks."""
-    backends = torch_compat.backends_of({group for group, _, _ in torch_compat.unfinished_collectives()})
-    if backends and reason is not None:
-        log.error(reason)
-    for backend in backends:
-        if isinstance(backend, dist.ProcessGroupGloo):
-            abort_gloo(backend)
-    if not all(isinstance(backend, dist.ProcessGroupGloo) for backend in backends) and dist.is_initialized():
-        torch_compat.abort_process_groups()
-
-
-def _finishes(job: Callable[[], None], seconds: float) -> bool:
-    """Run a job in a thread, and return whether it has ended within `seconds`. If not, it is left running."""
-    thread = threading.Thread(target=job, name="lockstep-deadline", daemon=True)
-    thread.start()
-    thread.join(seconds)
-    return not thread.is_alive()

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch.distributed.distributed_c10d import Store
 
 from lightning_lockstep import torch_compat
+from lightning_lockstep.comm.aborts import Aborts
 from lightning_lockstep.comm.backend import backend_for, carries
 from lightning_lockstep.comm.bulletin import Bulletin
 from lightning_lockstep.comm.channel import Channel
@@ -25,7 +26,7 @@ from lightning_lockstep.comm.cpu.two_level import TwoLevel
 from lightning_lockstep.comm.forks import not_inherited
 from lightning_lockstep.comm.group import Group
 from lightning_lockstep.comm.health import Health, LinkError
-from lightning_lockstep.comm.native import Native, abort_if_stuck
+from lightning_lockstep.comm.native import Native
 from lightning_lockstep.comm.sockets import connect_neighbours
 from lightning_lockstep.comm.stats import CommStats
 from lightning_lockstep.comm.transport import CpuTransport
@@ -69,6 +70,7 @@ class World:
         self.channel = self.new_channel("control", range(self.size), self.health)
         self._token = self.channel.exchange(secrets.token_hex(8).encode())[0].decode()
         self.bulletin = Bulletin(self._new_namespace("bulletin", [0]).store, self.rank, self.health, self.timeout)
+        self.aborts = Aborts(self.health, self._new_namespace("aborts", [0]).store, self.timeout.total_seconds())
 
     @property
     def is_native(self) -> bool:
@@ -77,8 +79,7 @@ class World:
 
     @property
     def was_destroyed(self) -> bool:
-        """Whether the user has destroyed the process group. We abort process groups only after a failure."""
-        return self.health.is_sound and self.process_group is not dist.group.WORLD
+        return self.process_group is not dist.group.WORLD
 
     def group(self, device: torch.device, process_group: dist.ProcessGroup | None = None) -> Group:
         """Return the group that carries tensors of `device`. Its members must all ask for it, the first time."""
@@ -124,11 +125,14 @@ class World:
         """Count the collectives that torch or the user made without us, on the process groups that we use too."""
         return sum(torch_compat.collectives_begun(n.process_group, n.device) - n.calls for n in self._natives)
 
-    def note_exception(self) -> None:
-        """Record that this rank has raised, and abort the device's collectives if they do not finish."""
-        self.health.saw_exception = True
-        for device in {native.device for native in self._natives if native.device.type != "cpu"}:
-            abort_if_stuck(device)
+    def leave(self) -> None:
+        """Close the control channel, so that ranks which wait for this one learn that it will never come."""
+        if isinstance(self.channel.transport, Channel):
+            self.channel.transport.abort()
+
+    def has_left(self, neighbour: int) -> bool:
+        """Whether this neighbour has closed the control channel."""
+        return isinstance(self.channel.transport, Channel) and self.channel.transport.was_closed_by(neighbour)
 
     def close(self) -> None:
         """Cut all connections. Ranks that still wait on them raise."""
@@ -151,6 +155,8 @@ class World:
             return self.new_channel("tensors", ranks, self.health)
         native = Native(process_group, device, backend)
         self._natives.append(native)
+        if device.type != "cpu":
+            self.aborts.devices.add(device)
         return Group(ranks, process_group.rank(), native, self.health, self.stats)
 
     def _new_namespace(self, purpose: str, ranks: Sequence[int]) -> _Namespace:

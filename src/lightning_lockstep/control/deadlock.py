@@ -29,14 +29,14 @@ class Standstill(NamedTuple):
         return cls(health.rounds, torch_compat.collectives_begun_by_group() | {_OURS: log.unchecked}, unfinished)
 
     def is_deadlocked_with(self, other: "Standstill") -> bool:
-        return self._is_mismatched_with(other) or (self._waits_for(other) and other._waits_for(self))
+        return self._is_mismatched_with(other) or (self.waits_for(other) and other.waits_for(self))
 
     def _is_mismatched_with(self, other: "Standstill") -> bool:
         """Whether the two ranks have begun different operations as the same collective of a group."""
         theirs = {(group, number): operation for group, number, operation in other.unfinished}
         return any(theirs.get((group, number), operation) != operation for group, number, operation in self.unfinished)
 
-    def _waits_for(self, other: "Standstill") -> bool:
+    def waits_for(self, other: "Standstill") -> bool:
         """Whether this rank is in a check or a collective that the other has not reached."""
         is_in_check = self.rounds % 2 == 1
         if is_in_check and other.rounds < self.rounds:

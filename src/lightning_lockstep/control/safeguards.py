@@ -1,5 +1,6 @@
 """The switches for everything that we check and Lightning does not."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -42,6 +43,7 @@ class Safeguards:
         raise_on_drift: With False, such a difference is only a warning.
         exact_training: Train on each sample once an epoch, instead of padding the last batch.
         sync_batchnorm: Take BatchNorm's statistics from the whole batch, and not from each rank's part.
+        vanished_after: The seconds for which a host may be silent on the network before the job is ended.
     """
 
     match_calls: bool = True
@@ -63,18 +65,23 @@ class Safeguards:
     raise_on_drift: bool = True
     exact_training: bool = True
     sync_batchnorm: bool = True
+    vanished_after: float = 20.0
 
     def __post_init__(self) -> None:
         for switch in _switches():
             if getattr(self, switch) not in (True, False):
                 raise ValueError(f"{switch} must be True or False, without quotes, not {getattr(self, switch)!r}.")
         names = self.silence.replace(",", " ").split() if isinstance(self.silence, str) else self.silence
+        if not isinstance(names, Iterable):
+            raise ValueError(f"silence must be a list of findings, such as [] or ['buffers'], not {names!r}.")
         object.__setattr__(self, "silence", tuple(names))
-        unknown = set(names) - set(FINDINGS)
+        unknown = [name for name in self.silence if name not in FINDINGS]
         if unknown:
-            raise ValueError(f"silence has {min(unknown)!r}, which is no finding. Choose from {', '.join(FINDINGS)}.")
-        if not (isinstance(self.warn_after, int | float) and self.warn_after > 0):
-            raise ValueError(f"warn_after must be a positive number of seconds, not {self.warn_after!r}.")
+            raise ValueError(f"silence has {unknown[0]!r}, which is no finding. Choose from {', '.join(FINDINGS)}.")
+        for name in ("warn_after", "vanished_after"):
+            seconds = getattr(self, name)
+            if isinstance(seconds, bool) or not (isinstance(seconds, int | float) and seconds > 0):
+                raise ValueError(f"{name} must be a positive number of seconds, not {seconds!r}.")
         if self.exact_evaluation and not (self.match_calls and self.match_logs):
             raise ValueError(
                 "Exact evaluation gives ranks unequal numbers of batches, which needs match_calls and match_logs. "

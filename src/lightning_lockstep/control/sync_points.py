@@ -11,6 +11,8 @@ value. A collective is announced, and is checked in the same way unless a schedu
     phases          Where in a step the user's code may run.
     side_effects    What a rank cannot catch up with.
     watchdog        What happens if a rank never comes.
+    leaving         What a rank does as it exits.
+    spoiled         What becomes of weights after an abort.
 """
 
 import contextlib
@@ -22,6 +24,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol, TypeVar, cast, overload
 
 from lightning_lockstep.comm import LockstepError, World
+from lightning_lockstep.comm.health import Health
 from lightning_lockstep.comm.together import own_result
 from lightning_lockstep.control.call_log import ADVICE, Call, CallLog
 from lightning_lockstep.control.checks import PEEKING, Checker, tag_of
@@ -91,7 +94,7 @@ class Control:
         """Start the watchdog that `safeguards` asks for. Every rank calls it."""
         self.is_in_run = True
         self.training_threads.add(threading.current_thread())
-        self.start_watchdog(safeguards.warn_after if safeguards.watch_ranks else None, safeguards.match_calls)
+        self.start_watchdog(safeguards)
 
     def end_run(self) -> None:
         """End all threads. The connections stay, for a model that stays sharded."""
@@ -100,17 +103,14 @@ class Control:
         self.stop_watchdog()
         self.world.end_threads()
 
-    def start_watchdog(self, warn_after: float | None, matches_calls: bool) -> None:
-        """Start the watchdog, and with it the schedules, which need it to find deadlocks. Every rank calls it.
-
-        Without `warn_after` it leaves late, failed and dead ranks alone.
-        """
+    def start_watchdog(self, safeguards: Safeguards) -> None:
+        """Start the watchdog, and with it the schedules, which need it to find deadlocks. Every rank calls it."""
         if self._watchdog is not None or self.world.size == 1:
             return
         # Over our own transports the hosts wait for each other anyway, so checking each call costs little.
-        self._log.learns = matches_calls and self.world.is_native
-        if warn_after is not None or self._log.learns:
-            self._watchdog = Watchdog(self.world, self._log, warn_after, matches_calls)
+        self._log.learns = safeguards.match_calls and self.world.is_native
+        if safeguards.watch_ranks or self._log.learns:
+            self._watchdog = Watchdog(self.world, self._log, safeguards)
 
     @property
     def has_watchdog(self) -> bool:
@@ -125,9 +125,21 @@ class Control:
     def report_exception(self, error: BaseException) -> None:
         """Tell the other ranks that this one has raised, and keep its teardown from waiting for them."""
         is_clean_exit = isinstance(error, SystemExit) and not error.code  # as Lightning ends a run after SIGTERM
+        failure = f"Rank {self.world.rank} raised {type(error).__name__}: {error}"
         if self._watchdog is not None and not is_clean_exit:
-            self._watchdog.report_exception(error)
-        self.world.note_exception()
+            self._watchdog.report_failure(failure)
+        self.world.health.saw_exception = True
+        self.world.aborts.free_device(failure)
+
+    def has_any_rank_aborted(self) -> bool:
+        """Whether the last run has cost some rank its process groups. Every rank calls it, before the next run."""
+        world = self.world
+        if world.health.is_sound or not world.is_native:
+            return False
+        self.stop_watchdog()
+        world.close()
+        everyone = world.new_channel("after a failure", range(world.size), Health("starting a run"))
+        return any(everyone.gather_objects(world.aborts.has_begun or world.aborts.has_spoiled))
 
     # Sync points.
 

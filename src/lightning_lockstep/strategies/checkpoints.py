@@ -1,7 +1,6 @@
 """What the Trainer's and Fabric's checkpoints have in common."""
 
 import contextlib
-import logging
 import os
 import sys
 import weakref
@@ -25,7 +24,9 @@ from lightning_lockstep.checkpoint.state.gradients import load_gradients, open_g
 from lightning_lockstep.checkpoint.state.modules import parameter_names
 from lightning_lockstep.checkpoint.storage.location import Location
 from lightning_lockstep.comm import Group, LockstepError
+from lightning_lockstep.comm.ending import foreground_saves
 from lightning_lockstep.compression import Compressor
+from lightning_lockstep.control.spoiled import NotSaved, describe_spoiling
 from lightning_lockstep.layout import has_sharded_parameters, is_sharded
 from lightning_lockstep.optim.combined import parameters_of
 from lightning_lockstep.sharding.plain import whole_copy
@@ -34,8 +35,6 @@ from lightning_lockstep.strategies.models import compressor_of, parallel_models,
 from lightning_lockstep.strategies.options import StrategyOptions
 from lightning_lockstep.strategies.run import Run
 from lightning_lockstep.trees import leaves, map_leaves, map_type
-
-log = logging.getLogger(__name__)
 
 # The keys that we add to a checkpoint.
 OURS = "lockstep"
@@ -127,15 +126,24 @@ class Checkpoints(Generic[S]):
     def _save(self, request: SaveRequest) -> None:
         group = self._ranks_to_save()
         if group is not None:
-            self._save_with(request, group)
-        elif not any(is_sharded(leaf) for _, leaf in leaves(request.checkpoint)):
-            with contextlib.suppress(Exception):  # the writer has logged it, and it must not prevent this save
-                saving.wait_for_saves()
-            on_rank_0_alone(self._run.context.world, partial(self._save_with, request, alone()))
-        elif self._strategy.is_global_zero:
-            log.error(
+            with foreground_saves.under_way():
+                self._save_with(request, group)
+        elif any(is_sharded(leaf) for _, leaf in leaves(request.checkpoint)):
+            raise NotSaved(
                 f"{request.path} was not saved: the model is sharded, and not all ranks are there with their shards."
             )
+        else:
+            on_rank_0_alone(self._run.context.world, partial(self._save_alone, request))
+
+    def _save_alone(self, request: SaveRequest) -> None:
+        world = self._run.context.world
+        world.aborts.free_device("The job is ending.")
+        if world.aborts.has_spoiled:
+            raise NotSaved(f"{request.path} was not saved. {describe_spoiling(world.health.failure)}")
+        with foreground_saves.under_way():
+            with contextlib.suppress(Exception):  # the writer has logged it, and it must not prevent this save
+                saving.wait_for_saves()
+            self._save_with(request, alone())
 
     def _save_with(self, request: SaveRequest, group: Group) -> None:
         options = self._save_options(request.path, request.storage_options)
@@ -240,7 +248,7 @@ class Checkpoints(Generic[S]):
         if not self._run.is_alone:
             is_handling_exception = sys.exc_info()[1] is not None
             try:
-                return all_ranks("save_checkpoint")
+                return self._meet_to_save()
             except LockstepError as error:
                 if not (is_handling_exception and self._is_interrupted()):
                     raise
@@ -248,6 +256,16 @@ class Checkpoints(Generic[S]):
                 # Its error tells the watchdog that this rank knows, so that a slow save is not taken for a hang.
                 self._run.context.world.health.error(str(error))
         return None
+
+    def _meet_to_save(self) -> Group:
+        """Wait for all ranks, and for their devices. Only a step that has ended on all of them may be saved."""
+        if self._run.is_connected:
+            context = self._run.context
+            if context.world.aborts.devices:
+                context.control.sync("save_checkpoint")
+                context.world.aborts.wait_for_device()
+            context.world.health.check()
+        return all_ranks("save_checkpoint")
 
     def _is_interrupted(self) -> bool:
         return False

@@ -52,6 +52,7 @@ FABRIC_NAMES = {
     "strategies.ddp:DDPStrategy": "_backward_sync_control _ddp_kwargs _launcher "
     "_process_group_backend _determine_ddp_device_ids _start_method _timeout",
     "strategies.launchers:": "_SubprocessScriptLauncher",
+    "strategies.launchers.subprocess_script:_ChildProcessObserver": "_terminate_all",
     "fabric:": "_auto_add_worker_init_fn _do_nothing",
     "fabric:Fabric": "_get_distributed_sampler _requires_distributed_sampler _setup_dataloader",
     "utilities.data:": "_update_dataloader",

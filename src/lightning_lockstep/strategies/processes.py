@@ -5,16 +5,19 @@ import contextlib
 import os
 import socket
 import subprocess
+import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import psutil
 import torch
 
+from lightning_lockstep.comm.ending import background_saves, ending_exception, foreground_saves
 from lightning_lockstep.comm.transport import usable_cores
 from lightning_lockstep.context import ParallelContext
+from lightning_lockstep.patches import wrap_for_good
 
 _THREADS_AT_IMPORT = torch.get_num_threads()
 _EXIT_SECONDS = 7.0
@@ -73,6 +76,21 @@ def answer_for_children(launcher: object) -> None:
     """Note the ranks that this one started. It must not leave one behind after a failure, or exit with 0 over one."""
     procs = getattr(launcher, "procs", None) or ()
     _children.setdefault(os.getpid(), set()).update(child for child in procs if isinstance(child, subprocess.Popen))
+    for thread in threading.enumerate():
+        if thread.name == "child-process-observer":  # Lightning's: once a child has failed, it kills all ranks
+            wrap_for_good(thread, "_terminate_all", _terminate_after_saves)
+
+
+def _terminate_after_saves(terminate_all: Callable[[], None]) -> None:
+    """Leave a run the time to end by itself, and any save the time to finish."""
+    context = ParallelContext.latest
+    if context is not None:
+        deadline = time.monotonic() + _EXIT_SECONDS
+        while context.control.has_watchdog and time.monotonic() < deadline:
+            time.sleep(0.05)
+        for saves in (foreground_saves, background_saves):
+            saves.wait(context.world.timeout.total_seconds())
+    terminate_all()
 
 
 @contextlib.contextmanager
@@ -108,12 +126,21 @@ def _is_alive(process: int) -> bool:
         return False
 
 
+@atexit.register  # first, so that it runs after all later handlers
+def _exit_past_blocked_aborts() -> None:
+    """torch's destructors would wait for an abort that has not returned."""
+    context = ParallelContext.latest
+    if context is not None and context.world.aborts.is_blocked and ending_exception() is not None:
+        sys.stdout.flush()
+        os._exit(1)
+
+
 @atexit.register  # early, so that it runs after the watchdog has said goodbye and background saves have ended
 def _reap() -> None:
     children = _children.get(os.getpid())
     if not children:
         return
-    context = ParallelContext.existing()
+    context = ParallelContext.latest
     world = None if context is None else context.world
     failed = world is not None and (world.health.failure is not None or world.health.noticed)
     if world is not None:

@@ -5,6 +5,7 @@ import os
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -17,6 +18,7 @@ from lightning_lockstep.comm.backend import backend_for, check_backend
 from lightning_lockstep.comm.rendezvous import fresh_store, store_outlives_ranks
 from lightning_lockstep.comm.world import DEFAULT_TIMEOUT
 from lightning_lockstep.context import ParallelContext
+from lightning_lockstep.control.spoiled import mark_spoiled
 from lightning_lockstep.data.draws import Draws, sorting_draws
 from lightning_lockstep.data.seeds import Seeds, host_random_state
 from lightning_lockstep.evaluation.direct_calls import UnevenShapes
@@ -66,7 +68,9 @@ class Run:
 
     @property
     def is_connected(self) -> bool:
-        if self.started is not None and self.started.world.process_group is not dist.group.WORLD:
+        """A rank of a failed job stays connected, so that its calls raise, and it never acts as a job of one."""
+        world = None if self.started is None else self.started.world
+        if world is not None and world.was_destroyed and (dist.is_initialized() or world.health.failure is None):
             self.started = None
         return not self.is_alone and (self.started or ParallelContext.existing()) is not None
 
@@ -84,6 +88,7 @@ class Run:
         if safeguards.watch_ranks:
             answer_for_children(strategy._launcher)
         strategy._timeout = as_timeout(strategy._timeout)  # a subclass may have set it
+        ParallelContext.discard_aborted_groups()
         self._check_backend(strategy)
         wait_for_saves()
         restore_collectives()
@@ -104,6 +109,8 @@ class Run:
                 ranks_per_layer=options.ranks_per_layer,
             )
         context.group(context.dims.model)  # its connections are made while all ranks are here
+        context.world.aborts.on_spoiling = partial(_mark_spoiled, models)
+        self.patches.callback(setattr, context.world.aborts, "on_spoiling", None)
         context.control.begin_run(safeguards)
         context.try_device()
 
@@ -200,6 +207,11 @@ class Run:
                 "Leave the argument out, or call torch.distributed.destroy_process_group() first.",
                 stacklevel=2,
             )
+
+
+def _mark_spoiled(models: Callable[[], Sequence[Parallel]], failure: str) -> None:
+    for model in models():
+        mark_spoiled(model if isinstance(model, nn.Module) else model.root, failure)
 
 
 def _init_with_fresh_store(init: Callable[..., None], *args: Any, **kwargs: Any) -> None:

@@ -1,7 +1,9 @@
 """The private names of torch's process groups, and of its flight recorder, which lists the latest collectives."""
 
 import pickle
+import sys
 import threading
+import traceback
 from collections.abc import Collection
 from typing import Any, cast
 
@@ -11,9 +13,21 @@ from torch._C import _distributed_c10d as native
 from torch.distributed import distributed_c10d as c10d
 
 
-def abort_process_groups() -> None:
-    """All at once, as nccl's communicators can deadlock when they are aborted one by one. No default group is left."""
-    c10d._abort_process_group()
+def process_groups() -> list[dist.ProcessGroup]:
+    """All that this rank is in."""
+    return list(c10d._world.pg_names)
+
+
+def is_destroying_all_groups() -> bool:
+    """Whether this thread is in `destroy_process_group` for the default group, which shuts all groups down."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    frame = next((frame for frame in frames if frame.f_code.co_name == "destroy_process_group"), None)
+    return frame is not None and frame.f_locals.get("group") in (None, dist.group.WORLD)
+
+
+def all_collectives_begun() -> int:
+    """How many this rank has begun in all groups. It is 0 if the backends do not count them."""
+    return sum(collectives_begun(group, device) for group in process_groups() for device in group._device_types)
 
 
 def collectives_begun(process_group: dist.ProcessGroup, device: torch.device) -> int:

@@ -50,7 +50,7 @@ _EVERY_RUN = {
     "torch.utils.data._utils.fetch:_MapDatasetFetcher": "fetch",
     "torch.utils.data.dataloader:_BaseDataLoaderIter": "_base_seed",
     "torch.distributed:ProcessGroup": "_device_types _get_backend _get_sequence_number_for_group",
-    "torch.distributed.distributed_c10d": "_abort_process_group _world",
+    "torch.distributed.distributed_c10d": "_world",
 }
 _DDP = {
     "torch._C": "_storage_Use_Count",

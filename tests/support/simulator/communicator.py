@@ -46,7 +46,7 @@ class Communicator:
     def __init__(self, store, rank, size, timeout):
         self.timeout = timeout
         self.is_aborted = False
-        # The ranks share one file. Its first byte tells of an abort, and each holds a lock on another while it is a member.
+        # The ranks share one file. Its first byte tells of an abort, and each member holds a lock on another.
         if rank == 0:
             self._file = os.memfd_create("communicator")
             store.set("file", f"/proc/{os.getpid()}/fd/{self._file}")

@@ -16,6 +16,7 @@ from lightning_lockstep.checkpoint.contents import SaveContents
 from lightning_lockstep.checkpoint.participants import alone
 from lightning_lockstep.checkpoint.storage.snapshot import Snapshot
 from lightning_lockstep.comm import Group, World
+from lightning_lockstep.comm.ending import background_saves
 from lightning_lockstep.comm.health import Health
 from lightning_lockstep.context import ParallelContext
 
@@ -92,7 +93,10 @@ class BackgroundWriter:
                 threading._register_atexit(self._finish)  # type: ignore[attr-defined]
         self._thread = self._thread or ThreadPoolExecutor(1, thread_name_prefix="lockstep-checkpoint")
         unfinished = [earlier for earlier in self._jobs if not earlier.future.done()]
-        self._jobs = [*unfinished, _Job(path, self._thread.submit(run))]
+        future = self._thread.submit(run)
+        background_saves.begin(future)
+        future.add_done_callback(background_saves.end)
+        self._jobs = [*unfinished, _Job(path, future)]
 
     def is_writing(self, path: str) -> bool:
         return any(job.path == path and not job.future.done() for job in self._jobs)

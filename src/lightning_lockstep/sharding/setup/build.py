@@ -244,6 +244,6 @@ def _context_without_strategy(module: nn.Module, options: ShardingOptions) -> Pa
     device = current.control.together("choosing a device", take_device)
     context = replace(current, device=device, safeguards=Safeguards())
     context.try_device()
-    context.control.start_watchdog(None, matches_calls=True)
+    context.control.start_watchdog(Safeguards(watch_ranks=False))
     dims = replace(context.dims, ranks_per_node=count_ranks_per_node(context))
     return with_shards(replace(context, dims=dims), options)

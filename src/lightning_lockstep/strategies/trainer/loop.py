@@ -14,6 +14,7 @@ Hooks between the first and the optimizer's step can log, or run the model on on
 comes after them. Manual optimization has the first after its backward passes.
 """
 
+import logging
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -21,6 +22,7 @@ from typing import TYPE_CHECKING, Any
 from torch.optim import Optimizer
 
 from lightning_lockstep.control import Phase
+from lightning_lockstep.control.spoiled import NotSaved
 from lightning_lockstep.data.streams import Stage
 from lightning_lockstep.numerics.metrics import sync_metrics_by_name
 from lightning_lockstep.patches import Patches
@@ -42,6 +44,8 @@ if TYPE_CHECKING:
     from lightning.pytorch.trainer.states import RunningStage
 
     from lightning_lockstep.strategies.trainer.strategy import TrainerStrategy
+
+log = logging.getLogger(__name__)
 
 # The method of Lightning's that a method here stands around.
 Stock = Callable[..., Any]
@@ -128,6 +132,10 @@ class TrainerLoop:
             wrap(trainer._logger_connector, "on_batch_start", self._logs.start_batch)
             wrap(trainer._logger_connector, "epoch_end_reached", self._logs.end_epoch)
             wrap(trainer._logger_connector, "on_epoch_end", self._logs.end_loop)
+
+        for owner in (*trainer.callbacks, trainer.datamodule):  # type: ignore[attr-defined]
+            if owner is not None:
+                wrap(owner, "on_exception", self._handle_exception)
 
         for step in ("training_step", "validation_step", "test_step", "predict_step"):
             wrap(self._strategy, step, self._run_step)
@@ -266,3 +274,11 @@ class TrainerLoop:
             self._strategy._sync_buffers()
         stock()
         self._samplers.before_pass()
+
+    def _handle_exception(self, stock: Stock, *args: object, **kwargs: object) -> None:
+        """A refused save ends the hook, which would else link to it and delete its forerunner, but not the teardown."""
+        try:
+            stock(*args, **kwargs)
+        except NotSaved as refusal:
+            if self._context.speaks_for_all:
+                log.error(f"No checkpoint was written after the exception. {refusal}")

@@ -1,0 +1,167 @@
+"""Frees a failed rank's device from collectives that will never finish.
+
+Note [Aborts]
+On a device the host runs ahead, so the optimizer's step may be queued behind a collective that a failed rank never
+joins. Only an abort gets the device going again, and it has three traps:
+
+- The aborted collective ends without its data, and what is queued behind it runs on that. It still signals its peers,
+  so theirs may end in the same way. From then on, the weights are *spoiled*.
+- It waits for the node's other ranks, and may never return. So it runs in threads of its own, under a deadline.
+- torch's own way to abort all groups forgets them, and every library then takes this rank for a job of one. We leave
+  them in place, where each use raises.
+"""
+
+import contextlib
+import logging
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterable
+
+import torch
+import torch.distributed as dist
+from torch.distributed.distributed_c10d import Store
+
+from lightning_lockstep import torch_compat
+from lightning_lockstep.comm.cpu.network import abort_gloo
+from lightning_lockstep.comm.ending import end_process, ending_exception
+from lightning_lockstep.comm.health import Health
+
+log = logging.getLogger(__name__)
+
+_DRAIN_SECONDS = 2.0
+_ABORT_SECONDS = 2.0
+_STORE_SECONDS = 0.5
+# In the store, it counts the ranks that have aborted unfinished collectives.
+_ABORTED = "aborted"
+
+
+class Aborts:
+    """One run's aborts. Any thread may call its methods."""
+
+    def __init__(self, health: Health, store: Store, timeout: float) -> None:
+        self._health = health
+        self._store = store
+        self._timeout = timeout
+        # The accelerators on which this rank makes collectives.
+        self.devices: set[torch.device] = set()
+        self.has_spoiled = False
+        # It is called with the failure, before anything can run on data that was not reduced.
+        self.on_spoiling: Callable[[str], None] | None = None
+        self._threads: dict[dist.ProcessGroup, threading.Thread] = {}
+        # How many collectives had begun when the device was last found sound.
+        self._sound_until = 0
+        self._lock = threading.RLock()
+
+    @property
+    def has_begun(self) -> bool:
+        return bool(self._threads)
+
+    @property
+    def is_blocked(self) -> bool:
+        return any(thread.is_alive() for thread in list(self._threads.values()))
+
+    def has_aborted(self, group: dist.ProcessGroup) -> bool:
+        return group in self._threads
+
+    def free_device(self, reason: str) -> None:
+        """Give the device a moment to finish its work, and abort if it does not. If that fails, end the process.
+
+        Afterwards `has_spoiled` tells whether its data can be trusted. `reason` is why the job ends.
+        """
+        with self._lock:
+            if self.has_spoiled or not self.devices:
+                return
+            begun = torch_compat.all_collectives_begun()
+            if not self._drains():
+                self._spoil(reason)
+                self._abort_stuck_device()
+            elif (begun == 0 or begun != self._sound_until) and self._may_have_met_an_abort():
+                self._spoil(reason)
+            else:
+                self._sound_until = begun
+
+    def wait_for_device(self) -> None:
+        for device in list(self.devices):
+            with contextlib.suppress(RuntimeError):  # the exception at hand may be the device's own
+                torch.accelerator.synchronize(device)
+
+    def wake_host(self, reason: str | None) -> None:
+        """Wake the main thread from collectives that block the host. Log `reason`, which torch's error lacks."""
+        backends = torch_compat.backends_of({group for group, _, _ in torch_compat.unfinished_collectives()})
+        if backends and reason is not None:
+            log.error(reason)
+        for backend in backends:
+            if isinstance(backend, dist.ProcessGroupGloo):
+                abort_gloo(backend)
+            elif not self.devices:
+                self.abort_groups()
+
+    def abort_groups(self) -> None:
+        """Abort all of torch's process groups at once, as each may wait for another. Wait a moment at most."""
+        with self._lock:
+            fresh = [group for group in torch_compat.process_groups() if group not in self._threads]
+            for group in fresh:
+                self._threads[group] = self._start(self._abort, group)
+            _join((self._threads[group] for group in fresh), _ABORT_SECONDS)
+
+    def _abort(self, group: dist.ProcessGroup) -> None:
+        try:
+            group.abort()
+        except RuntimeError as error:
+            log.warning(f"Aborting a process group failed: {error}")
+
+    def _drains(self) -> bool:
+        return _join([self._start(self.wait_for_device)], _DRAIN_SECONDS)
+
+    def _spoil(self, reason: str) -> None:
+        self._health.fail(reason)
+        self.has_spoiled = True
+        if self.on_spoiling is not None:
+            self.on_spoiling(self._health.failure or reason)
+
+    def _abort_stuck_device(self) -> None:
+        self._count_aborts(step=1)  # first, so that a rank whose collective we end can find it
+        self.abort_groups()
+        if self._drains():
+            return
+        error = ending_exception()
+        if error is not None:
+            traceback.print_exception(error)
+        problem = "An abort has not freed this rank's device, so its process is ended."
+        end_process(f"{self._health.failure} {problem}", self._timeout)
+
+    def _may_have_met_an_abort(self) -> bool:
+        """Whether another rank has aborted. Without the store, rank 0 has gone, and nothing will be saved anyway."""
+        return self._count_aborts(step=0) > 0
+
+    def _count_aborts(self, step: int) -> int:
+        """Add to the count in the store, and return it. The store's host may have vanished: then it returns 0."""
+        counts = []
+
+        def add() -> None:
+            with contextlib.suppress(RuntimeError):
+                counts.append(self._store.add(_ABORTED, step))
+
+        _join([self._start(add)], _STORE_SECONDS)
+        return sum(counts)
+
+    def _start(self, job: Callable[..., None], *args: object) -> threading.Thread:
+        def run() -> None:
+            for device in list(self.devices):
+                with contextlib.suppress(RuntimeError):
+                    torch.accelerator.set_device_index(device)  # a new thread would start up the first device
+            job(*args)
+
+        thread = threading.Thread(target=run, name="lockstep-abort", daemon=True)
+        thread.start()
+        return thread
+
+
+def _join(threads: Iterable[threading.Thread], seconds: float) -> bool:
+    """Whether the threads all end within `seconds`. Those that do not are left running."""
+    threads = list(threads)
+    deadline = time.monotonic() + seconds
+    for thread in threads:
+        thread.join(max(deadline - time.monotonic(), 0))
+    return not any(thread.is_alive() for thread in threads)
