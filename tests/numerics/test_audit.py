@@ -69,6 +69,8 @@ def test_weighted_terms_that_accumulation_cannot_keep_apart_stop_the_run():
         ({"audit": "false"}, "audit must be True or False, without quotes, not 'false'"),
         ({"raise_on_drift": None}, "raise_on_drift must be True or False"),
         ({"warn_after": "60"}, "warn_after must be a positive number"),
+        ({"vanished_after": 0}, "vanished_after must be a positive number"),
+        ({"silence": None}, "silence must be a list of findings"),
     ],
 )
 def test_bad_settings_are_refused(settings, message):

@@ -121,6 +121,7 @@ class Aborts:
             self.on_spoiling(self._health.failure or reason)
 
     def _abort_stuck_device(self) -> None:
+        log.error(f"{self._health.failure} The collectives that wait on this rank's device are aborted.")
         self._count_aborts(step=1)  # first, so that a rank whose collective we end can find it
         self.abort_groups()
         if self._drains():

@@ -8,6 +8,12 @@ Note [Requests]
 The ranks need not run the same units: a batch may skip one, a loop may be longer on one rank, and one rank may evaluate
 alone. But each needs the others' shards, and they need its gradients. So a rank comes to the check for such a
 collective with a request. The ranks that came for anything else serve it, and then go into another round.
+
+Note [Direct calls]
+On a device, a `torch.distributed` call on one rank does not block its host, and would be paired with the others' next
+collective. So the ranks count such calls, and compare the counts at a sync point. If they differ, each waits for its
+device, as it would have on a CPU. Then either all is well, or the watchdog finds the deadlock. A backward pass is left
+out, because there DDP sends its buckets at each rank's own pace.
 """
 
 import functools
@@ -18,6 +24,7 @@ import sys
 from collections.abc import Hashable
 from typing import NamedTuple
 
+from lightning_lockstep import torch_compat
 from lightning_lockstep.comm import LockstepError, World
 from lightning_lockstep.control.call_log import ADVICE, NO_SERVICE, Call, CallLog
 from lightning_lockstep.control.places import call_site, describe_places
@@ -27,7 +34,9 @@ from lightning_lockstep.control.side_effects import SideEffects
 # The name of a check by which a rank only looks where the others are. Those that are in another call stay in it.
 PEEKING = "standing by"
 
-_HEADER = struct.Struct("<8sq?IqIIII??")
+NOT_COUNTED = -1
+
+_HEADER = struct.Struct("<8sq?IqIqIII??")
 _SIDE_EFFECT_ADVICE = (
     "Some ranks ran a sharded module while others edited weights or called torch.distributed. Put a barrier between "
     "the two, on every rank."
@@ -52,6 +61,7 @@ class Header(NamedTuple):
     deferral: int
     stamp: int  # of the tensor that it is about to gather. See Note [Stamps].
     loaded: int
+    direct_calls: int  # its collectives that were not made through us. See Note [Direct calls].
     log_hash: int
     replayed: int
     edits_hash: int
@@ -82,12 +92,29 @@ class Checker:
         self.loaded = 0
         # and whether a rank has asked for something alone. All ranks learn of that in the same round.
         self.has_served_lone_rank = False
+        # How many collectives that were not made through us had begun, when the ranks last compared that.
+        self._direct_calls = 0
 
     def count_side_effects(self) -> int:
         """Count this rank's side effects, if a rank may have to catch up: beside a sharded model with schedules."""
         if self._log.learns and self._services.has_sharded_a_model:
             return self._side_effects.count(self._world)
         return 0
+
+    def compare_direct_calls(self, latest: Round) -> None:
+        """Make sure that no rank is ahead by a collective of its own. It follows a sync point's last round."""
+        counts = {header.direct_calls for header in latest.headers}
+        if NOT_COUNTED in counts:
+            return
+        self._direct_calls = self._world.count_foreign_collectives()
+        if len(counts) > 1:
+            self._world.aborts.wait_for_device()
+            self._exchange(next(iter(latest.headers)), b"")
+
+    def _count_direct_calls(self) -> int:
+        if not (self._log.learns and self._world.aborts.devices) or torch_compat.in_backward():
+            return NOT_COUNTED
+        return self._world.count_foreign_collectives() - self._direct_calls
 
     def check(
         self,
@@ -140,6 +167,7 @@ class Checker:
             deferral=call.deferral,
             stamp=stamp,
             loaded=self.loaded % 2**32,
+            direct_calls=self._count_direct_calls(),
             log_hash=log.hash,
             replayed=log.replayed,
             edits_hash=log.edits_hash,

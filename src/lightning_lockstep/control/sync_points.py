@@ -100,8 +100,18 @@ class Control:
         """End all threads. The connections stay, for a model that stays sharded."""
         self.is_in_run = False
         self._hooks = Hooks.ANYWHERE  # an exception may have ended it in the middle of a step
-        self.stop_watchdog()
-        self.world.end_threads()
+        try:
+            if self.world.health.is_sound:
+                self.wait_for_device()
+        finally:
+            self.stop_watchdog()
+            self.world.end_threads()
+
+    def wait_for_device(self) -> None:
+        """Wait until this rank's collectives have ended, and raise if an abort has ended them."""
+        self.world.aborts.wait_for_device()
+        if self.world.aborts.has_spoiled:
+            self.world.health.check()
 
     def start_watchdog(self, safeguards: Safeguards) -> None:
         """Start the watchdog, and with it the schedules, which need it to find deadlocks. Every rank calls it."""
@@ -163,6 +173,7 @@ class Control:
             detail=detail,
             advice=advice,
         )
+        self._checker.compare_direct_calls(last_round)
         self._log.begin_interval(
             name,
             had_side_effects=any(header.had_side_effects for header in last_round.headers),

@@ -139,9 +139,9 @@ class Run:
         self.seeds = None
         self.draws = None
         self.numerics = None
+        global_hooks.remove_unless_needed()
         if self.started is not None:
             self.started.control.end_run()
-        global_hooks.remove_unless_needed()
 
     # A Fabric may be used after its run. These do nothing then.
 

@@ -1,6 +1,8 @@
 """A c10d backend for the device alone. It orders its work on streams, and records it, as nccl does."""
 
 import collections
+import functools
+import os
 import pickle
 import threading
 import types
@@ -34,7 +36,6 @@ _COLLECTIVES = {
     "reduce_scatter_tensor_coalesced_": "reduce_scatter_tensor_coalesced",
 }
 _backends = []  # keeps their Python halves alive
-_recorded = collections.deque(maxlen=2000)
 
 
 class Backend(native._ProcessGroupWrapper):
@@ -76,8 +77,13 @@ class Backend(native._ProcessGroupWrapper):
             "thread_id": str(thread.ident),
             "thread_name": _system_name(),
         }
-        _recorded.append(entry)
+        _recorder().append(entry)
         return entry
+
+
+@functools.cache
+def _recorder():
+    return collections.deque(maxlen=int(os.environ.get("TORCH_FR_BUFFER_SIZE", 2000)))
 
 
 def _system_name():
@@ -88,7 +94,7 @@ def _system_name():
 
 
 def _dump_recorded(with_collectives, with_stacks, only_active):
-    entries = [entry for entry in _recorded.copy() if not (only_active and entry["state"] == "completed")]
+    entries = [entry for entry in _recorder().copy() if not (only_active and entry["state"] == "completed")]
     return pickle.dumps({"entries": entries})
 
 

@@ -15,6 +15,8 @@ extern "C" void* PyEval_SaveThread();
 extern "C" void PyEval_RestoreThread(void*);
 
 namespace {
+constexpr size_t LONGEST_QUEUE = 1024;  // a GPU's host blocks too, at about this many launches
+
 // An allocation's memory. It outlives a free for as long as queued work uses it.
 struct Bytes {
   void* data;
@@ -63,6 +65,7 @@ struct Queue {
   }
 
   void add(Job job) {
+    wait_until([&] { return jobs.size() < LONGEST_QUEUE; });
     std::unique_lock lock(mutex);
     if (job.run && jobs.empty()) return lock.unlock(), job.run();  // what it was to wait for has just ended
     for (auto& bytes : job.memories) bytes->jobs++;

@@ -104,6 +104,7 @@ class TrainerStrategy(BaseStrategy, _Lightning):
         loop.remove()
         if not self._has_failed:
             # No rank may report success while another can still fail.
+            self._run.context.control.wait_for_device()
             self._run.context.announce("ending the run")
             self._sync_buffers()
 
