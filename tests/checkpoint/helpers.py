@@ -1,6 +1,7 @@
 """Small states to save without Lightning, and a strict comparison."""
 
 import itertools
+import json
 import os
 import signal
 
@@ -18,6 +19,12 @@ FORMS = ("full", "sharded")
 def save(checkpoint, path, form, background=False):
     options = saving.SaveOptions(sharded=form == "sharded", background=background)
     saving.save(checkpoint, path, ["state_dict"], all_ranks("save_checkpoint"), options)
+
+
+def file_in(folder, name):
+    """A folder's file, whose name on the disk begins with that of the save."""
+    prefix = json.loads((folder / "manifest.json").read_text()).get("prefix", "")
+    return folder / (name if name == "manifest.json" else prefix + name)
 
 
 def version(number, rows=7):

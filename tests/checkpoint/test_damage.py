@@ -16,7 +16,7 @@ from lightning_lockstep.checkpoint.files import manifest, single_file
 from lightning_lockstep.checkpoint.loading import open_checkpoint
 from lightning_lockstep.checkpoint.participants import all_ranks
 from lightning_lockstep.checkpoint.storage.location import Location
-from tests.checkpoint.helpers import FORMS, assert_same, save, sharded, version
+from tests.checkpoint.helpers import FORMS, assert_same, file_in, save, sharded, version
 from tests.support.ranks import rank, run_ranks
 
 FILES = [".metadata", "__0_0.distcp", "__1_0.distcp", "layout.pt", "manifest.json", "meta.pt", "values.distcp"]
@@ -75,8 +75,8 @@ def test_a_file_cut_or_extended_anywhere_is_refused(copies):
 
 @pytest.mark.parametrize("name", FILES)
 def test_each_file_of_a_folder_is_covered(copies, name):
-    folder, file = copies / "sharded1", copies / "sharded1" / name
-    assert sorted(os.listdir(folder)) == FILES
+    folder, file = copies / "sharded1", file_in(copies / "sharded1", name)
+    assert set(os.listdir(folder)) == {".metadata", "meta.pt", *(file_in(folder, each).name for each in FILES)}
     data = file.read_bytes()
     damages = [data[:-1] or b"\0", data + b"\0"]
     for position in random.Random(0).sample(range(len(data)), min(len(data), 60)):
@@ -85,7 +85,7 @@ def test_each_file_of_a_folder_is_covered(copies, name):
         file.write_bytes(content)
         refused(folder, name)
     if data:
-        shutil.copy(copies / "sharded2" / name, file)
+        shutil.copy(file_in(copies / "sharded2", name), file)
         refused(folder, name if name != "manifest.json" else "sharded1")
     file.unlink()
     refused(folder, f"{name} is missing")
@@ -103,8 +103,8 @@ def _load_damaged(folder):
 
 def test_every_rank_refuses(copies):
     flip(copies / "full1", 900)
-    flip(copies / "sharded1" / "__1_0.distcp", 500)
-    flip(copies / "sharded2" / "__0_0.distcp", 500)
+    flip(file_in(copies / "sharded1", "__1_0.distcp"), 500)
+    flip(file_in(copies / "sharded2", "__0_0.distcp"), 500)
     run_ranks(3, _load_damaged, copies)
 
 
@@ -154,12 +154,12 @@ def test_a_manifest_past_the_limit_is_refused_unread(copies):
 )
 def test_metadata_that_lacks_a_tensor_is_named(copies, table, message):
     folder = copies / "sharded1"
-    getattr(metadata := pickle.loads((folder / ".metadata").read_bytes()), table).popitem()
-    (folder / ".metadata").write_bytes(data := pickle.dumps(metadata))
-    files = manifest.read_manifest(Location.of(folder)).files
-    (folder / "manifest.json").write_bytes(
-        manifest.encode(files | {".metadata": (len(data), hashlib.sha256(data).hexdigest())})
-    )
+    file = file_in(folder, ".metadata")
+    getattr(metadata := pickle.loads(file.read_bytes()), table).popitem()
+    file.write_bytes(data := pickle.dumps(metadata))
+    old = manifest.read_manifest(Location.of(folder))
+    files = old.files | {file.name: (len(data), hashlib.sha256(data).hexdigest())}
+    (folder / "manifest.json").write_bytes(manifest.encode(files, old.prefix))
     refused(folder, f".metadata is damaged: {message} state_dict.plain")
 
 

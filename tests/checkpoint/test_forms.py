@@ -12,6 +12,7 @@ import torch.distributed.checkpoint as dcp
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from lightning.fabric.utilities.load import _load_distributed_checkpoint
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
@@ -108,6 +109,8 @@ def test_any_layout_loads_into_any_other(tmp_path):
     assert_same(torch.load(tmp_path / "full"), expected)
     by_lightning = _load_distributed_checkpoint(tmp_path / "sharded")
     assert_same(by_lightning, {**expected, "state_dict": dict(whole)})
+    dcp_to_torch_save(tmp_path / "sharded", tmp_path / "by_torch")
+    assert_same(torch.load(tmp_path / "by_torch")["state_dict"], dict(whole))
 
 
 def _save_what_ranks_disagree_on(folder):
@@ -134,7 +137,8 @@ def test_ranks_share_what_they_agree_on_and_rank_0_decides_the_rest(tmp_path):
     assert os.listdir(tmp_path) == ["named-by-rank-0"]
     state = load_checkpoint(tmp_path / "named-by-rank-0")["state_dict"]
     assert [state[f"differs{i}"].tolist() for i in range(4)] == [[0, 0]] * 4
-    assert all(8000 < file.stat().st_size < 16000 for file in (tmp_path / "named-by-rank-0").glob("__*"))
+    sizes = [file.stat().st_size for file in (tmp_path / "named-by-rank-0").glob("*__*")]
+    assert len(sizes) == 2 and all(8000 < size < 16000 for size in sizes)
 
 
 @pytest.mark.parametrize("form", FORMS)

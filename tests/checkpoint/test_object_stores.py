@@ -18,7 +18,7 @@ from lightning_lockstep import cli
 from lightning_lockstep.checkpoint import CheckpointError, load_checkpoint, saving
 from lightning_lockstep.checkpoint.loading import open_checkpoint
 from lightning_lockstep.checkpoint.participants import all_ranks
-from lightning_lockstep.checkpoint.storage import fetching, owners, uploads
+from lightning_lockstep.checkpoint.storage import fetching, owners, saves
 from lightning_lockstep.checkpoint.storage.location import Location
 from lightning_lockstep.checkpoint.stored import copy_into, in_memory
 from tests.checkpoint.helpers import FORMS, assert_same, killed_at, save, sharded, version, whole_number
@@ -215,7 +215,7 @@ def test_a_save_of_another_host_is_left_alone_even_at_the_same_path(s3, bucket, 
     def work():
         with monkeypatch.context() as elsewhere:
             elsewhere.setattr(owners, "this_host", lambda: "0" * 12)
-            (theirs := uploads.UploadedSave(target := Location.of(f"{bucket}/a"))).open()
+            (theirs := saves.Save(target := Location.of(f"{bucket}/a"))).open_folder()
         (shard := target / f"{theirs.token}-__0_0.distcp").write(b"so far")
         with pytest.raises(FileNotFoundError, match=r"no save to .* has finished"):
             load_checkpoint(target.name)

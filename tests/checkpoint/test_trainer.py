@@ -269,7 +269,7 @@ def _load_damaged():
     trainer = fit("fsdp", seeded(Task), {"state_dict_type": "sharded"})
     trainer.save_checkpoint("a")
     if rank() == 0:
-        shutil.copy("a/__0_0.distcp", "a/__1_0.distcp")
+        shutil.copy(*sorted(Path("a").glob("*__?_0.distcp")))
     trainer.strategy.barrier()
     task = Task()
     before = {key: value.clone() for key, value in task.state_dict().items()}

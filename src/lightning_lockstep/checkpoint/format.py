@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Callable
 from typing import IO
 
-# A checkpoint has the oldest format that can hold it. Only a folder in an object store needs the second.
+# A checkpoint has the oldest format that can hold it. A single file has the first, and a folder the second.
 FORMAT = 1
 PREFIXED_FORMAT = 2
 BLOCK_BYTES = 4 << 20

@@ -1,21 +1,29 @@
 """Opens a checkpoint of either form, ours or stock Lightning's."""
 
+import contextlib
 import os
-import socket
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 from lightning_lockstep.checkpoint.files import folder_reader, single_file
-from lightning_lockstep.checkpoint.files.manifest import MANIFEST
+from lightning_lockstep.checkpoint.files.manifest import MANIFEST, METADATA
 from lightning_lockstep.checkpoint.format import CheckpointError, Progress, no_progress
 from lightning_lockstep.checkpoint.participants import alone, gather_results, together
 from lightning_lockstep.checkpoint.saving import Path, wait_for_saves
 from lightning_lockstep.checkpoint.storage.fetching import fetched
-from lightning_lockstep.checkpoint.storage.location import Location
+from lightning_lockstep.checkpoint.storage.holding import HeldFiles
+from lightning_lockstep.checkpoint.storage.location import Location, Revision
 from lightning_lockstep.checkpoint.storage.staging import recover
 from lightning_lockstep.checkpoint.stored import in_memory
-from lightning_lockstep.comm import Group, name_ranks
+from lightning_lockstep.comm import Group, LockstepError, name_ranks
+
+T = TypeVar("T")
+
+ProgressBar = Callable[[str], contextlib.AbstractContextManager[Progress]]
+"""Given a word for the work, it shows that work's progress while its block runs."""
 
 _FINGERPRINT_BYTES = 1024
+_MOST_ATTEMPTS = 50
 
 
 def load_checkpoint(path: str | os.PathLike[str], *, weights_only: bool | None = None) -> dict[str, Any]:
@@ -23,7 +31,10 @@ def load_checkpoint(path: str | os.PathLike[str], *, weights_only: bool | None =
 
     `weights_only` is `torch.load`'s: unless it is False, the checkpoint cannot make us run code.
     """
-    checkpoint: dict[str, Any] = in_memory(open_checkpoint(path, alone(), weights_only))
+    wait_for_saves()
+    checkpoint: dict[str, Any] = use_verified(
+        Location.of(path), alone(), lambda nearby, _: in_memory(read(nearby, weights_only))
+    )
     return checkpoint
 
 
@@ -33,26 +44,95 @@ def open_checkpoint(path: Path, group: Group, weights_only: bool | None) -> Any:
     Every rank of `group` calls it, and all raise if any finds damage.
     """
     wait_for_saves()
-    source = Location.of(path)
+    return use_verified(Location.of(path), group, lambda nearby, _: read(nearby, weights_only))
+
+
+def _no_progress_bar(doing: str) -> contextlib.AbstractContextManager[Progress]:
+    return contextlib.nullcontext(no_progress)
+
+
+def use_verified(
+    source: Location,
+    group: Group,
+    use: Callable[[Location, int | None], T],
+    progress_bar: ProgressBar = _no_progress_bar,
+) -> T:
+    """Verify a checkpoint, and give `use` its files and its format, which is None if lockstep did not write it.
+
+    Every rank of `group` calls it. If a save gets in the way, all start again. See Note [Readers].
+    """
     doing = f"Loading {source.name}"
-    together(group, doing, lambda: recover(source) if group.rank == 0 else None)
-    with fetched(source, group) as nearby:
+    # Each host may see a disk in its own way, but all see the same in a store.
+    is_watching = group.gather_objects(source.name).index(source.name) == group.rank or source.is_local
+
+    def look() -> Revision | None:
+        return _revision(source) if is_watching else None
+
+    def has_changed(before: Revision | None) -> bool:
+        return any(gather_results(group, doing, lambda: look() != before))
+
+    for _ in range(_MOST_ATTEMPTS):
+        before = together(group, doing, look)
+        try:
+            result, may_be_mixed = _attempt(source, group, use, progress_bar)
+        except LockstepError:
+            raise
+        except Exception:  # then every rank has raised
+            if not has_changed(before):
+                raise
+        else:
+            if not (may_be_mixed and has_changed(before)):
+                return result
+    raise CheckpointError(
+        f"{source.name} was replaced {_MOST_ATTEMPTS} times while it was read. Nothing was loaded. Load a checkpoint "
+        "that no job is saving to, or save less often."
+    )
+
+
+def read(source: Location, weights_only: bool | None) -> Any:
+    """Unpickle a verified checkpoint. Its large tensors stay on disk."""
+    if source.is_folder():
+        return folder_reader.read(source, weights_only)
+    return single_file.read(source, weights_only)
+
+
+def _attempt(
+    source: Location, group: Group, use: Callable[[Location, int | None], T], progress_bar: ProgressBar
+) -> tuple[T, bool]:
+    """Return what `use` gives, and whether a save in the meantime could have gone unnoticed."""
+    doing = f"Loading {source.name}"
+    together(group, doing, lambda: _recover(source) if group.rank == 0 else None)
+    with contextlib.ExitStack() as stack:
+        with progress_bar("fetching") as progress:
+            nearby = stack.enter_context(fetched(source, group, progress))
         _refuse_mixtures(nearby, group)
         # Ranks that read the same bytes divide the checking.
-        seen = gather_results(group, doing, lambda: (nearby.path, _which_copy(nearby)))
+        seen = gather_results(group, doing, lambda: _which_copy(nearby))
         peers = [rank for rank, theirs in enumerate(seen) if theirs == seen[group.rank]]
-        together(group, doing, lambda: verify(nearby, no_progress, peers.index(group.rank), len(peers)))
-        return together(group, doing, lambda: read(nearby, weights_only))
+        with progress_bar("verifying") as progress:
+            place = peers.index(group.rank)
+            versions = gather_results(group, doing, lambda: _verify(nearby, progress, place, len(peers)))
+        version = versions[peers[0]]
+        result = together(group, doing, lambda: use(nearby, version))
+    # Only our checksums tie together what was opened or fetched at several moments.
+    is_whole = version is not None or (source.is_local and nearby.is_file())
+    return result, not all(group.gather_objects(is_whole))
+
+
+def _recover(source: Location) -> None:
+    if not (source.is_in_object_store or source.exists()):
+        with contextlib.suppress(PermissionError):
+            recover(source.parent, source.basename)
+
+
+def _revision(source: Location) -> Revision | None:
+    """A value that changes when a save replaces the checkpoint."""
+    return source.revision() or (source / MANIFEST).revision() or (source / METADATA).revision()
 
 
 def _which_copy(source: Location) -> object:
-    """A value that is equal on the ranks that read the same copy of a checkpoint.
-
-    Each host may have its own. A folder that hosts share has one inode, which spares each of them reading all of it.
-    """
-    if not source.is_folder():
-        return socket.gethostname()
-    return os.stat(source.path).st_ino if source.is_local else None
+    """A value that is equal on the ranks that read the same copy of a checkpoint."""
+    return source.fs.which_copy() if isinstance(source.fs, HeldFiles) else source.path
 
 
 class _Fingerprint(NamedTuple):
@@ -65,8 +145,9 @@ def _refuse_mixtures(source: Location, group: Group) -> None:
     """Raise if ranks find different checkpoints under one name, as where one host's own disk holds an older one."""
 
     def fingerprint() -> _Fingerprint:
-        file = source / MANIFEST if source.is_folder() else source
-        last_bytes = file.read(max(file.size() - _FINGERPRINT_BYTES, 0)) if file.is_file() else b""
+        files = (source / MANIFEST, source / METADATA) if source.is_folder() else (source,)
+        file = next((file for file in files if file.is_file()), None)
+        last_bytes = b"" if file is None else file.read(max(file.size() - _FINGERPRINT_BYTES, 0))
         return _Fingerprint(source.name, last_bytes)
 
     everyones = gather_results(group, f"Loading {source.name}", fingerprint)
@@ -79,7 +160,7 @@ def _refuse_mixtures(source: Location, group: Group) -> None:
         )
 
 
-def verify(source: Location, progress: Progress, reader: int = 0, readers: int = 1) -> int | None:
+def _verify(source: Location, progress: Progress, reader: int, readers: int) -> int | None:
     """Check a checkpoint against its checksums, and return its format, or None if lockstep did not write it.
 
     Several `readers` divide the work, and this one has the place `reader` among them. A single file is the first's.
@@ -87,10 +168,3 @@ def verify(source: Location, progress: Progress, reader: int = 0, readers: int =
     if source.is_folder():
         return folder_reader.verify(source, progress, reader, readers)
     return single_file.verify(source, progress) if reader == 0 else None
-
-
-def read(source: Location, weights_only: bool | None) -> Any:
-    """Unpickle a verified checkpoint. Its large tensors stay on disk."""
-    if source.is_folder():
-        return folder_reader.read(source, weights_only)
-    return single_file.read(source, weights_only)

@@ -12,9 +12,8 @@ from lightning_lockstep.checkpoint.contents import SaveContents, list_contents
 from lightning_lockstep.checkpoint.files import folder_writer, single_file
 from lightning_lockstep.checkpoint.participants import collect, on_first, together, with_star
 from lightning_lockstep.checkpoint.pieces import is_dense
-from lightning_lockstep.checkpoint.storage import staging, uploads
+from lightning_lockstep.checkpoint.storage import folders, saves, staging
 from lightning_lockstep.checkpoint.storage.background import writer
-from lightning_lockstep.checkpoint.storage.choice import storage_of
 from lightning_lockstep.checkpoint.storage.location import Location
 from lightning_lockstep.comm import Group
 from lightning_lockstep.comm.star import Star
@@ -97,36 +96,41 @@ def is_being_saved(path: Path) -> bool:
 
 
 def is_unfinished(path: Path) -> bool:
-    """Whether it is a folder in an object store that holds no checkpoint, as a killed first save leaves it."""
-    target = Location.of(path)
-    return target.is_in_object_store and uploads.is_unfinished(target)
+    """Whether it is a folder with nothing but what a killed first save has left."""
+    return folders.is_unfinished(Location.of(path))
+
+
+def put_back(folder: Path) -> None:
+    """Return to their paths all checkpoints in a folder that killed saves had set aside."""
+    staging.recover(Location.of(folder))
+
+
+def saved_at(path: Path) -> float | None:
+    """When the checkpoint at a local path was committed, or None if there is none."""
+    return folders.committed_at(Location.of(path))
 
 
 def remove(path: Path) -> None:
-    target = Location.of(path)
-    storage_of(target).remove(target)
+    saves.remove(Location.of(path))
 
 
 def link(path: Path, to: Path) -> None:
-    """Make `path` a relative link, in one step. On a file system without links it becomes a copy."""
-    staging.link(Location.of(path), Location.of(to))
+    """Make `path` a relative link, in one step. Where there can be none, it becomes a copy."""
+    saves.link(Location.of(path), Location.of(to))
 
 
 def try_saving(folder: Path, sharded: bool, group: Group) -> None:
     """Raise on every rank now, and not after an epoch, if rank 0 cannot save in this folder."""
-
-    def attempt() -> None:
-        place = Location.of(folder)
-        storage_of(place).try_saving(place, sharded)
-
-    on_first(group, f"A trial save to the checkpoint folder {folder}", attempt)
+    on_first(
+        group, f"A trial save to the checkpoint folder {folder}", lambda: saves.try_saving(Location.of(folder), sharded)
+    )
 
 
 def _write_file(contents: SaveContents, target: Location, group: Group) -> None:
     """Rank 0 writes one file, while the other ranks send it their parts."""
 
     def write(star: Star) -> None:
-        with storage_of(target).new_file(target, contents.nbytes) as stream:
+        with saves.new_file(target, contents.nbytes) as stream:
             single_file.write(stream, contents.skeleton, ((entry, entry.stream(star)) for entry in contents.entries))
 
     with_star(group, f"Saving {target.name}", contents.send if group.rank else write)
@@ -135,22 +139,20 @@ def _write_file(contents: SaveContents, target: Location, group: Group) -> None:
 def _write_folder(contents: SaveContents, target: Location, group: Group) -> None:
     """Each rank writes its own shards. Rank 0 then adds the index, and commits the folder."""
     doing = f"Saving {target.name}"
-    storage = storage_of(target)
-    with contextlib.closing(storage.new_save(target)) if group.rank == 0 else contextlib.nullcontext() as save:
+    with contextlib.closing(saves.Save(target)) if group.rank == 0 else contextlib.nullcontext() as save:
 
-        def begin() -> str:
+        def begin() -> saves.Place:
             assert save is not None
-            save.open()
-            return save.token
+            return save.open_folder()
 
         def finish() -> None:
             assert save is not None
             with contextlib.closing(save):  # before the others go on
-                save.commit(folder_writer.write_index(folder, prefix, contents, written))
+                save.commit(folder_writer.write_index(folder, place.prefix, contents, written))
 
-        token = on_first(group, doing, begin)
-        folder, prefix = together(group, doing, lambda: storage.place_of(target, token))
-        written = collect(group, doing, lambda: folder_writer.write_shards(folder, prefix, contents, group.rank))
+        place = on_first(group, doing, begin)
+        folder = together(group, doing, lambda: place.folder(target))
+        written = collect(group, doing, lambda: folder_writer.write_shards(folder, place.prefix, contents, group.rank))
         on_first(group, doing, finish)
 
 

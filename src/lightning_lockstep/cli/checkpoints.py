@@ -1,7 +1,6 @@
 """`lockstep inspect`, `lockstep verify` and `lockstep consolidate`."""
 
 import argparse
-import contextlib
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import IO, Any, NamedTuple
@@ -10,47 +9,52 @@ from torch import Tensor
 
 from lightning_lockstep.checkpoint import loading
 from lightning_lockstep.checkpoint.contents import TensorEntry, list_contents
-from lightning_lockstep.checkpoint.files import single_file
+from lightning_lockstep.checkpoint.files import folder_reader, single_file
 from lightning_lockstep.checkpoint.files.export import write_safetensors
-from lightning_lockstep.checkpoint.format import CheckpointError, Progress
+from lightning_lockstep.checkpoint.files.manifest import read_manifest
+from lightning_lockstep.checkpoint.format import PREFIXED_FORMAT, CheckpointError, Progress
+from lightning_lockstep.checkpoint.loading import ProgressBar
 from lightning_lockstep.checkpoint.participants import alone
 from lightning_lockstep.checkpoint.state.modules import plain_name
-from lightning_lockstep.checkpoint.storage.choice import storage_of
-from lightning_lockstep.checkpoint.storage.fetching import fetched
+from lightning_lockstep.checkpoint.storage import folders, saves
 from lightning_lockstep.checkpoint.storage.location import Location
-from lightning_lockstep.checkpoint.storage.staging import recover
 from lightning_lockstep.checkpoint.stored import identity
 from lightning_lockstep.trees import dotted, leaves
 
-# Given a word for the work, it shows that work's progress while its block runs.
-ProgressBar = Callable[[str], contextlib.AbstractContextManager[Progress]]
 Command = Callable[[argparse.Namespace, ProgressBar], None]
 
 
-class _Verified(NamedTuple):
-    source: Location
+class _Opened(NamedTuple):
+    checkpoint: dict[str, Any]
     # None if lockstep did not write it.
     version: int | None
+    is_folder: bool
+    sizes: list[int]
 
 
 def verify(arguments: argparse.Namespace, progress_bar: ProgressBar) -> None:
     """Check every byte of a checkpoint against its checksum."""
-    with _verified(arguments.checkpoint, progress_bar) as (source, version):
-        if version is None:
-            print(f"{source.name}: no damage found, but lockstep did not write it, and not all of it has a checksum")
-        else:
-            print(f"{source.name}: whole, format {version}")
+    source = Location.of(arguments.checkpoint)
+
+    def check_the_rest(nearby: Location, version: int | None) -> int | None:
+        if version == PREFIXED_FORMAT and nearby.is_folder():
+            folders.verify_copies(source, read_manifest(nearby))
+        return version
+
+    version = loading.use_verified(source, alone(), check_the_rest, progress_bar)
+    if version is None:
+        print(f"{source.name}: no damage found, but lockstep did not write it, and not all of it has a checksum")
+    else:
+        print(f"{source.name}: whole, format {version}")
 
 
 def inspect(arguments: argparse.Namespace, progress_bar: ProgressBar) -> None:
     """Print a line for each top-level key of a checkpoint, and with `--tensors` one for each tensor."""
-    with _verified(arguments.checkpoint, progress_bar) as (source, version):
-        checkpoint = _read(source, arguments.trust)
-        files = source.files() if source.is_folder() else {"": source.size()}
-        form = f"sharded folder of {len(files)} files" if source.is_folder() else "single file"
-    size = _size_in_words(sum(files.values()))
+    checkpoint, version, is_folder, sizes = _open(arguments, progress_bar)
+    form = f"sharded folder of {len(sizes)} files" if is_folder else "single file"
+    size = _size_in_words(sum(sizes))
     origin = "not written by lockstep" if version is None else f"format {version}"
-    print(f"{source.name}: {form}, {size}, {origin}")
+    print(f"{arguments.checkpoint}: {form}, {size}, {origin}")
     width = max((len(str(key)) for key in checkpoint), default=0)
     for key, value in checkpoint.items():
         print(f"  {key!s:<{width}}  {_summary(key, value)}")
@@ -71,13 +75,12 @@ def consolidate(arguments: argparse.Namespace, progress_bar: ProgressBar) -> Non
         raise CheckpointError(f"{output.name} is a folder. Name a file, such as {(output / 'model.safetensors').name}.")
     if output.exists() and not arguments.force:
         raise CheckpointError(f"{output.name} exists. Choose another name, or pass --force.")
-    with _verified(arguments.checkpoint, progress_bar) as (source, _):
-        checkpoint = _read(source, arguments.trust)
+    checkpoint = _open(arguments, progress_bar).checkpoint
     weights = _weights(checkpoint, arguments.key, arguments.strip_prefix) if weights_alone else None
     size = sum(
         leaf.nbytes for _, leaf in leaves(weights or checkpoint) if isinstance(leaf, Tensor) and not leaf.is_sparse
     )
-    with progress_bar("writing") as progress, storage_of(output).new_file(output, size) as stream:
+    with progress_bar("writing") as progress, saves.new_file(output, size) as stream:
         if weights is None:
             _write_checkpoint(stream, checkpoint, progress)
         else:
@@ -135,24 +138,16 @@ def _tensors_in(value: object) -> dict[str, Tensor]:
     return {name: item for name, item in value.items() if isinstance(name, str) and isinstance(item, Tensor)}
 
 
-@contextlib.contextmanager
-def _verified(path: str, progress_bar: ProgressBar) -> Iterator[_Verified]:
-    """Fetch and verify a checkpoint. It must be read inside the block."""
-    source = Location.of(path)
-    recover(source)
-    with contextlib.ExitStack() as stack:
-        with progress_bar("fetching") as progress:
-            source = stack.enter_context(fetched(source, alone(), progress))
-        with progress_bar("verifying") as progress:
-            version = loading.verify(source, progress)
-        yield _Verified(source, version)
+def _open(arguments: argparse.Namespace, progress_bar: ProgressBar) -> _Opened:
+    def read(source: Location, version: int | None) -> _Opened:
+        checkpoint = loading.read(source, weights_only=not arguments.trust)
+        if not isinstance(checkpoint, dict):
+            raise CheckpointError(f"{source.name} holds a {type(checkpoint).__name__}, and a checkpoint is a dict.")
+        is_folder = source.is_folder()
+        sizes = folder_reader.size_of_files(source) if is_folder else [source.size()]
+        return _Opened(checkpoint, version, is_folder, sizes)
 
-
-def _read(source: Location, is_trusted: bool) -> dict[str, Any]:
-    checkpoint = loading.read(source, weights_only=not is_trusted)
-    if not isinstance(checkpoint, dict):
-        raise CheckpointError(f"{source.name} holds a {type(checkpoint).__name__}, and a checkpoint is a dict.")
-    return checkpoint
+    return loading.use_verified(Location.of(arguments.checkpoint), alone(), read, progress_bar)
 
 
 def _summary(key: object, value: object) -> str:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.distributed.checkpoint import metadata as dcp
 
-from lightning_lockstep.checkpoint.files import single_file
+from lightning_lockstep.checkpoint.files import single_file, stock_files
 from lightning_lockstep.checkpoint.files.folder_writer import TENSOR_MARK
 from lightning_lockstep.checkpoint.files.manifest import (
     LAYOUT,
@@ -25,8 +25,8 @@ from lightning_lockstep.checkpoint.files.manifest import (
 )
 from lightning_lockstep.checkpoint.format import CheckpointError, Progress, damaged, no_progress
 from lightning_lockstep.checkpoint.pieces import tile
+from lightning_lockstep.checkpoint.storage import folders
 from lightning_lockstep.checkpoint.storage.location import Location
-from lightning_lockstep.checkpoint.storage.owners import TOKEN
 from lightning_lockstep.checkpoint.stored import StoredChunk, StoredTensor
 from lightning_lockstep.layout import Box
 from lightning_lockstep.torch_compat import StorageInfo
@@ -56,7 +56,7 @@ def verify(folder: Location, progress: Progress, reader: int = 0, readers: int =
     index = _CheckedMetadata(folder, None)
     total = sum(span.length for span in index.spans)
     for span in sorted(index.spans)[reader::readers]:
-        index.read_archive(span, check=True)
+        _read_archive(folder, span, check=True)
         progress(span.length, total)
     if (folder / META).is_file():
         single_file.verify(folder / META, no_progress)
@@ -84,12 +84,22 @@ def read(folder: Location, weights_only: bool | None) -> dict[str, Any]:
     return {**map_leaves(fill, _load(folder / (prefix + LAYOUT), weights_only)), **rest}
 
 
+def size_of_files(folder: Location) -> list[int]:
+    """The sizes of the files that make up a folder's checkpoint."""
+    manifest = _manifest_of(folder)
+    if manifest is None:
+        names = {METADATA, META, *(span.file for span in _CheckedMetadata(folder, None).spans)}
+    else:
+        names = {MANIFEST, *manifest.files}
+    return [(folder / name).size() for name in names if (folder / name).is_file()]
+
+
 def _manifest_of(folder: Location) -> Manifest | None:
     """The folder's manifest, or None if the folder is not ours. It raises if one of ours lacks it."""
     if (folder / MANIFEST).is_file():
         return read_manifest(folder)
     names = folder.children()
-    if names and all(map(TOKEN.match, names)):
+    if any(map(folders.has_token, names)) and not folders.holds_checkpoint(names):
         raise FileNotFoundError(errno.ENOENT, f"Checkpoint file not found: no save to {folder.name} has finished.")
     if any(name.endswith(LAYOUT) for name in names):
         raise damaged(folder.name, f"{MANIFEST} is missing")
@@ -117,6 +127,7 @@ class _CheckedMetadata:
     def __init__(self, folder: Location, manifest: Manifest | None) -> None:
         """What a manifest lists has been verified, so that not every rank has to look at every file."""
         self._folder = folder
+        self._has_manifest = manifest is not None
         self._file = folder / (METADATA if manifest is None else manifest.prefix + METADATA)
         if not self._file.is_file():
             raise CheckpointError(f"{folder.name} is a folder but no checkpoint, or is damaged: {METADATA} is missing.")
@@ -145,24 +156,10 @@ class _CheckedMetadata:
             if name in self.tensors:
                 branch[last] = self.tensors[name]
             else:
-                branch[last] = torch.load(self.read_archive(self._values[name]), "cpu", weights_only=weights_only)
+                branch[last] = torch.load(
+                    _read_archive(self._folder, self._values[name]), "cpu", weights_only=weights_only
+                )
         return {key: _Branch.finish(value) for key, value in root.items()}
-
-    def read_archive(self, span: _Span, check: bool = False) -> io.BytesIO:
-        """Read one item, which `torch.save` could have written. With `check`, its records' checksums must match."""
-        name, offset, length = span
-        file = self._folder / name
-        stream = io.BytesIO(file.read(offset, length))
-        try:
-            with zipfile.ZipFile(stream) as archive:
-                if sum(info.file_size for info in archive.infolist()) > length:
-                    raise zipfile.BadZipFile("a record claims more bytes than there are")
-                if check:
-                    single_file.check_records(archive, lambda done: None)
-        except (zipfile.BadZipFile, EOFError, ValueError, NotImplementedError) as error:
-            raise damaged(file.name, f"the item at byte {offset} is garbled ({error})") from None
-        stream.seek(0)
-        return stream
 
     def _add_items(self, metadata: dcp.Metadata) -> None:
         """Note where each value lies, and make a `StoredTensor` for each tensor."""
@@ -185,7 +182,7 @@ class _CheckedMetadata:
             same = (shape, dtype, *boxes, *spans)
             if same not in distinct:
                 chunks = [
-                    StoredChunk(box, functools.partial(self._read_chunk, span, box, dtype))
+                    StoredChunk(box, functools.partial(_read_chunk, self._folder, span, box, dtype))
                     for span, box in zip(spans, boxes, strict=True)
                 ]
                 distinct[same] = StoredTensor(shape, dtype, chunks)
@@ -203,6 +200,8 @@ class _CheckedMetadata:
         name = info.relative_path
         if name not in self._sizes:
             check_inside(self._file, name)
+            if self._has_manifest:
+                raise damaged(self._file.name, f"it names {name}, which {MANIFEST} does not list")
             if not (self._folder / name).is_file():
                 raise damaged(self._folder.name, f"{name} is missing")
             self._sizes[name] = (self._folder / name).size()
@@ -214,12 +213,29 @@ class _CheckedMetadata:
         self.spans.add(span)
         return span
 
-    def _read_chunk(self, span: _Span, box: Box, dtype: torch.dtype) -> Tensor:
-        chunk = torch.load(self.read_archive(span), map_location="cpu", weights_only=True)
-        if not isinstance(chunk, Tensor) or (chunk.shape, chunk.dtype) != (box.sizes, dtype):
-            file = self._folder / span.file
-            raise damaged(file.name, f"the item at byte {span.offset} is not what {METADATA} says")
-        return chunk
+
+def _read_archive(folder: Location, span: _Span, check: bool = False) -> io.BytesIO:
+    """Read one item, which `torch.save` could have written. With `check`, its records must be whole."""
+    name, offset, length = span
+    file = folder / name
+    stream = io.BytesIO(file.read(offset, length))
+    try:
+        with zipfile.ZipFile(stream) as archive:
+            if sum(info.file_size for info in archive.infolist()) > length:
+                raise zipfile.BadZipFile("a record claims more bytes than there are")
+            if check:
+                stock_files.check_archive(archive, lambda done: None)
+    except stock_files.GARBLED as error:
+        raise damaged(file.name, f"the item at byte {offset} is garbled ({error})") from None
+    stream.seek(0)
+    return stream
+
+
+def _read_chunk(folder: Location, span: _Span, box: Box, dtype: torch.dtype) -> Tensor:
+    chunk = torch.load(_read_archive(folder, span), map_location="cpu", weights_only=True)
+    if not isinstance(chunk, Tensor) or (chunk.shape, chunk.dtype) != (box.sizes, dtype):
+        raise damaged((folder / span.file).name, f"the item at byte {span.offset} is not what {METADATA} says")
+    return chunk
 
 
 class _Branch(dict[Any, Any]):

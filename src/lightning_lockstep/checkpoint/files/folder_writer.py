@@ -18,7 +18,7 @@ from torch.distributed.checkpoint.metadata import (
 
 from lightning_lockstep.checkpoint.contents import SaveContents, TensorEntry
 from lightning_lockstep.checkpoint.files import manifest, single_file
-from lightning_lockstep.checkpoint.files.manifest import LAYOUT, META, METADATA
+from lightning_lockstep.checkpoint.files.manifest import LAYOUT, META, METADATA, VALUES
 from lightning_lockstep.checkpoint.format import HashingWriter
 from lightning_lockstep.checkpoint.state.optimizers import keyed_by_name
 from lightning_lockstep.checkpoint.storage.location import Location
@@ -27,7 +27,6 @@ from lightning_lockstep.torch_compat import StorageInfo
 from lightning_lockstep.trees import Keys, dotted, leaves, map_leaves
 
 TENSOR_MARK = "lockstep tensor: "
-_VALUES = "values.distcp"
 
 
 class ByteRange(NamedTuple):
@@ -74,7 +73,7 @@ def write_index(
         return TENSOR_MARK + builder.names[leaf] if isinstance(leaf, TensorEntry) else leaf
 
     files = {name: listed for listing, _ in written for name, listed in listing.items()}
-    files |= _write_file(folder, prefix + _VALUES, lambda out: builder.add_all(values, out))
+    files |= _write_file(folder, prefix + VALUES, lambda out: builder.add_all(values, out))
     layout = {key: map_leaves(mark, value) if key in bulk else None for key, value in contents.skeleton.items()}
     files |= _write_file(folder, prefix + LAYOUT, lambda out: _append(out, layout))
     for_other_readers = {}
@@ -83,13 +82,13 @@ def write_index(
         METADATA: lambda out: pickle.dump(builder.metadata, out, protocol=4),
     }
     for name, write in writers.items():
-        if prefix:  # the commit writes the same bytes again, without the prefix
+        if not folder.is_local:  # the commit writes the same bytes again, without the prefix
             content = io.BytesIO()
             write(HashingWriter(content))
             for_other_readers[name] = content.getvalue()
             write = operator.methodcaller("write", for_other_readers[name])
         files |= _write_file(folder, prefix + name, write)
-    return manifest.FolderIndex(manifest.encode(files, prefix), for_other_readers)
+    return manifest.FolderIndex(manifest.encode(files, prefix), prefix, for_other_readers)
 
 
 class _MetadataBuilder:
@@ -118,7 +117,7 @@ class _MetadataBuilder:
                 self._add_tensor(name, value)
             else:
                 metadata.state_dict_metadata[name] = BytesStorageMetadata()
-                metadata.storage_data[MetadataIndex(name)] = StorageInfo(self._prefix + _VALUES, *_append(out, value))
+                metadata.storage_data[MetadataIndex(name)] = StorageInfo(self._prefix + VALUES, *_append(out, value))
 
     def _add_tensor(self, name: str, entry: TensorEntry) -> None:
         self.names.setdefault(entry, name)

@@ -1,9 +1,9 @@
 """The list of a folder's files, with their sizes and checksums."""
 
-import errno
 import hashlib
 import json
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -24,9 +24,10 @@ METADATA = ".metadata"
 META = "meta.pt"
 # The other top-level keys, with a name in place of each large tensor.
 LAYOUT = "layout.pt"
-INDEX_FILES = {MANIFEST, METADATA, META, LAYOUT}
-# Where the names have a prefix, torch and Lightning still look for these without one.
-FOR_OTHER_READERS = (META, METADATA)
+# The items beside the large tensors that are not tensors.
+VALUES = "values.distcp"
+# torch and Lightning look for these without a prefix.
+FOR_OTHER_READERS = (METADATA, META)
 # The manifest of 1,024 ranks has 160 KB.
 _LARGEST_MIB = 8
 
@@ -43,6 +44,8 @@ class FolderIndex(NamedTuple):
     """What is left to write when all other files of a folder are there."""
 
     manifest: bytes
+    prefix: str
+    # The content of these files, if the folder is remote. It spares fetching them again.
     for_other_readers: dict[str, bytes]
 
 
@@ -60,20 +63,25 @@ class Manifest:
 
         A rank gets the shards that it wrote, as it is likely to read those next.
         """
+        for name in (METADATA, META, LAYOUT):
+            if self.prefix + name not in self.files:
+                raise damaged((self.folder / MANIFEST).name, f"it does not list {self.prefix + name}")
         total = sum(listed.size for listed in self.files.values())
-        for index, (name, (size, expected)) in enumerate(self.files.items()):
+        for index, name in enumerate(self.files):
             writer = re.search(r"__(\d{1,9})_0\.distcp$", name)
             number = int(writer[1]) if writer else index
-            if number % readers != reader:
-                continue
-            file = self.folder / name
-            if not file.is_file():
-                raise damaged(self.folder.name, f"{name} is missing")
-            if file.size() != size:
-                raise damaged(file.name, f"it has {file.size()} bytes, not {size}")
-            with file.open() as stream:
-                if checksum(stream, size, lambda done: progress(done, total)) != expected:
-                    raise damaged(file.name, f"its content does not match its checksum in {MANIFEST}")
+            if number % readers == reader:
+                self.verify_file(name, self.files[name], lambda done: progress(done, total))
+
+    def verify_file(self, name: str, listed: ListedFile, progress: Callable[[int], None]) -> None:
+        file = self.folder / name
+        if not file.is_file():
+            raise damaged(self.folder.name, f"{name} is missing")
+        if file.size() != listed.size:
+            raise damaged(file.name, f"it has {file.size()} bytes, not {listed.size}")
+        with file.open() as stream:
+            if checksum(stream, listed.size, progress) != listed.sha256:
+                raise damaged(file.name, f"its content does not match its checksum in {MANIFEST}")
 
 
 def encode(files: Listing, prefix: str = "") -> bytes:
@@ -104,16 +112,6 @@ def read_manifest(folder: Location) -> Manifest:
     if encode(files, prefix) != data:
         raise damaged(file.name, "its content does not match its checksum")
     return Manifest(folder, version, files, prefix)
-
-
-def refuse_other_folders(folder: Location) -> None:
-    """Raise unless a save may replace this folder. Others have a manifest.json too, so it looks for shards."""
-    others = set(folder.children()) - INDEX_FILES
-    if others and not any(name.endswith((".distcp", *(f"-{index}" for index in INDEX_FILES))) for name in others):
-        advice = "Choose a path inside it"
-        raise IsADirectoryError(
-            errno.EISDIR, f"{folder.name} is a folder but no checkpoint, and would be lost. {advice}."
-        )
 
 
 def check_inside(referrer: Location, name: object) -> None:

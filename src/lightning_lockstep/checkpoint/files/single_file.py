@@ -5,7 +5,7 @@ import mmap
 import pickle
 import struct
 import zipfile
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import IO, Any
 
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from lightning_lockstep.checkpoint.contents import TensorEntry
+from lightning_lockstep.checkpoint.files import stock_files
 from lightning_lockstep.checkpoint.format import (
     BLOCK_BYTES,
     FORMAT,
@@ -23,6 +24,7 @@ from lightning_lockstep.checkpoint.format import (
     checksum,
     damaged,
 )
+from lightning_lockstep.checkpoint.storage.holding import mappable_path
 from lightning_lockstep.checkpoint.storage.location import Location
 from lightning_lockstep.comm.transport import bytes_of
 from lightning_lockstep.layout import is_sharded
@@ -32,7 +34,6 @@ _VERSION_RECORD = "archive/.lockstep_format"
 _SEAL_PREFIX = b"lockstep sha256 "
 _BLANK_SEAL = _SEAL_PREFIX + b"?" * 64
 _ZIP_MAGIC = b"PK\x03\x04"
-_PICKLE_MAGIC = b"\x80"
 _ALIGNMENT = 64
 # The sizes of a zip record's header without its name, of the header of our padding, and of the field for large sizes.
 _HEADER_BYTES = 30
@@ -100,19 +101,22 @@ def verify(file: Location, progress: Progress) -> int | None:
             found = checksum(stream, size - len(seal), lambda done: progress(done, size))
             if seal != _SEAL_PREFIX + found.encode():
                 raise damaged(file.name, "its content does not match its checksum")
-        elif magic.startswith(_PICKLE_MAGIC):
-            return None  # torch's format before 1.6, which has no checksums
-        elif magic != _ZIP_MAGIC:
+        elif magic != _ZIP_MAGIC and not stock_files.has_old_format(stream):
             raise CheckpointError(f"{file.name} is not a checkpoint, or is damaged: it does not begin like one.")
         try:
+            if magic != _ZIP_MAGIC:
+                stock_files.check_old_format(stream, size)
+                return None
             with zipfile.ZipFile(stream) as archive:
                 if not any(name.endswith("/data.pkl") for name in archive.namelist()):
                     raise CheckpointError(f"{file.name} is not a checkpoint, or is damaged: it has no data.pkl.")
                 if _VERSION_RECORD not in archive.namelist():
-                    check_records(archive, lambda done: progress(done, size))
+                    stock_files.check_archive(archive, lambda done: progress(done, size))
                     return None
                 version = check_format(file.name, int(archive.read(_VERSION_RECORD)))
-        except (zipfile.BadZipFile, EOFError, ValueError, NotImplementedError) as error:
+        except CheckpointError:
+            raise
+        except stock_files.GARBLED as error:
             raise damaged(file.name, f"it is cut short or garbled ({error})") from None
     if not sealed:
         raise damaged(file.name, "the checksum at its end is missing")
@@ -120,21 +124,14 @@ def verify(file: Location, progress: Progress) -> int | None:
 
 
 def read(file: Location, weights_only: bool | None) -> Any:
-    """Load a local file. Its tensors are mapped, and take no memory until they are used."""
-    # Windows could not replace a file while it is mapped.
-    if not hasattr(mmap, "MAP_PRIVATE") or file.read(length=len(_ZIP_MAGIC)) != _ZIP_MAGIC:
-        return torch.load(file.path, map_location="cpu", weights_only=weights_only)
-    with torch.serialization.set_default_mmap_options(mmap.MAP_PRIVATE):
-        return torch.load(file.path, map_location="cpu", weights_only=weights_only, mmap=True)
-
-
-def check_records(archive: zipfile.ZipFile, progress: Callable[[int], None]) -> None:
-    """Read every record that has a CRC, so that `zipfile` raises if one does not match."""
-    for info in archive.infolist():
-        if info.CRC:  # torch can be told to leave it out
-            with archive.open(info) as member:
-                while block := member.read(BLOCK_BYTES):
-                    progress(len(block))
+    """Load a file that is held open. Its tensors are mapped, and take no memory until they are used."""
+    is_archive = file.read(length=len(_ZIP_MAGIC)) == _ZIP_MAGIC
+    with mappable_path(file) as path:
+        if path is not None and is_archive:
+            with torch.serialization.set_default_mmap_options(mmap.MAP_PRIVATE):
+                return torch.load(path, map_location="cpu", weights_only=weights_only, mmap=True)
+        with file.open() as stream:
+            return torch.load(stream, map_location="cpu", weights_only=weights_only, mmap=False)
 
 
 class _RelativeWriter:

@@ -16,11 +16,15 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Iterator
+from functools import partial
 from typing import IO, Any, NamedTuple
 
+from lightning_lockstep.checkpoint.files.manifest import MANIFEST
 from lightning_lockstep.checkpoint.format import Progress, damaged, no_progress
 from lightning_lockstep.checkpoint.participants import gather_results, together
-from lightning_lockstep.checkpoint.storage.location import Location
+from lightning_lockstep.checkpoint.storage.folders import has_token
+from lightning_lockstep.checkpoint.storage.holding import FileSlice, held, not_found, read_at, replaced
+from lightning_lockstep.checkpoint.storage.location import Location, Revision
 from lightning_lockstep.checkpoint.storage.owners import this_host
 from lightning_lockstep.comm import Group
 
@@ -30,9 +34,10 @@ _FETCHES_AT_ONCE = 10  # the host's other ranks need room too
 
 @contextlib.contextmanager
 def fetched(source: Location, group: Group, progress: Progress = no_progress) -> Iterator[Location]:
-    """Give a location from which the checkpoint can be read without fetching any byte twice. A local one stays.
+    """Give a location from which the checkpoint can be read without fetching any byte twice.
 
-    Every rank calls it, perhaps with a path of its own. What is mapped or opened in the block outlives it.
+    Every rank calls it, perhaps with a path of its own. What is mapped or opened in the block outlives it. The location
+    gives the same bytes each time, or raises. See Note [Readers].
     """
     doing = f"Loading {source.name}"
     places = group.gather_objects((this_host(), source.name))
@@ -40,8 +45,6 @@ def fetched(source: Location, group: Group, progress: Progress = no_progress) ->
     with contextlib.ExitStack() as stack:
 
         def begin() -> _Scratch | None:
-            if source.is_local and not (source.is_file() or source.is_folder()):
-                raise _not_found(source)
             return _new_scratch(source, stack) if group.rank == leader and not source.is_local else None
 
         def join(offered: _Scratch | None) -> _Scratch | None:
@@ -66,7 +69,8 @@ def fetched(source: Location, group: Group, progress: Progress = no_progress) ->
                 _download(source, start, end, copy, lambda done, _: progress(done, end - start))
             return dataclasses.replace(Location.of(scratch.path), name=source.name)
 
-        yield together(group, doing, fetch)
+        nearby = together(group, doing, fetch)
+        yield together(group, doing, lambda: held(nearby) if nearby.is_local else nearby)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,10 +86,11 @@ class _Scratch:
 
 def _new_scratch(source: Location, stack: contextlib.ExitStack) -> _Scratch:
     """Make a temporary file for `source`, which loses its name when `stack` closes."""
-    size = source.size() if source.is_file() else None
+    revision = source.revision()
+    size = None if revision is None else revision.size
     files = source.files() if size is None else {}
     if size is None and not files:
-        raise _not_found(source)
+        raise not_found(source)
     if size is not None and not _has_room(size):
         advice = "Set TMPDIR to a folder that has"
         raise OSError(errno.ENOSPC, f"{tempfile.gettempdir()} has no room for a copy of {size} bytes. {advice}.")
@@ -112,8 +117,9 @@ class FetchedFolder:
     def __init__(self, source: Location, scratch: str) -> None:
         self._source = source
         with open(scratch, "rb") as stream:
-            self._sizes: dict[str, int] = json.loads(stream.readline())
+            self._revisions = {name: Revision(*each) for name, each in json.loads(stream.readline()).items()}
             first_flag = stream.tell()
+        self._sizes = {name: revision.size for name, revision in self._revisions.items()}
         self._places = {}
         start = first_flag + len(self._sizes)
         for index, (name, size) in enumerate(self._sizes.items()):
@@ -133,7 +139,7 @@ class FetchedFolder:
             return {"name": path, "type": "directory", "size": 0}
         size = self._sizes.get(posixpath.basename(path))
         if size is None:
-            raise _not_found(self._source / posixpath.basename(path))
+            raise not_found(self._source / posixpath.basename(path))
         return {"name": path, "type": "file", "size": size}
 
     def open(self, path: str, mode: str, cache_type: str) -> IO[bytes]:
@@ -144,11 +150,12 @@ class FetchedFolder:
         with _locked(self._scratch, flag):
             if not self._is_set(flag):
                 if not _has_room(_FETCHES_AT_ONCE * size):
-                    return file.open()
+                    return io.BufferedReader(FileSlice(partial(self._read_into, file), 0, size))
                 self._scratch.seek(start)
-                _download(file, 0, size, self._scratch, no_progress)
+                with self._fetching(file):
+                    _download(file, 0, size, self._scratch, no_progress)
                 self._write(flag, b"\1")
-        return io.BufferedReader(_FileSlice(self._scratch, start, size))
+        return io.BufferedReader(FileSlice(partial(read_at, self._scratch), start, size))
 
     def cat_file(self, path: str, start: int, end: int | None) -> bytes:
         """Read a range of a file. In a shard file that is one chunk, and only it is fetched.
@@ -166,12 +173,31 @@ class FetchedFolder:
         position = base + start
         with _locked(self._scratch, position):
             if self._is_set(flag) or self._is_set(position):
-                return io.BufferedReader(_FileSlice(self._scratch, position, length)).read(length)
-            chunk = file.read(start, length)
+                return io.BufferedReader(FileSlice(partial(read_at, self._scratch), position, length)).read(length)
+            with self._fetching(file):
+                chunk = file.read(start, length)
             if len(chunk) == length and _has_room(_FETCHES_AT_ONCE * length):
                 self._write(position + 1, memoryview(chunk)[1:])
                 self._write(position, chunk[:1])
             return chunk
+
+    @contextlib.contextmanager
+    def _fetching(self, file: Location) -> Iterator[None]:
+        """Raise unless the block has read the file that was listed."""
+        try:
+            yield
+        except FileNotFoundError:
+            raise replaced(file) from None
+        # A name with a token is never used again, and a manifest holds its own checksum.
+        may_be_another = not has_token(file.basename) and file.basename != MANIFEST
+        if may_be_another and file.revision() != self._revisions[file.basename]:
+            raise replaced(file)
+
+    def _read_into(self, file: Location, buffer: memoryview, position: int) -> int:
+        with self._fetching(file):
+            data = file.read(position, len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
 
     def _is_set(self, position: int) -> bool:
         self._scratch.seek(position)
@@ -180,33 +206,6 @@ class FetchedFolder:
     def _write(self, position: int, data: bytes | memoryview) -> None:
         self._scratch.seek(position)
         _write_all(self._scratch, data)
-
-
-class _FileSlice(io.RawIOBase):
-    """Reads `size` bytes of a file, from `start`, as a file of their own."""
-
-    def __init__(self, file: io.FileIO, start: int, size: int) -> None:
-        self._file = file
-        self._start = start
-        self._size = size
-        self._position = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._size}
-        self._position = max(0, origins[whence] + offset)
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        self._file.seek(self._start + self._position)
-        count = self._file.readinto(memoryview(buffer)[: max(0, self._size - self._position)])
-        self._position += count
-        return count
 
 
 def _download(source: Location, start: int, end: int, copy: IO[bytes], progress: Progress) -> None:
@@ -250,7 +249,3 @@ def _has_room(size: int) -> bool:
 def _unlink(path: str) -> None:
     with contextlib.suppress(PermissionError):  # Windows deletes no open file
         os.unlink(path)
-
-
-def _not_found(source: Location) -> FileNotFoundError:
-    return FileNotFoundError(errno.ENOENT, f"Checkpoint file not found: {source.name}")

@@ -1,12 +1,14 @@
 """A local path or an fsspec URL. No call here takes a path for a pattern, or an error for a missing file."""
 
 import contextlib
+import errno
 import glob
 import os
 import posixpath
-from collections.abc import Iterator, Sequence
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import IO
+from typing import IO, Any, NamedTuple
 
 from fsspec import AbstractFileSystem
 from fsspec.core import url_to_fs
@@ -17,6 +19,24 @@ _OBJECT_STORES = {"s3", "gs", "abfs", "oss"}
 _MOST_PARTS = 9000
 _MIB = 1 << 20
 _SMALLEST_PART = 5 * _MIB
+# What fsspec's file systems call the value that changes when a file is written anew, from the most exact.
+_REVISION_KEYS = ("generation", "ETag", "etag", "mtime", "created")
+
+
+class Revision(NamedTuple):
+    """Tells a file from an earlier or a later one of the same name."""
+
+    size: int
+    mark: str
+
+    @classmethod
+    def of_local(cls, status: os.stat_result) -> "Revision":
+        return cls(status.st_size, f"{status.st_ino} {status.st_mtime_ns}")
+
+    @classmethod
+    def of_remote(cls, info: Mapping[str, Any]) -> "Revision":
+        mark = next((info[key] for key in _REVISION_KEYS if info.get(key)), "")
+        return cls(int(info["size"]), str(mark))
 
 
 @dataclass(frozen=True)
@@ -52,9 +72,13 @@ class Location:
 
     @property
     def is_in_object_store(self) -> bool:
-        """Whether it is in a store such as S3, where a file appears whole or not at all, and none can be renamed."""
+        """Whether it is in a store such as S3, where a folder is no more than a part of its files' names."""
+        return not _OBJECT_STORES.isdisjoint(self._protocols)
+
+    @property
+    def _protocols(self) -> Sequence[str]:
         protocols = self.fs.protocol
-        return not _OBJECT_STORES.isdisjoint([protocols] if isinstance(protocols, str) else protocols)
+        return [protocols] if isinstance(protocols, str) else protocols
 
     def exists(self) -> bool:
         """True for a link too, even if it leads nowhere."""
@@ -72,25 +96,32 @@ class Location:
     def size(self) -> int:
         return os.path.getsize(self.path) if self.is_local else int(self.fs.info(self.path)["size"])
 
+    def revision(self) -> Revision | None:
+        """None unless it is a file."""
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            if self.is_local:
+                return Revision.of_local(os.stat(self.path)) if self.is_file() else None
+            self.fs.invalidate_cache()
+            info = self.fs.info(self.path)
+            return Revision.of_remote(info) if info["type"] == "file" else None
+        return None
+
     def children(self) -> list[str]:
-        return os.listdir(self.path) if self.is_local else [name for name, _ in self.listing()]
+        return [name for name, _ in self.listing()]
 
-    def listing(self) -> list[tuple[str, int | None]]:
-        """The names in this folder, each with its size, or with None for a folder.
-
-        In an object store, one name may be a file and a folder at once.
-        """
-        self.fs.invalidate_cache()  # others may have written since
+    def listing(self) -> list[tuple[str, bool]]:
+        """The names in this folder, and whether each is a folder. In an object store, one name may be both."""
+        if not self.is_local:
+            return [(name, info["type"] == "directory") for name, info in self._details()]
         try:
-            found = [(entry["name"].rstrip("/"), entry) for entry in self.fs.ls(self.path, detail=True)]
-        except FileNotFoundError:
+            with os.scandir(self.path) as entries:
+                return [(entry.name, entry.is_dir(follow_symlinks=False)) for entry in entries]
+        except (FileNotFoundError, NotADirectoryError):
             return []
-        inside = ((posixpath.basename(path), entry) for path, entry in found if path != self.path)
-        return [(name, None if entry["type"] == "directory" else int(entry["size"])) for name, entry in inside]
 
-    def files(self) -> dict[str, int]:
-        """The size of each file in this folder, by name."""
-        return {name: size for name, size in self.listing() if size is not None}
+    def files(self) -> dict[str, Revision]:
+        """The files in this remote folder, by name."""
+        return {name: Revision.of_remote(info) for name, info in self._details() if info["type"] != "directory"}
 
     def open(self) -> IO[bytes]:
         """Open it for reading. A remote file fetches just what is read, so read much at a time."""
@@ -111,15 +142,8 @@ class Location:
     def create(self, size: int = 0) -> Iterator[IO[bytes]]:
         """Open a new file of about `size` bytes, which is on the disk when the block ends."""
         if self.is_in_object_store:
-            upload = self.fs.open(self.path, "wb", block_size=self.part_size(size))
-            try:
+            with _completed(self._start_upload(size)) as upload:
                 yield upload
-                upload.close()
-            except BaseException:
-                with contextlib.suppress(Exception):  # the first error is the one to report
-                    upload.discard()
-                upload.closed = True  # or collecting it would publish what was written so far
-                raise
             return
         with open(self.path, "xb") if self.is_local else self.fs.open(self.path, "wb") as stream:
             yield stream
@@ -127,14 +151,63 @@ class Location:
                 stream.flush()
                 os.fsync(stream.fileno())
 
+    @contextlib.contextmanager
+    def replacing(self, temporary: "Location", size: int) -> Iterator[IO[bytes]]:
+        """Open a file that takes this one's place in one step, when the block ends without an error.
+
+        Unless the store does that by itself, the file is written to `temporary`, which an error leaves behind.
+        """
+        is_written_aside = not self.is_in_object_store or temporary._is_in_zonal_bucket()
+        with (temporary if is_written_aside else self).create(size) as stream:
+            yield stream
+        if is_written_aside:
+            temporary.rename(self)
+
+    def rename(self, target: "Location") -> None:
+        """Move a file, or a local folder. It replaces a file at `target`."""
+        if self.is_local:
+            os.replace(self.path, target.path)
+        elif self.is_in_object_store:
+            self.fs.mv_file(self.path, target.path)  # gcsfs' `mv` may copy, which a zonal bucket cannot
+        elif glob.has_magic(self.path + target.path):
+            self.fs.cp_file(self.path, target.path)
+            self.unlink()
+        else:
+            self.fs.mv(self.path, target.path)
+
+    def copy_over(self, target: "Location", temporary: "Location") -> None:
+        """Replace `target` in one step by this file's content. On a disk that takes a hard link, and no data moves."""
+        temporary.unlink()
+        if self.is_local:
+            with contextlib.suppress(OSError):  # not every file system has hard links
+                os.link(self.path, temporary.path)
+                temporary.rename(target)
+                temporary.unlink()  # it stays if `target` was this very file
+                return
+        with self.open() as source, target.replacing(temporary, self.size()) as copy:
+            shutil.copyfileobj(source, copy, _SMALLEST_PART)
+
+    def sync(self) -> None:
+        """Write a local folder's list of names to the disk."""
+        if not (self.is_local and os.name == "posix"):
+            return
+        descriptor = os.open(self.path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some file systems cannot sync a folder
+                raise
+        finally:
+            os.close(descriptor)
+
     def write(self, data: bytes) -> None:
         with self.create(len(data)) as stream:
             stream.write(data)
 
     def delete(self, names: Sequence[str]) -> None:
-        """Delete files in this remote folder. fsspec's call for several at once takes their paths for patterns."""
+        """Delete files in this folder. fsspec's call for several at once takes their paths for patterns."""
         paths = [posixpath.join(self.path, name) for name in names]
-        if len(paths) > 1 and not any(map(glob.has_magic, paths)):
+        if self.is_in_object_store and len(paths) > 1 and not any(map(glob.has_magic, paths)):
             self.fs.rm(paths)
             return
         for name in names:
@@ -144,12 +217,54 @@ class Location:
         with contextlib.suppress(FileNotFoundError):
             self.fs.rm_file(self.path)
 
+    def _details(self) -> list[tuple[str, dict[str, Any]]]:
+        self.fs.invalidate_cache()  # others may have written since
+        try:
+            found = [(info["name"].rstrip("/"), info) for info in self.fs.ls(self.path, detail=True)]
+        except FileNotFoundError:
+            return []
+        return [(posixpath.basename(path), info) for path, info in found if path != self.path]
+
+    def _start_upload(self, size: int) -> Any:
+        # A zonal bucket would leave the object open for appending, and list it with a size that may lag.
+        options = {"finalize_on_close": True} if "gs" in self._protocols else {}
+        return self.fs.open(self.path, "wb", block_size=self.part_size(size), **options)
+
+    def _is_in_zonal_bucket(self) -> bool:
+        """Whether an upload would replace an object as it begins. gcsfs shows that only by the file that it opens."""
+        if "gs" not in self._protocols:
+            return False
+        upload = self._start_upload(0)
+        upload.closed = True  # nothing has been sent, and closing it would make an empty object
+        return _is_zonal(upload)
+
     def _kind(self) -> str | None:
         self.fs.invalidate_cache()
         try:
             return str(self.fs.info(self.path)["type"])
         except FileNotFoundError:
             return None
+
+
+def _is_zonal(upload: object) -> bool:
+    return any(kind.__name__ == "ZonalFile" for kind in type(upload).__mro__)
+
+
+@contextlib.contextmanager
+def _completed(upload: Any) -> Iterator[IO[bytes]]:
+    """Complete an upload when the block ends, or give it up if the block raises."""
+    if _is_zonal(upload):  # it cannot be discarded, and only its own `__exit__` ends it without completing it
+        with upload:
+            yield upload
+        return
+    try:
+        yield upload
+        upload.close()
+    except BaseException:
+        with contextlib.suppress(Exception):  # the first error is the one to report
+            upload.discard()
+        upload.closed = True  # or collecting it would publish what was written so far
+        raise
 
 
 def _resolved(path: str) -> str:

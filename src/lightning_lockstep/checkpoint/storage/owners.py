@@ -18,7 +18,9 @@ from pathlib import Path
 
 import psutil
 
+# Beside a checkpoint's path, PREFIX + token is a save's marker. With STAGE_SUFFIX, it is where new data waits.
 PREFIX = ".lockstep-"
+STAGE_SUFFIX = "-stage"
 TOKEN = re.compile(r"(?P<host>[0-9a-f]{12})-(?P<process>\d{1,10})-(?P<began>\d{1,12})-[0-9a-f]{6}")
 _LONGEST_SAVE_SECONDS = 24 * 3600
 
@@ -54,7 +56,7 @@ def release(token: str) -> None:
 
 def owner_of(name: str) -> Owner:
     """Look up the process behind a token, or behind a leftover's name. See Note [Leftovers]."""
-    token = TOKEN.fullmatch(name.removeprefix(PREFIX))
+    token = TOKEN.fullmatch(name.removeprefix(PREFIX).removesuffix(STAGE_SUFFIX))
     if not token:
         return Owner.UNKNOWN
     if token["host"] != this_host():

@@ -5,6 +5,7 @@ import copy
 import ctypes
 import math
 import mmap
+import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -17,6 +18,8 @@ from lightning_lockstep.checkpoint.pieces import as_words, is_dense
 from lightning_lockstep.trees import leaves
 
 _ALIGNMENT = 64
+# Linux's number, which Python's mmap does not name.
+_MADV_WIPEONFORK = 18
 
 
 class Snapshot:
@@ -71,7 +74,19 @@ class Snapshot:
             self._memory = mmap.mmap(-1, size + size // 4 + mmap.PAGESIZE, access=mmap.ACCESS_COPY)
             with contextlib.suppress(AttributeError, OSError):
                 self._memory.madvise(mmap.MADV_HUGEPAGE)
+            _keep_from_forks(self._memory)
         return self._memory
+
+
+def _keep_from_forks(memory: mmap.mmap) -> None:
+    """Give a forked process, such as a loader's worker, zeros in place of these pages.
+
+    Otherwise it would keep the old snapshot alive, and the next one would have to copy every page first. With
+    MADV_DONTFORK the child could reuse the addresses, and would unmap them when it collects its copy of `memory`.
+    """
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):  # a kernel before 4.14
+            memory.madvise(_MADV_WIPEONFORK)
 
 
 def _supply_the_same(contents: SaveContents, other: SaveContents) -> bool:
