@@ -6,52 +6,169 @@ import itertools
 import os
 import random
 import resource
+import shutil
 import signal
 import sys
 import tempfile
 import threading
 import time
+import warnings
+from functools import partial
 from pathlib import Path
 
 import pytest
-from lightning.pytorch.callbacks import ModelCheckpoint
+import torch.distributed.checkpoint as dcp
+from lightning.fabric.utilities.load import _load_distributed_checkpoint
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import Callback, ModelCheckpoint
+from lightning.pytorch.trainer.states import TrainerFn
 
+from lightning_lockstep import DDPStrategy, cli
 from lightning_lockstep.checkpoint import CheckpointError, load_checkpoint, saving, wait_for_saves
+from lightning_lockstep.checkpoint.files import folder_writer
 from lightning_lockstep.checkpoint.loading import open_checkpoint
 from lightning_lockstep.checkpoint.participants import all_ranks
-from lightning_lockstep.checkpoint.storage import owners, staging
+from lightning_lockstep.checkpoint.storage import owners, saves, staging
 from lightning_lockstep.checkpoint.storage.location import Location
-from tests.checkpoint.helpers import FORMS, killed_at, save, sharded, version, whole_number
+from lightning_lockstep.strategies.trainer.last import run_finding_last
+from tests.checkpoint.helpers import FORMS, assert_same, killed_at, save, sharded, version, whole_number
 from tests.support.ranks import in_process, launch, rank, run_ranks
-from tests.support.training import Task, loader, make_trainer
+from tests.support.training import QUIET, Task, loader, make_trainer
 
-# Python reports each of these just before it happens. ctypes is how two folders are exchanged.
-DISK_EVENTS = {"open", "os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.symlink", "ctypes.dlsym"}
+# Python reports each of these just before it happens.
+DISK_EVENTS = {"open", "os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.symlink", "os.link"}
+FIXTURES = Path(__file__).parent
 
 
 def at_each_change(watch):
     sys.addaudithook(lambda event, arguments: event in DISK_EVENTS and watch())
 
 
+def last_in(folder):
+    """What `ckpt_path="last"` means to a Trainer with our strategy."""
+    trainer = Trainer(accelerator="cpu", callbacks=ModelCheckpoint(folder), **QUIET | {"enable_checkpointing": True})
+    connector = trainer._checkpoint_connector
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return run_finding_last(trainer, connector._parse_ckpt_path, TrainerFn.FITTING, "last", True, True)
+
+
+def check_other_readers(path):
+    """torch's reader gets one whole save, and Lightning's never gets the `meta.pt` of another."""
+    found = _load_distributed_checkpoint(path)
+    number = int(found["state_dict"]["plain"][0])
+    assert_same(found["state_dict"], version(number)["state_dict"])
+    assert found.get("number", number) == number
+
+
 @pytest.mark.sample(2)
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
 @pytest.mark.parametrize(
-    ("old", "new", "can_exchange"),
-    [*itertools.product(FORMS, FORMS, [True]), ("sharded", "sharded", False)],
+    ("old", "new"),
+    [
+        ("full", "sharded"),
+        ("full", "full"),
+        ("sharded", "full"),
+        *(("link", form) for form in FORMS),
+        ("sharded", "sharded"),
+    ],
 )
-def test_a_kill_at_every_step_of_a_save(tmp_path, monkeypatch, old, new, can_exchange):
-    if not can_exchange:  # as on NFS
-        monkeypatch.setattr(staging, "_exchange", lambda one, other: False)
-    path, found, gaps = tmp_path / "last.ckpt", [], 0
+def test_a_kill_at_every_step_of_a_save(tmp_path, old, new):
+    path, found = tmp_path / "run" / "last.ckpt", []
+    save(version(1), tmp_path / "linked", "sharded")
     for step in itertools.count():
-        save(version(1), path, old)
-        assert os.listdir(tmp_path) == ["last.ckpt"]
+        if old == "link":
+            saving.link(path, tmp_path / "linked")
+        else:
+            save(version(1), path, old)
+        assert os.listdir(path.parent) == ["last.ckpt"] and (path.is_file() or len(os.listdir(path)) == 8)
         was_killed = killed_at(step, lambda: save(version(2), path, new), at_each_change)
-        gaps += not path.exists()
+        assert path.exists() or old != new
+        assert last_in(path.parent) == str(path)
         found.append(whole_number(path))
+        assert cli.main(["verify", str(path)]) == 0
+        if path.is_dir():
+            check_other_readers(path)
+        if not was_killed:
+            break
+    assert found == sorted(found) and found.count(1) > 3 and found.count(2) > 3
+    assert whole_number(tmp_path / "linked") == 1
+
+
+@pytest.mark.sample(1)
+@pytest.mark.parametrize("has_notes", [False, True])
+def test_a_killed_first_save_is_never_the_last_checkpoint(tmp_path, has_notes):
+    found = []
+    for step in itertools.count():
+        path = tmp_path / str(step) / "last-v1.ckpt"
+        save(version(1), path.parent / "last.ckpt", "full")
+        os.utime(path.parent / "last.ckpt", (0, 0))
+        if has_notes:
+            path.mkdir()
+            (path / "notes.txt").touch()
+        was_killed = killed_at(step, partial(save, version(2), path, "sharded"), at_each_change)
+        found.append(whole_number(last_in(path.parent)))
+        assert has_notes or path.exists() == (found[-1] == 2)
         if not was_killed:
             break
     assert found == sorted(found) and found.count(1) > 4 and found.count(2) > 4
-    assert gaps == (0 if can_exchange else 1)
+
+
+def test_a_killed_save_does_not_make_an_older_folder_the_last(tmp_path):
+    for number, name in enumerate(["last.ckpt", "last-v1.ckpt"]):
+        save(version(number), tmp_path / name, "sharded")
+        for each in (tmp_path / name, tmp_path / name / "manifest.json"):
+            os.utime(each, (number, number))
+    (tmp_path / "last.ckpt" / f"{owners.new_token()}-__0_0.distcp").touch()
+    assert whole_number(last_in(tmp_path)) == 1
+
+
+@pytest.mark.sample(1)
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("old", ["format_1", "format_2", "stock"])
+def test_a_kill_at_every_step_of_saving_over_an_earlier_format(tmp_path, old):
+    if old == "stock":
+        dcp.save({"global_step": 3}, checkpoint_id=(original := tmp_path / "stock"))
+    else:
+        original = FIXTURES / old / "sharded.ckpt"
+    found = []
+    for step in itertools.count():
+        path = shutil.copytree(original, tmp_path / str(step) / "last.ckpt")
+        (path / "ema.distcp").write_text("mine")
+        was_killed = killed_at(step, partial(save, version(2), path, "sharded"), at_each_change)
+        found.append("global_step" not in load_checkpoint(path) and whole_number(path) == 2)
+        save(version(3), path.parent / "other.ckpt", "full")
+        kept = [name for name in os.listdir(path) if name != "ema.distcp"]
+        assert len(kept) == 8 if found[-1] else sorted(kept) == sorted(os.listdir(original))
+        assert (path / "ema.distcp").read_text() == "mine" and len(os.listdir(path.parent)) == 2
+        if not was_killed:
+            break
+    assert found == sorted(found) and found.count(False) > 4 and found.count(True) > 4
+
+
+class StartsAt(Callback):
+    def __init__(self, epoch):
+        self.epoch = epoch
+
+    def on_train_start(self, trainer, module):
+        assert trainer.current_epoch == self.epoch
+
+
+@pytest.mark.parametrize("start_method", ["popen", pytest.param("spawn", marks=pytest.mark.slow)])
+def test_the_trainer_resumes_from_what_an_earlier_version_had_set_aside(tmp_path, start_method):
+    def fit(epoch, start_method):
+        callbacks = [ModelCheckpoint(tmp_path, save_last=True, save_top_k=0), StartsAt(epoch)]
+        strategy = DDPStrategy(state_dict_type="sharded", start_method=start_method)
+        arguments = QUIET | {"max_epochs": epoch + 1, "callbacks": callbacks, "enable_checkpointing": True}
+        Trainer(accelerator="cpu", devices=2, strategy=strategy, **arguments).fit(Task(), loader(), ckpt_path="last")
+
+    run_ranks(2, fit, 0, "popen", init=False)
+    os.renames(tmp_path / "last.ckpt", tmp_path / f".lockstep-{'0' * 12}-1-1-000000" / "old" / "last.ckpt")
+    if start_method == "spawn":
+        in_process(fit, 1, start_method)
+    else:
+        run_ranks(2, fit, 1, start_method, init=False)
+    assert os.listdir(tmp_path) == ["last.ckpt"]
 
 
 def test_a_kill_at_every_step_of_relinking_and_removing(tmp_path):
@@ -115,6 +232,7 @@ def _save_without_room(folder):
         assert caught.value.errno == errno.EFBIG
         assert whole_number(folder / "last") == 1
         assert rank() or os.listdir(folder) == ["last"]
+        assert rank() or form == "full" or len(os.listdir(folder / "last")) == 9
 
 
 def test_a_full_disk_raises_on_every_rank_and_keeps_the_old_checkpoint(tmp_path):
@@ -139,17 +257,6 @@ def test_a_read_only_folder_raises_on_every_rank():
         run_ranks(2, _save_to_read_only_folder, Path(folder))
 
 
-@pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("names", [["todo.txt"], [".metadata", "manifest.json", "todo.txt"]])
-def test_a_folder_of_other_things_is_not_replaced(tmp_path, form, names):
-    (tmp_path / "notes").mkdir()
-    for name in names:
-        (tmp_path / "notes" / name).write_text("keep me")
-    with pytest.raises(IsADirectoryError, match="no checkpoint"):
-        save(version(1), tmp_path / "notes", form)
-    assert os.listdir(tmp_path) == ["notes"] and sorted(os.listdir(tmp_path / "notes")) == names
-
-
 def test_only_staging_folders_count_as_leftovers(tmp_path):
     (tmp_path / ".lockstep-notes").mkdir()
     under_way, abandoned = (f".lockstep-{'0' * 12}-1-{int(time.time()) - age}-000000" for age in (0, 2 * 24 * 3600))
@@ -161,7 +268,7 @@ def test_only_staging_folders_count_as_leftovers(tmp_path):
 
 def test_a_reader_that_comes_too_early_leaves_the_save_alone(tmp_path):
     url = f"memory://{tmp_path}/a"
-    with staging.new_file(Location.of(url), 4) as stream:
+    with saves.new_file(Location.of(url), 4) as stream:
         stream.write(b"done")
         with pytest.raises(FileNotFoundError):
             load_checkpoint(url)
@@ -188,7 +295,7 @@ def test_the_staging_folder_of_a_living_writer_is_left_alone(tmp_path, monkeypat
             if is_elsewhere:  # where no process of this number runs
                 theirs.setattr(owners, "this_host", lambda: "0" * 12)
                 theirs.setattr(os, "getpid", lambda: 2**30)
-            stream = writing.enter_context(staging.new_file(Location.of(tmp_path / "a"), 4))
+            stream = writing.enter_context(saves.new_file(Location.of(tmp_path / "a"), 4))
         in_process(save, version(1), tmp_path / "a", "full")
         stream.write(b"done")
     assert (tmp_path / "a").read_bytes() == b"done"
@@ -228,12 +335,30 @@ def test_a_folder_that_cannot_take_checkpoints_fails_before_training(tmp_path, f
     assert os.listdir(tmp_path) == ["run"] * (fault == "Not a directory")
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-@pytest.mark.parametrize("form", FORMS)
-def test_everything_is_synced_before_the_commit(tmp_path, monkeypatch, form):
-    events, fsync, replace = [], os.fsync, os.replace
-    monkeypatch.setattr(os, "fsync", lambda fd: (events.append(os.readlink(f"/proc/self/fd/{fd}")), fsync(fd)))
-    monkeypatch.setattr(os, "replace", lambda *paths: (events.append("commit"), replace(*paths)))
-    save(version(1), tmp_path / "a", form)
-    assert events[-2:] == ["commit", str(tmp_path)]
-    assert {os.path.basename(path) for path in events[:-2]} == {path.name for path in tmp_path.rglob("*")}
+@pytest.mark.parametrize(("form", "is_first"), [("full", True), ("sharded", True), ("sharded", False)])
+def test_everything_is_synced_once_before_the_commit(tmp_path, monkeypatch, form, is_first):
+    path, events, fsync, replace = tmp_path / "a", [], os.fsync, os.replace
+    if not is_first:
+        save(version(0), path, form)
+    committed = path if is_first else path / "manifest.json"
+    monkeypatch.setattr(os, "fsync", lambda fd: (events.append(os.fstat(fd).st_ino), fsync(fd)))
+    monkeypatch.setattr(os, "replace", lambda old, new: (events.append(new), replace(old, new)))
+    save(version(1), path, form)
+    commit = events.index(str(committed))
+    assert events[commit + 1] == committed.parent.stat().st_ino
+    for each in tmp_path.rglob("*"):
+        assert each.stat().st_ino in events[:commit] and (each.is_dir() or events.count(each.stat().st_ino) == 1)
+
+
+def test_two_first_saves_to_one_folder_both_succeed(tmp_path, monkeypatch):
+    write_index = folder_writer.write_index
+
+    def write_after_another_save(*arguments):
+        monkeypatch.undo()
+        save(version(1), tmp_path / "a", "sharded")
+        (tmp_path / "a" / "notes.txt").touch()
+        return write_index(*arguments)
+
+    monkeypatch.setattr(folder_writer, "write_index", write_after_another_save)
+    save(version(2), tmp_path / "a", "sharded")
+    assert whole_number(tmp_path / "a") == 2 and len(os.listdir(tmp_path / "a")) == 9

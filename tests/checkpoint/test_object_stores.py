@@ -211,6 +211,34 @@ def test_a_lasting_error_fails_on_all_ranks_and_harms_nothing(s3, bucket, form, 
     run_ranks(2, work)
 
 
+def test_the_uploads_of_a_killed_save_are_aborted_page_by_page(s3, bucket):
+    """moto lists all uploads at once, and S3 1,000 at a time. Here a page has two."""
+
+    def work():
+        killed = saves.Save(target := Location.of(f"{bucket}/a"))
+        prefix, call = killed.open_folder().prefix, target.fs.call_s3
+        name = bucket.removeprefix("s3://")
+        for key in ["a.other", *(f"a/{prefix}__{number}_0.distcp" for number in range(5))]:
+            call("create_multipart_upload", Bucket=name, Key=key)
+        owners.release(killed.token)
+
+        def in_pages(method, **arguments):
+            after = arguments.pop("KeyMarker", ""), arguments.pop("UploadIdMarker", "")
+            answer = call(method, **arguments)
+            if method != "list_multipart_uploads":
+                return answer
+            left = [each for each in sorted((u["Key"], u["UploadId"]) for u in answer["Uploads"]) if each > after]
+            page = [{"Key": key, "UploadId": upload} for key, upload in left[:2]]
+            marks = {"NextKeyMarker": page[-1]["Key"], "NextUploadIdMarker": page[-1]["UploadId"]}
+            return {"Uploads": page, "IsTruncated": len(left) > 2, **marks}
+
+        target.fs.call_s3 = in_pages
+        save(version(1), f"{bucket}/b", "full")
+
+    in_process(work)
+    assert s3.unfinished_uploads(bucket) == ["a.other"] and s3.keys(bucket) == ["b"]
+
+
 def test_a_save_of_another_host_is_left_alone_even_at_the_same_path(s3, bucket, monkeypatch):
     def work():
         with monkeypatch.context() as elsewhere:

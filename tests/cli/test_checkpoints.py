@@ -1,10 +1,14 @@
 """The `lockstep` command."""
 
 import argparse
+import io
 import os
+import pickle
+import random
 import runpy
 import shutil
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -14,7 +18,8 @@ from tqdm import tqdm
 
 import lightning_lockstep as lockstep
 from lightning_lockstep import cli
-from tests.checkpoint.helpers import FORMS, assert_same, save, version
+from lightning_lockstep.checkpoint.files import manifest
+from tests.checkpoint.helpers import FORMS, assert_same, file_in, save, version, whole_number
 from tests.support.libraries import hugging_face
 from tests.support.ranks import run_ranks
 from tests.support.training import Task, make_fabric
@@ -89,6 +94,68 @@ def test_errors_are_one_plain_line(run, command, message):
 
 def test_another_zip_file_is_no_checkpoint(run):
     assert "other.zip is not a checkpoint" in run(f"verify {shutil.make_archive('other', 'zip', FIXTURES)}", code=1)
+
+
+def _rewritten(source, edit):
+    """A sound zip archive, with each record as `edit` gives it."""
+    with zipfile.ZipFile(source) as original, zipfile.ZipFile(copy := io.BytesIO(), "w") as archive:
+        for name in original.namelist():
+            if (data := edit(name, original.read(name))) is not None:
+                archive.writestr(name, data)
+    return copy.getvalue()
+
+
+class Nested:
+    class Inner(list):
+        pass
+
+
+@pytest.mark.parametrize("is_archive", [True, False], ids=["zip", "old format"])
+def test_verify_passes_only_whole_files_of_torch(run, is_archive):
+    state = {**version(1), "half": torch.ones(3).half(), "bits": torch.ones(2).to(torch.uint16)}
+    state |= {"module": torch.nn.Linear(1, 1), "objects": [Nested.Inner([1]), {2}, argparse.Namespace(a=1)]}
+    torch.save(state, "whole", _use_new_zipfile_serialization=is_archive)
+    assert "not all of it has a checksum" in run("verify whole")
+    data = Path("whole").read_bytes()
+    broken = [data[:length] for length in (*range(0, len(data), 41), len(data) - 1)]
+    if is_archive:
+        broken += [
+            _rewritten("whole", lambda name, data: None if name.endswith("data/1") else data),
+            _rewritten("whole", lambda name, data: data[:-4] if name.endswith("data/1") else data),
+            _rewritten("whole", lambda name, data: data[:-9] if name.endswith("data.pkl") else data),
+        ]
+    else:
+        broken += [data + b"\0", pickle.dumps({"a": 1})]
+        broken += [b"\x80" + random.Random(length).randbytes(length) for length in range(0, 200, 20)]
+    for content in broken:
+        Path("broken").write_bytes(content)
+        assert "is damaged" in run("verify broken", code=1)
+
+
+def test_verify_accepts_a_file_without_crcs(run):
+    torch.serialization.set_crc32_options(False)
+    try:
+        torch.save(version(1), "a")
+    finally:
+        torch.serialization.set_crc32_options(True)
+    assert "not all of it has a checksum" in run("verify a")
+
+
+@pytest.mark.parametrize("name", [".metadata", "meta.pt"])
+def test_verify_checks_the_copies_for_other_readers(run, name):
+    save(version(1), "a", "sharded")
+    os.unlink(copy := Path("a", name))
+    assert f"{copy} is damaged or missing" in run("verify a", code=1)
+    copy.write_text("junk")
+    assert f"{copy} is damaged or missing" in run("verify a", code=1)
+    assert whole_number("a") == 1
+    shutil.copy(file_in(Path("a"), name), copy)
+    assert run("verify a") == "a: whole, format 2\n"
+
+
+def test_verify_refuses_a_manifest_that_lists_too_little(run):
+    Path("sharded.ckpt/manifest.json").write_bytes(manifest.encode({}))
+    assert "it does not list .metadata" in run("verify sharded.ckpt", code=1)
 
 
 def test_objects_need_trust(run):

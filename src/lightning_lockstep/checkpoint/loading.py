@@ -11,6 +11,7 @@ from lightning_lockstep.checkpoint.format import CheckpointError, Progress, no_p
 from lightning_lockstep.checkpoint.participants import alone, gather_results, together
 from lightning_lockstep.checkpoint.saving import Path, wait_for_saves
 from lightning_lockstep.checkpoint.storage.fetching import fetched
+from lightning_lockstep.checkpoint.storage.folders import refuse_two_checkpoints
 from lightning_lockstep.checkpoint.storage.holding import HeldFiles
 from lightning_lockstep.checkpoint.storage.location import Location, Revision
 from lightning_lockstep.checkpoint.storage.staging import recover
@@ -106,6 +107,7 @@ def _attempt(
         with progress_bar("fetching") as progress:
             nearby = stack.enter_context(fetched(source, group, progress))
         _refuse_mixtures(nearby, group)
+        together(group, doing, lambda: refuse_two_checkpoints(source, nearby) if group.rank == 0 else None)
         # Ranks that read the same bytes divide the checking.
         seen = gather_results(group, doing, lambda: _which_copy(nearby))
         peers = [rank for rank, theirs in enumerate(seen) if theirs == seen[group.rank]]

@@ -96,8 +96,8 @@ def is_being_saved(path: Path) -> bool:
 
 
 def is_unfinished(path: Path) -> bool:
-    """Whether it is a folder with nothing but what a killed first save has left."""
-    return folders.is_unfinished(Location.of(path))
+    """Whether it is a folder that holds no checkpoint, as a killed first save or a removal may leave it."""
+    return folders.lacks_checkpoint(Location.of(path))
 
 
 def put_back(folder: Path) -> None:

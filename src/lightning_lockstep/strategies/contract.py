@@ -45,7 +45,8 @@ TRAINER_NAMES = {
     "_max_batches _results _seen_batches_per_dataloader on_run_end on_run_start reset setup_data",
     "loops.prediction_loop:_PredictionLoop": "max_batches on_run_end setup_data",
     "loops.fetchers:_DataLoaderIterDataFetcher": "done",
-    "callbacks.model_checkpoint:ModelCheckpoint": "_last_global_step_saved _link_checkpoint _save_checkpoint",
+    "callbacks.model_checkpoint:ModelCheckpoint": "_ModelCheckpoint__resolve_ckpt_dir _find_last_checkpoints "
+    "_last_global_step_saved _link_checkpoint _save_checkpoint",
     "utilities.combined_loader:CombinedLoader": "_iterator",
 }
 FABRIC_NAMES = {

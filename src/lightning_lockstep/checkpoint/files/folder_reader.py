@@ -99,11 +99,11 @@ def _manifest_of(folder: Location) -> Manifest | None:
     if (folder / MANIFEST).is_file():
         return read_manifest(folder)
     names = folder.children()
-    if any(map(folders.has_token, names)) and not folders.holds_checkpoint(names):
-        raise FileNotFoundError(errno.ENOENT, f"Checkpoint file not found: no save to {folder.name} has finished.")
-    if any(name.endswith(LAYOUT) for name in names):
+    if not folders.needs_manifest(names):
+        return None
+    if folders.holds_checkpoint(names):
         raise damaged(folder.name, f"{MANIFEST} is missing")
-    return None
+    raise FileNotFoundError(errno.ENOENT, f"Checkpoint file not found: no save to {folder.name} has finished.")
 
 
 def _load(file: Location, weights_only: bool | None) -> Any:

@@ -104,7 +104,7 @@ def verify(file: Location, progress: Progress) -> int | None:
         elif magic != _ZIP_MAGIC and not stock_files.has_old_format(stream):
             raise CheckpointError(f"{file.name} is not a checkpoint, or is damaged: it does not begin like one.")
         try:
-            if magic != _ZIP_MAGIC:
+            if magic != _ZIP_MAGIC and not sealed:
                 stock_files.check_old_format(stream, size)
                 return None
             with zipfile.ZipFile(stream) as archive:

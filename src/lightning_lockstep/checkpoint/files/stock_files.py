@@ -1,6 +1,5 @@
 """Checks what `torch.save` wrote, as far as that can be done without a checksum of ours. It runs none of its code."""
 
-import contextlib
 import os
 import pickle
 import posixpath
@@ -25,9 +24,8 @@ def check_archive(archive: zipfile.ZipFile, progress: Callable[[int], None]) -> 
     pickles = [name for name in archive.namelist() if name.count("/") == 1 and name.endswith("/data.pkl")]
     if not pickles:
         raise ValueError("it has no data.pkl")
-    has_checksums = any(info.CRC for info in archive.infolist())  # torch can be told to leave them out
     for info in archive.infolist():
-        if not has_checksums:
+        if not info.CRC:  # torch can be told to leave it out
             del info.CRC  # `zipfile` then compares none
         with archive.open(info) as member:
             while block := member.read(BLOCK_BYTES):
@@ -42,10 +40,11 @@ def check_archive(archive: zipfile.ZipFile, progress: Callable[[int], None]) -> 
 
 
 def has_old_format(stream: IO[bytes]) -> bool:
-    """Whether it begins as torch's files did before 1.6. It reads that beginning."""
-    with contextlib.suppress(pickle.UnpicklingError):
-        return bool(_InertUnpickler(stream).load() == torch.serialization.MAGIC_NUMBER)
-    return False
+    """Whether it begins as torch's files did before 1.6."""
+    magic = torch.serialization.MAGIC_NUMBER
+    beginnings = tuple(pickle.dumps(magic, protocol) for protocol in range(pickle.HIGHEST_PROTOCOL + 1))
+    stream.seek(0)
+    return stream.read(max(map(len, beginnings))).startswith(beginnings)
 
 
 def check_old_format(stream: IO[bytes], size: int) -> None:

@@ -11,6 +11,7 @@ See also Note [Leftovers].
 """
 
 import contextlib
+import dataclasses
 import errno
 import os
 import re
@@ -34,6 +35,7 @@ from lightning_lockstep.checkpoint.storage.owners import PREFIX, TOKEN, Owner, o
 # The only names that a save writes over.
 _FIXED_NAMES = frozenset({MANIFEST, *FOR_OTHER_READERS})
 _SHARD = re.compile(r"__\d+_\d+\.distcp")
+_FIRST_SHARD = "__0_0.distcp"
 _TEMPORARY = "temporary"
 _KINDS = "|".join([_SHARD.pattern, *map(re.escape, (VALUES, LAYOUT, META, METADATA, _TEMPORARY))])
 _WITH_TOKEN = re.compile(f"{TOKEN.pattern}-(?:{_KINDS})")
@@ -56,15 +58,21 @@ def holds_checkpoint(names: Collection[str]) -> bool:
     return MANIFEST in names or METADATA in names or any(map(_SHARD.fullmatch, names))
 
 
-def is_unfinished(folder: Location) -> bool:
-    """Whether all that is there comes from first saves that were never committed."""
-    names = [] if folder.is_file() else folder.children()
-    return bool(names) and all(map(has_token, names))
+def needs_manifest(names: Collection[str]) -> bool:
+    """Whether a folder's checkpoint is ours. A killed save may have left files of ours in one of stock Lightning."""
+    if any(map(_SHARD.fullmatch, names)):
+        return LAYOUT in names and VALUES in names
+    return any(map(has_token, names))
+
+
+def lacks_checkpoint(place: Location) -> bool:
+    """Whether it is a folder with only the user's files, or with what a killed first save has left."""
+    return place.is_folder() and not holds_checkpoint(place.children())
 
 
 def committed_at(place: Location) -> float | None:
     """When a local checkpoint was committed, or None if there is none. A folder's own time changes more often."""
-    if place.is_folder() and not holds_checkpoint(place.children()):
+    if lacks_checkpoint(place):
         return None
     for file in (place / MANIFEST, place):
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
@@ -86,10 +94,8 @@ def plain_files(folder: Location, names: Collection[str]) -> set[str]:
     if MANIFEST in names:
         with contextlib.suppress(CheckpointError, OSError):  # it is damaged, or it is the user's
             return fixed.union(name for name in read_manifest(folder).files if name in names and not has_token(name))
-    if shards and VALUES in names:
-        return fixed | shards | of_format_1
-    if has_tokens:
-        return fixed | shards
+    if needs_manifest(names):
+        return fixed | shards | (of_format_1 if shards else set())
     return (fixed - {MANIFEST}) | shards if shards else set()
 
 
@@ -143,18 +149,40 @@ def make_copies(folder: Location, prefix: str, token: str, known: Mapping[str, b
 
 
 def verify_copies(folder: Location, manifest: Manifest) -> None:
-    """Check what `make_copies` has written, unless a save that is to write it has not ended."""
+    """Check what `make_copies` has written."""
     for name in FOR_OTHER_READERS:
-        try:
-            manifest.verify_file(name, manifest.files[manifest.prefix + name], lambda done: None)
-        except CheckpointError:
-            real = Location.of(os.path.realpath(folder.path)) if folder.is_local else folder
-            if (real.parent / (PREFIX + manifest.prefix.removesuffix("-"))).exists():
-                return
+        if _is_wrong_copy(folder, manifest, name):
             raise CheckpointError(
                 f"{(folder / name).name} is damaged or missing. Only torch's and Lightning's readers need it, and the "
                 f"checkpoint itself is whole. To repair it, copy {manifest.prefix + name} to that name."
-            ) from None
+            )
+
+
+def refuse_two_checkpoints(folder: Location, nearby: Location) -> None:
+    """Raise if torch has saved into our folder. It leaves our manifest, which would then lead to an older checkpoint.
+
+    `nearby` is the folder as it is being read.
+    """
+    if not nearby.is_folder() or not all((nearby / name).is_file() for name in (_FIRST_SHARD, MANIFEST)):
+        return
+    manifest = read_manifest(nearby)
+    if manifest.prefix and _is_wrong_copy(folder, manifest, METADATA):
+        raise CheckpointError(
+            f"{folder.name} holds two checkpoints, because another program has saved into it. Nothing was loaded. To "
+            f"load that program's, delete {MANIFEST} and the files whose names begin with {manifest.prefix}."
+        )
+
+
+def _is_wrong_copy(folder: Location, manifest: Manifest, name: str) -> bool:
+    """Whether a copy differs from its original, though the save that was to write it has ended."""
+    real = Location.of(os.path.realpath(folder.path)) if folder.is_local else folder
+    if (real.parent / (PREFIX + manifest.prefix.removesuffix("-"))).exists():
+        return False
+    as_it_is_now = dataclasses.replace(manifest, folder=folder)
+    with contextlib.suppress(CheckpointError, KeyError):
+        as_it_is_now.verify_file(name, manifest.files[manifest.prefix + name], lambda done: None)
+        return False
+    return True
 
 
 def withdraw(folder: Location, plain: Collection[str]) -> None:

@@ -122,10 +122,8 @@ class Save:
             folders.refuse_to_overwrite(target, names, folders.plain_files(target, names))
             for name in self._new.children():
                 (self._new / name).rename(target / name)
-        if not target.is_local:
-            self._state = _State.COMMITTING
-        folders.commit(target, index, self.token)
         self._state = _State.COMMITTING
+        folders.commit(target, index, self.token)
         if self._replaces_file and target.is_in_object_store:
             target.unlink()
         with _tidying(self._marker):

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -16,6 +17,7 @@ from lightning_lockstep.strategies.base import BaseStrategy
 from lightning_lockstep.strategies.models import Parallel, parallel_models, sync_left_over_gradients
 from lightning_lockstep.strategies.trainer.checkpoints import TrainerCheckpoints
 from lightning_lockstep.strategies.trainer.dumping import dump_with_shards
+from lightning_lockstep.strategies.trainer.last import run_finding_last
 from lightning_lockstep.strategies.trainer.loop import TrainerLoop
 
 if TYPE_CHECKING:
@@ -50,6 +52,12 @@ class TrainerStrategy(BaseStrategy, _Lightning):
         return self.lightning_module
 
     # The start and the end of a run.
+
+    def _launch(self, launch: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        trainer = kwargs.get("trainer")
+        if trainer is not None and not self._checkpoints._has_custom_io():
+            args = (partial(run_finding_last, trainer, args[0]), *args[1:])
+        return super()._launch(launch, *args, **kwargs)
 
     def setup_environment(self) -> None:
         self._run.start(self, super().setup_environment, lambda: self._models, lambda: self.optimizers)
