@@ -106,7 +106,9 @@ class _InertUnpickler(pickle.Unpickler):
     def persistent_load(self, pid: Any) -> type:
         if pid[0] == "storage":
             _, kind, key, _device, count, *_ = pid
-            is_typed = kind.__name__ != "UntypedStorage"
-            itemsize = torch.serialization.StorageType(kind.__name__).dtype.itemsize if is_typed else 1
+            try:
+                itemsize = torch.serialization.StorageType(kind.__name__).dtype.itemsize
+            except KeyError:  # an untyped storage counts bytes
+                itemsize = 1
             self.storages.setdefault(str(key), (int(count), itemsize))
         return _Inert

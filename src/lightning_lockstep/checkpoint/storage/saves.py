@@ -309,7 +309,7 @@ def _tidying(marker: Location) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # no checkpoint is at stake
-        if isinstance(error, PermissionError) and not marker.is_local:
+        if isinstance(error, PermissionError):
             _forbidden.add(marker.path)
         log.warning(f"Could not tidy the checkpoint folder {marker.parent.name}, and leave it to a later save: {error}")
 
