@@ -222,9 +222,9 @@ def test_the_uploads_of_a_killed_save_are_aborted_page_by_page(s3, bucket):
             call("create_multipart_upload", Bucket=name, Key=key)
         owners.release(killed.token)
 
-        def in_pages(method, **arguments):
+        def in_pages(method, *more, **arguments):
             after = arguments.pop("KeyMarker", ""), arguments.pop("UploadIdMarker", "")
-            answer = call(method, **arguments)
+            answer = call(method, *more, **arguments)
             if method != "list_multipart_uploads":
                 return answer
             left = [each for each in sorted((u["Key"], u["UploadId"]) for u in answer["Uploads"]) if each > after]
