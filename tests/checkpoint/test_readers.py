@@ -1,5 +1,6 @@
 """A reader beside a writer gets one whole checkpoint: the one that it has verified."""
 
+import contextlib
 import gc
 import itertools
 import os
@@ -17,6 +18,7 @@ from lightning_lockstep.checkpoint import CheckpointError, load_checkpoint, load
 from lightning_lockstep.checkpoint.loading import open_checkpoint
 from lightning_lockstep.checkpoint.participants import all_ranks, alone
 from lightning_lockstep.checkpoint.storage import fetching, holding, owners
+from lightning_lockstep.checkpoint.storage.location import Location
 from lightning_lockstep.checkpoint.stored import in_memory
 from tests.checkpoint.helpers import FORMS, assert_same, save, sharded, version, whole_number
 from tests.support.ranks import in_process, rank, run_ranks
@@ -54,7 +56,7 @@ def before_first_call(patches, owner, name, action):
 @pytest.mark.sample(2)
 @pytest.mark.parametrize("form", FORMS[::-1])
 def test_a_save_at_each_stage_of_a_load(path, form):
-    """It comes on rank 1, which lets rank 0 go ahead. Tensors are read after yet another save."""
+    """One rank makes it, while the other goes ahead. The tensors are read after yet another save."""
     stages = [(fetching, "_new_scratch"), (fetching, "_download"), (fetching, "held")]
     stages += [(loading, "_which_copy"), (loading, "_verify"), (loading, "read")]
 
@@ -92,6 +94,21 @@ def test_a_save_between_two_ranks_opens(tmp_path, form):
     assert run_ranks(2, work) == [2, 2]
 
 
+@pytest.mark.parametrize("form", FORMS)
+def test_ranks_that_hold_the_same_files_verify_each_byte_once(tmp_path, form):
+    def work():
+        save(sharded(version(1, rows=20_000)), tmp_path / "a", form)
+        verified = []
+
+        def progress_bar(doing):
+            return contextlib.nullcontext(lambda done, total: verified.append(done))
+
+        loading.use_verified(Location.of(tmp_path / "a"), all_ranks("load"), lambda *_: None, progress_bar)
+        return sum(verified)
+
+    assert 1 < sum(run_ranks(2, work)) / (3 * 20_000 * 5 * 4) < 1.05
+
+
 @pytest.mark.sample(1)
 @pytest.mark.parametrize("old", ["format_1", "stock"])
 def test_a_folder_whose_names_are_used_again(path, tmp_path, monkeypatch, old):
@@ -104,7 +121,7 @@ def test_a_folder_whose_names_are_used_again(path, tmp_path, monkeypatch, old):
         shutil.copytree(Path(__file__).parent / "format_1" / "sharded.ckpt", original)
 
     def work():
-        expected, target = load_checkpoint(original), saving.Location.of(path)
+        expected, target = load_checkpoint(original), Location.of(path)
         for name in ("_which_copy", "_verify", "read"):
             saving.remove(path)
             target.fs.put(str(original), target.path, recursive=True)

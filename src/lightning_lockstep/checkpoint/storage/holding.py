@@ -34,9 +34,11 @@ def held(source: Location) -> Location:
     nearby = dataclasses.replace(source, fs=files)
     if not nearby.exists():
         raise not_found(source)
-    if nearby.is_folder() and (nearby / MANIFEST).is_file():
+    if not nearby.is_folder():
+        files.hold([source.path])
+    elif (nearby / MANIFEST).is_file():
         files.hold([(nearby / name).path for name in read_manifest(nearby).files])
-    elif nearby.is_folder():
+    else:
         files.hold([(nearby / name).path for name in nearby.children() if name.endswith((".distcp", METADATA))])
     return nearby
 
@@ -52,12 +54,15 @@ class HeldFiles:
         self._statuses: dict[str, os.stat_result | None] = {}
         self._open: dict[str, io.FileIO] = {}
         self._most_open = _allow_open_files(1)
+        self._digest = b""
         weakref.finalize(self, _close_all, self._open)
 
     def hold(self, paths: list[str]) -> None:
+        """Open the files that make up the checkpoint."""
         self._most_open = _allow_open_files(len(self._statuses) + len(paths))
-        for path in paths:
-            self._status(path)
+        statuses = [(path, self._status(path)) for path in sorted(paths)]
+        revisions = [(path, status and Revision.of_local(status)) for path, status in statuses]
+        self._digest = hashlib.sha256(repr(revisions).encode()).digest()
 
     def which_copy(self) -> object:
         """A value that is equal on the ranks that hold the very same files.
@@ -65,9 +70,7 @@ class HeldFiles:
         Each host may have its own copy. A folder that hosts share has the same inodes, which spares each of them
         verifying all of it.
         """
-        revisions = [(path, status and Revision.of_local(status)) for path, status in sorted(self._statuses.items())]
-        digest = hashlib.sha256(repr(revisions).encode()).digest()
-        return digest if self._is_folder else (digest, socket.gethostname())
+        return self._digest if self._is_folder else (self._digest, socket.gethostname())
 
     def invalidate_cache(self) -> None:
         pass
