@@ -7,7 +7,6 @@ import sys
 import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
-from types import MappingProxyType
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 from warnings import warn
 
@@ -76,8 +75,8 @@ class SaveRequest(NamedTuple):
 
 
 class Checkpoints(Generic[S]):
-    # By their parameters' ids. DDP adds to them on another stream and drops them, so they must outlast that pass.
-    _restored_gradients: Mapping[int, Tensor | None] = MappingProxyType({})
+    # Which fit of which SLURM job this is. A restarted job knows its own checkpoints by it.
+    slurm_fit: str | None = None
 
     def __init__(self, strategy: S, run: Run) -> None:
         self._strategy = strategy
@@ -95,14 +94,6 @@ class Checkpoints(Generic[S]):
             saving.after_saves(partial(remove, path), self._saves_in_background())
 
     def after_optimizer_step(self, optimizer: Optimizer, module: nn.Module | None = None) -> None:
-        if self._restored_gradients:
-            stepped = set(map(id, parameters_of(optimizer)))
-            self._restored_gradients = {
-                key: each for key, each in self._restored_gradients.items() if key not in stepped
-            }
-        self._reserve_snapshot(optimizer, module)
-
-    def _reserve_snapshot(self, optimizer: Optimizer, module: nn.Module | None) -> None:
         """Reserve the memory for a background save, now that the state's size is known.
 
         With fresh memory, the first save would block several times as long.
@@ -181,8 +172,6 @@ class Checkpoints(Generic[S]):
             self._run.context.announce("restoring accumulated gradients")
             for model in parallel_models(module):
                 load_gradients(model, names, saved[key]["parameters"])
-                whole = model.usage.whole.values()
-                self._restored_gradients = {**self._restored_gradients, **{id(each): each.grad for each in whole}}
             self._run.numerics.weights.windows.load_state_dict(saved[key]["windows"], _by_id(names))
 
     def _what_resuming_needs(
@@ -203,6 +192,8 @@ class Checkpoints(Generic[S]):
             ours["batch_ranks"] = list(self._run.context.dims.batch.partition[0])
         if self._run.plan is not None:
             ours["plan"] = self._run.plan
+        if self.slurm_fit is not None:
+            ours["slurm_fit"] = self.slurm_fit
         if not compressed:
             return {OURS: ours}
         return {OURS: ours, RESIDUALS: {key: residual_pieces(*pair, group) for key, pair in compressed.items()}}

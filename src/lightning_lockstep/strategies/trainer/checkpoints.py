@@ -98,7 +98,6 @@ class TrainerCheckpoints(Checkpoints["DDPStrategy"]):
         finally:
             self._removals_after_link = None
             self._stepped = None
-            self._restored_gradients = {}
             self._is_fitting = False
 
     def after_optimizer_step(self, optimizer: Optimizer, module: nn.Module | None = None) -> None:
@@ -149,8 +148,13 @@ class TrainerCheckpoints(Checkpoints["DDPStrategy"]):
             if len(ranks) == everyone.size:
                 put_own_values(checkpoint, ranks[everyone.rank].get("own", {}), everyone.size)
             if ranks[0].get("position") and _users_values(checkpoint):
-                self.position.expect_users_state()
+                self.position.expect_users_state(True)
         return checkpoint
+
+    def forget_loaded(self) -> None:
+        """The run will not resume from the checkpoint that it has just loaded."""
+        if self.position is not None:
+            self.position.expect_users_state(False)
 
     def restore_module(self, checkpoint: Mapping[str, Any], strict: bool) -> None:
         load_module_state(self._plain_module(), checkpoint["state_dict"], strict)

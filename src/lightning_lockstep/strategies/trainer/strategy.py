@@ -10,13 +10,14 @@ from torch.optim import LBFGS, Optimizer
 
 from lightning_lockstep.checkpoint import saving
 from lightning_lockstep.checkpoint.state.modules import whole_state
-from lightning_lockstep.patches import wrap_for_good
+from lightning_lockstep.patches import Patches, wrap_for_good
 from lightning_lockstep.strategies import collectives
 from lightning_lockstep.strategies.base import BaseStrategy
 from lightning_lockstep.strategies.models import Parallel, parallel_models, sync_left_over_gradients
 from lightning_lockstep.strategies.trainer.checkpoints import TrainerCheckpoints
 from lightning_lockstep.strategies.trainer.dumping import dump_with_shards
 from lightning_lockstep.strategies.trainer.loop import TrainerLoop
+from lightning_lockstep.strategies.trainer.newest import NewestCheckpoint, name_slurm_fit
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
@@ -50,6 +51,17 @@ class TrainerStrategy(BaseStrategy, _Lightning):
         return self.lightning_module
 
     # The start and the end of a run.
+
+    def _launch(self, launch: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """It is all that a strategy is shown before Lightning chooses the checkpoint to resume from."""
+        trainer = kwargs.get("trainer")
+        with Patches() as patches:
+            if trainer is not None and trainer.state.fn == "fit":
+                self._checkpoints.slurm_fit = name_slurm_fit()
+                newest = NewestCheckpoint(trainer, self._checkpoints)
+                patches.wrap(trainer._checkpoint_connector, "_parse_ckpt_path", newest.choose)
+                patches.wrap(trainer._checkpoint_connector, "resume_start", newest.open)
+            return super()._launch(launch, *args, **kwargs)
 
     def setup_environment(self) -> None:
         self._run.start(self, super().setup_environment, lambda: self._models, lambda: self.optimizers)
