@@ -12,10 +12,9 @@ from lightning_lockstep.replication.buckets import Buckets
 from lightning_lockstep.sharding.running.in_flight import ReductionsInFlight
 from lightning_lockstep.sharding.running.reducing import Reduction
 from lightning_lockstep.sharding.running.streams import GatherStreams
-from lightning_lockstep.strategies import ddp as replicated
 from tests.support import simulator
 from tests.support.platforms import on, on_devices
-from tests.support.ranks import launch, run_ranks
+from tests.support.ranks import device, launch, run_ranks
 from tests.support.training import QUIET, Task, assert_like_one_process, fit, loader, make_fabric, make_trainer, sgd
 
 
@@ -49,7 +48,6 @@ PREFETCH = {"forward_prefetch": True}
 MUTANTS = {
     "before a bucket": (Buckets._on_side_stream, "stream.wait_stream(torch", "(torch", "ddp", Task, CASTS),
     "after a bucket": (Buckets._on_side_stream, ".wait_stream(stream)", "", "ddp", Task, CASTS),
-    "after wrapping": (replicated._on_side_stream, "main.wait_stream", "", "ddp", Task, {}),
     "record_stream": (Reduction.after_scatter, "_keep_for_current_stream(output)", "pass", "fsdp", Task, REPLICAS),
     "reduction": (ReductionsInFlight.wait_on_device, ".wait_stream", ", ", "fsdp", UsesWeightsOutside, {}),
     "gather after an edit": (GatherStreams.before_gathers, ".wait_stream", ", ", "fsdp", EditsAhead, {}),
@@ -67,6 +65,47 @@ def test_weights_that_are_used_or_edited_outside_their_unit():
         ]
 
     assert_like_one_process(2, work)
+
+
+class SkipsABlock(Task):
+    """In some steps no rank uses the second block, and in others only some do."""
+
+    def loss(self, batch):
+        inputs, targets, rows = batch
+        hidden = self.net.blocks[0](self.net.stem(inputs))
+        uses = [row in (0, 1, 2, 13, 31) for row in rows.tolist()]
+        if any(uses):
+            hidden = torch.where(torch.tensor(uses, device=self.device)[:, None], self.net.blocks[1](hidden), hidden)
+        return (self.net.head(hidden) - targets).square().mean()
+
+    def optimizer_zero_grad(self, epoch, batch_idx, optimizer):
+        optimizer.zero_grad(set_to_none=False)
+
+
+@on_devices
+def test_an_unused_parameter_whose_gradient_is_zeroed_in_place():
+    def work():
+        return [fit("ddp", SkipsABlock, {"gradient_as_bucket_view": views}) for views in (True, False)]
+
+    assert_like_one_process(2, work)
+
+
+@on_devices
+def test_ddp_accumulates_gradients_on_the_stream_that_computes_them():
+    class Watched(Task):
+        def on_train_start(self):
+            self.streams = set()
+            for parameter in self.parameters():
+                parameter.register_post_accumulate_grad_hook(self.note_stream)
+
+        def note_stream(self, parameter):
+            self.streams.add(torch.accelerator.current_stream(parameter.device).stream_id)
+
+    def work():
+        make_trainer("ddp").fit(task := Watched(), loader(12))
+        assert task.streams == {torch.accelerator.current_stream(device()).stream_id}
+
+    run_ranks(2, work, init=False)
 
 
 @pytest.mark.sample(3)

@@ -106,7 +106,7 @@ class Slots:
             values = self._left_out.pop(index, None)
             if values is None:
                 values = torch.zeros_like(bucket.buffer())
-            elif not values.is_cpu:  # it was made on the reducer's stream
+            elif not values.is_cpu:  # it was made on the stream on which the wrapper was built
                 values.record_stream(torch.accelerator.current_stream(values.device))
             average(values)
             parameters = bucket.parameters()

@@ -1,4 +1,7 @@
-"""The communication hooks that average DDP's buckets: by our transports and compressors, or by torch's collectives."""
+"""The communication hooks that average DDP's buckets: by our transports and compressors, or by torch's collectives.
+
+They leave a sparse bucket as it is. The wrapper averages it when the pass ends, and the ranks know each other's sizes.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -10,9 +13,11 @@ from torch import Tensor, nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.futures import Future
 
+from lightning_lockstep import torch_compat
 from lightning_lockstep.comm.backend import backend_for
 from lightning_lockstep.context import ParallelContext
-from lightning_lockstep.replication.gradients import Averager, average_sparse
+from lightning_lockstep.replication.gradients import Averager
+from lightning_lockstep.replication.sparse import average_sparse
 from lightning_lockstep.replication.torch_hooks import Bucket
 
 BucketHook: TypeAlias = Callable[[Bucket], Future[Tensor]]
@@ -27,7 +32,11 @@ def natively(process_group: dist.ProcessGroup, device: torch.device) -> BucketHo
 
     def average(bucket: Bucket) -> Future[Tensor]:
         buffer = bucket.buffer()
-        if not backend_averages or buffer.is_sparse or buffer.is_complex():
+        if buffer.is_sparse:
+            untouched: Future[Tensor] = Future()
+            untouched.set_result(buffer)
+            return untouched
+        if not backend_averages or buffer.is_complex():
             return allreduce_hook(process_group, cast(Any, bucket))
         work = dist.all_reduce(buffer, dist.ReduceOp.AVG, process_group, async_op=True)
         return cast(Future[Tensor], work.get_future().then(lambda done: done.value()[0]))
@@ -65,6 +74,7 @@ class Buckets:
         process_group: dist.ProcessGroup,
         averager: Averager,
         context: ParallelContext,
+        static_graph: bool = False,
     ) -> None:
         self._names = {id(parameter): name for name, parameter in parameters.items()}
         self._process_group = process_group
@@ -73,31 +83,39 @@ class Buckets:
         self._unfinished: list[_StartedBucket] = []
         self._has_announced = False  # in this pass
         self._has_had_a_bucket = False  # in any pass
-        # No `finish` follows this pass's last bucket, so the wrapper does not end the averager's pass after it.
-        self._is_late = False
+        # A static graph's first buckets come after the pass has ended. All have the index 0, so none is the last.
+        self._is_delayed = static_graph
         self._stream: torch.Stream | None = None
 
     def average(self, bucket: Bucket) -> Future[Tensor]:
         """The hook: start on a bucket, and at the last one complete them all."""
+        if self._is_delayed and not self._has_had_a_bucket:
+            torch_compat.after_backward(self._end_delayed_pass)
         self._has_had_a_bucket = True
         future: Future[Tensor] = Future()
         self._unfinished.append(_StartedBucket(self._start(bucket), future, bucket.buffer()))
-        if bucket.is_last():
+        if bucket.is_last() or self._is_delayed:
             self._complete()
-            if self._is_late:
-                self._is_late = False
-                self._averager.end()
         return future
 
     def average_alone(self, bucket: Bucket) -> Future[Tensor]:
-        """The hook for a wrapper that is not ours, and so never calls `finish`."""
-        self._is_late = True
-        return self.average(bucket)
+        """The hook for a wrapper that is not ours, and so neither averages sparse buckets nor ends the pass."""
+        buffer = bucket.buffer()
+        if buffer.is_sparse:
+            self._announced(partial(average_sparse, buffer, self._context.group(self._process_group, buffer.device)))
+        future = self.average(bucket)
+        if bucket.is_last():
+            self._averager.end()
+        return future
 
     def finish(self) -> None:
-        """Complete the buckets, as the backward pass ends. With a static graph, the first one's come only later."""
-        self._is_late = not self._has_had_a_bucket
+        """Complete the buckets, as the backward pass ends."""
+        self._is_delayed = not self._has_had_a_bucket
         self._complete()
+
+    def _end_delayed_pass(self) -> None:
+        self._is_delayed = False
+        self._averager.end()
 
     def _complete(self) -> None:
         unfinished = self._unfinished
@@ -113,7 +131,7 @@ class Buckets:
         """Begin to average the bucket where that can overlap the backward pass. Returns what completes it."""
         buffer = bucket.buffer()
         if buffer.is_sparse:
-            return partial(self._announced, partial(average_sparse, buffer, self._process_group))
+            return lambda: None
         group = self._context.group(self._process_group, buffer.device)
         views = {} if self._averager.compressor is None else self._gradients(buffer, bucket.parameters())
         self._averager.begin()

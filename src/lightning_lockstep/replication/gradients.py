@@ -5,13 +5,13 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from types import MappingProxyType
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from lightning_lockstep.comm import Group
 from lightning_lockstep.compression import Compressor, make_compressor
 from lightning_lockstep.compression.compressor import Scattered, Topology, call_in_place
 from lightning_lockstep.context import ParallelContext
+from lightning_lockstep.replication.sparse import average_sparse
 from lightning_lockstep.replication.state import bundles, unbundle
 
 
@@ -79,15 +79,23 @@ class Averager:
             self.compressor.reduce_scatter_named(output, input, layout, group)
 
     @torch.no_grad()
-    def average(self, parameters: Mapping[str, nn.Parameter], group: Group) -> None:
-        """Average gradients outside any bucket or unit. A rank that lacks one counts it as zero."""
+    def average(
+        self,
+        parameters: Mapping[str, nn.Parameter],
+        group: Group,
+        sparse_entries: Mapping[str, Sequence[int]] = MappingProxyType({}),
+    ) -> None:
+        """Average gradients outside any bucket or unit. A rank that lacks one counts it as zero.
+
+        `sparse_entries` are `Usage`'s, if the ranks have just agreed.
+        """
         names = {}
         gradients = []
         for name, parameter in parameters.items():
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
             if parameter.grad.is_sparse:
-                average_sparse(parameter.grad, group.process_group)
+                average_sparse(parameter.grad, group, sparse_entries.get(name))
             else:
                 gradients.append(parameter.grad)
                 names[id(parameter.grad)] = name
@@ -97,12 +105,6 @@ class Averager:
             self.begin()
             self.all_reduce(flat, {names[id(grad)]: part.view(grad.shape) for grad, part in parts}, group)
             unbundle(flat, bundle)
-
-
-def average_sparse(gradient: Tensor, process_group: dist.ProcessGroup | None) -> None:
-    """Replace a sparse gradient by its mean, by torch's own collective. A rank without a process group is alone."""
-    if process_group is not None:
-        dist.all_reduce(gradient.div_(process_group.size()), group=process_group)
 
 
 @contextlib.contextmanager

@@ -4,7 +4,8 @@ Note [Unused parameters]
 A collective needs the same gradients from every rank, but a rank may not have used every parameter. Searching the graph
 ahead of time costs a pass over it, and cannot see into reentrant checkpoints. So a rank sends zeros for each gradient
 that it lacks. When the backward pass ends the ranks exchange one bitmap, and take the zeros back where none had one.
-Sparse gradients travel by another collective than dense ones, so the ranks also tell each other which of theirs are.
+Sparse gradients travel by another collective than dense ones, so the ranks also tell each other which of theirs are,
+and how many entries each has.
 """
 
 import contextlib
@@ -19,10 +20,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_lockstep import torch_compat
 from lightning_lockstep.checksums import checksums
 from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.control import ADVICE, Control
 from lightning_lockstep.layout import is_sharded
+from lightning_lockstep.replication.sparse import sparse_zeros
 from lightning_lockstep.replication.state import broadcast_tensors
 
 # In an optimizer's first steps all its gradients are compared, which finds edits in place of any kind.
@@ -52,6 +55,7 @@ class Usage:
         self._used: set[str] = set()  # on any rank
         # Those that are sparse on some rank, with their number of sparse dimensions; None if another's is dense.
         self._sparse: dict[str, int | None] = {}
+        self.sparse_entries: dict[str, list[int]] = {}  # of the same gradients, how many each rank has
         self._before_zeros: dict[str, Tensor | None] = {}  # the gradients to put back if no rank has a new one
         # The gradients that the ranks last averaged. None if none of the user's code has run since.
         self._averaged: dict[str, weakref.ref[Tensor]] | None = {}
@@ -108,18 +112,23 @@ class Usage:
         used = set(used_here)
         everything = (1 << len(self._bits)) - 1
         mine = everything if len(used) == len(self._bits) else sum(map(self._bits.__getitem__, used))
-        gradients = ((name, self.whole[name].grad) for name in (used - in_buckets) & self.whole.keys())
-        sparse = {name: g.sparse_dim() for name, g in gradients if g is not None and g.is_sparse}
+        gradients = ((name, self.whole[name].grad) for name in self.whole.keys() - in_buckets)
+        sparse = {name: _size_of_sparse(g) for name, g in gradients if g is not None and g.is_sparse}
         bitmaps, sparse_by_rank, extras = zip(*control.sync(call, (mine, sparse, extra), advice=advice), strict=True)
         self._sparse = self._find_sparse(bitmaps, sparse_by_rank) if any(sparse_by_rank) else {}
+        self.sparse_entries = {
+            name: [theirs[name][1] if name in theirs else 0 for theirs in sparse_by_rank] for name in self._sparse
+        }
         anywhere = functools.reduce(operator.or_, bitmaps)
         self._used = used if anywhere == mine else {name for name, bit in self._bits.items() if anywhere & bit}
         self.unspent |= self._used
         return self._used, list(extras)
 
-    def _find_sparse(self, bitmaps: Sequence[int], sparse_by_rank: Sequence[dict[str, int]]) -> dict[str, int | None]:
+    def _find_sparse(
+        self, bitmaps: Sequence[int], sparse_by_rank: Sequence[dict[str, tuple[int, int]]]
+    ) -> dict[str, int | None]:
         """Find how the gradients that are sparse on any rank add up. One that is dense makes the sum dense."""
-        found: dict[str, int | None] = {name: dims for theirs in sparse_by_rank for name, dims in theirs.items()}
+        found: dict[str, int | None] = {name: dims for theirs in sparse_by_rank for name, (dims, _) in theirs.items()}
         for bitmap, theirs in zip(bitmaps, sparse_by_rank, strict=True):
             for name in found.keys() - theirs.keys():
                 if bitmap & self._bits[name]:
@@ -241,6 +250,12 @@ class Usage:
         return differing
 
 
+def _size_of_sparse(gradient: Tensor) -> tuple[int, int]:
+    """Its numbers of sparse dimensions and of entries."""
+    indices, _ = torch_compat.sparse_entries(gradient)
+    return indices.shape[0], indices.shape[1]
+
+
 def _on_gradient(
     name: str, on_first: Callable[[], object], since_sync: set[str], this_pass: set[str], _: Tensor
 ) -> None:
@@ -248,13 +263,6 @@ def _on_gradient(
         on_first()
     since_sync.add(name)
     this_pass.add(name)
-
-
-def sparse_zeros(parameter: Tensor, sparse_dims: int) -> Tensor:
-    """Make a sparse gradient that has no entries."""
-    indices = torch.empty(sparse_dims, 0, dtype=torch.int64, device=parameter.device)
-    values = parameter.new_empty(0, *parameter.shape[sparse_dims:])
-    return torch.sparse_coo_tensor(indices, values, parameter.shape, check_invariants=False)
 
 
 @contextlib.contextmanager

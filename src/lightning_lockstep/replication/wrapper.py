@@ -6,7 +6,7 @@ search is never used: it sends a collective of its own, which Note [Late buckets
 
 import copy
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, SupportsIndex
@@ -24,9 +24,10 @@ from lightning_lockstep.replication.buckets import BucketHook, Buckets, natively
 from lightning_lockstep.replication.buffers import SharedBuffers
 from lightning_lockstep.replication.gradients import Averager
 from lightning_lockstep.replication.kept_gradients import KeptGradients
+from lightning_lockstep.replication.sparse import sparse_zeros
 from lightning_lockstep.replication.state import broadcast_tensors
 from lightning_lockstep.replication.torch_hooks import Hook, TorchHook, in_order
-from lightning_lockstep.replication.usage import Usage, sparse_zeros, trainable
+from lightning_lockstep.replication.usage import Usage, trainable
 from lightning_lockstep.trees import graph_tensors
 
 # Attributes that a copy makes anew, and those that only a deep copy keeps. A pickle has neither.
@@ -123,8 +124,10 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
         self.usage = Usage(module, named, on_first=partial(_call_if_alive, weakref.WeakMethod(self._on_backward)))
         in_reducer = {id(parameter) for parameter in self.reduced_parameters()}
         self._bucketed = {name: p for name, p in named.items() if id(p) in in_reducer}
-        self._bucketed_bytes = sum(p.nbytes for p in self._bucketed.values())
-        self._sparse = {id(layer.weight) for layer in module.modules() if getattr(layer, "sparse", None) is True}
+        tables = (layer for layer in module.modules() if isinstance(layer, nn.Embedding | nn.EmbeddingBag))
+        sparse = {id(table.weight) for table in tables if table.sparse}
+        self._sparse = {name for name, p in self._bucketed.items() if id(p) in sparse}
+        self._bucketed_bytes = sum(p.nbytes for name, p in self._bucketed.items() if name not in self._sparse)
         self._pass = _Pass()
         self._synced_passes = 0
         self.is_running = False
@@ -223,7 +226,7 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
     def sync_gradients(self) -> None:
         """Average what no backward pass has: the last batch of an accumulation was skipped, or bypassed the wrapper."""
         used, _ = self.usage.agree(self.context.control, "averaging left-over gradients", self.usage.unsynced())
-        self.averager.average(self.usage.to_average(used), self._group())
+        self.averager.average(self.usage.to_average(used), self._group(), self.usage.sparse_entries)
         self.averager.end()
         self.usage.clear()
 
@@ -339,7 +342,7 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
         missing = {name: p for name, p in self._bucketed.items() if name in absent} if absent else {}
         if missing and not self.static_graph:
             usage.before_zeros(missing.keys() - used_here)
-            self._feed_zeros(list(missing.values()))
+            self._feed_zeros(missing)
         if self._buckets is not None:
             self._buckets.finish()
         elif not self._group().transport_is_ours:
@@ -347,14 +350,20 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
 
         used, late = self._agree_on_usage(used_here, missing)
         usage.take_back_zeros(used)
-        unbucketed = used - self._bucketed.keys()
-        if unbucketed:
-            self.averager.average(usage.to_average(unbucketed), self._group())
+        left_to_us = used - self._averaged_by_hook()
+        if left_to_us:
+            self.averager.average(usage.to_average(left_to_us), self._group(), usage.sparse_entries)
         dropped = self._bucketed.keys() - used
         if self.static_graph and self.gradient_as_bucket_view:  # a view gets the result, used or not
             dropped = {name for name in dropped if self._bucketed[name].grad is None}
         self.averager.end(dropped)
         torch_compat.after_backward(partial(self._after_reducer, late, self.context.control.step_has_hooks))
+
+    def _averaged_by_hook(self) -> Set[str]:
+        """The parameters whose gradients the reducer's hook averages. Ours leave the sparse ones out."""
+        if self._sparse and not self.has_users_hook:
+            return self._bucketed.keys() - self._sparse
+        return self._bucketed.keys()
 
     def _after_reducer(self, late: list[int], may_be_edited: bool) -> None:
         """Complete the gradients that the reducer has just set. Some rank has sent zeros for the `late` buckets."""
@@ -375,7 +384,7 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
         mine = _PassReport(refused, self._shared_buffers.note_layout(), tuple(slots.arrivals()) if slots else ())
         if not self._norm_calls.has_announced_backward(control):
             control.note_buckets()
-        used, everyones = usage.agree(control, call, used_here, tuple(mine), in_buckets=self._bucketed.keys())
+        used, everyones = usage.agree(control, call, used_here, tuple(mine), in_buckets=self._averaged_by_hook())
         reports = list(map(_PassReport._make, everyones))
         self._buffer_layouts = [report.buffer_layout for report in reports]
         _refuse_unused([report.refused for report in reports])
@@ -385,9 +394,10 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
         self._gate.slot = 0
         return used, late
 
-    def _feed_zeros(self, parameters: list[nn.Parameter]) -> None:
+    def _feed_zeros(self, missing: dict[str, nn.Parameter]) -> None:
         """Give the reducer a gradient of zeros for each. See Note [Unused parameters]."""
-        zeros = [sparse_zeros(p, 1) if id(p) in self._sparse else torch.zeros_like(p) for p in parameters]
+        parameters = list(missing.values())
+        zeros = [sparse_zeros(p, 1) if name in self._sparse else torch.zeros_like(p) for name, p in missing.items()]
         with trainable(parameters):
             torch.autograd.backward(parameters, zeros)
 

@@ -1,13 +1,11 @@
 """The DDP strategy's arguments, and how it wraps a module."""
 
-import contextlib
 import inspect
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, Literal
 
-import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -138,8 +136,7 @@ def replicate(module: nn.Module, run: Run, precision: object, options: dict[str,
     context = run.context
     averager = run.averager_for(module, precision)
     check_replicable(module, context, options)
-    with _on_side_stream(context.device):
-        return ReplicatedModule(module, averager=averager, context=context, **options)
+    return ReplicatedModule(module, averager=averager, context=context, **options)
 
 
 def check_replicable(module: nn.Module, context: ParallelContext, options: dict[str, Any]) -> None:
@@ -177,22 +174,9 @@ def compress_in_own_wrappers(model: nn.Module, run: Run, precision: object) -> N
         named = dict(wrapper.module.named_parameters())
         averager = run.averager_for(wrapper.module, precision)
         averager.attach(run.context)
-        wrapper.register_comm_hook(Buckets(named, wrapper.process_group, averager, run.context), Buckets.average_alone)
+        buckets = Buckets(named, wrapper.process_group, averager, run.context, wrapper.static_graph)
+        wrapper.register_comm_hook(buckets, Buckets.average_alone)
 
 
 def _wrappers_in(model: nn.Module) -> list[DistributedDataParallel]:
     return [module for module in model.modules() if isinstance(module, DistributedDataParallel)]
-
-
-@contextlib.contextmanager
-def _on_side_stream(device: torch.device) -> Iterator[None]:
-    """As in Lightning: CUDA graphs need DDP to be built on a side stream."""
-    if device.type == "cpu":
-        yield
-        return
-    main = torch.accelerator.current_stream(device)
-    side = torch.Stream(device)
-    side.wait_stream(main)
-    with side:
-        yield
-    main.wait_stream(side)

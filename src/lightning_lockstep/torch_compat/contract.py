@@ -45,6 +45,7 @@ _EVERY_RUN = {
     "torch._C._distributed_c10d": "_dump_fr_trace",
     "torch.overrides": "_get_current_function_mode _pop_mode_temporarily",
     "torch.nn:Module": "_buffers _compiled_call_impl _non_persistent_buffers_set",
+    "torch:Tensor": "_indices _values",
     "torch.library:Library": "_destroy",
     "torch.ops:aten": "_sample_dirichlet _standard_gamma",
     "torch.utils.data._utils.fetch:_MapDatasetFetcher": "fetch",

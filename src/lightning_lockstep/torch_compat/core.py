@@ -51,6 +51,11 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def sparse_entries(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """The indices and the values of a sparse tensor, as they are. torch's public calls want them coalesced."""
+    return tensor._indices(), tensor._values()
+
+
 def without_subclass_hooks() -> AbstractContextManager[Any]:
     context: AbstractContextManager[Any] = torch._C.DisableTorchFunctionSubclass()
     return context
