@@ -61,7 +61,8 @@ class Measured(Task):
 
 OPTIMIZERS = {
     "sgd": sgd,
-    "fused": lambda parameters: torch.optim.AdamW(parameters, lr=0.01, eps=0.01, fused=True),
+    # Under mixed precision, Lightning alone refuses to clip for a fused optimizer.
+    "fused": lambda parameters: torch.optim.AdamW(parameters, lr=0.01, eps=0.01, fused=not is_reference()),
     "subclass": lambda parameters: OwnSGD(parameters, lr=0.05, momentum=0.9, weight_decay=0.01, foreach=True),
 }
 OPTIONS = {
@@ -103,9 +104,8 @@ USUAL = {"front end": "trainer", "precision": "32-true", "optimizer": "sgd", "lo
 def every_stage_of_the_trainer(kind, options, case):
     def make(**arguments):
         arguments |= {"precision": case["precision"], "accumulate_grad_batches": 1 + (case["loop"] == "accumulates")}
-        clipping = None if case["optimizer"] == "fused" else 0.1  # Lightning refuses it beside a fused optimizer
         arguments["inference_mode"] = not is_reference()  # on CPU, the states that it leaves a metric cannot be updated
-        return make_trainer(kind, options, gradient_clip_val=clipping, num_sanity_val_steps=0, **arguments)
+        return make_trainer(kind, options, gradient_clip_val=0.1, num_sanity_val_steps=0, **arguments)
 
     task, uneven = (
         seeded(Measured, OPTIMIZERS[case["optimizer"]]),
@@ -138,8 +138,7 @@ def every_stage_of_fabric(kind, options, case):
             with fabric.no_backward_sync(model, enabled=number % window != 0):
                 fabric.backward((model(x) - y).square().mean() / 8)
             if number % window == 0:
-                if case["optimizer"] != "fused":
-                    fabric.clip_gradients(model, optimizer, max_norm=0.1)
+                fabric.clip_gradients(model, optimizer, max_norm=0.1)
                 optimizer.step()
                 optimizer.zero_grad()
         with torch.no_grad():

@@ -32,6 +32,7 @@ TRAINER_NAMES = {
     "trainer.connectors.logger_connector.result:_ResultCollection": "dataloader_idx log valid_items",
     "trainer.connectors.logger_connector.result:_ResultMetric": "_computed _forward_cache has_reset is_tensor meta",
     "plugins.precision:Precision": "_clip_gradients",
+    "plugins.precision.amp:": "_optimizer_handles_unscaling",
     "trainer.call:": "_call_strategy_hook",
     "tuner.lr_finder:": "_LRCallback",
     "loops.fit_loop:_FitLoop": "_combined_loader _combined_loader_states_to_load _data_fetcher _data_source "
@@ -57,6 +58,7 @@ FABRIC_NAMES = {
     "fabric:Fabric": "_get_distributed_sampler _requires_distributed_sampler _setup_dataloader",
     "utilities.data:": "_update_dataloader",
     "wrappers:_FabricDataLoader": "__iter__",
+    "plugins.precision.amp:": "_optimizer_handles_unscaling",
     "connector:": "_FSDP_ALIASES",
 }
 

@@ -22,6 +22,7 @@ from lightning_lockstep.strategies import collectives
 from lightning_lockstep.strategies.fabric.checkpoints import FabricCheckpoints
 from lightning_lockstep.strategies.fabric.loaders import SplitsLoaders, splitting_loaders
 from lightning_lockstep.strategies.fsdp import ShardedStrategy
+from lightning_lockstep.strategies.fused_optimizers import allow_clipping
 from lightning_lockstep.strategies.models import (
     Parallel,
     no_sync,
@@ -98,6 +99,7 @@ class FabricStrategy(SplitsLoaders, _Lightning):
         run.start(self, super().setup_environment, self._live_models, self._live_optimizers)
         assert run.seeds is not None
         run.seeds.after_setup_hooks()
+        allow_clipping(self.namespace, self.precision, run.patches)
         run.patches.enter_context(splitting_loaders(self.namespace))
         run.patches.wrap(self.precision, "convert_input", self._before_forward)
         run.patches.wrap(self.precision, "forward_context", self._forward_context)

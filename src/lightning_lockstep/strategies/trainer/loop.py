@@ -25,6 +25,7 @@ from lightning_lockstep.data.streams import Stage
 from lightning_lockstep.numerics.metrics import sync_metrics_by_name
 from lightning_lockstep.patches import Patches
 from lightning_lockstep.strategies import stages
+from lightning_lockstep.strategies.fused_optimizers import allow_clipping
 from lightning_lockstep.strategies.loaders import seed_workers_by_batch
 from lightning_lockstep.strategies.out_of_memory import pointing_to_planner
 from lightning_lockstep.strategies.trainer.batches import EvenBatches
@@ -90,6 +91,7 @@ class TrainerLoop:
         wrap(fit, "setup_data", self._set_up_training_data)
         wrap(epoch, "on_run_start", self._start_epoch)
         wrap(epoch, "advance", self._train_on_batch)
+        allow_clipping(self._strategy.namespace, trainer.precision_plugin, self._patches)
         wrap(trainer.precision_plugin, "clip_gradients", self._clip_gradients)
         wrap(fit, "on_advance_end", self._end_epoch)
         if self._position is not None:
