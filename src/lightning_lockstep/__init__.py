@@ -1,5 +1,8 @@
 """DDP and fully sharded strategies for PyTorch Lightning that give one device's numbers on many."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from lightning_lockstep import fabric, registry, stored_names
 from lightning_lockstep.checkpoint import CheckpointError, load_checkpoint
 from lightning_lockstep.comm import LockstepError
@@ -44,6 +47,15 @@ __all__ = [
     "unshard",
     "weighted",
 ]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        """These modules are missing only where their namespace is too old. Importing one says so."""
+        if name in ("pytorch_lightning", "lightning_fabric"):
+            return importlib.import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
 
 registry.add_own_names()
 stored_names.provide_old_modules()

@@ -1,10 +1,13 @@
 """The strategies for `lightning_fabric.Fabric`."""
 
-from lightning_fabric.strategies.ddp import DDPStrategy as _LightningDDPStrategy
-
 from lightning_lockstep.strategies.contract import NAMESPACES
 from lightning_lockstep.strategies.fabric.ddp import FabricDDP
 from lightning_lockstep.strategies.fabric.fsdp import FabricFSDP
+from lightning_lockstep.strategies.older_packages import require_usable
+
+require_usable(NAMESPACES["lightning_fabric"])
+
+from lightning_fabric.strategies.ddp import DDPStrategy as _LightningDDPStrategy  # noqa: E402
 
 __all__ = ["DDPStrategy", "FSDPStrategy"]
 

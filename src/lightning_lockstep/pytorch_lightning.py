@@ -1,12 +1,15 @@
 """The strategies for `pytorch_lightning.Trainer`."""
 
-from pytorch_lightning import Callback
-from pytorch_lightning.strategies.ddp import DDPStrategy as _LightningDDPStrategy
-
 from lightning_lockstep.strategies.contract import NAMESPACES
+from lightning_lockstep.strategies.older_packages import require_usable
 from lightning_lockstep.strategies.trainer.ddp import TrainerDDP
 from lightning_lockstep.strategies.trainer.fsdp import TrainerFSDP
 from lightning_lockstep.strategies.trainer.report import Reporting
+
+require_usable(NAMESPACES["pytorch_lightning"])
+
+from pytorch_lightning import Callback  # noqa: E402
+from pytorch_lightning.strategies.ddp import DDPStrategy as _LightningDDPStrategy  # noqa: E402
 
 __all__ = ["DDPStrategy", "FSDPStrategy", "TimeReport"]
 

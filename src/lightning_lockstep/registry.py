@@ -1,18 +1,24 @@
 """Which strategies Lightning's names stand for."""
 
+import importlib
 from dataclasses import fields
 from typing import Any
 
-from lightning_lockstep import fabric, lightning_fabric, pytorch, pytorch_lightning
+from lightning_lockstep import fabric, pytorch
 from lightning_lockstep.patches import Patches
 from lightning_lockstep.sharding.setup.options import ShardingOptions, check_switches, refuse_unknown
+from lightning_lockstep.strategies.contract import NAMESPACES
 from lightning_lockstep.strategies.ddp import WRAPPER_OPTIONS, ReplicatedStrategy
 from lightning_lockstep.strategies.fsdp import ShardedStrategy
 from lightning_lockstep.strategies.lightning_classes import LightningClasses
 from lightning_lockstep.strategies.lightning_compat import allow_fsdp_names_on_cpu, strategy_registry
+from lightning_lockstep.strategies.older_packages import refuse_use, why_unusable
 from lightning_lockstep.strategies.options import argument_names
 
-_BINDINGS: tuple[Any, ...] = (pytorch, fabric, pytorch_lightning, lightning_fabric)
+_OLDER = (NAMESPACES["pytorch_lightning"], NAMESPACES["lightning_fabric"])
+_UNUSABLE = [namespace for namespace in _OLDER if why_unusable(namespace)]
+_BINDINGS: list[Any] = [pytorch, fabric]
+_BINDINGS += [importlib.import_module(namespace.ours) for namespace in _OLDER if namespace not in _UNUSABLE]
 
 _OWN_NAMES = ("lockstep_ddp", "lockstep_fsdp")
 _SHARDING_OPTIONS = {*argument_names(ShardedStrategy.__init__), *(field.name for field in fields(ShardingOptions))}
@@ -27,6 +33,8 @@ def add_own_names() -> None:
         registry = strategy_registry(binding.DDPStrategy.namespace)
         for name, strategy in zip(_OWN_NAMES, (binding.DDPStrategy, binding.FSDPStrategy), strict=True):
             registry.register(name, strategy, f"lightning-lockstep's {name}", override=True)
+    for namespace in _UNUSABLE:
+        refuse_use(namespace, _OWN_NAMES, lambda: _takeover is not None)
 
 
 def register(*, replace_classes: bool = False, **options: Any) -> None:
