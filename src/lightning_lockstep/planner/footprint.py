@@ -257,6 +257,9 @@ class Footprint:
 
         keeps_secondary_shards = self._reshards and self._shards_after_forward < self.shards
         keeps_buffers = self._shares_memory or self._is_networked
+        ahead_in_forward = message * messages_in_forward
+        if keeps_buffers and not largest_unit:  # no other unit's buffer takes the place of the root's
+            ahead_in_forward = self._units[ROOT].gathered
         starts_without_gradients = self._accumulation == 1 or self.holds_gradients
         return BufferRules(
             reshards=self._reshards,
@@ -266,6 +269,6 @@ class Footprint:
             holds_gradients=self.holds_gradients,
             frees_shards=starts_without_gradients and not (keeps_buffers or self._is_offloaded),
             in_flight=in_flight,
-            ahead_in_forward=message * messages_in_forward,
+            ahead_in_forward=ahead_in_forward,
             ahead_in_backward=message * messages_in_backward if self._reshards else 0,
         )

@@ -15,7 +15,7 @@ import torch
 _AMOUNT = re.compile(
     r"(?P<number>\d[\d_]*\.?\d*(?:e\+?\d+)?|\.\d+)\s*(?P<unit>%|(?:(?P<prefix>[kmgt])(?P<binary>i?))?b?)"
 )
-# The rest is for a device's context and collectives, and for the gaps in a CPU's heap.
+# The rest is for a device's collectives, and for the gaps in a CPU's heap.
 _DEFAULT_ON_DEVICES = 0.9
 _DEFAULT_ON_CPU = 0.8
 _M_MMAP_THRESHOLD = -3  # from malloc.h
@@ -50,17 +50,28 @@ class MemoryLimit:
         )
 
     def on(self, device: torch.device, ranks_per_node: int, weights: int = 0) -> int:
-        """The limit in bytes on `device`. `weights` is what the model takes of this process's memory now."""
+        """The limit in bytes on `device`. `weights` is what the model takes of that device's memory now."""
         if self.nbytes is not None:
             return self.nbytes
         if device.type != "cpu":
-            total: int = torch.get_device_module(device).get_device_properties(device).total_memory
-            return round(total * (self.share or _DEFAULT_ON_DEVICES))
+            return self._on_accelerator(device, weights)
         bounds = _bounds_on_cpu(ranks_per_node)
         if self.share is not None:
             return round(self.share * min(bound.nbytes for bound in bounds))
         available = min(bound.nbytes - max(bound.used - weights, 0) for bound in bounds)
         return max(round(_DEFAULT_ON_CPU * available), 0)
+
+    def _on_accelerator(self, device: torch.device, weights: int) -> int:
+        """By default, leave out what other processes, nccl and this process's other tensors hold."""
+        runtime = torch.get_device_module(device)
+        free: int
+        total: int
+        free, total = runtime.mem_get_info(device)
+        if self.share is not None:
+            return round(self.share * total)
+        other_tensors: int = max(runtime.memory_allocated(device) - weights, 0)
+        available: int = free + runtime.memory_reserved(device) - other_tensors
+        return round(_DEFAULT_ON_DEVICES * available)
 
 
 def keep_heap_tight(peak: int, limit: int) -> None:

@@ -1,7 +1,7 @@
 """Counts the bytes of the tensors that torch's operators make, for as long as they live, and the operators' work."""
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -30,11 +30,15 @@ class Measurement(NamedTuple):
 class Meter(torch_compat.DispatchMode):
     """Measures the operators that run inside it, and raises `TooLarge` once their tensors take more than `budget`.
 
-    It leaves out any operator that would write to a `protected` tensor.
+    It leaves out any operator that would write to a `protected` tensor. With `is_for_cpu`, it adds the memory that a
+    convolution takes there while it runs.
     """
 
-    def __init__(self, budget: float = float("inf"), protected: Iterable[object] = ()) -> None:
+    def __init__(
+        self, budget: float = float("inf"), protected: Iterable[object] = (), is_for_cpu: bool = False
+    ) -> None:
         super().__init__()
+        self._is_for_cpu = is_for_cpu
         tensors = _dense([value for value in protected if isinstance(value, Tensor)])
         self._budget = budget
         self._protected = [tensor.untyped_storage() for tensor in tensors]  # kept alive, so that their ids stay theirs
@@ -73,6 +77,8 @@ class Meter(torch_compat.DispatchMode):
         result = func(*args, **kwargs or {})
         if not func.is_view:
             self._count(_dense((args, kwargs)), _dense(result))
+            if self._is_for_cpu:
+                self._peak = max(self._peak, self._live + _workspace_on_cpu(func, args, result))
             self._flops += torch_compat.count_flops(func, args, kwargs or {}, result)
         return result
 
@@ -92,6 +98,18 @@ class Meter(torch_compat.DispatchMode):
     def _free(self, key: int, nbytes: int) -> None:
         self._counted.discard(key)
         self._live -= nbytes
+
+
+def _workspace_on_cpu(operator: object, args: Sequence[Any], result: Any) -> int:
+    """The most that an operator holds beside its results. oneDNN convolves copies, which it lays out in blocks."""
+    workspace: int = 0
+    if operator is torch.ops.aten.convolution.default:
+        input, weight = args[:2]
+        workspace = max(input.nbytes + weight.nbytes, result.nbytes)
+    elif operator is torch.ops.aten.convolution_backward.default:
+        output_gradient, input, weight = args[:3]
+        workspace = output_gradient.nbytes + input.nbytes + weight.nbytes
+    return workspace
 
 
 def _dense(tree: object) -> list[Tensor]:

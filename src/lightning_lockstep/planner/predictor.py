@@ -20,7 +20,7 @@ from lightning_lockstep.sharding.setup.plan import plan_units
 from lightning_lockstep.sharding.setup.policies import apply_policy, repeated_blocks
 from lightning_lockstep.sharding.setup.precision import Precision
 
-# A prediction misses kernels' workspaces, and on a GPU the gaps in its allocator too.
+# A prediction misses most kernels' workspaces, and on a GPU the gaps in its allocator too.
 _MARGIN_ON_DEVICES = 1.10
 _MARGIN_ON_CPU = 1.05
 _LARGEST_BATCH = 2**24

@@ -123,7 +123,7 @@ class Tracer:
                 return self._blank(tensor, cast)
             return tensor.detach().to(self.device, cast, copy=not isinstance(tensor, nn.Parameter))
 
-        meter = self._meter_for_real_run(gathered, dtype) if is_real else Meter()
+        meter = self._meter_for_real_run(gathered, dtype) if is_real else Meter(is_for_cpu=not self.is_for_gpus)
         with self._isolated(make, is_real), torch.inference_mode(False), torch.enable_grad():
             precision.cast_buffers(root)
             for module in recomputed:
@@ -150,7 +150,7 @@ class Tracer:
             held += sum(weight.numel() * dtype.itemsize for weight in weights if id(weight) in gathered)
         if held > self.budget:
             raise TooLarge
-        return Meter(self.budget - held, [*weights, *held_by(root.modules())])
+        return Meter(self.budget - held, [*weights, *held_by(root.modules())], is_for_cpu=not self.is_for_gpus)
 
     def _blank(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         return torch.empty(tensor.shape, dtype=dtype or tensor.dtype, device=self.device)

@@ -160,7 +160,7 @@ class Planning:
         )
 
     def _limit_in_bytes(self, module: nn.Module, context: ParallelContext) -> int:
-        weights = sum(parameter.nbytes for parameter in module.parameters() if parameter.is_cpu)
+        weights = sum(parameter.nbytes for parameter in module.parameters() if parameter.device == context.device)
         return self.limit.on(context.device, context.dims.ranks_per_node, weights)
 
 
