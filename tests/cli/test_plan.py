@@ -58,6 +58,7 @@ def test_an_input_that_the_model_refuses_leaves_the_state_and_an_encoder_decoder
         ("examples.gpt:GPT --devices 8 --memory 80%", "such as '400MB' or '70 GiB'."),
         ("examples/gpt.py:GPT --devices 8 --memory 80GB", "Name a module"),
         ("examples.gpt:read_text --devices 8 --memory 80GB", "gave a str"),
+        ("torch.nn:ReLU --devices 8 --memory 80GB", "ReLU has no parameters"),
         ("examples.gpt:Absent --devices 8 --memory 80GB", "has no attribute 'Absent'"),
     ],
 )

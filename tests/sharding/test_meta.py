@@ -1,5 +1,6 @@
 """Models that start on the meta device."""
 
+import sys
 from functools import partial
 
 import pytest
@@ -107,6 +108,19 @@ def test_what_cannot_be_recovered_is_named_on_every_rank(dtype):
         shard(net)
 
     assert all("Nothing gives values to blocks.1.mask," in outcome.error for outcome in launch(2, work))
+
+
+@hugging_face
+def test_an_old_transformers_that_leaves_buffers_without_values_is_named():
+    def work():
+        sys.modules["transformers"].__version__ = "4.57.6"
+        with torch.device("meta"):
+            model = llama()
+            model.register_buffer("table", torch.ones(3), persistent=False)
+        with pytest.raises(RuntimeError, match=r"Nothing gives values to table.* Transformers 4\.57\.6 neither saves"):
+            shard(model)
+
+    run_ranks(1, work)
 
 
 @hugging_face

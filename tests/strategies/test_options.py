@@ -149,6 +149,10 @@ def test_a_mistake_fails_before_training_on_every_rank(kind, options, message):
         (lockstep.fabric.DDPStrategy, {"bucket_cap": 1}, "Did you mean 'bucket_cap_mb'"),
         (lockstep.fabric.DDPStrategy, {"precision_plugin": object()}, "as precision="),
         (lockstep.DDPStrategy, {"timeout": "soon"}, "a number of seconds or"),
+        (lockstep.DDPStrategy, {"timeout": 1e13}, "at most 200 years"),
+        (lockstep.FSDPStrategy, {"timeout": "9999999999-00:00:00"}, "at most 200 years"),
+        (lockstep.FSDPStrategy, {"ignored_modules": nn.Linear}, "ignored_modules takes the model's modules"),
+        (lockstep.FSDPStrategy, {"ignored_states": [3]}, "ignored_states takes the model's modules"),
         (lockstep.DDPStrategy, {"state_dict_type": "local"}, "'full', 'sharded'"),
         (lockstep.FSDPStrategy, {"auto_wrap": {}}, "Did you mean 'auto_wrap_policy'"),
         (lockstep.FSDPStrategy, {"sharding_strategy": "FULL"}, "Choose one of FULL_SHARD"),
@@ -189,6 +193,18 @@ def test_arguments_have_lightnings_positions(name):
 @pytest.mark.parametrize("typed", [3600, 3600.0, "3600", "1:00:00", " 60:00 ", "0-01:00:00", "0 days, 1:00:00"])
 def test_a_timeout_as_people_type_it(typed):
     assert {strategy(timeout=typed)._timeout for strategy in STRATEGIES} == {timedelta(hours=1)}
+
+
+def test_the_longest_timeout_works():
+    run_ranks(2, fit, "fsdp", Task, {"timeout": timedelta(days=200 * 365), "shared_memory": False}, init=False)
+
+
+@pytest.mark.parametrize("option", ["ignored_modules", "ignored_states"])
+def test_one_ignored_entry_needs_no_list(option):
+    net = Net()
+    weight = {net.head.weight}
+    for entry, expected in [(net.head, {*net.head.parameters()}), (net.head.weight, weight), ("head.weight", weight)]:
+        assert lockstep.FSDPStrategy(**{option: entry})._sharding.read_options().ignored_parameters(net) == expected
 
 
 def test_other_options_as_people_type_them():

@@ -75,6 +75,8 @@ def run(arguments: argparse.Namespace) -> None:
         raise ValueError(f"{devices} devices do not fill nodes of {per_node}. Pass --devices-per-node.")
     with torch.device("meta"):
         module, example = _build(arguments)
+    if not any(parameter.numel() for parameter in module.parameters()):
+        raise ValueError(f"{type(module).__name__} has no parameters, so there is nothing to plan for.")
     if arguments.precision == "bf16-true":
         module.to(torch.bfloat16)
     precision = None if arguments.precision.endswith("true") else arguments.precision

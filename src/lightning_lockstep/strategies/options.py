@@ -19,6 +19,8 @@ T = TypeVar("T")
 STATE_DICT_TYPES = ("full", "sharded")
 _START_METHODS = ("popen", "spawn", "fork", "forkserver")
 _SWITCH = (True, False)
+# torch counts deadlines in nanoseconds, and 64 bits of those last 292 years.
+_LONGEST_TIMEOUT = timedelta(days=200 * 365)
 _CLOCK = re.compile(r"(?:(?:(\d+)(?:-| days?, ))?(\d+):)?(\d+):(\d+(?:\.\d*)?)")
 
 
@@ -93,15 +95,17 @@ def one_of(name: str, given: object, choices: tuple[T, ...]) -> T:
 def as_timeout(given: object) -> timedelta | None:
     timeout = given
     clock = _CLOCK.fullmatch(given.strip()) if isinstance(given, str) else None
-    if clock:
-        days, hours, minutes, seconds = (float(part or 0) for part in clock.groups())
-        timeout = timedelta(days=days, hours=hours, minutes=minutes, seconds=seconds)
-    elif isinstance(given, str | int | float) and not isinstance(given, bool):
-        with contextlib.suppress(ValueError, OverflowError):
+    with contextlib.suppress(ValueError, OverflowError):
+        if clock:
+            days, hours, minutes, seconds = (float(part or 0) for part in clock.groups())
+            timeout = timedelta(days=days, hours=hours, minutes=minutes, seconds=seconds)
+        elif isinstance(given, str | int | float) and not isinstance(given, bool):
             timeout = timedelta(seconds=float(given))
-    if timeout is None or (isinstance(timeout, timedelta) and timeout > timedelta(0)):
+    if timeout is None or (isinstance(timeout, timedelta) and timedelta(0) < timeout <= _LONGEST_TIMEOUT):
         return timeout
-    raise ValueError(f"timeout must be a positive timedelta, a number of seconds or 'H:MM:SS', not {given!r}.")
+    raise ValueError(
+        f"timeout must be a positive timedelta, a number of seconds or 'H:MM:SS', of at most 200 years, not {given!r}."
+    )
 
 
 def argument_names(init: Callable[..., None]) -> set[str]:

@@ -26,6 +26,7 @@ from lightning_lockstep.sharding.setup.meta.notes import MetaNote, take_notes
 from lightning_lockstep.sharding.setup.meta.recorder import recorded_resets
 from lightning_lockstep.sharding.setup.meta.unexplained import refuse_unless_loaded
 from lightning_lockstep.sharding.setup.streaming import NotedWeights
+from lightning_lockstep.sharding.setup.transformers_models import advice_on_buffers
 from lightning_lockstep.sharding.tensors.whole import gather_whole
 from lightning_lockstep.torch_compat import local_tensor
 
@@ -157,7 +158,7 @@ def _must_write(root: nn.Module, context: ParallelContext, allocated: dict[str, 
     tensors = named_tensors(root)
     unwritten = [name for name, old in allocated.items() if _is_unwritten(tensors[name], old, counts[name])]
     everyones = context.control.sync("initialising a model", unwritten)
-    _refuse_unwritten(list(dict.fromkeys(chain(*everyones))))
+    _refuse_unwritten(root, list(dict.fromkeys(chain(*everyones))))
 
 
 def _share_whole_tensors(root: nn.Module, context: ParallelContext, names: Collection[str]) -> None:
@@ -174,11 +175,11 @@ def _is_unwritten(tensor: Tensor, allocated: Tensor, write_count: int) -> bool:
     return tensor is allocated and torch_compat.write_count(tensor) == write_count and tensor.numel() > 0
 
 
-def _refuse_unwritten(lost: list[str]) -> None:
+def _refuse_unwritten(root: nn.Module, lost: list[str]) -> None:
     if lost:
         others = " and others" if len(lost) > 5 else ""
         raise RuntimeError(
             f"Nothing gives values to {', '.join(lost[:5])}{others}, built on the meta "
             "device. Set them under init_module(empty_init=True) or in their module's reset_parameters(), pass "
-            "param_init_fn, call lockstep.load_pretrained, or create them on CPU."
+            f"param_init_fn, call lockstep.load_pretrained, or create them on CPU.{advice_on_buffers(root)}"
         )

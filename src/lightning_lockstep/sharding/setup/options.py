@@ -73,9 +73,7 @@ class ShardingOptions:
             self._set("mixed_precision", _mixed_precision_from(self.mixed_precision))
             check_switches(_switches_in(self.mixed_precision))
         for name in ("ignored_modules", "ignored_states"):
-            entries = getattr(self, name)
-            if entries is not None and not isinstance(entries, str):
-                self._set(name, tuple(entries))  # it may be a generator
+            self._set(name, _checked_ignored(name, getattr(self, name)))
         if isinstance(self.device_mesh, str | int) and _SHAPE.fullmatch(str(self.device_mesh)):
             self._set("device_mesh", tuple(map(int, re.findall(r"\d+", str(self.device_mesh)))))
         self._set("sharding_strategy", _parse_mode(self.sharding_strategy))
@@ -130,10 +128,9 @@ class ShardingOptions:
 
         Each entry of the two options is a module, a parameter, or a regular expression that matches whole names.
         """
-        modules = [self.ignored_modules] if isinstance(self.ignored_modules, str) else self.ignored_modules
         named: list[tuple[str, nn.Module | nn.Parameter]] = [*root.named_modules(), *root.named_parameters()]
         ignored: set[nn.Parameter] = set()
-        for entry in (*(modules or ()), *(self.ignored_states or ())):
+        for entry in (*(self.ignored_modules or ()), *(self.ignored_states or ())):
             if isinstance(entry, str):
                 found = [item for name, item in named if re.fullmatch(entry, name)]
             else:
@@ -248,6 +245,18 @@ def replicas_and_shards(device_mesh: tuple[int, ...] | DeviceMesh) -> tuple[int,
     shape = device_mesh.shape if isinstance(device_mesh, DeviceMesh) else device_mesh
     replicas = shape[0] if len(shape) == 2 else 1
     return replicas, shape[-1]
+
+
+def _checked_ignored(option: str, given: object) -> tuple[object, ...] | None:
+    """Parse `ignored_modules` or `ignored_states`: one entry, or several. A generator is read only once."""
+    if given is None:
+        return None
+    kinds = (nn.Module, torch.Tensor, str)
+    entries = tuple(given) if isinstance(given, Iterable) and not isinstance(given, kinds) else (given,)
+    for entry in entries:
+        if not isinstance(entry, kinds):
+            raise TypeError(f"{option} takes the model's modules or parameters, or their names, not {entry!r}.")
+    return entries
 
 
 def checked_compile_units(given: object) -> bool | dict[str, Any]:

@@ -110,6 +110,16 @@ def finish_tying(model: Any) -> None:
         model.tie_weights(recompute_mapping=False)
 
 
+def advice_on_buffers(module: nn.Module) -> str:
+    """A sentence for an error about tensors without values, if an old Transformers may be the cause."""
+    if not any(transformers_models(module)) or not _version().startswith("4."):
+        return ""
+    return (
+        f" Transformers {_version()} neither saves nor rebuilds buffers such as rotary tables, so build the model "
+        "under init_module(empty_init=True), or install Transformers 5."
+    )
+
+
 def _version() -> str:
     return str(sys.modules["transformers"].__version__)
 
