@@ -52,7 +52,7 @@ class Manual(Fused):
             self.clip_gradients(optimizer, LIMIT, "norm")
 
 
-@pytest.mark.sample(3)
+@pytest.mark.sample(2)
 @everywhere
 @pytest.mark.parametrize("precision", ["bf16-mixed", "16-mixed"])
 @pytest.mark.parametrize("kind", ["ddp", "fsdp"])

@@ -42,7 +42,7 @@ class _Proof(enum.Enum):
     FIT = enum.auto()  # it was saved by this very fit, before SLURM restarted the job
 
 
-class _Candidate(NamedTuple):
+class _FoundCheckpoint(NamedTuple):
     path: str
     proof: _Proof
 
@@ -91,22 +91,22 @@ class NewestCheckpoint:
             )
         return stock(None, *args, **kwargs)
 
-    def _newest_first(self, lightnings_choice: Path | None, resumes: bool) -> list[_Candidate]:
-        candidates = [] if lightnings_choice is None else [_Candidate(os.fspath(lightnings_choice), _Proof.NAME)]
+    def _newest_first(self, lightnings_choice: Path | None, resumes: bool) -> list[_FoundCheckpoint]:
+        candidates = [] if lightnings_choice is None else [_FoundCheckpoint(os.fspath(lightnings_choice), _Proof.NAME)]
         if resumes:
             proof = _Proof.FOLDER_OR_FIT if self._wants_last else _Proof.NAME
             saved_on_signal = _finished_in(self._trainer.default_root_dir, _REQUEUE_NAME)
-            candidates += [_Candidate(path, proof) for path in saved_on_signal]
+            candidates += [_FoundCheckpoint(path, proof) for path in saved_on_signal]
         for callback in self._callbacks():
             extension = re.escape(callback.FILE_EXTENSION)
             if resumes:
                 name = re.compile(rf"{re.escape(callback.CHECKPOINT_NAME_LAST)}(-v\d+)?{extension}")
-                candidates += [_Candidate(path, _Proof.NAME) for path in _finished_in(callback.dirpath, name)]
+                candidates += [_FoundCheckpoint(path, _Proof.NAME) for path in _finished_in(callback.dirpath, name)]
             if _restarts() and not callback.save_weights_only:
                 periodic = _finished_in(callback.dirpath, re.compile(f".*{extension}"))
                 newest = max(periodic, key=_commit_time, default=None)
                 if newest is not None and newest not in dict(candidates):
-                    candidates.append(_Candidate(newest, _Proof.FIT))
+                    candidates.append(_FoundCheckpoint(newest, _Proof.FIT))
         finished = [candidate for candidate in candidates if not saving.is_unfinished(candidate.path)]
         return sorted(finished, key=lambda candidate: _commit_time(candidate.path), reverse=True)
 
