@@ -22,6 +22,7 @@ from lightning.fabric.utilities.load import _load_distributed_checkpoint
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import Callback, ModelCheckpoint
 from lightning.pytorch.trainer.states import TrainerFn
+from lightning_lockstep.strategies.trainer.last import run_finding_last
 
 from lightning_lockstep import DDPStrategy, cli
 from lightning_lockstep.checkpoint import CheckpointError, load_checkpoint, saving, wait_for_saves
@@ -30,7 +31,6 @@ from lightning_lockstep.checkpoint.loading import open_checkpoint
 from lightning_lockstep.checkpoint.participants import all_ranks
 from lightning_lockstep.checkpoint.storage import owners, saves, staging
 from lightning_lockstep.checkpoint.storage.location import Location
-from lightning_lockstep.strategies.trainer.last import run_finding_last
 from tests.checkpoint.helpers import FORMS, assert_same, killed_at, save, sharded, version, whole_number
 from tests.support.ranks import in_process, launch, rank, run_ranks
 from tests.support.training import QUIET, Task, loader, make_trainer

@@ -106,7 +106,7 @@ def put_back(folder: Path) -> None:
 
 
 def saved_at(path: Path) -> float | None:
-    """When the checkpoint at a local path was committed, or None if there is none."""
+    """When the checkpoint at a path was committed, or None if there is none."""
     return folders.committed_at(Location.of(path))
 
 

@@ -17,7 +17,8 @@ TRAINER_NAMES = {
     "_enable_model_averaging _launcher _layer_sync _model_averaging_period _process_group_backend _register_ddp_hooks "
     "_setup_model _start_method _timeout",
     "strategies.launchers:": "_MultiProcessingLauncher _SubprocessScriptLauncher",
-    "trainer.connectors.checkpoint_connector:_CheckpointConnector": "_get_lightning_module_state_dict dump_checkpoint",
+    "trainer.connectors.checkpoint_connector:_CheckpointConnector": "_get_lightning_module_state_dict "
+    "_loaded_checkpoint _parse_ckpt_path dump_checkpoint resume_start",
     "core.module:LightningModule": "_current_fx_name _device _device_mesh _fabric _trainer",
     "trainer.trainer:Trainer": "_accelerator_connector _checkpoint_connector _data_connector _logger_connector "
     "_results _signal_connector",
@@ -31,6 +32,7 @@ TRAINER_NAMES = {
     "trainer.connectors.logger_connector.result:_ResultCollection": "dataloader_idx log valid_items",
     "trainer.connectors.logger_connector.result:_ResultMetric": "_computed _forward_cache has_reset is_tensor meta",
     "plugins.precision:Precision": "_clip_gradients",
+    "plugins.precision.amp:": "_optimizer_handles_unscaling",
     "trainer.call:": "_call_strategy_hook",
     "tuner.lr_finder:": "_LRCallback",
     "loops.fit_loop:_FitLoop": "_combined_loader _combined_loader_states_to_load _data_fetcher _data_source "
@@ -58,6 +60,7 @@ FABRIC_NAMES = {
     "fabric:Fabric": "_get_distributed_sampler _requires_distributed_sampler _setup_dataloader",
     "utilities.data:": "_update_dataloader",
     "wrappers:_FabricDataLoader": "__iter__",
+    "plugins.precision.amp:": "_optimizer_handles_unscaling",
     "connector:": "_FSDP_ALIASES",
 }
 

@@ -71,12 +71,12 @@ def lacks_checkpoint(place: Location) -> bool:
 
 
 def committed_at(place: Location) -> float | None:
-    """When a local checkpoint was committed, or None if there is none. A folder's own time changes more often."""
+    """When a checkpoint was committed, or None if there is none. A folder's own time changes more often."""
     if lacks_checkpoint(place):
         return None
-    for file in (place / MANIFEST, place):
+    for file in (place / MANIFEST, place / METADATA, place):
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-            return os.path.getmtime(file.path)
+            return float(file.fs.modified(file.path).timestamp())
     return None
 
 

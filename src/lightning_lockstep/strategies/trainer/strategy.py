@@ -17,8 +17,8 @@ from lightning_lockstep.strategies.base import BaseStrategy
 from lightning_lockstep.strategies.models import Parallel, parallel_models, sync_left_over_gradients
 from lightning_lockstep.strategies.trainer.checkpoints import TrainerCheckpoints
 from lightning_lockstep.strategies.trainer.dumping import dump_with_shards
-from lightning_lockstep.strategies.trainer.last import run_finding_last
 from lightning_lockstep.strategies.trainer.loop import TrainerLoop
+from lightning_lockstep.strategies.trainer.newest import name_slurm_fit, run_from_newest
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
@@ -54,10 +54,14 @@ class TrainerStrategy(BaseStrategy, _Lightning):
     # The start and the end of a run.
 
     def _launch(self, launch: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """It is all that a strategy is shown before Lightning chooses the checkpoint to resume from."""
         trainer = kwargs.get("trainer")
-        if trainer is not None and not self._checkpoints._has_custom_io():
-            args = (partial(run_finding_last, trainer, args[0]), *args[1:])
-        return super()._launch(launch, *args, **kwargs)
+        if trainer is None:
+            return super()._launch(launch, *args, **kwargs)
+        if trainer.state.fn == "fit":
+            self._checkpoints.slurm_fit = name_slurm_fit()
+        function, *rest = args
+        return super()._launch(launch, partial(run_from_newest, trainer, function), *rest, **kwargs)
 
     def setup_environment(self) -> None:
         self._run.start(self, super().setup_environment, lambda: self._models, lambda: self.optimizers)
