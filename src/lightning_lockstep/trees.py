@@ -92,5 +92,10 @@ def dotted(keys: Keys) -> str:
     return ".".join(map(str, keys))
 
 
+def plain_keys(keys: Keys) -> Keys:
+    """The keys as plain data, by which ranks can name a leaf to each other. A user's object goes by its `repr`."""
+    return tuple(key if type(key) in (str, int) else (repr(key),) for key in keys)
+
+
 def _children(container: Any) -> Iterable[tuple[Any, Any]]:
     return enumerate(container) if isinstance(container, list | tuple) else container.items()

@@ -75,7 +75,7 @@ def test_a_rank_that_cannot_read_its_shard_fails_the_save_on_all(tmp_path, monke
         save(sharded(version(1)), tmp_path / "a", "full")
         with monkeypatch.context() as broken, pytest.raises(Exception, match="division by zero"):
             if rank() == 1:
-                broken.setattr("lightning_lockstep.checkpoint.contents.TensorEntry.read", lambda entry: 1 / 0)
+                broken.setattr("lightning_lockstep.checkpoint.contents.TensorEntry.supplied", lambda entry: 1 / 0)
             save(sharded(version(2, rows=400_000)), tmp_path / "a", "full")
         assert whole_number(tmp_path / "a") == 1
         save(sharded(version(3)), tmp_path / "a", "full")

@@ -14,7 +14,7 @@ import torch
 from lightning_lockstep.checkpoint.format import CheckpointError
 from lightning_lockstep.checkpoint.participants import on_first
 from lightning_lockstep.checkpoint.pieces import tile
-from lightning_lockstep.comm import Group
+from lightning_lockstep.comm import Group, messages
 from lightning_lockstep.layout import Box
 from lightning_lockstep.trees import Keys, dotted
 
@@ -102,19 +102,19 @@ class _HeldBoxes(NamedTuple):
 
 
 def boxes_held(specs: Mapping[Keys, TensorSpec], offers: Offers) -> bytes:
-    """Say which box this rank holds of each of rank 0's tensors. It is pickled, so that only rank 0 unpacks it."""
+    """Say which box this rank holds of each of rank 0's tensors. It is encoded, so that only rank 0 unpacks it."""
     numbers: dict[Box | None, int] = {None: 0}
     held = []
     for keys, wanted in specs.items():
         spec, box = offers.get(keys, (None, None))
         fits = spec is not None and box is not None and spec.matches(wanted) and box.numel > 0
         held.append(numbers.setdefault(box if fits else None, len(numbers)))
-    return pickle.dumps(_HeldBoxes(list(numbers), held))
+    return messages.dumps(_HeldBoxes(list(numbers), held))
 
 
 def _assign(specs: Mapping[Keys, TensorSpec], answers: Sequence[bytes], spread: bool) -> dict[Keys, Parts]:
     """Give each tensor to the replica that has the fewest bytes so far. `answers` are the ranks' `boxes_held`."""
-    ranks: list[_HeldBoxes] = [pickle.loads(answer) for answer in answers]
+    ranks: list[_HeldBoxes] = [messages.loads(answer) for answer in answers]
     numbers_by_tensor = zip(*(rank.numbers for rank in ranks), strict=True)
     known_choices: dict[object, list[Parts]] = {}
     # The bytes so far, by the number of replicas and by the replica.

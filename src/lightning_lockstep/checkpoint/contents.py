@@ -8,15 +8,16 @@ import torch
 from torch import Tensor
 
 from lightning_lockstep.checkpoint.assignment import DOING, Assignment, Offers, Parts, TensorSpec, agree_on_assignment
-from lightning_lockstep.checkpoint.participants import gather_results, together
+from lightning_lockstep.checkpoint.format import CheckpointError
+from lightning_lockstep.checkpoint.participants import carrier_of, gather_results, together
 from lightning_lockstep.checkpoint.pieces import Piece, is_dense, piece_of
 from lightning_lockstep.checkpoint.stored import StoredTensor, identity, in_memory, release
 from lightning_lockstep.checksums import as_bytes, checksums
 from lightning_lockstep.comm import Group
+from lightning_lockstep.comm.staging import broadcast_bytes
 from lightning_lockstep.comm.star import Star
-from lightning_lockstep.comm.transport import bytes_of
 from lightning_lockstep.layout import Box, is_sharded
-from lightning_lockstep.trees import Keys, leaves, map_leaves
+from lightning_lockstep.trees import Keys, dotted, leaves, map_leaves, plain_keys
 
 
 @dataclass(eq=False)
@@ -34,9 +35,13 @@ class TensorEntry:
 
     def read(self) -> Tensor:
         """What this rank supplies, on the CPU."""
+        return self.supplied().cpu()
+
+    def supplied(self) -> Tensor:
+        """What this rank supplies, on the device where it lies."""
         assert self.local is not None
         local: Tensor = in_memory(self.local) if isinstance(self.local, StoredTensor) else self.local
-        return local.cpu()
+        return local
 
     def stream(self, star: Star) -> Iterator[Tensor]:
         """Yield the whole tensor's bytes in order, on rank 0. The other ranks are in `SaveContents.send`."""
@@ -45,7 +50,7 @@ class TensorEntry:
             if rank == 0:
                 return as_bytes(self.read())
             data = self._buffer_for(box)
-            star.receive(rank, bytes_of(data))
+            star.receive(rank, data)
             return data
 
         return self._in_order(fetch)
@@ -54,9 +59,9 @@ class TensorEntry:
         """Yield the whole tensor's bytes in order, on every rank. Each must run it to its end."""
 
         def fetch(box: Box, rank: int) -> Tensor:
-            data = as_bytes(self.read()) if rank == group.rank else self._buffer_for(box)
-            group.broadcast(data, rank)
-            return data
+            data = as_bytes(self.supplied()) if rank == group.rank else self._buffer_for(box)
+            broadcast_bytes(carrier_of(group), data, rank)
+            return data.cpu()
 
         return self._in_order(fetch)
 
@@ -96,8 +101,8 @@ class SaveContents:
         """Send what this rank supplies, while rank 0 streams all entries in turn."""
         for entry in self.entries:
             if entry.local is not None:
-                data = as_bytes(entry.read())
-                star.send(bytes_of(data))
+                data = as_bytes(entry.supplied())
+                star.send(data)
                 release(data)
 
     def gather(self, stream: Callable[[TensorEntry], Iterator[Tensor]]) -> Any:
@@ -135,7 +140,8 @@ def list_contents(checkpoint: dict[str, Any], bulk: Collection[str], group: Grou
         entry.local = tensors[keys] if group.rank == 0 else None
 
     def entry_or_leaf(keys: Keys, leaf: object) -> object:
-        return entries[specs[keys].tied_to] if keys in specs else leaf
+        spec = specs.get(plain_keys(keys))
+        return leaf if spec is None else entries[spec.tied_to]
 
     return SaveContents(list(entries.values()), map_leaves(entry_or_leaf, checkpoint))
 
@@ -159,9 +165,12 @@ def make_offers(
         else:
             continue
         is_plain = not (isinstance(leaf, Piece) or is_sharded(leaf))
-        tied_to = first_use.setdefault((identity(piece.local), piece.shape), keys)
-        offers[keys] = (TensorSpec(piece.shape, piece.local.dtype, is_plain, tied_to), piece.box)
-        tensors[keys] = piece.local
+        name = plain_keys(keys)
+        if name in offers:
+            raise CheckpointError(f"Two keys of the checkpoint print alike, as {dotted(keys)}. Use strings as keys.")
+        tied_to = first_use.setdefault((identity(piece.local), piece.shape), name)
+        offers[name] = (TensorSpec(piece.shape, piece.local.dtype, is_plain, tied_to), piece.box)
+        tensors[name] = piece.local
     return offers, tensors
 
 

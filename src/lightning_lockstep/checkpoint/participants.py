@@ -9,7 +9,8 @@ from typing import TypeVar, cast
 import torch.distributed as dist
 
 from lightning_lockstep.checkpoint.format import CheckpointError
-from lightning_lockstep.comm import CommStats, Group, World
+from lightning_lockstep.comm import CommStats, Group, World, messages
+from lightning_lockstep.comm.device_star import DeviceStar
 from lightning_lockstep.comm.health import Health
 from lightning_lockstep.comm.star import PeerLeft, Star
 from lightning_lockstep.comm.together import own_result, results_of_all
@@ -71,7 +72,7 @@ def on_rank_0_alone(world: World, action: Callable[[], None]) -> None:
 
 
 def gather_results(group: Group, doing: str, action: Callable[[], T]) -> list[T]:
-    """Run an action on every rank, and return all their picklable results. If any raises, all do.
+    """Run an action on every rank, and return all their results, which are plain data. If any raises, all do.
 
     It works in any thread.
     """
@@ -83,10 +84,20 @@ def together(group: Group, doing: str, action: Callable[[], T]) -> T:
     return own_result(group.gather_objects, doing, action, CheckpointError)
 
 
+def carrier_of(group: Group) -> Group:
+    """The group that carries large data between the ranks of `group`: the device's backend for the control channel.
+
+    A background save's group carries its own, because that must not mix with training's collectives.
+    """
+    context = ParallelContext.latest
+    if context is not None and group is context.world.channel:
+        return context.world.group(context.device)
+    return group
+
+
 def with_star(group: Group, doing: str, action: Callable[[Star], T]) -> T:
     """Like `together`, for an action that sends to rank 0. A rank that raises leaves, and so releases the others."""
     results: list[T] = []
-    timeout = DEFAULT_TIMEOUT if ParallelContext.latest is None else ParallelContext.latest.world.timeout
 
     def attempt() -> str | None:
         try:
@@ -98,17 +109,31 @@ def with_star(group: Group, doing: str, action: Callable[[Star], T]) -> T:
                 star.close()
         return None
 
-    with contextlib.closing(Star(group, timeout.total_seconds())) as star:
+    with contextlib.closing(_new_star(group)) as star:
         broken = next(filter(None, gather_results(group, doing, attempt)), None)
         if broken:
             raise CheckpointError(f"{doing} failed. {broken}")
     return results[0]
 
 
+def _new_star(group: Group) -> Star:
+    timeout = DEFAULT_TIMEOUT if ParallelContext.latest is None else ParallelContext.latest.world.timeout
+    carrier = carrier_of(group)
+    if carrier.size == 1 or carrier.transport_is_ours:
+        return Star(group, timeout.total_seconds())
+    return DeviceStar(group, timeout.total_seconds(), carrier)
+
+
 def collect(group: Group, doing: str, action: Callable[[], T]) -> list[T]:
-    """Like `gather_results`, but only rank 0 gets the results."""
+    """Like `gather_results`, but only rank 0 gets the results, and they may be large and hold the user's objects."""
     mine = together(group, doing, lambda: pickle.dumps(action()))
     return with_star(group, doing, lambda star: list(map(pickle.loads, star.gather(mine))))
+
+
+def collect_plain(group: Group, doing: str, action: Callable[[], T]) -> list[T]:
+    """Like `collect`, for results that are plain data. See Note [Plain data]."""
+    mine = together(group, doing, lambda: messages.dumps(action()))
+    return with_star(group, doing, lambda star: list(map(messages.loads, star.gather(mine))))
 
 
 def on_first(group: Group, doing: str, action: Callable[[], T]) -> T:

@@ -1,6 +1,5 @@
 """A set of ranks and the collectives between them, counted and named in the profiler."""
 
-import pickle
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -12,8 +11,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_lockstep import torch_compat
+from lightning_lockstep.comm import messages
+from lightning_lockstep.comm.channel import Channel
 from lightning_lockstep.comm.cpu.shared_memory import SharedMemory
 from lightning_lockstep.comm.health import Health, LinkError, LockstepError, in_foreground
+from lightning_lockstep.comm.native import Native
 from lightning_lockstep.comm.stats import CommStats
 from lightning_lockstep.comm.transport import CpuTransport, Reduction, Transport
 
@@ -50,6 +52,8 @@ class Group:
         self.transport = transport
         self.transport_is_ours = isinstance(transport, CpuTransport)
         self.shares_memory = isinstance(transport, SharedMemory)
+        self.is_channel = isinstance(transport, Channel)
+        self.device = transport.device if isinstance(transport, Native) else torch.device("cpu")
         self.stats = stats
         self.bytes_sent = 0
         self.overlaps = overlaps  # it spans a network, which can work while we compute
@@ -120,10 +124,10 @@ class Group:
         return self.run("agreement", len(message) * (self.size - 1), self.transport.exchange, message)
 
     def gather_objects(self, value: T) -> list[T]:
-        """Return every rank's picklable value. Only a CPU group can."""
-        return [pickle.loads(data) for data in self._gather_bytes(pickle.dumps(value))]
+        """Return every rank's value, which must not be edited. Only a CPU group can. See Note [Plain data]."""
+        return messages.loads_each(self._gather_bytes(messages.dumps(value)))
 
-    def _gather_bytes(self, data: bytes) -> list[bytes] | list[bytearray]:
+    def _gather_bytes(self, data: bytes) -> list[bytes]:
         if self.transport is None:
             return [data]
         assert isinstance(self.transport, CpuTransport)
@@ -131,7 +135,7 @@ class Group:
         buffers = [bytearray(data if rank == self.rank else length) for rank, length in enumerate(lengths)]
         pieces = [torch.frombuffer(buffer, dtype=torch.uint8) for buffer in buffers]
         self.run("agreement", len(data) * (self.size - 1), self.transport.all_gather_pieces, pieces)
-        return buffers
+        return list(map(bytes, buffers))
 
     def start(self, kind: str, job: Callable[[], None]) -> Pending | None:
         """Run a job that uses this group. Where a network can work while we compute, jobs queue up in the background.

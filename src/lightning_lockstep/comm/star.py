@@ -9,10 +9,14 @@ import socket
 import time
 from collections.abc import Callable
 
-from lightning_lockstep.comm import sockets
+import torch
+from torch import Tensor
+
+from lightning_lockstep.comm import messages, sockets
 from lightning_lockstep.comm.group import Group
 from lightning_lockstep.comm.health import LinkError
 from lightning_lockstep.comm.polling import READ, WRITE, wait_for
+from lightning_lockstep.comm.transport import bytes_of
 
 _POLL_SECONDS = 0.2
 
@@ -43,26 +47,28 @@ class Star:
             others = range(1, group.size)
             self._sockets = group.run("agreement", 0, sockets.answer, listener, address, 0, others, group.ranks)
 
-    def send(self, data: memoryview) -> None:
-        """Send to the first rank."""
-        self._transfer(0, data, self._sockets[0].send, WRITE)
+    def send(self, data: Tensor) -> None:
+        """Send a tensor of bytes to the first rank. It may lie on any device."""
+        on_host = data.cpu()
+        self._write(0, bytes_of(on_host))
 
-    def receive(self, rank: int, room: memoryview) -> None:
-        """On the first rank, fill `room` with what `rank` sends."""
-        self._transfer(rank, room, self._sockets[rank].recv_into, READ)
+    def receive(self, rank: int, room: Tensor) -> None:
+        """On the first rank, fill a CPU tensor of bytes with what `rank` sends in one call."""
+        self._read(rank, bytes_of(room))
 
-    def gather(self, data: bytes) -> list[bytes | bytearray]:
+    def gather(self, data: bytes) -> list[bytes]:
         """Return every rank's `data` on the first rank, and an empty list on the others."""
         if self.rank != 0:
-            self.send(memoryview(len(data).to_bytes(8, "little") + data))
+            self._write(0, memoryview(len(data).to_bytes(8, "little")))
+            self.send(messages.as_tensor(data))
             return []
-        everyones: list[bytes | bytearray] = [data]
+        everyones = [data]
         for rank in range(1, self.size):
             length = bytearray(8)
-            self.receive(rank, memoryview(length))
-            theirs = bytearray(int.from_bytes(length, "little"))
-            self.receive(rank, memoryview(theirs))
-            everyones.append(theirs)
+            self._read(rank, memoryview(length))
+            theirs = torch.empty(int.from_bytes(length, "little"), dtype=torch.uint8, device="cpu")
+            self.receive(rank, theirs)
+            everyones.append(bytes(bytes_of(theirs)))
         return everyones
 
     def close(self) -> None:
@@ -70,6 +76,12 @@ class Star:
             with contextlib.suppress(OSError):
                 connection.shutdown(socket.SHUT_RDWR)  # a forked child may hold it too
             connection.close()
+
+    def _write(self, peer: int, data: memoryview) -> None:
+        self._transfer(peer, data, self._sockets[peer].send, WRITE)
+
+    def _read(self, peer: int, room: memoryview) -> None:
+        self._transfer(peer, room, self._sockets[peer].recv_into, READ)
 
     def _transfer(self, peer: int, view: memoryview, move: Callable[[memoryview], int], event: int) -> None:
         sent = len(view) if event == WRITE else 0
@@ -89,12 +101,15 @@ class Star:
             except BlockingIOError:
                 self._group.health.check()
                 if time.monotonic() - moved_at > self._timeout:
-                    late = f"The timeout of {self._timeout:g} s ran out while waiting for rank {self._name(peer)}."
-                    raise LinkError(late, timed_out=True) from None
+                    raise self._timed_out(peer) from None
                 wait_for({self._sockets[peer]: event}, _POLL_SECONDS)
             except OSError:
                 return False
         return True
+
+    def _timed_out(self, peer: int) -> LinkError:
+        late = f"The timeout of {self._timeout:g} s ran out while waiting for rank {self._name(peer)}."
+        return LinkError(late, timed_out=True)
 
     def _name(self, peer: int) -> int:
         return self._group.ranks[peer]

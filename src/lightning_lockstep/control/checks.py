@@ -12,13 +12,12 @@ collective with a request. The ranks that came for anything else serve it, and t
 
 import functools
 import hashlib
-import pickle
 import struct
 import sys
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from lightning_lockstep.comm import LockstepError, World
+from lightning_lockstep.comm import LockstepError, World, messages
 from lightning_lockstep.control.call_log import ADVICE, NO_SERVICE, Call, CallLog
 from lightning_lockstep.control.places import call_site, describe_places
 from lightning_lockstep.control.services import Services
@@ -27,7 +26,7 @@ from lightning_lockstep.control.side_effects import SideEffects
 # The name of a check by which a rank only looks where the others are. Those that are in another call stay in it.
 PEEKING = "standing by"
 
-_HEADER = struct.Struct("<8sq?IqIIII??")
+_HEADER = struct.Struct("<8sq?IqIIIII??")
 _SIDE_EFFECT_ADVICE = (
     "Some ranks ran a sharded module while others edited weights or called torch.distributed. Put a barrier between "
     "the two, on every rank."
@@ -52,6 +51,7 @@ class Header(NamedTuple):
     deferral: int
     stamp: int  # of the tensor that it is about to gather. See Note [Stamps].
     loaded: int
+    posted: int  # on the bulletin. See Note [Mail].
     log_hash: int
     replayed: int
     edits_hash: int
@@ -105,7 +105,7 @@ class Checker:
         """
         place = call.name + detail
         if call.arguments:
-            payload = pickle.dumps(call.arguments)
+            payload = messages.dumps(call.arguments)
         while True:
             self._world.health.call = place
             self._log.follow(None)
@@ -140,6 +140,7 @@ class Checker:
             deferral=call.deferral,
             stamp=stamp,
             loaded=self.loaded % 2**32,
+            posted=self._world.bulletin.posted,
             log_hash=log.hash,
             replayed=log.replayed,
             edits_hash=log.edits_hash,
@@ -152,12 +153,13 @@ class Checker:
         health = self._world.health
         health.rounds += 1
         try:
-            messages = self._world.channel.exchange(_HEADER.pack(*header) + payload)
+            everyones = self._world.channel.exchange(_HEADER.pack(*header) + payload)
         finally:
             health.rounds += 1
         size = _HEADER.size
-        payloads = [message[size:] for message in messages]
-        distinct = dict(zip((message[:size] for message in messages), payloads, strict=True))
+        payload_of = {message: message[size:] for message in dict.fromkeys(everyones)}  # most ranks send the same
+        distinct = {message[:size]: sent for message, sent in payload_of.items()}
+        payloads = list(map(payload_of.__getitem__, everyones))
         return Round({Header(*_HEADER.unpack(packed)): sent for packed, sent in distinct.items()}, payloads)
 
     def _compare_logs(self, latest: Round, place: str, advice: str) -> None:
@@ -216,7 +218,7 @@ class Checker:
         if service is None:
             world = self._world
             raise world.health.error(f"A rank runs a sharded module that rank {world.rank} has already deleted.")
-        service.serve(*pickle.loads(payload) if payload else ())
+        service.serve(*messages.loads(payload) if payload else ())
 
     def _describe_mismatch(self, place: str, advice: str) -> str:
         """Name each rank's first call that not all have made. Every rank calls it."""

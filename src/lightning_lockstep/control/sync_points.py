@@ -15,13 +15,13 @@ value. A collective is announced, and is checked in the same way unless a schedu
 
 import contextlib
 import functools
-import pickle
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol, TypeVar, cast, overload
 
-from lightning_lockstep.comm import LockstepError, World
+from lightning_lockstep.comm import LockstepError, World, messages
+from lightning_lockstep.comm.leftovers import removing_keys_of
 from lightning_lockstep.comm.together import own_result
 from lightning_lockstep.control.call_log import ADVICE, Call, CallLog
 from lightning_lockstep.control.checks import PEEKING, Checker, tag_of
@@ -79,13 +79,14 @@ class Control:
     def reconnect(self, connect: Callable[[], World]) -> None:
         """Replace the last run's connections."""
         last = self.world
-        if last.health.is_sound:
-            self.sync("starting a run")
-        self.stop_watchdog()
-        if last.health.saw_exception:
-            last.close()  # releases ranks that still wait for this one
-        self._use_world(connect())
-        last.close()
+        with removing_keys_of(last):
+            if last.health.is_sound:
+                self.sync("starting a run")
+            self.stop_watchdog()
+            if last.health.saw_exception:
+                last.close()  # releases ranks that still wait for this one
+            self._use_world(connect())
+            last.close()
 
     def begin_run(self, safeguards: Safeguards) -> None:
         """Start the watchdog that `safeguards` asks for. Every rank calls it."""
@@ -138,15 +139,16 @@ class Control:
     def sync(self, name: str, value: T, *, detail: str = "", advice: str = ADVICE) -> list[T]: ...
 
     def sync(self, name: str, value: object = None, *, detail: str = "", advice: str = ADVICE) -> list[Any]:
-        """Wait for all ranks and return each one's picklable `value`. If they are in different calls, all raise.
+        """Wait for all ranks and return each one's `value`. If they are in different calls, all raise.
 
+        The value is small, plain data: see Note [Plain data] and Note [Parcels]. Do not edit the results.
         `detail` and `advice` go into the error, and need not be the same on all ranks.
         """
         side_effects = self._checker.count_side_effects()
         message = self.passengers[-1].message() if self.passengers else b""
         last_round = self._checker.check(
             Call(name),
-            payload=pickle.dumps(value) + message,  # pickle ignores what follows its end
+            payload=messages.dumps(value) + message,  # pickle ignores what follows its end
             had_side_effects=side_effects != self._side_effects.baseline,
             detail=detail,
             advice=advice,
@@ -164,9 +166,10 @@ class Control:
         self._checker.loaded = 0
         self._checker.has_served_lone_rank = False
         self.sync_points += 1
+        self.world.bulletin.tidy(max(header.posted for header in last_round.headers))
         if message:
             self.passengers[-1].receive([payload[-len(message) :] for payload in last_round.payloads])
-        return [pickle.loads(payload) for payload in last_round.payloads]
+        return messages.loads_each(last_round.payloads)
 
     def broadcast(self, name: str, value: T, source: int = 0) -> T:
         """A sync point that returns the `source` rank's value. The other ranks' values are not sent."""
@@ -185,10 +188,10 @@ class Control:
         It is for what a program that finishes under Lightning may do on some ranks only. It is no sync point.
         """
         tag = tag_of(name)
-        last_round = peek(self._checker, tag + pickle.dumps(value))
+        last_round = peek(self._checker, tag + messages.dumps(value))
         if len(last_round.tags) > 1 or not all(payload.startswith(tag) for payload in last_round.payloads):
             return None
-        return [pickle.loads(payload.removeprefix(tag)) for payload in last_round.payloads]
+        return messages.loads_each([payload.removeprefix(tag) for payload in last_round.payloads])
 
     def others_call_before(self, name: str) -> bool:
         """Whether the other ranks make a collective call before the sync point `name`. They are left waiting in it."""

@@ -8,6 +8,7 @@ ranks are in step again after the next one.
 """
 
 import itertools
+import pickle
 import warnings
 from collections.abc import Iterable, Iterator, Sized
 from typing import Any, NamedTuple, cast
@@ -15,6 +16,8 @@ from typing import Any, NamedTuple, cast
 from torch.distributed import DistNetworkError
 from torch.utils.data import Dataset, DistributedSampler
 
+from lightning_lockstep.comm import LockstepError, messages
+from lightning_lockstep.comm.bulletin import Topic
 from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.control.places import is_main_thread
 from lightning_lockstep.patches import reduced_to
@@ -25,13 +28,10 @@ _ALL_ROWS = 2**22
 _ROWS_A_BATCH = 16  # a guess, for a chunk of batches
 _AWAITED = "rank 0 to draw the order of a data loader. No other rank can go through such a loader without rank 0."
 _ALONE = "Rank 0 has exited, so this rank goes on in an order of its own. End the script with a barrier to avoid that."
-
-
-class _PassNumber(NamedTuple):
-    """Identifies a pass through a sampler alike on all ranks."""
-
-    sync_points: int  # how many had passed when it began
-    repeat: int  # how many passes began before it since the last of those
+_OTHER_ITEMS = (
+    "Rank 0's sampler yields objects that are not plain data, and this rank's has yielded none, so they are not read. "
+    "Let the sampler yield one kind of item on all ranks."
+)
 
 
 class End(NamedTuple):
@@ -80,9 +80,8 @@ class DealtSampler(DistributedSampler[Any]):
         self.tells_last_items = False
         self._context = context
         self._bulletin = context.world.bulletin
-        self._topic = self._bulletin.new_topic()
-        self._last_pass = _PassNumber(sync_points=-1, repeat=0)
-        self._unread: str | None = None  # the topic of the next chunk, which stays in the store if a pass ends early
+        self._last_pass = Topic(self._bulletin.new_author(), sync_points=-1, repeat=0)
+        self._yields_objects = False  # this rank's sampler has yielded more than plain data
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name in ("state_dict", "load_state_dict"):  # its state is ahead of the loader's
@@ -134,7 +133,8 @@ class DealtSampler(DistributedSampler[Any]):
         elif self._context.dims.model.rank == 0:
             yield from self._lead(topic, chunks)
         else:
-            yield from self._follow(topic, chunks)
+            with self._bulletin.reading(topic):
+                yield from self._follow(topic, chunks)
         next(items, None)  # as in one process, a sampler's last lines run only if the loader asks for more
 
     def _share_of(self, chunk: _Chunk, rank: int) -> _Chunk:
@@ -144,31 +144,39 @@ class DealtSampler(DistributedSampler[Any]):
         self.end = share.end
         return share.items
 
-    def _lead(self, topic: str, chunks: Iterator[_Chunk]) -> Iterator[Any]:
+    def _lead(self, topic: Topic, chunks: Iterator[_Chunk]) -> Iterator[Any]:
         """On rank 0: post each chunk's shares, and yield its own one chunk later. An empty chunk ends the pass."""
         mine = _Chunk([])
-        for index, chunk in enumerate(itertools.chain(chunks, [_Chunk([])])):
+        for chunk in itertools.chain(chunks, [_Chunk([])]):
             shares = [self._share_of(chunk, rank) for rank in range(self.num_replicas)]
-            self._bulletin.post(f"{topic}/{index}", self._context.dims.batch.deal(shares))
+            encoded = [messages.dumps_if_plain(share) or pickle.dumps(share) for share in shares]
+            self._bulletin.post(topic, self._context.dims.batch.deal(encoded))
             yield from self._items_of(mine)
             mine = shares[0]
 
-    def _follow(self, topic: str, chunks: Iterator[_Chunk]) -> Iterator[Any]:
+    def _follow(self, topic: Topic, chunks: Iterator[_Chunk]) -> Iterator[Any]:
         """On the other ranks: yield the shares that rank 0 posts, and draw this rank's own chunks at the same pace."""
         padded = itertools.chain(chunks, itertools.repeat(_Chunk([])))
-        for index, (own, _) in enumerate(itertools.pairwise(padded)):
+        for own, _ in itertools.pairwise(padded):
             try:
-                mine = self._bulletin.take(f"{topic}/{index}", self._context.safeguards.warn_after, _AWAITED)
-                if self._unread is not None and not self._unread.startswith(f"{topic}/"):
-                    self._bulletin.discard(self._unread)
+                mine = self._decode(self._bulletin.take(topic, self._context.safeguards.warn_after, _AWAITED), own)
             except DistNetworkError:  # the store has gone with rank 0, which need not have failed
                 mine = self._share_of(own, self.rank)
                 if mine.items:
                     warnings.warn(_ALONE, stacklevel=2)
-            self._unread = f"{topic}/{index + 1}" if mine.items else None
             if not mine.items:
                 return
             yield from self._items_of(mine)
+
+    def _decode(self, message: bytes, own: _Chunk) -> _Chunk:
+        """Open a full pickle only if this rank's own sampler yields the user's objects too. See Note [Plain data]."""
+        try:
+            return cast(_Chunk, messages.loads(message))
+        except messages.NotPlain as error:
+            self._yields_objects = self._yields_objects or messages.dumps_if_plain(own) is None
+            if not self._yields_objects:
+                raise LockstepError(_OTHER_ITEMS) from error
+        return cast(_Chunk, pickle.loads(message))
 
     def _chunks(self, items: Iterator[Any]) -> Iterator[_Chunk]:
         """Cut a pass into chunks that divide among the ranks. No chunk is empty."""
@@ -196,7 +204,7 @@ class DealtSampler(DistributedSampler[Any]):
             if chunk:
                 yield _Chunk(chunk, end)
 
-    def _name_pass(self) -> str | None:
+    def _name_pass(self) -> Topic | None:
         """Return the topic of the pass that begins. None if the ranks cannot agree on it, as when the run is over."""
         context = self._context
         if self.draws_alone or context.world.bulletin is not self._bulletin or not context.control.is_in_run:
@@ -205,8 +213,8 @@ class DealtSampler(DistributedSampler[Any]):
             return None
         sync_points = context.control.sync_points
         repeat = self._last_pass.repeat + 1 if self._last_pass.sync_points == sync_points else 0
-        self._last_pass = _PassNumber(sync_points, repeat)
-        return f"order/{self._topic}/{tuple(self._last_pass)}"
+        self._last_pass = self._last_pass._replace(sync_points=sync_points, repeat=repeat)
+        return self._last_pass
 
 
 class DealtBatches:

@@ -19,6 +19,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
+from lightning_lockstep import parcels
 from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.data.fingerprint import digest, some_rows, summary
 from lightning_lockstep.trees import search
@@ -39,7 +40,7 @@ def shows_own_split(loader: object, context: ParallelContext) -> bool:
         return _stream_may_split(loader, context)
     parts = list(_reachable(loader, _fields))
     mine = (any(map(_knows_ranks, parts)), _stored_rows(parts) if context.dims.batch.rank < 2 else set())
-    everyones = context.gather(context.dims.batch, "looking for a loader's own split", mine)
+    everyones = parcels.gather(context, context.dims.batch, "looking for a loader's own split", mine)
     (_, first), (_, second), *_ = everyones
     avoid_each_other = bool(first and second) and 2 * len(first & second) < min(len(first), len(second))
     return avoid_each_other or any(knows for knows, _ in everyones)

@@ -1,13 +1,14 @@
 """The random numbers that all ranks read a dealt stream with. See Note [Dealing]."""
 
 import contextlib
-import pickle
 import random
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+
+from lightning_lockstep.comm import messages
 
 
 class GlobalStates(NamedTuple):
@@ -19,7 +20,7 @@ class GlobalStates(NamedTuple):
 
     @classmethod
     def now(cls) -> "GlobalStates":
-        return cls(random.getstate(), pickle.dumps(np.random.get_state()), torch.get_rng_state().numpy().tobytes())
+        return cls(random.getstate(), messages.dumps(np.random.get_state()), torch.get_rng_state().numpy().tobytes())
 
 
 class PassGenerators:
@@ -44,7 +45,7 @@ class PassGenerators:
 def _set_generators(state: Any, places: list[int]) -> None:
     setters: tuple[Callable[[Any], object], ...] = (
         random.setstate,
-        lambda saved: np.random.set_state(pickle.loads(saved)),
+        lambda saved: np.random.set_state(messages.loads(saved)),
         lambda saved: torch.set_rng_state(torch.frombuffer(bytearray(saved), dtype=torch.uint8)),
     )
     for place in places:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Subset
 
+from lightning_lockstep import parcels
 from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.data.fingerprint import digest, digest_of_table, parts_of, some_rows, summary, tables_of
 from lightning_lockstep.data.order import length_of
@@ -96,7 +97,7 @@ def _adopt_split(subset: Subset[Any], context: ParallelContext) -> bool:
     """Take rank 0's indices, unless the ranks have chosen theirs on purpose."""
     mine = _numbers(subset)
     whole = length_of(subset.dataset)
-    first, its_whole = context.control.broadcast("sharing a random split", (mine, whole))
+    first, its_whole = parcels.broadcast(context, "sharing a random split", (mine, whole))
     is_regular = len(mine) > 3 and len(set(np.diff(mine).tolist())) == 1
     expected_overlap = len(mine) ** 2 / (whole or 1)
     avoids_first = expected_overlap > 10 and set(mine).isdisjoint(first)
@@ -140,7 +141,8 @@ def _adopt_noise(dataset: object, outlines: list[_Outline], context: ParallelCon
     can_copy = values <= _MOST_COPIED_VALUES and all(isinstance(table, Tensor | list) for table in tables)
     if all(context.control.sync("copying synthetic data", can_copy)):
         on_host = [table.detach().cpu().clone() if isinstance(table, Tensor) else table for table in tables]
-        for table, first in zip(tables, context.control.broadcast("sharing synthetic data", on_host), strict=True):
+        firsts = parcels.broadcast(context, "sharing synthetic data", on_host, any_object=True)  # a row can be anything
+        for table, first in zip(tables, firsts, strict=True):
             if isinstance(table, Tensor):
                 table.data = first.to(table.device)
             else:

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils import data
 from torch.utils.data import DataLoader, DistributedSampler, SequentialSampler
 
+from lightning_lockstep import parcels
 from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.data.fingerprint import digest_of_table
 from lightning_lockstep.data.order import DealtBatches, DealtSampler, length_of
@@ -182,7 +183,7 @@ def _yields_own_samples(loader: DataLoader[Any], source: _Source, lengths: list[
     if ranks.size == 1 or total >= rows + ranks.size:
         return False
     mine = _probe(loader, source, context)
-    first, second, *_ = context.gather(ranks, "comparing samplers", mine if ranks.rank < 2 else _Probe())
+    first, second, *_ = parcels.gather(context, ranks, "comparing samplers", mine if ranks.rank < 2 else _Probe())
     if not (first.samples and second.samples):
         return False
     padding = 1 if total > rows else 0

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_lockstep import torch_compat
+from lightning_lockstep import parcels, torch_compat
 from lightning_lockstep.comm import LockstepError
 from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.dims import Ranks
@@ -55,11 +55,11 @@ def all_gather_uneven(tensor: Tensor) -> Tensor:
     row = _common_row(offers)
     counts = [offer.shape[0] for offer in offers]
     device = mine.device if mine.device.type == row.device_type else torch.device(row.device_type)
-    group = context.group(context.dims.batch, device)
-    table = torch.empty((group.size, max(counts), *row.shape), dtype=row.dtype, device=device)
+    ranks = context.dims.batch
+    table = torch.empty((ranks.size, max(counts), *row.shape), dtype=row.dtype, device=device)
     if len(mine):
-        table[group.rank, : len(mine)] = mine
-    group.all_gather(table.view(-1).view(torch.uint8), table[group.rank].view(-1).view(torch.uint8))
+        table[ranks.rank, : len(mine)] = mine
+    parcels.all_gather(context, ranks, table.view(-1).view(torch.uint8), table[ranks.rank].view(-1).view(torch.uint8))
     return torch.cat([rows[:count] for rows, count in zip(table, counts, strict=True)])
 
 

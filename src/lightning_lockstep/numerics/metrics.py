@@ -11,11 +11,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 from torchmetrics import Metric
+from torchmetrics.utilities.data import dim_zero_cat
 from torchmetrics.utilities.distributed import gather_all_tensors
 
+from lightning_lockstep import parcels
+from lightning_lockstep.comm.messages import is_plain_tensor
 from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.patches import Patches, SharedPatch
-from lightning_lockstep.trees import map_type
 
 
 def syncs_itself(metric: Metric) -> bool:
@@ -53,22 +55,37 @@ def sync_metric(
 
     Metrics in checkpoints of format 1 hold this function, and rely on its arguments.
     """
-    mine = {state: _moved(getattr(metric, state), "cpu") for state in metric._reductions}
+    mine = {state: _to_send(getattr(metric, state), reduction) for state, reduction in metric._reductions.items()}
     context = ParallelContext.current()
-    everyones = context.gather(context.dims.batch, f"computing the metric {name}", mine)
+    everyones = parcels.gather(context, context.dims.batch, f"computing the metric {name}", mine)
     gathered = {}
     for state, reduction in metric._reductions.items():
-        values = [_moved(theirs[state], metric.device) for theirs in everyones]
+        values: list[Any] = [theirs[state] for theirs in everyones]
         if all(isinstance(value, Tensor) for value in values):
-            gathered[id(getattr(metric, state))] = values
-            continue
-        lists = [[value] if isinstance(value, Tensor) else value for value in values]
-        if all(isinstance(entry, Tensor) for entry in chain(*lists)):
+            gathered[id(getattr(metric, state))] = [value.to(metric.device) for value in values]
+        elif all(value is not None for value in values):
+            lists = [[value] if isinstance(value, Tensor) else value for value in values]
             # Without a reduction, torchmetrics takes an entry of each rank in turn.
             entries = chain(*zip_longest(*lists)) if reduction is None else chain(*lists)
-            setattr(metric, state, [entry for entry in entries if entry is not None])
+            setattr(metric, state, [entry.to(metric.device) for entry in entries if entry is not None])
     sync(lambda tensor, group=None: gathered.get(id(tensor), [tensor]), process_group=process_group)
 
 
-def _moved(state: object, device: torch.device | str) -> Any:
-    return map_type(state, Tensor, lambda tensor: tensor.detach().to(device, copy=True))
+def _to_send(state: Any, reduction: object) -> Tensor | list[Tensor] | None:
+    """A state as plain tensors. None if it holds anything but tensors: a metric gathers such a state itself."""
+    if isinstance(state, Tensor):
+        return _plain(state)
+    if not all(isinstance(entry, Tensor) for entry in state):
+        return None
+    if reduction is dim_zero_cat and len({(entry.dtype, entry.device) for entry in state}) == 1:
+        return [_plain(dim_zero_cat(state))]
+    return list(map(_plain, state))
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    """The tensor's values, without its graph, subclass or layout."""
+    if is_plain_tensor(tensor):
+        return tensor
+    plain = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    plain.copy_(tensor.detach().to_dense())
+    return plain

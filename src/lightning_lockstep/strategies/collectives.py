@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lightning_lockstep import parcels
 from lightning_lockstep.comm.transport import Reduction
 from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.evaluation.gathers import Shapes
@@ -37,7 +38,7 @@ def barrier(run: Run, name: str | None, stock: Callable[[], None]) -> None:
 def broadcast(run: Run, value: T, source: int) -> T:
     if not run.is_connected:
         return value
-    return run.context.control.broadcast(f"broadcast from rank {source}", value, source)
+    return parcels.broadcast(run.context, f"broadcast from rank {source}", value, source, any_object=True)
 
 
 def decide(run: Run, decision: bool, unanimously: bool) -> bool:
@@ -72,9 +73,9 @@ def all_gather(
 def _gather(context: ParallelContext, tensor: Tensor, sync_grads: bool, stock: Callable[..., Tensor]) -> Tensor:
     if sync_grads:
         return _gather_by_lightning(context, tensor, context.dims.batch.process_group, sync_grads, stock)
-    ranks = context.group(context.dims.batch, tensor.device)
+    ranks = context.dims.batch
     gathered = tensor.new_empty((ranks.size, *tensor.shape))
-    ranks.all_gather(gathered, tensor.contiguous())
+    parcels.all_gather(context, ranks, gathered, tensor.contiguous())
     return gathered
 
 

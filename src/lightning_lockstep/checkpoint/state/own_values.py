@@ -11,7 +11,7 @@ from lightning_lockstep.checkpoint.participants import gather_results
 from lightning_lockstep.checkpoint.pieces import is_dense
 from lightning_lockstep.checksums import checksums
 from lightning_lockstep.comm import Group
-from lightning_lockstep.trees import Keys, leaves, leaves_of_type
+from lightning_lockstep.trees import Keys, leaves, leaves_of_type, plain_keys
 
 # What each rank adds to a checkpoint passes through rank 0's memory, so no one value may be larger than this.
 MOST_BYTES = 16 << 20
@@ -56,13 +56,14 @@ def unlike_first(values: Mapping[Keys, object], group: Group) -> dict[Keys, obje
     """Those of this rank's values that rank 0 has too, but otherwise. Every rank of `group` calls it."""
 
     def digests() -> dict[Keys, bytes | None]:
-        return {keys: digest(value) for keys, value in values.items() if is_small(value)}
+        return {plain_keys(keys): digest(value) for keys, value in values.items() if is_small(value)}
 
     if group.size == 1:
         return {}
     everyones = gather_results(group, "Saving", digests)
     first, mine = everyones[0], everyones[group.rank]
-    return {keys: values[keys] for keys, own in mine.items() if own and first.get(keys) not in (None, own)}
+    differing = {name for name, own in mine.items() if own and first.get(name) not in (None, own)}
+    return {keys: value for keys, value in values.items() if plain_keys(keys) in differing}
 
 
 def put_own_values(checkpoint: dict[str, Any], values: Mapping[Keys, object], ranks: int) -> None:

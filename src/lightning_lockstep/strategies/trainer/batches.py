@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 from torch import Tensor
 from torch.utils import data
 
+from lightning_lockstep import parcels
 from lightning_lockstep.comm import name_ranks
 from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.control import Phase
@@ -156,7 +157,7 @@ class EvenBatches:
         if self._context.dims.model.rank == source:
             with contextlib.suppress(Exception):
                 pickled = pickle.dumps(map_type(batch, Tensor, lambda each: each.to("cpu", copy=True)))
-        return self._context.control.broadcast("sharing a stand-in batch", pickled, source)
+        return parcels.broadcast(self._context, "sharing a stand-in batch", pickled, source)
 
     def _agree_on_end(self, everyones: list[int], number: int) -> Events:
         events = Events(functools.reduce(operator.or_, everyones))

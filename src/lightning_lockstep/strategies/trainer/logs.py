@@ -34,6 +34,8 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _NEUTRAL = {"mean": 0.0, "sum": 0.0, "max": -math.inf, "min": math.inf}
+# All that Lightning accepts. It tells Python's from torch's when a key is logged again.
+_REDUCE_FXS: tuple[Callable[..., Any], ...] = (torch.mean, torch.sum, torch.max, torch.min, sum, max, min)
 # Training steps are recorded this many times for each new key, and from then on only if that has changed a value.
 _TRIAL_STEPS = 3
 
@@ -44,9 +46,14 @@ class _LoggedKey:
 
     hook: str
     name: str
-    reduction: str
+    # Its place in `_REDUCE_FXS`, because a function is not plain data.
+    reduce_fx: int
     is_metric: bool
     options: tuple[tuple[str, Any], ...]
+
+    @property
+    def reduction(self) -> str:
+        return _REDUCE_FXS[self.reduce_fx].__name__
 
 
 class _Weighed(NamedTuple):
@@ -75,7 +82,6 @@ class Logs:
         self._numerics = numerics
         self._has_own_reduce = has_own_reduce
         self._entries: dict[str, _LoggedKey] = {}
-        self._unmatched_keys: set[str] = set()
         # All ranks' keys and numbers of leaves, by the checksums for which they were last gathered.
         self._agreed: dict[tuple[int, ...], dict[str, int]] = {}
         # This rank's samples in the current loop, by the id of the loop's results.
@@ -146,9 +152,9 @@ class Logs:
         log(hook, name, value, **options)
 
         if key not in self._entries:
-            kept = {option: options[option] for option in options.keys() - {"sync_dist_fn", "batch_size"}}
-            reduction = results[key].meta.reduce_fx.__name__
-            self._entries[key] = _LoggedKey(hook, name, reduction, is_metric, tuple(sorted(kept.items())))
+            kept = {option: options[option] for option in options.keys() - {"sync_dist_fn", "batch_size", "reduce_fx"}}
+            function = _REDUCE_FXS.index(results[key].meta.reduce_fx)
+            self._entries[key] = _LoggedKey(hook, name, function, is_metric, tuple(sorted(kept.items())))
         if is_metric:
             return
         is_mean = self._entries[key].reduction == "mean"
@@ -160,8 +166,7 @@ class Logs:
                 size = (options["on_epoch"] and results.batch_size) or self._rows
             self._pending[key] = _Pending(value.detach(), formula, size, total_before)
         if options["on_epoch"] and is_asked_for and not self._is_in_batch:  # the hook may read it back at once
-            self._unmatched_keys.add(key)
-            self._sync_epoch_values(self._unmatched_keys, "a hook", f" of {name!r}")
+            self._sync_epoch_values({key}, "a hook", f" of {name!r}")
 
     def step_checksum(self) -> int:
         """Of the keys whose values of this step are still local. It is 0 if there are none."""
@@ -249,17 +254,15 @@ class Logs:
         self._samples.pop(id(self._results), None)
 
     def _sync_epoch(self) -> None:
-        self._unmatched_keys = set()
         items = self._results.valid_items()
         self._sync_epoch_values({key for key, item in items if key in self._entries and item.meta.on_epoch}, "an epoch")
 
     def _sync_epoch_values(self, mine: set[str], place: str, detail: str = "") -> None:
+        """Combine the keys that any rank names. Each rank adds what it has logged under them, now or earlier."""
         results = self._results
         own = dict.fromkeys(sorted(mine), 0)
         checksums = self._context.control.sync(f"self.log in {place}", self._checksum(own), detail=detail)
         keys = self._agree_on_keys(own, checksums)
-        if len(set(checksums)) == 1:
-            self._unmatched_keys.clear()
         plain = [key for key in keys if not self._entries[key].is_metric]
         for key, value in self._combine(plain, {key: self._of_epoch(key) for key in plain}).items():
             results[key]._computed = value.to(results[key].value.dtype)
@@ -302,7 +305,8 @@ class Logs:
                 if entries.setdefault(key, entry).reduction != entry.reduction:
                     raise LockstepError(f"Ranks log {entry.name!r} with different reduce_fx. Use the same on all.")
                 leaves[key] = max(number, leaves.get(key, 0))
-        self._entries = entries | self._entries
+        for key, entry in entries.items():
+            self._entries.setdefault(key, entry)
         return dict(sorted(leaves.items()))
 
     def _hold(self, key: str, entry: _LoggedKey) -> None:
@@ -311,7 +315,7 @@ class Logs:
         module = self._trainer.lightning_module
         if key in results and not results[key].has_reset:
             return
-        options = dict(entry.options)
+        options = dict(entry.options, reduce_fx=_REDUCE_FXS[entry.reduce_fx])
         value: Any
         if entry.is_metric:
             value = module.get_submodule(options["metric_attribute"])
