@@ -5,7 +5,6 @@ Linux only, as it reads the loopback interface's counter. Nothing else may use t
 
 import gc
 import os
-import pickle
 import statistics
 import tempfile
 import time
@@ -24,6 +23,7 @@ from lightning_lockstep.checkpoint.loading import open_checkpoint
 from lightning_lockstep.checkpoint.participants import all_ranks
 from lightning_lockstep.checkpoint.storage.location import Location
 from lightning_lockstep.checkpoint.stored import in_memory
+from lightning_lockstep.comm import messages
 from lightning_lockstep.layout import Box
 from tests.checkpoint.helpers import FORMS, save, sharded, version
 from tests.support import s3
@@ -54,12 +54,12 @@ class FirstOfMany:
             self._answers.append(assignment.boxes_held(specs, theirs))
 
     def gather_objects(self, value):
-        own = pickle.dumps(value)
+        own = messages.dumps(value)
         if isinstance(value, bytes):
             return list(self._answers)
         # The others send the same digests and verdicts. Only rank 0 has results to send.
-        others = pickle.dumps(value._replace(result=None)) if "result" in value._fields else own
-        return [pickle.loads(each) for each in (own, *[others] * (self.size - 1))]
+        others = messages.dumps(value._replace(result=None)) if "result" in value._fields else own
+        return messages.loads_each([own, *[others] * (self.size - 1)])
 
 
 def timed(action, *args):

@@ -25,7 +25,7 @@ class Figure:
         values = self.formula(*(results[name] for name in self.contestants))
         if not values:
             return Reading(self.label, None, None, self.limit, None)
-        return Reading.of(self.label, statistics.median(values), self.limit, _interval(values))
+        return Reading.of(self.label, statistics.median(values), self.limit, interval_of(values))
 
 
 @dataclass
@@ -123,7 +123,7 @@ def outlives(name, peer):
     return Figure(f"{name} trains under a cap that kills {peer} (0: yes, 1: no)", (name, peer), formula, 0)
 
 
-def _interval(values):
+def interval_of(values):
     if len(values) < 3:
         return None
     draw = random.Random(0)

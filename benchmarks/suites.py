@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from benchmarks import first_step, planner, quality
+from benchmarks import first_step, metrics, planner, quality
 from benchmarks.figures import (
     Figure,
     Reading,
@@ -165,6 +165,7 @@ SUITES = {
         "32 convolutions of width 8 on torch's own collectives", 100, work=NARROW_CONVNET, native=True
     ),
     "first-step": Suite("The first step of 320 blocks of width 16", {}, [], 0, study=first_step.readings),
+    "metrics": Suite("AUROC after 5,000 batches on each of two ranks", {}, [], 0, study=metrics.readings),
     "muon": Suite(
         "Muon's step alone, on the matrices of the reference model's blocks",
         enter("muon-alone", ranks=1) | enter("muon-ddp", "muon-full-shard", "muon-fsdp2"),

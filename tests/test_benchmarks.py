@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from benchmarks import __main__ as command
-from benchmarks import checkpoint_scale, checkpoints, figures
+from benchmarks import checkpoint_scale, checkpoints, figures, metrics
 from benchmarks.contestants import METHODS, why_unavailable
 from benchmarks.runner import Contestant, Result, Turn, run_in_turns
 from benchmarks.suites import SUITES, Suite, enter
@@ -233,12 +233,19 @@ def test_gpu_runs_fit_the_gpus_that_there_are(monkeypatch):
     assert skipped - {name for name in SUITES if name.startswith("planner")} == {
         "first-step",
         "link",
+        "metrics",
         "nodes",
         "quality",
         "scale-hosts",
         "scale-8",
         "safeguards-8",
     }
+
+
+def test_the_metrics_benchmark_compares_equal_scores_on_both_paths():
+    readings = metrics.readings(batches=3, laps=1)
+    assert [reading.limit for reading in readings] == [1.5, None, 1.5, None]
+    assert all(reading.value > 0 for reading in readings)
 
 
 @linux_only

@@ -28,6 +28,11 @@ from lightning_lockstep.comm.transport import bytes_of
 
 _PACKAGE = "lightning_lockstep."
 _NUMPY_CODES = "?bBhHiIlLqQefdFDU"  # truth values, numbers and text
+_VALUES_OF_SUBCLASSES: dict[type, Callable[[Any], object]] = {
+    str: str.__str__,
+    int: int.__int__,
+    float: float.__float__,
+}
 
 
 class NotPlain(pickle.UnpicklingError):
@@ -92,7 +97,7 @@ class PlainPickler(pickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         """pickle asks this for all but Python's own values and containers."""
-        kind = type(value)
+        kind: Any = type(value)
         if _is_message_type(kind):
             fields = tuple(value) if isinstance(value, tuple) else vars(value)
             return _message, (kind.__module__, kind.__qualname__, fields)
@@ -109,9 +114,9 @@ class PlainPickler(pickle.Pickler):
         if kind is torch.dtype or kind in _PLAIN_CLASSES or any(value is each for each in _ALLOWED.values()):
             return NotImplemented
         self.is_exact = False
-        for base, exactly in ((str, str.__str__), (int, int.__int__), (float, float.__float__)):
+        for base, value_of in _VALUES_OF_SUBCLASSES.items():
             if isinstance(value, base):
-                return base, (exactly(value),)  # type: ignore[operator]
+                return base, (value_of(value),)
         return NotImplemented
 
 

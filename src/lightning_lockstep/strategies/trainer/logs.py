@@ -315,7 +315,7 @@ class Logs:
         module = self._trainer.lightning_module
         if key in results and not results[key].has_reset:
             return
-        options = dict(entry.options, reduce_fx=_REDUCE_FXS[entry.reduce_fx])
+        options: dict[str, Any] = dict(entry.options, reduce_fx=_REDUCE_FXS[entry.reduce_fx])
         value: Any
         if entry.is_metric:
             value = module.get_submodule(options["metric_attribute"])
