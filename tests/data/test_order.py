@@ -169,6 +169,7 @@ def test_an_order_travels_in_chunks_and_leaves_nothing_in_the_store(monkeypatch)
         for _ in range(4):
             next(iter(loader))
             fabric.barrier()
+            fabric.barrier()  # the other rank fetches its unread chunks as it leaves the first
             keys.add(ParallelContext.current().world.bulletin.store.num_keys())
             fabric.barrier()
         assert len(keys) == 1
