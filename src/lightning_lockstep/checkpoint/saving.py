@@ -10,7 +10,7 @@ from typing import Any
 
 from lightning_lockstep.checkpoint.contents import SaveContents, list_contents
 from lightning_lockstep.checkpoint.files import folder_writer, single_file
-from lightning_lockstep.checkpoint.participants import collect, on_first, together, with_star
+from lightning_lockstep.checkpoint.participants import collect_plain, on_first, together, with_star
 from lightning_lockstep.checkpoint.pieces import is_dense
 from lightning_lockstep.checkpoint.storage import staging, uploads
 from lightning_lockstep.checkpoint.storage.background import writer
@@ -150,7 +150,7 @@ def _write_folder(contents: SaveContents, target: Location, group: Group) -> Non
 
         token = on_first(group, doing, begin)
         folder, prefix = together(group, doing, lambda: storage.place_of(target, token))
-        written = collect(group, doing, lambda: folder_writer.write_shards(folder, prefix, contents, group.rank))
+        written = collect_plain(group, doing, lambda: folder_writer.write_shards(folder, prefix, contents, group.rank))
         on_first(group, doing, finish)
 
 
