@@ -315,3 +315,22 @@ def test_keys_in_different_orders_are_matched_in_linear_time(monkeypatch):
     for values, keys_combined in run_ranks(2, work, init=False):
         assert values == {str(n): [n + 1, 2 * n + 1, n + 0.5][n % 3] for n in range(count)}
         assert keys_combined <= 5 * count
+
+
+class Tagged(torch.Tensor):
+    """As some libraries' models return."""
+
+
+def test_a_state_may_be_a_subclass_or_in_a_graph():
+    def work():
+        make_fabric("ddp")
+        metric = States()
+        metric.total = (torch.ones(2, requires_grad=True) * rank()).as_subclass(Tagged)
+        metric.joined = [torch.tensor([rank()]).as_subclass(Tagged)] * 2
+        metric.words = [Tagged]
+        with Patches() as patches:
+            sync_metrics_by_name(metric, patches)
+            result = metric.compute()
+        return result["total"].tolist(), result["joined"].tolist()
+
+    assert run_ranks(2, work, init=False) == [([1, 1], [0, 0, 1, 1])] * 2

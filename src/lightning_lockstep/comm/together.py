@@ -21,7 +21,7 @@ class _Outcome(NamedTuple):
 def results_of_all(
     gather: Callable[[Any], list[Any]], doing: str, action: Callable[[], T], error_type: type[Exception]
 ) -> list[T]:
-    """Run an action on every rank, and return each rank's picklable result. If it raises on any rank, all raise.
+    """Run an action on every rank, and return each rank's result. If it raises on any rank, all raise.
 
     `gather` exchanges one value between the ranks. An OSError is one on all ranks, so that `except OSError` catches a
     full disk everywhere. Any other exception is an `error_type` on the ranks that did not raise it.
