@@ -139,7 +139,7 @@ class ParallelContext:
         return self.world.group(device or self.device, process_group)
 
     def gather(self, ranks: Ranks, name: str, value: T) -> list[T]:
-        """A sync point of all ranks. It returns one picklable value for each place in a group of `ranks`."""
+        """A sync point of all ranks. It returns one plain value for each place in a group of `ranks`."""
         return ranks.pick(self.control.sync(name, value))
 
     def announce(self, call: Call | str, advice: str = ADVICE) -> None:

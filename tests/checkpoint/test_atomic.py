@@ -22,7 +22,6 @@ from lightning.fabric.utilities.load import _load_distributed_checkpoint
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import Callback, ModelCheckpoint
 from lightning.pytorch.trainer.states import TrainerFn
-from lightning_lockstep.strategies.trainer.last import run_finding_last
 
 from lightning_lockstep import DDPStrategy, cli
 from lightning_lockstep.checkpoint import CheckpointError, load_checkpoint, saving, wait_for_saves
@@ -31,6 +30,7 @@ from lightning_lockstep.checkpoint.loading import open_checkpoint
 from lightning_lockstep.checkpoint.participants import all_ranks
 from lightning_lockstep.checkpoint.storage import owners, saves, staging
 from lightning_lockstep.checkpoint.storage.location import Location
+from lightning_lockstep.strategies.trainer.newest import run_from_newest
 from tests.checkpoint.helpers import FORMS, assert_same, killed_at, save, sharded, version, whole_number
 from tests.support.ranks import in_process, launch, rank, run_ranks
 from tests.support.training import QUIET, Task, loader, make_trainer
@@ -46,11 +46,12 @@ def at_each_change(watch):
 
 def last_in(folder):
     """What `ckpt_path="last"` means to a Trainer with our strategy."""
-    trainer = Trainer(accelerator="cpu", callbacks=ModelCheckpoint(folder), **QUIET | {"enable_checkpointing": True})
+    arguments = QUIET | {"enable_checkpointing": True}
+    trainer = Trainer(accelerator="cpu", strategy=DDPStrategy(), callbacks=ModelCheckpoint(folder), **arguments)
     connector = trainer._checkpoint_connector
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        return run_finding_last(trainer, connector._parse_ckpt_path, TrainerFn.FITTING, "last", True, True)
+        return run_from_newest(trainer, connector._parse_ckpt_path, TrainerFn.FITTING, "last", True, True)
 
 
 def check_other_readers(path):

@@ -3,19 +3,19 @@
 import contextlib
 import logging
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from lightning_lockstep.checkpoint.contents import SaveContents, list_contents
 from lightning_lockstep.checkpoint.files import folder_writer, single_file
-from lightning_lockstep.checkpoint.participants import collect, on_first, together, with_star
+from lightning_lockstep.checkpoint.participants import alone, collect_plain, on_first, together, with_star
 from lightning_lockstep.checkpoint.pieces import is_dense
 from lightning_lockstep.checkpoint.storage import folders, saves, staging
 from lightning_lockstep.checkpoint.storage.background import writer
 from lightning_lockstep.checkpoint.storage.location import Location
-from lightning_lockstep.comm import Group
+from lightning_lockstep.comm import Group, LockstepError
 from lightning_lockstep.comm.star import Star
 from lightning_lockstep.layout import is_sharded
 from lightning_lockstep.torch_compat import local_tensor
@@ -133,7 +133,7 @@ def _write_file(contents: SaveContents, target: Location, group: Group) -> None:
         with saves.new_file(target, contents.nbytes) as stream:
             single_file.write(stream, contents.skeleton, ((entry, entry.stream(star)) for entry in contents.entries))
 
-    with_star(group, f"Saving {target.name}", contents.send if group.rank else write)
+    _save_on_first(contents, target, group, write)
 
 
 def _write_folder(contents: SaveContents, target: Location, group: Group) -> None:
@@ -152,8 +152,11 @@ def _write_folder(contents: SaveContents, target: Location, group: Group) -> Non
 
         place = on_first(group, doing, begin)
         folder = together(group, doing, lambda: place.folder(target))
-        written = collect(group, doing, lambda: folder_writer.write_shards(folder, place.prefix, contents, group.rank))
-        on_first(group, doing, finish)
+        written = collect_plain(
+            group, doing, partial(folder_writer.write_shards, folder, place.prefix, contents, group.rank)
+        )
+        with _standing_once_done(finish) as commit:
+            on_first(group, doing, commit)
 
 
 def _hand_over(write: Callable[[dict[str, Any]], None], contents: SaveContents, target: Location, group: Group) -> None:
@@ -162,4 +165,34 @@ def _hand_over(write: Callable[[dict[str, Any]], None], contents: SaveContents, 
     def gather_and_write(star: Star) -> None:
         write(contents.gather(lambda entry: entry.stream(star)))
 
-    with_star(group, f"Saving {target.name}", contents.send if group.rank else gather_and_write)
+    _save_on_first(contents, target, group, gather_and_write)
+
+
+def _save_on_first(contents: SaveContents, target: Location, group: Group, write: Callable[[Star], None]) -> None:
+    """Run `write` on rank 0. If that has all the data, it needs no other rank, and none can cost it the save."""
+    doing = f"Saving {target.name}"
+    with _standing_once_done(write) as commit:
+        if contents.are_all_on_first:
+            on_first(group, doing, lambda: with_star(alone(), doing, commit))
+        else:
+            with_star(group, doing, contents.send if group.rank else commit)
+
+
+@contextlib.contextmanager
+def _standing_once_done(commit: Callable[..., None]) -> Iterator[Callable[..., None]]:
+    """A save that rank 0 has committed has not failed, even if a rank is lost before all have heard of it.
+
+    So the links to it are still made. The job's failure is raised at its next collective call.
+    """
+    is_done = False
+
+    def commit_and_note(*args: object) -> None:
+        nonlocal is_done
+        commit(*args)
+        is_done = True
+
+    try:
+        yield commit_and_note
+    except LockstepError:
+        if not is_done:
+            raise

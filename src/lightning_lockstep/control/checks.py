@@ -18,14 +18,13 @@ out, because there DDP sends its buckets at each rank's own pace.
 
 import functools
 import hashlib
-import pickle
 import struct
 import sys
 from collections.abc import Hashable
 from typing import NamedTuple
 
 from lightning_lockstep import torch_compat
-from lightning_lockstep.comm import LockstepError, World
+from lightning_lockstep.comm import LockstepError, World, messages
 from lightning_lockstep.control.call_log import ADVICE, NO_SERVICE, Call, CallLog
 from lightning_lockstep.control.places import call_site, describe_places
 from lightning_lockstep.control.services import Services
@@ -36,7 +35,7 @@ PEEKING = "standing by"
 
 NOT_COUNTED = -1
 
-_HEADER = struct.Struct("<8sq?IqIqIII??")
+_HEADER = struct.Struct("<8sq?IqIIqIII??")
 _SIDE_EFFECT_ADVICE = (
     "Some ranks ran a sharded module while others edited weights or called torch.distributed. Put a barrier between "
     "the two, on every rank."
@@ -61,6 +60,7 @@ class Header(NamedTuple):
     deferral: int
     stamp: int  # of the tensor that it is about to gather. See Note [Stamps].
     loaded: int
+    posted: int  # on the bulletin. See Note [Mail].
     direct_calls: int  # its collectives that were not made through us. See Note [Direct calls].
     log_hash: int
     replayed: int
@@ -132,7 +132,7 @@ class Checker:
         """
         place = call.name + detail
         if call.arguments:
-            payload = pickle.dumps(call.arguments)
+            payload = messages.dumps(call.arguments)
         while True:
             self._world.health.call = place
             self._log.follow(None)
@@ -167,6 +167,7 @@ class Checker:
             deferral=call.deferral,
             stamp=stamp,
             loaded=self.loaded % 2**32,
+            posted=self._world.bulletin.posted,
             direct_calls=self._count_direct_calls(),
             log_hash=log.hash,
             replayed=log.replayed,
@@ -180,12 +181,13 @@ class Checker:
         health = self._world.health
         health.rounds += 1
         try:
-            messages = self._world.channel.exchange(_HEADER.pack(*header) + payload)
+            everyones = self._world.channel.exchange(_HEADER.pack(*header) + payload)
         finally:
             health.rounds += 1
         size = _HEADER.size
-        payloads = [message[size:] for message in messages]
-        distinct = dict(zip((message[:size] for message in messages), payloads, strict=True))
+        payload_of = {message: message[size:] for message in dict.fromkeys(everyones)}  # most ranks send the same
+        distinct = {message[:size]: sent for message, sent in payload_of.items()}
+        payloads = list(map(payload_of.__getitem__, everyones))
         return Round({Header(*_HEADER.unpack(packed)): sent for packed, sent in distinct.items()}, payloads)
 
     def _compare_logs(self, latest: Round, place: str, advice: str) -> None:
@@ -244,7 +246,7 @@ class Checker:
         if service is None:
             world = self._world
             raise world.health.error(f"A rank runs a sharded module that rank {world.rank} has already deleted.")
-        service.serve(*pickle.loads(payload) if payload else ())
+        service.serve(*messages.loads(payload) if payload else ())
 
     def _describe_mismatch(self, place: str, advice: str) -> str:
         """Name each rank's first call that not all have made. Every rank calls it."""

@@ -105,7 +105,7 @@ class Usage:
         advice: str = ADVICE,
         in_buckets: Set[str] = frozenset(),
     ) -> tuple[set[str], list[Any]]:
-        """Return the parameters that any rank has used, and every rank's picklable `extra`. It is a sync point.
+        """Return the parameters that any rank has used, and every rank's plain `extra`. It is a sync point.
 
         `in_buckets` are those that DDP's reducer averages, and that `to_average` will not be asked for.
         """

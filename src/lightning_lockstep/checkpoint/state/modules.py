@@ -36,6 +36,7 @@ def whole_state(state: dict[str, Any]) -> dict[str, Any]:
     if any(is_sharded(leaf) for _, leaf in leaves(state)):
         group = all_ranks("gathering a state dict")
         state = list_contents(state, (), group, spread=False).gather(lambda entry: entry.all_gather(group))
+        group.health.check()  # an abort ends a gather too, without its data
     return state
 
 
