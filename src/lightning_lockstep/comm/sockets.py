@@ -1,44 +1,38 @@
-"""Connects each rank to those 1, 2, 4, ... places away: about 2 log N sockets, and log N hops to any rank."""
+"""Connects each rank to those 1, 2, 4, ... places away: about 2 log N sockets, and log N hops to any rank.
+
+The functions that wait take a `check`. They call it now and then, and it raises if the job has failed.
+"""
 
 import contextlib
-import json
-import os
-import secrets
+import math
 import socket
+import sys
 import time
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import NamedTuple, NoReturn
 
-import psutil
+import torch.distributed as dist
 from torch.distributed.distributed_c10d import Store
 
-from lightning_lockstep.comm.health import LockstepError, name_ranks
+from lightning_lockstep.comm.handshake import Address, Answering, Calling, Listener, Side
+from lightning_lockstep.comm.health import LockstepError
+from lightning_lockstep.comm.interfaces import own_addresses
+from lightning_lockstep.comm.meeting import Check, Meeting
+from lightning_lockstep.comm.polling import wait_for
 
 _CONNECT_SECONDS = 30.0
-_GREETING_SECONDS = 5.0
-_GREETING_BYTES = 40
-_LOOPBACK = ("127.0.0.1", "::1")
+# Living ranks connect within this. So a failure that has left them alive does not cost the save that they have begun.
+_PATIENCE_SECONDS = 2.0
+_POLL_SECONDS = 0.05
 _ADVICE = "Set NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME to an interface that joins all nodes, and check the firewall."
+# Linux's limits.
+_LONGEST_SILENCE_SECONDS = (2**31 - 1) // 1000
+_LONGEST_PROBE_SECONDS = 32767
+_LONGEST_RESEND_SECONDS = 120
+_TCP_RTO_MAX_MS = 44  # from Linux 6.15 on
 
-
-class Address(NamedTuple):
-    """Where a rank listens, and the secret that a caller must know."""
-
-    host: str
-    port: int
-    secret: str
-
-
-class _Candidate(NamedTuple):
-    """An address that this rank could listen on. The fields are in the order of preference, so the least is best."""
-
-    is_down: bool
-    is_loopback: bool
-    place_in_choice: int
-    family: int
-    interface: str
-    address: str
+# Whether this process has met a rank on another host. Until then its ports can stay on loopback.
+_spans_hosts = False
 
 
 def hops(size: int) -> list[int]:
@@ -46,150 +40,115 @@ def hops(size: int) -> list[int]:
     return [2**power for power in range((size - 1).bit_length())]
 
 
-def connect_neighbours(store: Store, rank: int, names: Sequence[int], timeout: timedelta) -> dict[int, socket.socket]:
+def connect_neighbours(
+    store: Store, rank: int, names: Sequence[int], timeout: timedelta, check: Check | None = None
+) -> dict[int, socket.socket]:
     """Return a socket to each neighbour. Every member calls it.
 
     `names` are the members' global ranks. `rank` and the result's keys are positions among them.
     """
+    global _spans_hosts
     neighbours = {(rank + sign * hop) % len(names) for hop in hops(len(names)) for sign in (1, -1)}
+    meeting = Meeting(store, rank, names, timeout, check)
     try:
-        listener, address = listen(len(neighbours))
-    except (LockstepError, OSError) as error:
-        store.set("verdict", f"Rank {names[rank]} cannot listen for the others: {error} {_ADVICE}")
-        _raise_verdict(store, len(names))
-    with listener:
-        store.set(str(rank), json.dumps(address))
-        _wait_for_all(store, names, timeout)
-        lower = [peer for peer in neighbours if peer < rank]
-        higher = [peer for peer in neighbours if peer > rank]
-        sockets = {peer: call(Address(*json.loads(store.get(str(peer)))), rank, peer, names) for peer in lower}
-        return sockets | answer(listener, address, rank, higher, names)
+        _spans_hosts |= meeting.spans_hosts()
+        try:
+            listener, address = listen(len(neighbours))
+        except (LockstepError, OSError) as error:
+            meeting.call_off(f"Rank {names[rank]} cannot listen for the others: {error} {_ADVICE}")
+        with listener:
+            lower = meeting.swap_addresses(address, [peer for peer in neighbours if peer < rank])
+            calls = [Calling(theirs, rank, peer) for peer, theirs in lower.items()]
+            answering = Answering(listener, address, neighbours - lower.keys())
+            return _connect([*calls, answering], rank, names, check)
+    except dist.DistError as error:
+        problem = f"Rank {names[rank]} has lost torch's store while connecting. Rank 0 or its launcher may have ended."
+        raise LockstepError(problem) from error
 
 
-def listen(callers: int) -> tuple[socket.socket, Address]:
-    """Open a port on the interface that leads to the other ranks."""
-    listen_on, reached_at = own_address()
-    family = socket.AF_INET6 if ":" in listen_on else socket.AF_INET
-    listener = socket.create_server((listen_on, 0), family=family, backlog=max(128, callers))
-    return listener, Address(reached_at, listener.getsockname()[1], secrets.token_hex(16))
+def listen(callers: int) -> tuple[Listener, Address]:
+    """Open a port on each address that may lead to the other ranks."""
+    backend = str(dist.get_backend()) if dist.is_initialized() else ""
+    listener = Listener(own_addresses(backend, _spans_hosts), backlog=max(128, callers))
+    return listener, listener.address
 
 
-def call(address: Address, rank: int, peer: int, names: Sequence[int]) -> socket.socket:
-    """Connect to `peer`, which listens at `address`, and say which rank this is."""
-    try:
-        connection = socket.create_connection((address.host, address.port), _CONNECT_SECONDS)
-        connection.sendall(_greeting(address.secret, rank))
-    except OSError as error:
-        problem = f"Rank {names[rank]} cannot reach rank {names[peer]} at {address.host}: {error}."
-        raise LockstepError(f"{problem} {_ADVICE}") from None
-    return _made_ready(connection)
+def call(address: Address, rank: int, peer: int, names: Sequence[int], check: Check | None = None) -> socket.socket:
+    """Connect to `peer`, which listens at `address`. It returns once `peer` is in `answer`."""
+    return _connect([Calling(address, rank, peer)], rank, names, check)[peer]
 
 
 def answer(
-    listener: socket.socket, address: Address, rank: int, peers: Sequence[int], names: Sequence[int]
+    listener: Listener,
+    address: Address,
+    rank: int,
+    peers: Sequence[int],
+    names: Sequence[int],
+    check: Check | None = None,
 ) -> dict[int, socket.socket]:
     """Accept a call from each of `peers`, and drop any other."""
-    sockets = {}
-    awaited = {_greeting(address.secret, peer): peer for peer in peers}
-    deadline = time.monotonic() + _CONNECT_SECONDS
-    while awaited and (seconds := deadline - time.monotonic()) > 0:
-        listener.settimeout(seconds)
-        with contextlib.suppress(OSError, KeyError), listener.accept()[0] as caller:  # perhaps a port scanner
-            caller.settimeout(_GREETING_SECONDS)
-            sockets[awaited.pop(caller.recv(_GREETING_BYTES))] = _made_ready(caller.dup())
-    if awaited:
-        absent = name_ranks(names[peer] for peer in awaited.values())
-        raise LockstepError(f"{absent.capitalize()} could not reach rank {names[rank]} at {address.host}. {_ADVICE}")
-    return sockets
+    return _connect([Answering(listener, address, peers)], rank, names, check)
 
 
-def _made_ready(connection: socket.socket) -> socket.socket:
-    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    connection.setblocking(False)
-    return connection
+def keep_alive(connection: socket.socket, seconds: float) -> None:
+    """Break the connection once the peer's kernel has been silent for this long. It answers for a stopped process.
 
-
-def keep_alive(connection: socket.socket, seconds: int) -> None:
-    """Break the connection if the peer's kernel is silent for this long. It answers for a busy or stopped process."""
+    A shorter silence is borne. A longer one is found up to an eighth later, or 3 s. The most is 24 days.
+    """
+    seconds = min(seconds, _LONGEST_SILENCE_SECONDS)
+    interval = min(max(1, int(seconds / 24)), _LONGEST_PROBE_SECONDS)
+    # The kernel counts from the last answer, which may be an interval before the silence. One more probe must follow.
+    limit = min(seconds + 2 * interval, _LONGEST_SILENCE_SECONDS)
+    options = {
+        "TCP_KEEPIDLE": interval,
+        "TCP_KEEPALIVE": interval,
+        "TCP_KEEPINTVL": interval,
+        "TCP_KEEPCNT": math.ceil(limit / interval) - 1,
+        "TCP_USER_TIMEOUT": math.ceil(1000 * limit),
+    }
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    interval = max(1, seconds // 4)
-    options = {"KEEPIDLE": interval, "KEEPALIVE": interval, "KEEPINTVL": interval, "KEEPCNT": 3}
-    for name, value in (options | {"USER_TIMEOUT": 1000 * seconds}).items():
-        if hasattr(socket, f"TCP_{name}"):  # each system has some of them
-            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, f"TCP_{name}"), value)
+    for name, value in options.items():
+        if hasattr(socket, name):  # each system has some of them
+            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+    if sys.platform == "linux":
+        # Data takes the probes' place, and is sent again at doubling intervals, which could miss the peer's return.
+        with contextlib.suppress(OSError):
+            connection.setsockopt(socket.IPPROTO_TCP, _TCP_RTO_MAX_MS, 1000 * min(interval, _LONGEST_RESEND_SECONDS))
 
 
-def own_address() -> tuple[str, str]:
-    """Where this rank listens, and how the others reach it there."""
-    for variable, prefix in (("GLOO_SOCKET_IFNAME", "="), ("NCCL_SOCKET_IFNAME", "")):  # gloo takes whole names only
-        choice = os.environ.get(variable)
-        if choice:
-            address = _address_of(variable, prefix + choice)
-            return address, address
-    master = os.environ.get("MASTER_ADDR", socket.gethostname())
-    family, *_, target = min(socket.getaddrinfo(master, 1, type=socket.SOCK_DGRAM))
-    with socket.socket(family, socket.SOCK_DGRAM) as probe:
-        probe.connect(target)  # sends nothing, but picks the route
-        address = probe.getsockname()[0]
-    if address.startswith("127.") and not master.startswith(("127.", "localhost")):
-        return "0.0.0.0", master  # many hosts know their own name as a loopback address, and the others know better
-    return address, address
+def _connect(sides: Sequence[Side], rank: int, names: Sequence[int], check: Check | None) -> dict[int, socket.socket]:
+    """Make the handshakes side by side, and return their connections by peer."""
+    with contextlib.ExitStack() as on_failure:
+        on_failure.callback(_close, sides)
+        _advance_until_done(sides, check)
+        for side in sides:
+            side.drop_attempts()
+            if problem := side.problem(rank, names):
+                raise LockstepError(f"{problem} {_ADVICE}")
+        on_failure.pop_all()
+    return {peer: connection for side in sides for peer, connection in side.connections.items()}
 
 
-def _address_of(variable: str, choice: str) -> str:
-    """Return the best address among the interfaces that `choice` picks.
-
-    It is read as nccl reads it: prefixes of names, with = for whole names and ^ to exclude.
-    """
-    excludes = choice.startswith("^")
-    is_exact = choice.removeprefix("^").startswith("=")
-    words = [word.strip() for word in choice.lstrip("^=").split(",") if word.strip()]
-    interfaces = psutil.net_if_addrs()
-    states = psutil.net_if_stats()
-    found: list[_Candidate] = []
-    for name, addresses in interfaces.items():
-        places = [place for place, word in enumerate(words) if name == word or (name.startswith(word) and not is_exact)]
-        if bool(places) == excludes:
-            continue
-        is_down = name in states and not states[name].isup
-        place = min(places, default=0)
-        for each in addresses:
-            if each.family in (socket.AF_INET, socket.AF_INET6) and "%" not in each.address:
-                found.append(_Candidate(is_down, each.address in _LOOPBACK, place, each.family, name, each.address))
-    if not found:
-        raise LockstepError(
-            f"{variable}={os.environ[variable]} picks no interface that has an address on "
-            f"{socket.gethostname()}. Choose from {', '.join(interfaces)}."
-        )
-    return min(found).address
+def _advance_until_done(sides: Sequence[Side], check: Check | None) -> None:
+    """The time counts from the latest connection, since one rank may have thousands to answer."""
+    connected = 0
+    connected_at = time.monotonic()
+    while unfinished := [side for side in sides if not side.is_done]:
+        waited = time.monotonic() - connected_at
+        if waited > _CONNECT_SECONDS:
+            return
+        if check is not None and waited > _PATIENCE_SECONDS:
+            check()
+        wait_for({each: event for side in unfinished for each, event in side.events().items()}, _POLL_SECONDS)
+        for side in unfinished:
+            side.advance()
+        if (count := sum(len(side.connections) for side in sides)) > connected:
+            connected = count
+            connected_at = time.monotonic()
 
 
-def _wait_for_all(store: Store, names: Sequence[int], timeout: timedelta) -> None:
-    """Wait until all members listen, or until one says that it cannot.
-
-    A rank may be late for good reasons, so this has the run's timeout. The connections after it have a short one.
-    """
-    if store.add("listening", 1) == len(names):
-        store.set("verdict", "")
-    try:
-        store.wait(["verdict"], timeout)
-    except RuntimeError as error:
-        absent = [name for rank, name in enumerate(names) if not store.check([str(rank)])]
-        raise LockstepError(f"The timeout ran out while waiting for {name_ranks(absent)} to connect.") from error
-    if store.get("verdict"):
-        _raise_verdict(store, len(names))
-
-
-def _raise_verdict(store: Store, ranks: int) -> NoReturn:
-    """Raise the problem that a member has put into the store."""
-    problem = store.get("verdict").decode()
-    with contextlib.suppress(RuntimeError):  # the store ends with rank 0, so that waits until all have read it
-        if store.add("informed", 1) == ranks:
-            store.set("all informed", "")
-        store.wait(["all informed"], timedelta(seconds=_GREETING_SECONDS))
-    raise LockstepError(problem) from None
-
-
-def _greeting(secret: str, rank: int) -> bytes:
-    """What a caller sends first. Only a member of the job can have read the secret from its store."""
-    return secret.encode() + rank.to_bytes(8, "little")
+def _close(sides: Sequence[Side]) -> None:
+    for side in sides:
+        side.drop_attempts()
+        for connection in side.connections.values():
+            connection.close()
