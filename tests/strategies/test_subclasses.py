@@ -1,7 +1,6 @@
 """Subclasses that were written for Lightning's strategies, with nothing changed but the base class."""
 
 import functools
-import os
 
 import lightning as L
 import pytest
@@ -13,7 +12,7 @@ from torch.distributed.fsdp.wrap import wrap
 from torch.nn.parallel import DistributedDataParallel
 
 import lightning_lockstep as lockstep
-from lightning_lockstep.strategies import run
+from lightning_lockstep.comm import start_up
 from lightning_lockstep.trees import leaves_of_type
 from tests.support import platforms
 from tests.support.platforms import everywhere
@@ -253,15 +252,14 @@ def test_an_override_that_poses_as_ours_and_an_edit_inside_kwargs_both_count():
     assert run_ranks(2, work, init=False) == [(nn.Parameter, ["only"])] * 2
 
 
-def test_under_torchrun_a_process_group_of_a_subclasss_own_gets_a_fresh_store():
+def test_a_process_group_of_a_subclasss_own_gets_a_fresh_store():
     class Connecting(lockstep.DDPStrategy):
         def setup_distributed(self):
             torch.distributed.init_process_group("gloo")
 
     def work():
-        os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "True"
         stores = []
-        run.fresh_store = lambda *args: stores.append(torch.distributed.HashStore()) or stores[0]
+        start_up.fresh_store = lambda *args: stores.append(torch.distributed.HashStore()) or stores[0]
         fit_with(Connecting)
         return [store.num_keys() > 0 for store in stores]
 

@@ -1,7 +1,5 @@
 """Starting and ending a run of the ranks."""
 
-import inspect
-import os
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -14,8 +12,8 @@ from torch.optim import Optimizer
 
 from lightning_lockstep.checkpoint import wait_for_saves
 from lightning_lockstep.comm.backend import backend_for, check_backend
-from lightning_lockstep.comm.rendezvous import fresh_store, store_outlives_ranks
-from lightning_lockstep.comm.world import DEFAULT_TIMEOUT
+from lightning_lockstep.comm.rendezvous import forget_addresses
+from lightning_lockstep.comm.start_up import init_process_group
 from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.data.draws import Draws, sorting_draws
 from lightning_lockstep.data.seeds import Seeds, host_random_state
@@ -90,9 +88,9 @@ class Run:
         divide_cores(strategy.num_processes)
 
         random_state = host_random_state()
+        finds_a_group = dist.is_initialized()
         with Patches() as patches, ending_with_launcher(safeguards.watch_ranks):
-            if store_outlives_ranks():
-                patches.wrap(dist, "init_process_group", _init_with_fresh_store)
+            patches.wrap(dist, "init_process_group", init_process_group, safeguards.watch_ranks)
             make_process_group()
             self.started = context = ParallelContext.start(
                 strategy.root_device,
@@ -106,6 +104,8 @@ class Run:
         context.group(context.dims.model)  # its connections are made while all ranks are here
         context.control.begin_run(safeguards)
         context.try_device()
+        if finds_a_group:
+            forget_addresses(context.world, context.device)
 
         self.seeds = Seeds(context, random_state, options.seed_per_rank)
         if options.seed_per_rank is None and context.dims.batch.size > 1:
@@ -200,13 +200,3 @@ class Run:
                 "Leave the argument out, or call torch.distributed.destroy_process_group() first.",
                 stacklevel=2,
             )
-
-
-def _init_with_fresh_store(init: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-    """It stands in for `init_process_group`, which a subclass may call in a way of its own."""
-    given = inspect.signature(init).bind(*args, **kwargs).arguments
-    if given.get("store") is None and given.get("init_method") is None:
-        given["rank"] = given.get("rank", int(os.environ["RANK"]))
-        given["world_size"] = given.get("world_size", int(os.environ["WORLD_SIZE"]))
-        given["store"] = fresh_store(given["rank"], given["world_size"], given.get("timeout") or DEFAULT_TIMEOUT)
-    init(**given)
