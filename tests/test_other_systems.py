@@ -18,7 +18,7 @@ LACKS = {
 }
 SCRIPT = """
 import os, signal, sys
-import lightning, torch, torch._dynamo, torch.distributed.checkpoint, psutil, pytest
+import lightning, torch, torch._dynamo, torch.distributed.checkpoint, torch.export._trace, psutil, pytest
 
 for name in sys.argv[1].split():
     module, _, attribute = name.partition(".")

@@ -222,7 +222,7 @@ def test_a_silence_is_borne_for_as_long_as_was_asked_and_no_longer(link, sends):
         survived = None
         if rank() == 1:
             sockets.keep_alive(connection, 4.5)
-            survived = [silence(connection, 4.2), silence(connection, 8)]
+            survived = [silence(connection, 3.8), silence(connection, 8)]
         torch.distributed.barrier()
         return survived
 

@@ -1,6 +1,5 @@
 """The start of torch's process group: a second one in a process, late ranks, and a backend that hangs or fails."""
 
-import functools
 import os
 import re
 import threading
@@ -69,6 +68,17 @@ def test_a_second_group_of_the_users_own_does_not_either(first):
     torch.testing.assert_close(run_jobs(work), [oracle(fit, "ddp")] * 2, atol=1e-5, rtol=0)
 
 
+def test_a_library_may_wrap_torchs_start_and_choose_a_store_of_its_own(tmp_path):
+    def on_a_file(*args, **kwargs):
+        init_process_group(*args, **kwargs, init_method=f"file://{tmp_path}/store")
+
+    def work():
+        dist.init_process_group = on_a_file
+        return fit("ddp")
+
+    torch.testing.assert_close(run_ranks(2, work, init=False), [oracle(fit, "ddp")] * 2, atol=1e-5, rtol=0)
+
+
 @pytest.fixture
 def impatient(monkeypatch):
     monkeypatch.setattr(start_up, "_ADVICE_SECONDS", 0.2)
@@ -79,13 +89,9 @@ def impatient(monkeypatch):
 
 def fit_after(connect, **options):
     """`connect` runs inside `init_process_group`, where nccl makes its connections."""
-
-    @functools.wraps(init_process_group)
-    def connecting_first(*args, **kwargs):
-        connect()
-        init_process_group(*args, **kwargs)
-
-    dist.init_process_group = connecting_first
+    c10d = dist.distributed_c10d
+    make_backend = c10d._new_process_group_helper
+    c10d._new_process_group_helper = lambda *args, **kwargs: (connect(), make_backend(*args, **kwargs))[1]
     return fit("ddp", Task, options)
 
 
@@ -150,7 +156,8 @@ def test_a_late_rank_is_named_and_waited_for(impatient):
             wait_until_rank_0_says("s for rank 1 to start. It gives up after the timeout of 1800 s.")
         fit("ddp")
 
-    run_ranks(2, work, init=False, limit=30)
+    for outcome in launch(2, work, init=False, limit=30):
+        assert outcome.exit_code == 0, outcome.output
 
 
 @pytest.mark.slow

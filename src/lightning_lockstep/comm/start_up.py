@@ -5,21 +5,20 @@ keep it there beyond any timeout of torch's.
 """
 
 import contextlib
-import inspect
 import logging
 import os
 import threading
 import time
 from collections.abc import Callable, Iterator
 from datetime import timedelta
-from functools import partial
 from typing import Any
 
+import torch.distributed as dist
 from torch.distributed.distributed_c10d import Store
 
 from lightning_lockstep.comm.health import LockstepError
 from lightning_lockstep.comm.rendezvous import Seat, fresh_store
-from lightning_lockstep.comm.world import DEFAULT_TIMEOUT
+from lightning_lockstep.patches import Patches
 
 log = logging.getLogger(__name__)
 
@@ -27,29 +26,37 @@ _ADVICE_SECONDS = 60.0
 _TICK_SECONDS = 1.0
 # The backend gets this long to raise an error of its own, before the process is ended.
 _GRACE_SECONDS = 4.0
-_NEED_NO_STORE = ("mpi", "fake")
+
+_Rendezvous = Iterator[tuple[Store, int, int]]
 
 
-def init_process_group(may_end_process: bool, init: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-    """It stands in for torch's `init`, which a subclass of a strategy may call in a way of its own."""
-    given = inspect.signature(init).bind(*args, **kwargs).arguments
-    backend = str(given.get("backend") or "the backend")
-    timeout = given.get("timeout") or DEFAULT_TIMEOUT
-    store = _replace_rendezvous(given, timeout)
-    who = f"Rank {given['rank']}" if "rank" in given else "This rank"
-    watch = _Watch(f"{who} is starting {backend}", backend, timeout, store)
-    try:
-        with watch.running(may_end_process):
-            init(**given)
-    except RuntimeError as error:
-        problem = f"{who} could not start {backend}: {str(error).rstrip('. ')}. {advice_for(backend)}"
-        watch.tell_others(problem)
-        raise LockstepError(problem) from error
+@contextlib.contextmanager
+def starting(backend: str, timeout: timedelta, may_end_process: bool) -> Iterator[None]:
+    """The code inside calls `init_process_group`. A subclass or a library may do that with arguments of its own."""
+    watch = _Watch(backend, may_end_process)
+
+    def init_under_watch(init: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        rank = kwargs.get("rank", os.environ.get("RANK"))
+        who = "This rank" if rank is None else f"Rank {rank}"
+        try:
+            with watch.running(f"{who} is starting {backend}", kwargs.get("timeout") or timeout):
+                init(*args, **kwargs)
+        except RuntimeError as error:
+            if watch.is_paused:  # the backend has not begun
+                raise
+            problem = f"{who} could not start {backend}: {str(error).rstrip('. ')}. {advice_for(backend)}"
+            watch.tell_others(problem)
+            raise LockstepError(problem) from error
+
+    with Patches() as patches:
+        patches.wrap(dist, "init_process_group", init_under_watch)
+        patches.wrap(dist.distributed_c10d, "rendezvous", _meet_at_fresh_store, watch)
+        yield
 
 
 def advising(doing: str, backend: str, timeout: timedelta) -> contextlib.AbstractContextManager[None]:
     """Log our advice if the code inside takes long. A large job may take minutes to connect, so it is not stopped."""
-    return _Watch(doing, backend, timeout, store=None).running(may_end_process=False)
+    return _Watch(backend, may_end_process=False).running(doing, timeout)
 
 
 def advice_for(backend: str) -> str:
@@ -62,34 +69,57 @@ def advice_for(backend: str) -> str:
     )
 
 
-def _replace_rendezvous(given: dict[str, Any], timeout: timedelta) -> Store | None:
-    """Where torch would open a TCP store, put a fresh one into its arguments. It returns once all ranks are here."""
-    if given.get("store") is not None or given.get("backend") in _NEED_NO_STORE:
-        return None
-    seat = Seat.of(given.get("init_method") or "env://", given.get("rank", -1), given.get("world_size", -1))
+def _meet_at_fresh_store(
+    watch: "_Watch", rendezvous: Callable[..., _Rendezvous], url: str, rank: int, world_size: int, timeout: timedelta
+) -> _Rendezvous:
+    """It stands in for the `rendezvous` from which `init_process_group` gets its store."""
+    seat = Seat.of(url, rank, world_size)
     if seat is None:
-        return None
+        return rendezvous(url, rank, world_size, timeout=timeout)
+    watch.pause()  # a rank that is late is no fault of the backend's
     store = fresh_store(seat, timeout)
-    given.update(store=store, init_method=None, rank=seat.rank, world_size=seat.world_size)
-    return store
+    watch.resume(store, timeout)
+    return iter([(store, seat.rank, seat.world_size)])
 
 
 class _Watch:
-    """Speaks up while the backend connects. The ranks tell each other of errors through `store`."""
+    """Speaks up while the backend connects."""
 
-    def __init__(self, doing: str, backend: str, timeout: timedelta, store: Store | None) -> None:
-        self._doing = doing
+    def __init__(self, backend: str, may_end_process: bool) -> None:
+        self._doing = ""
         self._advice = advice_for(backend)
-        self._timeout = timeout.total_seconds()
-        self._store = store
+        self._timeout = 0.0
+        self._may_end_process = may_end_process
+        # When the backend began to connect. None while the ranks wait for each other.
+        self._since: float | None = None
+        # Through it the ranks tell each other of errors.
+        self._store: Store | None = None
         # Why the backend will never connect.
         self._problem: str | None = None
         self._done = threading.Event()
 
+    @property
+    def is_paused(self) -> bool:
+        return self._since is None
+
+    def pause(self) -> None:
+        self._since = None
+
+    def resume(self, store: Store, timeout: timedelta) -> None:
+        """All ranks have met at `store`."""
+        self._store = store
+        self._timeout = timeout.total_seconds()
+        self._since = time.monotonic()
+
     @contextlib.contextmanager
-    def running(self, may_end_process: bool) -> Iterator[None]:
+    def running(self, doing: str, timeout: timedelta) -> Iterator[None]:
+        self._doing = doing
+        self._timeout = timeout.total_seconds()
+        self._since = time.monotonic()
+        self._problem = None
+        self._done.clear()
         # The store has a thread of its own, because a backend that waits in it holds its lock.
-        jobs = (partial(self._keep_time, may_end_process), self._ask_store)
+        jobs = (self._keep_time, self._ask_store)
         threads = [threading.Thread(target=job, name="lockstep-start-up", daemon=True) for job in jobs]
         for thread in threads:
             thread.start()
@@ -105,11 +135,11 @@ class _Watch:
             with contextlib.suppress(RuntimeError):
                 self._store.compare_set("failure", "", problem)
 
-    def _keep_time(self, may_end_process: bool) -> None:
-        start = time.monotonic()
+    def _keep_time(self) -> None:
         next_advice = min(_ADVICE_SECONDS, self._timeout / 2)
         while self._problem is None and not self._done.wait(_TICK_SECONDS):
-            waited = time.monotonic() - start
+            since = self._since
+            waited = 0 if since is None else time.monotonic() - since
             if waited > self._timeout:
                 self._problem = f"{self._doing}, and the timeout of {self._timeout:g} s ran out. {self._advice}"
             elif waited > next_advice:
@@ -121,13 +151,13 @@ class _Watch:
         if self._done.wait(_GRACE_SECONDS):
             return
         log.error(self._problem)
-        if may_end_process:  # nothing can interrupt the backend
+        if self._may_end_process:  # nothing can interrupt the backend
             os._exit(1)
 
     def _ask_store(self) -> None:
-        while self._store is not None and self._problem is None and not self._done.wait(_TICK_SECONDS):
+        while self._problem is None and not self._done.wait(_TICK_SECONDS):
             try:
-                if self._store.check(["failure"]):
+                if self._store is not None and self._store.check(["failure"]):
                     self._problem = self._store.get("failure").decode()
             except RuntimeError:
                 self._problem = f"{self._doing}, but rank 0 or its launcher has ended. Read its log."

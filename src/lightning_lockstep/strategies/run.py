@@ -13,7 +13,8 @@ from torch.optim import Optimizer
 from lightning_lockstep.checkpoint import wait_for_saves
 from lightning_lockstep.comm.backend import backend_for, check_backend
 from lightning_lockstep.comm.rendezvous import forget_addresses
-from lightning_lockstep.comm.start_up import init_process_group
+from lightning_lockstep.comm.start_up import starting
+from lightning_lockstep.comm.world import DEFAULT_TIMEOUT
 from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.data.draws import Draws, sorting_draws
 from lightning_lockstep.data.seeds import Seeds, host_random_state
@@ -89,9 +90,10 @@ class Run:
 
         random_state = host_random_state()
         finds_a_group = dist.is_initialized()
-        with Patches() as patches, ending_with_launcher(safeguards.watch_ranks):
-            patches.wrap(dist, "init_process_group", init_process_group, safeguards.watch_ranks)
-            make_process_group()
+        with ending_with_launcher(safeguards.watch_ranks):
+            timeout = strategy._timeout or DEFAULT_TIMEOUT
+            with starting(strategy._get_process_group_backend(), timeout, safeguards.watch_ranks):
+                make_process_group()
             self.started = context = ParallelContext.start(
                 strategy.root_device,
                 safeguards,
