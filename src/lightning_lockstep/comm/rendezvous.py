@@ -98,7 +98,7 @@ def forget_addresses(world: World, device: torch.device) -> None:
 
 def _open(url: str, rank: int, timeout: timedelta) -> Store:
     """With a world of one, torch does not wait for the other ranks. We do, and can name those that are missing."""
-    store, _, _ = next(rendezvous(url, rank, 1, timeout=timeout))
+    store: Store = next(rendezvous(url, rank, 1, timeout=timeout))[0]
     return store
 
 
