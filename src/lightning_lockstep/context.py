@@ -12,15 +12,15 @@ import torch.distributed as dist
 
 from lightning_lockstep import torch_compat
 from lightning_lockstep.comm import CommStats, Group, LockstepError, World, name_ranks
+from lightning_lockstep.comm.health import LinkError
 from lightning_lockstep.comm.native import try_collective
+from lightning_lockstep.comm.start_up import advice_for, advising
 from lightning_lockstep.comm.subgroups import Partition, ProcessGroups
 from lightning_lockstep.control import ADVICE, Call, Control, Safeguards
 from lightning_lockstep.control.leaving import watch_for_leaving
 from lightning_lockstep.dims import MeshShape, ParallelDims, Ranks, grid_of
 
 T = TypeVar("T")
-
-_START_UP_SECONDS = 60.0
 
 
 @dataclass
@@ -178,18 +178,18 @@ class ParallelContext:
         if world.group(self.device).transport_is_ours or world.size == 1 or self.device in tried:
             return
         self.control.sync("trying the backend")
-        seconds = min(_START_UP_SECONDS * (1 + world.size / 500), world.timeout.total_seconds())
-        trials = self.control.sync("having tried the backend", try_collective(self.device, seconds))
-        problems = {rank: trial.problem for rank, trial in enumerate(trials) if trial.problem}
-        if problems:
-            raise world.health.error(
-                f"The ranks reach each other, but a first collective on {dist.get_backend()} failed on "
-                f"{name_ranks(problems)}: {problems[min(problems)]}. Check NCCL_SOCKET_IFNAME, NCCL_IB_HCA and "
-                "CUDA_VISIBLE_DEVICES on those nodes. NCCL_DEBUG=INFO shows what nccl tries, and NCCL_IB_DISABLE=1 or "
-                "NCCL_P2P_DISABLE=1 rules a transport out."
+        backend = str(dist.get_backend())
+        with advising(f"Rank {world.rank} is making a first collective on {backend}", backend, world.timeout):
+            trial = try_collective(self.device, world.timeout.total_seconds())
+        if trial.problem:  # at once, since the others may hang in theirs
+            problem = (
+                f"The ranks reach each other, but a first collective on {backend} failed on rank {world.rank}: "
+                f"{trial.problem}. {advice_for(backend)}"
             )
+            raise world.health.link_error(LinkError(problem))  # it may be the echo of another rank's failure
+        recorded = self.control.sync("having tried the backend", trial.was_recorded)
         tried.add(self.device)
-        unrecorded = [rank for rank, trial in enumerate(trials) if not trial.was_recorded]
+        unrecorded = [rank for rank, was_recorded in enumerate(recorded) if not was_recorded]
         if unrecorded:
             self.warn_once(
                 "flight recorder",

@@ -1,16 +1,14 @@
-"""The control channel's connections, and the first collective on the device."""
+"""The control channel's connections."""
 
 import random
-import threading
 
 import psutil
 import pytest
 import torch.distributed as dist
 
-from lightning_lockstep import context
 from tests.support.platforms import on
-from tests.support.ranks import launch, open_world, rank, run_ranks
-from tests.support.training import fit, make_fabric
+from tests.support.ranks import open_world, rank, run_ranks
+from tests.support.training import make_fabric
 
 
 @on("native")
@@ -35,16 +33,3 @@ def test_notes_of_any_lengths_arrive_in_order(ranks):
             assert channel.exchange(notes[rank()]) == notes
 
     run_ranks(ranks, work)
-
-
-@on("native", "sim")
-def test_a_backend_that_hangs_at_start_up_is_an_error_that_names_ranks_and_variables(monkeypatch):
-    def work():
-        all_reduce = dist.all_reduce
-        if rank() == 2:
-            dist.all_reduce = lambda tensor: (all_reduce(tensor), threading.Event().wait())
-        fit("ddp")
-
-    monkeypatch.setattr(context, "_START_UP_SECONDS", 2)
-    for outcome in launch(3, work, init=False):
-        assert "failed on rank 2: no answer in 2 s. Check NCCL_SOCKET_IFNAME" in outcome.error

@@ -14,9 +14,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from lightning_lockstep.comm import LockstepError
+from lightning_lockstep.comm import LockstepError, sockets
 from lightning_lockstep.comm.cpu import host_link
 from tests.support.ranks import launch, open_world, rank, run_ranks
+from tests.support.training import Task, loader, make_trainer
 
 CPU = torch.device("cpu")
 linux_only = pytest.mark.skipif(not Path("/proc/self/fd").exists(), reason="reads /proc")
@@ -73,6 +74,19 @@ def test_a_failure_wakes_a_thread_that_waits(shared_memory):
         dist.barrier()
 
     run_ranks(2, work, limit=20)
+
+
+@pytest.mark.parametrize("step", ["listen", "call"])
+def test_a_rank_that_is_killed_as_a_background_save_connects_holds_nobody_up(step, monkeypatch):
+    class Saving(Task):
+        def on_train_batch_end(self, *args):
+            if rank() == 2:
+                setattr(sockets, step, lambda *args: os.kill(os.getpid(), signal.SIGKILL))
+            self.trainer.save_checkpoint("saved")
+
+    monkeypatch.setattr(sockets, "_CONNECT_SECONDS", 600)
+    outcomes = launch(3, lambda: make_trainer("fsdp", {"async_save": True}).fit(Saving(), loader()), limit=30)
+    assert all("Rank 2 " in outcome.error for outcome in outcomes[:2])
 
 
 @pytest.mark.parametrize("broken", ["_listen", "_connect", "_share_segment"])

@@ -168,3 +168,32 @@ def test_all_ranks_name_one_that_never_starts():
 
     for outcome in launch(3, work, init=False)[::2]:
         assert "LockstepError: The timeout ran out while waiting for rank 1 to start." in outcome.error
+
+
+@pytest.mark.slow
+@on("native", "sim")
+def test_a_first_collective_that_hangs_gets_advice_and_ends_at_the_timeout(impatient):
+    def work():
+        all_reduce = dist.all_reduce
+        if rank() == 2:
+            dist.all_reduce = lambda tensor: (all_reduce(tensor), hang())
+        fit("ddp", Task, {"timeout": timedelta(seconds=3)})
+
+    outcomes = launch(3, work, init=False, limit=30)
+    assert re.search(r"Rank 2 is making a first collective .* has waited .* Check NCCL_SOCKET", outcomes[2].output)
+    assert all("rank 2" in outcome.error for outcome in outcomes)
+
+
+@on("native", "sim")
+def test_a_first_collective_that_fails_ends_the_ranks_that_hang_in_it():
+    def fail(tensor):
+        raise dist.DistBackendError("NCCL error")
+
+    def work():
+        if rank() == 2:
+            dist.all_reduce = fail
+        fit("ddp")
+
+    for outcome in launch(3, work, init=False, limit=30):
+        assert outcome.exit_code == 1
+        assert "failed on rank 2: DistBackendError: NCCL error. Check NCCL_SOCKET_IFNAME" in outcome.output

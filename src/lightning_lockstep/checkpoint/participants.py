@@ -117,10 +117,11 @@ def with_star(group: Group, doing: str, action: Callable[[Star], T]) -> T:
 
 
 def _new_star(group: Group) -> Star:
-    timeout = DEFAULT_TIMEOUT if ParallelContext.latest is None else ParallelContext.latest.world.timeout
+    world = None if ParallelContext.latest is None else ParallelContext.latest.world
+    timeout = DEFAULT_TIMEOUT if world is None else world.timeout
     carrier = carrier_of(group)
     if carrier.size == 1 or carrier.transport_is_ours:
-        return Star(group, timeout.total_seconds())
+        return Star(group, timeout.total_seconds(), None if world is None else world.health.check)
     return DeviceStar(group, timeout.total_seconds(), carrier)
 
 

@@ -26,9 +26,12 @@ class PeerLeft(Exception):
 
 
 class Star:
-    """Sockets from the group's other ranks to its first. Every rank of the group makes it, and closes it."""
+    """Sockets from the group's other ranks to its first. Every rank of the group makes it, and closes it.
 
-    def __init__(self, group: Group, timeout: float) -> None:
+    `check` raises if the job has failed. A background save's group does not hear of that by itself.
+    """
+
+    def __init__(self, group: Group, timeout: float, check: Callable[[], None] | None = None) -> None:
         self.rank = group.rank
         self.size = group.size
         self._group = group
@@ -36,16 +39,17 @@ class Star:
         self._sockets: dict[int, socket.socket] = {}
         if group.size == 1:
             return
+        check = check or group.health.check
         if group.rank != 0:
             address = group.gather_objects(None)[0]
-            self._sockets[0] = group.run("agreement", 0, sockets.call, address, group.rank, 0, group.ranks)
+            self._sockets[0] = group.run("agreement", 0, sockets.call, address, group.rank, 0, group.ranks, check)
             return
         _allow_more_files(group.size)
         listener, address = group.run("agreement", 0, sockets.listen, group.size)
         with listener:
             group.gather_objects(address)
             others = range(1, group.size)
-            self._sockets = group.run("agreement", 0, sockets.answer, listener, address, 0, others, group.ranks)
+            self._sockets = group.run("agreement", 0, sockets.answer, listener, address, 0, others, group.ranks, check)
 
     def send(self, data: Tensor) -> None:
         """Send a tensor of bytes to the first rank. It may lie on any device."""

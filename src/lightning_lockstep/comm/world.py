@@ -119,7 +119,8 @@ class World:
         """Connect this rank to its neighbours among `ranks`, by their positions there. Only those ranks call this."""
         with not_inherited():
             store = self._new_namespace(purpose, ranks).store
-            return connect_neighbours(store, ranks.index(self.rank), ranks, self.timeout)
+            check = self.health.check if self.health.failure is None else None  # else they meet to start afresh
+            return connect_neighbours(store, ranks.index(self.rank), ranks, self.timeout, check)
 
     def count_foreign_collectives(self) -> int:
         """Count the collectives that torch or the user made without us, on the process groups that we use too."""

@@ -67,7 +67,7 @@ class Watchdog:
         self._vanished_after = safeguards.vanished_after
         self._sockets = world.new_sockets("watchdog", range(world.size))
         for connection in self._sockets.values():
-            keep_alive(connection, int(self._vanished_after))
+            keep_alive(connection, self._vanished_after)
         self._goodbyes: dict[int, Standstill] = {}  # how far the neighbours had come that have stopped watching
         self._last_look: tuple[float, Standstill] | None = None
         self._waiting: set[int] = set()  # the neighbours that have said that they wait too
