@@ -15,6 +15,7 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecision, wrap
 
 import lightning_lockstep as lockstep
 from lightning_lockstep import torch_compat
+from lightning_lockstep.control import leaving
 from lightning_lockstep.torch_compat import Feature, contract
 from tests.support.platforms import on
 from tests.support.ranks import in_process, launch, rank, run_ranks
@@ -171,9 +172,7 @@ def test_an_autograd_function_is_told_from_no_grad():
 def test_destroying_all_groups_is_told_from_destroying_one(monkeypatch):
     def work():
         seen = []
-        monkeypatch.setattr(
-            dist.ProcessGroup, "shutdown", lambda _: seen.append(torch_compat.is_destroying_all_groups())
-        )
+        monkeypatch.setattr(dist.ProcessGroup, "shutdown", lambda _: seen.append(leaving.is_destroying_all_groups()))
         first, _ = dist.new_group(), dist.new_group()
         assert len(torch_compat.process_groups()) == 3
         dist.destroy_process_group(first)

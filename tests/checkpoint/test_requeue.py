@@ -1,6 +1,7 @@
 """A SLURM job that is requeued. Each start of it is a new set of ranks that runs the same script."""
 
 import os
+import shutil
 import signal
 from dataclasses import dataclass
 from pathlib import Path
@@ -42,12 +43,14 @@ class Job:
     options: dict | None = None
     folder: str = ""
     save_last: bool | str = True
+    save_weights_only: bool = False
     number: int = 7
     restarts: int = 0
 
     def script(self, warned=None, killed=None):
         folder = self.root / self.folder
-        saver = ModelCheckpoint(folder, every_n_train_steps=3, save_last=self.save_last, enable_version_counter=False)
+        kinds = {"save_last": self.save_last, "save_weights_only": self.save_weights_only}
+        saver = ModelCheckpoint(folder, every_n_train_steps=3, enable_version_counter=False, **kinds)
         arguments = {"callbacks": saver, "enable_checkpointing": True, "default_root_dir": self.root}
         trainer = make_trainer(self.kind, self.options, max_epochs=2, **arguments)
         task = seeded(Interrupted)
@@ -107,19 +110,42 @@ def test_each_start_resumes_from_the_newest_checkpoint(tmp_path, ckpt_path, kind
     assert (tmp_path / "requeued").read_text() == "requeue 7\n" * 2
 
 
-def test_a_job_that_was_never_warned_resumes_and_a_new_job_does_not(tmp_path):
+def test_a_job_that_was_never_warned_resumes_only_if_it_asks_for_last(tmp_path):
+    """Another training of the same job, as in a sweep, must not start from this one's weights."""
     job = Job(tmp_path, None)
     job.start(killed=4)
+    assert job.start(killed=4) == 0
+    job.ckpt_path = "last"
     assert job.start(killed=4) == 3
-    assert Job(tmp_path, None, number=8, restarts=1).start(killed=1) == 0
 
 
-@pytest.mark.slow
-def test_each_fit_of_a_restarted_job_resumes_only_from_its_own(tmp_path):
-    job = Job(tmp_path, None)
-    job.start(killed=4)
-    first_steps = run_ranks(2, lambda: (job.enter_slurm(), job.script()[0], job.script()[0])[1:], init=False)
-    assert first_steps == [(3, 0)] * 2
+@pytest.mark.sample(1)
+@pytest.mark.parametrize("ckpt_path", ["last", None])
+def test_a_copy_of_the_run_resumes_from_the_same_checkpoint(tmp_path, ckpt_path):
+    job = Job(tmp_path, ckpt_path)
+    job.start(warned=1, killed=1)
+    job.start(warned=4, killed=4)
+    for name in ("last.ckpt", "hpc_ckpt_1.ckpt"):
+        (tmp_path / name).touch()
+    assert job.finish() == 4
+
+
+def test_what_cannot_be_resumed_from_is_passed_over(tmp_path):
+    job = Job(tmp_path, None, folder="a", save_weights_only=True)
+    job.start(warned=4, killed=7)
+    assert job.start(killed=4) == 4
+    (tmp_path / "hpc_ckpt_2.ckpt").write_bytes(b"PK\3\4 another run's, cut short")
+    job.ckpt_path = "last"
+    assert job.finish() == 4
+
+
+def test_a_new_job_whose_folder_was_emptied_starts_afresh_and_stays_so(tmp_path):
+    Job(tmp_path, "last", folder="a").start(warned=8, killed=8)
+    shutil.rmtree(tmp_path / "a")
+    job = Job(tmp_path, "last", folder="a", number=8)
+    assert job.start(killed=1) == 0
+    assert job.start(killed=4) == 0
+    assert job.finish() == 3
 
 
 def test_last_passes_over_what_another_run_has_saved_on_the_signal(tmp_path):

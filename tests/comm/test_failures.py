@@ -86,7 +86,7 @@ def test_a_rank_that_is_killed_as_a_background_save_connects_holds_nobody_up(ste
 
     monkeypatch.setattr(sockets, "_CONNECT_SECONDS", 600)
     outcomes = launch(3, lambda: make_trainer("fsdp", {"async_save": True}).fit(Saving(), loader()), limit=30)
-    assert all("Rank 2 " in outcome.error for outcome in outcomes[:2])
+    assert all("Rank 2 " in outcome.error for outcome in outcomes[:2]), [outcome.error for outcome in outcomes]
 
 
 @pytest.mark.parametrize("broken", ["_listen", "_connect", "_share_segment"])

@@ -144,13 +144,17 @@ SHARED = {
 }
 
 
+# It lasts as long as torch's groups do, and tells the other ranks before this one destroys them.
+FOR_GOOD = {"ProcessGroup.shutdown"}
+
+
 def shared_functions():
     homes = SHARED.items()
     return {f"{home}.{name}": value for home, owner in homes for name, value in vars(owner).items() if callable(value)}
 
 
 def changed_since(before):
-    return {name for name, value in shared_functions().items() if before.get(name, value) is not value}
+    return {name for name, value in shared_functions().items() if before.get(name, value) is not value} - FOR_GOOD
 
 
 def what_outlives_a_run():

@@ -48,6 +48,12 @@ def open_checkpoint(path: Path, group: Group, weights_only: bool | None) -> Any:
     return use_verified(Location.of(path), group, lambda nearby, _: read(nearby, weights_only))
 
 
+def open_unverified(path: Path, weights_only: bool | None) -> Any:
+    """Like `open_checkpoint`, in one process and without reading the tensors. Restore nothing from it."""
+    with fetched(Location.of(path), alone()) as nearby:
+        return read(nearby, weights_only)
+
+
 def _no_progress_bar(doing: str) -> contextlib.AbstractContextManager[Progress]:
     return contextlib.nullcontext(no_progress)
 

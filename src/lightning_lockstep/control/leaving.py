@@ -7,11 +7,12 @@ its leaving first. Lightning destroys the groups as the process exits.
 import atexit
 import multiprocessing.util
 import os
+import sys
+import traceback
 from collections.abc import Callable
 
 import torch.distributed as dist
 
-from lightning_lockstep import torch_compat
 from lightning_lockstep.comm.ending import end_process, ending_exception
 from lightning_lockstep.control.sync_points import Control
 from lightning_lockstep.patches import Patches
@@ -52,7 +53,7 @@ class _Departure:
         """Stands in for `ProcessGroup.shutdown`. A failed rank aborts instead, which it need not wait for."""
         world = self._control.world
         is_ours = os.getpid() == self._process and not world.was_destroyed
-        if is_ours and torch_compat.is_destroying_all_groups():
+        if is_ours and is_destroying_all_groups():
             self._leave()
             if self._has_failed and world.aborts.devices:
                 world.aborts.free_device(f"Rank {world.rank} has exited.")
@@ -73,3 +74,13 @@ class _Departure:
                 end_process(f"{world.health.failure}", world.timeout.total_seconds())
         self._control.stop_watchdog()
         world.end_threads()
+
+
+def is_destroying_all_groups() -> bool:
+    """Whether this thread is in `destroy_process_group` for the default group, which shuts all groups down.
+
+    A program may have imported that function by name, so it cannot be wrapped.
+    """
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    frame = next((frame for frame in frames if frame.f_code.co_name == "destroy_process_group"), None)
+    return frame is not None and frame.f_locals.get("group") in (None, dist.group.WORLD)

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+import time
 import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
@@ -15,7 +16,7 @@ from torch.optim import Optimizer
 
 from lightning_lockstep.checkpoint import saving
 from lightning_lockstep.checkpoint.format import FORMAT, check_format
-from lightning_lockstep.checkpoint.loading import open_checkpoint
+from lightning_lockstep.checkpoint.loading import open_checkpoint, open_unverified
 from lightning_lockstep.checkpoint.participants import all_ranks, alone, collect, on_rank_0_alone, together
 from lightning_lockstep.checkpoint.saving import Path
 from lightning_lockstep.checkpoint.state.compression import compressor_state, load_compressor, residual_pieces
@@ -74,9 +75,6 @@ class SaveRequest(NamedTuple):
 
 
 class Checkpoints(Generic[S]):
-    # Which fit of which SLURM job this is. A restarted job knows its own checkpoints by it.
-    slurm_fit: str | None = None
-
     def __init__(self, strategy: S, run: Run) -> None:
         self._strategy = strategy
         self._run = run
@@ -200,8 +198,8 @@ class Checkpoints(Generic[S]):
             ours["batch_ranks"] = list(self._run.context.dims.batch.partition[0])
         if self._run.plan is not None:
             ours["plan"] = self._run.plan
-        if self.slurm_fit is not None:
-            ours["slurm_fit"] = self.slurm_fit
+        if "SLURM_JOB_ID" in os.environ:  # by this, a requeued job finds its newest checkpoint
+            ours["slurm"] = {"job": os.environ["SLURM_JOB_ID"], "saved_at": time.time()}
         if not compressed:
             return {OURS: ours}
         return {OURS: ours, RESIDUALS: {key: residual_pieces(*pair, group) for key, pair in compressed.items()}}
@@ -220,6 +218,12 @@ class Checkpoints(Generic[S]):
         if isinstance(checkpoint, dict) and isinstance(checkpoint.get(OURS), dict):
             check_format(str(path), checkpoint[OURS].get("format"))
         return checkpoint
+
+    def peek(self, path: Path, weights_only: bool | None) -> Any:
+        """Open a checkpoint on this rank alone, to look at its small entries. It is not verified."""
+        if self._has_custom_io() and not _is_our_folder(path):
+            return self._strategy.checkpoint_io.load_checkpoint(path, weights_only=weights_only)
+        return open_unverified(path, weights_only)
 
     def _restore_compressors(self, checkpoint: Mapping[str, Any], modules: Mapping[str, nn.Module]) -> None:
         ranks = checkpoint[OURS]["ranks"]

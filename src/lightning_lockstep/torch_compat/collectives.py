@@ -1,9 +1,7 @@
 """The private names of torch's process groups, and of its flight recorder, which lists the latest collectives."""
 
 import pickle
-import sys
 import threading
-import traceback
 from collections.abc import Collection
 from typing import Any, cast
 
@@ -16,13 +14,6 @@ from torch.distributed import distributed_c10d as c10d
 def process_groups() -> list[dist.ProcessGroup]:
     """All that this rank is in."""
     return list(c10d._world.pg_names)
-
-
-def is_destroying_all_groups() -> bool:
-    """Whether this thread is in `destroy_process_group` for the default group, which shuts all groups down."""
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    frame = next((frame for frame in frames if frame.f_code.co_name == "destroy_process_group"), None)
-    return frame is not None and frame.f_locals.get("group") in (None, dist.group.WORLD)
 
 
 def all_collectives_begun() -> int:

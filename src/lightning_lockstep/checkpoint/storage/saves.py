@@ -65,7 +65,7 @@ class _Marker(NamedTuple):
         return cls(name, plain)
 
 
-class _State(enum.Enum):
+class _MarkerState(enum.Enum):
     """What closing a save has to do about its marker."""
 
     # Nothing: the save has no marker, or has been closed.
@@ -87,7 +87,7 @@ class Save:
         self._marker = _marker_of(target, self.token)
         self._stage = staging.stage_of(target, self.token)
         self._new = staging.new_in(self._stage, target)
-        self._state = _State.UNMARKED
+        self._state = _MarkerState.UNMARKED
         self._is_staged = False
         self._replaces_file = False
         self._plain: Collection[str] = ()
@@ -115,20 +115,20 @@ class Save:
             (self._new / MANIFEST).write(index.manifest)
             self._new.sync()
             staging.put_in_place(self._stage, target)
-            self._state = _State.DONE
+            self._state = _MarkerState.DONE
             return
         if self._is_staged:  # a folder has come to the path in the meantime
             names = target.children()
             folders.refuse_to_overwrite(target, names, folders.plain_files(target, names))
             for name in self._new.children():
                 (self._new / name).rename(target / name)
-        self._state = _State.COMMITTING
+        self._state = _MarkerState.COMMITTING
         folders.commit(target, index, self.token)
         if self._replaces_file and target.is_in_object_store:
             target.unlink()
         with _tidying(self._marker):
             folders.make_copies(target, index.prefix, self.token, index.for_other_readers)
-            self._state = _State.DONE
+            self._state = _MarkerState.DONE
 
     @contextlib.contextmanager
     def staged_file(self) -> Iterator[Location]:
@@ -156,8 +156,8 @@ class Save:
         with target.replacing(self._stage, size) as stream:
             yield stream
         self._is_staged = False
-        if self._state is _State.WRITING:
-            self._state = _State.DONE
+        if self._state is _MarkerState.WRITING:
+            self._state = _MarkerState.DONE
 
     def remove_folder(self, names: Collection[str]) -> None:
         """Delete the checkpoint in a folder that holds `names`, and the folder unless the user has files in it."""
@@ -168,7 +168,7 @@ class Save:
             target.rename(self._new)  # so that half of a checkpoint is never found at its path
             return
         self._mark()
-        self._state = _State.DONE
+        self._state = _MarkerState.DONE
         folders.withdraw(target, self._plain)
 
     def try_renaming(self, sharded: bool) -> None:
@@ -193,10 +193,10 @@ class Save:
         finally:
             owners.release(self.token)
         state = self._state
-        self._state = _State.UNMARKED
-        if state in (_State.WRITING, _State.DONE):
+        self._state = _MarkerState.UNMARKED
+        if state in (_MarkerState.WRITING, _MarkerState.DONE):
             with _tidying(self._marker):
-                if state is _State.WRITING:
+                if state is _MarkerState.WRITING:
                     abort_uploads(self.target, self.token, partial(_is_being_saved, self.target))
                 _tidy(self.target, self._plain)
                 self._marker.unlink()
@@ -226,7 +226,7 @@ class Save:
     def _mark(self) -> None:
         if not self.target.is_in_object_store:
             self.target.fs.makedirs(self.target.parent.path, exist_ok=True)
-        self._state = _State.WRITING
+        self._state = _MarkerState.WRITING
         self._marker.write(_Marker(self.target.basename, self._plain).encode())
 
     def _open_stage(self) -> None:

@@ -152,13 +152,8 @@ class TrainerCheckpoints(Checkpoints["DDPStrategy"]):
             if len(ranks) == everyone.size:
                 put_own_values(checkpoint, ranks[everyone.rank].get("own", {}), everyone.size)
             if ranks[0].get("position") and _users_values(checkpoint):
-                self.position.expect_users_state(True)
+                self.position.expect_users_state()
         return checkpoint
-
-    def forget_loaded(self) -> None:
-        """The run will not resume from the checkpoint that it has just loaded."""
-        if self.position is not None:
-            self.position.expect_users_state(False)
 
     def restore_module(self, checkpoint: Mapping[str, Any], strict: bool) -> None:
         load_module_state(self._plain_module(), checkpoint["state_dict"], strict)

@@ -153,6 +153,7 @@ class Logs:
 
         if key not in self._entries:
             kept = {option: options[option] for option in options.keys() - {"sync_dist_fn", "batch_size", "reduce_fx"}}
+            kept |= {flag: bool(kept[flag]) for flag in ("prog_bar", "logger")}  # only plain data reaches other ranks
             function = _REDUCE_FXS.index(results[key].meta.reduce_fx)
             self._entries[key] = _LoggedKey(hook, name, function, is_metric, tuple(sorted(kept.items())))
         if is_metric:

@@ -1,16 +1,15 @@
-"""Finds the newest checkpoint of a `fit` that is given `ckpt_path="last"`, or none.
+"""Finds the newest checkpoint of a run that is given `ckpt_path="last"`, or none.
 
 Lightning looks in one place. "last" never means the file that SLURM's requeue signal has saved, and once there is such
-a file, no `ckpt_path` means that one, however much was saved after it. So we look for anything that was committed
-after Lightning's choice. Other runs may share the folders, so a checkpoint must show that it is this run's.
+a file, no `ckpt_path` means that one, however much was saved after it. So where a run has both kinds, we compare them.
+A run that Lightning would start afresh still does, unless it has asked for "last".
 """
 
-import enum
+import logging
 import os
 import posixpath
 import re
 import warnings
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
@@ -28,24 +27,10 @@ if TYPE_CHECKING:
     from lightning_lockstep.strategies.trainer.checkpoints import TrainerCheckpoints
     from lightning_lockstep.strategies.trainer.strategy import TrainerStrategy
 
-_REQUEUE_NAME = re.compile(r"hpc_ckpt_\d+\.ckpt")
+log = logging.getLogger(__name__)
+
+_SIGNAL_NAME = re.compile(r"hpc_ckpt_(\d+)\.ckpt")
 _NO_LAST = "there is no last checkpoint available"
-
-# How many fits this process has begun, by SLURM's job and its number of restarts.
-_fits: Counter[tuple[str, int]] = Counter()
-
-
-class _Proof(enum.Enum):
-    """What shows that a checkpoint is this run's."""
-
-    NAME = enum.auto()
-    FOLDER_OR_FIT = enum.auto()  # it was saved by a Trainer with our checkpoint folder, or as for FIT
-    FIT = enum.auto()  # it was saved by this very fit, before SLURM restarted the job
-
-
-class _FoundCheckpoint(NamedTuple):
-    path: str
-    proof: _Proof
 
 
 def run_from_newest(trainer: "Trainer", function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -56,7 +41,7 @@ def run_from_newest(trainer: "Trainer", function: Callable[..., Any], /, *args: 
             patches.wrap(callback, "_find_last_checkpoints", _find_last, callback)
         if trainer.state.fn == "fit":
             newest = _NewestCheckpoint(trainer, checkpoints)
-            patches.wrap(trainer._checkpoint_connector, "_parse_ckpt_path", newest.choose)
+            patches.wrap(trainer._checkpoint_connector, "_parse_ckpt_path", newest.note_request)
             patches.wrap(trainer._checkpoint_connector, "resume_start", newest.open)
         return function(*args, **kwargs)
 
@@ -71,6 +56,16 @@ def _find_last(callback: Any, stock: Callable[["Trainer"], set[str]], trainer: "
     return {max(finished, key=_commit_time)} if finished else set()
 
 
+class _Origin(NamedTuple):
+    """What a checkpoint says about the run that saved it."""
+
+    # Under SLURM it is stored inside, where a copy does not change it. Otherwise it is the file's.
+    saved_at: float
+    job: str | None
+    # Of its ModelCheckpoints.
+    folders: set[str]
+
+
 class _NewestCheckpoint:
     """Serves one `fit`. Lightning chooses a path before the ranks connect, and opens it afterwards."""
 
@@ -79,91 +74,92 @@ class _NewestCheckpoint:
         self._checkpoints = checkpoints
         self._is_left_to_us = False
         self._wants_last = False
+        self._weights_only: bool | None = None
 
-    def choose(
+    def note_request(
         self, stock: Callable[..., Path | None], stage: "TrainerFn", asked: Path | None, **kwargs: bool
     ) -> Path | None:
         """Stands around Lightning's `_parse_ckpt_path`."""
-        if asked not in (None, "last"):
-            return stock(stage, asked, **kwargs)
-        self._is_left_to_us = True
         self._wants_last = asked == "last"
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", message=f".*{_NO_LAST}")  # we may yet find one
-            return stock(stage, asked, **kwargs)
+            if self._wants_last:
+                warnings.filterwarnings("ignore", message=f".*{_NO_LAST}")  # we may yet find one
+            chosen = stock(stage, asked, **kwargs)
+        is_from_signal = chosen is not None and _SIGNAL_NAME.fullmatch(os.path.basename(chosen)) is not None
+        self._is_left_to_us = self._wants_last or (asked is None and is_from_signal)
+        return chosen
 
-    def open(self, stock: Callable[..., None], checkpoint_path: Path | None = None, *args: Any, **kwargs: Any) -> None:
+    def open(
+        self, stock: Callable[..., None], checkpoint_path: Path | None = None, weights_only: bool | None = None
+    ) -> None:
         """Stands around Lightning's `resume_start`."""
-        is_left_to_us, self._is_left_to_us = self._is_left_to_us, False
-        resumes = self._wants_last or checkpoint_path is not None
-        if not is_left_to_us or not (resumes or _restarts()):
-            return stock(checkpoint_path, *args, **kwargs)
+        if self._is_left_to_us:
+            self._is_left_to_us = False
+            self._weights_only = weights_only
+            lightnings = None if checkpoint_path is None else os.fspath(checkpoint_path)
+            doing = "Looking for the newest checkpoint"
+            checkpoint_path = on_first(all_ranks(doing), doing, lambda: self._choose(lightnings))
+            if checkpoint_path is None and self._wants_last and self._trainer.is_global_zero:
+                warnings.warn(
+                    f'.fit(ckpt_path="last") is set, but {_NO_LAST}. No checkpoint will be loaded. '
+                    "ModelCheckpoint(..., save_last=True) saves one.",
+                    stacklevel=2,
+                )
+        stock(checkpoint_path, weights_only=weights_only)
 
-        connector = self._trainer._checkpoint_connector
-        doing = "Looking for the newest checkpoint"
-        for path, proof in on_first(all_ranks(doing), doing, lambda: self._newest_first(checkpoint_path, resumes)):
-            stock(path, *args, **kwargs)
-            if self._is_this_runs(connector._loaded_checkpoint, proof):
-                return None
-            connector._loaded_checkpoint = {}
-            self._checkpoints.forget_loaded()
-            self._warn(f"{path} was saved by another run, so this one does not resume from it.")
-        if self._wants_last:
-            self._warn(
-                f'.fit(ckpt_path="last") is set, but {_NO_LAST}. No checkpoint will be loaded. '
-                "ModelCheckpoint(..., save_last=True) saves one."
-            )
-        return stock(None, *args, **kwargs)
+    def _choose(self, lightnings: str | None) -> str | None:
+        last = lightnings if self._wants_last else None
+        from_signal = next((path for path in self._saved_on_signal() if self._is_this_runs(path, last)), None)
+        if from_signal is None:
+            return last
+        others = {*self._periodic(), *([last] if last else [])} - {from_signal}
+        if not others:
+            return from_signal
+        origins = {path: self._origin_of(path) for path in (from_signal, *sorted(others))}
+        times = {path: origin.saved_at for path, origin in origins.items() if origin is not None}
+        return max(times, key=times.__getitem__, default=from_signal)
 
-    def _newest_first(self, lightnings_choice: Path | None, resumes: bool) -> list[_FoundCheckpoint]:
-        candidates = [] if lightnings_choice is None else [_FoundCheckpoint(os.fspath(lightnings_choice), _Proof.NAME)]
-        if resumes:
-            proof = _Proof.FOLDER_OR_FIT if self._wants_last else _Proof.NAME
-            saved_on_signal = _finished_in(self._trainer.default_root_dir, _REQUEUE_NAME)
-            candidates += [_FoundCheckpoint(path, proof) for path in saved_on_signal]
-        for callback in self._callbacks():
-            extension = re.escape(callback.FILE_EXTENSION)
-            if resumes:
-                name = re.compile(rf"{re.escape(callback.CHECKPOINT_NAME_LAST)}(-v\d+)?{extension}")
-                candidates += [_FoundCheckpoint(path, _Proof.NAME) for path in _finished_in(callback.dirpath, name)]
-            if _restarts() and not callback.save_weights_only:
-                periodic = _finished_in(callback.dirpath, re.compile(f".*{extension}"))
-                newest = max(periodic, key=_commit_time, default=None)
-                if newest is not None and newest not in dict(candidates):
-                    candidates.append(_FoundCheckpoint(newest, _Proof.FIT))
-        finished = [candidate for candidate in candidates if not saving.is_unfinished(candidate.path)]
-        return sorted(finished, key=lambda candidate: _commit_time(candidate.path), reverse=True)
+    def _saved_on_signal(self) -> list[str]:
+        """From the highest number down."""
+        paths = _finished_in(self._trainer.default_root_dir, _SIGNAL_NAME)
+        return sorted(paths, key=lambda path: int(_SIGNAL_NAME.findall(path)[-1]), reverse=True)
 
-    def _is_this_runs(self, checkpoint: Mapping[str, Any], proof: _Proof) -> bool:
-        if proof is _Proof.NAME:
+    def _is_this_runs(self, from_signal: str, last: str | None) -> bool:
+        """Runs may share their root. Without a path Lightning takes any such file there, but "last" must not."""
+        if not self._wants_last:
             return True
-        fit = self._checkpoints.slurm_fit
-        if fit is not None and checkpoint.get(OURS, {}).get("slurm_fit") == fit:
-            return "optimizer_states" in checkpoint
-        states = checkpoint.get("callbacks", {}).values()
-        folders = [state.get("dirpath") for state in states if isinstance(state, Mapping)]
-        return proof is _Proof.FOLDER_OR_FIT and any(callback.dirpath in folders for callback in self._callbacks())
+        origin = self._origin_of(from_signal)
+        if origin is None or origin.folders != {str(callback.dirpath) for callback in self._savers()}:
+            return False
+        # A new job that finds its folder empty is meant to start afresh.
+        is_requeued = int(os.environ.get("SLURM_RESTART_COUNT") or 0) > 0
+        return last is not None or (is_requeued and origin.job in (None, os.environ.get("SLURM_JOB_ID")))
 
-    def _callbacks(self) -> list[Any]:
+    def _periodic(self) -> Iterator[str]:
+        """Of each ModelCheckpoint, the last one and the newest of the others."""
+        for callback in self._savers():
+            extension = re.escape(callback.FILE_EXTENSION)
+            last = re.compile(rf"{re.escape(callback.CHECKPOINT_NAME_LAST)}(-v\d+)?{extension}")
+            others = re.compile(f"(?!{_SIGNAL_NAME.pattern}|{last.pattern}).*{extension}")
+            for name in (last, others):
+                yield from sorted(_finished_in(callback.dirpath, name), key=_commit_time)[-1:]
+
+    def _origin_of(self, path: str) -> _Origin | None:
+        """None if training cannot resume from it."""
+        try:
+            checkpoint = self._checkpoints.peek(path, self._weights_only)
+        except Exception as error:  # it may be another run's, which is no reason to stop this one
+            log.warning(f"{path} cannot be read, so this run does not resume from it: {error}")
+            return None
+        if not (isinstance(checkpoint, Mapping) and "optimizer_states" in checkpoint):
+            return None
+        slurm = checkpoint.get(OURS, {}).get("slurm", {})
+        states = [state for state in checkpoint.get("callbacks", {}).values() if isinstance(state, Mapping)]
+        folders = {str(state["dirpath"]) for state in states if {"dirpath", "last_model_path"} <= state.keys()}
+        return _Origin(slurm.get("saved_at") or _commit_time(path), slurm.get("job"), folders)
+
+    def _savers(self) -> list[Any]:
         return [callback for callback in self._trainer.checkpoint_callbacks if hasattr(callback, "save_last")]
-
-    def _warn(self, text: str) -> None:
-        if self._trainer.is_global_zero:
-            warnings.warn(text, stacklevel=2)
-
-
-def name_slurm_fit() -> str | None:
-    """Name the fit that begins, if this is a SLURM job. It gets the same name each time that the job is restarted."""
-    job = os.environ.get("SLURM_JOB_ID")
-    if job is None:
-        return None
-    _fits[job, _restarts()] += 1
-    return f"job {job}, fit {_fits[job, _restarts()]}"
-
-
-def _restarts() -> int:
-    """How often SLURM has requeued this job, for whatever reason."""
-    return int(os.environ.get("SLURM_RESTART_COUNT") or 0)
 
 
 def _finished_in(folder: Path, name: re.Pattern[str]) -> Iterator[str]:
@@ -171,8 +167,7 @@ def _finished_in(folder: Path, name: re.Pattern[str]) -> Iterator[str]:
     place = Location.of(folder)
     for child in sorted(place.children() if place.is_folder() else ()):
         path = posixpath.join(folder, child)
-        is_there = name.fullmatch(child) and ((place / child).is_file() or (place / child).is_folder())
-        if is_there and not saving.is_unfinished(path):
+        if name.fullmatch(child) and saving.saved_at(path) is not None:
             yield path
 
 

@@ -237,9 +237,9 @@ class FitPosition:
 
     # Loading.
 
-    def expect_users_state(self, has_any: bool) -> None:
-        """Say whether the checkpoint has state of a DataModule or a hook, which may be a position in the data."""
-        self._has_users_state = has_any
+    def expect_users_state(self) -> None:
+        """The checkpoint has state of a DataModule or a hook, which may be a position in the data."""
+        self._has_users_state = True
 
     def load_state_dicts(
         self,

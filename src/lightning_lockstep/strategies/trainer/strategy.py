@@ -18,7 +18,7 @@ from lightning_lockstep.strategies.models import Parallel, parallel_models, sync
 from lightning_lockstep.strategies.trainer.checkpoints import TrainerCheckpoints
 from lightning_lockstep.strategies.trainer.dumping import dump_with_shards
 from lightning_lockstep.strategies.trainer.loop import TrainerLoop
-from lightning_lockstep.strategies.trainer.newest import name_slurm_fit, run_from_newest
+from lightning_lockstep.strategies.trainer.newest import run_from_newest
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
@@ -58,8 +58,6 @@ class TrainerStrategy(BaseStrategy, _Lightning):
         trainer = kwargs.get("trainer")
         if trainer is None:
             return super()._launch(launch, *args, **kwargs)
-        if trainer.state.fn == "fit":
-            self._checkpoints.slurm_fit = name_slurm_fit()
         function, *rest = args
         return super()._launch(launch, partial(run_from_newest, trainer, function), *rest, **kwargs)
 
