@@ -121,7 +121,7 @@ def test_a_backend_with_a_recorder_of_its_own_is_read():
         for _ in range(3):
             dist.all_reduce(torch.ones(1))
         in_gloos = pickle.loads(torch._C._distributed_c10d._dump_fr_trace()).get("entries", [])
-        ours = torch_compat.latest_recorded()[group.group_name]
+        ours = torch_compat.latest_recorded()[group.group_name].number
         hook.remove()
         return len(in_gloos), ours
 

@@ -1,5 +1,6 @@
 """Failures on a device: its host runs ahead, an abort spoils the queued work, and its groups end only together."""
 
+import atexit
 import os
 import re
 import threading
@@ -14,6 +15,7 @@ import lightning_lockstep as lockstep
 from lightning_lockstep.comm import aborts
 from lightning_lockstep.comm.world import World
 from lightning_lockstep.context import ParallelContext
+from lightning_lockstep.control import watchdog
 from tests.control.faults import as_script, wait_for_file
 from tests.support.oracles import oracle
 from tests.support.platforms import everywhere, on, on_devices
@@ -151,7 +153,7 @@ def test_a_step_that_a_death_has_broken_is_not_saved(tmp_path, fault, waits_in_d
 def let_another_ranks_abort_come_first(monkeypatch):
     monkeypatch.setattr(communicator, "ABORT_REACHES_PEERS", True)
     drains = aborts.Aborts._drains
-    monkeypatch.setattr(aborts.Aborts, "_drains", lambda self: (time.sleep(1.0 * (rank() == 0)), drains(self))[1])
+    monkeypatch.setattr(aborts.Aborts, "_drains", lambda self, seconds: drains(self, seconds + (rank() == 0)))
 
 
 @on("sim")
@@ -194,6 +196,7 @@ def test_after_an_abort_no_rank_takes_itself_for_a_job_of_one_and_all_can_resume
             with pytest.raises(lockstep.LockstepError):
                 call()
         if rank() == 0:
+            task.load_state_dict({"net.head.bias": torch.zeros(2)}, strict=False)
             for use in (task.state_dict, task.net.head.state_dict, lambda: task(torch.ones(1, 4))):
                 with pytest.raises(lockstep.LockstepError, match="A collective was cut short"):
                     use()
@@ -276,6 +279,83 @@ def test_a_rank_that_knows_of_the_failure_is_freed_from_the_device_too(fault):
             raise
 
     fault.assert_ended_in_time(launch(2, as_script, work, init=False))
+
+
+@on("sim")
+def test_a_device_that_is_only_busy_is_left_to_finish_its_step(tmp_path):
+    class Failing(Task):
+        def on_before_backward(self, loss):
+            if self.global_step == STEADY - 1:
+                run, pauses = communicator._run, [2 * aborts._DRAIN_SECONDS]
+                communicator._run = lambda collective: (time.sleep(pauses.pop() if pauses else 0), run(collective))
+
+        def on_train_batch_end(self, *args):
+            if (rank(), self.global_step) == (1, STEADY):
+                raise KeyError("the user's own")
+
+    def work():
+        fit("ddp", Failing, None, 72, callbacks=OnExceptionCheckpoint(tmp_path), **SAVING)
+
+    launch(2, as_script, work, init=False)
+    saved = lockstep.load_checkpoint(tmp_path / "on_exception.ckpt")["state_dict"]
+    torch.testing.assert_close(saved, oracle(fit_to, STEADY), atol=1e-5, rtol=0)
+
+
+@on("sim", "native", "cuda")
+def test_the_ranks_may_begin_an_asynchronous_call_on_either_side_of_a_sync_point():
+    def work():
+        fabric = make_fabric("ddp")
+        total = torch.ones(1, device=fabric.device)
+        if rank() == 1:
+            fabric.broadcast(None)
+        pending = dist.all_reduce(total, async_op=True)
+        if rank() == 0:
+            fabric.broadcast(None)
+        pending.wait()
+        fabric.broadcast(None)
+        return total.item()
+
+    assert run_ranks(2, as_script, work, init=False) == [2, 2]
+
+
+@everywhere
+def test_an_exception_is_reported_through_a_finally_that_destroys_the_groups(fault):
+    def work():
+        make_fabric("ddp")
+        try:
+            if rank() == 1:
+                fault.happens()
+                raise KeyError("the user's own")
+            time.sleep(600)
+        finally:
+            dist.destroy_process_group()
+
+    outcomes = launch(2, as_script, work, init=False)
+    fault.assert_ended_in_time(outcomes)
+    assert "Rank 1 raised KeyError" in outcomes[0].output
+
+
+@everywhere
+def test_a_rank_that_destroys_its_groups_while_handling_an_exception_ends_no_other():
+    def work():
+        make_fabric("ddp")
+        try:
+            raise KeyError("as a way out of a loop")
+        except KeyError:
+            time.sleep((watchdog._KILL_SECONDS + 0.5) * (rank() == 0))
+            dist.destroy_process_group()
+
+    run_ranks(2, as_script, work, init=False)
+
+
+def test_a_handler_for_the_exit_may_still_save(tmp_path):
+    def work():
+        trainer = make_trainer("fsdp")
+        atexit.register(trainer.save_checkpoint, tmp_path / "at exit.ckpt")
+        trainer.fit(Task(), loader(6))
+
+    run_ranks(2, as_script, work, init=False)
+    assert lockstep.load_checkpoint(tmp_path / "at exit.ckpt")["global_step"] == 1
 
 
 @on("sim", "native", "cuda")

@@ -90,3 +90,29 @@ def test_lightnings_launcher_leaves_a_save_its_time(tmp_path):
     job = subprocess.run([sys.executable, "job.py"], cwd=tmp_path, capture_output=True, text=True, timeout=120)
     assert job.returncode != 0 and "Rank 1 died" in job.stderr
     assert lockstep.load_checkpoint(tmp_path / "saved.ckpt")["step"] == 7
+
+
+CAUGHT = """
+import time
+import lightning as L, torch
+import lightning_lockstep as lockstep
+
+def prune(fabric):
+    raise KeyError("pruned")
+
+fabric = L.Fabric(strategy=lockstep.fabric.DDPStrategy(), accelerator="cpu", devices=2)
+try:
+    fabric.launch(prune)
+except KeyError:
+    pass
+if fabric.global_rank == 1:
+    time.sleep(9)
+    print("rank 1 has finished")
+"""
+
+
+@pytest.mark.slow
+def test_an_exception_that_all_ranks_have_caught_costs_none_its_later_work(tmp_path):
+    (tmp_path / "job.py").write_text(CAUGHT)
+    job = subprocess.run([sys.executable, "job.py"], cwd=tmp_path, capture_output=True, text=True, timeout=120)
+    assert job.returncode == 0 and "rank 1 has finished" in job.stdout

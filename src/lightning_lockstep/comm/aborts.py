@@ -2,10 +2,11 @@
 
 Note [Aborts]
 On a device the host runs ahead, so the optimizer's step may be queued behind a collective that a failed rank never
-joins. Only an abort gets the device going again, and it has three traps:
+joins. Only an abort gets the device going again, and it has four traps:
 
 - The aborted collective ends without its data, and what is queued behind it runs on that. It still signals its peers,
   so theirs may end in the same way. From then on, the weights are *spoiled*.
+- It cannot tell a stuck device from a busy one. So the ranks compare how far they have come, through the store.
 - It waits for the node's other ranks, and may never return. So it runs in threads of its own, under a deadline.
 - torch's own way to abort all groups forgets them, and every library then takes this rank for a job of one. We leave
   them in place, where each use raises.
@@ -31,7 +32,9 @@ log = logging.getLogger(__name__)
 
 _DRAIN_SECONDS = 2.0
 _ABORT_SECONDS = 2.0
-_STORE_SECONDS = 0.5
+_STORE_SECONDS = 2.0
+# For a device whose collectives all ranks have begun, and which therefore only has work to do.
+_BUSY_SECONDS = 60.0
 # In the store, it counts the ranks that have aborted unfinished collectives.
 _ABORTED = "aborted"
 
@@ -51,6 +54,7 @@ class Aborts:
         self._threads: dict[dist.ProcessGroup, threading.Thread] = {}
         # How many collectives had begun when the device was last found sound.
         self._sound_until = 0
+        self._told: set[str] = set()
         self._lock = threading.RLock()
 
     @property
@@ -73,7 +77,8 @@ class Aborts:
             if self.has_spoiled or not self.devices:
                 return
             begun = torch_compat.all_collectives_begun()
-            if not self._drains():
+            self._tell_progress()
+            if not (self._drains(_DRAIN_SECONDS) or (self._is_only_busy() and self._drains(_BUSY_SECONDS))):
                 self._spoil(reason)
                 self._abort_stuck_device()
             elif (begun == 0 or begun != self._sound_until) and self._may_have_met_an_abort():
@@ -111,8 +116,19 @@ class Aborts:
         except RuntimeError as error:
             log.warning(f"Aborting a process group failed: {error}")
 
-    def _drains(self) -> bool:
-        return _join([self._start(self.wait_for_device)], _DRAIN_SECONDS)
+    def _drains(self, seconds: float) -> bool:
+        return _join([self._start(self.wait_for_device)], seconds)
+
+    def _tell_progress(self) -> None:
+        """Count this rank in the store, under the last collective that it has begun in each group."""
+        fresh = set(_progress()) - self._told
+        self._told |= fresh
+        self._add_in_store(dict.fromkeys(fresh, 1), wait=False)
+
+    def _is_only_busy(self) -> bool:
+        """Whether, in each of this rank's groups, all members are alive and have come equally far."""
+        sizes = _progress()
+        return bool(sizes) and self._add_in_store(dict.fromkeys(sizes, 0)) == sizes
 
     def _spoil(self, reason: str) -> None:
         self._health.fail(reason)
@@ -122,9 +138,9 @@ class Aborts:
 
     def _abort_stuck_device(self) -> None:
         log.error(f"{self._health.failure} The collectives that wait on this rank's device are aborted.")
-        self._count_aborts(step=1)  # first, so that a rank whose collective we end can find it
+        self._add_in_store({_ABORTED: 1})  # first, so that a rank whose collective we end can find it
         self.abort_groups()
-        if self._drains():
+        if self._drains(_DRAIN_SECONDS):
             return
         error = ending_exception()
         if error is not None:
@@ -133,19 +149,20 @@ class Aborts:
         end_process(f"{self._health.failure} {problem}", self._timeout)
 
     def _may_have_met_an_abort(self) -> bool:
-        """Whether another rank has aborted. Without the store, rank 0 has gone, and nothing will be saved anyway."""
-        return self._count_aborts(step=0) > 0
+        """Whether another rank has aborted, or the store is too slow to say. If it has gone, so has the saving rank."""
+        counts = self._add_in_store({_ABORTED: 0})
+        return counts is None or counts.get(_ABORTED, 0) > 0
 
-    def _count_aborts(self, step: int) -> int:
-        """Add to the count in the store, and return it. The store's host may have vanished: then it returns 0."""
-        counts = []
+    def _add_in_store(self, steps: dict[str, int], wait: bool = True) -> dict[str, int] | None:
+        """Add to some counts, and return them. That gives None if the store is silent, and fewer if it has gone."""
+        counts = {}
 
         def add() -> None:
             with contextlib.suppress(RuntimeError):
-                counts.append(self._store.add(_ABORTED, step))
+                for key, step in steps.items():
+                    counts[key] = self._store.add(key, step)
 
-        _join([self._start(add)], _STORE_SECONDS)
-        return sum(counts)
+        return counts if _join([self._start(add)], _STORE_SECONDS if wait else 0) else None
 
     def _start(self, job: Callable[..., None], *args: object) -> threading.Thread:
         def run() -> None:
@@ -157,6 +174,13 @@ class Aborts:
         thread = threading.Thread(target=run, name="lockstep-abort", daemon=True)
         thread.start()
         return thread
+
+
+def _progress() -> dict[str, int]:
+    """A name for the last collective that this rank has begun in each group, with that group's size."""
+    sizes = {str(group.group_name): group.size() for group in torch_compat.process_groups()}
+    latest = torch_compat.latest_recorded()
+    return {f"{name}/{last.number}/{last.operation}": sizes[name] for name, last in latest.items() if name in sizes}
 
 
 def _join(threads: Iterable[threading.Thread], seconds: float) -> bool:

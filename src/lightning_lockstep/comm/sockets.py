@@ -62,6 +62,8 @@ def connect_neighbours(
             answering = Answering(listener, address, neighbours - lower.keys())
             return _connect([*calls, answering], rank, names, check)
     except dist.DistError as error:
+        if check is not None:
+            check()  # rank 0 may have ended over another rank's failure
         problem = f"Rank {names[rank]} has lost torch's store while connecting. Rank 0 or its launcher may have ended."
         raise LockstepError(problem) from error
 

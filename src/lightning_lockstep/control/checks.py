@@ -12,8 +12,8 @@ collective with a request. The ranks that came for anything else serve it, and t
 Note [Direct calls]
 On a device, a `torch.distributed` call on one rank does not block its host, and would be paired with the others' next
 collective. So the ranks count such calls, and compare the counts at a sync point. If they differ, each waits for its
-device, as it would have on a CPU. Then either all is well, or the watchdog finds the deadlock. A backward pass is left
-out, because there DDP sends its buckets at each rank's own pace.
+stream, which blocks where a CPU would have. Then either all is well, or the watchdog finds the deadlock. A
+backward pass is left out, because there DDP sends its buckets at each rank's own pace.
 """
 
 import functools
@@ -22,6 +22,8 @@ import struct
 import sys
 from collections.abc import Hashable
 from typing import NamedTuple
+
+import torch
 
 from lightning_lockstep import torch_compat
 from lightning_lockstep.comm import LockstepError, World, messages
@@ -108,7 +110,8 @@ class Checker:
             return
         self._direct_calls = self._world.count_foreign_collectives()
         if len(counts) > 1:
-            self._world.aborts.wait_for_device()
+            for device in self._world.aborts.devices:
+                torch.accelerator.current_stream(device).synchronize()
             self._exchange(next(iter(latest.headers)), b"")
 
     def _count_direct_calls(self) -> int:

@@ -5,9 +5,12 @@ its leaving first. Lightning destroys the groups as the process exits.
 """
 
 import atexit
+import contextlib
+import logging
 import multiprocessing.util
 import os
 import sys
+import threading
 import traceback
 from collections.abc import Callable
 
@@ -16,6 +19,14 @@ import torch.distributed as dist
 from lightning_lockstep.comm.ending import end_process, ending_exception
 from lightning_lockstep.control.sync_points import Control
 from lightning_lockstep.patches import Patches
+
+log = logging.getLogger(__name__)
+
+_WARNING_SECONDS = 60.0
+_WAITING = (
+    "Rank {rank} is destroying its process groups, and still waits for the other ranks of its node to do so. If one of "
+    "them is in a torch.distributed call that this rank has left out, the job hangs until its timeout."
+)
 
 # Of the latest default group.
 _patches = Patches()
@@ -38,42 +49,59 @@ class _Departure:
         self._control = control
         self._process = os.getpid()
         self._has_left = False
-        self._has_failed = False
 
     def at_exit(self) -> None:
-        """Report the exception that ends the process, if one does, and leave."""
+        """Report the exception that ends the process, if one does. Later handlers may still use the connections."""
         if os.getpid() != self._process:  # a forked child is no rank
             return
         error = ending_exception()
-        if error is not None and not self._has_left:
+        if error is not None:
             self._control.report_exception(error)
-        self._leave()
+        elif not self._has_left:
+            self._finish_work()
+        self._control.stop_watchdog()
 
     def shut_down(self, stock: Callable[[dist.ProcessGroup], None], group: dist.ProcessGroup) -> None:
-        """Stands in for `ProcessGroup.shutdown`. A failed rank aborts instead, which it need not wait for."""
+        """Stands in for `ProcessGroup.shutdown`."""
         world = self._control.world
         is_ours = os.getpid() == self._process and not world.was_destroyed
-        if is_ours and is_destroying_all_groups():
+        if is_ours and not self._has_left and is_destroying_all_groups():
+            self._has_left = True
             self._leave()
-            if self._has_failed and world.aborts.devices:
-                world.aborts.free_device(f"Rank {world.rank} has exited.")
-                world.aborts.abort_groups()
-        if not world.aborts.has_aborted(group):
+        if world.aborts.has_aborted(group):
+            return
+        warning = threading.Timer(_WARNING_SECONDS, log.warning, [_WAITING.format(rank=world.rank)])
+        with contextlib.suppress(RuntimeError):  # Python 3.12.0 to 3.12.2 start no thread as they exit
+            warning.start()
+        try:
             stock(group)
+        finally:
+            warning.cancel()
 
     def _leave(self) -> None:
-        if self._has_left:
-            return
-        self._has_left = True
+        """A failed rank aborts its groups instead of destroying them, since it need not wait for that."""
         world = self._control.world
-        self._has_failed = ending_exception() is not None or world.health.failure is not None
+        is_in_exception = ending_exception() is not None
         world.leave()
-        if not self._has_failed:
-            world.aborts.wait_for_device()  # while the watchdog can still find a collective that nobody joins
+        if not (is_in_exception or world.health.failure):
+            self._finish_work()
+        elif world.aborts.devices:
+            world.aborts.free_device(f"Rank {world.rank} has exited.")
+            world.aborts.abort_groups()
+        if is_in_exception:
+            # It may be a `finally` or an `except`. The watchdog stays, to report the exception if that ends the rank.
+            world.health.noticed = True
+        else:
+            self._control.stop_watchdog()
+        world.end_threads()
+
+    def _finish_work(self) -> None:
+        """Wait for the device while the watchdog can still find a collective that nobody joins."""
+        world = self._control.world
+        if world.health.failure is None:
+            world.aborts.wait_for_device()
             if world.aborts.has_spoiled:
                 end_process(f"{world.health.failure}", world.timeout.total_seconds())
-        self._control.stop_watchdog()
-        world.end_threads()
 
 
 def is_destroying_all_groups() -> bool:

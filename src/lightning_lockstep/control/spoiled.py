@@ -1,6 +1,8 @@
 """Keeps weights that an abort has spoiled from being saved or trained on. See Note [Aborts]."""
 
+import contextlib
 import weakref
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from torch import nn
@@ -22,21 +24,34 @@ _marks: weakref.WeakKeyDictionary[nn.Module, _Mark] = weakref.WeakKeyDictionary(
 
 
 def mark_spoiled(model: nn.Module, failure: str) -> None:
-    """Make `state_dict` and `forward` raise on each module that has tensors, until it loads a state dict."""
+    """Make `state_dict` and `forward` raise on each module that training changes, until it has loaded new weights."""
     for module in model.modules():
-        has_tensors = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
-        if has_tensors and module not in _marks:
+        is_changed_by_training = bool(_trained_in(module)) or bool(list(module.buffers(recurse=False)))
+        if is_changed_by_training and module not in _marks:
             hooks = [module.register_state_dict_pre_hook(_refuse), module.register_forward_pre_hook(_refuse)]
             _marks[module] = _Mark(failure, hooks)
             # This one stays, since a hook cannot remove itself.
-            module.register_load_state_dict_post_hook(unmark)
+            module.register_load_state_dict_pre_hook(_unmark_if_loaded)
 
 
-def unmark(model: nn.Module, *_: object) -> None:
-    """The model gets new weights."""
-    for module in model.modules() if _marks else ():
-        mark = _marks.pop(module, None)
-        for hook in mark.hooks if mark else ():
+@contextlib.contextmanager
+def about_to_load() -> Iterator[None]:
+    """Let the code inside take a spoiled model's state dict, to see what a checkpoint has to fill."""
+    marks = dict(_marks)
+    _marks.clear()
+    try:
+        yield
+    finally:
+        _marks.update(marks)
+
+
+def _trained_in(module: nn.Module) -> list[str]:
+    return [name for name, parameter in module.named_parameters(recurse=False) if parameter.requires_grad]
+
+
+def _unmark_if_loaded(module: nn.Module, state: Mapping[str, object], prefix: str, *_: object) -> None:
+    if module in _marks and all(prefix + name in state for name in _trained_in(module)):
+        for hook in _marks.pop(module).hooks:
             hook.remove()
 
 

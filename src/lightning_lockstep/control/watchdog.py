@@ -288,6 +288,7 @@ class Watchdog:
             needs_logging = health.waiting_since is None and not self._places
             aborts.wake_host(self._failure if needs_logging else None)
         aborts.free_device(self._failure)
+        deadline = max(deadline, time.monotonic() + _GRACE_SECONDS)  # the main thread may have waited for the device
         while not self._stopped.wait(_TICK_SECONDS):
             if aborts.devices and not aborts.has_spoiled and torch_compat.unfinished_collectives():
                 aborts.free_device(self._failure)  # the main thread has begun another

@@ -86,10 +86,13 @@ def _terminate_after_saves(terminate_all: Callable[[], None]) -> None:
     context = ParallelContext.latest
     if context is not None:
         deadline = time.monotonic() + _EXIT_SECONDS
-        while context.control.has_watchdog and time.monotonic() < deadline:
+        last_deadline = deadline + context.world.timeout.total_seconds()
+        while time.monotonic() < last_deadline:
+            if foreground_saves or background_saves:
+                deadline = time.monotonic() + _EXIT_SECONDS  # another may follow, as `last.ckpt` does
+            elif not context.control.has_watchdog or time.monotonic() > deadline:
+                break
             time.sleep(0.05)
-        for saves in (foreground_saves, background_saves):
-            saves.wait(context.world.timeout.total_seconds())
     terminate_all()
 
 
@@ -126,30 +129,24 @@ def _is_alive(process: int) -> bool:
         return False
 
 
-@atexit.register  # first, so that it runs after all later handlers
-def _exit_past_blocked_aborts() -> None:
-    """torch's destructors would wait for an abort that has not returned."""
-    context = ParallelContext.latest
-    if context is not None and context.world.aborts.is_blocked and ending_exception() is not None:
-        sys.stdout.flush()
-        os._exit(1)
-
-
 @atexit.register  # early, so that it runs after the watchdog has said goodbye and background saves have ended
-def _reap() -> None:
-    children = _children.get(os.getpid())
-    if not children:
-        return
+def _end_process() -> None:
+    """The last thing that a rank does. It has failed if an exception ends it: one that was caught does not count."""
+    has_failed = ending_exception() is not None
     context = ParallelContext.latest
-    world = None if context is None else context.world
-    failed = world is not None and (world.health.failure is not None or world.health.noticed)
-    if world is not None:
-        world.health.fail("Rank 0 has exited.")  # releases ranks that wait for this one
+    children = _children.get(os.getpid(), set())
+    if children and context is not None:
+        context.world.health.fail("Rank 0 has exited.")  # releases ranks that wait for this one
     deadline = time.monotonic() + _EXIT_SECONDS
     while any(child.poll() is None for child in children) and time.monotonic() < deadline:
         time.sleep(0.05)
-    if failed:
+    if has_failed:
         for child in children:
             child.kill()
-    elif any(child.poll() for child in children):
+        # torch's destructors would wait for an abort that has not returned.
+        must_exit_at_once = context is not None and context.world.aborts.is_blocked
+    else:
+        must_exit_at_once = any(child.poll() for child in children)
+    if must_exit_at_once:
+        sys.stdout.flush()
         os._exit(1)

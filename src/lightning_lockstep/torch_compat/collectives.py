@@ -3,7 +3,7 @@
 import pickle
 import threading
 from collections.abc import Collection
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.distributed as dist
@@ -44,13 +44,18 @@ def backends_of(names: Collection[str]) -> list[Any]:
     return [group._get_backend(device) for group in groups for device in group._device_types]
 
 
-def latest_recorded() -> dict[str, int]:
-    """The number of each process group's last collective, as the flight recorder counts. It may have forgotten some."""
-    latest: dict[str, int] = {}
-    for entry in _recorded(only_active=False):
-        group = entry["process_group"][0]
-        latest[group] = max(entry["collective_seq_id"], latest.get(group, 0))
-    return latest
+class RecordedCollective(NamedTuple):
+    number: int
+    operation: str
+
+
+def latest_recorded() -> dict[str, RecordedCollective]:
+    """Each process group's last collective, as the flight recorder counts. It may have forgotten some."""
+    entries = sorted(_recorded(only_active=False), key=lambda entry: entry["collective_seq_id"])
+    return {
+        entry["process_group"][0]: RecordedCollective(entry["collective_seq_id"], entry["profiling_name"])
+        for entry in entries
+    }
 
 
 def collectives_begun_by_group() -> dict[str, int]:
@@ -63,7 +68,7 @@ def collectives_begun_by_group() -> dict[str, int]:
         for group, name in list(c10d._world.pg_names.items())
     }
     recorded = latest_recorded()
-    return {name: recorded.get(name, count) for name, count in counted.items()}
+    return {name: recorded[name].number if name in recorded else count for name, count in counted.items()}
 
 
 def unfinished_collectives() -> list[tuple[str, int, str]]:

@@ -10,7 +10,7 @@ from torch import nn
 from lightning_lockstep.checkpoint.contents import list_contents
 from lightning_lockstep.checkpoint.participants import all_ranks
 from lightning_lockstep.checkpoint.stored import StreamingCopies
-from lightning_lockstep.control.spoiled import unmark
+from lightning_lockstep.control.spoiled import about_to_load
 from lightning_lockstep.layout import is_sharded
 from lightning_lockstep.torch_compat import WRAPPED_MODULE_NAMES, copy_module_versions
 from lightning_lockstep.trees import leaves
@@ -42,8 +42,8 @@ def whole_state(state: dict[str, Any]) -> dict[str, Any]:
 
 def load_module_state(module: nn.Module, state: Mapping[str, Any], strict: bool) -> None:
     """Load a state dict through the module's own `load_state_dict`, with its hooks. Whole tensors go into shards."""
-    unmark(module)
-    own = module.state_dict()
+    with about_to_load():
+        own = module.state_dict()
     modules = {plain_name(name): name for name, _ in module.named_modules(remove_duplicate=False)}
     keys = {plain_name(key): key for key in own}
     state = _renamed(state, lambda name: keys.get(plain_name(name), modules.get(plain_name(name), name)))
