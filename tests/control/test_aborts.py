@@ -282,7 +282,7 @@ def test_a_rank_that_knows_of_the_failure_is_freed_from_the_device_too(fault):
 
 
 @on("sim")
-def test_a_device_that_is_only_busy_is_left_to_finish_its_step(tmp_path):
+def test_a_device_that_is_only_busy_is_left_to_finish_its_step():
     class Failing(Task):
         def on_before_backward(self, loss):
             if self.global_step == STEADY - 1:
@@ -290,15 +290,17 @@ def test_a_device_that_is_only_busy_is_left_to_finish_its_step(tmp_path):
                 communicator._run = lambda collective: (time.sleep(pauses.pop() if pauses else 0), run(collective))
 
         def on_train_batch_end(self, *args):
-            if (rank(), self.global_step) == (1, STEADY):
+            if self.global_step == STEADY:
                 raise KeyError("the user's own")
 
     def work():
-        fit("ddp", Failing, None, 72, callbacks=OnExceptionCheckpoint(tmp_path), **SAVING)
+        task = seeded(Failing)
+        with pytest.raises(KeyError):
+            make_trainer("ddp").fit(task, loader(72))
+        return task.state_dict()
 
-    launch(2, as_script, work, init=False)
-    saved = lockstep.load_checkpoint(tmp_path / "on_exception.ckpt")["state_dict"]
-    torch.testing.assert_close(saved, oracle(fit_to, STEADY), atol=1e-5, rtol=0)
+    for result in run_ranks(2, as_script, work, init=False):
+        torch.testing.assert_close(result, oracle(fit_to, STEADY), atol=1e-5, rtol=0)
 
 
 @on("sim", "native", "cuda")
