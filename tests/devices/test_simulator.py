@@ -108,6 +108,7 @@ def test_a_group_ends_only_with_the_other_ranks_of_its_node(ending, nodes):
         getattr(dist.group.WORLD, ending)()
         has_waited = os.path.exists("came")
         os.makedirs("ended", exist_ok=True)
+        wait_for_file("came")  # the store ends with rank 0
         return has_waited
 
     assert run_ranks(2, work, nodes=nodes)[0] == (nodes == 1)
