@@ -68,7 +68,7 @@ def hosts_run_ahead(monkeypatch):
     monkeypatch.setattr(communicator, "PATIENCE_SECONDS", 0)
 
 
-@pytest.mark.skipif(torch.__version__ < (2, 13), reason="this torch splits only the groups of CUDA")
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="this torch splits only the groups of CUDA")
 def test_the_backend_takes_nccls_branches():
     def work():
         torch.accelerator.set_device_index(device())

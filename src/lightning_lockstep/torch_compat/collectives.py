@@ -35,7 +35,7 @@ def is_split_for_subgroups(process_group: dist.ProcessGroup) -> bool:
     device = process_group.bound_device_id
     if device is None:
         return False
-    if device.type != "cuda" and torch.__version__ < (2, 13):  # its `split_group` looks for CUDA's backend
+    if device.type != "cuda" and torch.__version__ < "2.13":  # its `split_group` looks for CUDA's backend
         return False
     backend = process_group._get_backend(device)
     return backend.supports_splitting and not isinstance(backend, dist.ProcessGroupGloo)  # gloo connects anew
