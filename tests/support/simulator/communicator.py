@@ -4,11 +4,9 @@ The data moves by gloo, in one thread for the whole device.
 """
 
 import collections
-import fcntl
 import functools
 import os
 import queue
-import struct
 import sys
 import threading
 import time
@@ -54,7 +52,7 @@ class Communicator:
             self._file = os.open(store.get("file"), os.O_RDWR)
         self._size = size
         self._node_start = 1 + size * int(os.environ.get("GROUP_RANK", 0))
-        fcntl.lockf(self._file, fcntl.LOCK_EX, 1, self._node_start + rank)
+        self._lock(os.F_LOCK, self._node_start + rank, 1)
         self.gloo = dist.ProcessGroupGloo(store, rank, size, timeout)
         self.on_host = dist.ProcessGroup(store, rank, size)
         self.on_host._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO, self.gloo)
@@ -88,15 +86,17 @@ class Communicator:
         return self.is_aborted or (ABORT_REACHES_PEERS and os.pread(self._file, 1, 0) == _ABORTED)
 
     def _leave(self):
-        fcntl.lockf(self._file, fcntl.LOCK_UN)
-        self._wait_for_node()
-
-    def _wait_for_node(self):
         """Wait until the node's other ranks have left too, or have died."""
-        layout = "hhqqi"  # struct flock: its type, whence, start, length and process
-        question = struct.pack(layout, fcntl.F_WRLCK, os.SEEK_SET, self._node_start, self._size, 0)
-        while struct.unpack(layout, fcntl.fcntl(self._file, fcntl.F_GETLK, question))[0] != fcntl.F_UNLCK:
-            time.sleep(_POLL_SECONDS)
+        self._lock(os.F_ULOCK, self._node_start, self._size)
+        while True:
+            try:
+                return self._lock(os.F_TEST, self._node_start, self._size)
+            except (BlockingIOError, PermissionError):
+                time.sleep(_POLL_SECONDS)
+
+    def _lock(self, command, start, length):
+        os.lseek(self._file, start, os.SEEK_SET)
+        os.lockf(self._file, command, length)
 
 
 @functools.cache
