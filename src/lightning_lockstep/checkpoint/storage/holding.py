@@ -196,10 +196,10 @@ def replaced(file: Location) -> CheckpointError:
 
 def _allow_open_files(count: int) -> int:
     """Raise the process's soft limit if `count` files need that, and return how many may stay open."""
-    if os.name != "posix":
+    try:
+        import resource
+    except ImportError:
         return 0  # Windows could not replace a file that is open
-    import resource
-
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = count * _DESCRIPTORS_FOR_EACH_FILE
     if soft == resource.RLIM_INFINITY:
