@@ -127,7 +127,7 @@ def read(file: Location, weights_only: bool | None) -> Any:
     """Load a file that is held open. Its tensors are mapped, and take no memory until they are used."""
     is_archive = file.read(length=len(_ZIP_MAGIC)) == _ZIP_MAGIC
     with mappable_path(file) as path:
-        if path is not None and is_archive:
+        if path is not None and is_archive and hasattr(mmap, "MAP_PRIVATE"):  # Windows cannot replace a mapped file
             with torch.serialization.set_default_mmap_options(mmap.MAP_PRIVATE):
                 return torch.load(path, map_location="cpu", weights_only=weights_only, mmap=True)
         with file.open() as stream:
