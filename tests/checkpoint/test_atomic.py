@@ -92,7 +92,7 @@ def test_a_kill_at_every_step_of_a_save(tmp_path, old, new):
             check_other_readers(path)
         if not was_killed:
             break
-    assert found == sorted(found) and found.count(1) > 3 and found.count(2) > 3
+    assert found == sorted(found) and found.count(1) > 4 and found.count(2) > 4
     assert whole_number(tmp_path / "linked") == 1
 
 
