@@ -97,7 +97,7 @@ class ParallelContext:
     @classmethod
     def existing(cls) -> "ParallelContext | None":
         """The latest context, unless its process group has been destroyed since."""
-        return cls.latest if cls.latest is not None and cls.latest.world.process_group is dist.group.WORLD else None
+        return cls.latest if cls.latest is not None and not cls.latest.world.was_destroyed else None
 
     @classmethod
     def current(cls) -> "ParallelContext":

@@ -173,9 +173,8 @@ def test_a_job_on_one_host_listens_only_on_loopback(link):
     def work():
         del os.environ["GLOO_SOCKET_IFNAME"]
         used = peers_addresses()
-        listener, address = sockets.listen(1)  # as a star does
-        with listener:
-            return used, [host for host, _ in address.endpoints]
+        with sockets.listen(1) as listener:  # as a star does
+            return used, [host for host, _ in listener.address.endpoints]
 
     assert run_ranks(2, work, before=enter) == [({"127.0.0.1"}, ["127.0.0.1"])] * 2
 

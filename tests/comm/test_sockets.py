@@ -38,7 +38,7 @@ def listening(stack):
 def connect(stack, listener, address, check=None):
     """Both ends of a connection from rank 1, which knows `address`, to rank 0."""
     with ThreadPoolExecutor(1) as thread:
-        answering = thread.submit(sockets.answer, listener, listener.address, 0, [1], NAMES, check)
+        answering = thread.submit(sockets.answer, listener, 0, [1], NAMES, check)
         near = stack.enter_context(sockets.call(address, 1, 0, NAMES, check))
         far = stack.enter_context(answering.result()[1])
     assert near.getsockname() == far.getpeername()
@@ -64,7 +64,7 @@ def test_both_ends_keep_the_same_connection_when_several_get_through(stack):
     listener = stack.enter_context(Listener(["127.0.0.1"] * 3, backlog=8))
     calling = stack.enter_context(ThreadPoolExecutor(1)).submit(sockets.call, listener.address, 1, 0, NAMES)
     sockets.wait_for({listener.sockets[-1]: handshake.READ}, 10)  # the caller has tried all
-    far = stack.enter_context(sockets.answer(listener, listener.address, 0, [1], NAMES)[1])
+    far = stack.enter_context(sockets.answer(listener, 0, [1], NAMES)[1])
     assert stack.enter_context(calling.result()).getsockname() == far.getpeername()
 
 
@@ -81,7 +81,7 @@ def test_the_waits_for_a_dead_rank_raise_the_failure(stack):
     health.fail("Rank 2 died.")
     listener = listening(stack)
     with pytest.raises(LockstepError, match="Rank 2 died"):
-        sockets.answer(listener, listener.address, 0, [2], NAMES, health.check)
+        sockets.answer(listener, 0, [2], NAMES, health.check)
     with pytest.raises(LockstepError, match="Rank 2 died"):
         sockets.call(listener.address, 0, 2, NAMES, health.check)
 

@@ -191,8 +191,9 @@ class Calling(Side):
 class Answering(Side):
     """Accepts a call from each of `peers`, and drops any other."""
 
-    def __init__(self, listener: Listener, address: Address, peers: Iterable[int]) -> None:
+    def __init__(self, listener: Listener, peers: Iterable[int]) -> None:
         super().__init__()
+        address = listener.address
         # The peers that have yet to call, by their greetings.
         self._awaited = {_greeting(address.token, peer): peer for peer in peers}
         self._ports = listener.sockets

@@ -53,13 +53,13 @@ def connect_neighbours(
     try:
         _spans_hosts |= meeting.spans_hosts()
         try:
-            listener, address = listen(len(neighbours))
+            listener = listen(len(neighbours))
         except (LockstepError, OSError) as error:
             meeting.call_off(f"Rank {names[rank]} cannot listen for the others: {error} {_ADVICE}")
         with listener:
-            lower = meeting.swap_addresses(address, [peer for peer in neighbours if peer < rank])
+            lower = meeting.swap_addresses(listener.address, [peer for peer in neighbours if peer < rank])
             calls = [Calling(theirs, rank, peer) for peer, theirs in lower.items()]
-            answering = Answering(listener, address, neighbours - lower.keys())
+            answering = Answering(listener, neighbours - lower.keys())
             return _connect([*calls, answering], rank, names, check)
     except dist.DistError as error:
         if check is not None:
@@ -68,11 +68,10 @@ def connect_neighbours(
         raise LockstepError(problem) from error
 
 
-def listen(callers: int) -> tuple[Listener, Address]:
+def listen(callers: int) -> Listener:
     """Open a port on each address that may lead to the other ranks."""
     backend = str(dist.get_backend()) if dist.is_initialized() else ""
-    listener = Listener(own_addresses(backend, _spans_hosts), backlog=max(128, callers))
-    return listener, listener.address
+    return Listener(own_addresses(backend, _spans_hosts), backlog=max(128, callers))
 
 
 def call(address: Address, rank: int, peer: int, names: Sequence[int], check: Check | None = None) -> socket.socket:
@@ -81,15 +80,10 @@ def call(address: Address, rank: int, peer: int, names: Sequence[int], check: Ch
 
 
 def answer(
-    listener: Listener,
-    address: Address,
-    rank: int,
-    peers: Sequence[int],
-    names: Sequence[int],
-    check: Check | None = None,
+    listener: Listener, rank: int, peers: Sequence[int], names: Sequence[int], check: Check | None = None
 ) -> dict[int, socket.socket]:
     """Accept a call from each of `peers`, and drop any other."""
-    return _connect([Answering(listener, address, peers)], rank, names, check)
+    return _connect([Answering(listener, peers)], rank, names, check)
 
 
 def keep_alive(connection: socket.socket, seconds: float) -> None:

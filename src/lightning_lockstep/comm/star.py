@@ -45,11 +45,11 @@ class Star:
             self._sockets[0] = group.run("agreement", 0, sockets.call, address, group.rank, 0, group.ranks, check)
             return
         _allow_more_files(group.size)
-        listener, address = group.run("agreement", 0, sockets.listen, group.size)
+        listener = group.run("agreement", 0, sockets.listen, group.size)
         with listener:
-            group.gather_objects(address)
+            group.gather_objects(listener.address)
             others = range(1, group.size)
-            self._sockets = group.run("agreement", 0, sockets.answer, listener, address, 0, others, group.ranks, check)
+            self._sockets = group.run("agreement", 0, sockets.answer, listener, 0, others, group.ranks, check)
 
     def send(self, data: Tensor) -> None:
         """Send a tensor of bytes to the first rank. It may lie on any device."""

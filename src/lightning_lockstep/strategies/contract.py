@@ -18,7 +18,7 @@ TRAINER_NAMES = {
     "_setup_model _start_method _timeout",
     "strategies.launchers:": "_MultiProcessingLauncher _SubprocessScriptLauncher",
     "trainer.connectors.checkpoint_connector:_CheckpointConnector": "_get_lightning_module_state_dict "
-    "_loaded_checkpoint _parse_ckpt_path dump_checkpoint resume_start",
+    "_parse_ckpt_path dump_checkpoint resume_start",
     "core.module:LightningModule": "_current_fx_name _device _device_mesh _fabric _trainer",
     "trainer.trainer:Trainer": "_accelerator_connector _checkpoint_connector _data_connector _logger_connector "
     "_results _signal_connector",

@@ -5,6 +5,7 @@ a file, no `ckpt_path` means that one, however much was saved after it. So where
 A run that Lightning would start afresh still does, unless it has asked for "last".
 """
 
+import functools
 import logging
 import os
 import posixpath
@@ -109,26 +110,27 @@ class _NewestCheckpoint:
 
     def _choose(self, lightnings: str | None) -> str | None:
         last = lightnings if self._wants_last else None
-        from_signal = next((path for path in self._saved_on_signal() if self._is_this_runs(path, last)), None)
+        origin_of = functools.cache(self._origin_of)  # from an object store, a look may download the whole file
+        candidates = self._saved_on_signal()
+        if self._wants_last:
+            candidates = (path for path in candidates if self._is_this_runs(origin_of(path), last))
+        from_signal = next(candidates, None)
         if from_signal is None:
             return last
         others = {*self._periodic(), *([last] if last else [])} - {from_signal}
         if not others:
             return from_signal
-        origins = {path: self._origin_of(path) for path in (from_signal, *sorted(others))}
+        origins = {path: origin_of(path) for path in (from_signal, *sorted(others))}
         times = {path: origin.saved_at for path, origin in origins.items() if origin is not None}
         return max(times, key=times.__getitem__, default=from_signal)
 
-    def _saved_on_signal(self) -> list[str]:
+    def _saved_on_signal(self) -> Iterator[str]:
         """From the highest number down."""
         paths = _finished_in(self._trainer.default_root_dir, _SIGNAL_NAME)
-        return sorted(paths, key=lambda path: int(_SIGNAL_NAME.findall(path)[-1]), reverse=True)
+        yield from sorted(paths, key=lambda path: int(_SIGNAL_NAME.findall(path)[-1]), reverse=True)
 
-    def _is_this_runs(self, from_signal: str, last: str | None) -> bool:
+    def _is_this_runs(self, origin: _Origin | None, last: str | None) -> bool:
         """Runs may share their root. Without a path Lightning takes any such file there, but "last" must not."""
-        if not self._wants_last:
-            return True
-        origin = self._origin_of(from_signal)
         if origin is None or origin.folders != {str(callback.dirpath) for callback in self._savers()}:
             return False
         # A new job that finds its folder empty is meant to start afresh.
