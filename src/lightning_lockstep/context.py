@@ -59,6 +59,7 @@ class ParallelContext:
         stats: CommStats | None = None,
         ranks_per_node: int | None = None,
         ranks_per_layer: int = 1,
+        ranks_per_sequence: int = 1,
     ) -> "ParallelContext":
         """Connect all ranks anew, as replicas of each other. Every rank calls it."""
         torch_compat.require(torch_compat.Feature.EVERY_RUN)
@@ -68,7 +69,7 @@ class ParallelContext:
             raise ValueError(f"{world.size} ranks cannot be divided into groups of {ranks_per_layer} for each layer.")
         grid = grid_of(MeshShape(replicate=world.size // ranks_per_layer, layer=ranks_per_layer))
         split = partial(process_groups.split, timeout=world.timeout)
-        dims = ParallelDims.build(grid, device.type, ranks_per_node or world.size, split)
+        dims = ParallelDims.build(grid, device.type, ranks_per_node or world.size, split, ranks_per_sequence)
         cls.latest = cls(control, process_groups, dims, device, safeguards)
         return cls.latest
 
@@ -124,7 +125,10 @@ class ParallelContext:
         def split(partition: Partition) -> dist.ProcessGroup:
             return given.get(partition) or self.split(partition)
 
-        dims = ParallelDims.build(grid, self.device.type, self.dims.ranks_per_node, split, is_sharded=True)
+        before = self.dims
+        dims = ParallelDims.build(
+            grid, self.device.type, before.ranks_per_node, split, before.tokens.size, is_sharded=True
+        )
         return replace(self, dims=dims)
 
     def split(self, partition: Partition, purpose: str = "") -> dist.ProcessGroup:

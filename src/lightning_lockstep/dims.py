@@ -6,6 +6,8 @@ The ranks form a mesh with three axes, and each role is made of one or more of t
     shard      divide the parameters between them.
     layer      work on the same batch, and share each layer. The axis has one rank unless layers are split.
 
+Context parallelism needs no axis. Neighbours on the first two share a batch, and still shard and average as before.
+
 Code that computes asks for a role here. The world's rank and size serve only control, messages and files.
 """
 
@@ -72,10 +74,14 @@ class ParallelDims:
     replicate: Ranks
     shard: Ranks
     layer: Ranks
-    # They read other samples: replicate x shard.
+    # They divide the tokens of one batch between them.
+    tokens: Ranks
+    # They read the same samples: tokens x layer.
+    same_batch: Ranks
+    # They read other samples, so they sum counts and logged values.
     batch: Ranks
-    # Their losses make up the step's loss, so they sum counts and average gradients: replicate x shard.
-    loss: Ranks
+    # They average their gradients: replicate x shard, which is also batch x tokens.
+    gradients: Ranks
     # They hold the same part of a sharded parameter: replicate x layer.
     same_shard: Ranks
     # They hold the model between them, and each has all of a parameter that is not sharded: all three axes.
@@ -89,27 +95,31 @@ class ParallelDims:
         device_type: str,
         ranks_per_node: int,
         split: Callable[[Partition], dist.ProcessGroup],
+        ranks_per_sequence: int = 1,
         is_sharded: bool = False,
     ) -> "ParallelDims":
         """Make the groups for a `grid` of ranks with the three axes. Every rank calls it.
 
         `split` returns this rank's process group in a partition.
         """
-        # FSDP2 and DDP need a process group, even for a single rank.
-        needed = [("replicate", "shard"), ("shard",) if is_sharded else ("replicate",)]
 
-        def along(*axes: str) -> Ranks:
-            partition = partition_along(grid, [AXES.index(axis) for axis in axes])
-            needs_group = len(partition[0]) > 1 or axes in needed
-            return Ranks.among(partition, split(partition) if needs_group else None)
+        def ranks_of(partition: Partition, is_needed: bool = False) -> Ranks:
+            return Ranks.among(partition, split(partition) if is_needed or len(partition[0]) > 1 else None)
 
-        axes = {axis: along(axis) for axis in AXES}
-        batch = along("replicate", "shard")
+        def along(*axes: str, is_needed: bool = False) -> Ranks:
+            return ranks_of(partition_along(grid, [AXES.index(axis) for axis in axes]), is_needed)
+
+        # FSDP2, DDP and Lightning's collectives need a process group, even for a single rank.
+        axes = {axis: along(axis, is_needed=axis == ("shard" if is_sharded else "replicate")) for axis in AXES}
+        # Its axes are batch, tokens and layer.
+        by_batch = torch.arange(grid.numel(), device="cpu").view(-1, ranks_per_sequence, grid.shape[-1])
         return cls(
             mesh=_named_mesh(grid, device_type, axes),
             **axes,
-            batch=batch,
-            loss=batch,
+            tokens=ranks_of(partition_along(by_batch, [1])),
+            same_batch=ranks_of(partition_along(by_batch, [1, 2])),
+            batch=ranks_of(partition_along(by_batch, [0]), is_needed=True),
+            gradients=along("replicate", "shard", is_needed=True),
             same_shard=along("replicate", "layer"),
             model=along(*AXES),
             ranks_per_node=ranks_per_node,

@@ -25,6 +25,12 @@ def call_site() -> str:
     return "an unknown line"
 
 
+def is_the_users(function: object) -> bool:
+    """Whether a function, or the one inside a `partial`, is not torch's, Lightning's or ours."""
+    home = getattr(getattr(function, "func", function), "__module__", None) or ""
+    return home.partition(".")[0] not in {*_LIBRARIES, "lightning_lockstep"}
+
+
 def is_called_from(module: str) -> bool:
     """Whether a function of this Python module is among the callers."""
     return any(frame.f_globals.get("__name__") == module for frame, _ in traceback.walk_stack(sys._getframe(1)))

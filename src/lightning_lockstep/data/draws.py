@@ -54,7 +54,11 @@ class Draws:
     # torch's operators. Each method gets an operator's arguments, and returns the context to run it in.
 
     def _for_numbers(self, tensor: Tensor, *_: object) -> _Context:
-        return self._shared(tensor) if tensor.numel() == 1 and self._is_single(tensor.shape) else None
+        if tensor.numel() == 1 and self._is_single(tensor.shape):
+            return self._shared(tensor)
+        stream = self.streams.torch.get(tensor.device.type)
+        is_for_whole_samples = self._context.dims.tokens.size > 1 and tensor.shape[:1] == (tensor.numel(),)
+        return stream.of_batch() if stream is not None and is_for_whole_samples else None
 
     def _for_integers(self, tensor: Tensor, low: int, *_: object) -> _Context:
         return None if low == _LOWEST_SEED else self._for_numbers(tensor)

@@ -47,12 +47,12 @@ class Seeds:
             return
         if self._context.safeguards.keep_order:
             self._undo_reseeding(before)
-        self._follow_first_of_layer()
+        self._follow_first_of_batch()
 
     def compare(self) -> None:
         """Find out whether this rank draws the same numbers as one that has other samples. Every rank calls it."""
-        self._follow_first_of_layer()
-        if self._per_rank is None and self._context.dims.batch.size > 1:
+        self._follow_first_of_batch()
+        if self._per_rank is None and self._context.dims.model.size > 1:
             self._context.control.sync("comparing random states")  # see Note [Anchors]
         self._needs_own_seed = bool(self._per_rank) and self._draws_like_first_rank()
 
@@ -79,14 +79,14 @@ class Seeds:
         if seed is not None and first.state is not None:
             set_global_state(first.state if seed == first.seed else before, _HOST)
 
-    def _follow_first_of_layer(self) -> None:
+    def _follow_first_of_batch(self) -> None:
         """Ranks that work on one batch must draw the same dropout masks and augmentations."""
         context = self._context
-        layer = context.dims.layer
-        if layer.size > 1:
-            mine = random_state(context.device) if layer.rank == 0 else {}
-            everyones = context.control.sync("sharing a random state within each layer", mine)
-            set_random_state(everyones[layer.members[0]], context.device)
+        ranks = context.dims.same_batch
+        if ranks.size > 1:
+            mine = random_state(context.device) if ranks.rank == 0 else {}
+            everyones = context.control.sync("sharing a random state within each batch", mine)
+            set_random_state(everyones[ranks.members[0]], context.device)
 
     def _draws_like_first_rank(self) -> bool:
         """The first rank keeps its streams, and so one process's order of the data."""

@@ -132,6 +132,8 @@ class Stream:
 class _Split(NamedTuple):
     shared: Tensor  # the shared stream's state
     fresh: int  # the checksum of the own stream, before it has given a number
+    # Inside `apart`: the seed of the next draw that the ranks of one batch make alike.
+    of_batch: int | None = None
 
 
 class TorchStream(Stream):
@@ -165,17 +167,54 @@ class TorchStream(Stream):
         try:
             yield
         finally:
-            self._begin_own(mixed(generator.seed_of(own), generator.digest(own)), generator.get())
+            self._begin_own(self._seed_after(own), generator.get(), split.of_batch)
+
+    @contextlib.contextmanager
+    def apart(self, place: int) -> Iterator[None]:
+        """Inside, ranks that share a batch draw other numbers at each `place`. Afterwards they are alike again."""
+        generator = self.generator
+        before = generator.get()
+        split = self._split_of(before)
+        seed = self._seed_after(before)
+        self._begin_own(mixed(seed, place), before if split is None else split.shared, mixed(seed, -1))
+        try:
+            yield
+        finally:
+            shared = self._shared_state()
+            if split is not None:
+                self._begin_own(seed, shared)
+            else:
+                generator.set(shared)
+                if self.has_drawn_own:  # or the next call would get the same numbers
+                    generator.skip()
+
+    @contextlib.contextmanager
+    def of_batch(self) -> Iterator[None]:
+        """Inside, the generator gives the same numbers on all ranks that share a batch, although they are `apart`."""
+        own = self.generator.get()
+        split = self._split_of(own)
+        if split is None or split.of_batch is None:
+            yield
+            return
+        self.generator.seed(split.of_batch)
+        self.has_drawn_own = True
+        try:
+            yield
+        finally:
+            self._begin_own(self._seed_after(own), split.shared, mixed(split.of_batch))
+
+    def _seed_after(self, state: Tensor) -> int:
+        return mixed(self.generator.seed_of(state), self.generator.digest(state))
 
     def _shared_state(self) -> Any:
         state = self.generator.get()
         split = self._split_of(state)
         return state if split is None else split.shared
 
-    def _begin_own(self, seed: int, shared: Tensor) -> None:
+    def _begin_own(self, seed: int, shared: Tensor, of_batch: int | None = None) -> None:
         self.generator.seed(seed)
         self._splits.pop(seed, None)
-        self._splits[seed] = _Split(shared, self.generator.digest(self.generator.get()))
+        self._splits[seed] = _Split(shared, self.generator.digest(self.generator.get()), of_batch)
         if len(self._splits) > _REMEMBERED_SEEDS:
             del self._splits[next(iter(self._splits))]
 

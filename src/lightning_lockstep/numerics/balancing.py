@@ -65,7 +65,7 @@ class _BalancingLoss:
         context = self._context
         if context.current_batch.is_spare:
             own = own * 0
-        group = context.group(context.dims.loss, own.device)
+        group = context.group(context.dims.batch, own.device)
         means = own.detach().clone()
         context.announce(Call("the balancing loss of a mixture of experts", is_in_pass=True))
         group.all_reduce(means, "mean")

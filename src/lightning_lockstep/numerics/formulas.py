@@ -92,11 +92,11 @@ def cells_of(formula: Formula | None, width: int) -> list[Tensor | float]:
     return cells + [0] * (1 + 2 * width - len(cells))
 
 
-def of_whole_batch(formula: Formula, logged: Tensor, everyones: Tensor, own: Tensor, repeats: int) -> Tensor:
+def of_whole_batch(formula: Formula, logged: Tensor, everyones: Tensor, own: Tensor) -> Tensor:
     """Evaluate the formula on all ranks' `cells_of`, of which `own` are this rank's.
 
-    Each share of the batch is on `repeats` ranks. The `logged` value stays if the formula does not give it, because
-    something that we did not see has changed a number, as an all-reduce does.
+    The `logged` value stays if the formula does not give it, because something that we did not see has changed a
+    number, as an all-reduce does.
     """
     leaves = formula.leaves
     has_formula = everyones[:, :1] == formula.signature
@@ -116,7 +116,7 @@ def of_whole_batch(formula: Formula, logged: Tensor, everyones: Tensor, own: Ten
         are_of_samples = ((values != own_values) & has_formula).any(0) | any(map(_is_a_count, leaves))
         if formula.divides:  # both sides of a ratio must be combined alike
             are_of_samples = are_of_samples.any()
-        combined[Way.SUM] = torch.where(are_of_samples, sums / repeats, over_ranks)
+        combined[Way.SUM] = torch.where(are_of_samples, sums, over_ranks)
     if Way.MAX in ways or Way.MIN in ways:
         combined[Way.MAX] = values.masked_fill(~has_formula, -math.inf).amax(0)
         combined[Way.MIN] = values.masked_fill(~has_formula, math.inf).amin(0)

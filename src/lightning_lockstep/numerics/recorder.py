@@ -11,6 +11,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from lightning_lockstep import torch_compat
+from lightning_lockstep.layers.logits.deferred import DeferredLogits
 from lightning_lockstep.numerics import constants
 from lightning_lockstep.numerics.formulas import DIVISIONS, Formula, Leaf, Way
 from lightning_lockstep.patches import Patches
@@ -123,7 +124,7 @@ class Recorder(TorchFunctionMode):
             return self._arithmetic(name, func, args, kwargs)
         if first is not None and name in _REDUCTIONS and len(args) == 1:
             return Formula.of(name, func, first)
-        if type(args[0]) is not Tensor or (not args[0].ndim and name in _REDUCTIONS):
+        if type(args[0]) not in (Tensor, DeferredLogits) or (not args[0].ndim and name in _REDUCTIONS):
             return None
         value = result.detach().clone()
         leaf = _of_loss(name, args, kwargs, value) if name in _LOSSES else self._of_reduction(name, args[0], value)

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_lockstep.context import ParallelContext
+from lightning_lockstep.layers.tokens.boundary import refuse_leaks
 from lightning_lockstep.numerics import Parallel
 from lightning_lockstep.numerics.alarms import Alarms
 from lightning_lockstep.numerics.audit import audit_buffers
@@ -19,6 +20,7 @@ from lightning_lockstep.numerics.drift import check_drift, take_first_ranks_valu
 from lightning_lockstep.numerics.graph import parameters_before
 from lightning_lockstep.numerics.means import Coupled, LossReader
 from lightning_lockstep.numerics.opaque import Targets
+from lightning_lockstep.numerics.same_batch import compare_in_training
 from lightning_lockstep.numerics.terms import Kind
 from lightning_lockstep.numerics.weights import LossReading, LossWeights, Offer
 from lightning_lockstep.optim.combined import parameters_of
@@ -55,6 +57,8 @@ class Numerics:
         self._reader = LossReader(context.dims.batch.size)
         self._lengths: set[int] = set()  # of the last batch's tensors
         self._targets = Targets()
+        self._splits_tokens = context.dims.tokens.size > 1
+        self._to_compare: object = None  # the latest batch or inputs, if ranks divide its tokens
         self.weights = LossWeights(context, self._alarms, patches)
         self._steps: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
         self._numbers: weakref.WeakKeyDictionary[Parallel, int] = weakref.WeakKeyDictionary()
@@ -79,6 +83,7 @@ class Numerics:
         """See what the next loss is computed from."""
         self._context.current_batch.rows = rows_of(batch)
         self._lengths = lengths_in(batch)
+        self._to_compare = batch if self._splits_tokens else None
         if "unequal_counts" not in self._context.safeguards.silence:
             self._targets.note_batch(batch)
 
@@ -86,9 +91,16 @@ class Numerics:
         """See a model's inputs. They show the number of samples also where we are shown no batch."""
         if torch.is_grad_enabled():
             self._context.current_batch.rows = rows_of(inputs) or self._context.current_batch.rows
+            self._to_compare = inputs if self._splits_tokens else None
+
+    def compare_batches(self, shape: Sequence[int]) -> None:
+        """Stop if the ranks that are about to divide hidden states of this shape have different batches."""
+        compare_in_training(self._context, self._to_compare, shape, self._alarms)
 
     def read(self, loss: Tensor, is_scaled: bool = False) -> LossReading:
         """Find what a loss is made of. With `is_scaled` the user gives its gradient, so only `weighted` counts."""
+        if self._splits_tokens:
+            refuse_leaks(loss)
         batch = self._context.current_batch
         is_audited = self.is_in_first_steps and self._context.safeguards.audit
         terms = self._reader.read(loss, batch.rows, self._lengths, is_audited) if loss.numel() == 1 else []

@@ -87,7 +87,7 @@ class LossWeights:
 
     def weighs_unasked(self, models: Sequence[Parallel]) -> bool:
         """Whether terms are weighed without `weighted`."""
-        is_wanted = self._context.safeguards.weigh_losses and self._context.dims.loss.size > 1
+        is_wanted = self._context.safeguards.weigh_losses and self._context.dims.batch.size > 1
         return is_wanted and bool(models) and all(model.keeps_ranks_equal for model in models)
 
     def offer(self, reading: LossReading, models: Sequence[Parallel]) -> Offer:
@@ -140,7 +140,7 @@ class LossWeights:
         factors = factors_of(self._table(reading, offers), keys, self._context.dims.batch.size)
         self._check(reading, factors, marked)
 
-        rank = self._context.dims.loss.rank
+        rank = self._context.dims.batch.rank
         [of_samples] = _numbers(factors.of_samples[rank])
         of_terms = dict(zip(keys, _numbers(factors.of_terms[rank]), strict=True))
         for term, key in zip(reading.terms, own_keys, strict=True):
@@ -166,9 +166,9 @@ class LossWeights:
         length = max(offer.length for offer in offers)
         carried = [padded(offer.entries, length) for offer in offers if offer.entries is not None]
         if len(carried) == len(offers):
-            return torch.tensor(self._context.dims.loss.pick(carried), dtype=torch.float64, device="cpu")
+            return torch.tensor(self._context.dims.batch.pick(carried), dtype=torch.float64, device="cpu")
         mine = as_tensor(padded(entries_of(reading.terms, reading.rows), length), self._context.device)
-        return self._context.group(self._context.dims.loss).all_gather_counts(mine)
+        return self._context.group(self._context.dims.batch).all_gather_counts(mine)
 
     def _check(self, reading: LossReading, factors: Factors, marked: int) -> None:
         stop = partial(self._context.stop, "unequal_counts")

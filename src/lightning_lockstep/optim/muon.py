@@ -118,7 +118,7 @@ def _update(matrices: list[_Matrix], mesh: DeviceMesh | None) -> None:
         device = context.device
     context.announce(f"Muon's step on {len(matrices)} matrices", _ADVICE)
     if mesh is None:
-        _update_replicas(matrices, context.group(context.dims.loss, device), device)
+        _update_replicas(matrices, context.group(context.dims.gradients, device), device)
     else:
         _update_shards(matrices, context.group(mesh.get_group(mesh.ndim - 1), device), device)
 

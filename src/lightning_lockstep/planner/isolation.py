@@ -1,7 +1,6 @@
-"""Lets the user's code run on substitutes for a model's tensors, and takes back whatever it does to the model."""
+"""Makes a traced step run on this rank alone, and keep the tensors that it would keep on a GPU."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,39 +10,9 @@ from torchmetrics import Metric
 
 from lightning_lockstep import torch_compat
 from lightning_lockstep.patches import Patches
-from lightning_lockstep.planner.undoing import undoing_changes
-from lightning_lockstep.replication.batchnorm.interception import keeping_to_one_rank
-from lightning_lockstep.sharding.plain import as_plain
 
 # Of `dropout_p`, among the arguments of `scaled_dot_product_attention`.
 _DROPOUT_POSITION = 4
-
-
-@contextlib.contextmanager
-def with_tensors_replaced(root: nn.Module, make: Callable[[Tensor], Tensor]) -> Iterator[None]:
-    """Replace each of the model's tensors by what `make` gives for it, until the block ends.
-
-    Inside, the layers are unsharded, and have copies of their attributes. BatchNorm calls no other rank.
-    """
-    made: dict[int, Tensor] = {}
-
-    def convert(value: object) -> object:
-        if not isinstance(value, Tensor):
-            return value
-        if id(value) not in made:
-            tensor = make(value)
-            made[id(value)] = nn.Parameter(tensor, value.requires_grad) if isinstance(value, nn.Parameter) else tensor
-        return made[id(value)]
-
-    with contextlib.ExitStack() as stack:
-        layers = list(root.modules())
-        for layer in layers:
-            stack.enter_context(as_plain(layer))
-            stack.enter_context(torch_compat.as_if_not_sharded(layer))
-            vars(layer).update(torch_compat.copied_attributes(vars(layer), convert))
-        stack.enter_context(undoing_changes(*layers))
-        stack.enter_context(keeping_to_one_rank())
-        yield
 
 
 def keep_to_one_rank(root: nn.Module, device: torch.device) -> None:

@@ -18,13 +18,14 @@ from lightning_lockstep import torch_compat
 from lightning_lockstep.data.randomness import keeping_random_state
 from lightning_lockstep.optim.combined import parameters_of
 from lightning_lockstep.patches import Patches
-from lightning_lockstep.planner.isolation import as_on_cuda, keep_to_one_rank, with_tensors_replaced
+from lightning_lockstep.planner.isolation import as_on_cuda, keep_to_one_rank
 from lightning_lockstep.planner.meter import Meter, TooLarge
 from lightning_lockstep.planner.step import Step, tensors_in
 from lightning_lockstep.planner.trace import ROOT, Segment, Trace, TraceEvent, Untraceable, Update
-from lightning_lockstep.planner.undoing import held_by
 from lightning_lockstep.sharding.recomputation import recompute_in_backward
 from lightning_lockstep.sharding.setup.precision import Precision
+from lightning_lockstep.sharding.substitutes import with_tensors_replaced
+from lightning_lockstep.sharding.undoing import held_by
 from lightning_lockstep.trees import graph_tensors
 
 T = TypeVar("T")

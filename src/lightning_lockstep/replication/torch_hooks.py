@@ -201,7 +201,7 @@ def _average_weights(weights: list[Tensor], process_group: dist.ProcessGroup | N
     context.announce(f"averaging {len(weights)} of the replicas' weights after an optimizer step")
     if weights:
         device = weights[0].device
-        average_tensors(weights, context.group(process_group or context.dims.loss, device), device)
+        average_tensors(weights, context.group(process_group or context.dims.gradients, device), device)
 
 
 def _slots_of(state: PowerSGDState) -> dict[str, Any]:

@@ -78,7 +78,7 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
         self.averager = averager
         self.has_users_hook = False
         with trainable(_one_if_all_frozen(module)):
-            super().__init__(module, **{"process_group": context.dims.loss.process_group, **options})
+            super().__init__(module, **{"process_group": context.dims.gradients.process_group, **options})
             self._safeguards = context.safeguards
             self._torch_hook = TorchHook()
             self._refuses_unused = find_unused_parameters is False and not self.static_graph
@@ -203,7 +203,8 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
     @property
     def keeps_ranks_equal(self) -> bool:
         """Whether all replicas get the same gradients: not under local SGD, nor in a group of only some ranks."""
-        return not self._torch_hook.lets_replicas_differ and self.process_group.size() == self.context.dims.loss.size
+        has_all_ranks = self.process_group.size() == self.context.dims.gradients.size
+        return has_all_ranks and not self._torch_hook.lets_replicas_differ
 
     def announce_in_backward(self, name: str, advice: str) -> None:
         """Announce a collective that is made in or right before a backward pass."""

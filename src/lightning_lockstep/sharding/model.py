@@ -75,7 +75,7 @@ class ShardedModel:
         # With one gather under way, a network idles until the next is asked for.
         gathers_over_network = shards.overlaps
         self.prefetches_forward = gathers_over_network if options.forward_prefetch is None else options.forward_prefetch
-        self.reduces_over_network = gathers_over_network or context.group(self.dims.loss).overlaps
+        self.reduces_over_network = gathers_over_network or context.group(self.dims.gradients).overlaps
         self.calls = Calls()
         self.run_counts: RunCounts = RunCounts(self)
         self.backward: Backward = Backward(self, units_ahead=2 if gathers_over_network else 1)

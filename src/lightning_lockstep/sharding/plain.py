@@ -39,6 +39,27 @@ def add_method(layer: nn.Module, name: str, function: Callable[..., object], *ar
     vars(layer)[name] = method
 
 
+def add_method_until(
+    patches: contextlib.ExitStack, layer: nn.Module, name: str, function: Callable[..., object], *args: object
+) -> None:
+    """Like `add_method`, until `patches` closes. Meanwhile the layer's pickles and copies are plain."""
+    before = dict(vars(layer))
+    if "__reduce_ex__" not in before:
+        copy_as_plain(layer)
+    add_method(layer, name, function, *args)
+    for key, added in vars(layer).items():
+        if added is not before.get(key, _MISSING):
+            patches.callback(_take_back, layer, key, added, before.get(key, _MISSING))
+
+
+def _take_back(layer: nn.Module, name: str, added: object, before: object) -> None:
+    if vars(layer).get(name) is not added:  # the layer has been made plain since
+        return
+    del vars(layer)[name]
+    if before is not _MISSING:
+        vars(layer)[name] = before
+
+
 def has_added_methods(layer: nn.Module) -> bool:
     return any(isinstance(value, _AddedMethod) for value in vars(layer).values())
 

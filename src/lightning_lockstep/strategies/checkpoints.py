@@ -194,7 +194,7 @@ class Checkpoints(Generic[S]):
             return map_type({**rank_state(), "compressors": states}, Tensor, _copy_to_cpu)
 
         ours: dict[str, Any] = {"format": FORMAT, "ranks": collect(group, "Saving", own_state)}
-        if group.size > 1 and self._run.context.dims.layer.size > 1:
+        if group.size > 1 and self._run.context.dims.same_batch.size > 1:
             ours["batch_ranks"] = list(self._run.context.dims.batch.partition[0])
         if self._run.plan is not None:
             ours["plan"] = self._run.plan

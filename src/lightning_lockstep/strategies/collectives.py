@@ -95,7 +95,7 @@ def _reduce_real_rows(run: Run, tensor: Tensor, reduce_op: object, stock: Callab
     """Leave the spare ranks out of a sum or a mean."""
     assert run.uneven_shapes is not None
     context = run.context
-    shapes = Shapes.of(context, "all_reduce", tensor, context.dims.loss)
+    shapes = Shapes.of(context, "all_reduce", tensor, context.dims.batch)
     if len(set(shapes.of_ranks)) > 1:
         shapes.stop(
             context, "all_reduce", "Reduce sums over the rows, or join the rows with lockstep.all_gather_uneven."
@@ -138,8 +138,8 @@ def _reduce(context: ParallelContext, tensor: Tensor, reduce_op: object, stock: 
     op = _REDUCTIONS.get(name)
     context.announce(f"all_reduce ({op or name}) of {_describe(tensor)}", _SHAPE_ADVICE)
     if op is None or tensor.is_sparse:
-        return stock(tensor, context.dims.loss.process_group, reduce_op)
-    ranks = context.group(context.dims.loss, tensor.device)
+        return stock(tensor, context.dims.batch.process_group, reduce_op)
+    ranks = context.group(context.dims.batch, tensor.device)
     result = tensor.detach().contiguous()
     if op == "mean" and not (tensor.is_floating_point() or tensor.is_complex()):
         # Lightning writes the mean back into the integers, and so rounds it down.

@@ -20,7 +20,10 @@ from lightning_lockstep.replication.wrapper import HOOK_WITH_COMPRESSION, Replic
 from lightning_lockstep.sharding.compilation import compile_blocks
 from lightning_lockstep.sharding.export import exporting_plain_models
 from lightning_lockstep.sharding.model import sharded_modules
+from lightning_lockstep.sharding.plain import copy_as_plain, has_added_methods
+from lightning_lockstep.sharding.recomputation import recompute_each
 from lightning_lockstep.sharding.setup.options import check_switches, checked_compile_units, refuse_unknown
+from lightning_lockstep.sharding.setup.policies import apply_policy, checked_policy
 from lightning_lockstep.sharding.setup.tensor_parallel import refuse_tensor_parallelism
 from lightning_lockstep.sharding.tensors.sharded import ShardedTensor
 from lightning_lockstep.strategies.base import BaseStrategy
@@ -62,7 +65,10 @@ class ReplicatedStrategy(BaseStrategy):
         gradient_as_bucket_view: bool | None = None,
         broadcast_buffers: bool | None = None,
         bucket_cap_mb: float | None = None,
+        activation_checkpointing_policy: Any = None,
         compile_units: bool | dict[str, Any] = False,
+        defer_logits: bool | str | None = None,
+        context_parallel_size: int = 1,
         compression: str | Compressor | None = None,
         shared_memory: bool = True,
         state_dict_type: Literal["full", "sharded"] = "full",
@@ -80,6 +86,8 @@ class ReplicatedStrategy(BaseStrategy):
             async_save=async_save,
             safeguards=safeguards,
             seed_per_rank=seed_per_rank,
+            defer_logits=defer_logits,
+            context_parallel_size=context_parallel_size,
         )
         lightning_arguments = arguments_for_lightning(
             self.namespace,
@@ -94,6 +102,7 @@ class ReplicatedStrategy(BaseStrategy):
             start_method=start_method,
         )
         self._assemble(options, lightning_arguments)
+        self._recomputed = checked_policy("activation_checkpointing_policy", activation_checkpointing_policy)
         self._compile_units = checked_compile_units(compile_units)
 
         # Lightning's subclasses look for these under Lightning's names, and may change them.
@@ -119,12 +128,19 @@ class ReplicatedStrategy(BaseStrategy):
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_ddp_comm_state": picklable(self._ddp_comm_state)}
 
-    def _compile_blocks(self, module: nn.Module) -> list[nn.Module]:
-        """Apply `compile_units`, and return the blocks that were not compiled before."""
-        blocks = compile_blocks(module, self._compile_units)
-        if blocks:
+    def _prepare_blocks(self, module: nn.Module) -> list[nn.Module]:
+        """Apply `activation_checkpointing_policy` and `compile_units`, and return the modules that they change."""
+        recomputed: list[nn.Module] = []
+        if self._recomputed is not None:
+            picked = apply_policy("activation_checkpointing_policy", self._recomputed, module)
+            recomputed = [each for each in picked if not has_added_methods(each)]  # an earlier set-up has seen to those
+            recompute_each(recomputed)
+            for each in recomputed:
+                copy_as_plain(each)
+        changed = [*recomputed, *compile_blocks(module, self._compile_units)]
+        if changed:
             self._run.patches.enter_context(exporting_plain_models())
-        return blocks
+        return changed
 
     def _read_torch_hook(self) -> TorchHook:
         return TorchHook(

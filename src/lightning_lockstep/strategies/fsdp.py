@@ -58,6 +58,8 @@ class ShardedStrategy(BaseStrategy):
         backward_prefetch: Any = "BACKWARD_PRE",
         reshard_after_forward: bool | int | str | None = None,
         compile_units: bool | dict[str, Any] = False,
+        defer_logits: bool | str | None = None,
+        context_parallel_size: int = 1,
         compression: str | Compressor | None = None,
         weight_compression: str | None = None,
         shared_memory: bool = True,
@@ -79,6 +81,8 @@ class ShardedStrategy(BaseStrategy):
             async_save=async_save,
             safeguards=safeguards,
             seed_per_rank=seed_per_rank,
+            defer_logits=defer_logits,
+            context_parallel_size=context_parallel_size,
         )
         lightning_arguments = arguments_for_lightning(
             self.namespace,

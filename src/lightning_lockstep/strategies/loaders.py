@@ -63,7 +63,7 @@ def share_out(
     if isinstance(share_of(loader), Unpadded):  # it has served before
         return loader
     loader = unproxied(loader)
-    takes_part = context.dims.batch.size > 1 and keeps_order(strategy, context)
+    takes_part = context.dims.model.size > 1 and keeps_order(strategy, context)
     if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
         deals = use is Use.TRAINING or (may_split and use is not Use.PREDICTION)
         if takes_part and deals:
@@ -98,10 +98,10 @@ def share_out(
 
 
 def seed_workers_by_batch(strategy: "BaseStrategy", context: ParallelContext, loader: object) -> None:
-    """Give the loader's workers the same seeds on all ranks of a layer. Lightning would go by the world's rank."""
+    """Give the loader's workers the same seeds on all ranks of a batch. Lightning would go by the world's rank."""
     if strategy._run.draws is not None:
         strategy._run.draws.note_loader(loader)
-    if context.dims.layer.size == 1:
+    if context.dims.same_batch.size == 1:
         return
     home = "fabric" if strategy.namespace.is_fabric else "trainer.connectors.data_connector"
     strategy.namespace.find(f"{home}:_auto_add_worker_init_fn")(loader, context.dims.batch.rank)

@@ -63,7 +63,7 @@ def sync_left_over_gradients(models: Iterable[Parallel], optimizer: Optimizer, o
             model.sync_gradients()
         if context.safeguards.average_assigned and _has_equal_replicas(model):
             assigned = model.usage.assigned(parameters, context.control)
-            group = context.group(context.dims.loss)
+            group = context.group(context.dims.gradients)
             noisy = [assigned.pop(name).grad for name in sorted(model.usage.noisy)]
             broadcast_tensors([gradient for gradient in noisy if gradient is not None], group)  # one draw serves all
             Averager(None).average(assigned, group)
@@ -121,4 +121,4 @@ def dividing_muons_work(models: Iterable[Parallel], optimizer: Optimizer) -> Ite
 
 
 def _has_equal_replicas(model: Parallel) -> bool:
-    return model.keeps_ranks_equal and model.context.dims.loss.size > 1
+    return model.keeps_ranks_equal and model.context.dims.gradients.size > 1

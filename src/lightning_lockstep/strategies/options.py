@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from lightning_lockstep.compression import Compressor, make_compressor
 from lightning_lockstep.control import Safeguards
+from lightning_lockstep.layers.options import checked_context_parallel_size, checked_defer_logits
 from lightning_lockstep.sharding.setup.options import refuse_unknown
 from lightning_lockstep.strategies.contract import Namespace, check_contract
 
@@ -35,6 +36,9 @@ class StrategyOptions:
     safeguards: Safeguards
     # Which random numbers are a rank's own: all, none, or with None those that belong to its samples.
     seed_per_rank: bool | None
+    # True, False or the head's name. None leaves it to the planner, if there is one.
+    defer_logits: bool | str | None
+    context_parallel_size: int
     # How many ranks work on each batch. They repeat each other's work, so no argument sets it.
     ranks_per_layer: int = 1
 
@@ -48,6 +52,8 @@ class StrategyOptions:
         async_save: object,
         safeguards: object,
         seed_per_rank: object,
+        defer_logits: object,
+        context_parallel_size: object,
     ) -> "StrategyOptions":
         checked = _as_safeguards(safeguards)
         if seed_per_rank is None and ("same_random_numbers" in checked.silence or checked == Safeguards.off()):
@@ -59,6 +65,8 @@ class StrategyOptions:
             async_save=one_of("async_save", async_save, _SWITCH),
             safeguards=checked,
             seed_per_rank=one_of("seed_per_rank", seed_per_rank, (*_SWITCH, None)),
+            defer_logits=checked_defer_logits(defer_logits),
+            context_parallel_size=checked_context_parallel_size(context_parallel_size),
         )
 
 

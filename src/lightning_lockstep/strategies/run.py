@@ -21,6 +21,7 @@ from lightning_lockstep.control.spoiled import mark_spoiled
 from lightning_lockstep.data.draws import Draws, sorting_draws
 from lightning_lockstep.data.seeds import Seeds, host_random_state
 from lightning_lockstep.evaluation.direct_calls import UnevenShapes
+from lightning_lockstep.layers.options import check_divides_ranks
 from lightning_lockstep.numerics import Parallel
 from lightning_lockstep.numerics.bare_backward import weighing_bare_backward
 from lightning_lockstep.numerics.plateau import stepping_plateaus_together
@@ -31,6 +32,7 @@ from lightning_lockstep.replication.batchnorm.interception import whole_batch_st
 from lightning_lockstep.replication.gradients import Averager
 from lightning_lockstep.sharding import global_hooks
 from lightning_lockstep.sharding.foreign_collectives import restore_collectives
+from lightning_lockstep.strategies.layers import Unserved
 from lightning_lockstep.strategies.models import averagers, refusing_steps_in_backward
 from lightning_lockstep.strategies.options import StrategyOptions, as_timeout
 from lightning_lockstep.strategies.processes import answer_for_children, divide_cores, ending_with_launcher
@@ -56,6 +58,7 @@ class Run:
         self.draws: Draws | None = None
         self.numerics: Numerics | None = None
         self.patches = Patches()
+        self.unserved = Unserved()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """What a run has started stays in its process."""
@@ -64,6 +67,12 @@ class Run:
     @property
     def context(self) -> ParallelContext:
         return self.started or ParallelContext.current()
+
+    @property
+    def defers_logits(self) -> bool | str | None:
+        """The option `defer_logits`, as the user or else the planner has set it."""
+        given = self.options.defer_logits
+        return self.plan["arguments"].get("defer_logits") if given is None and self.plan else given
 
     @property
     def is_connected(self) -> bool:
@@ -84,6 +93,7 @@ class Run:
         options = self.options
         safeguards = options.safeguards
         self.patches.close()
+        self.unserved = Unserved()
         if safeguards.watch_ranks:
             answer_for_children(strategy._launcher)
         strategy._timeout = as_timeout(strategy._timeout)  # a subclass may have set it
@@ -99,6 +109,8 @@ class Run:
             timeout = strategy._timeout or DEFAULT_TIMEOUT
             with starting(strategy._get_process_group_backend(), timeout, safeguards.watch_ranks):
                 make_process_group()
+            assert strategy.cluster_environment is not None
+            check_divides_ranks(options.context_parallel_size, strategy.cluster_environment.world_size())
             self.started = context = ParallelContext.start(
                 strategy.root_device,
                 safeguards,
@@ -107,6 +119,7 @@ class Run:
                 stats=strategy.comm_stats,
                 ranks_per_node=strategy.num_processes,
                 ranks_per_layer=options.ranks_per_layer,
+                ranks_per_sequence=options.context_parallel_size,
             )
         context.group(context.dims.model)  # its connections are made while all ranks are here
         context.world.aborts.on_spoiling = partial(_mark_spoiled, models)
@@ -117,7 +130,7 @@ class Run:
             forget_addresses(context.world, context.device)
 
         self.seeds = Seeds(context, random_state, options.seed_per_rank)
-        if options.seed_per_rank is None and context.dims.batch.size > 1:
+        if options.seed_per_rank is None and context.dims.model.size > 1:
             self.draws = self.patches.enter_context(sorting_draws(context, optimizers))
         self.numerics = Numerics(context, models, optimizers, self.patches)
         self.patches.enter_context(weighing_bare_backward(self.numerics))
@@ -171,6 +184,7 @@ class Run:
         return self.numerics.backward(loss, divided_by, is_scaled=gradient is not None)
 
     def before_update(self, optimizer: Optimizer) -> None:
+        self.unserved.refuse()
         if self.numerics is not None:
             self.numerics.before_update(optimizer)
 

@@ -20,6 +20,7 @@ class Feature(enum.Enum):
     EVERY_RUN = "lightning-lockstep"
     DDP = "lightning-lockstep's DDP"
     FSDP = "lightning-lockstep's FSDP"
+    LAYERS = "defer_logits and context_parallel_size"
     MUON = "Sharing Muon's work"
     RECORDING = "init_module(empty_init=True)"
     PLANNER = "lightning-lockstep's planner"
@@ -106,6 +107,14 @@ _SHARDING = {
     "torch.distributed.tensor:DTensor": "_local_tensor _spec",
     **{owner: " ".join(name for its, name, _ in FSDP2_NAMES if its == owner) for owner, _, _ in FSDP2_NAMES},
 }
+_LAYERS = {
+    "torch._C": "_current_autograd_node _disabled_torch_function_impl",
+    "torch._C._autograd": "_get_sequence_nr",
+    "torch._C:_functions.AddBackward0": "_sequence_nr",
+    "torch.autograd.graph": "_engine_run_backward",
+    "torch.ops:aten": "_to_copy",
+    "torch:Tensor": "_base _make_wrapper_subclass _version",
+}
 _MUON = {
     "torch": "_foreach_copy_",
     "torch.optim._muon": "_adjust_lr _zeropower_via_newtonschulz",
@@ -130,6 +139,7 @@ TORCH_NAMES = {
     Feature.EVERY_RUN: _EVERY_RUN,
     Feature.DDP: _DDP,
     Feature.FSDP: _SHARDING,
+    Feature.LAYERS: _LAYERS,
     Feature.MUON: _MUON,
     Feature.RECORDING: _RECORDING,
     Feature.PLANNER: _PLANNER,

@@ -1,14 +1,20 @@
 """The private names of autograd's nodes."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 from torch.overrides import TorchFunctionMode
 from torch.utils import _python_dispatch
+
+Subclass = TypeVar("Subclass", bound=Tensor)
+
+# A tensor subclass with this `__torch_function__` is seen only by operators.
+NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
+CAST = torch.ops.aten._to_copy.default
 
 _NARROW = {
     torch.int64: torch.zeros((), dtype=torch.int8, device="cpu"),
@@ -83,3 +89,31 @@ def _is_wrapped_number(tensor: Tensor) -> bool:
     if narrow is None or tensor.ndim or not tensor.is_cpu:
         return False
     return torch.result_type(tensor, narrow) == narrow.dtype
+
+
+def gradients_within(
+    outputs: Sequence[Tensor], inputs: Sequence[Tensor], gradients: Sequence[Tensor], create_graph: bool = False
+) -> Sequence[Tensor | None]:
+    """`torch.autograd.grad` for a small graph of our own. No sharded model is asked whether it takes part."""
+    found: Sequence[Tensor | None] = torch.autograd.graph._engine_run_backward(
+        tuple(outputs), tuple(gradients), create_graph, create_graph, tuple(inputs), True, accumulate_grad=False
+    )
+    return found
+
+
+def next_node_number() -> int:
+    """Autograd numbers the nodes that a thread makes."""
+    return int(torch._C._autograd._get_sequence_nr())
+
+
+def running_node_number() -> int | None:
+    """The number of the node that the backward pass is in."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else int(node._sequence_nr())
+
+
+def without_storage(
+    kind: type[Subclass], shape: Sequence[int], strides: Sequence[int] | None, dtype: torch.dtype, device: torch.device
+) -> Subclass:
+    """A tensor of a subclass that has a layout, but no memory. Without `strides` it is contiguous."""
+    return Tensor._make_wrapper_subclass(kind, shape, strides, dtype=dtype, device=device)

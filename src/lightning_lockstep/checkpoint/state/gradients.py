@@ -72,7 +72,7 @@ def open_gradients(
             # A whole parameter's `.grad` has both parts added up.
             gradient = own.get(id(parameter)) if is_sharded(parameter) else parameter.grad
             dense = _dense(gradient, parameter, own_dtype)
-            parts["own"] = _piece_of_stack(dense, context.dims.loss, context, dense.device)
+            parts["own"] = _piece_of_stack(dense, context.dims.gradients, context, dense.device)
         if id(parameter) in unaveraged:
             assert parameter.grad is not None
             parts["of_replicas"] = _piece_of_stack(parameter.grad, context.dims.replicate, context, context.device)
@@ -89,7 +89,7 @@ def load_gradients(
 ) -> None:
     """Give the parameters the gradients that `open_gradients` found, in any layout. Every rank calls it."""
     usage = model.usage
-    ranks = model.context.dims.loss
+    ranks = model.context.dims.gradients
     scale = model.averager.loss_scale()
     holds_back = isinstance(model, ShardedModel) and not model.options.keep_gradients_sharded
     to_hold_back = {}
@@ -139,7 +139,7 @@ def _hold_back(model: ShardedModel, stacks: Mapping[int, tuple[Tensor, float]]) 
         for shard, copy in zip(unit.weights.shards, unit.weights.copies, strict=True):
             if id(shard) in stacks:
                 stack, rescale = stacks[id(shard)]
-                gradient = _read_row(stack, model.dims.loss.rank, Box.whole(shard.shape))
+                gradient = _read_row(stack, model.dims.gradients.rank, Box.whole(shard.shape))
                 set_gradient(copy, gradient.mul_(rescale).to(copy.device))
         with torch_compat.without_subclass_hooks():
             unit.reduction.hold_back(unit.reduction.among(unit.reduction.unreduced()))

@@ -68,4 +68,4 @@ class Unaveraged:
             shards = [local_tensor(gradient) for gradient in gradients if gradient is not None]
             average_tensors(shards, context.group(model.dims.replicate), context.device)
         wholes = {name: parameters[name] for name in sorted(set.union(*whole))}
-        Averager(None).average(wholes, context.group(model.dims.loss))  # no compressor: this is no backward pass
+        Averager(None).average(wholes, context.group(model.dims.gradients))  # no compressor: this is no backward pass

@@ -287,6 +287,8 @@ class Backward:
         if not reduces:
             return
         if model.sync is Sync.ALL:
-            model.averager.average(usage.to_average(used), model.context.group(model.dims.loss), usage.sparse_entries)
+            model.averager.average(
+                usage.to_average(used), model.context.group(model.dims.gradients), usage.sparse_entries
+            )
             usage.clear(may_be_edited=model.context.control.step_has_hooks)
         model.averager.end(usage.take_back_zeros(used))

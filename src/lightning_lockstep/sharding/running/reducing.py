@@ -71,7 +71,7 @@ class Reduction:
         self.last_dtype: torch.dtype | None = None  # in which the gradients travelled
 
         mesh = unit.device_mesh
-        self._has_replicas = self._model.dims.replicate.size > 1 and mesh.size() < self._model.dims.loss.size
+        self._has_replicas = self._model.dims.replicate.size > 1 and mesh.size() < self._model.dims.gradients.size
         # Without a shard group FSDP2 scatters nothing, and on a mesh of the user's it goes on to all-reduce.
         self.ends_in_hook = self._has_replicas or mesh.size() == 1 or mesh.ndim > 1
         unit.fsdp.controls.set_custom_reduce_scatter(self)

@@ -246,7 +246,7 @@ class _Gather(torch.autograd.Function):
 def _reduce(tensor: Tensor, gradient: Tensor) -> Tensor:
     """Average a whole gradient of `tensor` over the ranks, in place, and return this rank's part."""
     context = ParallelContext.current()
-    context.group(context.dims.loss, gradient.device).all_reduce(gradient, "mean")
+    context.group(context.dims.gradients, gradient.device).all_reduce(gradient, "mean")
     service = service_of(tensor)
     if service is not None:
         service.unit.model.reductions.wait_on_device()  # the result is added to the same gradient

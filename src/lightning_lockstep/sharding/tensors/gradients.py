@@ -67,7 +67,7 @@ def averaged(gradient: Tensor) -> Tensor:
     if everyones is None or len(set(everyones)) == 1:
         return gradient
     mean = gradient.detach().clone(memory_format=torch.contiguous_format)
-    context.group(context.dims.loss, mean.device).all_reduce(mean, "mean")
+    context.group(context.dims.gradients, mean.device).all_reduce(mean, "mean")
     return mean
 
 

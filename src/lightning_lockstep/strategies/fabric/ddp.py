@@ -30,7 +30,7 @@ class FabricDDP(ReplicatedStrategy, FabricStrategy):
         return wrapper
 
     def setup_module(self, module: nn.Module) -> Any:
-        self._compile_blocks(module)
+        self._prepare_blocks(module)
         return super().setup_module(module)
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -41,7 +41,7 @@ class FabricDDP(ReplicatedStrategy, FabricStrategy):
 
             @functools.wraps(own)
             def setup_module(self: FabricDDP, module: nn.Module) -> Any:
-                self._compile_blocks(module)
+                self._prepare_blocks(module)
                 model = own(self, module)
                 ddp.compress_in_own_wrappers(model, self._run, self.precision)
                 return model

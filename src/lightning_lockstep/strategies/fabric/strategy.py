@@ -23,6 +23,7 @@ from lightning_lockstep.strategies.fabric.checkpoints import FabricCheckpoints
 from lightning_lockstep.strategies.fabric.loaders import SplitsLoaders, splitting_loaders
 from lightning_lockstep.strategies.fsdp import ShardedStrategy
 from lightning_lockstep.strategies.fused_optimizers import allow_clipping
+from lightning_lockstep.strategies.layers import change_layers
 from lightning_lockstep.strategies.models import (
     Parallel,
     no_sync,
@@ -113,6 +114,7 @@ class FabricStrategy(SplitsLoaders, _Lightning):
     def setup_module(self, module: nn.Module) -> Any:
         wrapped = self.wrap_module(module)
         self._models += tuple(map(weakref.ref, parallel_models(wrapped)))
+        change_layers(self._run, module, self._run.defers_logits, is_only_model=False)
         self._run.compare_seeds()
         if self._run.numerics is not None:
             self._run.numerics.adopt(module)

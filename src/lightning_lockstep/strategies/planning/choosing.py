@@ -15,7 +15,6 @@ from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.patches import Patches
 from lightning_lockstep.planner.choice import Planner
 from lightning_lockstep.planner.cluster import Cluster
-from lightning_lockstep.planner.isolation import with_tensors_replaced
 from lightning_lockstep.planner.limits import MemoryLimit, keep_heap_tight
 from lightning_lockstep.planner.predictor import Predictor
 from lightning_lockstep.planner.speeds import Speeds, measure_speeds
@@ -24,6 +23,7 @@ from lightning_lockstep.planner.trace import Untraceable
 from lightning_lockstep.sharding.model import sharded_models
 from lightning_lockstep.sharding.setup.options import ShardingOptions
 from lightning_lockstep.sharding.setup.precision import AUTOCAST_DTYPES, Precision
+from lightning_lockstep.sharding.substitutes import with_tensors_replaced
 from lightning_lockstep.strategies.planning.estimate import step_for
 from lightning_lockstep.strategies.run import Run
 

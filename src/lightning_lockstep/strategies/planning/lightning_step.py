@@ -15,7 +15,7 @@ from lightning_lockstep.data.randomness import keeping_random_state
 from lightning_lockstep.optim.combined import parts_of
 from lightning_lockstep.planner.first_batch import largest_of_first_batches
 from lightning_lockstep.planner.step import Step
-from lightning_lockstep.planner.undoing import undoing_changes
+from lightning_lockstep.sharding.undoing import undoing_changes
 from lightning_lockstep.trees import leaves_of_type
 
 _LEFT_OUT = ("log", "log_dict", "print", "clip_gradients")

@@ -42,8 +42,9 @@ class TrainerDDP(ReplicatedStrategy, TrainerStrategy):
         if trainer.state.fn != "fit" and self.model is not None:
             ddp.check_replicable(self.model, self._run.context, self._ddp_kwargs)
         super().setup(trainer)
-        for block in self._compile_blocks(self._module):
+        for block in self._prepare_blocks(self._module):
             self._run.patches.callback(make_plain, block)
+        self._change_layers(trainer)
         if trainer.state.fn == "fit" and self.model is not None:  # an own `configure_ddp` may have left these out
             if not self._has_own("_register_ddp_hooks"):
                 self._register_ddp_hooks()

@@ -15,6 +15,7 @@ from lightning_lockstep.evaluation.collected import Collected
 from lightning_lockstep.evaluation.direct_calls import UnevenShapes
 from lightning_lockstep.evaluation.spare import after_stand_ins_only
 from lightning_lockstep.evaluation.turns import Idle, Turn, TurnFetcher
+from lightning_lockstep.numerics.same_batch import compare_in_evaluation, fingerprint
 from lightning_lockstep.patches import Patches
 from lightning_lockstep.strategies.contract import Namespace
 from lightning_lockstep.strategies.trainer.last_batches import pulls_its_own_batches, settle, users_objects
@@ -44,6 +45,7 @@ class ExactEvaluation:
         self._context = context
         self._uneven = UnevenBatches(context, uneven_shapes)
         self._collected = Collected(context)
+        self._first_batches: list[list[float]] = []  # their fingerprints, if ranks must share them
 
     def count_batches(
         self, loop: "_EvaluationLoop | _PredictionLoop", attribute: str, stock: Callable[[], None]
@@ -106,6 +108,8 @@ class ExactEvaluation:
     ) -> None:
         """See Note [Idle turns]."""
         if not isinstance(batch, Idle):
+            if batch_index == 0 and self._context.dims.tokens.size > 1:
+                self._first_batches.append(fingerprint(batch, self._context.device).tolist())
             with self._uneven.shapes.watching(batch, is_training=False) if batch_index == 0 else nullcontext():
                 stock(batch, batch_index, loader, iterator)
         elif batch.spare and (batch.must_run or self._context.control.others_call_before(END_OF_EVALUATION_BATCH)):
@@ -120,6 +124,9 @@ class ExactEvaluation:
             self._idle(loop, loader)
 
     def end(self, loop: "_EvaluationLoop", stock: Callable[[], T]) -> T:
+        if self._context.dims.tokens.size > 1:
+            first_batches, self._first_batches = self._first_batches, []
+            compare_in_evaluation(self._context, first_batches)
         turns: object = loop._data_fetcher
         has_only_stand_ins = isinstance(turns, TurnFetcher) and turns.has_run_spare and not turns.loaders_run
         if has_only_stand_ins:  # the hooks that follow count on having had a batch

@@ -88,6 +88,7 @@ class TrainerFSDP(ShardedStrategy, TrainerStrategy):
         self._shard_once()
         with lightning_compat.model_already_set_up(self):
             super().setup(trainer)
+        self._change_layers(trainer)
         for optimizer in self.optimizers:
             adopt_optimizer(optimizer)
 

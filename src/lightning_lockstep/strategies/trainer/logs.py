@@ -218,12 +218,11 @@ class Logs:
         formulas = {key: each.formula for key, each in pending.items() if each.formula is not None}
         rows = [cells_of(formulas.get(key), number) for key, number in leaves.items()]
         tables = self._gather([cell for row in rows for cell in row]).split(list(map(len, rows)), 1)
-        dims = self._context.dims
         exact = {}
         for key, everyones in zip(leaves, tables, strict=True):
             if key in formulas:
-                own = everyones[dims.loss.rank]
-                value = of_whole_batch(formulas[key], pending[key].value, everyones, own, dims.layer.size)
+                own = everyones[self._context.dims.batch.rank]
+                value = of_whole_batch(formulas[key], pending[key].value, everyones, own)
                 exact[key] = _Weighed(value * pending[key].size, pending[key].size)
         return exact
 
@@ -344,7 +343,7 @@ class Logs:
     def _gather(self, cells: Sequence[Number]) -> Tensor:
         """A row for each rank, on the device."""
         device = self._trainer.strategy.root_device
-        group = self._context.group(self._context.dims.loss, device)
+        group = self._context.group(self._context.dims.batch, device)
         row = as_tensor([cells], device)
         table = row.new_empty((group.size, len(cells)))
         group.all_gather(table, row)

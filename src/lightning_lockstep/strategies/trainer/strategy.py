@@ -14,6 +14,7 @@ from lightning_lockstep.checkpoint.state.modules import whole_state
 from lightning_lockstep.patches import wrap_for_good
 from lightning_lockstep.strategies import collectives
 from lightning_lockstep.strategies.base import BaseStrategy
+from lightning_lockstep.strategies.layers import change_layers
 from lightning_lockstep.strategies.models import Parallel, parallel_models, sync_left_over_gradients
 from lightning_lockstep.strategies.trainer.checkpoints import TrainerCheckpoints
 from lightning_lockstep.strategies.trainer.dumping import dump_with_shards
@@ -85,6 +86,11 @@ class TrainerStrategy(BaseStrategy, _Lightning):
             self._run.numerics.adopt(self._module)
         self._checkpoints.check_before_training(trainer)
         self._loop.install_after_setup()
+
+    def _change_layers(self, trainer: "Trainer") -> None:
+        """Call it last in the set-up. Predictions are returned to the user, so nothing is deferred in them."""
+        defers = trainer.state.fn != "predict" and self._run.defers_logits
+        change_layers(self._run, self._module, defers, is_only_model=True)
 
     def on_exception(self, exception: BaseException) -> None:
         self._is_failing = True

@@ -1,0 +1,126 @@
+"""Finds a model's heads, and makes them return deferred logits."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from lightning_lockstep import torch_compat
+from lightning_lockstep.layers.logits import losses  # noqa: F401  # it registers its operations, and so all others
+from lightning_lockstep.layers.logits.deferred import DeferredLogits, Logits, may_defer
+from lightning_lockstep.layers.logits.expression import Expression, HeadWeights, Source
+from lightning_lockstep.layout import is_sharded
+from lightning_lockstep.patches import Patches
+from lightning_lockstep.sharding.plain import add_method_until
+from lightning_lockstep.sharding.running.weights import weights_with
+from lightning_lockstep.sharding.setup.policies import repeated_blocks
+
+_NO_HEAD = (
+    "defer_logits=True found no head in {}: no plain nn.Linear outside its repeated blocks has an output for each "
+    "word. Pass the head's name, as in defer_logits='{}', or leave the option out."
+)
+_NOT_A_HEAD = (
+    "defer_logits={!r} names no nn.Linear that computes with its own plain weight. Pass True, or a name such as '{}'."
+)
+
+
+def find_heads(root: nn.Module, wanted: bool | str) -> list[nn.Linear]:
+    """The layers that the option `defer_logits` means. It raises a ValueError if there are none.
+
+    A head that is wrapped, as LoRA does, has several.
+    """
+    in_blocks = {layer for block in repeated_blocks(root) for layer in block.modules()}
+    linears = {name: layer for name, layer in root.named_modules() if isinstance(layer, nn.Linear)}
+    outside = {name: layer for name, layer in linears.items() if layer not in in_blocks}
+    if isinstance(wanted, str):
+        named = (layer for name, layer in root.named_modules() if f".{name}".endswith(f".{wanted}"))
+        inside = [inner for layer in named for inner in layer.modules() if isinstance(inner, nn.Linear)]
+        widest = max((layer.out_features for layer in inside), default=0)
+        heads = [layer for layer in inside if layer.out_features == widest]
+    else:
+        heads = _heads_among(list(outside.values()), root)
+    heads = list(filter(_is_plain, dict.fromkeys(heads)))
+    if heads:
+        return heads
+    likeliest = max(reversed(outside), key=lambda name: outside[name].out_features, default="model.head")
+    if isinstance(wanted, str):
+        raise ValueError(_NOT_A_HEAD.format(wanted, likeliest))
+    raise ValueError(_NO_HEAD.format(type(root).__name__, likeliest))
+
+
+def _heads_among(linears: list[nn.Linear], root: nn.Module) -> list[nn.Linear]:
+    """Those that the model names as Transformers' do, or else those that are as wide as its vocabulary."""
+    models: list[Any] = [module for module in root.modules() if hasattr(type(module), "get_output_embeddings")]
+    named = [model.get_output_embeddings() for model in models]
+    inside = {inner for head in named if isinstance(head, nn.Module) for inner in head.modules()}
+    candidates = [layer for layer in linears if layer in inside]
+    if candidates:
+        words = max(layer.out_features for layer in candidates)
+        return [layer for layer in candidates if layer.out_features == words]
+    words = max((layer.num_embeddings for layer in root.modules() if isinstance(layer, nn.Embedding)), default=0)
+    # A vocabulary may be padded, or lack some tokens that are only read.
+    wide = [layer for layer in linears if words and 0.9 < layer.out_features / words < 1.1]
+    return wide or [layer for layer in linears[-1:] if layer.out_features > layer.in_features]
+
+
+def _is_plain(layer: nn.Linear) -> bool:
+    """A subclass with a `forward` of its own, such as a quantised layer, computes something else."""
+    return torch_compat.original_class(layer).forward is nn.Linear.forward
+
+
+def defer_logits(heads: list[nn.Linear], on_whole: Callable[[str], None], patches: Patches) -> None:
+    """Make the heads return deferred logits, until `patches` closes. See Note [Deferred logits].
+
+    `on_whole` is told the name of each operation that computes whole logits after all.
+    """
+    in_use: weakref.WeakSet[HeadWeights] = weakref.WeakSet()
+
+    def keep_weights(*_: object) -> None:
+        for weights in in_use:
+            weights.keep()
+
+    patches.callback(keep_weights)
+    patches.enter_context(register_optimizer_step_pre_hook(keep_weights))
+    for head in heads:
+        add_method_until(patches, head, "forward", _forward, head.forward, in_use, on_whole)
+
+
+@torch_compat.never_compiled
+def _forward(
+    head: nn.Linear,
+    stock: Callable[[Tensor], Tensor],
+    in_use: "weakref.WeakSet[HeadWeights]",
+    on_whole: Callable[[str], None],
+    /,
+    input: Tensor,
+) -> Tensor:
+    weight, bias = head.weight, head.bias
+    # Without gradients, logits that are smaller than the weight cost less than to keep that. `generate` has such.
+    is_small = not torch.is_grad_enabled() and input.shape[:-1].numel() < head.in_features
+    if is_small or not input.numel() or input.ndim < 2 or not may_defer():
+        return stock(input)
+    if is_sharded(weight):
+        on_whole("a call of the head outside the model's forward pass")
+        return stock(input)
+    dtype = _computing_dtype(input, weight)
+    if dtype is None or input.shape[-1] != weight.shape[1]:
+        return stock(input)  # it raises
+
+    weights = HeadWeights(weight, bias, dtype)
+    in_use.add(weights)
+    gathered = weights_with(weight)
+    if gathered is not None:
+        gathered.borrowers.add(weights)
+    source = Source(input.to(dtype), weights, has_gradient=torch.is_grad_enabled())
+    shape = torch.Size([*input.shape[:-1], len(weight)])
+    return DeferredLogits.of(Logits(Expression((source,), shape, input.ndim - 1, dtype), on_whole))
+
+
+def _computing_dtype(input: Tensor, weight: Tensor) -> torch.dtype | None:
+    kind = input.device.type
+    if torch.is_autocast_enabled(kind) and torch.float64 not in (input.dtype, weight.dtype):
+        return torch.get_autocast_dtype(kind)
+    return input.dtype if input.dtype == weight.dtype else None

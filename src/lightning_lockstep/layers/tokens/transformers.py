@@ -1,0 +1,58 @@
+"""What Transformers' models pass around their blocks: a cache of keys and values, and the routers' logits."""
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from lightning_lockstep import torch_compat
+from lightning_lockstep.layers.tokens.arguments import Arguments
+from lightning_lockstep.trees import leaves, map_leaves
+
+_FILLED = (
+    "{} is given a cache that holds earlier tokens, in a pass with gradients. context_parallel_size cannot split such "
+    "a pass. Put those tokens into the input, or leave the option out."
+)
+_LEFT_EMPTY = (
+    "{} is given the cache of an earlier pass with gradients, which context_parallel_size has left empty. Fill the "
+    "cache in a pass under torch.no_grad(), or leave the option out."
+)
+
+
+class Caches:
+    """A model makes a cache even in training. It would hold only this rank's tokens, so split blocks get none."""
+
+    def __init__(self) -> None:
+        # The blocks that each has been kept from.
+        self._withheld = WeakIdKeyDictionary()
+
+    def check(self, name: str, arguments: Arguments) -> None:
+        """Raise if a block is about to use a cache that lacks its tokens."""
+        is_repeated = torch_compat.in_backward()
+        if self._withheld and not is_repeated and any(name in self._withheld.get(c, ()) for c in _caches(arguments)):
+            raise ValueError(_LEFT_EMPTY.format(name))
+
+    def withhold(self, name: str, arguments: Arguments) -> Arguments:
+        caches = list(_caches(arguments))
+        for cache in caches:
+            if cache.get_seq_length():
+                raise ValueError(_FILLED.format(name))
+            self._withheld.setdefault(cache, set()).add(name)
+        without: Arguments = map_leaves(lambda _, leaf: None if any(leaf is c for c in caches) else leaf, arguments)
+        return without
+
+
+def _caches(arguments: Arguments) -> Iterator[Any]:
+    kind = getattr(sys.modules.get("transformers.cache_utils"), "Cache", ())
+    return (leaf for _, leaf in leaves(arguments) if isinstance(leaf, kind))
+
+
+def collectors_of_router_logits(root: nn.Module, blocks: list[nn.Module]) -> list[nn.Module]:
+    """The innermost of Transformers' models around the blocks, if they can return `router_logits`."""
+    kind = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
+    models: list[Any] = [module for module in root.modules() if isinstance(module, kind)]
+    inside = [set(model.modules()) for model in models]
+    innermost = {next((m for m, its in zip(models[::-1], inside[::-1], strict=True) if b in its), None) for b in blocks}
+    return [model for model in models if model in innermost and "router_logits" in model.can_record_outputs]
