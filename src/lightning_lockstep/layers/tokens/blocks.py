@@ -71,9 +71,7 @@ class TokenSplitter:
 
     def split(self, root: nn.Module, patches: Patches) -> None:
         """Split the blocks of `root` until `patches` closes. It raises a ValueError if there are none."""
-        blocks = repeated_blocks(root)
-        if not blocks:
-            raise ValueError(_NO_BLOCKS.format(torch_compat.original_class(root).__name__))
+        blocks = blocks_to_split(root)
         patches.enter_context(exchanging_between(self.ranks))
         attention.intercept_attention(blocks, patches)
         paths = {module: path for path, module in root.named_modules()}
@@ -158,6 +156,14 @@ class TokenSplitter:
         rows = torch.cat([each.flatten(0, -2) for each in logits], 1)
         joined = _joined(rows, Crossing(self._latest, 0)).split(widths, 1)
         return tuple(_shaped_like(own, whole) for own, whole in zip(logits, joined, strict=True))
+
+
+def blocks_to_split(root: nn.Module) -> list[nn.Module]:
+    """The model's repeated blocks. It raises a ValueError if there are none."""
+    blocks = repeated_blocks(root)
+    if not blocks:
+        raise ValueError(_NO_BLOCKS.format(torch_compat.original_class(root).__name__))
+    return blocks
 
 
 def _shaped_like(own: Tensor, whole: Tensor) -> Tensor:

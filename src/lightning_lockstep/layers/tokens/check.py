@@ -87,14 +87,14 @@ def check_block(block: nn.Module, name: str, arguments: Arguments, hidden: Keys,
             except Exception as failure:
                 first_failure = first_failure or failure.with_traceback(None)
                 continue
-            _check_heads(name, ranks, [attention.heads for attention in trial.attentions])
+            check_heads(name, ranks, [attention.heads for attention in trial.attentions])
             return Roles(roles, outputs)
     if isinstance(first_failure, _Differs):
         raise refusal(name, ranks, str(first_failure))
     raise refusal(name, ranks, f"on a part of the tokens it raises {first_failure!r:.300}")
 
 
-def _check_heads(name: str, ranks: int, heads: Sequence[int]) -> None:
+def check_heads(name: str, ranks: int, heads: Sequence[int]) -> None:
     common = math.gcd(*heads)
     if common % ranks:
         sizes = ", ".join(str(size) for size in range(1, common + 1) if common % size == 0)
