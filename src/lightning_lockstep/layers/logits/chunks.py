@@ -48,7 +48,7 @@ class Chunks:
         sources = self._sources(tensors)
         result = torch.empty(self.rows, self.shape[self._axis], dtype=self.dtype, device=self._device)
         with self._without_autocast():
-            for rows in self._chunks(range(self.rows)):
+            for rows in self.slices(range(self.rows)):
                 result[rows] = self._function(*self._values(sources, rows))
         return self._laid_out(result, self.shape)
 
@@ -66,7 +66,7 @@ class Chunks:
         sources = self._sources(tensors)
         sums = _grouped([self._zeros_for(tensor) if need else None for tensor, need in _pairs(sources, needs)])
         with self._without_autocast(), _saving_plainly():
-            for chunk in self._chunks(rows):
+            for chunk in self.slices(rows):
                 self._add_chunk(sources, sums, chunk, gradient_for)
         found: list[Tensor | None] = []
         for total, given, is_shared in zip(sums, _grouped(tensors), self._are_shared, strict=True):
@@ -118,7 +118,8 @@ class Chunks:
             values.append(own if weight is None else F.linear(own, weight, bias))
         return values
 
-    def _chunks(self, rows: range) -> Iterator[slice]:
+    def slices(self, rows: range) -> Iterator[slice]:
+        """The rows of each chunk. The planner runs only the first two."""
         for start in rows[:: self._rows_a_chunk]:
             yield slice(start, min(start + self._rows_a_chunk, rows.stop))
 
