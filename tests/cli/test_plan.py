@@ -38,6 +38,16 @@ def test_an_importable_model_is_planned_with_or_without_an_input():
     assert code == 1 and "No plan fits" in refusal and "with a batch of" in refusal
 
 
+def test_options_for_activations_are_chosen_or_fixed_and_shown():
+    common = "tests.planner.test_layers:gpt --devices 4 --memory 20MB --sequence-length 256 --batch-size 4"
+    (_, chosen), (_, fixed) = plan(
+        common, f"{common} --memory 1GB --no-defer-logits --context-parallel-size 2 --recomputed-blocks all"
+    )
+    assert " deferred " in chosen and "defer_logits=True" in chosen
+    assert " whole " in fixed and "3 of 3" in fixed and "4 x 256 for each 2 devices" in fixed
+    assert "activation_checkpointing_policy=3, defer_logits=False, context_parallel_size=2)" in fixed
+
+
 @pytest.mark.slow
 def test_an_input_that_the_model_refuses_leaves_the_state_and_an_encoder_decoder_gets_both_inputs(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "t5", "num_layers": 2}))
@@ -56,6 +66,8 @@ def test_an_input_that_the_model_refuses_leaves_the_state_and_an_encoder_decoder
         ("examples.gpt:GPT --devices 12 --memory 80GB", "Pass --devices-per-node"),
         ("examples.gpt:GPT --devices 8 --memory 80", "--memory='80' is not an amount"),
         ("examples.gpt:GPT --devices 8 --memory 80%", "such as '400MB' or '70 GiB'."),
+        ("examples.gpt:GPT --devices 8 --memory 80GB --defer-logits", "change only the activations"),
+        ("examples.gpt:GPT --devices 8 --memory 80GB --sequence-length 64 --context-parallel-size 8", "4 attention"),
         ("examples/gpt.py:GPT --devices 8 --memory 80GB", "Name a module"),
         ("examples.gpt:read_text --devices 8 --memory 80GB", "gave a str"),
         ("torch.nn:ReLU --devices 8 --memory 80GB", "ReLU has no parameters"),

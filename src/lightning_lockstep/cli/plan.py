@@ -15,15 +15,21 @@ from torch import nn
 from lightning_lockstep.planner.choice import Choice, Planner
 from lightning_lockstep.planner.estimate import table
 from lightning_lockstep.planner.limits import MemoryLimit, in_words
+from lightning_lockstep.planner.options import PlanOptions
+from lightning_lockstep.planner.shortfall import spelt_out
 from lightning_lockstep.planner.speeds import Speeds
 from lightning_lockstep.planner.step import tensors_in
 from lightning_lockstep.planner.trace import Untraceable
-from lightning_lockstep.sharding.setup.options import ShardingOptions
+from lightning_lockstep.sharding.setup.policies import repeated_blocks
 from lightning_lockstep.strategies.planning.estimate import predict_offline
 
 _PRECISIONS = ("bf16-mixed", "16-mixed", "bf16-true", "32-true")
 _LONGEST_DEFAULT = 2048
-_HEADINGS = ("", "state", "blocks recomputed", "peak", "fits", "step time", "largest batch")
+_NO_ACTIVATIONS = (
+    "--defer-logits, --context-parallel-size and --recomputed-blocks change only the activations. To count those, "
+    "pass --sequence-length or --input-shape."
+)
+_HEADINGS = ("", "state", "logits", "blocks recomputed", "peak", "fits", "step time", "largest batch")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,6 +49,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     shape("--input-shape", type=_shape, metavar="SHAPE", help="for floats: one sample's, such as 3,224,224")
     add("--precision", type=str.lower, choices=_PRECISIONS, default="bf16-mixed", help="(default: bf16-mixed)")
     add("--accumulate-grad-batches", type=_count, default=1, metavar="N")
+    add(
+        "--defer-logits",
+        action=argparse.BooleanOptionalAction,
+        help="compute the logits in chunks (default: where it helps)",
+    )
+    add(
+        "--context-parallel-size",
+        type=_count,
+        default=1,
+        metavar="N",
+        help="the devices that share a batch, and divide its tokens (default: 1)",
+    )
+    add(
+        "--recomputed-blocks",
+        type=_blocks,
+        metavar="N",
+        help="a number or 'all', for activation_checkpointing_policy (default: as few as fit)",
+    )
     add(
         "--accelerator",
         type=str.lower,
@@ -80,10 +104,13 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.precision == "bf16-true":
         module.to(torch.bfloat16)
     precision = None if arguments.precision.endswith("true") else arguments.precision
+    given = _options(arguments, module)
+    if example is None and any(given.for_activations.values()):
+        raise ValueError(_NO_ACTIVATIONS)
     predictor, limit = predict_offline(
         module,
         example,
-        ShardingOptions(),
+        given,
         devices,
         per_node,
         precision,
@@ -96,7 +123,7 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.batch_size:
         step.example = step.batch(arguments.batch_size, lambda tensor: tensor)
     planner = Planner(predictor, limit, Speeds(flops=1e12 * arguments.tflops, network=1e9 * arguments.network / 8))
-    workload = _describe(step.example)
+    workload = _describe(step.example, given.context_parallel_size)
     try:
         choices = planner.best_of_each()
     except Untraceable as error:
@@ -114,9 +141,21 @@ def run(arguments: argparse.Namespace) -> None:
     print(f"{devices} devices of {in_words(limit)}, {per_node} a node\n")
     print(table([_HEADINGS, *(_row(planner, choice, best) for choice in choices)]))
     print("\nSizes are for one device. The largest batches are with no block, and with every block, recomputed.")
+    if predictor.uses_of_whole_logits:
+        print(f"Deferring the logits saves little, as `{min(predictor.uses_of_whole_logits)}` needs them whole.")
     if best is None:
         raise ValueError(planner.shortfall(min(choices, key=lambda choice: choice.peak)))
-    print(f"The fastest plan that fits is\n  FSDPStrategy({best})")
+    print(f"The fastest plan that fits is\n  FSDPStrategy({spelt_out(best.arguments | given.for_activations)})")
+
+
+def _options(arguments: argparse.Namespace, module: nn.Module) -> PlanOptions:
+    """The options that the user has fixed."""
+    count = arguments.recomputed_blocks
+    return PlanOptions(
+        activation_checkpointing_policy=len(repeated_blocks(module)) if count == "all" else count,
+        defer_logits=arguments.defer_logits,
+        context_parallel_size=arguments.context_parallel_size,
+    )
 
 
 def _row(planner: Planner, choice: Choice, best: Choice | None) -> tuple[str, ...]:
@@ -128,6 +167,11 @@ def _row(planner: Planner, choice: Choice, best: Choice | None) -> tuple[str, ..
         name += ", by node"
     if options.offloads:
         name += ", offloaded"
+    logits = ""
+    if options.defer_logits:
+        logits = "deferred"
+    elif predictor.has_head:
+        logits = "whole"
     step_time = ""
     if best is not None and planner.fits(choice) and not options.offloads:
         step_time = f"{choice.seconds / best.seconds:.2f}"
@@ -139,7 +183,8 @@ def _row(planner: Planner, choice: Choice, best: Choice | None) -> tuple[str, ..
     return (
         name,
         in_words(predictor.footprint(options).state(predictor.update.states)),
-        f"{choice.arguments.get('activation_checkpointing_policy', 0)} of {len(predictor.blocks)}",
+        logits,
+        f"{options.activation_checkpointing_policy or 0} of {len(predictor.blocks)}",
         in_words(choice.peak),
         "yes" if planner.fits(choice) else "no",
         step_time,
@@ -207,10 +252,11 @@ def _input(arguments: argparse.Namespace, length: int | None, shape: tuple[int, 
     return torch.zeros(rows, *shape, dtype=dtype) if shape else None
 
 
-def _describe(example: object) -> str:
+def _describe(example: object, context_parallel_size: int) -> str:
     if example is None:
         return "its state alone. To count activations, pass --sequence-length or --input-shape."
-    return f"a batch of {' x '.join(map(str, tensors_in(example)[0].shape))} a device"
+    owner = "a device" if context_parallel_size == 1 else f"for each {context_parallel_size} devices"
+    return f"a batch of {' x '.join(map(str, tensors_in(example)[0].shape))} {owner}"
 
 
 def _count(text: str) -> int:
@@ -219,6 +265,15 @@ def _count(text: str) -> int:
         if count > 0:
             return count
     raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+
+
+def _blocks(text: str) -> int | str:
+    word = text.strip().lower()
+    if word.isdecimal():
+        return int(word)
+    if word != "all":
+        raise argparse.ArgumentTypeError(f"{text!r} is neither a whole number nor 'all'")
+    return word
 
 
 def _shape(text: str) -> tuple[int, ...]:

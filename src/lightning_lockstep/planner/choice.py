@@ -7,13 +7,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from lightning_lockstep.planner.limits import in_words
+from lightning_lockstep.planner.options import RECOMPUTE, PlanOptions
 from lightning_lockstep.planner.predictor import Predictor
+from lightning_lockstep.planner.shortfall import Shortfall, spelt_out
 from lightning_lockstep.planner.speeds import Speeds
 from lightning_lockstep.planner.trace import Untraceable
-from lightning_lockstep.sharding.setup.options import ShardingOptions
-
-_RECOMPUTE = "activation_checkpointing_policy"
-_MOST_RANKS = 2**14
 
 
 @dataclass(frozen=True)
@@ -25,13 +23,20 @@ class Choice:
     seconds: float
 
     def __str__(self) -> str:
-        return ", ".join(f"{name}={value!r}" for name, value in self.arguments.items()).replace("'", '"')
+        return spelt_out(self.arguments)
+
+    @property
+    def recomputed(self) -> int:
+        """How many blocks the planner has made recompute."""
+        count: int = self.arguments.get(RECOMPUTE, 0)
+        return count
 
 
 class Planner:
     """Chooses each of the predictor's options that is None, and the mode too if `chooses_mode`.
 
-    For a model that `is_sharded` already, it chooses only how many blocks recompute.
+    For a model that `is_sharded` already, it chooses only how many blocks recompute, and whether to defer logits.
+    It never changes `context_parallel_size`, because that would change the global batch.
     """
 
     def __init__(
@@ -69,13 +74,13 @@ class Planner:
     def best_of_each(self) -> list[Choice]:
         """For each way of sharding, the fastest plan that fits, or else the smallest."""
         if self._is_sharded:
-            return [self._with_least_recomputation({"sharding_strategy": self._given.mode.name})]
+            return [self._made_to_fit({"sharding_strategy": self._given.mode.name})]
         choices = []
         for arguments in self._ways():
-            variants = [self._with_least_recomputation(arguments)]
+            variants = [self._made_to_fit(arguments)]
             accumulates = self.predictor.footprint(self.options(arguments)).accumulates_in_units
             if accumulates and self._given.keep_gradients_sharded is None:
-                variants.append(self._with_least_recomputation(arguments | {"keep_gradients_sharded": False}))
+                variants.append(self._made_to_fit(arguments | {"keep_gradients_sharded": False}))
             fitting = [variant for variant in variants if self.fits(variant)]
             if fitting:
                 choices.append(min(fitting, key=lambda choice: choice.seconds))
@@ -83,16 +88,18 @@ class Planner:
                 choices.append(min(variants, key=lambda choice: choice.peak))
         return choices
 
-    def options(self, arguments: Mapping[str, Any]) -> ShardingOptions:
+    def options(self, arguments: Mapping[str, Any]) -> PlanOptions:
         """The user's options, completed by a plan's arguments."""
         return replace(self._given, **arguments)
 
     def reason(self, choice: Choice) -> str:
         """Tell the user what the chosen plan needs, and how the others compare."""
         needs = f"It needs about {in_words(choice.peak)} a rank, and the limit is {in_words(self.limit)}."
-        count = choice.arguments.get(_RECOMPUTE)
-        if count:
-            needs += f" To fit, {count} of the {len(self.predictor.blocks)} blocks recompute their activations."
+        if choice.arguments.get("defer_logits"):
+            needs += " To save memory, the loss computes the logits in chunks."
+        if choice.recomputed:
+            blocks = len(self.predictor.blocks)
+            needs += f" To fit, {choice.recomputed} of the {blocks} blocks recompute their activations."
         others = []
         for other in self.best_of_each():
             if other.arguments != choice.arguments and "cpu_offload" not in other.arguments:
@@ -104,40 +111,27 @@ class Planner:
         """Tell the user that no plan fits, and what would make the smallest one fit."""
         predictor = self.predictor
         options = self.options(smallest.arguments)
-        size = predictor.step.batch_size
-        fixes = []
-        ranks = self._ranks_that_fit(options)
-        if ranks is not None:
-            fixes.append(f"on {ranks} ranks")
-        rows = predictor.largest_batch(options, self.limit)
-        if rows:
-            fixes.append(f"with a batch of {rows} a rank in place of {size}")
-        advice = "Neither more ranks nor a smaller batch would do." if rows == 0 else "More ranks would not do."
-        if fixes:
-            advice = f"It would fit {', or '.join(fixes)}."
+        advice = Shortfall(predictor, options, self.limit, self._refused_savings(), self._chooses_mode).advice()
+        if predictor.uses_of_whole_logits:
+            advice += (
+                f" Deferring the logits saves little, as `{min(predictor.uses_of_whole_logits)}` needs them whole."
+            )
         return (
             f"No plan fits memory_limit={in_words(self.limit).replace(' ', '')}. The smallest, {smallest}, needs "
             f"{in_words(smallest.peak / predictor.room_in(1))} a rank with its margin. {advice}"
             + (f" Recomputing was not considered. {self.obstacle}" if self.obstacle else "")
         )
 
-    def _ranks_that_fit(self, options: ShardingOptions) -> int | None:
-        """The fewest ranks that would fit, each with the same batch. With several nodes, it adds whole ones."""
-        cluster = self.predictor.cluster
-        per_node = cluster.ranks_per_node if cluster.nodes > 1 else 1
-        sizes = range(cluster.world_size + per_node, _MOST_RANKS, per_node)
-
-        def fits(size: int) -> bool:
-            larger = replace(cluster, world_size=size, ranks_per_node=per_node if cluster.nodes > 1 else size)
-            mode = "FULL_SHARD" if self._chooses_mode else options.mode
-            return self.predictor.peak(replace(options, sharding_strategy=mode), larger) <= self._room
-
-        # Padding makes far too many ranks as bad as too few, so the search begins at the near end.
-        with contextlib.suppress(ValueError):  # the user's mesh may fix the number of ranks
-            for end in (2**power for power in range(len(sizes).bit_length())):
-                if fits(sizes[end - 1]):
-                    return sizes[bisect.bisect_left(sizes, True, end // 2, end - 1, key=fits)]
-        return None
+    def _refused_savings(self) -> dict[str, Any]:
+        """The arguments that would save most, for the options that the user has set otherwise."""
+        predictor = self.predictor
+        savings: dict[str, Any] = {}
+        if self._given.defer_logits is False and predictor.has_head:
+            savings["defer_logits"] = True
+        policy = self._given.activation_checkpointing_policy
+        if policy not in (None, len(predictor.blocks)) and predictor.blocks and not self._is_sharded:
+            savings[RECOMPUTE] = len(predictor.blocks)
+        return savings
 
     def _ways(self) -> Iterator[dict[str, Any]]:
         """The ways of sharding that the user's options allow. If they allow none, it raises the last refusal."""
@@ -186,12 +180,38 @@ class Planner:
             return 0
         return len(self.predictor.blocks)
 
+    def _made_to_fit(self, arguments: dict[str, Any]) -> Choice:
+        """This way of sharding, with what it needs to fit, or else with the smallest peak.
+
+        Logits are deferred only if that makes it fit, or spares a block its recomputation.
+        """
+        whole = self._with_least_recomputation(arguments)
+        if self.fits(whole) and not whole.recomputed:
+            return whole
+        deferred = self._with_deferred_logits(arguments)
+        if deferred is None:
+            return whole
+        if self.fits(whole):
+            return deferred if self.fits(deferred) and deferred.recomputed < whole.recomputed else whole
+        return deferred if deferred.peak < whole.peak else whole
+
+    def _with_deferred_logits(self, arguments: dict[str, Any]) -> Choice | None:
+        """None if that is not ours to choose, or if the step cannot do without whole logits."""
+        predictor = self.predictor
+        if self._given.defer_logits is not None or not (predictor.has_example and predictor.has_head):
+            return None
+        try:
+            choice = self._with_least_recomputation(arguments | {"defer_logits": True})
+        except Untraceable:
+            return None
+        return None if predictor.uses_of_whole_logits else choice
+
     def _with_least_recomputation(self, arguments: dict[str, Any]) -> Choice:
         """This way of sharding, with the fewest recomputed blocks that fit, or else with the smallest peak."""
         count = self._most_recomputed_blocks()
 
         def priced(count: int) -> Choice:
-            return self._priced(arguments | {_RECOMPUTE: count} if count else arguments)
+            return self._priced(arguments | {RECOMPUTE: count} if count else arguments)
 
         try:
             plain = priced(0)

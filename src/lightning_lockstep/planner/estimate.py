@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, replace
 
+from lightning_lockstep.planner.options import PlanOptions
 from lightning_lockstep.planner.passes import activation_peak
 from lightning_lockstep.planner.predictor import Predictor
-from lightning_lockstep.sharding.setup.options import ShardingOptions
 
 
 @dataclass(frozen=True)
@@ -58,20 +58,21 @@ def estimate_modes(predictor: Predictor, with_hybrid: bool, limit: int | None) -
             continue
         footprint = predictor.footprint(options)
         trace = predictor.trace(options)
+        traffic = footprint.traffic(trace)
         result[mode] = Needs(
             state=footprint.state(predictor.update.states),
             peak=footprint.peak(trace, predictor.update),
-            sent=round(footprint.traffic.sent),
+            sent=round(traffic.sent),
             activations=round(activation_peak(trace or ())),
-            between_nodes=round(footprint.traffic.between_nodes),
+            between_nodes=round(traffic.between_nodes),
             largest_batch=None if limit is None else predictor.largest_batch(options, limit),
         )
     return result
 
 
-def _options_by_mode(given: ShardingOptions, with_hybrid: bool) -> dict[str, ShardingOptions | None]:
+def _options_by_mode(given: PlanOptions, with_hybrid: bool) -> dict[str, PlanOptions | None]:
     """The given options for each mode, without those that do not apply to it."""
-    modes: dict[str, ShardingOptions | None] = {"DDP": None, "FULL_SHARD": given}
+    modes: dict[str, PlanOptions | None] = {"DDP": None, "FULL_SHARD": given}
     modes["SHARD_GRAD_OP"] = replace(given, sharding_strategy="SHARD_GRAD_OP", reshard_after_forward=None)
     if with_hybrid:
         modes["HYBRID_SHARD"] = replace(given, sharding_strategy="HYBRID_SHARD")

@@ -1,6 +1,7 @@
 """What one way of training a model holds and sends, on each rank."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -13,10 +14,11 @@ from lightning_lockstep.compression.wire import Payload
 from lightning_lockstep.dims import MeshShape
 from lightning_lockstep.layout import padded_rows
 from lightning_lockstep.planner.cluster import Cluster
+from lightning_lockstep.planner.options import PlanOptions
 from lightning_lockstep.planner.passes import BufferRules, UnitGradient, UnitSizes, activation_peak, peak_in_passes
 from lightning_lockstep.planner.trace import ROOT, Segment, Trace, TraceEvent, Update
 from lightning_lockstep.sharding.setup.mesh import is_resharded, shape_of_mesh, size_after_forward
-from lightning_lockstep.sharding.setup.options import ShardingOptions, check_can_scatter
+from lightning_lockstep.sharding.setup.options import check_can_scatter
 from lightning_lockstep.sharding.setup.plan import UnitPlan
 from lightning_lockstep.sharding.setup.precision import Precision
 
@@ -47,7 +49,7 @@ class Footprint:
         self,
         root: nn.Module,
         plan: UnitPlan | None,
-        options: ShardingOptions,
+        options: PlanOptions,
         precision: Precision,
         cluster: Cluster,
         accumulation: int = 1,
@@ -111,10 +113,22 @@ class Footprint:
         """Whether a sharded model keeps whole gradients while they accumulate."""
         return self.accumulates_in_units and self._options.keep_gradients_sharded is False
 
-    @property
-    def traffic(self) -> Traffic:
+    def exchanges(self, trace: Trace | None) -> Traffic:
+        """The all-to-alls of one batch, between the ranks that divide its tokens."""
+        size = self._options.context_parallel_size
+        sent = sum(segment.measured.exchanged for segment in trace or ())
+        if not sent:
+            return Traffic()
+        per_node = self._cluster.ranks_per_node
+        # Groups lie on nodes in a pattern that repeats after this many ranks.
+        period = min(math.lcm(size, per_node), self._cluster.world_size)
+        together = Counter((rank // size, rank // per_node) for rank in range(period))
+        pairs_apart = sum(ranks * (size - ranks) for ranks in together.values())
+        return Traffic(sent, between_nodes=sent / (size - 1) * pairs_apart / math.ceil(period / per_node))
+
+    def traffic(self, trace: Trace | None) -> Traffic:
         """All the traffic of a step with one batch."""
-        parts = (self.forward, self.backward, self.reduce_scatter, self.all_reduce)
+        parts = (self.forward, self.backward, self.reduce_scatter, self.all_reduce, self.exchanges(trace))
         return Traffic(
             sent=sum(part.sent for part in parts),
             between_nodes=sum(part.between_nodes for part in parts),

@@ -1,6 +1,9 @@
-"""Makes a traced step run on this rank alone, and keep the tensors that it would keep on a GPU."""
+"""Makes a traced step run on this rank alone, and keep the tensors that it would keep with data, and on a GPU."""
 
+import inspect
+import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,7 +12,9 @@ from torch import Tensor, nn
 from torchmetrics import Metric
 
 from lightning_lockstep import torch_compat
+from lightning_lockstep.layers.logits.deferred import DeferredLogits
 from lightning_lockstep.patches import Patches
+from lightning_lockstep.trees import leaves_of_type
 
 # Of `dropout_p`, among the arguments of `scaled_dot_product_attention`.
 _DROPOUT_POSITION = 4
@@ -26,11 +31,50 @@ def keep_to_one_rank(root: nn.Module, device: torch.device) -> None:
         if isinstance(layer, nn.SyncBatchNorm):
             vars(layer)["forward"] = torch_compat.BatchNorm.forward.__get__(layer)
         elif isinstance(layer, Metric) and not (layer.is_differentiable and list(layer.parameters())):
-            vars(layer).update(dict.fromkeys(("forward", "update", "compute"), lambda *_, **__: _zero(device)))
+            vars(layer).update(dict.fromkeys(("forward", "update", "compute"), partial(_as_a_metric, device)))
 
 
-def _zero(device: torch.device) -> Tensor:
+def _as_a_metric(device: torch.device, /, *args: object, **kwargs: object) -> Tensor:
+    """We cannot tell what a metric does with logits, so it counts as needing all of them."""
+    for deferred in leaves_of_type((args, kwargs), DeferredLogits):
+        deferred.logits.whole("a metric")
     return torch.zeros((), device=device)
+
+
+def without_loss_weights() -> Patches:
+    """Keep `Tensor.backward` from the run, which would weigh the loss together with the other ranks."""
+
+    def backward(loss: Tensor, gradient: Tensor | None = None, *args: Any, **kwargs: Any) -> None:
+        torch.autograd.backward(loss, gradient, *args, **kwargs)
+
+    patches = Patches()
+    patches.set(Tensor, "backward", backward)
+    return patches
+
+
+def rule_out_packing(root: nn.Module, patches: Patches) -> None:
+    """Tell Transformers that positions which its model has numbered itself are those of one document.
+
+    Without data it must assume packed documents, and makes a mask of tokens x tokens that a real step does not have.
+    """
+    masking = sys.modules.get("transformers.masking_utils")
+    kind = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
+    if not hasattr(masking, "find_packed_sequence_indices"):
+        return
+    has_given_positions = False
+
+    def note_positions(model: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
+        nonlocal has_given_positions
+        arguments = dict(zip(inspect.signature(model.forward).parameters, args, strict=False)) | kwargs
+        has_given_positions |= arguments.get("position_ids") is not None
+
+    def find_documents(stock: Callable[..., object], *args: object, **kwargs: object) -> object:
+        return stock(*args, **kwargs) if has_given_positions else None
+
+    for model in root.modules():
+        if isinstance(model, kind):
+            patches.enter_context(model.register_forward_pre_hook(note_positions, with_kwargs=True))
+    patches.wrap(masking, "find_packed_sequence_indices", find_documents)
 
 
 def as_on_cuda() -> Patches:

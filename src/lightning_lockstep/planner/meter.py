@@ -1,13 +1,16 @@
 """Counts the bytes of the tensors that torch's operators make, for as long as they live, and the operators' work."""
 
+import contextlib
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from lightning_lockstep import torch_compat
+from lightning_lockstep.layers.logits.deferred import DeferredLogits
+from lightning_lockstep.layers.tokens.boundary import SplitTokens
 from lightning_lockstep.trees import leaves_of_type
 
 
@@ -25,6 +28,8 @@ class Measurement(NamedTuple):
     # The bytes that they have read and written.
     moved: float = 0
     operations: float = 0
+    # The bytes that they have sent to the ranks that share this one's batch.
+    exchanged: float = 0
 
 
 class Meter(torch_compat.DispatchMode):
@@ -55,9 +60,19 @@ class Meter(torch_compat.DispatchMode):
             flops=self._flops,
             moved=self._moved,
             operations=self._operations,
+            exchanged=self._exchanged,
         )
         self._restart()
         return measured
+
+    @contextlib.contextmanager
+    def repeating(self, times: float) -> Iterator[None]:
+        """The work inside counts this many times, and its memory once."""
+        flops, moved, operations = self._flops, self._moved, self._operations
+        yield
+        self._flops += round((times - 1) * (self._flops - flops))
+        self._moved += round((times - 1) * (self._moved - moved))
+        self._operations += round((times - 1) * (self._operations - operations))
 
     def _restart(self) -> None:
         self._start = self._live
@@ -65,8 +80,11 @@ class Meter(torch_compat.DispatchMode):
         self._flops = 0
         self._moved = 0
         self._operations = 0
+        self._exchanged = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if DeferredLogits in types or SplitTokens in types:
+            return NotImplemented  # they have no memory, and the operators that they run in turn come here
         if func.namespace == "prim":
             return func(*args, **kwargs or {})
         if "c10d" in func.namespace:
@@ -80,6 +98,7 @@ class Meter(torch_compat.DispatchMode):
             if self._is_for_cpu:
                 self._peak = max(self._peak, self._live + _workspace_on_cpu(func, args, result))
             self._flops += torch_compat.count_flops(func, args, kwargs or {}, result)
+            self._exchanged += _bytes_exchanged(func, args)
         return result
 
     def _count(self, inputs: list[Tensor], outputs: list[Tensor]) -> None:
@@ -110,6 +129,15 @@ def _workspace_on_cpu(operator: object, args: Sequence[Any], result: Any) -> int
         output_gradient, input, weight = args[:3]
         workspace = output_gradient.nbytes + input.nbytes + weight.nbytes
     return workspace
+
+
+def _bytes_exchanged(operator: object, args: Sequence[Any]) -> int:
+    """What an operator sends to other ranks. This rank is the first, and keeps the first rows."""
+    if operator is not torch.ops.lockstep.exchange_rows.default:
+        return 0
+    rows, sends = args[:2]
+    nbytes: int = sum(sends[1:]) * rows.shape[1:].numel() * rows.itemsize
+    return nbytes
 
 
 def _dense(tree: object) -> list[Tensor]:

@@ -1,21 +1,28 @@
 """Predicts the memory of one step under any options, from as few traces as it can."""
 
 import bisect
+import contextlib
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 import torch
 from torch import nn
 
 from lightning_lockstep import torch_compat
+from lightning_lockstep.layers.logits.heads import find_heads
+from lightning_lockstep.layers.options import check_divides_ranks
+from lightning_lockstep.layers.tokens.blocks import blocks_to_split
+from lightning_lockstep.layers.tokens.check import check_heads
 from lightning_lockstep.planner.cluster import Cluster
 from lightning_lockstep.planner.footprint import Footprint
+from lightning_lockstep.planner.layers import AttentionHeads, Layers, has_head
+from lightning_lockstep.planner.options import RECOMPUTE, PlanOptions
 from lightning_lockstep.planner.passes import activation_peak
 from lightning_lockstep.planner.step import Step
 from lightning_lockstep.planner.trace import Trace, Untraceable, Update, interpolated, spliced
-from lightning_lockstep.planner.tracer import Tracer
-from lightning_lockstep.sharding.setup.options import ShardingOptions
+from lightning_lockstep.planner.tracer import Change, Tracer
 from lightning_lockstep.sharding.setup.plan import plan_units
 from lightning_lockstep.sharding.setup.policies import apply_policy, repeated_blocks
 from lightning_lockstep.sharding.setup.precision import Precision
@@ -27,12 +34,15 @@ _LARGEST_BATCH = 2**24
 
 
 class Predictor:
-    """Predicts for one step and one cluster. `options` fix the units. In the methods, options of None mean DDP."""
+    """Predicts for one step and one cluster. `options` fix the units, and bad ones raise as they would in a run.
+
+    In the methods, options of None mean DDP, with those of `options` that it takes.
+    """
 
     def __init__(
         self,
         step: Step,
-        options: ShardingOptions,
+        options: PlanOptions,
         precision: Precision,
         cluster: Cluster,
         device: torch.device,
@@ -46,11 +56,18 @@ class Predictor:
         self.accumulation = accumulation
         self._precision = precision
         root = step.module
+        check_divides_ranks(options.context_parallel_size, cluster.world_size)
+        if options.context_parallel_size > 1:
+            blocks_to_split(root)
+        if options.defer_logits:
+            find_heads(root, options.defer_logits)
         self._plan = plan_units(root, options, precision, not getattr(root, "automatic_optimization", True))
         self.blocks = repeated_blocks(root)
         self._tracer = Tracer(step, device, cluster.is_accelerated, budget, {*self._plan.units, *self.blocks})
         self._paths = {module: path for path, module in root.named_modules()}
         self._traces: dict[object, Trace | Untraceable] = {}
+        # The operations that have needed whole logits in a trace that deferred them.
+        self.uses_of_whole_logits: set[str] = set()
         # A batch size that has been too large, or 0. It is kept so that its trace serves other options too.
         self._far_size = 0
 
@@ -62,35 +79,58 @@ class Predictor:
     def update(self) -> Update:
         return self._tracer.update()
 
+    @functools.cached_property
+    def has_head(self) -> bool:
+        return has_head(self.step.module)
+
+    def context_parallel_sizes(self) -> list[int]:
+        """Those that divide the ranks and the attention heads. There are none if the blocks have no such attention."""
+        heads = [count for counts in self._attention_heads.values() for count in counts]
+        common = math.gcd(self.cluster.world_size, *heads) if heads else 0
+        return [size for size in range(1, common + 1) if common % size == 0]
+
+    @functools.cached_property
+    def _attention_heads(self) -> dict[str, list[int]]:
+        heads = AttentionHeads()
+        if self.has_example and self.blocks:
+            with contextlib.suppress(Untraceable):  # it may have seen some blocks by then
+                self._traced(self.step.batch_size, functools.partial(heads.watch, self.step.module), is_cast=True)
+        return heads.by_block
+
     def room_in(self, limit: int) -> float:
         """The largest prediction that counts as fitting."""
         return limit / (_MARGIN_ON_DEVICES if self.cluster.is_accelerated else _MARGIN_ON_CPU)
 
-    def footprint(self, options: ShardingOptions | None, cluster: Cluster | None = None) -> Footprint:
+    def footprint(self, options: PlanOptions | None, cluster: Cluster | None = None) -> Footprint:
         """What a rank holds and sends under these options."""
         plan = self._plan if options else None
         root = self.step.module
-        given = options or ShardingOptions(compression=self.options.compression)
+        given = options or PlanOptions(compression=self.options.compression, **self.options.for_activations)
         return Footprint(root, plan, given, self._precision, cluster or self.cluster, self.accumulation)
 
-    def peak(self, options: ShardingOptions | None, cluster: Cluster | None = None) -> int:
+    def peak(self, options: PlanOptions | None, cluster: Cluster | None = None) -> int:
         return self.footprint(options, cluster).peak(self.trace(options), self.update)
 
-    def trace(self, options: ShardingOptions | None, size: int | None = None) -> Trace | None:
+    def trace(self, options: PlanOptions | None, size: int | None = None) -> Trace | None:
         """The trace of a batch of `size`, by default the example's. None if there is no example."""
         if not self.has_example:
             return None
-        policy = options.activation_checkpointing_policy if options else None
+        given = options or self.options
         is_cast = options is not None or self._precision.inner.param_dtype is None
-        recomputing = functools.partial(self._cached_trace, size or self.step.batch_size, is_cast)
+
+        def recomputing(modules: Iterable[nn.Module]) -> Trace:
+            layers = Layers(tuple(modules), given.defer_logits or False, given.context_parallel_size)
+            return self._cached_trace(size or self.step.batch_size, is_cast, layers)
+
+        policy = given.activation_checkpointing_policy
         if policy is None:
             return recomputing(())
         if isinstance(policy, int) and 0 < policy < len(self.blocks):
             paths = [self._paths[block] for block in self.blocks]
-            return spliced(recomputing(()), recomputing(tuple(self.blocks)), paths, policy)
-        return recomputing(tuple(apply_policy("activation_checkpointing_policy", policy, self.step.module)))
+            return spliced(recomputing(()), recomputing(self.blocks), paths, policy)
+        return recomputing(apply_policy(RECOMPUTE, policy, self.step.module))
 
-    def largest_batch(self, options: ShardingOptions | None, limit: int) -> int | None:
+    def largest_batch(self, options: PlanOptions | None, limit: int) -> int | None:
         """The largest batch of a rank that fits `limit`. None if the example's size cannot be varied.
 
         It interpolates between the example's trace and that of one other size.
@@ -131,6 +171,7 @@ class Predictor:
         """Find a batch size that does not fit, where there is room for `factor` times the example's activations.
 
         A peak is convex in the size, so between two traced sizes we err on the safe side. A real run stays small.
+        The exception is a chunk of deferred logits, which stops growing. The margin has to cover that.
         """
         if self._tracer.is_real:
             return 2 * size
@@ -139,20 +180,27 @@ class Predictor:
             self._far_size *= 16
         return self._far_size
 
-    def _cached_trace(self, size: int | None, is_cast: bool, recomputed: tuple[nn.Module, ...]) -> Trace:
-        key = (size, is_cast, recomputed)
+    def _cached_trace(self, size: int | None, is_cast: bool, layers: Layers) -> Trace:
+        key = (size, is_cast, layers)
         if key not in self._traces:
-            precision = self._precision if is_cast else Precision.resolve(None, None)
-            gathered = [parameter for parameters in self._plan.units.values() for parameter in parameters]
+            change = functools.partial(layers.apply, self.step.module, self.uses_of_whole_logits.add)
             try:
-                self._traces[key] = self._tracer.trace(size, recomputed, precision, gathered)
+                self._traces[key] = self._traced(size, change, is_cast)
             except Untraceable as error:
                 self._traces[key] = error
         found = self._traces[key]
-        if isinstance(found, Untraceable):
-            raise found
-        return found
+        if not isinstance(found, Untraceable):
+            return found
+        if layers.context_parallel_size > 1:  # the likeliest cause has an error of its own
+            for name, heads in self._attention_heads.items():
+                check_heads(name, layers.context_parallel_size, heads)
+        raise found
 
-    def recomputing(self, options: ShardingOptions, count: int) -> ShardingOptions:
+    def _traced(self, size: int | None, change: Change, is_cast: bool) -> Trace:
+        precision = self._precision if is_cast else Precision.resolve(None, None)
+        gathered = [parameter for parameters in self._plan.units.values() for parameter in parameters]
+        return self._tracer.trace(size, change, precision, gathered)
+
+    def recomputing(self, options: PlanOptions, count: int) -> PlanOptions:
         """These options, with the first `count` blocks recomputing their activations."""
         return replace(options, activation_checkpointing_policy=count or None)

@@ -44,7 +44,7 @@ class Speeds:
 
         def with_traffic(computing: float, *parts: Traffic) -> float:
             computing += sum(part.copied for part in parts) * 2 / self.memory  # a copy reads and writes
-            sending = sum(max(part.sent / self.link, part.between_nodes / self.network) for part in parts)
+            sending = sum(map(self._sending, parts))
             not_hidden = _NOT_HIDDEN if footprint.overlaps else 1
             return max(computing, sending) + min(computing, sending) * not_hidden
 
@@ -55,7 +55,11 @@ class Speeds:
         else:
             accumulating = with_traffic(computing_backward, footprint.backward, footprint.reduce_scatter)
         stepping = self._computing(update.measured._replace(operations=0)) / footprint.shards
-        return accumulation * forward + (accumulation - 1) * accumulating + backward + stepping
+        exchanging = self._sending(footprint.exchanges(trace))  # attention waits for it
+        return accumulation * (forward + exchanging) + (accumulation - 1) * accumulating + backward + stepping
+
+    def _sending(self, traffic: Traffic) -> float:
+        return max(traffic.sent / self.link, traffic.between_nodes / self.network)
 
     def _computing(self, measured: Measurement) -> float:
         return measured.flops / self.flops + measured.moved / self.memory + measured.operations * _SECONDS_AN_OPERATION

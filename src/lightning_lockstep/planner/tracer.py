@@ -18,17 +18,20 @@ from lightning_lockstep import torch_compat
 from lightning_lockstep.data.randomness import keeping_random_state
 from lightning_lockstep.optim.combined import parameters_of
 from lightning_lockstep.patches import Patches
-from lightning_lockstep.planner.isolation import as_on_cuda, keep_to_one_rank
+from lightning_lockstep.planner.isolation import as_on_cuda, keep_to_one_rank, rule_out_packing, without_loss_weights
+from lightning_lockstep.planner.layers import skip_repeated_chunks
 from lightning_lockstep.planner.meter import Meter, TooLarge
 from lightning_lockstep.planner.step import Step, tensors_in
 from lightning_lockstep.planner.trace import ROOT, Segment, Trace, TraceEvent, Untraceable, Update
-from lightning_lockstep.sharding.recomputation import recompute_in_backward
 from lightning_lockstep.sharding.setup.precision import Precision
 from lightning_lockstep.sharding.substitutes import with_tensors_replaced
 from lightning_lockstep.sharding.undoing import held_by
 from lightning_lockstep.trees import graph_tensors
 
 T = TypeVar("T")
+
+# Changes the layers of the model that is being traced, until the patches close.
+Change = Callable[[Patches], None]
 
 
 @dataclass
@@ -48,11 +51,9 @@ class Tracer:
     is_real: bool = field(default=False, init=False)
     _why_real: str = field(default="", init=False)
 
-    def trace(
-        self, size: int | None, recomputed: Collection[nn.Module], precision: Precision, gathered: Collection[Tensor]
-    ) -> Trace:
+    def trace(self, size: int | None, change: Change, precision: Precision, gathered: Collection[Tensor]) -> Trace:
         """Trace a batch of `size`. The parameters that are `gathered` have the dtype that `precision` gathers in."""
-        attempt = functools.partial(self._trace, size, recomputed, precision, set(map(id, gathered)))
+        attempt = functools.partial(self._trace, size, change, precision, set(map(id, gathered)))
         if not self.is_real:
             try:
                 return attempt(is_real=False)
@@ -108,12 +109,7 @@ class Tracer:
         )
 
     def _trace(
-        self,
-        size: int | None,
-        recomputed: Collection[nn.Module],
-        precision: Precision,
-        gathered: set[int],
-        is_real: bool,
+        self, size: int | None, change: Change, precision: Precision, gathered: set[int], is_real: bool
     ) -> Trace:
         root = self.step.module
         dtype = precision.inner.param_dtype
@@ -125,10 +121,14 @@ class Tracer:
             return tensor.detach().to(self.device, cast, copy=not isinstance(tensor, nn.Parameter))
 
         meter = self._meter_for_real_run(gathered, dtype) if is_real else Meter(is_for_cpu=not self.is_for_gpus)
-        with self._isolated(make, is_real), torch.inference_mode(False), torch.enable_grad():
+        with self._isolated(make, is_real), torch.inference_mode(False), torch.enable_grad(), Patches() as patches:
             precision.cast_buffers(root)
-            for module in recomputed:
-                recompute_in_backward(module)
+            if not is_real:
+                rule_out_packing(root, patches)
+                skip_repeated_chunks(meter, patches)
+            change(patches)
+            if self.is_for_gpus and self.device.type == "cpu":  # after the change, which looks for torch's attention
+                patches.enter_context(as_on_cuda())
             recorder = _Recorder(meter, root, self.watched)
             if dtype and precision.inner.cast_forward_inputs:
                 for module in self.watched:
@@ -166,11 +166,10 @@ class Tracer:
             stack.enter_context(_silenced("torch._subclasses.fake_tensor"))
             stack.enter_context(torch.compiler.set_stance("force_eager"))
             stack.enter_context(torch.device("cpu"))  # the caller may be building on the meta device
-            if self.is_for_gpus and self.device.type == "cpu":
-                stack.enter_context(as_on_cuda())
             if not is_real:
                 stack.enter_context(torch_compat.fake_tensors())
             stack.enter_context(with_tensors_replaced(self.step.module, make))
+            stack.enter_context(without_loss_weights())
             keep_to_one_rank(self.step.module, self.device)
             self.step.prepare(self.device)
             yield

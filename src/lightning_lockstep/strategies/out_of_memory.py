@@ -9,7 +9,8 @@ from lightning_lockstep.comm import LockstepError
 _OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory|bad_alloc")
 _ADVICE = (
     "lockstep: `lockstep plan` shows which ways of sharding fit this model, and the largest batch of each. "
-    'FSDPStrategy(sharding_strategy="auto") chooses one.'
+    'FSDPStrategy(sharding_strategy="auto") chooses one. If the activations are too large, pass defer_logits=True for '
+    "a large vocabulary, context_parallel_size for long sequences, or activation_checkpointing_policy."
 )
 
 

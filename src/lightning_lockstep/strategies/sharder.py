@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import TYPE_CHECKING, Any, cast
 
 import torch
@@ -78,6 +78,7 @@ class Sharder:
         if not self.plans:
             return
         module = training.module
+        self._run.plan = self.planning.plan_of(module)  # another model's must not defer this one's logits
         self._chosen = {}
         options = self.read_options()
         chooses_mode = is_auto(self._strategy.sharding_strategy)
@@ -90,17 +91,22 @@ class Sharder:
             if self._may_offload:
                 left_open.append("cpu_offload")
             self._chosen = {name: getattr(earlier, name) for name in left_open}
-            if will_train and self._run.plan is None:  # only recomputation is still open
+            if will_train and self._run.plan is None:  # only recomputation and deferring are still open
                 policy = earlier.activation_checkpointing_policy or options.activation_checkpointing_policy
                 fixed = replace(earlier, activation_checkpointing_policy=policy, ignored_states=None)
-                chosen = self.planning.choose(training, self._run, fixed, chooses_mode=False)
+                chosen = self._choose(training, fixed, chooses_mode=False)
                 self._chosen |= {name: value for name, value in chosen.items() if name != "sharding_strategy"}
         elif sharded_modules(module):
             raise ValueError(_PARTLY_SHARDED)
         elif will_train:
             if self._may_offload and not options.offloads:
                 options = replace(options, cpu_offload=None)
-            self._chosen = self.planning.choose(training, self._run, options, chooses_mode)
+            self._chosen = self._choose(training, options, chooses_mode)
+
+    def _choose(self, training: Training, options: ShardingOptions, chooses_mode: bool) -> dict[str, Any]:
+        """Make a plan, and return its options of sharding. The run applies the others."""
+        chosen = self.planning.choose(training, self._run, options, chooses_mode)
+        return {field.name: chosen[field.name] for field in fields(ShardingOptions) if field.name in chosen}
 
     @property
     def _precision(self) -> PrecisionPlugin:

@@ -2,6 +2,7 @@
 
 import contextlib
 import warnings
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
@@ -15,13 +16,16 @@ from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.patches import Patches
 from lightning_lockstep.planner.choice import Planner
 from lightning_lockstep.planner.cluster import Cluster
+from lightning_lockstep.planner.layers import has_head
 from lightning_lockstep.planner.limits import MemoryLimit, keep_heap_tight
+from lightning_lockstep.planner.options import PlanOptions
 from lightning_lockstep.planner.predictor import Predictor
 from lightning_lockstep.planner.speeds import Speeds, measure_speeds
 from lightning_lockstep.planner.step import Step, size_of
 from lightning_lockstep.planner.trace import Untraceable
 from lightning_lockstep.sharding.model import sharded_models
 from lightning_lockstep.sharding.setup.options import ShardingOptions
+from lightning_lockstep.sharding.setup.policies import repeated_blocks
 from lightning_lockstep.sharding.setup.precision import AUTOCAST_DTYPES, Precision
 from lightning_lockstep.sharding.substitutes import with_tensors_replaced
 from lightning_lockstep.strategies.planning.estimate import step_for
@@ -84,6 +88,17 @@ class Planning:
     limit: MemoryLimit
     earlier: dict[str, Any] | None = None
     _taken: int = field(default=0, init=False)  # by the models that were planned before
+    _plans: weakref.WeakKeyDictionary[nn.Module, dict[str, Any]] = field(
+        default_factory=weakref.WeakKeyDictionary, init=False
+    )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The models that have been planned stay in their process."""
+        return Planning, (self.limit, self.earlier), {"_taken": self._taken}
+
+    def plan_of(self, module: nn.Module) -> dict[str, Any] | None:
+        """What `choose` has given the run for this model."""
+        return self._plans.get(module)
 
     def choose(self, training: Training, run: Run, options: ShardingOptions, chooses_mode: bool) -> dict[str, Any]:
         """The arguments that the user left open. Every rank calls it, and the one with the largest batch decides."""
@@ -112,6 +127,7 @@ class Planning:
         if context.device.type == "cpu":
             keep_heap_tight(decision.peak, limit)
         run.plan = {"world_size": context.dims.model.size, "arguments": decision.arguments}
+        self._plans[training.module] = run.plan
         if training.accumulation is None:  # Fabric may set up further models
             self._taken += decision.state
         return dict(decision.arguments)
@@ -217,15 +233,27 @@ def _predictor(task: _Task, step: Step) -> Predictor:
     context = task.run.context
     dims = context.dims
     cluster = Cluster(
-        dims.batch.size,
-        min(dims.ranks_per_node, dims.batch.size),
+        dims.gradients.size,
+        min(dims.ranks_per_node, dims.gradients.size),
         context.device.type != "cpu",
         not context.group(dims.model).transport_is_ours,
         task.run.options.shared_memory,
     )
     dtypes = Precision.resolve(task.options.mixed_precision, AUTOCAST_DTYPES.get(task.training.precision.precision))
-    options = replace(task.options, compression=task.run.options.compression)
+    options = _options_for(step.module, task)
     return Predictor(step, options, dtypes, cluster, context.device, task.limit, task.training.accumulation or 1)
+
+
+def _options_for(module: nn.Module, task: _Task) -> PlanOptions:
+    """The run's options, without those that find nothing to work on. Another of Fabric's models may serve them."""
+    given = task.run.options
+    lacks_head = given.defer_logits and not has_head(module, given.defer_logits)
+    return PlanOptions.extending(
+        task.options,
+        compression=given.compression,
+        defer_logits=False if lacks_head else given.defer_logits,
+        context_parallel_size=given.context_parallel_size if repeated_blocks(module) else 1,
+    )
 
 
 def _as_if_on_meta(root: nn.Module) -> AbstractContextManager[None]:

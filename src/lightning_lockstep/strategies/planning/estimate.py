@@ -11,11 +11,11 @@ from torch.optim import Optimizer
 from lightning_lockstep.planner.cluster import Cluster
 from lightning_lockstep.planner.estimate import Estimate, estimate_modes
 from lightning_lockstep.planner.limits import MemoryLimit
+from lightning_lockstep.planner.options import PlanOptions
 from lightning_lockstep.planner.predictor import Predictor
 from lightning_lockstep.planner.step import Step
 from lightning_lockstep.planner.trace import Update
 from lightning_lockstep.sharding.model import sharded_modules
-from lightning_lockstep.sharding.setup.options import ShardingOptions
 from lightning_lockstep.sharding.setup.policies import Policy
 from lightning_lockstep.sharding.setup.precision import AUTOCAST_DTYPES, Precision
 from lightning_lockstep.strategies.planning.lightning_step import LightningStep, has_own, is_lightning_module
@@ -33,6 +33,9 @@ def estimate(
     memory_limit: int | str | None = None,
     accelerator: str = "auto",
     accumulate_grad_batches: int = 1,
+    activation_checkpointing_policy: Policy | None = None,
+    defer_logits: bool | str | None = None,
+    context_parallel_size: int = 1,
     **options: Any,
 ) -> Estimate:
     """Estimate what an unsharded module, real or on the meta device, would need. It takes no process group.
@@ -46,7 +49,10 @@ def estimate(
             optimizer's temporary tensors.
         memory_limit: Adds the largest batch that fits it.
         accelerator: "cpu" or "cuda". "auto" is this machine's, and "cuda" needs no GPU.
-        options: Any of `FSDPStrategy`'s sharding and compression options, but the mode and the mesh.
+        activation_checkpointing_policy: As in the strategies. It needs an example, like the next two.
+        defer_logits: As in the strategies. Left open, nothing is deferred.
+        context_parallel_size: That many of the `world_size` ranks share the example.
+        options: Any of `FSDPStrategy`'s other sharding and compression options, but the mode and the mesh.
     """
     if optimizer_states is not None and optimizer_states < 0:
         raise ValueError("optimizer_states must be at least 0.")
@@ -56,7 +62,15 @@ def estimate(
         )
     if memory_limit is not None and example is None:
         raise ValueError("To find the largest batch that fits memory_limit, pass an example batch too.")
-    checked = ShardingOptions.from_arguments(options | {"auto_wrap_policy": auto_wrap_policy})
+    spelt_out = {
+        "auto_wrap_policy": auto_wrap_policy,
+        "activation_checkpointing_policy": activation_checkpointing_policy,
+        "defer_logits": defer_logits,
+        "context_parallel_size": context_parallel_size,
+    }
+    checked = PlanOptions.from_arguments(options | spelt_out)
+    if example is None and (unseen := [name for name, value in checked.for_activations.items() if value]):
+        raise ValueError(f"{unseen[0]} changes only the activations. To count those, pass an example batch too.")
     predictor, limit = predict_offline(
         module,
         example,
@@ -79,7 +93,7 @@ def estimate(
 def predict_offline(
     module: nn.Module,
     example: object,
-    options: ShardingOptions,
+    options: PlanOptions,
     world_size: int,
     ranks_per_node: int | None,
     precision: str | None,
@@ -107,7 +121,7 @@ def predict_offline(
     per_node = min(ranks_per_node or world_size, world_size)
     if wanted.share is not None and is_accelerated and here is None:
         raise ValueError(f"memory_limit={memory_limit!r} is a share of a GPU, and there is none here. Give it in GB.")
-    step = step_for(module, example, world_size, is_batch)
+    step = step_for(module, example, max(world_size // options.context_parallel_size, 1), is_batch)
     dtype = AUTOCAST_DTYPES.get(precision)
     step.precision = partial(torch.autocast, device.type, dtype, enabled=dtype is not None)
     cluster = Cluster(world_size, per_node, is_accelerated, is_native=is_accelerated)
