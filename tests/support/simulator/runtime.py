@@ -60,6 +60,7 @@ def _device_module():
     vars(module).update(
         is_available=lambda: True,
         is_initialized=lambda: True,
+        _initialized=True,  # or a checkpoint would not repeat the random numbers
         _lazy_init=lambda: None,  # without it, torch 2.11 never synchronizes the device
         _is_in_bad_fork=lambda: False,
         device_count=lambda: DEVICES,

@@ -41,22 +41,26 @@ class Chunks:
         """Compute all of it, as a plain head would. Autograd records this."""
         with self._without_autocast():
             whole = self._function(*self._values(self._sources(tensors), slice(None)))
-        return self._laid_out(whole, self.shape)
+        return self.laid_out(whole, self.shape)
 
     def values(self, tensors: Tensors) -> Tensor:
         """Compute all of it, without gradients. It is meant for results that are narrower than the logits."""
-        sources = self._sources(tensors)
         result = torch.empty(self.rows, self.shape[self._axis], dtype=self.dtype, device=self._device)
+        self.visit(tensors, result.__setitem__, range(self.rows))
+        return self.laid_out(result, self.shape)
+
+    def visit(self, tensors: Tensors, visitor: Callable[[slice, Tensor], object], rows: range) -> None:
+        """Show `visitor` each chunk of some `rows`, with its result."""
+        sources = self._sources(tensors)
         with self._without_autocast():
-            for rows in self._chunks(range(self.rows)):
-                result[rows] = self._function(*self._values(sources, rows))
-        return self._laid_out(result, self.shape)
+            for chunk in self._chunks(rows):
+                visitor(chunk, self._function(*self._values(sources, chunk)))
 
     def backward(self, tensors: Tensors, needs: Sequence[bool], gradient: Tensor) -> list[Tensor | None]:
         """The gradients of the tensors that `needs` names, given the whole result's. It computes the chunks again."""
         if torch.is_grad_enabled():
             return self._backward_with_graph(tensors, needs, gradient)
-        matrix = self._as_matrix(gradient)
+        matrix = self.as_matrix(gradient)
         return self.gradients(tensors, needs, lambda rows, _: matrix[rows], range(self.rows))
 
     def gradients(
@@ -71,7 +75,7 @@ class Chunks:
         found: list[Tensor | None] = []
         for total, given, is_shared in zip(sums, _grouped(tensors), self._are_shared, strict=True):
             if total.rows is not None and given.rows is not None and not is_shared:
-                total = total._replace(rows=self._laid_out(total.rows, given.rows.shape))
+                total = total._replace(rows=self.laid_out(total.rows, given.rows.shape))
             found += total
         return found
 
@@ -106,7 +110,7 @@ class Chunks:
     def _sources(self, tensors: Tensors) -> list[SourceTensors]:
         """Each source's tensors, with its rows as a matrix."""
         return [
-            source if is_shared or source.rows is None else source._replace(rows=self._as_matrix(source.rows))
+            source if is_shared or source.rows is None else source._replace(rows=self.as_matrix(source.rows))
             for source, is_shared in zip(_grouped(tensors), self._are_shared, strict=True)
         ]
 
@@ -122,11 +126,11 @@ class Chunks:
         for start in rows[:: self._rows_a_chunk]:
             yield slice(start, min(start + self._rows_a_chunk, rows.stop))
 
-    def _as_matrix(self, tensor: Tensor) -> Tensor:
+    def as_matrix(self, tensor: Tensor) -> Tensor:
         return tensor.movedim(self._axis, -1).reshape(self.rows, tensor.shape[self._axis])
 
-    def _laid_out(self, matrix: Tensor, shape: torch.Size) -> Tensor:
-        """The reverse of `_as_matrix`."""
+    def laid_out(self, matrix: Tensor, shape: torch.Size) -> Tensor:
+        """The reverse of `as_matrix`."""
         axis = self._axis
         return matrix.reshape(*shape[:axis], *shape[axis + 1 :], shape[axis]).movedim(-1, axis)
 

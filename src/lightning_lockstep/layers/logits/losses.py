@@ -12,8 +12,9 @@ from torch.nn import functional as F
 
 from lightning_lockstep.layers.logits.chunks import Chunks, computed_in_chunks
 from lightning_lockstep.layers.logits.deferred import DeferredLogits
-from lightning_lockstep.layers.logits.expression import Expression
+from lightning_lockstep.layers.logits.expression import Expression, SourceTensors
 from lightning_lockstep.layers.logits.operations import elementwise, expression_of, operand_beside, serves
+from lightning_lockstep.layers.tokens.exchange import WITHIN_THE_GROUP, Division, division_of, gather_tokens
 
 Function = Callable[..., Tensor]
 
@@ -108,6 +109,7 @@ class _WithEarlyGradients(torch.autograd.Function):
     """Each row's cross-entropy, for a sum or a mean. All rows that count then get the same gradient.
 
     So the forward pass can make the gradients, up to that one factor, and no product is computed twice.
+    Ranks that share a batch each make those of some rows. See Note [Split gradients].
     """
 
     @staticmethod
@@ -119,26 +121,40 @@ class _WithEarlyGradients(torch.autograd.Function):
         ctx.save_for_backward(*tensors)
         losses = torch.zeros(len(targets), dtype=each_row.wide_dtype, device=targets.device)
 
+        def note_losses(rows: slice, chunk: Tensor) -> Tensor:
+            log_probabilities = chunk.log_softmax(1, dtype=losses.dtype)
+            losses[rows] = -log_probabilities.gather(1, targets[rows, None])[:, 0]
+            return log_probabilities
+
         def gradient_for(rows: slice, chunk: Tensor) -> Tensor:
             at = targets[rows, None]
-            log_probabilities = chunk.log_softmax(1, dtype=losses.dtype)
-            losses[rows] = -log_probabilities.gather(1, at)[:, 0]
-            gradient = log_probabilities.exp_().scatter_add_(1, at, losses.new_full(at.shape, -1))
-            return gradient.masked_fill_(~counts[rows, None], 0)
+            gradient = note_losses(rows, chunk).exp_().scatter_add_(1, at, losses.new_full(at.shape, -1))
+            return gradient.mul_(counts[rows, None])
 
-        of_logits = slice(logits.number_of_tensors)  # the targets come last
-        needs = ctx.needs_input_grad[4:]
-        early = logits.gradients(tensors[of_logits], needs[of_logits], gradient_for, range(logits.rows))
-        ctx.early = early + [None] * (len(tensors) - len(early))
+        # The targets are the last source.
+        own = tensors[: logits.number_of_tensors]
+        needs = ctx.needs_input_grad[4:][: len(own)]
+        is_only_a_head = len(own) == len(SourceTensors._fields)
+        ctx.division = division_of(logits.rows) if is_only_a_head else Division(logits.rows, 1, 0)
+        rows = ctx.division.own_range
+        ctx.early = logits.gradients(own, needs, gradient_for, rows) + [None] * (len(tensors) - len(own))
+        logits.visit(own, note_losses, range(rows.start))
+        logits.visit(own, note_losses, range(rows.stop, logits.rows))
         return losses
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         early, ctx.early = ctx.early, None
+        each_row = ctx.each_row
         if early is None or torch.is_grad_enabled():  # a second pass, or one that builds a graph
-            each_row = ctx.each_row
             of_rows = gradient.view(each_row.shape).to(each_row.dtype)
             return None, None, None, None, *each_row.backward(ctx.saved_tensors, ctx.needs_input_grad[4:], of_rows)
         first_that_counts = ctx.counts.int().argmax(0, keepdim=True)
         factor = gradient.gather(0, first_that_counts).reshape(())
-        return None, None, None, None, *(each if each is None else each.mul_(factor) for each in early)
+        division = ctx.division
+        of_hidden, *of_others = early
+        if of_hidden is not None and division.ranks > 1:
+            own = division.own_part(each_row.as_matrix(of_hidden), 0)
+            of_hidden = each_row.laid_out(gather_tokens(own, 0, division, WITHIN_THE_GROUP), of_hidden.shape)
+        scaled = [each if each is None else each.mul_(factor * division.ranks) for each in of_others]
+        return None, None, None, None, of_hidden if of_hidden is None else of_hidden.mul_(factor), *scaled

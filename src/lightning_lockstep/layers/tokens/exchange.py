@@ -15,6 +15,8 @@ _ADVICE = (
     "With context_parallel_size, all ranks must run the same blocks with gradients, equally often, and read the same "
     "outputs of blocks. Run a pass that is not for training under torch.no_grad()."
 )
+# The name of an exchange that ranks with other batches need not make. It is not announced.
+WITHIN_THE_GROUP = ""
 _AFTER_THE_RUN = "A block's output is still divided between the ranks, and their run has ended. Use it within its step."
 
 
@@ -33,8 +35,13 @@ class Division(NamedTuple):
     def own_length(self) -> int:
         return self.lengths[self.rank]
 
+    @property
+    def own_range(self) -> range:
+        start = sum(self.lengths[: self.rank])
+        return range(start, start + self.own_length)
+
     def own_part(self, whole: Tensor, axis: int) -> Tensor:
-        return whole.narrow(axis, sum(self.lengths[: self.rank]), self.own_length)
+        return whole.narrow(axis, self.own_range.start, self.own_length)
 
 
 class TokenRanks:
@@ -67,7 +74,8 @@ class ConnectedRanks(TokenRanks):
         context.control.backward_traffic.add(self)  # see Note [Late buckets]
 
     def all_to_all(self, name: str, flat: Tensor, sends: list[int], receives: list[int]) -> Tensor:
-        self.announce(name)  # also for a sequence that stays whole, because other batches may be longer
+        if name != WITHIN_THE_GROUP:
+            self.announce(name)  # also for a sequence that stays whole, because other batches may be longer
         return self._group.all_to_all(flat, sends, receives) if len(sends) > 1 else flat.clone()
 
     def average(self, name: str, tensor: Tensor) -> None:
@@ -101,6 +109,11 @@ def current_ranks() -> TokenRanks:
     return _in_use[-1]
 
 
+def division_of(length: int) -> Division:
+    """How the ranks that share this rank's batch divide so many rows. Without such ranks it has them all."""
+    return _in_use[-1].divide(length) if _in_use else Division(length, 1, 0)
+
+
 @torch.library.custom_op("lockstep::exchange_rows", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
 def exchange_rows(rows: Tensor, sends: list[int], receives: list[int], name: str) -> Tensor:
     """Send rank r the next `sends[r]` rows, and return the `receives[r]` that each has sent here.
@@ -129,9 +142,9 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
 exchange_rows.register_autograd(_backward, setup_context=_save)
 
 
-def gather_tokens(own: Tensor, axis: int, division: Division) -> Tensor:
+def gather_tokens(own: Tensor, axis: int, division: Division, name: str = "joining the ranks' tokens") -> Tensor:
     """Join the ranks' parts of a tensor. Autograd does not see it."""
     copies = own.detach().movedim(axis, 0).expand(division.ranks, *own.movedim(axis, 0).shape).flatten(0, 1)
     sends = [division.own_length] * division.ranks
-    joined: Tensor = exchange_rows(copies, sends, division.lengths, "joining the ranks' tokens")
+    joined: Tensor = exchange_rows(copies, sends, division.lengths, name)
     return joined.movedim(0, axis).contiguous()
