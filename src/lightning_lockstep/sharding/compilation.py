@@ -13,7 +13,7 @@ from torch import nn
 from torchmetrics import Metric
 
 from lightning_lockstep import torch_compat
-from lightning_lockstep.sharding.plain import add_method, copy_as_plain
+from lightning_lockstep.sharding.plain import add_method, copy_as_plain, is_wrapped_by
 from lightning_lockstep.sharding.setup.policies import has_forward, numel, outermost_callables, repeated_blocks
 
 
@@ -29,7 +29,7 @@ def compile_blocks(
 
 def is_compiled(layer: nn.Module) -> bool:
     """Whether it is, by us or by the user."""
-    return getattr(layer.forward, "func", None) is _run or torch_compat.is_compiled_by_torch(layer)
+    return is_wrapped_by(layer, "forward", _run) or torch_compat.is_compiled_by_torch(layer)
 
 
 def blocks_to_compile(
@@ -52,7 +52,7 @@ def blocks_to_compile(
 def compile_each(blocks: Iterable[nn.Module], arguments: bool | Mapping[str, Any]) -> list[nn.Module]:
     """Compile the `forward` of each block that is not compiled yet, and return those blocks."""
     settings = {} if isinstance(arguments, bool) else arguments
-    new_blocks = [block for block in blocks if getattr(block.forward, "func", None) is not _run]
+    new_blocks = [block for block in blocks if not is_wrapped_by(block, "forward", _run)]
     compiled: dict[object, Callable[..., object]] = {}
     for block in new_blocks:
         kind = (torch_compat.original_class(block), *(parameter.shape for parameter in block.parameters()))

@@ -43,6 +43,8 @@ def add_method_until(
     patches: contextlib.ExitStack, layer: nn.Module, name: str, function: Callable[..., object], *args: object
 ) -> None:
     """Like `add_method`, until `patches` closes. Meanwhile the layer's pickles and copies are plain."""
+    if is_wrapped_by(layer, name, function):  # Fabric may set up a layer twice
+        return
     before = dict(vars(layer))
     if "__reduce_ex__" not in before:
         copy_as_plain(layer)
@@ -58,6 +60,14 @@ def _take_back(layer: nn.Module, name: str, added: object, before: object) -> No
     del vars(layer)[name]
     if before is not _MISSING:
         vars(layer)[name] = before
+
+
+def is_wrapped_by(layer: nn.Module, name: str, function: Callable[..., object]) -> bool:
+    """Whether `function` has been added around this method, perhaps with others around it."""
+    method = vars(layer).get(name)
+    while isinstance(method, _AddedMethod) and method.func is not function:
+        method = getattr(method, "__wrapped__", None)
+    return isinstance(method, _AddedMethod)
 
 
 def has_added_methods(layer: nn.Module) -> bool:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from lightning_lockstep import torch_compat
-from lightning_lockstep.sharding.plain import add_method
+from lightning_lockstep.sharding.plain import add_method, copy_as_plain, is_wrapped_by
 
 # Larger tensors that are not of floats are masks and tables of indices, which are not worth a copy in each pass.
 _SMALL_BYTES = 2**20
@@ -30,9 +30,13 @@ def recompute_in_backward(module: nn.Module) -> None:
     add_method(module, "forward", _checkpointed, module.forward)
 
 
-def recompute_each(modules: Iterable[nn.Module]) -> None:
-    for module in modules:
+def recompute_each(modules: Iterable[nn.Module]) -> list[nn.Module]:
+    """Make each module recompute, and return those that did not before."""
+    new_modules = [module for module in modules if not is_wrapped_by(module, "forward", _checkpointed)]
+    for module in new_modules:
         recompute_in_backward(module)
+        copy_as_plain(module)
+    return new_modules
 
 
 def _checkpointed(module: nn.Module, forward: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:

@@ -20,7 +20,6 @@ from lightning_lockstep.replication.wrapper import HOOK_WITH_COMPRESSION, Replic
 from lightning_lockstep.sharding.compilation import compile_blocks
 from lightning_lockstep.sharding.export import exporting_plain_models
 from lightning_lockstep.sharding.model import sharded_modules
-from lightning_lockstep.sharding.plain import copy_as_plain, has_added_methods
 from lightning_lockstep.sharding.recomputation import recompute_each
 from lightning_lockstep.sharding.setup.options import check_switches, checked_compile_units, refuse_unknown
 from lightning_lockstep.sharding.setup.policies import apply_policy, checked_policy
@@ -130,14 +129,9 @@ class ReplicatedStrategy(BaseStrategy):
 
     def _prepare_blocks(self, module: nn.Module) -> list[nn.Module]:
         """Apply `activation_checkpointing_policy` and `compile_units`, and return the modules that they change."""
-        recomputed: list[nn.Module] = []
-        if self._recomputed is not None:
-            picked = apply_policy("activation_checkpointing_policy", self._recomputed, module)
-            recomputed = [each for each in picked if not has_added_methods(each)]  # an earlier set-up has seen to those
-            recompute_each(recomputed)
-            for each in recomputed:
-                copy_as_plain(each)
-        changed = [*recomputed, *compile_blocks(module, self._compile_units)]
+        policy = self._recomputed
+        picked = [] if policy is None else apply_policy("activation_checkpointing_policy", policy, module)
+        changed = [*recompute_each(picked), *compile_blocks(module, self._compile_units)]
         if changed:
             self._run.patches.enter_context(exporting_plain_models())
         return changed
