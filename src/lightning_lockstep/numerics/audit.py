@@ -36,7 +36,7 @@ class _State(NamedTuple):
 
 def audit_buffers(context: ParallelContext, models: Mapping[int, Parallel]) -> None:
     """Give a notice if one differs that should not. Every rank calls it."""
-    if not (context.safeguards.audit and context.dims.batch.size > 1):
+    if not (context.safeguards.audit and context.dims.model.size > 1):
         return
     mine = dict(state for number, model in models.items() for state in _states(model, numbered("model", number)))
     everyones = context.control.try_sync("the audit", mine)
