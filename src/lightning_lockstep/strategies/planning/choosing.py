@@ -92,9 +92,12 @@ class Planning:
         default_factory=weakref.WeakKeyDictionary, init=False
     )
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __getstate__(self) -> dict[str, Any]:
         """The models that have been planned stay in their process."""
-        return Planning, (self.limit, self.earlier), {"_taken": self._taken}
+        return {name: value for name, value in vars(self).items() if name != "_plans"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _plans=weakref.WeakKeyDictionary())
 
     def plan_of(self, module: nn.Module) -> dict[str, Any] | None:
         """What `choose` has given the run for this model."""
