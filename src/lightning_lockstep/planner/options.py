@@ -1,6 +1,7 @@
 """The options that a prediction depends on."""
 
 from dataclasses import dataclass, fields
+from typing import Any
 
 from lightning_lockstep.layers.options import checked_context_parallel_size, checked_defer_logits
 from lightning_lockstep.sharding.setup.options import ShardingOptions
@@ -21,13 +22,13 @@ class PlanOptions(ShardingOptions):
         self._set("context_parallel_size", checked_context_parallel_size(self.context_parallel_size))
 
     @classmethod
-    def extending(cls, sharding: ShardingOptions, **layers: object) -> "PlanOptions":
+    def extending(cls, sharding: ShardingOptions, **layers: Any) -> "PlanOptions":
         return cls(**{field.name: getattr(sharding, field.name) for field in fields(sharding)} | layers)
 
     @property
-    def for_activations(self) -> dict[str, object]:
+    def for_activations(self) -> dict[str, Any]:
         """The options that are set, of those that change only the activations."""
-        found: dict[str, object] = {}
+        found: dict[str, Any] = {}
         if self.activation_checkpointing_policy is not None:
             found[RECOMPUTE] = self.activation_checkpointing_policy
         if self.defer_logits is not None:

@@ -11,11 +11,12 @@ from torch.optim import Optimizer
 from lightning_lockstep.planner.cluster import Cluster
 from lightning_lockstep.planner.estimate import Estimate, estimate_modes
 from lightning_lockstep.planner.limits import MemoryLimit
-from lightning_lockstep.planner.options import PlanOptions
+from lightning_lockstep.planner.options import RECOMPUTE, PlanOptions
 from lightning_lockstep.planner.predictor import Predictor
 from lightning_lockstep.planner.step import Step
 from lightning_lockstep.planner.trace import Update
 from lightning_lockstep.sharding.model import sharded_modules
+from lightning_lockstep.sharding.setup.options import ShardingOptions
 from lightning_lockstep.sharding.setup.policies import Policy
 from lightning_lockstep.sharding.setup.precision import AUTOCAST_DTYPES, Precision
 from lightning_lockstep.strategies.planning.lightning_step import LightningStep, has_own, is_lightning_module
@@ -62,13 +63,9 @@ def estimate(
         )
     if memory_limit is not None and example is None:
         raise ValueError("To find the largest batch that fits memory_limit, pass an example batch too.")
-    spelt_out = {
-        "auto_wrap_policy": auto_wrap_policy,
-        "activation_checkpointing_policy": activation_checkpointing_policy,
-        "defer_logits": defer_logits,
-        "context_parallel_size": context_parallel_size,
-    }
-    checked = PlanOptions.from_arguments(options | spelt_out)
+    policies = {"auto_wrap_policy": auto_wrap_policy, RECOMPUTE: activation_checkpointing_policy}
+    layers = {"defer_logits": defer_logits, "context_parallel_size": context_parallel_size}
+    checked = PlanOptions.extending(ShardingOptions.from_arguments(options | policies, also_known=layers), **layers)
     if example is None and (unseen := [name for name, value in checked.for_activations.items() if value]):
         raise ValueError(f"{unseen[0]} changes only the activations. To count those, pass an example batch too.")
     predictor, limit = predict_offline(
