@@ -65,9 +65,12 @@ def narrowed(suite, only, laps):
 
 
 def on_gpus(suite, gpus):
-    """A suite for two ranks runs on all GPUs, even on one. The limits go, because they were set for CPU."""
+    """A suite for two ranks runs on all GPUs, even on one, unless its ranks share a batch.
+
+    The limits go, because they were set for CPU.
+    """
     contestants = suite.contestants
-    if all(contestant.ranks == 2 for contestant in contestants.values()):
+    if all(contestant.ranks == 2 and contestant.context_parallel_size == 1 for contestant in contestants.values()):
         contestants = {name: replace(contestant, ranks=gpus) for name, contestant in contestants.items()}
     figures = [replace(figure, limit=None) for figure in suite.figures]
     return replace(suite, title=f"{suite.title} (here on {gpus} GPUs)", contestants=contestants, figures=figures)

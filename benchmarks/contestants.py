@@ -14,9 +14,11 @@ from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+from torch.nn import functional as F
 
 import lightning_lockstep as lockstep
-from examples.gpt import Block, LanguageModel, next_token_loss
+from examples.gpt import Block, next_token_loss
+from lightning_lockstep.sharding.setup.policies import repeated_blocks
 
 
 class _TakeTurns(L.Callback):
@@ -33,11 +35,27 @@ class _TakeTurns(L.Callback):
         self.worker.before_step(getattr(trainer.strategy, "comm_stats", None))
 
 
+class _MeasureActivations(L.Callback):
+    """Notes the memory that the forward pass keeps for the backward pass."""
+
+    def __init__(self, worker):
+        self.worker = worker
+
+    def on_train_batch_start(self, *_):
+        self.before = self.worker.memory_in_use()
+
+    def on_before_zero_grad(self, *_):  # Lightning frees the last step's gradients only after the forward pass
+        self.worker.activations = self.worker.memory_in_use() - self.before
+
+
 def _fit(worker, model=None, **placement):
+    callbacks = [_TakeTurns(worker)]
+    if worker.tight_heap:
+        callbacks.append(_MeasureActivations(worker))
     trainer = L.Trainer(
         **{"devices": worker.ranks // worker.hosts, "num_nodes": worker.hosts, **placement},
         accelerator=worker.device.type,
-        callbacks=_TakeTurns(worker),
+        callbacks=callbacks,
         max_epochs=1,
         limit_val_batches=0,
         use_distributed_sampler=False,
@@ -65,7 +83,12 @@ def _fsdp(worker, guarded=True, **options):
 
 def _our_options(worker, guarded):
     safeguards = lockstep.Safeguards() if guarded else lockstep.Safeguards.off()
-    return {"safeguards": safeguards, "process_group_backend": worker.backend, "shared_memory": not worker.backend}
+    return {
+        "safeguards": safeguards,
+        "process_group_backend": worker.backend,
+        "shared_memory": not worker.backend,
+        "context_parallel_size": worker.context_parallel_size,
+    }
 
 
 def _per_rank_statistics(worker, strategy):
@@ -105,12 +128,13 @@ def _lightning_ddp(worker, **options):
 
 
 def _lightning_fsdp2(worker, reshard=True):
-    class Sharded(LanguageModel):
+    class Sharded(worker.work.model.func):
         def configure_model(self):
             mesh = self.device_mesh["data_parallel"]
-            for block in self.gpt.blocks:
+            (network,) = self.children()
+            for block in repeated_blocks(network):
                 fully_shard(block, mesh=mesh, reshard_after_forward=reshard)
-            fully_shard(self.gpt, mesh=mesh)
+            fully_shard(network, mesh=mesh)
 
     strategy = ModelParallelStrategy(
         data_parallel_size=worker.ranks, tensor_parallel_size=1, process_group_backend=worker.backend
@@ -118,11 +142,11 @@ def _lightning_fsdp2(worker, reshard=True):
     _fit(worker, Sharded(*worker.work.model.args, **worker.work.model.keywords), strategy=strategy)
 
 
-def _plain_loop(worker, model, update):
+def _plain_loop(worker, model, update, loss_of=next_token_loss):
     """For the peers that Lightning refuses to run on CPU. It spares them the Trainer's overhead."""
     for batch in worker.loader():
         worker.before_step()
-        loss = next_token_loss(model, [tensor.to(worker.device) for tensor in batch])
+        loss = loss_of(model, [tensor.to(worker.device) for tensor in batch])
         update(loss)
         worker.loss = loss.detach()
 
@@ -142,27 +166,51 @@ def _fsdp1(worker):
     _plain_loop(worker, model, update)
 
 
-def _deepspeed(worker, stage):
+def _deepspeed(worker, stage, ulysses=False):
     os.environ.update(DS_ACCELERATOR=worker.device.type, LOCAL_SIZE=str(worker.ranks // worker.hosts))
     import deepspeed
 
-    model = worker.work.model().gpt
+    (model,) = worker.work.model().children()
     config = {
         "train_micro_batch_size_per_gpu": worker.work.batch,
         "zero_optimization": {"stage": stage},
         "gradient_clipping": 0.0,  # on by default, and nobody else pays for it
     }
-    engine, *_ = deepspeed.initialize(model=model, optimizer=torch.optim.AdamW(model.parameters()), config=config)
+    groups, loss_of = None, next_token_loss
+    if ulysses:
+        from deepspeed.runtime.sequence_parallel.ulysses_sp import UlyssesSPAttentionHF
+
+        size = config["sequence_parallel_size"] = worker.context_parallel_size
+        deepspeed.init_distributed(dist.get_default_backend_for_device(worker.device))
+        groups = UlyssesSPAttentionHF.register_with_transformers(model, "sdpa", size, worker.work.batch)
+        loss_of = partial(_loss_of_own_tokens, part=worker.rank % size, parts=size)
+    optimizer = torch.optim.AdamW(model.parameters())
+    engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config, mpu=groups)
     # DeepSpeed never removes its shared memory. Once every rank has mapped it, the name can go.
     dist.barrier()
     for segment in Path("/dev/shm").glob(f"deepspeed_allreduce_buffer_*_{worker.port}_{worker.rank}"):
         segment.unlink()
 
     def update(loss):
-        engine.backward(loss)
+        engine.backward(loss / worker.context_parallel_size if ulysses else loss)  # Ulysses sums the parts' gradients
         engine.step()
 
-    _plain_loop(worker, engine, update)
+    _plain_loop(worker, engine, update, loss_of)
+
+
+def _loss_of_own_tokens(model, batch, part, parts):
+    """The loss under DeepSpeed's Ulysses, which needs the batch cut, with positions and shifted labels.
+
+    Its tutorial gathers the batches and the losses. Every rank has the batch here, so the peer is spared both.
+    The mean of the ranks' losses is the batch's.
+    """
+    (tokens,) = batch
+    positions = torch.arange(tokens.shape[1], device=tokens.device).expand_as(tokens)
+    labels = F.pad(tokens[:, 1:], (0, 1), value=-100)
+    labels_a_rank = tokens[:, 1:].numel() / parts
+    tokens, positions, labels = (each.chunk(parts, 1)[part].contiguous() for each in (tokens, positions, labels))
+    logits = model(input_ids=tokens, position_ids=positions).logits
+    return F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="sum") / labels_a_rank
 
 
 def _muon(worker, set_up):
@@ -210,6 +258,7 @@ METHODS = {
     "full-shard-node": partial(_fsdp, reshard_after_forward="node"),
     "full-shard-int8": partial(_fsdp, compression="int8", weight_compression="int8"),
     "full-shard-compiled": partial(_fsdp, compile_units=True),
+    "full-shard-deferred": partial(_fsdp, defer_logits=True),
     "shard-grad-op": partial(_fsdp, sharding_strategy="SHARD_GRAD_OP"),
     "hybrid-powersgd": partial(_powersgd, train=_fsdp, sharding_strategy="HYBRID_SHARD"),
     "lightning-ddp": _lightning_ddp,
@@ -224,6 +273,8 @@ METHODS = {
     "muon-fsdp2": partial(_muon, set_up=_on_plain_fsdp2),
     "zero-2": partial(_deepspeed, stage=2),
     "zero-3": partial(_deepspeed, stage=3),
+    "zero-0-ulysses": partial(_deepspeed, stage=0, ulysses=True),
+    "zero-3-ulysses": partial(_deepspeed, stage=3, ulysses=True),
 }
 
 

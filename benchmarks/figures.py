@@ -66,6 +66,16 @@ def rounds(name, limit=None):
     return Figure(f"{name}, rounds between the hosts per step", (name,), lap_by_lap(lambda turn: turn.rounds), limit)
 
 
+def all_to_alls(name):
+    return Figure(f"{name}, all-to-alls a step", (name,), lap_by_lap(lambda turn: turn.all_to_alls))
+
+
+def all_to_alls_a_block(deep, shallow, more_blocks, limit=None):
+    """Two depths tell the blocks' calls from those that a step makes once."""
+    added = lap_by_lap(lambda a, b: (a.all_to_alls - b.all_to_alls) / more_blocks)
+    return Figure(f"{deep}, all-to-alls a block and step", (deep, shallow), added, limit)
+
+
 def bytes_ratio(name, peer, limit=None):
     ratio = lap_by_lap(lambda a, b: a.link_bytes / b.link_bytes)
     return Figure(f"{name} / {peer}, bytes on the link", (name, peer), ratio, limit)
@@ -96,6 +106,16 @@ def growth(large, small, limit=1.0):
         )
 
     return Figure(f"{small} to {large}, growth of the step / of the bytes", (large, small), formula, limit)
+
+
+def memory_ratio(name, peer, limit=None):
+    ratio = lap_by_lap(lambda a, b: a.peak_memory / b.peak_memory)
+    return Figure(f"{name} / {peer}, peak memory", (name, peer), ratio, limit)
+
+
+def activations_ratio(name, peer, limit=None):
+    ratio = lap_by_lap(lambda a, b: a.activations / b.activations)
+    return Figure(f"{name} / {peer}, activations a rank", (name, peer), ratio, limit)
 
 
 def memory_over_share(name, limit=None):

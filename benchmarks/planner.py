@@ -22,7 +22,7 @@ from benchmarks.contestants import METHODS
 from benchmarks.figures import Reading, step_ratio
 from benchmarks.runner import Contestant, free_port, run_in_turns
 from benchmarks.worker import RENAMED_GLOO
-from benchmarks.works import Work, gpt
+from benchmarks.works import Work, Wrapped, gpt, llama
 from lightning_lockstep.sharding.setup.policies import repeated_blocks
 
 RANKS, STEPS, LAPS = 2, 3, 7
@@ -39,25 +39,6 @@ LLAMA_8B = {
 }
 
 
-class Wrapped(L.LightningModule):
-    def __init__(self, build, loss):
-        super().__init__()
-        self.net, self.loss = build(), loss
-
-    def training_step(self, batch):
-        return self.loss(self.net, *batch)
-
-    def configure_optimizers(self):
-        return torch.optim.AdamW(self.parameters())
-
-
-def _llama():
-    from transformers import LlamaConfig, LlamaForCausalLM
-
-    sizes = {"hidden_size": 256, "intermediate_size": 704, "num_attention_heads": 4, "num_key_value_heads": 2}
-    return LlamaForCausalLM(LlamaConfig(vocab_size=2048, num_hidden_layers=4, use_cache=False, **sizes))
-
-
 def _vision_transformer():
     from transformers import ViTConfig, ViTForImageClassification
 
@@ -72,16 +53,8 @@ def _convolutional():
     return ResNetForImageClassification(ResNetConfig(num_labels=10, **sizes))
 
 
-def _next_token(net, tokens):
-    return net(tokens, labels=tokens).loss
-
-
 def _classify(net, images, labels):
     return F.cross_entropy(net(images).logits, labels)
-
-
-def _tokens():
-    return TensorDataset(torch.randint(2048, (32, 64), generator=torch.Generator().manual_seed(0)))
 
 
 def _images(side):
@@ -91,7 +64,7 @@ def _images(side):
 
 WORKS = {
     "GPT": gpt(4, 256),
-    "Llama": Work(partial(Wrapped, _llama, _next_token), _tokens, 2),
+    "Llama": llama(blocks=4, width=256, mlp=704, words=2048, tokens=64, key_heads=2, batch=2),
     "ViT": Work(partial(Wrapped, _vision_transformer, _classify), partial(_images, 32), 2),
     "ResNet": Work(partial(Wrapped, _convolutional, _classify), partial(_images, 64), 2),
 }

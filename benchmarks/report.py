@@ -42,7 +42,8 @@ def machine(accelerator):
 
 
 def describe(outcome, with_memory):
-    contestants = [("contestant", "laps", "ms a step", "/ floor", "link MB", "counted MB", "peak MB", "first loss")]
+    megabytes = ("link MB", "counted MB", "peak MB", "activations MB")
+    contestants = [("contestant", "laps", "ms a step", "/ floor", *megabytes, "first loss")]
     notes = []
     for name, result in outcome.results.items():
         if result.status != "finished":
@@ -58,6 +59,7 @@ def describe(outcome, with_memory):
                     _cell(_median(turns, "link_bytes"), ".2f", 1e-6),
                     _cell(_median(turns, "counted_bytes"), ".2f", 1e-6),
                     _cell(turns[-1].peak_memory if with_memory else None, ".0f", 1e-6),
+                    _cell(_median(turns, "activations"), ".0f", 1e-6),
                     _cell(turns[0].loss, ".5f"),
                 )
             )

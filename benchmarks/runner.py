@@ -6,6 +6,7 @@ contestants are only ever compared lap by lap.
 
 import contextlib
 import multiprocessing
+import os
 import random
 import re
 import socket
@@ -14,6 +15,7 @@ import tempfile
 from dataclasses import dataclass, field
 from multiprocessing.connection import wait
 from pathlib import Path
+from unittest import mock
 
 import torch
 
@@ -24,6 +26,8 @@ from benchmarks.works import REFERENCE, Work
 
 PATIENCE_SECONDS = 600
 
+# glibc then returns each freed block of this size or more to the system. A process reads it as it starts.
+_TIGHT_HEAP = {"MALLOC_MMAP_THRESHOLD_": str(64 * 1024)}
 _OUT_OF_MEMORY = re.compile("can't allocate memory|out of memory|MemoryError|bad_alloc", re.IGNORECASE)
 
 
@@ -33,6 +37,11 @@ class Contestant:
 
     `memory_cap` is what each rank may allocate beyond its imports, in bytes. With `native`, CPU tensors travel by
     torch's own collectives, as those of a GPU do, and `pinned` then gives each rank cores of its own.
+
+    `context_parallel_size` ranks take the same batch, and divide its tokens.
+
+    With `tight_heap`, freed tensors leave the resident set, and the activations are measured. It needs fresh ranks.
+    It slows the step, so a suite that uses it compares no times.
     """
 
     method: str
@@ -43,6 +52,8 @@ class Contestant:
     memory_cap: int | None = None
     native: bool = False
     pinned: bool = True
+    context_parallel_size: int = 1
+    tight_heap: bool = False
 
 
 @dataclass
@@ -56,7 +67,9 @@ class Turn:
     link_bytes: float | None  # what the busier host's interface sent
     counted_bytes: float | None  # what the busiest rank's `comm_stats` counted
     rounds: float | None  # between the hosts, as `comm_stats` counted them
+    all_to_alls: float | None  # as `comm_stats` counted them
     peak_memory: int | None  # of the largest rank, above its size after imports
+    activations: int | None  # what the forward pass added to the largest rank's memory
     idle_cpu: float  # the seconds of CPU that the ranks used while they waited for this turn
 
 
@@ -93,18 +106,21 @@ class _Processes:
                 rank,
                 contestant.ranks,
                 contestant.hosts,
+                contestant.context_parallel_size,
                 host=self.link and self.link.hosts[rank * contestant.hosts // contestant.ranks],
                 port=port,
                 device=torch.device(accelerator, None if accelerator == "cpu" else rank),
                 turns=turns,
                 memory_cap=contestant.memory_cap,
+                tight_heap=contestant.tight_heap,
                 backend=RENAMED_GLOO if contestant.native and accelerator == "cpu" else None,
                 pinned=contestant.pinned,
                 runner=theirs,
                 log=self.folder / f"rank {rank}",
             )
             process = context.Process(target=worker.run)
-            process.start()
+            with mock.patch.dict(os.environ, _TIGHT_HEAP if contestant.tight_heap else {}):
+                process.start()
             theirs.close()
             self.processes.append(process)
             self.pipes.append(ours)
@@ -125,7 +141,9 @@ class _Processes:
             link_bytes=_largest(sent, per=steps),
             counted_bytes=_largest([report.counted_bytes for report in reports], per=steps),
             rounds=_largest([report.rounds for report in reports], per=steps),
+            all_to_alls=_largest([report.all_to_alls for report in reports], per=steps),
             peak_memory=_largest([report.peak_memory for report in reports]),
+            activations=_largest([report.activations for report in reports]),
             idle_cpu=sum(report.idle_cpu for report in reports),
         )
 

@@ -7,6 +7,9 @@ from benchmarks import first_step, metrics, planner, quality
 from benchmarks.figures import (
     Figure,
     Reading,
+    activations_ratio,
+    all_to_alls,
+    all_to_alls_a_block,
     bytes_ratio,
     counting_error,
     extra_milliseconds,
@@ -15,13 +18,27 @@ from benchmarks.figures import (
     loss_gap,
     memory_over_estimate,
     memory_over_share,
+    memory_ratio,
     outlives,
     rounds,
     step_over_link_time,
     step_ratio,
 )
 from benchmarks.runner import Contestant
-from benchmarks.works import COMPUTE_HEAVY, CONVNET, HOST_BOUND, MLP, NARROW, NARROW_CONVNET, RECORDED, TENFOLD, WIDE
+from benchmarks.works import (
+    COMPUTE_HEAVY,
+    CONVNET,
+    HOST_BOUND,
+    LANGUAGE_MODEL,
+    LONG,
+    MLP,
+    NARROW,
+    NARROW_CONVNET,
+    RECORDED,
+    TENFOLD,
+    WIDE,
+    long_work,
+)
 
 OURS = ("ddp", "full-shard")
 
@@ -46,6 +63,11 @@ class Suite:
 def enter(*methods, tag="", **setting):
     """Contestants by name: the method's, and then the tag."""
     return {method + tag: Contestant(method, **setting) for method in methods}
+
+
+def _split(*methods, size, tag="", **setting):
+    """Contestants on the native path, whose `size` ranks divide the tokens of one batch."""
+    return enter(*methods, tag=f"@split-{size}{tag}", ranks=size, context_parallel_size=size, native=True, **setting)
 
 
 def _safeguards(ranks):
@@ -101,6 +123,7 @@ def _batchnorm(title, laps, **setting):
 _UNGUARDED = ("ddp-unguarded", "full-shard-unguarded")
 _COMPRESSED = ("ddp-fp16", "ddp-int8", "ddp-powersgd", "full-shard-int8", "hybrid-powersgd")
 _COMPILED = ("ddp-compiled", "full-shard-compiled")
+_DEFERRED_AND_NOT = ("full-shard-deferred", "full-shard", "lightning-fsdp2")
 _OPTIONAL_PEERS = ("fsdp1", "zero-2", "zero-3")
 # Less than weights, gradients and moments, which every DDP rank holds whole.
 _MEMORY_CAP = int(0.95 * WIDE.state_bytes())
@@ -243,6 +266,62 @@ SUITES = {
         ],
         laps=1,
         fresh=True,
+    ),
+    "language-model-time": Suite(
+        "Llama with 4 blocks of width 256, 32,000 words and 2,048 tokens a rank, on torch's own collectives",
+        enter(*_DEFERRED_AND_NOT, work=LANGUAGE_MODEL, native=True),
+        [step_ratio("full-shard-deferred", "lightning-fsdp2", 0.90), step_ratio("full-shard", "lightning-fsdp2")],
+        laps=7,
+    ),
+    "language-model-memory": Suite(
+        "The peak memory of the language-model work",
+        enter(*_DEFERRED_AND_NOT, work=LANGUAGE_MODEL, native=True, tight_heap=True),
+        [memory_ratio("full-shard-deferred", "lightning-fsdp2", 0.55), memory_ratio("full-shard", "lightning-fsdp2")],
+        laps=1,
+        warm_up=1,
+        fresh=True,
+    ),
+    "long-memory": Suite(
+        "Llama with 16 blocks of width 128 and 4,096 tokens: a sequence for each rank, or one split over both",
+        _split("full-shard", size=2, work=LONG, tight_heap=True)
+        | enter("full-shard", "lightning-fsdp2", work=LONG, native=True, tight_heap=True),
+        [memory_ratio("full-shard@split-2", "lightning-fsdp2", 0.65), memory_ratio("full-shard", "lightning-fsdp2")],
+        laps=1,
+        warm_up=1,
+        fresh=True,
+    ),
+    "long-activations": Suite(
+        "What the forward pass of the long work keeps: in one process, and split over 2 and 4 ranks",
+        enter("floor", ranks=1, work=LONG, tight_heap=True)
+        | _split("full-shard", size=2, work=LONG, tight_heap=True)
+        | _split("full-shard", size=4, work=LONG, tight_heap=True),
+        [
+            activations_ratio("full-shard@split-2", "floor", 0.57),
+            activations_ratio("full-shard@split-4", "floor", 0.32),
+        ],
+        laps=1,
+        warm_up=1,
+        fresh=True,
+    ),
+    "long-collectives": Suite(
+        "The all-to-alls of the long work's model, at 64 tokens, with 16 blocks and with 8",
+        _split("full-shard", size=2, work=long_work(tokens=64))
+        | _split("full-shard", size=2, tag="-shallow", work=long_work(blocks=8, tokens=64)),
+        [
+            all_to_alls_a_block("full-shard@split-2", "full-shard@split-2-shallow", more_blocks=8, limit=4),
+            all_to_alls("full-shard@split-2"),
+        ],
+        laps=3,
+    ),
+    "long-ulysses": Suite(
+        "The long work at 1,024 tokens, split over 2 ranks, against DeepSpeed's Ulysses",
+        _split(*OURS, "zero-0-ulysses", "zero-3-ulysses", size=2, work=long_work(tokens=1024)),
+        [
+            step_ratio("full-shard@split-2", "zero-3-ulysses@split-2", 1.05),
+            step_ratio("ddp@split-2", "zero-0-ulysses@split-2", 1.05),
+        ],
+        laps=21,
+        warm_up=4,
     ),
     "planner-peaks": Suite("Predicted peaks against those of real runs", {}, [], 0, study=planner.peak_readings),
     "planner-choices": Suite("The planner's choice against all plans", {}, [], 0, study=planner.choice_readings),

@@ -1,5 +1,6 @@
 """One rank of a contestant: it trains for a turn, reports, and sleeps until the next."""
 
+import importlib
 import multiprocessing
 import os
 import resource
@@ -31,10 +32,12 @@ class Report:
     ended: float
     host_seconds: float
     loss: float
-    counted_bytes: int | None
-    rounds: int | None
     peak_memory: int | None
+    activations: int | None
     idle_cpu: float
+    counted_bytes: int | None = None
+    rounds: int | None = None
+    all_to_alls: int | None = None
 
 
 @dataclass
@@ -44,11 +47,13 @@ class Worker:
     rank: int
     ranks: int
     hosts: int
+    context_parallel_size: int
     host: Host | None
     port: int
     device: torch.device
     turns: int
     memory_cap: int | None
+    tight_heap: bool
     backend: str | None
     pinned: bool
     runner: Connection
@@ -65,7 +70,12 @@ class Worker:
         os._exit(1)
 
     def loader(self):
-        return self.work.loader(self.rank, self.ranks, self.turns * self.work.steps_per_turn + 1)
+        """This rank's batches. Neighbours get the same ones if they divide the tokens."""
+        size = self.context_parallel_size
+        return self.work.loader(self.rank // size, self.ranks // size, self.turns * self.work.steps_per_turn + 1)
+
+    def memory_in_use(self):
+        return torch.cuda.memory_allocated() if self.device.type == "cuda" else _memory_status("VmRSS")
 
     def cluster_environment(self):
         """What torchrun would set."""
@@ -88,7 +98,7 @@ class Worker:
         if self._steps % self.work.steps_per_turn == 0:
             self.runner.send(self._report(comm_stats) if self._steps else None)
             self._sleep()
-            self._counts_before = comm_stats and (comm_stats.bytes, comm_stats.agreement.calls)
+            self._counts_before = _counts(comm_stats)
             self._started, self._host_before = time.monotonic(), time.thread_time()
         self._steps += 1
 
@@ -105,9 +115,11 @@ class Worker:
             if self.pinned:
                 take_own_cores(self.rank, self.ranks)
             dist.Backend.register_backend(self.backend, dist.ProcessGroupGloo, devices=["cpu"])
+        for name in self.work.imports:
+            importlib.import_module(name)
         torch.set_num_threads(1)
         torch.manual_seed(0)
-        self._steps, self.loss = 0, None
+        self._steps, self.loss, self.activations = 0, None, None
         self._size_after_imports = _memory_status("VmRSS")
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
@@ -134,15 +146,32 @@ class Worker:
         if self.device.type == "cuda":
             torch.cuda.synchronize()
         ended = time.monotonic()
-        counted_bytes = comm_stats and comm_stats.bytes - self._counts_before[0]
-        rounds = comm_stats and comm_stats.agreement.calls - self._counts_before[1]
-        loss, peak_memory = float(self.loss), self._peak_memory()
-        return Report(self._started, ended, host_seconds, loss, counted_bytes, rounds, peak_memory, self._idle_cpu)
+        return Report(
+            started=self._started,
+            ended=ended,
+            host_seconds=host_seconds,
+            loss=float(self.loss),
+            peak_memory=self._peak_memory(),
+            activations=self.activations,
+            idle_cpu=self._idle_cpu,
+            **{name: count - self._counts_before[name] for name, count in _counts(comm_stats).items()},
+        )
 
     def _peak_memory(self):
         if self.device.type == "cuda":
             return torch.cuda.max_memory_allocated()
         return self._size_after_imports and _memory_status("VmHWM") - self._size_after_imports
+
+
+def _counts(comm_stats):
+    """The running totals, under the names that `Report` gives them."""
+    if comm_stats is None:
+        return {}
+    return {
+        "counted_bytes": comm_stats.bytes,
+        "rounds": comm_stats.agreement.calls,
+        "all_to_alls": comm_stats.all_to_all.calls,
+    }
 
 
 def _memory_status(field):

@@ -15,12 +15,16 @@ from examples.gpt import Corpus, LanguageModel, read_text
 
 @dataclass(frozen=True)
 class Work:
-    """`batch` is a rank's. A step too short to time by itself, just after a sleep, has more `steps_per_turn`."""
+    """`batch` is a rank's. A step too short to time by itself, just after a sleep, has more `steps_per_turn`.
+
+    `imports` names the large modules that `model` needs, so that they do not count as its memory.
+    """
 
     model: Callable[[], L.LightningModule]
     dataset: Callable[[], Dataset]
     batch: int
     steps_per_turn: int = 1
+    imports: tuple[str, ...] = ()
 
     def loader(self, rank, ranks, steps):
         """This rank's batches, the same for every contestant, in one epoch."""
@@ -81,6 +85,34 @@ class Perplexed(LanguageModel):
         return loss
 
 
+class Wrapped(L.LightningModule):
+    """Trains the network that `build` returns, on `loss(network, *batch)`."""
+
+    def __init__(self, build, loss):
+        super().__init__()
+        self.net, self.loss = build(), loss
+
+    def training_step(self, batch):
+        return self.loss(self.net, *batch)
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters())
+
+
+def _build_llama(**sizes):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    return LlamaForCausalLM(LlamaConfig(use_cache=False, **sizes))
+
+
+def _next_token(net, tokens):
+    return net(tokens, labels=tokens).loss
+
+
+def _random_tokens(words, tokens):
+    return TensorDataset(torch.randint(words, (32, tokens), generator=torch.Generator().manual_seed(0)))
+
+
 def _images(size):
     generator = torch.Generator().manual_seed(0)
     samples = 2**12
@@ -105,6 +137,29 @@ def gpt(blocks, width):
     return Work(partial(LanguageModel, blocks, width, heads=max(1, width // 64), learning_rate=1e-3), _text, batch=2)
 
 
+def llama(blocks, width, mlp, words, tokens, key_heads=4, batch=1):
+    """Transformers' Llama with four heads, unedited and with its own loss, on sequences of `tokens`."""
+    build = partial(
+        _build_llama,
+        num_hidden_layers=blocks,
+        hidden_size=width,
+        intermediate_size=mlp,
+        vocab_size=words,
+        num_attention_heads=4,
+        num_key_value_heads=key_heads,
+    )
+    return Work(
+        partial(Wrapped, build, _next_token),
+        partial(_random_tokens, words, tokens),
+        batch,
+        imports=("transformers.models.llama.modeling_llama",),
+    )
+
+
+def long_work(blocks=16, tokens=4096):
+    return llama(blocks, width=128, mlp=512, words=256, tokens=tokens)
+
+
 REFERENCE = gpt(8, 512)
 COMPUTE_HEAVY = replace(REFERENCE, batch=16)
 NARROW = gpt(8, 16)
@@ -116,3 +171,5 @@ TENFOLD = gpt(20, 1024)
 CONVNET = Work(partial(ConvNet, 16, 64), partial(_images, 32), batch=16)
 NARROW_CONVNET = Work(partial(ConvNet, 32, 8), partial(_images, 4), batch=2)
 MLP = Work(Classifier, _noise, batch=32, steps_per_turn=10)
+LANGUAGE_MODEL = llama(blocks=4, width=256, mlp=688, words=32_000, tokens=2048)
+LONG = long_work()

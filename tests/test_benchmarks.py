@@ -5,9 +5,11 @@ import multiprocessing
 import os
 import re
 import socket
+import subprocess
 import sys
 import time
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -17,10 +19,12 @@ from benchmarks import checkpoint_scale, checkpoints, figures, metrics
 from benchmarks.contestants import METHODS, why_unavailable
 from benchmarks.runner import Contestant, Result, Turn, run_in_turns
 from benchmarks.suites import SUITES, Suite, enter
-from benchmarks.works import MLP, REFERENCE, TENFOLD, gpt
+from benchmarks.works import LANGUAGE_MODEL, LONG, MLP, REFERENCE, TENFOLD, gpt, llama, long_work
+from tests.support.libraries import hugging_face
 from tests.support.ranks import run_ranks
 
 TINY = gpt(blocks=2, width=64)
+TINY_LLAMA = llama(blocks=2, width=32, mlp=64, words=512, tokens=24)
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
@@ -31,7 +35,9 @@ def result(*seconds, ranks=2, status="finished", **measured):
         "link_bytes": None,
         "counted_bytes": None,
         "rounds": None,
+        "all_to_alls": None,
         "peak_memory": None,
+        "activations": None,
         "idle_cpu": 0,
     } | measured
     return Result(ranks, state_bytes=1000, status=status, turns=[Turn(1, value, value, **fields) for value in seconds])
@@ -40,6 +46,23 @@ def result(*seconds, ranks=2, status="finished", **measured):
 def test_the_works_have_their_published_sizes():
     parameters = [work.state_bytes() / 16 for work in (REFERENCE, TENFOLD, MLP)]
     assert parameters == pytest.approx([25.5e6, 255e6, 100e3], rel=0.02)
+
+
+@hugging_face
+def test_the_llama_works_have_their_published_sizes():
+    parameters = [work.state_bytes() / 16 for work in (LANGUAGE_MODEL, LONG)]
+    assert parameters == pytest.approx([19.5e6, 4.26e6], rel=0.01)
+    shapes = [next(iter(work.loader(0, 2, 1)))[0].shape for work in (LANGUAGE_MODEL, LONG)]
+    assert shapes == [(1, 2048), (1, 4096)]
+
+
+@pytest.mark.slow
+def test_importing_the_benchmark_imports_no_optional_library():
+    """Lightning comes first, because it imports a part of Transformers by itself, through torchmetrics."""
+    program = "import sys, lightning; had = set(sys.modules); import benchmarks.__main__; print(set(sys.modules) - had)"
+    added = subprocess.check_output([sys.executable, "-c", program], cwd=Path(__file__).parent.parent, text=True)
+    assert "'benchmarks.works'" in added
+    assert not re.findall("'(transformers|deepspeed)", added)
 
 
 def test_every_figure_has_its_contestants():
@@ -60,6 +83,8 @@ def test_a_figure_is_the_median_of_the_laps_ratios():
 def test_the_other_formulas():
     results = {
         "small": result(1, link_bytes=62.5e6, counted_bytes=50e6, peak_memory=700),
+        "deep": result(1, all_to_alls=66, peak_memory=350, activations=100),
+        "shallow": result(1, all_to_alls=34, activations=400),
         "large": result(1.5, ranks=4, link_bytes=125e6, counted_bytes=75e6),
         "starved": result(status="out of memory"),
         "crashed": result(status="failed"),
@@ -71,6 +96,10 @@ def test_the_other_formulas():
         (figures.step_over_link_time("small"), 2),
         (figures.growth("large", "small"), 0.5),
         (figures.memory_over_share("small"), 1.4),
+        (figures.memory_ratio("deep", "small"), 0.5),
+        (figures.activations_ratio("deep", "shallow"), 0.25),
+        (figures.all_to_alls("deep"), 66),
+        (figures.all_to_alls_a_block("deep", "shallow", more_blocks=8), 4),
         (figures.outlives("small", "starved"), 0),
         (figures.outlives("small", "large"), 1),
         (figures.outlives("starved", "starved"), 1),
@@ -102,6 +131,44 @@ def test_deepspeed_does_the_same_work():
     results = run_in_turns(enter("lightning-ddp", "zero-2", "zero-3", work=TINY), 1)
     expected, *others = (result.turns[0].loss for result in results.values())
     assert others == pytest.approx([expected] * 2, abs=1e-5)
+
+
+def check_one_processes_losses(contestants, batch):
+    alone = Contestant("floor", replace(TINY_LLAMA, batch=batch), ranks=1)
+    results = run_in_turns(contestants | {"one process": alone}, 2)
+    assert {name: result.reason for name, result in results.items() if result.status != "finished"} == {}
+    losses = {name: [turn.loss for turn in result.turns] for name, result in results.items()}
+    assert losses == dict.fromkeys(results, pytest.approx(losses["one process"], abs=1e-5))
+
+
+@pytest.mark.slow
+@hugging_face
+def test_contestants_do_the_same_work_on_llama():
+    methods = ("full-shard-deferred", "full-shard", "lightning-fsdp2")
+    two_groups = enter("full-shard", tag="@2x2", work=TINY_LLAMA, native=True, ranks=4, context_parallel_size=2)
+    check_one_processes_losses(enter(*methods, work=TINY_LLAMA, native=True) | two_groups, batch=2)
+
+
+@pytest.mark.slow
+@hugging_face
+@pytest.mark.parametrize("method", ["ddp", "full-shard", "zero-0-ulysses", "zero-3-ulysses"])
+def test_ranks_that_split_a_sequence_do_one_processes_work(method):
+    if reason := why_unavailable(method):
+        pytest.skip(reason)
+    check_one_processes_losses(enter(method, work=TINY_LLAMA, native=True, context_parallel_size=2), batch=1)
+
+
+@pytest.mark.slow
+@linux_only
+@hugging_face
+def test_a_tight_heap_shows_activations_that_follow_the_length():
+    lengths = {"short": 512, "long": 1024}
+    contestants = {
+        name: Contestant("floor", long_work(blocks=4, tokens=tokens), ranks=1, tight_heap=True)
+        for name, tokens in lengths.items()
+    }
+    results = run_in_turns(contestants, 1, warm_up=1, fresh=True)
+    assert figures.activations_ratio("long", "short").read(results).value == pytest.approx(2, rel=0.1)
 
 
 def test_contestants_take_turns_and_a_broken_one_drops_out(monkeypatch, tmp_path):
@@ -228,6 +295,7 @@ def test_gpu_runs_fit_the_gpus_that_there_are(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
     suites = {name: command.on_gpus(suite, 4) for name, suite in SUITES.items()}
     assert {contestant.ranks for contestant in suites["reference"].contestants.values()} == {4}
+    assert {contestant.ranks for contestant in suites["long-memory"].contestants.values()} == {2}
     assert {figure.limit for figure in suites["reference"].figures} == {None}
     skipped = {name for name, suite in suites.items() if command.why_skipped(suite, "cuda")}
     assert skipped - {name for name in SUITES if name.startswith("planner")} == {
