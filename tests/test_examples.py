@@ -13,11 +13,14 @@ from lightning.pytorch.strategies import StrategyRegistry
 import lightning_lockstep as lockstep
 from examples.gpt import GPT, Corpus, LanguageModel, read_text
 from tests.support import platforms
+from tests.support.libraries import hugging_face
 from tests.support.platforms import on
 from tests.support.ranks import device, launch
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 TEXT = "Crème brûlée costs 5 €.\n\nA naïve “quote”.\n"
+
+needs_memory_cap = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's memory cap")
 
 
 def run_example(script, *arguments, ranks=2, limit=90, dtype=torch.float32):
@@ -34,9 +37,9 @@ def run_example(script, *arguments, ranks=2, limit=90, dtype=torch.float32):
         return os.listdir()
 
     outcomes = launch(ranks, main, init=False, limit=limit)
-    for outcome in outcomes:
-        assert outcome.exit_code == 0, outcome.output[-4000:]
-        assert outcome.value == []
+    failures = [outcome.output[-4000:] for outcome in outcomes if outcome.exit_code != 0]
+    assert not failures, "\n".join(failures)
+    assert [outcome.value for outcome in outcomes] == [[]] * ranks
     assert "will differ from one device's" not in outcomes[0].output and "DIFFERENT MODELS" not in outcomes[0].output
     assert not any("Validation loss" in outcome.output for outcome in outcomes[1:])
     return outcomes[0].output
@@ -175,8 +178,7 @@ def check_fine_tuning(model, *arguments, limit):
     return output
 
 
-@pytest.mark.slow
-def test_finetune_hf_starts_from_the_plain_models_loss(tmp_path):
+def save_tiny_llama(folder):
     transformers = pytest.importorskip("transformers")
     from tokenizers import Tokenizer, models, pre_tokenizers
 
@@ -184,7 +186,7 @@ def test_finetune_hf_starts_from_the_plain_models_loss(tmp_path):
     words = ["?", *sorted(set(read_text()[:2000].split()) - {"?"})]
     tokenizer = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, unk_token="?"))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(tmp_path)
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
     # Large weights, so that a wrong one, or a wrong rotary table, shows in the loss.
     config = transformers.LlamaConfig(
         vocab_size=len(words),
@@ -195,7 +197,12 @@ def test_finetune_hf_starts_from_the_plain_models_loss(tmp_path):
         tie_word_embeddings=True,
         initializer_range=0.5,
     )
-    transformers.LlamaForCausalLM(config).save_pretrained(tmp_path)
+    transformers.LlamaForCausalLM(config).save_pretrained(folder)
+
+
+@pytest.mark.slow
+def test_finetune_hf_starts_from_the_plain_models_loss(tmp_path):
+    save_tiny_llama(tmp_path)
     check_fine_tuning(tmp_path, "--muon", limit=90)
 
 
@@ -206,8 +213,38 @@ def test_finetune_hf_on_published_models(model, tmp_path):
     assert number_after("differ by at most", output) < 1e-3
 
 
+def losses_of_finetune_long(*arguments, **options):
+    output = run_example("finetune_long.py", *arguments, **options)
+    return [float(loss) for loss in re.findall(r"step \d+: loss ([\d.]+)", output)]
+
+
+@hugging_face
+def test_finetune_long_gives_one_devices_losses(tmp_path):
+    save_tiny_llama(tmp_path)
+    arguments = ["--model", tmp_path, "--length", 37, "--gigabytes", 0]
+    expected = losses_of_finetune_long(*arguments, "--strategy", "one-device", ranks=1)
+    assert len(expected) == 3
+    assert losses_of_finetune_long(*arguments) == pytest.approx(expected, abs=1e-4)
+
+
 @pytest.mark.slow
-@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's memory cap")
+@needs_memory_cap
+@hugging_face
+@pytest.mark.parametrize(
+    ("arguments", "ranks"),
+    [([], 3), (["--model", "EleutherAI/pythia-70m", "--gigabytes", 2.2], 2)],
+    ids=["SmolLM2", "pythia"],
+)
+def test_finetune_long_gives_one_devices_losses_under_a_cap_that_kills_fsdp2(arguments, ranks):
+    with pytest.raises(AssertionError, match="can't allocate memory"):
+        losses_of_finetune_long(*arguments, "--strategy", "fsdp2", ranks=ranks, limit=900)
+    expected = losses_of_finetune_long(*arguments, "--strategy", "one-device", "--gigabytes", 0, ranks=1, limit=900)
+    assert len(expected) == 3
+    assert losses_of_finetune_long(*arguments, ranks=ranks, limit=900) == pytest.approx(expected, abs=5e-4)
+
+
+@pytest.mark.slow
+@needs_memory_cap
 def test_auto_trains_under_a_cap_that_kills_ddp():
     def run(strategy):
         def main():
