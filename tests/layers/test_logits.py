@@ -3,6 +3,7 @@
 import copy
 import pickle
 import random
+import weakref
 
 import pytest
 import torch
@@ -55,6 +56,12 @@ def with_a_pass_before(logits, x):
     return loss
 
 
+def with_a_teacher(logits, x):
+    with torch.inference_mode():
+        targets = x.head(x.soft[..., :WIDTH] * 9).softmax(-1)
+    return F.kl_div(logits.log_softmax(-1), targets.clone(), reduction="sum")
+
+
 CHUNKED = {
     "mean": lambda z, x: F.cross_entropy(z.view(-1, z.size(-1)), x.flat),
     "sum": lambda z, x: F.cross_entropy(z.flatten(0, 1), x.flat, reduction="sum") / 7,
@@ -84,6 +91,13 @@ CHUNKED = {
     "distilled": lambda z, x: F.kl_div(z.log_softmax(-1), (z.detach() * 2).softmax(-1), reduction="batchmean"),
     "accuracy": lambda z, x: F.cross_entropy(flat(z), x.flat) * (z.argmax(-1) != x.targets).sum(),
     "largest": lambda z, x: z.max(dim=-1).values + z.topk(3).values.mean(2) * torch.max(z, 2)[1] + z.square().mean(),
+    "masked sums": lambda z, x: (-z.log_softmax(-1) * x.soft * x.mask[..., None] / x.mask.sum()).flatten(0, 1).sum(),
+    "guarded": lambda z, x: torch.where(z.isinf() | (z > 1), 0, z * x.soft).masked_fill(~x.mask[..., None], 0).mean(-1),
+    "other spellings": lambda z, x: (
+        torch.take_along_dim(z[x.mask, ...], x.targets[x.mask][:, None], 1).sum()
+        + torch.logsumexp(input=z[:, [-1], :], dim=2).sum() * z.max() * ~z.isnan().any()
+    ),
+    "a teacher in inference mode": with_a_teacher,
     "in a checkpoint": lambda z, x: checkpoint(F.cross_entropy, flat(z), x.flat, use_reentrant=False),
     "twice": with_a_pass_before,
     "second order": differentiated_twice,
@@ -135,6 +149,7 @@ WHOLE = {
     "edited through a view": edited_through_a_view,
     "read without gradients first": read_without_gradients_first,
     "hooked": hooked,
+    "edited through its data": lambda z, x: (z.data[:, 0].zero_(), z.logsumexp(-1))[1],
     "a custom function": lambda z, x: Fused.apply(z * 2),
     "a reentrant checkpoint": lambda z, x: checkpoint(lambda z: z * 2, z, use_reentrant=True).logsumexp(-1),
 }
@@ -249,25 +264,43 @@ def test_no_tensor_is_as_large_as_the_logits():
         assert in_process(largest, name, False) >= 1 and in_process(largest, name, True) < 0.3
 
 
-def test_logits_keep_their_values_past_an_update_and_refuse_after_any_other_edit():
+def test_kept_logits_have_their_old_values_and_hold_neither_graph_nor_needless_copies():
     def work():
-        head, hidden = nn.Linear(WIDTH, CLASSES), torch.randn(TOKENS, WIDTH)
-        expected = head(hidden).detach()
+        head, hidden = nn.Linear(WIDTH, CLASSES), torch.randn(TOKENS, WIDTH, requires_grad=True)
+        expected = head(hidden.exp()).detach()
         with Patches() as patches:
             defer_logits([head], lambda _: None, patches)
-            before_update = head(hidden)
-            before_update.logsumexp(1).sum().backward()
-            torch.optim.SGD(head.parameters(), 1.0).step()
-            assert torch.equal(before_update.argmax(1), expected.argmax(1))
-            torch.testing.assert_close(before_update + torch.zeros(2, 1, 1), expected.expand(2, -1, -1))
-
+            activation = hidden.exp()
+            kept, graph = head(activation).detach(), weakref.ref(activation)
+            del activation
+            assert isinstance(kept, DeferredLogits) and graph() is None
+            assert type(kept[-1].clone()) is torch.Tensor
+            head.weight.data.zero_()
+            torch.testing.assert_close(kept.logsumexp(1), expected.logsumexp(1))
+            torch.testing.assert_close(kept.cumsum(0), expected.cumsum(0))
             assert type(copy.deepcopy(head)(hidden)) is type(pickle.loads(pickle.dumps(head))(hidden)) is torch.Tensor
-            before_edit = head(hidden)
-            assert isinstance(before_edit, DeferredLogits)
-            nn.init.zeros_(head.weight)
-            with pytest.raises(RuntimeError, match="after the head's weight was changed in place"):
-                before_edit.argmax(1)
         assert vars(head).keys() == vars(nn.Linear(1, 1)).keys()
+
+    in_process(work)
+
+
+def test_what_can_no_longer_be_computed_is_an_error():
+    def work():
+        head, hidden = nn.Linear(WIDTH, CLASSES), torch.randn(TOKENS, WIDTH)
+        with Patches() as patches:
+            defer_logits([head], lambda _: None, patches)
+            logits = head(hidden)
+            loss = logits.logsumexp(1).sum()
+            for use in (
+                logits.retain_grad,
+                lambda: torch.autograd.grad(loss, logits),
+                lambda: logits.register_hook(id),
+            ):
+                with pytest.raises(RuntimeError, match="gradient of deferred logits that have been used already"):
+                    use()
+            hidden += 1
+            with pytest.raises(RuntimeError, match=r"after the head's input, .* was changed in place"):
+                logits.detach().argmax(1)
 
     in_process(work)
 

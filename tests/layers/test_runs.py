@@ -57,12 +57,19 @@ def by_gathering(model, batch):
     return -(picked * counts).sum() / counts.sum()
 
 
+def divided_first(model, batch):
+    counts = batch["labels"] != -100
+    targets = F.one_hot(batch["input_ids"], 256)
+    return -(targets * logits_of(model, batch).log_softmax(-1) * counts[..., None] / counts.sum()).sum()
+
+
 def flat_loss(model, batch, **options):
     return F.cross_entropy(logits_of(model, batch).flatten(0, 1), batch["labels"].flatten(), **options)
 
 
 LOSSES = {
     "token weights": with_token_weights,
+    "divided before the sum": divided_first,
     "selected": of_selected,
     "gathered": by_gathering,
     "over all positions": lambda model, batch: token_losses(model, batch).mean(),
@@ -153,6 +160,28 @@ def test_logits_that_are_read_after_the_update_are_those_from_before_and_the_lin
         return medians
 
     assert_like_one_process(2, work, atol=1e-4)
+
+
+class Keeping(Tuner):
+    def training_step(self, batch):
+        logits = self.model(batch["input_ids"])
+        return {"loss": F.cross_entropy(logits.transpose(1, 2), batch["labels"]), "logits": logits.detach()}
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        self.last = self.all_gather(outputs["logits"].logsumexp(-1)).sum().item()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 1.0, fused=True)
+
+
+@both
+def test_logits_that_a_step_returns_are_those_from_before_its_update(kind):
+    def work():
+        with without_notices():
+            make_trainer(kind, DEFERRED).fit(task := Keeping(language_model("gpt")), loader(samples(), DEFERRED))
+        return task.last
+
+    assert_like_one_process(2, work, atol=1e-3)
 
 
 class Logging(Tuner):

@@ -22,7 +22,7 @@ from lightning_lockstep.sharding.export import exporting_plain_models
 from lightning_lockstep.sharding.model import sharded_modules
 from lightning_lockstep.sharding.recomputation import recompute_each
 from lightning_lockstep.sharding.setup.options import check_switches, checked_compile_units, refuse_unknown
-from lightning_lockstep.sharding.setup.policies import apply_policy, checked_policy
+from lightning_lockstep.sharding.setup.policies import Policy, apply_policy, checked_policy
 from lightning_lockstep.sharding.setup.tensor_parallel import refuse_tensor_parallelism
 from lightning_lockstep.sharding.tensors.sharded import ShardedTensor
 from lightning_lockstep.strategies.base import BaseStrategy
@@ -42,6 +42,8 @@ _compressing: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 class ReplicatedStrategy(BaseStrategy):
     """What the DDP strategies of the Trainer and of Fabric have in common."""
+
+    _recomputed: Policy | None = None  # a pickled strategy may lack it
 
     def __init__(
         self,

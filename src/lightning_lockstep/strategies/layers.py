@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 _WHOLE_LOGITS = (
     "The whole logits are computed after all, because `{use}` at {site} needs them. The result is right, but "
-    "defer_logits saves no memory there. Losses, argmax, logsumexp and gather over the classes need no whole logits."
+    "defer_logits saves no memory there. cross_entropy, log_softmax, logsumexp, gather and argmax need no whole logits."
 )
 
 

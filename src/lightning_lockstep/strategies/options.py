@@ -37,8 +37,8 @@ class StrategyOptions:
     # Which random numbers are a rank's own: all, none, or with None those that belong to its samples.
     seed_per_rank: bool | None
     # True, False or the head's name. None leaves it to the planner, if there is one.
-    defer_logits: bool | str | None
-    context_parallel_size: int
+    defer_logits: bool | str | None = None
+    context_parallel_size: int = 1
     # How many ranks work on each batch. They repeat each other's work, so no argument sets it.
     ranks_per_layer: int = 1
 

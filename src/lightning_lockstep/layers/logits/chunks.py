@@ -34,7 +34,7 @@ class Chunks:
         self._device = expression.device
         self.rows = resized(self.shape, self._axis, 1).numel()
         # Each chunk reads the weight and adds to its gradient. That traffic is small beside half as many rows.
-        width = max(source.head.weight.shape[1] for source in expression.sources if source.head is not None)
+        width = max(weight.shape[1] for weight in expression.weights)
         self._rows_a_chunk = max(min(max(_FEWEST_ROWS, width // 2), math.ceil(self.rows / _FEWEST_CHUNKS)), 1)
 
     def at_once(self, tensors: Tensors) -> Tensor:

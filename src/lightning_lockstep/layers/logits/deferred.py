@@ -9,6 +9,7 @@ A custom autograd function takes its inputs past `__torch_function__`. So the te
 gives the head its gradients in that case.
 """
 
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -17,50 +18,73 @@ import torch
 from torch import Tensor
 
 from lightning_lockstep import torch_compat
+from lightning_lockstep.control.places import is_the_users
 from lightning_lockstep.layers.logits.chunks import Chunks
 from lightning_lockstep.layers.logits.expression import Expression
 from lightning_lockstep.layers.logits.names import name_of, needs_no_values
-from lightning_lockstep.trees import leaves_of_type, map_type
+from lightning_lockstep.trees import graph_tensors, leaves_of_type, map_type
 
 _EDITED = (
     "Deferred logits were edited in place and then given to a custom autograd function, whose gradient would miss the "
     "edit. Pass that function logits.clone(), or leave defer_logits out."
 )
+_BYPASSED = (
+    "`{}` asks for the gradient of deferred logits that have been used already, in chunks, so it never exists. Call "
+    "logits.retain_grad() before their first use, or leave defer_logits out."
+)
+
+
+class Values:
+    """The values that deferred logits share with their views, once they are computed.
+
+    `on_whole` is told the name of the operation that needs them.
+    """
+
+    def __init__(self, expression: Expression, on_whole: Callable[[str], None]) -> None:
+        self.on_whole = on_whole
+        self.whole: Tensor | None = None
+        self._expression = expression
+        # Detached views have a twin of their own, so that they do not keep the graph alive.
+        self._twin: Values | None = None
+        self._attached: Callable[[], Values | None] = lambda: None
+
+    def detached(self) -> "Values":
+        if not self._expression.requires_grad:
+            return self
+        if self._twin is None:
+            self._twin = Values(self._expression.detached(), self.on_whole)
+            self._twin._attached = weakref.ref(self)
+        return self._twin
+
+    def computed(self, use: str) -> Tensor:
+        attached = self._attached()
+        if self.whole is None and attached is not None:
+            attached.computed(use)
+        if self.whole is None:
+            self.on_whole(use)
+            self.whole = Chunks(self._expression).at_once(self._expression.tensors()).contiguous()
+            if self._twin is not None:
+                self._twin.whole = self.whole.detach()
+        return self.whole
 
 
 @dataclass(eq=False)
 class Logits:
-    """What deferred logits stand for. `on_whole` is told the name of an operation that needs all of them."""
+    """What one deferred tensor stands for: the view of `values` that `take_view` gives."""
 
     expression: Expression
-    on_whole: Callable[[str], None]
-    # The logits that these are a view of, and how that view is taken.
-    view_of: "tuple[Logits, Callable[[Tensor], Tensor]] | None" = None
+    values: Values
+    take_view: Callable[[Tensor], Tensor] = lambda whole: whole
     strides: tuple[int, ...] | None = None  # None if they are contiguous
+    # Whether a gradient goes from a result straight to the head, so that this tensor will not see it.
+    is_bypassed: bool = False
     _whole: Tensor | None = None
 
-    @property
-    def is_computed(self) -> bool:
-        return self._whole is not None or (self.view_of is not None and self.view_of[0].is_computed)
-
-    @property
-    def is_edited(self) -> bool:
-        if self.view_of is not None:
-            return self.view_of[0].is_edited
-        return self._whole is not None and torch_compat.write_count(self._whole) > 0
-
     def whole(self, use: str) -> Tensor:
-        if self._whole is not None:
-            return self._whole
-        is_inference = any(source.rows.is_inference() for source in self.expression.sources)
-        # A first use without gradients must not take them from a later one.
-        with torch.inference_mode(is_inference), torch.set_grad_enabled(not is_inference):
-            if self.view_of is None:
-                self.on_whole(use)
-                self._whole = Chunks(self.expression).at_once(self.expression.tensors()).contiguous()
-            else:
-                base, take_view = self.view_of
-                self._whole = take_view(base.whole(use))
+        if self._whole is None:
+            # A first use without gradients must not take them from a later one.
+            with torch.inference_mode(False), torch.enable_grad():
+                self._whole = self.take_view(self.values.computed(use))
         return self._whole
 
 
@@ -86,11 +110,19 @@ class DeferredLogits(Tensor):
         if needs_no_values(func):
             with torch_compat.without_subclass_hooks():
                 return func(*args, **kwargs)
+        if not args and "input" in kwargs:
+            args = (kwargs.pop("input"),)
+        deferred = leaves_of_type((args, kwargs), cls)
         operation = cls.operations.get(name)
-        if operation is not None and "out" not in kwargs and _may_stay_deferred((args, kwargs)):
-            result = operation(func, *args, **kwargs)
-            if result is not None:
-                return result
+        may_stay = may_defer() and all(each.logits.values.whole is None for each in deferred)
+        result = operation(func, *args, **kwargs) if operation and may_stay and "out" not in kwargs else None
+        if result is not None:
+            if any(tensor is not deferred[0] for tensor in graph_tensors(result)):
+                for each in deferred:
+                    each.logits.is_bypassed = True
+            return result
+        if any(each.logits.is_bypassed for each in leaves_of_type(_differentiated(func, args, kwargs), cls)):
+            raise RuntimeError(_BYPASSED.format(name))
         args, kwargs = map_type((args, kwargs), cls, lambda each: each.logits.whole(name))
         return func(*args, **kwargs)
 
@@ -112,8 +144,13 @@ def may_defer() -> bool:
     return not (is_hidden or torch_compat.is_transforming() or torch_compat.is_recording_program())
 
 
-def _may_stay_deferred(arguments: object) -> bool:
-    return may_defer() and not any(each.logits.is_computed for each in leaves_of_type(arguments, DeferredLogits))
+def _differentiated(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> object:
+    """The arguments whose gradients a call asks for."""
+    if func is torch.autograd.grad:
+        return args[1]
+    if func is Tensor.register_hook:
+        return args[0] if is_the_users(args[1]) else None
+    return args[0] if func is Tensor.retain_grad else kwargs.get("inputs")
 
 
 class _Deferring(torch.autograd.Function):
@@ -129,7 +166,8 @@ class _Deferring(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        if ctx.logits.is_edited:
+        whole = ctx.logits.values.whole
+        if whole is not None and torch_compat.write_count(whole) > 0:
             raise RuntimeError(_EDITED)
         expression = ctx.logits.expression
         return None, *Chunks(expression).backward(expression.tensors(), ctx.needs_input_grad[1:], gradient)

@@ -1,8 +1,8 @@
 """How the values of deferred logits follow from the hidden states, row by row."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,58 +10,9 @@ from torch import Tensor
 from lightning_lockstep import torch_compat
 
 _EDITED = (
-    "Deferred logits are used after {} was changed in place, so their values are lost. Use them before that change, "
-    "or leave defer_logits out."
+    "Deferred logits are used after the head's input, or a tensor that they were combined with, was changed in place. "
+    "Use them before that change, or leave defer_logits out."
 )
-
-
-class HeadWeights:
-    """The weight and the bias of one call of a head, in the dtype that it computes in.
-
-    They share the parameters' memory until `keep`.
-    """
-
-    def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
-        self._borrowed: list[Tensor] = []
-        self.weight = self._taken(weight, dtype)
-        self.bias = None if bias is None else self._taken(bias, dtype)
-        self._write_counts = list(map(torch_compat.write_count, self._borrowed))
-
-    def _taken(self, parameter: Tensor, dtype: torch.dtype) -> Tensor:
-        if parameter.dtype != dtype:
-            return parameter.to(dtype)
-        self._borrowed.append(_Alias.apply(parameter))
-        return self._borrowed[-1]
-
-    def keep(self) -> None:
-        """Take copies, because the parameters are about to be freed or changed."""
-        if self._is_edited:
-            return
-        for alias in self._borrowed:
-            with torch.inference_mode(alias.is_inference()):
-                alias.data = alias.detach().clone()
-        self._borrowed = []
-        self._write_counts = []
-
-    def check(self) -> None:
-        if self._is_edited:
-            raise RuntimeError(_EDITED.format("the head's weight"))
-
-    @property
-    def _is_edited(self) -> bool:
-        return self._write_counts != list(map(torch_compat.write_count, self._borrowed))
-
-
-class _Alias(torch.autograd.Function):
-    """The same memory and the same gradient. Unlike a view, it can be given other memory."""
-
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor) -> Tensor:
-        return tensor.detach()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        return gradient
 
 
 class SourceTensors(NamedTuple):
@@ -74,37 +25,56 @@ class SourceTensors(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Source:
-    """An input of an expression: hidden states that a `head` turns into logits, or values as they are.
+    """An input of an expression: hidden states that a head's `weight` turns into logits, or values as they are.
 
     `rows` has the logits' shape, except on the axis of the classes. If it `is_shared`, it serves every row as it is.
     """
 
     rows: Tensor
-    head: HeadWeights | None = None
+    # That of `rows`, when they had the values that are meant.
+    write_count: int
+    weight: Tensor | None = None
+    bias: Tensor | None = None
     is_shared: bool = False
-    has_gradient: bool = True
-    write_count: int = field(init=False)
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "write_count", torch_compat.write_count(self.rows))
+    @classmethod
+    def of(cls, rows: Tensor, weight: Tensor | None = None, bias: Tensor | None = None) -> "Source":
+        return cls(rows, torch_compat.write_count(rows), weight, bias)
+
+    @classmethod
+    def shared(cls, values: Tensor) -> "Source":
+        """It takes a copy, because they may be a gathered weight, whose memory will go."""
+        return replace(cls.of(values.clone()), is_shared=True)
 
     def tensors(self) -> SourceTensors:
         if torch_compat.write_count(self.rows) != self.write_count:
-            raise RuntimeError(_EDITED.format("a tensor that they are made of"))
-        tensors = SourceTensors(self.rows, None, None)
-        if self.head is not None:
-            self.head.check()
-            tensors = SourceTensors(self.rows, self.head.weight, self.head.bias)
-        return tensors if self.has_gradient else SourceTensors(*(t if t is None else t.detach() for t in tensors))
+            raise RuntimeError(_EDITED)
+        is_unfit_for_autograd = self.rows.is_inference() and not torch.is_inference_mode_enabled()
+        return SourceTensors(self.rows.clone() if is_unfit_for_autograd else self.rows, self.weight, self.bias)
+
+    def with_rows(self, change: Callable[[Tensor], Tensor]) -> "Source":
+        self.tensors()  # an edit must not go unnoticed
+        return self if self.is_shared else Source.of(change(self.rows), self.weight, self.bias)
+
+    def detached(self) -> "Source":
+        weight, bias = (each if each is None else each.detach() for each in (self.weight, self.bias))
+        return replace(self, rows=self.rows.detach(), weight=weight, bias=bias)
 
 
 def _itself(logits: Tensor) -> Tensor:
     return logits
 
 
+class Scaling(NamedTuple):
+    """A step that multiplies each row by a number. Its operands are the sources at these `places`."""
+
+    step: Callable[..., Tensor]
+    places: tuple[int, ...]
+
+
 @dataclass(frozen=True)
 class Expression:
-    """A tensor of `shape`, whose classes lie along `axis`.
+    """A tensor of `shape`, whose classes lie along `axis`. Its first source is a head's.
 
     `function` gets a matrix for each source, with some rows and their classes, and returns those rows of the tensor.
     """
@@ -114,10 +84,22 @@ class Expression:
     axis: int
     dtype: torch.dtype
     function: Callable[..., Tensor] = _itself
+    # Its last steps, as far as they only scale rows, and the function without them.
+    scalings: tuple[Scaling, ...] = ()
+    unscaled: Callable[..., Tensor] = _itself
 
     @property
     def device(self) -> torch.device:
-        return next(source.rows.device for source in self.sources if source.head is not None)
+        return self.sources[0].rows.device
+
+    @property
+    def weights(self) -> list[Tensor]:
+        return [source.weight for source in self.sources if source.weight is not None]
+
+    @property
+    def requires_grad(self) -> bool:
+        tensors = (each for source in self.sources for each in (source.rows, source.weight, source.bias))
+        return any(each is not None and each.requires_grad for each in tensors)
 
     def tensors(self) -> list[Tensor | None]:
         """The three `SourceTensors` of each source, in one list."""
@@ -125,16 +107,17 @@ class Expression:
 
     def without_rows(self) -> Tensor:
         """A matrix of no rows. An operation on it shows its result's dtype and width, and raises for bad arguments."""
+        first = self.sources[0]
+        if first.is_shared:
+            return first.rows
         return torch.empty(0, self.shape[self.axis], dtype=self.dtype, device=self.device)
 
     def detached(self) -> "Expression":
-        return replace(self, sources=tuple(replace(source, has_gradient=False) for source in self.sources))
+        return replace(self, sources=tuple(source.detached() for source in self.sources))
 
     def with_rows(self, change: Callable[[Tensor], Tensor], shape: torch.Size, axis: int) -> "Expression":
         """The expression of other rows, or of the same ones in another layout. `change` is applied to each source's."""
-        self.tensors()  # an edit must not go unnoticed
-        sources = tuple(each if each.is_shared else replace(each, rows=change(each.rows)) for each in self.sources)
-        return replace(self, sources=sources, shape=shape, axis=axis)
+        return replace(self, sources=tuple(source.with_rows(change) for source in self.sources), shape=shape, axis=axis)
 
     def then(self, step: Callable[..., Tensor], operands: Sequence["Expression | Tensor"] = ()) -> "Expression":
         """The expression of `step(self, *operands)`, which treats each row by itself.
@@ -155,26 +138,33 @@ class Expression:
                 return step(*arguments)
 
         with torch.no_grad():
-            trial = step(*(self._trial_of(part) for part in parts))
+            trial = step(*(part.without_rows() for part in parts))
         shape = resized(self.shape, self.axis, trial.shape[-1])
-        return Expression(tuple(sources), shape, self.axis, trial.dtype, function)
+        result = Expression(tuple(sources), shape, self.axis, trial.dtype, function, unscaled=function)
+        return result if trial.is_floating_point() else result.detached()
+
+    def scaled(self, step: Callable[..., Tensor], operands: Sequence[Tensor] = ()) -> "Expression":
+        """Like `then`, for a step that multiplies each row by a number, or casts it."""
+        result = self.then(step, operands)
+        earlier = len(self.sources)
+        unscaled = self.unscaled
+        scaling = Scaling(step, tuple(range(earlier, len(result.sources))))
+        return replace(result, scalings=(*self.scalings, scaling), unscaled=lambda *values: unscaled(*values[:earlier]))
+
+    def without_scalings(self) -> "Expression":
+        """The values that `scalings` apply to."""
+        unscaled, dtype = self.unscaled, self.dtype
+        return Expression(self.sources, self.shape, self.axis, dtype, lambda *values: unscaled(*values).to(dtype))
 
     def _beside(self, operand: Tensor) -> "Expression":
         """A plain tensor, as an expression in this one's layout."""
         if not operand.ndim:
-            return Expression((Source(operand.clone(), is_shared=True),), operand.shape, self.axis, operand.dtype)
+            return Expression((Source.shared(operand),), operand.shape, self.axis, operand.dtype)
         operand = operand[(None,) * (len(self.shape) - operand.ndim)]
         width = operand.shape[self.axis]
         shape = resized(self.shape, self.axis, width)
-        if operand.numel() == width:  # it may be a gathered weight, whose memory will go
-            return Expression((Source(operand.flatten().clone(), is_shared=True),), shape, self.axis, operand.dtype)
-        return Expression((Source(operand.expand(shape)),), shape, self.axis, operand.dtype)
-
-    def _trial_of(self, part: "Expression") -> Tensor:
-        first = part.sources[0]
-        if first.is_shared:
-            return first.rows
-        return torch.empty(0, part.shape[self.axis], dtype=part.dtype, device=first.rows.device)
+        source = Source.shared(operand.flatten()) if operand.numel() == width else Source.of(operand.expand(shape))
+        return Expression((source,), shape, self.axis, operand.dtype)
 
 
 def resized(shape: Sequence[int], axis: int, size: int) -> torch.Size:

@@ -1,21 +1,18 @@
 """Finds a model's heads, and makes them return deferred logits."""
 
-import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from lightning_lockstep import torch_compat
 from lightning_lockstep.layers.logits import losses  # noqa: F401  # it registers its operations, and so all others
-from lightning_lockstep.layers.logits.deferred import DeferredLogits, Logits, may_defer
-from lightning_lockstep.layers.logits.expression import Expression, HeadWeights, Source
+from lightning_lockstep.layers.logits.deferred import DeferredLogits, Logits, Values, may_defer
+from lightning_lockstep.layers.logits.expression import Expression, Source
 from lightning_lockstep.layout import is_sharded
 from lightning_lockstep.patches import Patches
 from lightning_lockstep.sharding.plain import add_method_until
-from lightning_lockstep.sharding.running.weights import weights_with
 from lightning_lockstep.sharding.setup.policies import repeated_blocks
 
 _NO_HEAD = (
@@ -76,47 +73,34 @@ def defer_logits(heads: list[nn.Linear], on_whole: Callable[[str], None], patche
 
     `on_whole` is told the name of each operation that computes whole logits after all.
     """
-    in_use: weakref.WeakSet[HeadWeights] = weakref.WeakSet()
-
-    def keep_weights(*_: object) -> None:
-        for weights in in_use:
-            weights.keep()
-
-    patches.callback(keep_weights)
-    patches.enter_context(register_optimizer_step_pre_hook(keep_weights))
     for head in heads:
-        add_method_until(patches, head, "forward", _forward, head.forward, in_use, on_whole)
+        add_method_until(patches, head, "forward", _forward, head.forward, on_whole)
 
 
 @torch_compat.never_compiled
 def _forward(
-    head: nn.Linear,
-    stock: Callable[[Tensor], Tensor],
-    in_use: "weakref.WeakSet[HeadWeights]",
-    on_whole: Callable[[str], None],
-    /,
-    input: Tensor,
+    head: nn.Linear, stock: Callable[[Tensor], Tensor], on_whole: Callable[[str], None], /, input: Tensor
 ) -> Tensor:
-    weight, bias = head.weight, head.bias
-    # Without gradients, logits that are smaller than the weight cost less than to keep that. `generate` has such.
-    is_small = not torch.is_grad_enabled() and input.shape[:-1].numel() < head.in_features
-    if is_small or not input.numel() or input.ndim < 2 or not may_defer():
+    if input.ndim < 2 or not input.numel() or not may_defer():
         return stock(input)
-    if is_sharded(weight):
+    # Without gradients, a step of generation gains nothing. Nor do logits that are smaller than the weight's copy.
+    if not torch.is_grad_enabled() and (input.shape[-2] == 1 or input.shape[:-1].numel() < head.in_features):
+        return stock(input)
+    if is_sharded(head.weight):
         on_whole("a call of the head outside the model's forward pass")
         return stock(input)
-    dtype = _computing_dtype(input, weight)
-    if dtype is None or input.shape[-1] != weight.shape[1]:
+    dtype = _computing_dtype(input, head.weight)
+    if dtype is None or input.shape[-1] != head.weight.shape[1]:
         return stock(input)  # it raises
 
-    weights = HeadWeights(weight, bias, dtype)
-    in_use.add(weights)
-    gathered = weights_with(weight)
-    if gathered is not None:
-        gathered.borrowers.add(weights)
-    source = Source(input.to(dtype), weights, has_gradient=torch.is_grad_enabled())
+    has_graph = torch.is_grad_enabled()
+    hidden = (input if has_graph else input.detach()).to(dtype)
+    # The logits may be used after the weight has been resharded, updated or edited. So they get a copy.
+    with torch.inference_mode(False), torch.set_grad_enabled(has_graph):
+        weight, bias = (each if each is None else each.to(dtype, copy=True) for each in (head.weight, head.bias))
     shape = torch.Size([*input.shape[:-1], len(weight)])
-    return DeferredLogits.of(Logits(Expression((source,), shape, input.ndim - 1, dtype), on_whole))
+    expression = Expression((Source.of(hidden, weight, bias),), shape, input.ndim - 1, dtype)
+    return DeferredLogits.of(Logits(expression, Values(expression, on_whole)))
 
 
 def _computing_dtype(input: Tensor, weight: Tensor) -> torch.dtype | None:

@@ -98,10 +98,10 @@ def _gains_from_early_gradients(expression: Expression) -> bool:
 
     In float16 they would, because the loss scale comes only with the backward pass.
     """
-    weights = [source.head.weight for source in expression.sources if source.head is not None]
+    weights = expression.weights
     if expression.dtype == torch.float16 or any(weight.dtype == torch.float16 for weight in weights):
         return False
-    trains = torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in expression.tensors())
+    trains = torch.is_grad_enabled() and expression.requires_grad
     return trains and expression.shape.numel() >= sum(weight.numel() for weight in weights)
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from lightning_lockstep import torch_compat
 from lightning_lockstep.control.places import is_the_users
 from lightning_lockstep.layers.logits.chunks import computed_in_chunks
-from lightning_lockstep.layers.logits.deferred import DeferredLogits, Logits
+from lightning_lockstep.layers.logits.deferred import DeferredLogits, Logits, Values
 from lightning_lockstep.layers.logits.expression import Expression, resized
 from lightning_lockstep.layers.logits.names import name_of
 from lightning_lockstep.trees import leaves, leaves_of_type
@@ -53,15 +53,21 @@ def operand_beside(expression: Expression, operand: Tensor) -> Expression | Tens
     return operand if broadcasts else None
 
 
-def _derived(
-    origin: DeferredLogits,
-    expression: Expression,
-    take_view: Callable[[Tensor], Tensor] | None = None,
-    strides: tuple[int, ...] | None = None,
+def _derived(origin: DeferredLogits, expression: Expression) -> Tensor:
+    """New logits with values of their own."""
+    has_few_rows = expression.shape.numel() < expression.weights[0].numel()
+    if has_few_rows and not expression.requires_grad:  # kept for later, they would keep the larger weight alive
+        return computed_in_chunks(expression).contiguous()
+    return DeferredLogits.of(Logits(expression, Values(expression, origin.logits.values.on_whole)))
+
+
+def _viewed(
+    origin: DeferredLogits, expression: Expression, take_view: Callable[[Tensor], Tensor], strides: tuple[int, ...]
 ) -> DeferredLogits:
-    """New deferred logits. With `take_view` they share the values of `origin`, and so its later edits."""
-    view_of = None if take_view is None else (origin.logits, take_view)
-    return DeferredLogits.of(Logits(expression, origin.logits.on_whole, view_of, strides))
+    """A view of `origin`. It shares those logits' values, and so their later edits."""
+    values = origin.logits.values if expression.requires_grad else origin.logits.values.detached()
+    take_origin = origin.logits.take_view
+    return DeferredLogits.of(Logits(expression, values, lambda whole: take_view(take_origin(whole)), strides))
 
 
 def _is_class_axis(logits: DeferredLogits, dim: object) -> bool:
@@ -105,7 +111,7 @@ def _view(func: Function, logits: DeferredLogits, /, *args: Any, **kwargs: Any) 
 
     def one_view(place: int, layout: Tensor) -> DeferredLogits:
         viewed = expression.with_rows(lambda old: rows[id(old)][place], layout.shape, axes[place])
-        return _derived(logits, viewed, lambda whole: views_of(whole)[place], layout.stride())
+        return _viewed(logits, viewed, lambda whole: views_of(whole)[place], layout.stride())
 
     results = tuple(one_view(place, layout) for place, layout in enumerate(views_of(twin)))
     return results[0] if isinstance(func(twin, *args, **kwargs), Tensor) else results
@@ -127,7 +133,7 @@ def _reshape(func: Function, logits: DeferredLogits, /, *args: Any, **kwargs: An
         expression = expression.with_rows(lambda old: old.reshape(*leading, old.shape[-1]), layout.shape, len(leading))
     if torch_compat.base_of(layout) is not twin:
         return _derived(logits, expression)
-    return _derived(logits, expression, lambda whole: func(whole, *args, **kwargs), layout.stride())
+    return _viewed(logits, expression, lambda whole: func(whole, *args, **kwargs), layout.stride())
 
 
 @serves("getitem")
@@ -137,6 +143,9 @@ def _index(func: Function, logits: DeferredLogits, index: object) -> object:
     if not any(isinstance(entry, Tensor | list | bool) for entry in entries):
         view = _view(func, logits, index)
         return _first_classes(logits, entries) if view is None and is_last else view
+    if entries[-1] is Ellipsis:
+        entries.pop()
+    entries = [torch.tensor(entry, device="cpu") if isinstance(entry, list) and entry else entry for entry in entries]
     if not is_last or not all(type(entry) in (Tensor, slice, int) for entry in entries):
         return None
     dims = sum(entry.ndim if isinstance(entry, Tensor) and entry.dtype == torch.bool else 1 for entry in entries)
@@ -152,14 +161,14 @@ def _index(func: Function, logits: DeferredLogits, index: object) -> object:
     return None
 
 
-def _some_rows(logits: DeferredLogits, index: tuple[Any, ...]) -> DeferredLogits:
+def _some_rows(logits: DeferredLogits, index: tuple[Any, ...]) -> Tensor:
     expression = expression_of(logits)
     picked = expression.with_rows(lambda old: old[index], expression.shape, expression.axis)
     leading = picked.sources[0].rows.shape[:-1]
     return _derived(logits, replace(picked, shape=torch.Size([*leading, logits.shape[-1]]), axis=len(leading)))
 
 
-def _first_classes(logits: DeferredLogits, entries: list[Any]) -> DeferredLogits | None:
+def _first_classes(logits: DeferredLogits, entries: list[Any]) -> Tensor | None:
     """Serve an index that ends with a slice of the classes, as where a vocabulary is padded."""
     *leading, classes = entries
     reaches_classes = Ellipsis in leading or sum(entry is not None for entry in entries) == logits.ndim
@@ -170,7 +179,7 @@ def _first_classes(logits: DeferredLogits, entries: list[Any]) -> DeferredLogits
         return None
     narrower = expression_of(rows).then(lambda chunk: chunk[:, classes])
     strides = _without_memory(rows, rows.stride())[..., classes].stride()
-    return _derived(rows, narrower, lambda whole: whole[..., classes], strides)
+    return _viewed(rows, narrower, lambda whole: whole[..., classes], strides)
 
 
 # Other values for each row.
@@ -178,11 +187,11 @@ def _first_classes(logits: DeferredLogits, entries: list[Any]) -> DeferredLogits
 
 @serves("detach data")
 def _detach(func: Function, logits: DeferredLogits) -> DeferredLogits:
-    return _derived(logits, logits.logits.expression.detached(), Tensor.detach, logits.stride())
+    return _viewed(logits, logits.logits.expression.detached(), Tensor.detach, logits.stride())
 
 
 @serves("to type type_as float double half bfloat16")
-def _cast(func: Function, logits: DeferredLogits, /, *args: Any, **kwargs: Any) -> DeferredLogits | None:
+def _cast(func: Function, logits: DeferredLogits, /, *args: Any, **kwargs: Any) -> Tensor | None:
     expression = expression_of(logits)
     empty = expression.without_rows()
     cast = func(empty, *args, **kwargs)
@@ -191,7 +200,7 @@ def _cast(func: Function, logits: DeferredLogits, /, *args: Any, **kwargs: Any) 
     if not isinstance(cast, Tensor) or cast.device != empty.device or not cast.is_floating_point():
         return None
     dtype = cast.dtype
-    return _derived(logits, expression.then(lambda chunk: chunk.to(dtype)))
+    return _derived(logits, expression.scaled(lambda chunk: chunk.to(dtype)))
 
 
 @serves("new_zeros new_ones new_empty new_full new_tensor")
@@ -210,26 +219,44 @@ def _hook(func: Function, logits: DeferredLogits, hook: Function) -> object:
 @serves("softmax log_softmax")
 def _normalise(
     func: Function, logits: DeferredLogits, /, dim: object = None, dtype: Any = None, **_: object
-) -> DeferredLogits | None:
+) -> Tensor | None:
     if not _is_class_axis(logits, dim) or not isinstance(dtype, torch.dtype | None):
         return None
     return _derived(logits, expression_of(logits).then(lambda chunk: func(chunk, dim=-1, dtype=dtype)))
 
 
-def elementwise(func: Function, /, *args: Any, **kwargs: Any) -> DeferredLogits | None:
+def elementwise(func: Function, /, *args: Any, **kwargs: Any) -> Tensor | None:
     """Serve a function of single elements, whichever of its arguments are deferred."""
     arguments: dict[Any, Any] = dict([*enumerate(args), *kwargs.items()])
     keys = [key for key, value in arguments.items() if isinstance(value, Tensor)]
     keys.sort(key=lambda key: not isinstance(arguments[key], DeferredLogits))
     first, *others = (arguments[key] for key in keys)
+    if name_of(func) == "where" and len(arguments) == 1:  # it lists positions
+        return None
     expression = expression_of(first)
     operands = [operand_beside(expression, other) for other in others]
     if any(operand is None for operand in operands):
         return None
     constants = {key: value for key, value in arguments.items() if key not in keys}
     step = functools.partial(_call, func, len(args), constants, keys)
-    result = expression.then(step, [operand for operand in operands if operand is not None])
-    return _derived(first, result)
+    factors = [each for each in operands if isinstance(each, Tensor) and _is_one_number_a_row(each, expression)]
+    if len(factors) == len(operands) and _only_scales(name_of(func), keys[0], constants):
+        return _derived(first, expression.scaled(step, factors))
+    return _derived(first, expression.then(step, [operand for operand in operands if operand is not None]))
+
+
+def _is_one_number_a_row(operand: Tensor, expression: Expression) -> bool:
+    axis = expression.axis - len(expression.shape)
+    return operand.ndim < -axis or operand.shape[axis] == 1
+
+
+def _only_scales(name: str, place_of_logits: object, constants: dict[Any, Any]) -> bool:
+    if name in ("mul", "rmul", "neg", "clone"):
+        return True
+    if name in ("div", "truediv", "true_divide"):
+        return place_of_logits == 0 and constants.get("rounding_mode") is None
+    fills_with_zero = list(constants.values()) == [0]
+    return fills_with_zero and (name, place_of_logits) in [("masked_fill", 0), ("where", 1), ("where", 2)]
 
 
 def _call(func: Function, positional: int, constants: dict[Any, Any], keys: list[Any], *chunks: Tensor) -> Tensor:
@@ -241,7 +268,8 @@ def _call(func: Function, positional: int, constants: dict[Any, Any], keys: list
 
 _ELEMENTWISE = (
     "add radd sub rsub mul rmul div truediv rdiv rtruediv true_divide neg abs pow square sqrt exp log log1p tanh "
-    "sigmoid clamp clamp_min clamp_max clip maximum minimum masked_fill nan_to_num clone"
+    "sigmoid clamp clamp_min clamp_max clip maximum minimum masked_fill where nan_to_num clone "
+    "isinf isnan isfinite eq ne gt ge lt le invert and or logical_not logical_and logical_or"
 )
 DeferredLogits.operations.update(dict.fromkeys(_ELEMENTWISE.split(), elementwise))
 
@@ -249,15 +277,20 @@ DeferredLogits.operations.update(dict.fromkeys(_ELEMENTWISE.split(), elementwise
 # A few numbers for each row. These are real tensors.
 
 
-@serves("sum mean logsumexp amax amin argmax argmin")
+@serves("sum mean logsumexp amax amin argmax argmin any all")
 def _reduce(
     func: Function, logits: DeferredLogits, /, dim: object = None, keepdim: bool = False, **options: Any
 ) -> Tensor | None:
-    is_of_all = dim is None and not keepdim and name_of(func) in ("sum", "mean")
+    is_of_all = dim is None and not keepdim and not name_of(func).startswith(("arg", "logsumexp"))
     if not (is_of_all or _is_class_axis(logits, dim)) or "axis" in options or "keepdims" in options:
         return None
     expression = expression_of(logits)
-    rows = computed_in_chunks(expression.then(lambda chunk: func(chunk, dim=-1, keepdim=True, **options)))
+    # The weighing of losses looks for masks and counts in autograd's graph, which does not show what chunks do.
+    is_linear = name_of(func) in ("sum", "mean") and expression.dtype.is_floating_point and not options
+    inner = expression.without_scalings() if is_linear else expression
+    rows = computed_in_chunks(inner.then(lambda chunk: func(chunk, dim=-1, keepdim=True, **options)))
+    for step, places in expression.scalings if is_linear else ():
+        rows = step(rows, *(expression.sources[place].tensors().rows for place in places))
     if is_of_all:
         total: Tensor = func(rows)
         return total
@@ -274,10 +307,22 @@ def _gather(func: Function, logits: DeferredLogits, /, dim: object, index: Tenso
     return computed_in_chunks(expression.then(lambda chunk, at: chunk.gather(-1, at.expand(len(chunk), -1)), [index]))
 
 
+@serves("take_along_dim")
+def _take(func: Function, logits: DeferredLogits, /, indices: Tensor, dim: object = None) -> Tensor | None:
+    return _gather(
+        Tensor.gather,
+        logits,
+        dim,
+        torch.where(indices < 0, indices + logits.shape[logits.logits.expression.axis], indices),
+    )
+
+
 @serves("max min")
 def _extreme(
     func: Function, logits: DeferredLogits, /, dim: object = None, keepdim: bool = False, **options: Any
 ) -> Any:
+    if dim is None and not options:
+        return logits.amax() if name_of(func) == "max" else logits.amin()
     if not _is_class_axis(logits, dim) or options:
         return None
     return _picked(logits, lambda chunk: func(chunk, dim=-1, keepdim=True), keepdim)

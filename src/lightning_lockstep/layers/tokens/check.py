@@ -77,7 +77,7 @@ def check_block(block: nn.Module, name: str, arguments: Arguments, hidden: Keys,
     first_failure: Exception | None = None
     with _isolated(block, tensors_by_keys(arguments)[hidden].device):
         for roles, seed in ((roles, seed) for seed in range(_TRIES) for roles in guess_roles(arguments, hidden)):
-            trial = _Trial(block, arguments, hidden, roles, seed)
+            trial = _BlockTrial(block, arguments, hidden, roles, seed)
             try:
                 # Transformers collects its layers' outputs through a context variable.
                 with attending_by(trial.attend):
@@ -134,7 +134,7 @@ def _substitute(tensor: Tensor) -> Tensor:
     return tensor.detach().clone()
 
 
-class _Trial:
+class _BlockTrial:
     """One comparison, for one guess of the arguments' roles. See Note [Checking a block]."""
 
     def __init__(

@@ -155,7 +155,6 @@ class UnitHooks:
 
     def _end_fsdps_pass(self, call: UnitCall, module: nn.Module, args: object, output: object) -> object:
         unit = self._unit
-        unit.weights.end_borrowing()
         purpose = call.purpose
         found = call.edits_of_found_weights
         if purpose in (Purpose.TRAINING, Purpose.REENTRANT) and unit.fsdp.is_gathered:

@@ -186,7 +186,6 @@ class Unit:
             return
         if self.state is UnitState.FETCHING:  # FSDP2 has no call that drops a gather
             self.gather()
-        self.weights.end_borrowing()
         self.all_gather.drop_secondary()
         if self.fsdp.is_gathered:
             self.fsdp.reshard()

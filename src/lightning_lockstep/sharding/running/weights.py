@@ -12,7 +12,7 @@ We notice it by the copy's write count, or by a use of `.data`, which the count 
 import contextlib
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -34,19 +34,6 @@ def parameter_of(tensor: Tensor) -> Tensor:
     """The sharded parameter of which this is the whole copy, or else the tensor itself."""
     service = _originals.get(id(tensor))
     return service.parameter if service is not None and service.copy is tensor else tensor
-
-
-def weights_with(tensor: Tensor) -> "Weights | None":
-    """The unit's weights of which this is a gathered copy."""
-    service = _originals.get(id(tensor))
-    return service.unit.weights if service is not None and service.copy is tensor else None
-
-
-class Borrower(Protocol):
-    """Shares the memory of gathered copies, and may need their values after the unit's call."""
-
-    def keep(self) -> None:
-        """Take memory of its own."""
 
 
 class _Copy(nn.Parameter):
@@ -80,7 +67,6 @@ class Weights:
         self.services: list[ParameterService] = []
         self.indices: dict[ParameterService, int] = {}
         self.used_through_data: set[ParameterService] = set()
-        self.borrowers: weakref.WeakSet[Borrower] = weakref.WeakSet()
         self.places = _find_places(modules, shards)
         self._dtypes: list[torch.dtype] = []
         self._write_counts: list[int] = []
@@ -118,11 +104,6 @@ class Weights:
             self.match_trainability()
         with torch_compat.without_subclass_hooks():
             torch_compat.share_each_ones_gradient_hooks(self.shards, self.copies)
-
-    def end_borrowing(self) -> None:
-        """Call it before the copies may lose their memory."""
-        while self.borrowers:
-            self.borrowers.pop().keep()
 
     def match_trainability(self) -> None:
         with torch_compat.without_subclass_hooks():
