@@ -359,6 +359,20 @@ def test_inductor_compiles_a_split_block_whole_and_for_all_lengths(kind):
     assert_trains_like_one_process(2, work, limit=400)
 
 
+@families
+@pytest.mark.sample(1)
+@both
+def test_a_recomputed_block_does_not_meet_its_own_keys_in_the_models_cache(kind):
+    def work():
+        policies = {"blocks": 2, "attention": {"LlamaAttention"}}
+        return {
+            name: by_trainer(kind, {"activation_checkpointing_policy": policy}, language_model("llama"), samples())
+            for name, policy in policies.items()
+        }
+
+    assert_trains_like_one_process(2, work)
+
+
 @everywhere
 def test_ddp_recomputes_by_its_policy_and_leaves_the_model_plain():
     def work():

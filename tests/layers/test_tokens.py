@@ -128,6 +128,16 @@ def adversarial(model, batch):
     return loss + 100 * (embedded[0] * gradient).sum()
 
 
+def with_pooled_heads():
+    def through(model, x, turn):
+        x = in_order(model, x, turn)
+        return x + sum(head(x.mean(1)) for head in model.pooled)[:, None]
+
+    model = Model(through)
+    model.pooled = nn.ModuleList(nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh()) for _ in range(2))
+    return model
+
+
 def encoder_layer():
     return nn.TransformerEncoderLayer(WIDTH, HEADS, 48, 0.0, batch_first=True)
 
@@ -143,6 +153,7 @@ SPLITTABLE = {
     "torch's layer": (lambda: Model(lambda m, x, _: nn.Sequential(*m.blocks)(x), encoder_layer), loss_of),
     "as long as a head is wide": (Model, lambda model, batch: loss_of(model, batch, WIDTH // HEADS)),
     "as long as wide": (Model, lambda model, batch: loss_of(model, batch, WIDTH)),
+    "beside blocks without tokens": (with_pooled_heads, loss_of),
     "too short": (Model, lambda model, batch: loss_of(model, batch, 3)),
     "a sum": (Model, lambda model, batch: model(batch["input_ids"]).logsumexp(-1).sum() * 0.003),
     "two lengths, recomputed inside": (lambda: Model(block=RecomputingAttention), two_lengths),
@@ -219,6 +230,44 @@ class Normalising(Block):
         return self.dropout(self.norm(super().forward(x, turn).mT).mT)
 
 
+class ScalingLatePositions(Block):
+    def forward(self, x, turn):
+        return super().forward(x, turn * (1 + (torch.arange(x.shape[1], device=x.device)[:, None] > 30)))
+
+
+class WindowingLongInputs(OwnMask):
+    def forward(self, x, turn):
+        return super().forward(x, turn) if x.shape[1] > 30 else Block.forward(self, x, turn)
+
+
+class ShiftingBehindZeros(Block):
+    def __init__(self):
+        super().__init__()
+        self.mix = nn.Parameter(torch.zeros(WIDTH))
+        nn.init.zeros_(self.out.weight)
+
+    def forward(self, x, turn):
+        return super().forward(x, turn, condition=self.mix * x.roll(1, 1))
+
+
+class Appending(Block):
+    def forward(self, x, turn, terms):
+        terms.append(x.mean())
+        return super().forward(x, turn)
+
+
+class OnImages(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Conv2d(1, 1, 3, padding=1), nn.Tanh())
+
+    def forward(self, x, turn):
+        return super().forward(x)
+
+
+def on_images(model, x, turn):
+    return in_order(model, x[:, None], turn)[:, 0]
+
+
 class Stashing(Block):
     def forward(self, x, turn):
         self.penalty = self.out(x).mean(1).square().mean()
@@ -242,6 +291,11 @@ UNSPLITTABLE = {
     r"split model.blocks.1 \(Convolving\): .* gradient of gate is off": (one_odd_block, loss_of),
     r"split model.blocks.0 \(ByHand\).*scaled_dot_product_attention": (lambda: Model(block=ByHand), loss_of),
     r"split model.blocks.0 \(Normalising\)": (lambda: Model(block=Normalising), loss_of),
+    "with 37 tokens divided, its queries are off": (lambda: Model(block=ScalingLatePositions), loss_of),
+    r"\(WindowingLongInputs\): its attention gets another": (lambda: Model(block=WindowingLongInputs), loss_of),
+    r"\(ShiftingBehindZeros\)": (lambda: Model(block=ShiftingBehindZeros), loss_of),
+    "changes a list or a dict": (lambda: Model(lambda m, x, turn: in_order(m, x, turn, terms=[]), Appending), loss_of),
+    r"\(OnImages\): its first floats do not have three": (lambda: Model(on_images, OnImages), loss_of),
     r"loss uses a tensor from inside model.blocks.\d \(Stashing\)": (lambda: Model(block=Stashing), with_penalties),
     r"splits a model's repeated blocks, and Tuner has none": (lambda: nn.Linear(1, 1), loss_of),
 }
@@ -288,6 +342,18 @@ def test_transformers_models_that_cannot_be_split_are_refused():
     run_ranks(2, assert_refused, "fsdp", cases, init=False)
 
 
+def test_mixed_precision_hides_no_small_fault():
+    class Slight(Block):
+        def forward(self, x, turn):
+            return super().forward(x, turn) + 0.03 * x.roll(1, 1)
+
+    def work():
+        with pytest.raises(ValueError, match=r"cannot split model.blocks.0 \(Slight\)"):
+            by_trainer("fsdp", DIVIDED, Model(block=Slight), samples(), loss_of, precision="bf16-mixed")
+
+    run_ranks(2, work, init=False)
+
+
 def test_a_size_that_does_not_divide_the_ranks_is_refused():
     def work():
         with pytest.raises(ValueError, match=r"context_parallel_size=2 does not divide .* 3\. Choose one of 1, 3"):
@@ -314,12 +380,15 @@ class ByGlobalRank(IterableDataset):
 
 
 @everywhere
-@pytest.mark.parametrize("stage", ["first step", "later step", "validation"])
+@pytest.mark.parametrize("stage", ["first step", "later step", "validation", "made in the step"])
 def test_ranks_of_one_group_with_different_batches_are_an_error(stage):
     def work():
         trainer = make_trainer("fsdp", DIVIDED)
         run = trainer.validate if stage == "validation" else trainer.fit
-        run(Tuner(Model(), loss_of), DataLoader(ByGlobalRank(12 if stage == "later step" else 0), 2))
+        first = {"later step": 12, "made in the step": 99}.get(stage, 0)
+        shift = rank() if stage == "made in the step" else 0
+        task = Tuner(Model(), lambda model, batch: loss_of(model, {"input_ids": batch["input_ids"].roll(shift, 1)}))
+        run(task, DataLoader(ByGlobalRank(first), 2))
 
     for outcome in launch(2, work, init=False):
         assert "ranks 0, 1 divide the tokens of one batch, but they have different batches" in outcome.error

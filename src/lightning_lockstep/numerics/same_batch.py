@@ -27,7 +27,7 @@ def fingerprint(batch: object, device: torch.device, shape: Sequence[int] = ()) 
 
     The host does not wait for the device.
     """
-    found = search(batch, Tensor, depth=4, in_attributes=True)
+    found = search(batch, Tensor, depth=5, in_attributes=True)
     tensors = [each.detach() for each in found if type(each) is Tensor and _is_dense_and_real(each)]
     shapes = hash((*shape, *(tuple(tensor.shape) for tensor in tensors))) % 2**52
     total = as_tensor([[shapes, 0, 0, 0]], device)[0]

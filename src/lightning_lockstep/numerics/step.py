@@ -93,9 +93,9 @@ class Numerics:
             self._context.current_batch.rows = rows_of(inputs) or self._context.current_batch.rows
             self._to_compare = inputs if self._splits_tokens else None
 
-    def compare_batches(self, shape: Sequence[int]) -> None:
-        """Stop if the ranks that are about to divide hidden states of this shape have different batches."""
-        compare_in_training(self._context, self._to_compare, shape, self._alarms)
+    def compare_batches(self, hidden: Tensor) -> None:
+        """Stop if the ranks that are about to divide these hidden states have different ones, or different batches."""
+        compare_in_training(self._context, (self._to_compare, hidden), hidden.shape, self._alarms)
 
     def read(self, loss: Tensor, is_scaled: bool = False) -> LossReading:
         """Find what a loss is made of. With `is_scaled` the user gives its gradient, so only `weighted` counts."""

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from lightning_lockstep import torch_compat
+from lightning_lockstep.sharding.caches import caches_in, is_empty_for, without
 from lightning_lockstep.sharding.plain import add_method, copy_as_plain, is_wrapped_by
 
 # Larger tensors that are not of floats are masks and tables of indices, which are not worth a copy in each pass.
@@ -44,6 +45,8 @@ def _checkpointed(module: nn.Module, forward: Callable[..., object], /, *args: A
     if not torch.is_grad_enabled() or torch_compat.is_transforming():
         return forward(*args, **kwargs)
     before: _LayerStates = {}
+    # The second run must not find the first one's keys and values in a cache.
+    empty_caches: list[object] = []
 
     def run(*args: Any) -> object:
         # Asked here, because after a graph break the compiler leaves the whole checkpoint to run eagerly.
@@ -51,12 +54,13 @@ def _checkpointed(module: nn.Module, forward: Callable[..., object], /, *args: A
             return forward(*args, **kwargs)
         if not before:  # the first run
             before.update(_copied({layer: vars(layer) for layer in module.modules()}))
+            empty_caches.extend(cache for cache in caches_in((args, kwargs)) if is_empty_for(module, cache))
             return forward(*args, **kwargs)
         with contextlib.ExitStack() as stack:
             for layer, attributes in _copied(before).items():
                 stack.callback(object.__setattr__, layer, "__dict__", vars(layer))
                 object.__setattr__(layer, "__dict__", attributes)
-            return forward(*args, **kwargs)
+            return forward(*without(args, empty_caches), **without(kwargs, empty_caches))
 
     return checkpoint(run, *args, use_reentrant=False)
 

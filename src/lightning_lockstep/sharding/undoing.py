@@ -21,10 +21,19 @@ _OF_THREADS = (type(threading.Lock()), type(threading.RLock()), threading.Thread
 _CONTAINERS = (list, deque, set)
 
 
-@contextlib.contextmanager
-def undoing_changes(*owners: object) -> Iterator[None]:
+def undoing_changes(*owners: object) -> contextlib.AbstractContextManager[None]:
     """When the block ends, restore the owners' attributes, and the containers and generators that those hold."""
-    restorers = list(filter(None, map(_restorer, held_by(owners))))
+    return _restoring(held_by(owners))
+
+
+def undoing_edits_of(*values: object) -> contextlib.AbstractContextManager[None]:
+    """The same for some values, such as a call's arguments."""
+    return undoing_changes(types.SimpleNamespace(values=values))
+
+
+@contextlib.contextmanager
+def _restoring(values: Iterable[object]) -> Iterator[None]:
+    restorers = list(filter(None, map(_restorer, values)))
     try:
         yield
     finally:

@@ -34,11 +34,13 @@ def change_layers(run: "Run", module: nn.Module, defers: bool | str | None, is_o
         return
     torch_compat.require(torch_compat.Feature.LAYERS)
     if defers:
-        with run.unserved.unless_any_has("defer_logits", is_only_model):
+        with run.unserved.putting_off("defer_logits", not is_only_model):
             defer_logits(find_heads(module, defers), partial(_note_whole_logits, run), run.patches)
+            run.unserved.note("defer_logits", None)
     if splits:
-        with run.unserved.unless_any_has("context_parallel_size", is_only_model):
+        with run.unserved.putting_off("context_parallel_size", not is_only_model):
             _splitter(run, module).split(module, run.patches)
+            run.unserved.note("context_parallel_size", None)
 
 
 def _note_whole_logits(run: "Run", use: str) -> None:
@@ -54,36 +56,44 @@ def _splitter(run: "Run", module: nn.Module) -> TokenSplitter:
 
     def before_stack(hidden: Tensor) -> None:
         ranks.announce("comparing the batches of the ranks that divide them")
-        numerics.compare_batches(hidden.shape)
+        numerics.compare_batches(hidden)
 
-    if run.draws is None:  # nothing would keep a single draw the same on all ranks, so all get the same numbers
-        own_draws = partial(TorchStream(context.device, 0).apart, 0)
-    else:
-        own_draws = partial(run.draws.streams.torch[context.device.type].apart, ranks.rank)
-    return TokenSplitter(ranks, before_stack, own_draws)
+    draws = run.draws
+    stream = TorchStream(context.device, 0) if draws is None else draws.streams.torch[context.device.type]
+
+    def own_draws(place: int) -> contextlib.AbstractContextManager[None]:
+        """Without `draws` nothing would keep a single draw the same on all ranks, so all get the same numbers."""
+        return stream.apart(0 if draws is None else place)
+
+    return TokenSplitter(ranks, before_stack, own_draws, partial(run.unserved.note, "splitting a block"))
 
 
 class Unserved:
-    """The options that have found nothing to work on in any of a run's modules."""
+    """The options that have found nothing to work on so far, in any of a run's modules."""
 
     def __init__(self) -> None:
         self._served: set[str] = set()
         self._refusals: dict[str, ValueError] = {}
 
+    def note(self, option: str, refusal: ValueError | None) -> None:
+        """Note that an option serves a module, or why it does not."""
+        if refusal is None:
+            self._served.add(option)
+        else:
+            self._refusals.setdefault(option, refusal.with_traceback(None))
+
     @contextlib.contextmanager
-    def unless_any_has(self, option: str, is_only_model: bool) -> Iterator[None]:
-        """Surround the use of an option on one module. A ValueError means that the module has nothing for it."""
+    def putting_off(self, option: str, may_wait: bool) -> Iterator[None]:
+        """Surround the search of one module for what an option needs. That raises a ValueError if it finds nothing."""
         try:
             yield
         except ValueError as refusal:
-            if is_only_model:
+            if not may_wait:
                 raise
-            self._refusals.setdefault(option, refusal.with_traceback(None))
-        else:
-            self._served.add(option)
+            self.note(option, refusal)
 
     def refuse(self) -> None:
-        """Call it before an update, when all modules have been set up."""
+        """Call it before an update, when all modules have been set up and have run."""
         for option, refusal in self._refusals.items():
             if option not in self._served:
                 raise refusal

@@ -14,7 +14,7 @@ from lightning_lockstep.layers.logits.chunks import Chunks, computed_in_chunks
 from lightning_lockstep.layers.logits.deferred import DeferredLogits
 from lightning_lockstep.layers.logits.expression import Expression, SourceTensors
 from lightning_lockstep.layers.logits.operations import elementwise, expression_of, operand_beside, serves
-from lightning_lockstep.layers.tokens.exchange import WITHIN_THE_GROUP, Division, division_of, gather_tokens
+from lightning_lockstep.layers.tokens.exchange import Division, division_of, gather_tokens
 
 Function = Callable[..., Tensor]
 
@@ -155,6 +155,6 @@ class _WithEarlyGradients(torch.autograd.Function):
         of_hidden, *of_others = early
         if of_hidden is not None and division.ranks > 1:
             own = division.own_part(each_row.as_matrix(of_hidden), 0)
-            of_hidden = each_row.laid_out(gather_tokens(own, 0, division, WITHIN_THE_GROUP), of_hidden.shape)
+            of_hidden = each_row.laid_out(gather_tokens(own, 0, division, name=None), of_hidden.shape)
         scaled = [each if each is None else each.mul_(factor * division.ranks) for each in of_others]
         return None, None, None, None, of_hidden if of_hidden is None else of_hidden.mul_(factor), *scaled

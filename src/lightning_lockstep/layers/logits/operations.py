@@ -142,7 +142,7 @@ def _index(func: Function, logits: DeferredLogits, index: object) -> object:
     is_last = _is_class_axis(logits, -1)
     if not any(isinstance(entry, Tensor | list | bool) for entry in entries):
         view = _view(func, logits, index)
-        return _first_classes(logits, entries) if view is None and is_last else view
+        return _some_classes(logits, entries) if view is None and is_last else view
     if entries[-1] is Ellipsis:
         entries.pop()
     entries = [torch.tensor(entry, device="cpu") if isinstance(entry, list) and entry else entry for entry in entries]
@@ -168,7 +168,7 @@ def _some_rows(logits: DeferredLogits, index: tuple[Any, ...]) -> Tensor:
     return _derived(logits, replace(picked, shape=torch.Size([*leading, logits.shape[-1]]), axis=len(leading)))
 
 
-def _first_classes(logits: DeferredLogits, entries: list[Any]) -> Tensor | None:
+def _some_classes(logits: DeferredLogits, entries: list[Any]) -> Tensor | None:
     """Serve an index that ends with a slice of the classes, as where a vocabulary is padded."""
     *leading, classes = entries
     reaches_classes = Ellipsis in leading or sum(entry is not None for entry in entries) == logits.ndim
@@ -309,12 +309,11 @@ def _gather(func: Function, logits: DeferredLogits, /, dim: object, index: Tenso
 
 @serves("take_along_dim")
 def _take(func: Function, logits: DeferredLogits, /, indices: Tensor, dim: object = None) -> Tensor | None:
-    return _gather(
-        Tensor.gather,
-        logits,
-        dim,
-        torch.where(indices < 0, indices + logits.shape[logits.logits.expression.axis], indices),
-    )
+    if not _is_class_axis(logits, dim):
+        return None
+    axis = logits.logits.expression.axis
+    gathered: Tensor | None = _gather(Tensor.gather, logits, axis, indices.remainder(logits.shape[axis]))
+    return gathered
 
 
 @serves("max min")

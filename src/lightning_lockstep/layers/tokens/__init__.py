@@ -2,7 +2,7 @@
 
 blocks        Runs each block on this rank's tokens. See Note [Split blocks].
 arguments     Which of a block's arguments have a value for each token.
-check         Compares a block's gradients, split and whole, at its first call.
+check         Finds out whether a block can be split, by the comparisons in `trial`.
 attention     Trades tokens for heads around `scaled_dot_product_attention`.
 boundary      The ways into a split block and out of it, and the tensor that passes between two.
 exchange      The collectives.

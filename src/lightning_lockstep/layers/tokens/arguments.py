@@ -25,10 +25,15 @@ class Role(NamedTuple):
 
 
 class Roles(NamedTuple):
-    """Of each tensor among a block's arguments, and the divided axis of each among its outputs."""
+    """How a block is split."""
 
     arguments: Mapping[Keys, Role]
+    # The divided axis of each tensor that it returns.
     outputs: Mapping[Keys, int | None]
+    # The number of heads in each of its calls of attention.
+    heads: tuple[int, ...] = ()
+    # Whether it draws random numbers for something else than dropout.
+    draws: bool = False
 
 
 def tensors_by_keys(tree: object) -> dict[Keys, Tensor]:

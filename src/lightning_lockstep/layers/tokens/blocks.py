@@ -31,10 +31,12 @@ from lightning_lockstep.layers.tokens.arguments import (
     tensors_by_keys,
 )
 from lightning_lockstep.layers.tokens.boundary import Crossing, SplitTokens, cut, for_all_tokens, join
-from lightning_lockstep.layers.tokens.check import check_block, refusal
+from lightning_lockstep.layers.tokens.check import check_block, check_length, refusal
 from lightning_lockstep.layers.tokens.exchange import Division, TokenRanks, exchanging_between
 from lightning_lockstep.layers.tokens.transformers import Caches, collectors_of_router_logits
+from lightning_lockstep.layers.tokens.trial import SHORT
 from lightning_lockstep.patches import Patches
+from lightning_lockstep.sharding.compilation import is_compiled
 from lightning_lockstep.sharding.plain import add_method_until
 from lightning_lockstep.sharding.setup.policies import repeated_blocks
 from lightning_lockstep.trees import Keys, dotted
@@ -53,6 +55,7 @@ class _Block:
     begins_stack: bool
     ends_stack: bool
     roles: dict[Hashable, Roles] = field(default_factory=dict)
+    longest_checked: int = SHORT
 
 
 @dataclass(eq=False)
@@ -62,8 +65,10 @@ class TokenSplitter:
     ranks: TokenRanks
     # Called with the hidden states before a stack runs.
     before_stack: Callable[[Tensor], None] = lambda _: None
-    # Surrounds a block's call, to give it random numbers of its own.
-    own_draws: Callable[[], AbstractContextManager[object]] = contextlib.nullcontext
+    # Surrounds a block's call. Inside, ranks that give it another number draw other dropout masks.
+    own_draws: Callable[[int], AbstractContextManager[object]] = contextlib.nullcontext
+    # Told None when a block is found fit to be split, and the reason when one runs whole.
+    note_block: Callable[[ValueError | None], None] = lambda _: None
     # Without it the likeliest roles are taken on trust, which is enough to predict memory.
     checks: bool = True
     _caches: Caches = field(default_factory=Caches, init=False)
@@ -95,16 +100,17 @@ class TokenSplitter:
         if not _is_training(block):
             self._latest = None
             return _OpenCall(arguments)
-        arguments = self._caches.withhold(known.name, arguments)
         keys = keys_of_hidden_states(arguments)
-        if keys is None:
-            raise refusal(known.name, self.ranks.size, "its first tensor of floats does not have three dimensions")
+        if keys is None:  # it may be one of some pooled heads, or of a convolutional tower
+            self.note_block(refusal(known.name, self.ranks.size, "its first floats do not have three dimensions"))
+            return _OpenCall(arguments)
+        arguments = self._caches.withhold(known.name, arguments)
         tensors = tensors_by_keys(arguments)
         hidden = tensors[keys]
         if known.begins_stack and not torch_compat.in_backward():
             self.before_stack(hidden)
-        roles = self._roles(block, known, arguments, keys)
         self._latest = division = self.ranks.divide(hidden.shape[TOKEN_AXIS])
+        roles = self._roles(block, known, arguments, keys, division)
         earlier_nodes = [tensor.grad_fn for tensor in tensors.values() if tensor.grad_fn is not None]
         crossing = Crossing(division, TOKEN_AXIS, known.name, earlier_nodes)
 
@@ -118,19 +124,25 @@ class TokenSplitter:
 
         call = attention.SplitCall(division)
         opened = _OpenCall(map_by_keys(own_part, arguments), partial(self._join_outputs, known, roles, crossing, call))
-        opened.contexts.enter_context(self.own_draws())
+        # Compiled code draws all its numbers from one seed, and a mask for whole samples must be the same on all ranks.
+        opened.contexts.enter_context(self.own_draws(0 if roles.draws and is_compiled(block) else self.ranks.rank))
         opened.contexts.enter_context(attention.running(call))
         return opened
 
-    def _roles(self, block: nn.Module, known: _Block, arguments: Arguments, keys: Keys) -> Roles:
-        """Check the block, unless it has had such arguments before."""
-        rows, length, _ = tensors_by_keys(arguments)[keys].shape
-        signature = (block.training, rows > 1, length >= 4, signature_of(arguments, length))
+    def _roles(self, block: nn.Module, known: _Block, arguments: Arguments, keys: Keys, division: Division) -> Roles:
+        """Check the block, unless it has had such arguments, and such a length, before."""
         if not self.checks:
             return Roles(next(guess_roles(arguments, keys)), {(): TOKEN_AXIS, (0,): TOKEN_AXIS})
+        rows, length, _ = tensors_by_keys(arguments)[keys].shape
+        signature = (block.training, rows > 1, length >= 4, signature_of(arguments, length))
         if signature not in known.roles:
             known.roles[signature] = check_block(block, known.name, arguments, keys, self.ranks.size)
-        return known.roles[signature]
+            self.note_block(None)
+        roles = known.roles[signature]
+        if length > known.longest_checked and roles.heads:
+            check_length(block, known.name, arguments, keys, roles, division)
+            known.longest_checked = length
+        return roles
 
     def _join_outputs(
         self, known: _Block, roles: Roles, crossing: Crossing, call: attention.SplitCall, output: object

@@ -139,7 +139,8 @@ class _CutTokens(torch.autograd.Function):
         ctx.was_split = False
         if isinstance(whole, SplitTokens):
             parts = whole.parts
-            ctx.was_split = parts.joined is None and parts.crossing[:2] == crossing[:2]
+            is_alike = (parts.crossing.division, parts.crossing.axis) == (crossing.division, crossing.axis)
+            ctx.was_split = is_alike and parts.joined is None
             if ctx.was_split:
                 return _scaled(parts.own.detach(), parts.crossing.factor * crossing.factor)
             whole = parts.whole()
@@ -195,10 +196,9 @@ def refuse_leaks(loss: Tensor) -> None:
         if node in seen:
             continue
         seen.add(node)
-        crossing = getattr(node, "crossing", None)
-        if not isinstance(crossing, Crossing):
-            waiting += [earlier for earlier, _ in node.next_functions]
-        elif hasattr(node, "was_split") and crossing.block:
-            raise ValueError(_LEAK.format(crossing.block))
+        if node.name() == "_CutTokensBackward" and node.crossing.block:
+            raise ValueError(_LEAK.format(node.crossing.block))
+        if node.name() == "_JoinTokensBackward":
+            waiting += node.crossing.earlier_nodes
         else:
-            waiting += crossing.earlier_nodes
+            waiting += [earlier for earlier, _ in node.next_functions]

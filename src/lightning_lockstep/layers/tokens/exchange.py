@@ -15,8 +15,6 @@ _ADVICE = (
     "With context_parallel_size, all ranks must run the same blocks with gradients, equally often, and read the same "
     "outputs of blocks. Run a pass that is not for training under torch.no_grad()."
 )
-# The name of an exchange that ranks with other batches need not make. It is not announced.
-WITHIN_THE_GROUP = ""
 _AFTER_THE_RUN = "A block's output is still divided between the ranks, and their run has ended. Use it within its step."
 
 
@@ -55,7 +53,7 @@ class TokenRanks:
         """A sequence stays whole if a rank would get a single token, which models take for a step of generation."""
         return Division(length, self.size, self.rank) if length >= 2 * self.size else Division(length, 1, 0)
 
-    def all_to_all(self, name: str, flat: Tensor, sends: list[int], receives: list[int]) -> Tensor:
+    def all_to_all(self, name: str | None, flat: Tensor, sends: list[int], receives: list[int]) -> Tensor:
         return flat.new_zeros(sum(receives))
 
     def average(self, name: str, tensor: Tensor) -> None:
@@ -73,8 +71,8 @@ class ConnectedRanks(TokenRanks):
         self._group = context.group(ranks)
         context.control.backward_traffic.add(self)  # see Note [Late buckets]
 
-    def all_to_all(self, name: str, flat: Tensor, sends: list[int], receives: list[int]) -> Tensor:
-        if name != WITHIN_THE_GROUP:
+    def all_to_all(self, name: str | None, flat: Tensor, sends: list[int], receives: list[int]) -> Tensor:
+        if name is not None:
             self.announce(name)  # also for a sequence that stays whole, because other batches may be longer
         return self._group.all_to_all(flat, sends, receives) if len(sends) > 1 else flat.clone()
 
@@ -115,10 +113,11 @@ def division_of(length: int) -> Division:
 
 
 @torch.library.custom_op("lockstep::exchange_rows", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
-def exchange_rows(rows: Tensor, sends: list[int], receives: list[int], name: str) -> Tensor:
+def exchange_rows(rows: Tensor, sends: list[int], receives: list[int], name: str | None) -> Tensor:
     """Send rank r the next `sends[r]` rows, and return the `receives[r]` that each has sent here.
 
-    It is an operator, so that it can be compiled with its block.
+    It is an operator, so that it can be compiled with its block. Without a `name` it is not announced, so ranks with
+    other batches need not make it.
     """
     width = math.prod(rows.shape[1:])
     counts = ([count * width for count in each] for each in (sends, receives))
@@ -127,7 +126,7 @@ def exchange_rows(rows: Tensor, sends: list[int], receives: list[int], name: str
 
 
 @exchange_rows.register_fake
-def _(rows: Tensor, sends: list[int], receives: list[int], name: str) -> Tensor:
+def _(rows: Tensor, sends: list[int], receives: list[int], name: str | None) -> Tensor:
     return rows.new_empty(sum(receives), *rows.shape[1:])
 
 
@@ -142,7 +141,7 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
 exchange_rows.register_autograd(_backward, setup_context=_save)
 
 
-def gather_tokens(own: Tensor, axis: int, division: Division, name: str = "joining the ranks' tokens") -> Tensor:
+def gather_tokens(own: Tensor, axis: int, division: Division, name: str | None = "joining the ranks' tokens") -> Tensor:
     """Join the ranks' parts of a tensor. Autograd does not see it."""
     copies = own.detach().movedim(axis, 0).expand(division.ranks, *own.movedim(axis, 0).shape).flatten(0, 1)
     sends = [division.own_length] * division.ranks

@@ -1,7 +1,6 @@
 """What Transformers' models pass around their blocks: a cache of keys and values, and the routers' logits."""
 
 import sys
-from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
@@ -9,7 +8,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_lockstep import torch_compat
 from lightning_lockstep.layers.tokens.arguments import Arguments
-from lightning_lockstep.trees import leaves, map_leaves
+from lightning_lockstep.sharding.caches import caches_in, without
 
 _FILLED = (
     "{} is given a cache that holds earlier tokens, in a pass with gradients. context_parallel_size cannot split such "
@@ -30,23 +29,18 @@ class Caches:
 
     def check(self, name: str, arguments: Arguments) -> None:
         """Raise if a block is about to use a cache that lacks its tokens."""
-        is_repeated = torch_compat.in_backward()
-        if self._withheld and not is_repeated and any(name in self._withheld.get(c, ()) for c in _caches(arguments)):
+        if not self._withheld or torch_compat.in_backward():
+            return
+        if any(name in self._withheld.get(cache, ()) for cache in caches_in(arguments)):
             raise ValueError(_LEFT_EMPTY.format(name))
 
     def withhold(self, name: str, arguments: Arguments) -> Arguments:
-        caches = list(_caches(arguments))
+        caches = caches_in(arguments)
         for cache in caches:
             if cache.get_seq_length():
                 raise ValueError(_FILLED.format(name))
             self._withheld.setdefault(cache, set()).add(name)
-        without: Arguments = map_leaves(lambda _, leaf: None if any(leaf is c for c in caches) else leaf, arguments)
-        return without
-
-
-def _caches(arguments: Arguments) -> Iterator[Any]:
-    kind = getattr(sys.modules.get("transformers.cache_utils"), "Cache", ())
-    return (leaf for _, leaf in leaves(arguments) if isinstance(leaf, kind))
+        return without(arguments, caches) if caches else arguments
 
 
 def collectors_of_router_logits(root: nn.Module, blocks: list[nn.Module]) -> list[nn.Module]:
