@@ -36,6 +36,15 @@ def test_each_family_matches_one_process(kind, size, divided):
     assert_trains_like_one_process(size, work, limit=240)
 
 
+@everywhere
+def test_ddp_goes_on_if_its_last_gradient_comes_inside_a_reentrant_checkpoint():
+    def work():
+        model = with_lora(recomputing(language_model("llama", use_cache=False), use_reentrant=True))
+        return {"": by_trainer("ddp", {"context_parallel_size": 2}, model, samples())}
+
+    assert_trains_like_one_process(2, work, limit=40)
+
+
 def recomputing(model, **how):
     model.gradient_checkpointing_enable(how)
     return model

@@ -113,7 +113,7 @@ def test_an_estimate_refuses_what_a_run_would_and_what_it_cannot_count():
                 needs(task(), 8, **options)
         with pytest.raises(ValueError, match="splits a model's repeated blocks, and Linear has none"):
             lockstep.estimate(nn.Linear(4, 4), 2, example=torch.ones(1, 4), context_parallel_size=2)
-        for name in ("defer_logits", "context_parallel_size", RECOMPUTE):
+        for name in ("defer_logits", "context_parallel_size"):
             with pytest.raises(ValueError, match=f"{name} changes only the activations"):
                 lockstep.estimate(task(), 2, **{name: True if name == "defer_logits" else 2})
 

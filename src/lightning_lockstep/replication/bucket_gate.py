@@ -91,6 +91,9 @@ class BucketGate:
         promised: Future[Tensor] = Future(devices=[] if device.type == "cpu" else [device])
         stream = None if device.type == "cpu" else torch.accelerator.current_stream(device)
         self._held.append(_HeldBucket(functools.partial(self.hook, bucket), promised, stream))
+        if bucket.is_last():
+            # The reducer waits for its buckets when this pass ends, which may be a reentrant checkpoint's inner one.
+            torch_compat.after_backward(self.open)
         return promised
 
 

@@ -50,7 +50,7 @@ def estimate(
             optimizer's temporary tensors.
         memory_limit: Adds the largest batch that fits it.
         accelerator: "cpu" or "cuda". "auto" is this machine's, and "cuda" needs no GPU.
-        activation_checkpointing_policy: As in the strategies. It needs an example, like the next two.
+        activation_checkpointing_policy: As in the strategies. It shows only with an example. The next two need one.
         defer_logits: As in the strategies. Left open, nothing is deferred.
         context_parallel_size: That many of the `world_size` ranks share the example.
         options: Any of `FSDPStrategy`'s other sharding and compression options, but the mode and the mesh.
@@ -66,7 +66,8 @@ def estimate(
     policies = {"auto_wrap_policy": auto_wrap_policy, RECOMPUTE: activation_checkpointing_policy}
     layers = {"defer_logits": defer_logits, "context_parallel_size": context_parallel_size}
     checked = PlanOptions.extending(ShardingOptions.from_arguments(options | policies, also_known=layers), **layers)
-    if example is None and (unseen := [name for name, value in checked.for_activations.items() if value]):
+    unseen = [name for name in ("defer_logits", "context_parallel_size") if checked.for_activations.get(name)]
+    if example is None and unseen:
         raise ValueError(f"{unseen[0]} changes only the activations. To count those, pass an example batch too.")
     predictor, limit = predict_offline(
         module,
