@@ -13,7 +13,7 @@ from lightning_lockstep import torch_compat
 from lightning_lockstep.layers.logits.expression import Expression, SourceTensors, resized
 
 # With fewer rows, a chunk's products are slower than the whole's.
-_FEWEST_ROWS = 256
+_FEWEST_ROWS = 128
 _FEWEST_CHUNKS = 4
 
 # The tensors of all sources, or their gradients, as `Expression.tensors` lists them.

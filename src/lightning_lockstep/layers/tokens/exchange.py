@@ -1,8 +1,9 @@
 """The collectives between the ranks that divide a sequence."""
 
 import contextlib
+import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -112,33 +113,48 @@ def division_of(length: int) -> Division:
     return _in_use[-1].divide(length) if _in_use else Division(length, 1, 0)
 
 
-@torch.library.custom_op("lockstep::exchange_rows", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
 def exchange_rows(rows: Tensor, sends: list[int], receives: list[int], name: str | None) -> Tensor:
     """Send rank r the next `sends[r]` rows, and return the `receives[r]` that each has sent here.
 
-    It is an operator, so that it can be compiled with its block. Without a `name` it is not announced, so ranks with
-    other batches need not make it.
+    Without a `name` it is not announced, so ranks with other batches need not make it.
     """
+    # The compiler and the planner need an operator, which costs the host more than an autograd function.
+    is_traced = torch.compiler.is_compiling() or not isinstance(current_ranks(), ConnectedRanks)
+    received: Tensor = (_operator if is_traced else _Exchange.apply)(rows, sends, receives, name)
+    return received
+
+
+def _exchange(rows: Tensor, sends: list[int], receives: list[int], name: str | None) -> Tensor:
     width = math.prod(rows.shape[1:])
     counts = ([count * width for count in each] for each in (sends, receives))
     received = current_ranks().all_to_all(name, rows.contiguous().view(-1), *counts)
     return received.view(sum(receives), *rows.shape[1:])
 
 
-@exchange_rows.register_fake
-def _(rows: Tensor, sends: list[int], receives: list[int], name: str | None) -> Tensor:
-    return rows.new_empty(sum(receives), *rows.shape[1:])
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+def _save(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
     _, ctx.sends, ctx.receives, ctx.call = inputs
 
 
-def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    return exchange_rows(gradient, ctx.receives, ctx.sends, f"the backward pass of {ctx.call}"), None, None, None
+def _backward(exchange: Callable[..., Tensor], ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    return exchange(gradient, ctx.receives, ctx.sends, f"the backward pass of {ctx.call}"), None, None, None
 
 
-exchange_rows.register_autograd(_backward, setup_context=_save)
+class _Exchange(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        _save(ctx, inputs, None)
+        return _exchange(*inputs).detach()  # autograd forbids edits of a view that is made here
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return _backward(_Exchange.apply, ctx, gradient)
+
+
+_operator = torch.library.custom_op(
+    "lockstep::exchange_rows", _exchange, mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,)
+)
+_operator.register_fake(lambda rows, sends, receives, name: rows.new_empty(sum(receives), *rows.shape[1:]))
+_operator.register_autograd(functools.partial(_backward, _operator), setup_context=_save)
 
 
 def gather_tokens(own: Tensor, axis: int, division: Division, name: str | None = "joining the ranks' tokens") -> Tensor:
