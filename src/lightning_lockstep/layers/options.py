@@ -1,12 +1,13 @@
 """Parses the options of this package, from what people type."""
 
-_WORDS = {"true": True, "false": False, "none": None}
+from lightning_lockstep.sharding.setup.mesh import divisors
+from lightning_lockstep.sharding.setup.options import CONSTANTS
 
 
 def checked_defer_logits(given: object) -> bool | str | None:
     """A switch, the name of the head, or None if it is left open."""
     if isinstance(given, str) and given.strip():
-        return _WORDS.get(given.strip().lower(), given.strip())
+        return CONSTANTS.get(given.strip().lower(), given.strip())
     if given not in (True, False, None):
         raise ValueError(f"defer_logits must be True, False or the head's name, such as 'lm_head', not {given!r}.")
     return None if given is None else bool(given)
@@ -21,7 +22,7 @@ def checked_context_parallel_size(given: object) -> int:
 
 def check_divides_ranks(context_parallel_size: int, ranks: int) -> None:
     if ranks % context_parallel_size:
-        sizes = ", ".join(str(size) for size in range(1, ranks + 1) if ranks % size == 0)
+        sizes = ", ".join(map(str, divisors(ranks)))
         raise ValueError(
             f"context_parallel_size={context_parallel_size} does not divide the number of ranks, which is {ranks}. "
             f"Choose one of {sizes}, or use more devices."

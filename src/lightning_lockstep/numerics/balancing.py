@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from lightning_lockstep import torch_compat
 from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.control import Call
-from lightning_lockstep.numerics.opaque import transformers_models
 from lightning_lockstep.patches import Patches
+from lightning_lockstep.sharding.setup.transformers_models import all_transformers_models
 
 _FUNCTION = "load_balancing_loss_func"
 _ARGUMENTS = ["gate_logits", "num_experts", "top_k", "attention_mask"]
@@ -28,7 +28,7 @@ _ANOTHER_FORMULA = (
 
 def balance_over_ranks(module: nn.Module, context: ParallelContext, patches: Patches) -> None:
     """Patch the function in the Python module of each of Transformers' models, until `patches` closes."""
-    classes = {cls for model in transformers_models(module) for cls in type(model).__mro__}
+    classes = {cls for model in all_transformers_models(module) for cls in type(model).__mro__}
     for home in {sys.modules.get(cls.__module__) for cls in classes}:
         function = getattr(home, _FUNCTION, None)
         if home is None or not inspect.isfunction(function):

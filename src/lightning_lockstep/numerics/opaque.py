@@ -4,8 +4,7 @@ A Transformers model is given its `labels`. Otherwise the batch may show that th
 """
 
 import functools
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from torch import Tensor, nn
 from lightning_lockstep.numerics.means import is_custom
 from lightning_lockstep.numerics.terms import Kind, Term
 from lightning_lockstep.patches import Patches
+from lightning_lockstep.sharding.setup.transformers_models import all_transformers_models
 from lightning_lockstep.trees import search
 
 # The name of a term that stops the run if the ranks' targets differ in number.
@@ -21,12 +21,6 @@ SUSPECT = "a loss that we cannot see into"
 # torch's default `ignore_index`, which Transformers uses too.
 _IGNORED = -100
 _ARGUMENTS = ("labels", "shift_labels", "num_items_in_batch")
-
-
-def transformers_models(module: nn.Module) -> Iterator[nn.Module]:
-    """Yield those in `module`, without importing the library."""
-    base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
-    return (inner for inner in module.modules() if isinstance(inner, base))
 
 
 class Targets:
@@ -43,7 +37,7 @@ class Targets:
         The class is patched, because PEFT calls `forward` directly, and a copy of the model must not take us along.
         """
         inner: set[nn.Module] = set()
-        for model in transformers_models(module):
+        for model in all_transformers_models(module):
             home = next(cls for cls in type(model).__mro__ if "forward" in vars(cls))
             if model not in inner and home is not nn.Module and home not in self._watched:
                 self._watched.add(home)

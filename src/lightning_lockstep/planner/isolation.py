@@ -14,6 +14,7 @@ from torchmetrics import Metric
 from lightning_lockstep import torch_compat
 from lightning_lockstep.layers.logits.deferred import DeferredLogits
 from lightning_lockstep.patches import Patches
+from lightning_lockstep.sharding.setup.transformers_models import all_transformers_models
 from lightning_lockstep.trees import leaves_of_type
 
 # Of `dropout_p`, among the arguments of `scaled_dot_product_attention`.
@@ -58,7 +59,6 @@ def rule_out_packing(root: nn.Module, patches: Patches) -> None:
     Without data it must assume packed documents, and makes a mask of tokens x tokens that a real step does not have.
     """
     masking = sys.modules.get("transformers.masking_utils")
-    kind = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
     if not hasattr(masking, "find_packed_sequence_indices"):
         return
     has_given_positions = False
@@ -71,9 +71,8 @@ def rule_out_packing(root: nn.Module, patches: Patches) -> None:
     def find_documents(stock: Callable[..., object], *args: object, **kwargs: object) -> object:
         return stock(*args, **kwargs) if has_given_positions else None
 
-    for model in root.modules():
-        if isinstance(model, kind):
-            patches.enter_context(model.register_forward_pre_hook(note_positions, with_kwargs=True))
+    for model in all_transformers_models(root):
+        patches.enter_context(model.register_forward_pre_hook(note_positions, with_kwargs=True))
     patches.wrap(masking, "find_packed_sequence_indices", find_documents)
 
 

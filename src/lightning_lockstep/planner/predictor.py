@@ -23,6 +23,7 @@ from lightning_lockstep.planner.passes import activation_peak
 from lightning_lockstep.planner.step import Step
 from lightning_lockstep.planner.trace import Trace, Untraceable, Update, interpolated, spliced
 from lightning_lockstep.planner.tracer import Change, Tracer
+from lightning_lockstep.sharding.setup.mesh import divisors
 from lightning_lockstep.sharding.setup.plan import plan_units
 from lightning_lockstep.sharding.setup.policies import apply_policy, repeated_blocks
 from lightning_lockstep.sharding.setup.precision import Precision
@@ -87,7 +88,7 @@ class Predictor:
         """Those that divide the ranks and the attention heads. There are none if the blocks have no such attention."""
         heads = [count for counts in self._attention_heads.values() for count in counts]
         common = math.gcd(self.cluster.world_size, *heads) if heads else 0
-        return [size for size in range(1, common + 1) if common % size == 0]
+        return divisors(common)
 
     @functools.cached_property
     def _attention_heads(self) -> dict[str, list[int]]:

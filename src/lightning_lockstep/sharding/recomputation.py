@@ -83,3 +83,8 @@ def _copied(states: _LayerStates) -> _LayerStates:
         return copies[id(value)]
 
     return {layer: torch_compat.converted_attributes(attributes, copy) for layer, attributes in states.items()}
+
+
+def saving_plainly() -> contextlib.AbstractContextManager[object]:
+    """Hide a short-lived graph from an enclosing checkpoint, which would try to compute it again."""
+    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)

@@ -11,6 +11,7 @@ from torch.nn import functional as F
 
 from lightning_lockstep import torch_compat
 from lightning_lockstep.layers.logits.expression import Expression, SourceTensors, resized
+from lightning_lockstep.sharding.recomputation import saving_plainly
 
 # With fewer rows, a chunk's products are slower than the whole's.
 _FEWEST_ROWS = 128
@@ -69,7 +70,7 @@ class Chunks:
         """Add up the gradients of some `rows`. `gradient_for` gets each chunk's result, and returns its gradient."""
         sources = self._sources(tensors)
         sums = _grouped([self._zeros_for(tensor) if need else None for tensor, need in _pairs(sources, needs)])
-        with self._without_autocast(), _saving_plainly():
+        with self._without_autocast(), saving_plainly():
             for chunk in self.slices(rows):
                 self._add_chunk(sources, sums, chunk, gradient_for)
         found: list[Tensor | None] = []
@@ -168,11 +169,6 @@ def _grouped(tensors: Tensors) -> list[SourceTensors]:
 
 def _pairs(sources: list[SourceTensors], needs: Sequence[bool]) -> Iterator[tuple[Tensor | None, bool]]:
     return zip((tensor for source in sources for tensor in source), needs, strict=True)
-
-
-def _saving_plainly() -> contextlib.AbstractContextManager[object]:
-    """Hide a short-lived graph from an enclosing checkpoint, which would try to compute it again."""
-    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
 
 
 def computed_in_chunks(expression: Expression) -> Tensor:

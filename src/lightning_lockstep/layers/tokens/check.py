@@ -28,6 +28,8 @@ from lightning_lockstep.layers.tokens.exchange import Division
 from lightning_lockstep.layers.tokens.trial import BlockTrial, Differs, keeping_random_states, widened
 from lightning_lockstep.layout import is_sharded
 from lightning_lockstep.patches import Patches
+from lightning_lockstep.sharding.recomputation import saving_plainly
+from lightning_lockstep.sharding.setup.mesh import divisors
 from lightning_lockstep.sharding.substitutes import with_tensors_replaced
 from lightning_lockstep.sharding.tensors.gathering import on_demand, service_of
 from lightning_lockstep.trees import Keys
@@ -83,7 +85,7 @@ def check_length(
 def check_heads(name: str, ranks: int, heads: Sequence[int]) -> None:
     common = math.gcd(*heads)
     if common % ranks:
-        sizes = ", ".join(str(size) for size in range(1, common + 1) if common % size == 0)
+        sizes = ", ".join(map(str, divisors(common)))
         raise ValueError(_HEADS.format(ranks=ranks, heads=common, name=name, sizes=sizes))
 
 
@@ -120,7 +122,7 @@ def _isolated(block: nn.Module, device: torch.device, is_exact: bool) -> Iterato
         stack.enter_context(with_tensors_replaced(block, partial(_substitute, is_exact=is_exact)))
         stack.enter_context(torch.enable_grad())
         stack.enter_context(torch.compiler.set_stance("force_eager"))
-        stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor))
+        stack.enter_context(saving_plainly())
         stack.enter_context(torch.autocast(kind, torch.get_autocast_dtype(kind), is_autocast, cache_enabled=False))
         stack.set(F, "dropout", lambda input, *_, **__: input)
         yield

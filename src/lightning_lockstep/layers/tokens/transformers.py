@@ -1,6 +1,5 @@
 """What Transformers' models pass around their blocks: a cache of keys and values, and the routers' logits."""
 
-import sys
 from typing import Any
 
 from torch import nn
@@ -9,6 +8,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from lightning_lockstep import torch_compat
 from lightning_lockstep.layers.tokens.arguments import Arguments
 from lightning_lockstep.sharding.caches import caches_in, without
+from lightning_lockstep.sharding.setup.transformers_models import all_transformers_models
 
 _FILLED = (
     "{} is given a cache that holds earlier tokens, in a pass with gradients. context_parallel_size cannot split such "
@@ -45,8 +45,7 @@ class Caches:
 
 def collectors_of_router_logits(root: nn.Module, blocks: list[nn.Module]) -> list[nn.Module]:
     """The innermost of Transformers' models around the blocks, if they can return `router_logits`."""
-    kind = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
-    models: list[Any] = [module for module in root.modules() if isinstance(module, kind)]
+    models: list[Any] = list(all_transformers_models(root))
     inside = [set(model.modules()) for model in models]
     innermost = {next((m for m, its in zip(models[::-1], inside[::-1], strict=True) if b in its), None) for b in blocks}
     return [model for model in models if model in innermost and "router_logits" in model.can_record_outputs]

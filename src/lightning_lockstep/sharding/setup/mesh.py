@@ -73,17 +73,17 @@ def size_after_forward(options: ShardingOptions, layout: torch.Tensor, ranks_per
     """Over how many ranks a unit is sharded between its two passes. `layout` has a row of ranks for each replica."""
     given = options.reshard_after_forward
     shards = layout.shape[1]
-    divisors = _divisors(shards)
+    sizes = divisors(shards)
     if given == "node":
         nodes = layout // ranks_per_node
         # The largest groups of neighbours that each lie within one node.
-        return max(size for size in divisors if not nodes.reshape(-1, size).diff().any())
+        return max(size for size in sizes if not nodes.reshape(-1, size).diff().any())
     if given is None or isinstance(given, bool):
         return shards if options.reshards_after_forward else 1
-    if given not in divisors:
+    if given not in sizes:
         raise ValueError(
             f"reshard_after_forward={given} must divide the number of shards, which is {shards}. Pass 'node', or one "
-            f"of {', '.join(map(str, divisors))}."
+            f"of {', '.join(map(str, sizes))}."
         )
     return int(given)
 
@@ -93,13 +93,13 @@ def is_resharded(options: ShardingOptions, size: int, shards: int) -> bool:
     return options.reshards_after_forward and (size > 1 or shards == 1)
 
 
-def _divisors(number: int) -> list[int]:
+def divisors(number: int) -> list[int]:
     return [size for size in range(1, number + 1) if number % size == 0]
 
 
 def _check_shape(replicas: int, shards: int, ranks: int) -> None:
     if replicas * shards != ranks:
-        fitting = [(ranks // size, size) for size in _divisors(ranks)]
+        fitting = [(ranks // size, size) for size in divisors(ranks)]
         raise ValueError(
             f"A device_mesh of {replicas} replicas by {shards} shards needs {replicas * shards} ranks, but there "
             f"are {ranks}. Pass one of device_mesh={', '.join(map(str, fitting))}."

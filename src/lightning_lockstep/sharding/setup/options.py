@@ -27,7 +27,7 @@ _HYBRID_ZERO2 = ShardingStrategy["_HYBRID_SHARD_ZERO2"]
 _HYBRID = (ShardingStrategy.HYBRID_SHARD, _HYBRID_ZERO2)
 _KEEPS_GATHERED = (ShardingStrategy.SHARD_GRAD_OP, ShardingStrategy.NO_SHARD, _HYBRID_ZERO2)
 _SWITCHES = ("sync_module_states", "keep_gradients_sharded", "forward_prefetch", "use_orig_params", "limit_all_gathers")
-_CONSTANTS = {"true": True, "false": False, "none": None}
+CONSTANTS = {"true": True, "false": False, "none": None}
 # A mesh's shape as a command line gives it, such as "2x4" or "(2, 4)".
 _SHAPE = re.compile(r"\s*[(\[]?\s*\d+\s*([,x ]\s*\d+\s*)*,?[)\]]?\s*")
 
@@ -174,7 +174,7 @@ class ShardingOptions:
         value = given
         if isinstance(given, str):
             text = given.strip().lower()
-            value = int(text) if text.isdecimal() else _CONSTANTS.get(text, text)
+            value = int(text) if text.isdecimal() else CONSTANTS.get(text, text)
         is_flag_or_count = isinstance(value, int) and (value is False or value > 0)
         if value not in (None, "node") and not is_flag_or_count:
             raise ValueError(

@@ -74,6 +74,12 @@ def transformers_models(module: nn.Module, prefix: str = "") -> Iterator[tuple[s
         yield from transformers_models(child, f"{prefix}{name}.")
 
 
+def all_transformers_models(module: nn.Module) -> Iterator[nn.Module]:
+    """Those inside other models too, outer ones first."""
+    base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
+    return (inner for inner in module.modules() if isinstance(inner, base))
+
+
 def extra_files(module: nn.Module) -> Collection[str]:
     """The weight files that the model reads besides the usual ones."""
     return getattr(type(getattr(module, "config", None)), "extra_files", ())
