@@ -65,8 +65,6 @@ class ParallelContext:
         torch_compat.require(torch_compat.Feature.EVERY_RUN)
         control, process_groups = cls._connect(partial(World, timeout, shared_memory, stats))
         world = control.world
-        if world.size % ranks_per_layer:
-            raise ValueError(f"{world.size} ranks cannot be divided into groups of {ranks_per_layer} for each layer.")
         grid = grid_of(MeshShape(replicate=world.size // ranks_per_layer, layer=ranks_per_layer))
         split = partial(process_groups.split, timeout=world.timeout)
         dims = ParallelDims.build(grid, device.type, ranks_per_node or world.size, split, ranks_per_sequence)

@@ -4,7 +4,7 @@ The ranks form a mesh with three axes, and each role is made of one or more of t
 
     replicate  hold the same shards, and average their gradients. Under DDP all ranks lie on this axis.
     shard      divide the parameters between them.
-    layer      work on the same batch, and share each layer. The axis has one rank unless layers are split.
+    layer      work on the same batch, and each compute with a slice of a layer: tensor parallelism.
 
 Context parallelism needs no axis. Neighbours on the first two share a batch, and still shard and average as before.
 
@@ -25,6 +25,9 @@ from lightning_lockstep.comm.subgroups import Partition
 T = TypeVar("T")
 
 AXES = ("replicate", "shard", "layer")
+# The first axis of a sliced parameter's mesh. Its name says who has sliced it.
+BY_PLAN = "layer"
+BY_HAND = "layer_by_hand"
 
 
 @dataclass(frozen=True)
@@ -135,6 +138,12 @@ class ParallelDims:
         assert self.shard.process_group is not None
         return DeviceMesh.from_group(self.shard.process_group, self.mesh.device_type, mesh_dim_names=("shard",))
 
+    @functools.cached_property
+    def sliced_mesh(self) -> DeviceMesh:
+        """Where the parameters lie that a plan for tensor parallelism has sliced."""
+        assert self.layer.process_group is not None and self.shard.process_group is not None
+        return sliced_mesh(BY_PLAN, self.mesh.device_type, self.layer.process_group, self.shard.process_group)
+
     def nodes(self) -> Partition | None:
         """The ranks of each node. None unless there are several nodes, of several ranks each."""
         size = self.model.size
@@ -146,6 +155,13 @@ class ParallelDims:
 def grid_of(shape: MeshShape) -> torch.Tensor:
     """The ranks in their order. Those of one layer are neighbours, because they talk the most."""
     return torch.arange(shape.replicate * shape.shard * shape.layer, device="cpu").view(shape)
+
+
+def sliced_mesh(name: str, device_type: str, layer: dist.ProcessGroup, shard: dist.ProcessGroup) -> DeviceMesh:
+    """The mesh of a parameter that is sliced over the `layer` group, and whose slices are sharded."""
+    of_layer, of_shard = (torch.tensor(dist.get_process_group_ranks(each), device="cpu") for each in (layer, shard))
+    ranks = of_layer.unsqueeze(1) + of_shard - dist.get_rank()
+    return DeviceMesh.from_group([layer, shard], device_type, ranks, mesh_dim_names=(name, "shard"))
 
 
 def partition_along(grid: torch.Tensor, axes: Sequence[int]) -> Partition:

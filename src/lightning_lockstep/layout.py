@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from lightning_lockstep import torch_compat
-from lightning_lockstep.dims import ParallelDims, Ranks, partition_along
+from lightning_lockstep.dims import BY_HAND, BY_PLAN, ParallelDims, Ranks, partition_along
 
 
 def padded_rows(rows: int, ranks: int) -> int:
@@ -85,11 +85,36 @@ class TensorLayout:
         return self.placements[-1:] == (Shard(0),) and all(each.is_replicate() for each in self.placements[:-1])
 
     @property
+    def sliced_by(self) -> str | None:
+        """`BY_PLAN` or `BY_HAND`, if the first axis of its mesh is that of tensor parallelism."""
+        names = None if self.mesh is None else self.mesh.mesh_dim_names
+        return names[0] if names and names[0] in (BY_PLAN, BY_HAND) else None
+
+    @property
+    def is_sliced(self) -> bool:
+        return self.sliced_by is not None
+
+    @property
+    def slice_box(self) -> Box:
+        """The part that FSDP2 gathers on this rank: its slice, or all of it."""
+        return self._box_after(self._cuts(axes=int(self.is_sliced)))
+
+    @property
+    def within_slice(self) -> "TensorLayout":
+        """How `slice_box` is spread over the ranks that gather it."""
+        if self.mesh is None or not self.is_sliced:
+            return self
+        return TensorLayout(torch.Size(self.slice_box.sizes), self.mesh["shard"], self.placements[1:])
+
+    @property
     def box(self) -> Box:
         """The part that this rank holds."""
+        return self._box_after(self._cuts())
+
+    def _box_after(self, cuts: list["_Cut"]) -> Box:
         offsets = [0] * len(self.shape)
         sizes = list(self.shape)
-        for cut in self._cuts():
+        for cut in cuts:
             rows = own_rows(sizes[cut.dim], cut.ranks, cut.rank)
             offsets[cut.dim] += rows.start
             sizes[cut.dim] = len(rows)
@@ -103,14 +128,16 @@ class TensorLayout:
     @property
     def padded_numel(self) -> int:
         """How many values each rank contributes to a gather. The last ranks fill their parts up with zeros."""
-        sizes = list(self.shape)
-        for cut in self._cuts():
+        sizes = list(self.slice_box.sizes)
+        for cut in self._cuts()[len(self._cuts(axes=int(self.is_sliced))) :]:
             sizes[cut.dim] = padded_rows(sizes[cut.dim], cut.ranks)
         return math.prod(sizes)
 
     @property
     def leaves_a_rank_empty(self) -> bool:
-        return any(not own_rows(self.shape[cut.dim], cut.ranks, cut.ranks - 1) for cut in self._cuts())
+        cuts = [cut._replace(rank=cut.ranks - 1) for cut in self._cuts()]
+        sizes = self._box_after(cuts).sizes
+        return any(not sizes[cut.dim] for cut in cuts)
 
     def own_part(self, whole: Tensor) -> Tensor:
         """The view of `whole` that this rank holds."""
@@ -123,19 +150,22 @@ class TensorLayout:
         """The ranks that hold the same part as this one. `dims` are those of the tensor's model."""
         if self.mesh is None:
             return dims.model
-        if self.mesh.size() < dims.model.size:  # FSDP2 is shown the shard axis alone
-            return dims.same_shard
+        if self.mesh.size() < dims.model.size:  # FSDP2 is not shown the replicas
+            if self.is_sliced and not self.placements[0].is_replicate():
+                return dims.replicate
+            return dims.layer if self.within_slice.parts == dims.gradients.size else dims.same_shard
         axes = [axis for axis, placement in enumerate(self.placements) if placement.is_replicate()]
         if len(axes) == self.mesh.ndim:
             return dims.model
         return Ranks.among(partition_along(self.mesh.mesh, axes), self.mesh.get_group(axes[0]) if axes else None)
 
-    def _cuts(self) -> list["_Cut"]:
+    def _cuts(self, axes: int | None = None) -> list["_Cut"]:
+        """Those along its mesh's first `axes`, or along all."""
         if self.mesh is None:
             return []
         return [
             _Cut(placement.dim, self.mesh.size(axis), self.mesh.get_local_rank(axis))
-            for axis, placement in enumerate(self.placements)
+            for axis, placement in enumerate(self.placements[:axes])
             if type(placement) is Shard
         ]
 

@@ -79,7 +79,8 @@ def samples(layout="padded", count=3 * GLOBAL_BATCH, length=LENGTH):
 
 
 def loader(rows, options):
-    batches = 1 if is_reference() else world_size() // options.get("context_parallel_size", 1)
+    ranks_a_batch = options.get("context_parallel_size", 1) * options.get("tensor_parallel_size", 1)
+    batches = 1 if is_reference() else world_size() // ranks_a_batch
     return DataLoader(rows, GLOBAL_BATCH // batches, shuffle=True, generator=torch.Generator().manual_seed(2))
 
 

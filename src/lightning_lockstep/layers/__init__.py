@@ -1,1 +1,1 @@
-"""Changes how a model's layers compute, and not what: deferred logits, and context parallelism."""
+"""Changes how a model's layers compute, and not what: deferred logits, and context and tensor parallelism."""

@@ -1,4 +1,4 @@
-"""Stops a run in which the ranks that divide a batch's tokens have different batches."""
+"""Stops a run in which the ranks that share the work on a batch have different batches."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -16,7 +16,7 @@ _MOST_FLOATS = 2**16
 # Floats that a device has computed may differ by rounding.
 _TOLERANCE = 1e-2
 _OTHER_BATCHES = (
-    "With context_parallel_size={size}, {ranks} divide the tokens of one batch, but they have different batches. Split "
+    "With {options}, {ranks} share the work on one batch, but they have different batches. Split "
     "the data by the rank and num_replicas in strategy.distributed_sampler_kwargs, and not by global_rank and "
     "world_size. Seed any random generator of your own by that rank too."
 )
@@ -55,20 +55,22 @@ def _differ(table: Tensor) -> Tensor:
 
 def compare_in_training(context: ParallelContext, batch: object, shape: Sequence[int], alarms: Alarms) -> None:
     """Compare the batch and the `shape` of its hidden states, on the device. All ranks that share it call this."""
-    ranks = context.dims.tokens
+    ranks = context.dims.same_batch
     table = context.group(ranks).all_gather_counts(fingerprint(batch, context.device, shape))
-    alarms.set(_differ(table), partial(_refuse, ranks.members))
+    alarms.set(_differ(table), partial(_refuse, context, ranks.members))
 
 
 def compare_in_evaluation(context: ParallelContext, fingerprints: list[list[float]]) -> None:
     """Compare the fingerprints of some batches. It is a sync point, at which every rank raises."""
     everyones = context.control.sync("comparing the batches of an evaluation", fingerprints)
-    for members in context.dims.tokens.partition:
+    for members in context.dims.same_batch.partition:
         theirs = [everyones[member] for member in members]
         tables = (torch.tensor(rows, dtype=torch.float64, device="cpu") for rows in zip(*theirs, strict=False))
         if len(set(map(len, theirs))) > 1 or any(map(_differ, tables)):
-            _refuse(members)
+            _refuse(context, members)
 
 
-def _refuse(members: Sequence[int]) -> None:
-    raise LockstepError(_OTHER_BATCHES.format(size=len(members), ranks=name_ranks(members)))
+def _refuse(context: ParallelContext, members: Sequence[int]) -> None:
+    sizes = {"context_parallel_size": context.dims.tokens.size, "tensor_parallel_size": context.dims.layer.size}
+    options = " and ".join(f"{name}={size}" for name, size in sizes.items() if size > 1)
+    raise LockstepError(_OTHER_BATCHES.format(options=options, ranks=name_ranks(members)))

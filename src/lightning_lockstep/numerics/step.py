@@ -58,7 +58,8 @@ class Numerics:
         self._lengths: set[int] = set()  # of the last batch's tensors
         self._targets = Targets()
         self._splits_tokens = context.dims.tokens.size > 1
-        self._to_compare: object = None  # the latest batch or inputs, if ranks divide its tokens
+        self._shares_batches = context.dims.same_batch.size > 1
+        self._to_compare: object = None  # the latest batch or inputs, if ranks share it
         self.weights = LossWeights(context, self._alarms, patches)
         self._steps: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
         self._numbers: weakref.WeakKeyDictionary[Parallel, int] = weakref.WeakKeyDictionary()
@@ -83,7 +84,7 @@ class Numerics:
         """See what the next loss is computed from."""
         self._context.current_batch.rows = rows_of(batch)
         self._lengths = lengths_in(batch)
-        self._to_compare = batch if self._splits_tokens else None
+        self._to_compare = batch if self._shares_batches else None
         if "unequal_counts" not in self._context.safeguards.silence:
             self._targets.note_batch(batch)
 
@@ -91,11 +92,11 @@ class Numerics:
         """See a model's inputs. They show the number of samples also where we are shown no batch."""
         if torch.is_grad_enabled():
             self._context.current_batch.rows = rows_of(inputs) or self._context.current_batch.rows
-            self._to_compare = inputs if self._splits_tokens else None
+            self._to_compare = inputs if self._shares_batches else None
 
-    def compare_batches(self, hidden: Tensor) -> None:
-        """Stop if the ranks that are about to divide these hidden states have different ones, or different batches."""
-        compare_in_training(self._context, (self._to_compare, hidden), hidden.shape, self._alarms)
+    def compare_batches(self, inputs: object, shape: Sequence[int] = ()) -> None:
+        """Stop if the ranks that are about to share the work on these inputs have different ones, or other batches."""
+        compare_in_training(self._context, (self._to_compare, inputs), shape, self._alarms)
 
     def read(self, loss: Tensor, is_scaled: bool = False) -> LossReading:
         """Find what a loss is made of. With `is_scaled` the user gives its gradient, so only `weighted` counts."""

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, fields
 from typing import Any
 
-from lightning_lockstep.layers.options import checked_context_parallel_size, checked_defer_logits
+from lightning_lockstep.layers.options import checked_defer_logits, checked_size
 from lightning_lockstep.sharding.setup.options import ShardingOptions
 
 RECOMPUTE = "activation_checkpointing_policy"
@@ -19,7 +19,7 @@ class PlanOptions(ShardingOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._set("defer_logits", checked_defer_logits(self.defer_logits))
-        self._set("context_parallel_size", checked_context_parallel_size(self.context_parallel_size))
+        self._set("context_parallel_size", checked_size("context_parallel_size", self.context_parallel_size))
 
     @classmethod
     def extending(cls, sharding: ShardingOptions, **layers: Any) -> "PlanOptions":

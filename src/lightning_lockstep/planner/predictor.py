@@ -57,7 +57,7 @@ class Predictor:
         self.accumulation = accumulation
         self._precision = precision
         root = step.module
-        check_divides_ranks(options.context_parallel_size, cluster.world_size)
+        check_divides_ranks(cluster.world_size, options.context_parallel_size)
         if options.context_parallel_size > 1:
             blocks_to_split(root)
         if options.defer_logits:

@@ -25,7 +25,6 @@ from lightning_lockstep.replication.buffers import SharedBuffers
 from lightning_lockstep.replication.gradients import Averager
 from lightning_lockstep.replication.kept_gradients import KeptGradients
 from lightning_lockstep.replication.sparse import sparse_zeros
-from lightning_lockstep.replication.state import broadcast_tensors
 from lightning_lockstep.replication.torch_hooks import Hook, TorchHook, in_order
 from lightning_lockstep.replication.usage import Usage, trainable
 from lightning_lockstep.trees import graph_tensors
@@ -83,10 +82,6 @@ class ReplicatedModule(torch_compat.DistributedDataParallel):
             self._torch_hook = TorchHook()
             self._refuses_unused = find_unused_parameters is False and not self.static_graph
             self._attach(context)
-        if options.get("init_sync", True):  # torch has done it among the replicas
-            tensors = (*module.named_parameters(), *module.named_buffers())
-            replicated = [tensor for name, tensor in tensors if name not in self.parameters_to_ignore]
-            broadcast_tensors(replicated, context.group(context.dims.layer))
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave out hooks and all that belongs to a run, so that a copy starts afresh, as torch's does."""

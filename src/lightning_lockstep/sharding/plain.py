@@ -11,7 +11,7 @@ from torch import nn
 
 from lightning_lockstep import torch_compat
 from lightning_lockstep.layout import is_sharded
-from lightning_lockstep.sharding.running.forward import UnitHooks
+from lightning_lockstep.sharding.running.forward import OurHooks
 from lightning_lockstep.sharding.running.unit import Unit
 from lightning_lockstep.sharding.tensors.gathering import whole_on_cpu
 
@@ -64,14 +64,27 @@ def _take_back(layer: nn.Module, name: str, added: object, before: object) -> No
 
 def is_wrapped_by(layer: nn.Module, name: str, function: Callable[..., object]) -> bool:
     """Whether `function` has been added around this method, perhaps with others around it."""
+    return bool(arguments_of_wrapper(layer, name, function))
+
+
+def arguments_of_wrapper(layer: nn.Module, name: str, function: Callable[..., object]) -> list[tuple[Any, ...]]:
+    """For each time that `function` has been added around this method, what it was given after the method."""
+    found = []
     method = vars(layer).get(name)
-    while isinstance(method, _AddedMethod) and method.func is not function:
+    while isinstance(method, _AddedMethod):
+        if method.func is function:
+            found.append(method.args[2:])
         method = getattr(method, "__wrapped__", None)
-    return isinstance(method, _AddedMethod)
+    return found
 
 
 def has_added_methods(layer: nn.Module) -> bool:
     return any(isinstance(value, _AddedMethod) for value in vars(layer).values())
+
+
+def has_foreign_method(layer: nn.Module, name: str) -> bool:
+    """Whether someone else has given this one layer such a method."""
+    return name in vars(layer) and not isinstance(vars(layer)[name], _AddedMethod)
 
 
 def copy_as_plain(layer: nn.Module) -> None:
@@ -117,7 +130,7 @@ def _become(layer: nn.Module, kind: type, attributes: dict[str, Any]) -> None:
 
 
 def _is_ours(value: object) -> bool:
-    return isinstance(value, _AddedMethod | Unit) or (inspect.ismethod(value) and isinstance(value.__self__, UnitHooks))
+    return isinstance(value, _AddedMethod | Unit) or (inspect.ismethod(value) and isinstance(value.__self__, OurHooks))
 
 
 def _reduce(layer: nn.Module, protocol: int) -> tuple[object, ...]:

@@ -23,7 +23,7 @@ from lightning_lockstep.sharding.model import sharded_modules
 from lightning_lockstep.sharding.recomputation import recompute_each
 from lightning_lockstep.sharding.setup.options import check_switches, checked_compile_units, refuse_unknown
 from lightning_lockstep.sharding.setup.policies import Policy, apply_policy, checked_policy
-from lightning_lockstep.sharding.setup.tensor_parallel import refuse_tensor_parallelism
+from lightning_lockstep.sharding.setup.tensor_parallel import split_by_hand
 from lightning_lockstep.sharding.tensors.sharded import ShardedTensor
 from lightning_lockstep.strategies.base import BaseStrategy
 from lightning_lockstep.strategies.options import StrategyOptions, argument_names, arguments_for_lightning
@@ -152,7 +152,7 @@ def replicate(module: nn.Module, run: Run, precision: object, options: dict[str,
 
 
 def check_replicable(module: nn.Module, context: ParallelContext, options: dict[str, Any]) -> None:
-    refuse_tensor_parallelism(module)
+    split_by_hand(module)  # it refuses any split, as replicas have no ranks that share a layer
     if sharded_modules(module) or any(isinstance(parameter, ShardedTensor) for parameter in module.parameters()):
         raise ValueError("This model is sharded. Use strategy='fsdp', or call lockstep.unshard on it first.")
     if context.safeguards.compare_models and "process_group" not in options:

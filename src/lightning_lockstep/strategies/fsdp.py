@@ -1,11 +1,12 @@
 """The FSDP strategy's arguments."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import fields, replace
 from datetime import timedelta
 from typing import Any, Literal
 
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffload
 
 from lightning_lockstep.comm.world import DEFAULT_TIMEOUT
@@ -14,6 +15,7 @@ from lightning_lockstep.control import Safeguards
 from lightning_lockstep.planner.limits import MemoryLimit
 from lightning_lockstep.sharding.setup.options import check_can_scatter, is_auto
 from lightning_lockstep.strategies.base import BaseStrategy
+from lightning_lockstep.strategies.meshes import mesh_for_user
 from lightning_lockstep.strategies.options import (
     STATE_DICT_TYPES,
     StrategyOptions,
@@ -60,6 +62,8 @@ class ShardedStrategy(BaseStrategy):
         compile_units: bool | dict[str, Any] = False,
         defer_logits: bool | str | None = None,
         context_parallel_size: int = 1,
+        tensor_parallel_size: int | None = None,
+        tensor_parallel_plan: Mapping[str, str] | None = None,
         compression: str | Compressor | None = None,
         weight_compression: str | None = None,
         shared_memory: bool = True,
@@ -83,6 +87,8 @@ class ShardedStrategy(BaseStrategy):
             seed_per_rank=seed_per_rank,
             defer_logits=defer_logits,
             context_parallel_size=context_parallel_size,
+            tensor_parallel_size=tensor_parallel_size,
+            tensor_parallel_plan=tensor_parallel_plan,
         )
         lightning_arguments = arguments_for_lightning(
             self.namespace,
@@ -135,6 +141,13 @@ class ShardedStrategy(BaseStrategy):
     def plan(self) -> dict[str, Any] | None:
         """The arguments that the planner chose."""
         return None if self._run.plan is None else dict(self._run.plan["arguments"])
+
+    @property
+    def device_mesh(self) -> DeviceMesh:
+        """The ranks, for code that shards or splits a module itself."""
+        if self._run.started is None:
+            raise AttributeError("The strategy has a device_mesh only once its ranks have started.")
+        return mesh_for_user(self._run.started)
 
     @property
     def mixed_precision_config(self) -> object:

@@ -1,7 +1,7 @@
-"""Applies `defer_logits` and `context_parallel_size` to a module that has been set up, for one run."""
+"""Applies the options that change how a module's layers compute: deferred logits, and the ways to split them."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -9,11 +9,18 @@ from torch import Tensor, nn
 
 from lightning_lockstep import torch_compat
 from lightning_lockstep.control.places import call_site
+from lightning_lockstep.data.own_draws import OwnDraws
 from lightning_lockstep.data.streams import TorchStream
 from lightning_lockstep.layers.logits.heads import defer_logits, find_heads
+from lightning_lockstep.layers.slices.exchange import ConnectedLayerRanks
+from lightning_lockstep.layers.slices.plans import NoPlan, SplitPlan, plan_split
+from lightning_lockstep.layers.slices.scopes import SplitModel, SplitRun, split_model_of
+from lightning_lockstep.layers.slices.styles import split_layers
 from lightning_lockstep.layers.tokens.blocks import TokenSplitter
 from lightning_lockstep.layers.tokens.exchange import ConnectedRanks
-from lightning_lockstep.sharding.model import sharded_models
+from lightning_lockstep.layout import TensorLayout
+from lightning_lockstep.sharding.model import ShardedModel, sharded_models
+from lightning_lockstep.sharding.setup.tensor_parallel import Slicing, split_by_hand
 
 if TYPE_CHECKING:
     from lightning_lockstep.strategies.run import Run
@@ -22,6 +29,54 @@ _WHOLE_LOGITS = (
     "The whole logits are computed after all, because `{use}` at {site} needs them. The result is right, but "
     "defer_logits saves no memory there. cross_entropy, log_softmax, logsumexp, gather and argmax need no whole logits."
 )
+_NEVER_SPLIT = (
+    "tensor_parallel_size has split nothing, because the step calls the plan's layers one by one. Put each 'colwise' "
+    "layer and its 'rowwise' one into a module, and call that as module(x). Or leave tensor_parallel_size out."
+)
+
+
+def shard_split(run: "Run", module: nn.Module, shard: Callable[[Slicing], ShardedModel]) -> ShardedModel:
+    """Split a module's layers as `tensor_parallel_size` asks, and `shard` it. Every rank calls it."""
+    context = run.context
+    slicing = Slicing(context.dims.layer.members)
+    plan = _plan_split(run, module)
+    if plan is None:
+        model = shard(slicing)
+        split = split_model_of(module)  # by an earlier run
+    else:
+        ranks = ConnectedLayerRanks(context)
+        splittings = split_layers(plan, ranks)
+        model = shard(slicing._replace(cuts=plan.cuts, partial=plan.partial))
+        split = SplitModel(model, plan, ranks, splittings)
+    if split is not None:
+        split.ranks.context = context
+    if split is not None and run.numerics is not None:
+        note_split = partial(run.unserved.note, "splitting a layer", None)
+        draws = OwnDraws(context.device, context.dims.layer.rank)
+        run.patches.set(split, "run", SplitRun(run.numerics.compare_batches, draws, note_split))
+        run.unserved.note("splitting a layer", ValueError(_NEVER_SPLIT))
+    return model
+
+
+def _plan_split(run: "Run", module: nn.Module) -> SplitPlan | None:
+    """None if there is nothing to split: the module is split already, or another of Fabric's modules is."""
+    layer = run.context.dims.layer
+    given = run.options.tensor_parallel_plan
+    if layer.size == 1:
+        return None
+    torch_compat.require(torch_compat.Feature.LAYERS)
+    is_split_by_hand = bool(split_by_hand(module, layer.members))
+    if is_split_by_hand and given is not None:
+        raise ValueError("This model splits itself, so it takes no tensor_parallel_plan. Leave one of them out.")
+    plan = None
+    if not (is_split_by_hand or any(TensorLayout.of(each).is_sliced for each in module.parameters())):
+        try:
+            plan = plan_split(module, given, layer.size)
+        except NoPlan:
+            if not run.unserved.is_served("tensor_parallel_size"):
+                raise
+    run.unserved.note("tensor_parallel_size", None)
+    return plan
 
 
 def change_layers(run: "Run", module: nn.Module, defers: bool | str | None, is_only_model: bool) -> None:
@@ -56,7 +111,7 @@ def _splitter(run: "Run", module: nn.Module) -> TokenSplitter:
 
     def before_stack(hidden: Tensor) -> None:
         ranks.announce("comparing the batches of the ranks that divide them")
-        numerics.compare_batches(hidden)
+        numerics.compare_batches(hidden, hidden.shape)
 
     draws = run.draws
     stream = TorchStream(context.device, 0) if draws is None else draws.streams.torch[context.device.type]
@@ -81,6 +136,9 @@ class Unserved:
             self._served.add(option)
         else:
             self._refusals.setdefault(option, refusal.with_traceback(None))
+
+    def is_served(self, option: str) -> bool:
+        return option in self._served
 
     @contextlib.contextmanager
     def putting_off(self, option: str, may_wait: bool) -> Iterator[None]:

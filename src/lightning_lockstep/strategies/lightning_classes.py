@@ -4,15 +4,18 @@ import functools
 import inspect
 import warnings
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 
+from lightning_lockstep.layers.options import checked_size
 from lightning_lockstep.patches import Patches, SharedPatch, wrap_for_good
 from lightning_lockstep.sharding.setup.meta.notes import note_meta_tensors
 from lightning_lockstep.strategies.base import BaseStrategy
 from lightning_lockstep.strategies.contract import Namespace
+from lightning_lockstep.strategies.meshes import lightnings_mesh
 
 _CLASSES = ("DDPStrategy", "FSDPStrategy", "ModelParallelStrategy")
 _CALLERS_LEVEL = 4  # of the line that builds the strategy, seen from `_warn`
@@ -39,7 +42,7 @@ class LightningClasses:
             return
         positions = list(inspect.signature(init).bind(strategy, *args, **kwargs).arguments)[1:]
         arguments = dict(zip(positions, args, strict=False)) | kwargs
-        obstacle = self._obstacle(cls, strategy, arguments)
+        obstacle = self._obstacle(cls, strategy)
         if obstacle is not None:
             self._warn(cls, obstacle)
             init(strategy, *args, **kwargs)
@@ -51,16 +54,11 @@ class LightningClasses:
     def _lightnings_class(self, strategy: object) -> type:
         return next(cls for cls in type(strategy).__mro__ if cls.__module__.startswith(f"{self._namespace.name}."))
 
-    def _obstacle(self, cls: type, strategy: object, arguments: Mapping[str, Any]) -> str | None:
+    def _obstacle(self, cls: type, strategy: object) -> str | None:
         """Why the strategy stays Lightning's, and what to do about it. None if it becomes ours."""
         ours = f"{self._namespace.ours}.{'DDPStrategy' if cls.__name__ == 'DDPStrategy' else 'FSDPStrategy'}"
         if type(strategy) is not cls:
             return f"To get ours, derive {type(strategy).__name__} from {ours}."
-        if cls.__name__ == "ModelParallelStrategy":
-            if not self._namespace.is_fabric:
-                return f"To get ours, pass {ours}."
-            if arguments.get("tensor_parallel_size") != 1:
-                return "Ours can stand in for it only with tensor_parallel_size=1."
         if not self._replaces:
             return "To get ours wherever that class is built, call lockstep.register(replace_classes=True)."
         return None
@@ -78,29 +76,31 @@ class LightningClasses:
     def _replace_model_parallel(
         self,
         strategy: Any,
-        parallelize_fn: Callable[[nn.Module, DeviceMesh], nn.Module],
-        tensor_parallel_size: int,
+        parallelize_fn: Callable[[nn.Module, DeviceMesh], nn.Module] | None = None,
         data_parallel_size: int | str = "auto",
+        tensor_parallel_size: int | str = "auto",
         save_distributed_checkpoint: bool = True,
         **arguments: Any,
     ) -> None:
-        """Our FSDP, with the units that `parallelize_fn` makes."""
+        """Our FSDP, for a module that splits and shards itself. Fabric's `parallelize_fn` does that for it."""
 
         def setup_environment(stock: Callable[[], None]) -> None:
+            size = strategy.num_processes if tensor_parallel_size == "auto" else tensor_parallel_size
+            run = strategy._run
+            run.options = replace(run.options, tensor_parallel_size=checked_size("tensor_parallel_size", size))
             stock()
-            size = strategy._run.context.dims.batch.size
+            groups = run.context.dims.gradients.size
             wanted = strategy.num_nodes if data_parallel_size == "auto" else data_parallel_size
-            if wanted != size:
-                raise ValueError(f"data_parallel_size is {wanted}, but there are {size} ranks.")
-            names = ("data_parallel", "tensor_parallel")
-            shape = (size, tensor_parallel_size)
-            strategy.device_mesh = init_device_mesh(strategy.root_device.type, shape, mesh_dim_names=names)
+            if wanted != groups:
+                raise ValueError(f"data_parallel_size is {wanted}, but the ranks make {groups} groups of {size}.")
 
         def setup_module(stock: Callable[[nn.Module], nn.Module], module: nn.Module) -> nn.Module:
+            assert parallelize_fn is not None
             note_meta_tensors(module)
-            return stock(parallelize_fn(module, strategy.device_mesh))
+            return stock(parallelize_fn(module, lightnings_mesh(strategy._run.context)))
 
         arguments["state_dict_type"] = "sharded" if save_distributed_checkpoint else "full"
         self._replace(strategy, "FSDPStrategy", arguments)
         wrap_for_good(strategy, "setup_environment", setup_environment)
-        wrap_for_good(strategy, "setup_module", setup_module)
+        if parallelize_fn is not None:
+            wrap_for_good(strategy, "setup_module", setup_module)

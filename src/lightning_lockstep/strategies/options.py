@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from lightning_lockstep.compression import Compressor, make_compressor
 from lightning_lockstep.control import Safeguards
-from lightning_lockstep.layers.options import checked_context_parallel_size, checked_defer_logits
+from lightning_lockstep.layers.options import checked_defer_logits, checked_size, checked_tensor_parallel_plan
 from lightning_lockstep.sharding.setup.options import refuse_unknown
 from lightning_lockstep.strategies.contract import Namespace, check_contract
 
@@ -39,8 +39,9 @@ class StrategyOptions:
     # True, False or the head's name. None leaves it to the planner, if there is one.
     defer_logits: bool | str | None = None
     context_parallel_size: int = 1
-    # How many ranks work on each batch. They repeat each other's work, so no argument sets it.
-    ranks_per_layer: int = 1
+    tensor_parallel_size: int = 1
+    # None stands for the model's own.
+    tensor_parallel_plan: Mapping[str, str] | None = None
 
     @classmethod
     def parse(
@@ -54,6 +55,8 @@ class StrategyOptions:
         seed_per_rank: object,
         defer_logits: object,
         context_parallel_size: object,
+        tensor_parallel_size: object = None,
+        tensor_parallel_plan: object = None,
     ) -> "StrategyOptions":
         checked = _as_safeguards(safeguards)
         if seed_per_rank is None and ("same_random_numbers" in checked.silence or checked == Safeguards.off()):
@@ -66,7 +69,9 @@ class StrategyOptions:
             safeguards=checked,
             seed_per_rank=one_of("seed_per_rank", seed_per_rank, (*_SWITCH, None)),
             defer_logits=checked_defer_logits(defer_logits),
-            context_parallel_size=checked_context_parallel_size(context_parallel_size),
+            context_parallel_size=checked_size("context_parallel_size", context_parallel_size),
+            tensor_parallel_size=checked_size("tensor_parallel_size", tensor_parallel_size),
+            tensor_parallel_plan=checked_tensor_parallel_plan(tensor_parallel_plan, tensor_parallel_size),
         )
 
 

@@ -110,7 +110,8 @@ class Run:
             with starting(strategy._get_process_group_backend(), timeout, safeguards.watch_ranks):
                 make_process_group()
             assert strategy.cluster_environment is not None
-            check_divides_ranks(options.context_parallel_size, strategy.cluster_environment.world_size())
+            ranks = strategy.cluster_environment.world_size()
+            check_divides_ranks(ranks, options.context_parallel_size, options.tensor_parallel_size)
             self.started = context = ParallelContext.start(
                 strategy.root_device,
                 safeguards,
@@ -118,7 +119,7 @@ class Run:
                 shared_memory=options.shared_memory,
                 stats=strategy.comm_stats,
                 ranks_per_node=strategy.num_processes,
-                ranks_per_layer=options.ranks_per_layer,
+                ranks_per_layer=options.tensor_parallel_size,
                 ranks_per_sequence=options.context_parallel_size,
             )
         context.group(context.dims.model)  # its connections are made while all ranks are here

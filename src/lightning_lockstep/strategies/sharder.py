@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import fields, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
 import torch
@@ -12,6 +13,7 @@ from torch.distributed.fsdp.wrap import enable_wrap
 
 from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.dims import grid_of, partition_along
+from lightning_lockstep.layers.options import check_divides_ranks
 from lightning_lockstep.layout import TensorLayout
 from lightning_lockstep.planner.limits import MemoryLimit
 from lightning_lockstep.sharding.model import sharded_modules
@@ -21,6 +23,7 @@ from lightning_lockstep.sharding.setup.mesh import choose_device, shape_of_mesh,
 from lightning_lockstep.sharding.setup.meta.building import building_on_meta
 from lightning_lockstep.sharding.setup.options import ShardingOptions, check_can_scatter, is_auto
 from lightning_lockstep.sharding.setup.precision import AUTOCAST_DTYPES, Precision
+from lightning_lockstep.strategies.layers import shard_split
 from lightning_lockstep.strategies.planning.choosing import Planning, PrecisionPlugin, Training
 
 if TYPE_CHECKING:
@@ -126,12 +129,10 @@ class Sharder:
         if any(cls.__name__ == "FSDPPrecision" for cls in type(precision).__mro__):
             raise ValueError(f"FSDPPrecision serves FSDP1 only. Pass precision={precision.precision!r} in its place.")
         assert strategy.cluster_environment is not None
-        shape = shape_of_mesh(
-            options,
-            strategy.cluster_environment.world_size(),
-            strategy.num_processes,
-            self._run.options.ranks_per_layer,
-        )
+        ranks = strategy.cluster_environment.world_size()
+        ranks_per_layer = self._run.options.tensor_parallel_size
+        check_divides_ranks(ranks, tensor_parallel_size=ranks_per_layer)
+        shape = shape_of_mesh(options, ranks, strategy.num_processes, ranks_per_layer)
         awaits_plan = is_auto(strategy.sharding_strategy) and not self._chosen
         if shape.replicate == 1 and shape.shard > 1 and not awaits_plan:
             check_can_scatter(self._run.options.compression, f"{options.mode.name} with one replica")
@@ -153,8 +154,10 @@ class Sharder:
             options = ShardingOptions.from_arguments(vars(options) | overrides)
         context.control.together("choosing a device", lambda: _check_device(module, options, context))
         dtypes = Precision.resolve(options.mixed_precision, AUTOCAST_DTYPES.get(self._precision.precision))
-        model = shard_with(module, options, context, dtypes, split_root)
-        is_2d = any(len(TensorLayout.of(p).placements) > 1 for p in module.parameters())
+        shard = partial(shard_with, module, options, context, dtypes, split_root)
+        # `wrap()` inside the model's construction gives overrides, and shards only a part of it.
+        model = shard() if overrides else shard_split(self._run, module, shard)
+        is_2d = any(len(TensorLayout.of(p).within_slice.placements) > 1 for p in module.parameters())
         if is_2d and self._run.options.compression:
             raise ValueError(
                 "compression cannot reach the replicas of a module that fully_shard has put on a 2-D mesh. Give "

@@ -161,10 +161,13 @@ def share_gradient_hooks(source: Tensor, target: Tensor) -> None:
         target._backward_hooks = source._backward_hooks
 
 
-def share_each_ones_gradient_hooks(sources: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
-    for index, source in enumerate(sources):
-        if source._backward_hooks:
-            share_gradient_hooks(source, targets[index])
+def with_gradient_hooks(tensors: Sequence[Tensor]) -> list[int]:
+    """The positions of those that have any."""
+    return [index for index, tensor in enumerate(tensors) if tensor._backward_hooks]
+
+
+def gradient_hooks(tensor: Tensor) -> list[Callable[[Tensor], Tensor | None]]:
+    return list((tensor._backward_hooks or {}).values())
 
 
 def has_accumulation_hooks(tensors: Iterable[Tensor]) -> bool:

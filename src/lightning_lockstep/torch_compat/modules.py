@@ -40,6 +40,15 @@ def own_parameters(layer: nn.Module) -> dict[str, nn.Parameter | None]:
     return layer._parameters
 
 
+def held_parameters(module: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
+    """`named_parameters`, whatever the module has put in that method's place."""
+    return nn.Module.named_parameters(module)
+
+
+def forward_pre_hooks(module: nn.Module) -> Iterable[Hook]:
+    return module._forward_pre_hooks.values()
+
+
 def set_parameter(layer: nn.Module, name: str, parameter: nn.Parameter) -> None:
     """`setattr`, without its checks where the class has not overridden it."""
     if type(layer).__setattr__ is nn.Module.__setattr__:

@@ -18,7 +18,7 @@ from lightning_lockstep.checkpoint.state.modules import plain_name
 from lightning_lockstep.checkpoint.stored import read_box
 from lightning_lockstep.comm import Group
 from lightning_lockstep.compression import Compressor
-from lightning_lockstep.layout import Box, is_sharded
+from lightning_lockstep.layout import Box, TensorLayout, is_sharded
 
 
 class _ResidualPlace(NamedTuple):
@@ -106,10 +106,10 @@ def _residual_places(module: nn.Module, compressor: Compressor) -> dict[str, _Re
     for name, parameter in module.named_parameters():
         shard = piece_of(parameter)
         box = shard.box
-        rows = compressor.residual_rows(shard.shape[0]) if is_sharded(parameter) else None
+        offsets, sizes = TensorLayout.of(parameter).slice_box
+        rows = compressor.residual_rows(sizes[0]) if is_sharded(parameter) else None
         if rows is not None:
-            other_dims = Box.whole(shard.shape[1:])
-            box = Box((rows.start, *other_dims.offsets), (len(rows), *other_dims.sizes))
+            box = Box((offsets[0] + rows.start, *offsets[1:]), (len(rows), *sizes[1:]))
         places[plain_name(name)] = _ResidualPlace(name, shard.shape, box, shard.local.device)
     return places
 

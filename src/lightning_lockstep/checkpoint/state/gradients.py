@@ -16,8 +16,8 @@ from lightning_lockstep.checkpoint.pieces import Piece, piece_of
 from lightning_lockstep.checkpoint.stored import read_box
 from lightning_lockstep.comm import Group
 from lightning_lockstep.context import ParallelContext
-from lightning_lockstep.dims import Ranks
-from lightning_lockstep.layout import Box, is_sharded, laid_out_like, own_rows
+from lightning_lockstep.dims import BY_HAND, Ranks
+from lightning_lockstep.layout import Box, TensorLayout, is_sharded, laid_out_like, own_rows
 from lightning_lockstep.replication.wrapper import ReplicatedModule
 from lightning_lockstep.sharding.model import ShardedModel
 from lightning_lockstep.sharding.running.held_back import set_gradient
@@ -105,9 +105,10 @@ def load_gradients(
         if "of_replicas" in parts:
             terms.append(_read_replicas(model, key, parts["of_replicas"], piece.box))
         is_apart = stack is not None and len(stack) == ranks.size
+        has_plain_copy = TensorLayout.of(parameter).sliced_by != BY_HAND
         if stack is not None and is_apart and not is_sharded(parameter):
             terms.append(_read_row(stack, ranks.rank, piece.box))
-        elif stack is not None and is_apart and holds_back and parts["is_held_back"]:
+        elif stack is not None and is_apart and holds_back and parts["is_held_back"] and has_plain_copy:
             to_hold_back[id(parameter)] = (stack, rescale)
         elif stack is not None:
             terms.append(_mean_of_rows(stack, piece.box))
@@ -125,8 +126,12 @@ def load_gradients(
 def _held_back(model: ReplicatedModule | ShardedModel) -> dict[int, Tensor | None]:
     """The whole gradients of sharded parameters, by their ids. See Note [Held-back gradients]."""
     units = model.units if isinstance(model, ShardedModel) else ()
-    pairs = (pair for unit in units for pair in zip(unit.weights.shards, unit.weights.copies, strict=False))
-    return {id(shard): copy.grad for shard, copy in pairs if copy.grad is not None}
+    return {
+        id(service.parameter): unit.weights.whole_gradient(service, service.copy.grad)
+        for unit in units
+        for service in unit.weights.services
+        if service.copy is not None and service.copy.grad is not None
+    }
 
 
 def _hold_back(model: ShardedModel, stacks: Mapping[int, tuple[Tensor, float]]) -> None:
@@ -136,10 +141,12 @@ def _hold_back(model: ShardedModel, stacks: Mapping[int, tuple[Tensor, float]]) 
         if stacks.keys().isdisjoint(map(id, unit.weights.shards)):
             continue
         unit.gather()  # the first gather makes the copies
-        for shard, copy in zip(unit.weights.shards, unit.weights.copies, strict=True):
-            if id(shard) in stacks:
-                stack, rescale = stacks[id(shard)]
-                gradient = _read_row(stack, model.dims.gradients.rank, Box.whole(shard.shape))
+        for service, copy in zip(unit.weights.services, unit.weights.copies, strict=True):
+            if id(service.parameter) in stacks:
+                stack, rescale = stacks[id(service.parameter)]
+                gradient = _read_row(stack, model.dims.gradients.rank, Box.whole(service.parameter.shape))
+                if service in unit.weights.split:
+                    gradient = unit.weights.split[service].own_gradient(gradient).contiguous()
                 set_gradient(copy, gradient.mul_(rescale).to(copy.device))
         with torch_compat.without_subclass_hooks():
             unit.reduction.hold_back(unit.reduction.among(unit.reduction.unreduced()))

@@ -22,10 +22,15 @@ Tensors = Sequence[Tensor | None]
 
 
 class Chunks:
-    """Runs an expression on its tensors. It keeps none of them, so that autograd can."""
+    """Runs an expression on its tensors. It keeps none of them, so that autograd can.
 
-    def __init__(self, expression: Expression) -> None:
-        self._function = expression.function
+    With `keeps_slices`, the chunks of a split vocabulary have only this rank's classes.
+    """
+
+    def __init__(self, expression: Expression, keeps_slices: bool = False) -> None:
+        self._function = (expression if keeps_slices else expression.joined()).function
+        self.vocabulary = expression.vocabulary
+        self._ranks = next((source.vocabulary.ranks for source in expression.sources if source.vocabulary), None)
         self._are_shared = [source.is_shared for source in expression.sources]
         self.shape = expression.shape
         self._axis = expression.axis
@@ -109,7 +114,9 @@ class Chunks:
         return [next(found) if need else None for need in needs]
 
     def _sources(self, tensors: Tensors) -> list[SourceTensors]:
-        """Each source's tensors, with its rows as a matrix."""
+        """Each source's tensors, with its rows as a matrix. Each pass over the chunks begins with it."""
+        if self._ranks is not None:
+            self._ranks.announce("computing deferred logits")
         return [
             source if is_shared or source.rows is None else source._replace(rows=self.as_matrix(source.rows))
             for source, is_shared in zip(_grouped(tensors), self._are_shared, strict=True)

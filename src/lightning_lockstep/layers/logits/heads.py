@@ -10,9 +10,12 @@ from lightning_lockstep import torch_compat
 from lightning_lockstep.layers.logits import losses  # noqa: F401  # it registers its operations, and so all others
 from lightning_lockstep.layers.logits.deferred import DeferredLogits, Logits, Values, may_defer
 from lightning_lockstep.layers.logits.expression import Expression, Source
+from lightning_lockstep.layers.logits.vocabulary import Vocabulary
+from lightning_lockstep.layers.slices.styles import ranks_of_classes
 from lightning_lockstep.layout import is_sharded
 from lightning_lockstep.patches import Patches
 from lightning_lockstep.sharding.plain import add_method_until
+from lightning_lockstep.sharding.running.weights import parameter_of
 from lightning_lockstep.sharding.setup.policies import repeated_blocks
 
 _NO_HEAD = (
@@ -86,6 +89,10 @@ def _forward(
     # Without gradients, a step of generation gains nothing. Nor do logits that are smaller than the weight's copy.
     if not torch.is_grad_enabled() and (input.shape[-2] == 1 or input.shape[:-1].numel() < head.in_features):
         return stock(input)
+    ranks = ranks_of_classes(head)
+    if ranks is None and parameter_of(head.weight).shape != head.weight.shape:
+        on_whole("a head that tensor parallelism splits, but not as a plain 'colwise_gather_output' layer")
+        return stock(input)
     if is_sharded(head.weight):
         on_whole("a call of the head outside the model's forward pass")
         return stock(input)
@@ -98,8 +105,13 @@ def _forward(
     # The logits may be used after the weight has been resharded, updated or edited. So they get a copy.
     with torch.inference_mode(False), torch.set_grad_enabled(has_graph):
         weight, bias = (each if each is None else each.to(dtype, copy=True) for each in (head.weight, head.bias))
-    shape = torch.Size([*input.shape[:-1], len(weight)])
-    expression = Expression((Source.of(hidden, weight, bias),), shape, input.ndim - 1, dtype)
+    vocabulary = None
+    if ranks is not None:
+        vocabulary = Vocabulary(ranks, head.out_features)
+        hidden = ranks.share(hidden)
+    shape = torch.Size([*input.shape[:-1], head.out_features if vocabulary else len(weight)])
+    source = Source.of(hidden, weight, bias, vocabulary)
+    expression = Expression((source,), shape, input.ndim - 1, dtype, vocabulary=vocabulary)
     return DeferredLogits.of(Logits(expression, Values(expression, on_whole)))
 
 

@@ -4,6 +4,7 @@ A loss over targets ends in torch's own `nll_loss`, as it would on whole logits.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from lightning_lockstep.layers.logits.chunks import Chunks, computed_in_chunks
 from lightning_lockstep.layers.logits.deferred import DeferredLogits
 from lightning_lockstep.layers.logits.expression import Expression, SourceTensors
 from lightning_lockstep.layers.logits.operations import elementwise, expression_of, operand_beside, serves
+from lightning_lockstep.layers.logits.vocabulary import Vocabulary
 from lightning_lockstep.layers.tokens.exchange import Division, division_of, gather_tokens
 
 Function = Callable[..., Tensor]
@@ -36,13 +38,14 @@ def _over_classes(
     def of_rows(chunk: Tensor, targets: Tensor) -> Tensor:
         return func(chunk, targets.flatten()[: len(chunk)], reduction="none", **options).unsqueeze(1)
 
-    each_row = expression.then(of_rows, [target.unsqueeze(1)])
+    each_row = expression.then(of_rows, [target.unsqueeze(1)], partial(_of_slices, func, options))
     counts = (target != options["ignore_index"]).flatten()
     weight = options["weight"]
     is_plain = func is F.cross_entropy and weight is None and not options["label_smoothing"]
     if is_plain and reduction != "none" and _gains_from_early_gradients(expression):
         targets = torch.where(counts, target.flatten(), 0).long()
-        losses = _WithEarlyGradients.apply(Chunks(expression), Chunks(each_row), targets, counts, *each_row.tensors())
+        slices = Chunks(expression, keeps_slices=True)
+        losses = _WithEarlyGradients.apply(slices, Chunks(each_row), targets, counts, *each_row.tensors())
         losses = losses.to(each_row.dtype)
     else:
         losses = computed_in_chunks(each_row)
@@ -54,6 +57,22 @@ def _over_classes(
         total_weight: Tensor = (weight[torch.where(counts, target.flatten(), 0)] * counts).sum()
         return reduced("sum") / total_weight
     return reduced("none").view(target.shape) if reduction == "none" else reduced(reduction)
+
+
+def _of_slices(
+    func: Function, options: dict[str, Any], vocabulary: Vocabulary, chunk: Tensor, targets: Tensor
+) -> Tensor:
+    """Each row's loss, where the ranks have split the classes."""
+    scores = vocabulary.log_softmax(chunk) if func is F.cross_entropy else chunk
+    if options["weight"] is not None:
+        scores = scores * vocabulary.beside(options["weight"])
+    targets = targets.reshape(-1, 1)
+    is_ignored = targets == options["ignore_index"]
+    losses = -vocabulary.gather(scores, targets.masked_fill(is_ignored, 0).long())
+    smoothing = options.get("label_smoothing")
+    if smoothing:
+        losses = (1 - smoothing) * losses - smoothing * vocabulary.mean(scores)
+    return losses.masked_fill(is_ignored, 0)
 
 
 def _over_probabilities(
@@ -102,7 +121,7 @@ def _gains_from_early_gradients(expression: Expression) -> bool:
     if expression.dtype == torch.float16 or any(weight.dtype == torch.float16 for weight in weights):
         return False
     trains = torch.is_grad_enabled() and expression.requires_grad
-    return trains and expression.shape.numel() >= sum(weight.numel() for weight in weights)
+    return trains and expression.shape.numel() >= sum(source.weight_size for source in expression.sources)
 
 
 class _WithEarlyGradients(torch.autograd.Function):
@@ -121,14 +140,22 @@ class _WithEarlyGradients(torch.autograd.Function):
         ctx.save_for_backward(*tensors)
         losses = torch.zeros(len(targets), dtype=each_row.wide_dtype, device=targets.device)
 
+        vocabulary = logits.vocabulary
+        places, is_elsewhere = (
+            (targets, torch.zeros_like(counts)) if vocabulary is None else vocabulary.own_places(targets)
+        )
+        at_target = is_elsewhere.to(losses.dtype) - 1
+
         def note_losses(rows: slice, chunk: Tensor) -> Tensor:
-            log_probabilities = chunk.log_softmax(1, dtype=losses.dtype)
-            losses[rows] = -log_probabilities.gather(1, targets[rows, None])[:, 0]
+            if vocabulary is None:
+                log_probabilities = chunk.log_softmax(1, dtype=losses.dtype)
+            else:
+                log_probabilities = vocabulary.log_softmax(chunk)
+            losses[rows] = -log_probabilities.gather(1, places[rows, None])[:, 0]
             return log_probabilities
 
         def gradient_for(rows: slice, chunk: Tensor) -> Tensor:
-            at = targets[rows, None]
-            gradient = note_losses(rows, chunk).exp_().scatter_add_(1, at, losses.new_full(at.shape, -1))
+            gradient = note_losses(rows, chunk).exp_().scatter_add_(1, places[rows, None], at_target[rows, None])
             return gradient.mul_(counts[rows, None])
 
         # The targets are the last source.
@@ -138,9 +165,9 @@ class _WithEarlyGradients(torch.autograd.Function):
         ctx.division = division_of(logits.rows) if is_only_a_head else Division(logits.rows, 1, 0)
         rows = ctx.division.own_range
         ctx.early = logits.gradients(own, needs, gradient_for, rows) + [None] * (len(tensors) - len(own))
-        logits.visit(own, note_losses, range(rows.start))
-        logits.visit(own, note_losses, range(rows.stop, logits.rows))
-        return losses
+        for others in filter(None, (range(rows.start), range(rows.stop, logits.rows))):
+            logits.visit(own, note_losses, others)
+        return losses if vocabulary is None else vocabulary.ranks.sum(losses.masked_fill_(is_elsewhere, 0))
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:

@@ -17,6 +17,7 @@ from lightning_lockstep.layers.logits.chunks import computed_in_chunks
 from lightning_lockstep.layers.logits.deferred import DeferredLogits, Logits, Values
 from lightning_lockstep.layers.logits.expression import Expression, resized
 from lightning_lockstep.layers.logits.names import name_of
+from lightning_lockstep.layers.logits.vocabulary import Vocabulary
 from lightning_lockstep.trees import leaves, leaves_of_type
 
 Function = Callable[..., Any]
@@ -55,7 +56,7 @@ def operand_beside(expression: Expression, operand: Tensor) -> Expression | Tens
 
 def _derived(origin: DeferredLogits, expression: Expression) -> Tensor:
     """New logits with values of their own."""
-    has_few_rows = expression.shape.numel() < expression.weights[0].numel()
+    has_few_rows = expression.shape.numel() < expression.sources[0].weight_size
     if has_few_rows and not expression.requires_grad:  # kept for later, they would keep the larger weight alive
         return computed_in_chunks(expression).contiguous()
     return DeferredLogits.of(Logits(expression, Values(expression, origin.logits.values.on_whole)))
@@ -222,7 +223,10 @@ def _normalise(
 ) -> Tensor | None:
     if not _is_class_axis(logits, dim) or not isinstance(dtype, torch.dtype | None):
         return None
-    return _derived(logits, expression_of(logits).then(lambda chunk: func(chunk, dim=-1, dtype=dtype)))
+    step = functools.partial(func, dim=-1, dtype=dtype)
+    return _derived(
+        logits, expression_of(logits).then(step, (), getattr(Vocabulary, name_of(func)), keeps_classes=True)
+    )
 
 
 def elementwise(func: Function, /, *args: Any, **kwargs: Any) -> Tensor | None:
@@ -242,7 +246,7 @@ def elementwise(func: Function, /, *args: Any, **kwargs: Any) -> Tensor | None:
     factors = [each for each in operands if isinstance(each, Tensor) and _is_one_number_a_row(each, expression)]
     if len(factors) == len(operands) and _only_scales(name_of(func), keys[0], constants):
         return _derived(first, expression.scaled(step, factors))
-    return _derived(first, expression.then(step, [operand for operand in operands if operand is not None]))
+    return _derived(first, expression.each_class(step, [operand for operand in operands if operand is not None]))
 
 
 def _is_one_number_a_row(operand: Tensor, expression: Expression) -> bool:
@@ -288,7 +292,8 @@ def _reduce(
     # The weighing of losses looks for masks and counts in autograd's graph, which does not show what chunks do.
     is_linear = name_of(func) in ("sum", "mean") and expression.dtype.is_floating_point and not options
     inner = expression.without_scalings() if is_linear else expression
-    rows = computed_in_chunks(inner.then(lambda chunk: func(chunk, dim=-1, keepdim=True, **options)))
+    on_slices = None if options else getattr(Vocabulary, name_of(func), None)
+    rows = computed_in_chunks(inner.then(lambda chunk: func(chunk, dim=-1, keepdim=True, **options), (), on_slices))
     for step, places in expression.scalings if is_linear else ():
         rows = step(rows, *(expression.sources[place].tensors().rows for place in places))
     if is_of_all:
@@ -304,7 +309,8 @@ def _gather(func: Function, logits: DeferredLogits, /, dim: object, index: Tenso
     has_all_rows = index.ndim == logits.ndim and resized(index.shape, axis, 1) == resized(logits.shape, axis, 1)
     if not (_is_class_axis(logits, dim) and has_all_rows) or options:
         return None
-    return computed_in_chunks(expression.then(lambda chunk, at: chunk.gather(-1, at.expand(len(chunk), -1)), [index]))
+    picked = expression.then(lambda chunk, at: chunk.gather(-1, at.expand(len(chunk), -1)), [index], Vocabulary.gather)
+    return computed_in_chunks(picked)
 
 
 @serves("take_along_dim")
@@ -324,7 +330,8 @@ def _extreme(
         return logits.amax() if name_of(func) == "max" else logits.amin()
     if not _is_class_axis(logits, dim) or options:
         return None
-    return _picked(logits, lambda chunk: func(chunk, dim=-1, keepdim=True), keepdim)
+    on_slices = Vocabulary.argmax if name_of(func) == "max" else Vocabulary.argmin
+    return _picked(logits, lambda chunk: func(chunk, dim=-1, keepdim=True), keepdim, on_slices)
 
 
 @serves("topk")
@@ -334,10 +341,12 @@ def _top(func: Function, logits: DeferredLogits, /, k: int, dim: object = -1, *a
     return _picked(logits, lambda chunk: func(chunk, k, -1, *args, **options), keepdim=True)
 
 
-def _picked(logits: DeferredLogits, pick: Callable[[Tensor], Any], keepdim: bool) -> Any:
+def _picked(
+    logits: DeferredLogits, pick: Callable[[Tensor], Any], keepdim: bool, on_slices: Function | None = None
+) -> Any:
     """Serve a function that returns some values of each row, and their indices."""
     expression = expression_of(logits)
-    indices = computed_in_chunks(expression.detached().then(lambda chunk: pick(chunk).indices))
+    indices = computed_in_chunks(expression.detached().then(lambda chunk: pick(chunk).indices, (), on_slices))
     both = [logits.gather(expression.axis, indices), indices]
     named_pair = type(pick(expression.without_rows()))
     return named_pair(both if keepdim else [each.squeeze(expression.axis) for each in both])

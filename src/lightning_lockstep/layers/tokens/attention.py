@@ -21,6 +21,10 @@ from lightning_lockstep.layers.tokens.exchange import Division, exchange_rows
 from lightning_lockstep.patches import Patches
 
 _stock = F.scaled_dot_product_attention
+_OWN_HEADS = (
+    "context_parallel_size={ranks} does not divide the {heads} attention heads that tensor_parallel_size leaves each "
+    "rank. The product of the two sizes must divide the model's heads."
+)
 
 
 class SplitCall:
@@ -38,6 +42,8 @@ class SplitCall:
         self, query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, *args: Any, **kwargs: Any
     ) -> Tensor:
         ranks = self._ranks
+        if query.shape[1] % ranks:  # the check saw all heads
+            raise ValueError(_OWN_HEADS.format(ranks=ranks, heads=query.shape[1]))
         lengths = Division(self._ruler.shape[0], ranks, self._rank).lengths
         own = [query.shape[2]] * ranks
         inputs = [_as_autocast_would(query), *(_with_heads_for(ranks, _as_autocast_would(t)) for t in (key, value))]

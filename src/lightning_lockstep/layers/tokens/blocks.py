@@ -19,6 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_lockstep import torch_compat
+from lightning_lockstep.layers.isolation import SHORT
 from lightning_lockstep.layers.tokens import attention
 from lightning_lockstep.layers.tokens.arguments import (
     TOKEN_AXIS,
@@ -34,7 +35,6 @@ from lightning_lockstep.layers.tokens.boundary import Crossing, SplitTokens, cut
 from lightning_lockstep.layers.tokens.check import check_block, check_length, refusal
 from lightning_lockstep.layers.tokens.exchange import Division, TokenRanks, exchanging_between
 from lightning_lockstep.layers.tokens.transformers import Caches, collectors_of_router_logits
-from lightning_lockstep.layers.tokens.trial import SHORT
 from lightning_lockstep.patches import Patches
 from lightning_lockstep.sharding.compilation import is_compiled
 from lightning_lockstep.sharding.plain import add_method_until

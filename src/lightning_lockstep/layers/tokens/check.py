@@ -14,30 +14,23 @@ import contextlib
 import contextvars
 import math
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from typing import TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn import functional as F
 
 from lightning_lockstep.comm import LockstepError
+from lightning_lockstep.layers.isolation import TRIES, Differs, isolated
 from lightning_lockstep.layers.tokens.arguments import Arguments, Roles, guess_roles, tensors_by_keys
 from lightning_lockstep.layers.tokens.attention import attending_by
 from lightning_lockstep.layers.tokens.exchange import Division
-from lightning_lockstep.layers.tokens.trial import BlockTrial, Differs, keeping_random_states, widened
-from lightning_lockstep.layout import is_sharded
+from lightning_lockstep.layers.tokens.trial import BlockTrial
 from lightning_lockstep.patches import Patches
-from lightning_lockstep.sharding.recomputation import saving_plainly
 from lightning_lockstep.sharding.setup.mesh import divisors
-from lightning_lockstep.sharding.substitutes import with_tensors_replaced
-from lightning_lockstep.sharding.tensors.gathering import on_demand, service_of
 from lightning_lockstep.trees import Keys
 
 T = TypeVar("T")
-
-# Rounding can send a token to another expert. A real fault shows with any values.
-_TRIES = 3
 
 _REFUSAL = (
     "context_parallel_size={ranks} cannot split {name}: {cause}. A block must take (batch, tokens, width), get its "
@@ -56,7 +49,7 @@ def check_block(block: nn.Module, name: str, arguments: Arguments, hidden: Keys,
     device = tensors_by_keys(arguments)[hidden].device
 
     def find_roles(is_exact: bool) -> Roles | Exception:
-        guesses = ((seed, roles) for seed in range(_TRIES) for roles in guess_roles(arguments, hidden))
+        guesses = ((seed, roles) for seed in range(TRIES) for roles in guess_roles(arguments, hidden))
         trials = (BlockTrial(block, arguments, hidden, *guess, is_exact=is_exact) for guess in guesses)
         with _isolated(block, device, is_exact):
             return _first_success(trials, BlockTrial.find_roles)
@@ -74,7 +67,7 @@ def check_length(
     block: nn.Module, name: str, arguments: Arguments, hidden: Keys, roles: Roles, division: Division
 ) -> None:
     """Raise a ValueError if attention gets other inputs for the last rank's tokens than it would for all at once."""
-    trials = (BlockTrial(block, arguments, hidden, seed, roles.arguments, is_exact=False) for seed in range(_TRIES))
+    trials = (BlockTrial(block, arguments, hidden, seed, roles.arguments, is_exact=False) for seed in range(TRIES))
     last = division._replace(rank=division.ranks - 1)
     with _isolated(block, tensors_by_keys(arguments)[hidden].device, is_exact=False), torch.no_grad():
         failure = _first_success(trials, lambda trial: trial.compare_attention(last, calls=len(roles.heads)))
@@ -111,35 +104,7 @@ def _refusal_for(failure: Exception, name: str, ranks: int) -> ValueError:
 
 @contextlib.contextmanager
 def _isolated(block: nn.Module, device: torch.device, is_exact: bool) -> Iterator[None]:
-    """Inside, the block has gradients of its own and no dropout, and running it leaves no mark.
-
-    With `is_exact` it computes in 32 bits, so that rounding hides no fault.
-    """
-    kind = device.type
-    is_autocast = torch.is_autocast_enabled(kind) and not is_exact
-    with Patches() as stack:
-        stack.enter_context(keeping_random_states(device))
-        stack.enter_context(with_tensors_replaced(block, partial(_substitute, is_exact=is_exact)))
-        stack.enter_context(torch.enable_grad())
-        stack.enter_context(torch.compiler.set_stance("force_eager"))
-        stack.enter_context(saving_plainly())
-        stack.enter_context(torch.autocast(kind, torch.get_autocast_dtype(kind), is_autocast, cache_enabled=False))
-        stack.set(F, "dropout", lambda input, *_, **__: input)
+    """Isolate the block, and switch its dropout off."""
+    with isolated(block, device, is_exact), Patches() as patches:
+        patches.set(F, "dropout", lambda input, *_, **__: input)
         yield
-
-
-def _substitute(tensor: Tensor, is_exact: bool) -> Tensor:
-    if hasattr(tensor, "quant_state"):
-        return tensor
-    values = tensor.detach() if isinstance(tensor, nn.Parameter) else tensor.detach().clone()
-    if is_sharded(tensor):  # of a unit inside the block
-        service = service_of(tensor)
-        with torch.no_grad():
-            values = on_demand(tensor)
-        dtype = None if service is None else service.unit.fsdp.policy.param_dtype
-        values = values.to(dtype) if dtype is not None and values.is_floating_point() else values
-    if is_exact:
-        values = widened(values)
-    if tensor.requires_grad and not values.any():  # it would hide the layers before it, until it has been trained
-        values = torch.randn(values.shape, generator=torch.Generator().manual_seed(0), device="cpu").to(values) / 8
-    return values

@@ -3,13 +3,14 @@
 import contextlib
 import math
 import random
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from lightning_lockstep import torch_compat
+from lightning_lockstep.layers import isolation
+from lightning_lockstep.layers.isolation import SHORT, Differs, gradients_of, norm, widened
 from lightning_lockstep.layers.tokens.arguments import (
     TOKEN_AXIS,
     Arguments,
@@ -23,20 +24,11 @@ from lightning_lockstep.layers.tokens.exchange import Division
 from lightning_lockstep.sharding.undoing import undoing_edits_of
 from lightning_lockstep.trees import Keys, dotted, leaves
 
-# A short batch, in three pieces of unequal lengths.
-SHORT = 23
+# A short batch is cut into so many pieces, of unequal lengths.
 _PIECES = 3
-_LEAST_TOLERANCE = 1e-3
-# What rounding may do to one token's values, and to a sum over the tokens, in units of the dtype's precision.
+# What rounding may do to one token's values, in units of the dtype's precision.
 _ROUNDING_OF_A_TOKEN = 3
-_ROUNDING_OF_A_SUM = 6
-# A gradient this much smaller than the largest may be all rounding.
-_NEGLIGIBLE = 1e-3
 _OTHER_MASK = "its attention gets another mask, or other options, for a part of the tokens"
-
-
-class Differs(Exception):
-    """The pieces do not give the whole's result."""
 
 
 class _Enough(Exception):
@@ -91,7 +83,7 @@ class BlockTrial:
         whole = self._outputs_without_noise(short, length)
         expected = self._attentions
         probes = {keys: self._noise(each.shape, each.dtype) for keys, each in whole.items() if each.requires_grad}
-        gradients = _gradients(whole, probes, inputs)
+        gradients = gradients_of(whole, probes, inputs)
 
         count = max(min(_PIECES, length // 2), 1)
         divisions = [Division(length, count, place) for place in range(count)]
@@ -104,7 +96,7 @@ class BlockTrial:
             raise Differs("it returns no tensor that has a row for each token")
         joined = {keys: _joined([piece[keys] for piece in pieces], axis, divisions) for keys, axis in axes.items()}
 
-        self._compare("the gradient of {}", _gradients(joined, probes, inputs), gradients)
+        self._compare("the gradient of {}", gradients_of(joined, probes, inputs), gradients)
         self._compare("its output {}", _by_name(joined), _by_name(whole))
         return Roles(self._roles, axes, tuple(each.inputs[0].shape[1] for each in expected), self._draws)
 
@@ -119,7 +111,7 @@ class BlockTrial:
         for own, whole in zip(self._attentions, expected, strict=True):
             for name, found, of_all in zip(("queries", "keys", "values"), own.inputs, whole.inputs, strict=True):
                 wanted = division.own_part(of_all, 2)
-                errors = _norm(found - wanted, (0, 1, 3)) / _norm(wanted, (0, 1, 3))
+                errors = norm(found - wanted, (0, 1, 3)) / norm(wanted, (0, 1, 3))
                 worst = float(errors.nan_to_num(0, 0).max())
                 if worst > self._tolerance(_ROUNDING_OF_A_TOKEN):
                     raise Differs(f"with {division.length} tokens divided, its {name} are off by up to {worst:.1%}")
@@ -172,13 +164,12 @@ class BlockTrial:
 
     def _outputs_without_noise(self, arguments: Arguments, tokens: int) -> dict[Keys, Tensor]:
         """If the block draws random numbers in training, it is switched to evaluation. BatchNorm draws none."""
-        before = _torchs_random_states(self._device)
+        before = isolation.torchs_random_states(self._device)
         outputs = self._outputs(arguments, tokens)
-        self._draws = not all(map(torch.equal, before, _torchs_random_states(self._device)))
+        self._draws = isolation.has_drawn_since(before, self._device)
         if not self._draws:
             return outputs
-        for layer in self._block.modules():
-            layer.training &= isinstance(layer, torch_compat.BatchNorm)
+        isolation.stop_drawing(self._block)
         return self._outputs(arguments, tokens)
 
     def _outputs(self, arguments: Arguments, tokens: int) -> dict[Keys, Tensor]:
@@ -206,39 +197,13 @@ class BlockTrial:
         return torch.randn(shape, generator=self._generator, device="cpu").to(self._device, dtype)
 
     def _compare(self, what: str, found: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> None:
-        sizes = {name: _root_mean_square(tensor) for name, tensor in expected.items()}
-        floor = max(_NEGLIGIBLE * max(sizes.values(), default=0), torch.finfo().tiny)
-        errors = {}
-        for name in sorted(expected.keys() | found.keys()):
-            one, other = (each[name] * 1.0 if name in each else torch.zeros(()) for each in (found, expected))
-            errors[name] = _root_mean_square(one - other) / max(sizes.get(name, 0), floor)
-        worst = max(errors, key=errors.__getitem__, default="")
-        if errors and errors[worst] > self._tolerance(_ROUNDING_OF_A_SUM):
-            raise Differs(f"with its tokens divided, {what.format(worst).strip()} is off by {errors[worst]:.1%}")
+        worst, error = isolation.worst_error(found, expected)
+        if error > self._tolerance(isolation.ROUNDING_OF_A_SUM):
+            raise Differs(f"with its tokens divided, {what.format(worst).strip()} is off by {error:.1%}")
 
     def _tolerance(self, roundings: int) -> float:
-        kind = self._device.type
         hidden = self._convert(torch.empty(0, dtype=self._real.dtype, device="cpu"))
-        dtypes = {tensor.dtype for tensor in (*self._block.parameters(), hidden) if tensor.is_floating_point()}
-        if torch.is_autocast_enabled(kind):
-            dtypes.add(torch.get_autocast_dtype(kind))
-        if kind != "cpu":  # TF32 has as many digits
-            dtypes.add(torch.float16)
-        return max(_LEAST_TOLERANCE, *(roundings * torch.finfo(dtype).eps for dtype in dtypes))
-
-
-def widened(tensor: Tensor) -> Tensor:
-    return tensor.float() if tensor.is_floating_point() and tensor.itemsize == 2 else tensor
-
-
-def _gradients(
-    outputs: Mapping[Keys, Tensor], probes: Mapping[Keys, Tensor], inputs: Mapping[str, Tensor]
-) -> dict[str, Tensor]:
-    torch.autograd.backward([outputs[keys] for keys in probes], list(probes.values()))
-    found = {name: each.grad for name, each in inputs.items() if each.grad is not None}
-    for each in inputs.values():
-        each.grad = None
-    return found
+        return isolation.tolerance([*self._block.parameters(), hidden], self._device, roundings)
 
 
 def _divided_axis(whole: Tensor, piece: Tensor, length: int) -> int | None:
@@ -267,30 +232,3 @@ def _compare_masks(found: Sequence[_Attention], expected: Sequence[_Attention]) 
     for one, other in zip(found, expected, strict=True):
         if one.mask is not None and other.mask is not None and not torch.equal(one.mask, other.mask):
             raise Differs(_OTHER_MASK)
-
-
-def _norm(tensor: Tensor, axes: Sequence[int] | None = None) -> Tensor:
-    norm: Tensor = torch.linalg.vector_norm(tensor, dim=axes, dtype=torch.promote_types(tensor.dtype, torch.float32))
-    return norm
-
-
-def _root_mean_square(tensor: Tensor) -> float:
-    return float(_norm(tensor)) / math.sqrt(max(tensor.numel(), 1))
-
-
-def _torchs_random_states(device: torch.device) -> list[Tensor]:
-    of_device = [] if device.type == "cpu" else [torch.get_device_module(device).get_rng_state(device)]
-    return [torch.get_rng_state(), *of_device]
-
-
-@contextlib.contextmanager
-def keeping_random_states(device: torch.device) -> Iterator[None]:
-    of_python = random.getstate()
-    of_host, *of_device = _torchs_random_states(device)
-    try:
-        yield
-    finally:
-        random.setstate(of_python)
-        torch.set_rng_state(of_host)
-        for state in of_device:
-            torch.get_device_module(device).set_rng_state(state, device)

@@ -32,7 +32,11 @@ _RECORDED = (
 )
 
 
-class UnitHooks:
+class OurHooks:
+    """Its methods are forward hooks that a plain copy of their module lacks."""
+
+
+class UnitHooks(OurHooks):
     """The forward hooks of one of a unit's modules. The module keeps it alive."""
 
     def __init__(self, unit: "Unit", module: nn.Module) -> None:

@@ -180,7 +180,8 @@ class AllGather:
         with torch_compat.without_subclass_hooks():
             for shard, policy in zip(self._unit.weights.shards, self._unit.fsdp.parameter_policies(), strict=True):
                 dtype = policy.param_dtype if policy.param_dtype and shard.is_floating_point() else shard.dtype
-                payloads.append(Payload.of(shard.shape, TensorLayout.of(shard).padded_numel, dtype))
+                layout = TensorLayout.of(shard)
+                payloads.append(Payload.of(torch.Size(layout.slice_box.sizes), layout.padded_numel, dtype))
         return payloads
 
     def _padded_shards(self) -> list[Tensor]:

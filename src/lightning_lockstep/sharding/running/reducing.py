@@ -20,6 +20,7 @@ from lightning_lockstep.comm import Group, Pending
 from lightning_lockstep.compression.compressor import Scattered
 from lightning_lockstep.control import Phase
 from lightning_lockstep.layout import TensorLayout
+from lightning_lockstep.replication.state import bundles, unbundle
 from lightning_lockstep.sharding.running.accumulation import Sync
 from lightning_lockstep.sharding.running.buffers import Buffers
 from lightning_lockstep.sharding.running.calls import UNITS_ADVICE
@@ -62,8 +63,8 @@ class Reduction:
         self._held_back = held_back
         self.names = [service.name for service in self._weights.services]
         self._layout = [
-            Scattered(name, local_tensor(shard).shape, TensorLayout.of(shard).padded_numel, shard.shape)
-            for name, shard in zip(self.names, self._weights.shards, strict=True)
+            Scattered(name, torch.Size(layout.box.sizes), layout.padded_numel, layout.within_slice.shape)
+            for name, layout in zip(self.names, map(TensorLayout.of, self._weights.shards), strict=True)
         ]
         self._coming: _ComingReduction | None = None
         self._results = Buffers(self._model.buffers.keeps)
@@ -103,7 +104,17 @@ class Reduction:
             if any(wanted):
                 self._unit.let_train(list(compress(self._weights.shards, wanted)))
                 _fill_in_zeros(list(compress(self._weights.copies, wanted)))
+                self.sum_partial([copy.grad for copy in self._weights.copies])
                 self.expect(wanted)
+
+    def sum_partial(self, gradients: Sequence[Tensor | None]) -> None:
+        """Of a gradient for each parameter, complete those of which this rank has a term. See Note [Slices]."""
+        indices = self._weights.indices
+        partial = (gradients[indices[service]] for service, split in self._weights.split.items() if split.is_partial)
+        for bundle in bundles(gradient for gradient in partial if gradient is not None):
+            flat = torch.cat([gradient.flatten() for gradient in bundle])
+            self._model.context.group(self._model.dims.layer).all_reduce(flat)
+            unbundle(flat, bundle)
 
     def hold_back(self, present: Wanted) -> None:
         """Keep the `present` gradients whole. The unit may not be gathered again before they are reduced."""

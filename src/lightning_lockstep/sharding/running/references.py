@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_lockstep import torch_compat
+from lightning_lockstep.layout import TensorLayout
 from lightning_lockstep.sharding.running.weights import parameter_of
 from lightning_lockstep.sharding.tensors.gathering import ParameterService, service_of
 from lightning_lockstep.sharding.tensors.whole import gather_whole
@@ -46,7 +47,7 @@ class References:
     def exact_copy(self, service: ParameterService) -> Tensor | None:
         """The parameter's gathered copy, if it is in use and has the parameter's very values."""
         copy = service.copy
-        if copy is None or not (self._uses_copies and self._gathers_plainly):
+        if copy is None or service in self._unit.weights.split or not (self._uses_copies and self._gathers_plainly):
             return None
         return copy if copy.dtype == local_tensor(service.parameter).dtype else None
 
@@ -72,7 +73,8 @@ class References:
             return
         if self._gathers_plainly:
             unit.model.context.announce(f"gathering {service.name} after an edit", _EDIT_ADVICE)
-            unit.weights.overwrite_copy(unit.weights.indices[service], gather_whole(service.parameter))
+            gathered = TensorLayout.of(service.parameter).slice_box.view(gather_whole(service.parameter))
+            unit.weights.overwrite_copy(unit.weights.indices[service], gathered)
         else:
             unit.free_gathered()
             unit.resume()
@@ -81,7 +83,7 @@ class References:
         """Make a copy that is in use as trainable as its parameter, and give it the same gradient hooks."""
         if service.copy is not None and self._uses_copies:
             service.copy.requires_grad_(service.parameter.requires_grad)
-            torch_compat.share_gradient_hooks(service.parameter, service.copy)
+            self._unit.weights.share_gradient_hooks(service)
 
 
 @torch_compat.never_compiled

@@ -17,7 +17,7 @@ from torch.distributed.tensor import Shard
 
 from lightning_lockstep import torch_compat
 from lightning_lockstep.control import Call, weak_replay
-from lightning_lockstep.layout import TensorLayout, laid_out_like
+from lightning_lockstep.layout import TensorLayout, is_sharded, laid_out_like
 from lightning_lockstep.sharding.running.calls import UNITS_ADVICE
 from lightning_lockstep.torch_compat import AVERAGED_DTYPES, first_divisor, local_tensor
 
@@ -86,11 +86,12 @@ class UnevenReduction:
 
     def _take_gradients(self, wanted: Wanted) -> list[Tensor | None]:
         """Take the whole gradients off the copies. A unit that this rank has never gathered has no copies."""
-        copies = list(compress(self._unit.weights.copies, wanted))
-        gradients = [copy.grad for copy in copies] or [None] * sum(wanted)
-        for copy in copies:
+        copies = self._unit.weights.copies
+        gradients = [_laid_out_like_copy(copy) for copy in copies] or [None] * len(wanted)
+        for copy in compress(copies, wanted):
             copy.grad = None
-        return gradients
+        self._unit.reduction.sum_partial([each if has else None for each, has in zip(gradients, wanted, strict=True)])
+        return list(compress(gradients, wanted))
 
     def _mean(self, wanted: Wanted, rows: Tensor) -> Tensor:
         """Make the collectives that FSDP2 makes, and return this rank's row of the mean."""
@@ -111,6 +112,12 @@ class UnevenReduction:
         if reduction.ends_in_hook:
             reduction.after_scatter(mine)
         return mine if is_mean else mine.div_(mesh.size() / first_divisor(mesh.size()))
+
+
+def _laid_out_like_copy(copy: Tensor) -> Tensor | None:
+    """The copy's gradient. Where the user has split a layer, it may be a sum that is not finished."""
+    gradient = copy.grad
+    return gradient.redistribute(placements=copy.placements) if is_sharded(gradient) and is_sharded(copy) else gradient
 
 
 def _pack(

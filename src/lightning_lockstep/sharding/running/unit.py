@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard
 
 from lightning_lockstep import torch_compat
+from lightning_lockstep.dims import BY_HAND
 from lightning_lockstep.layout import TensorLayout
 from lightning_lockstep.replication.state import broadcast_tensors
 from lightning_lockstep.replication.usage import trainable
@@ -82,7 +83,7 @@ class Unit:
         self.weights.name([ParameterService(shard, names[id(shard)], self) for shard in self.weights.shards])
         if not self.weights.shards:
             return
-        mesh = TensorLayout.of(self.weights.shards[0]).mesh
+        mesh = TensorLayout.of(self.weights.shards[0]).within_slice.mesh
         assert mesh is not None
         self.device_mesh: DeviceMesh = mesh
         self.shard_group: dist.ProcessGroup = self.device_mesh.get_group(self.device_mesh.ndim - 1)
@@ -272,9 +273,14 @@ class Unit:
         if not (edited and context.safeguards.check_drift):
             return
         if context.control.try_sync(f"editing {', '.join(edited)}", None) is not None:
-            broadcast_tensors(edited.values(), context.group(context.dims.model))
+            for name, copy in edited.items():
+                is_slice = TensorLayout.of(self.model.usage.parameters[name]).is_sliced
+                ranks = context.dims.gradients if is_slice else context.dims.model
+                broadcast_tensors([local_tensor(copy)], context.group(ranks))
 
 
 def _is_cut_by_rows(shard: Tensor) -> bool:
     """Whether it is an ordinary tensor, cut along its first dimension over one group."""
-    return type(local_tensor(shard)) is Tensor and TensorLayout.of(shard).placements == (Shard(0),)
+    layout = TensorLayout.of(shard)
+    has_plain_copy = type(local_tensor(shard)) is Tensor and layout.sliced_by != BY_HAND
+    return has_plain_copy and layout.within_slice.placements == (Shard(0),)

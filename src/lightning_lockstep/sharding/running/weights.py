@@ -10,15 +10,17 @@ We notice it by the copy's write count, or by a use of `.data`, which the count 
 """
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from lightning_lockstep import torch_compat
-from lightning_lockstep.layout import own_part
+from lightning_lockstep.layout import TensorLayout, is_sharded
 from lightning_lockstep.sharding.tensors.aliases import detach_aliases, note_alias
 from lightning_lockstep.sharding.tensors.edits import edits
 from lightning_lockstep.sharding.tensors.gathering import ParameterService
@@ -54,6 +56,14 @@ class _Copy(nn.Parameter):
         self.data.copy_(value)  # FSDP2 gathers into this very storage
 
 
+class SplitParameter(NamedTuple):
+    """How the gradient of a copy relates to the whole gradient, under tensor parallelism. See Note [Slices]."""
+
+    whole_gradient: Callable[[Tensor], Tensor]
+    own_gradient: Callable[[Tensor], Tensor]
+    is_partial: bool = False
+
+
 class Weights:
     """A unit's shards and their gathered copies, and which of the two its modules hold.
 
@@ -68,6 +78,10 @@ class Weights:
         self.indices: dict[ParameterService, int] = {}
         self.used_through_data: set[ParameterService] = set()
         self.places = _find_places(modules, shards)
+        self.split: dict[ParameterService, SplitParameter] = {}
+        # What a layer holds under a name in place of the copy of a split parameter.
+        self.stand_ins: dict[tuple[nn.Module, str], Callable[[], nn.Parameter]] = {}
+        self._hooked: set[ParameterService] = set()
         self._dtypes: list[torch.dtype] = []
         self._write_counts: list[int] = []
         self._required_grad: list[bool] = []
@@ -77,6 +91,17 @@ class Weights:
         self.services = services
         self.indices = {service: index for index, service in enumerate(services)}
         self._tell_services()
+
+    def mark_split(self, service: ParameterService, split: SplitParameter) -> None:
+        index = self.indices[service]
+        self.split[service] = split
+        self.stand_ins |= dict.fromkeys(self.places[index], functools.partial(self.shards.__getitem__, index))
+
+    def whole_gradient(self, service: ParameterService, gradient: Tensor) -> Tensor:
+        """The gradient of a whole parameter, from its copy's. All ranks that split it call this."""
+        if is_sharded(gradient) and TensorLayout.of(service.parameter).is_sliced:  # by hand
+            return DTensor.full_tensor(gradient)
+        return self.split[service].whole_gradient(gradient) if service in self.split else gradient
 
     def find_copies(self) -> None:
         """Learn the copies from the modules, where FSDP2's first gather has put them."""
@@ -102,8 +127,20 @@ class Weights:
         if torch_compat.own_parameters(layer)[name] is not self.copies[0]:  # or FSDP2 has just done it
             self._show(self.copies)
             self.match_trainability()
+        for (layer, name), stand_in in self.stand_ins.items():
+            torch_compat.set_parameter(layer, name, stand_in())
         with torch_compat.without_subclass_hooks():
-            torch_compat.share_each_ones_gradient_hooks(self.shards, self.copies)
+            for index in torch_compat.with_gradient_hooks(self.shards):
+                self.share_gradient_hooks(self.services[index])
+
+    def share_gradient_hooks(self, service: ParameterService) -> None:
+        """Let the hooks of a parameter run for its copy. They see whole gradients."""
+        copy = self.copies[self.indices[service]]
+        if service not in self.split:
+            torch_compat.share_gradient_hooks(service.parameter, copy)
+        elif service not in self._hooked and copy.requires_grad:
+            self._hooked.add(service)
+            copy.register_hook(functools.partial(_through_hooks, service.parameter, self.split[service]))
 
     def match_trainability(self) -> None:
         with torch_compat.without_subclass_hooks():
@@ -212,10 +249,22 @@ def _find_places(modules: Iterable[nn.Module], shards: Sequence[Tensor]) -> list
     return list(places.values())
 
 
+def _through_hooks(parameter: Tensor, split: SplitParameter, gradient: Tensor) -> Tensor:
+    with torch_compat.without_subclass_hooks():
+        hooks = torch_compat.gradient_hooks(parameter)
+    if not hooks:
+        return gradient
+    whole = split.whole_gradient(gradient)
+    for hook in hooks:
+        changed = hook(whole)
+        whole = whole if changed is None else changed
+    return split.own_gradient(whole)
+
+
 def _write_back(service: ParameterService, copy: Tensor, rounded: Tensor | None) -> None:
     """Copy this rank's rows of an edited copy to the shard. If the copy has less precision, refuse the edit."""
     shard = local_tensor(service.parameter).data
-    rows = own_part(service.parameter, copy)
+    rows = TensorLayout.of(service.parameter).within_slice.own_part(local_tensor(copy))
     if rounded is not None:
         if not torch.equal(rows.flatten(), rounded[: rows.numel()]):
             raise RuntimeError(

@@ -58,6 +58,7 @@ def _conflicts(
     is_other_compressor = type(options.compression) is not type(model.averager.compressor)
     may_add_recomputation = earlier.activation_checkpointing_policy is None and earlier.compile_units is False
     differs = {
+        "tensor_parallel_size": model.dims.layer.size != context.dims.layer.size,
         "sharding_strategy": earlier.mode != options.mode,
         "device_mesh": model.dims.shape != context.dims.shape or model.context.device != context.device,
         "precision": model.precision != precision,

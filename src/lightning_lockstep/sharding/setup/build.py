@@ -35,9 +35,11 @@ from lightning_lockstep.sharding.setup.placement import move_in_place, place_met
 from lightning_lockstep.sharding.setup.plan import ShardingPlan, make_sharding_plan, parameters_in_units
 from lightning_lockstep.sharding.setup.precision import Precision
 from lightning_lockstep.sharding.setup.quantised import broadcast_scales, quantise_on
+from lightning_lockstep.sharding.setup.tensor_parallel import Slicing, reorder_axes, sharding_slices
 from lightning_lockstep.sharding.tensors.early_aliases import EarlyAliases
 from lightning_lockstep.sharding.tensors.identity import become
 from lightning_lockstep.sharding.tensors.sharded import ShardedTensor
+from lightning_lockstep.torch_compat import local_tensor
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +62,12 @@ def shard(module: M, **options: Any) -> M:
 
 
 def shard_with(
-    root: nn.Module, options: ShardingOptions, context: ParallelContext, precision: Precision, split_root: bool = False
+    root: nn.Module,
+    options: ShardingOptions,
+    context: ParallelContext,
+    precision: Precision,
+    split_root: bool = False,
+    slicing: Slicing | None = None,
 ) -> ShardedModel:
     """Shard `root` in place over the ranks of `context`. Every rank calls it. For `split_root`, see `plan_units`."""
     torch_compat.require(torch_compat.Feature.FSDP)
@@ -76,7 +83,8 @@ def shard_with(
     quantise_on(root, context.device)
     on_meta = _agree_on_meta_tensors(root, options, context)
 
-    plan = make_sharding_plan(root, options, precision, resharding, on_meta, split_root)
+    slicing = slicing or Slicing(context.dims.layer.members)
+    plan = make_sharding_plan(root, options, precision, resharding, on_meta, split_root, slicing)
     if context.speaks_for_all and plan.parameters.units:
         ranks = f"{context.dims.replicate.size} x {context.dims.shard.size} ranks"
         log.info(f"{options.mode.name}, {ranks}: {plan.parameters.describe(root)}.")
@@ -85,7 +93,6 @@ def shard_with(
 
 def _apply(plan: ShardingPlan, context: ParallelContext) -> ShardedModel:
     """Carry the plan out. Each step wraps, or builds on, what the steps above it have made."""
-    # A step that splits layers over `context.dims.layer` belongs here, inside all that follows.
     recompute_each(plan.recomputed)
     compile_each(plan.compiled, plan.options.compile_units)
     _shard_units(plan, context)
@@ -102,22 +109,31 @@ def _shard_units(plan: ShardingPlan, context: ParallelContext) -> None:
     Tensors go to the device one unit at a time, so the whole model never has to fit there.
     """
     root = plan.root
-    group = context.group(context.dims.model)
 
     def place(tensors: Sequence[Tensor]) -> None:
-        move_in_place(tensors, context.device)
+        plain = [tensor for tensor in tensors if not is_sharded(tensor)]
+        slices = [local_tensor(tensor) for tensor in tensors if is_sharded(tensor)]  # the user has split them
+        move_in_place(plain, context.device)
         if plan.options.sync_module_states:
-            broadcast_tensors([tensor for tensor in tensors if not tensor.is_meta], group)
+            for alike, ranks in ((plain, context.dims.model), (slices, context.dims.gradients)):
+                broadcast_tensors([tensor for tensor in alike if not tensor.is_meta], context.group(ranks))
 
     whole = [parameter for parameter in root.parameters() if parameter in plan.parameters.whole]
     place([*root.buffers(), *whole])
     aliases = EarlyAliases(root)
     for module, parameters in plan.parameters.units.items():
         for parameter in parameters:
-            parameter.data = parameter.data.contiguous()  # FSDP2 refuses channels_last
+            if not parameter.is_contiguous():  # FSDP2 refuses channels_last
+                parameter.data = parameter.data.contiguous()
         place(parameters)
-        with aliases.following(parameters), _keeping_parameters(module):
+        with (
+            aliases.following(parameters),
+            sharding_slices(parameters, plan.slicing.cuts, context.dims),
+            _keeping_parameters(module),
+        ):
             _shard_unit(module, plan, context)
+    for parameter in plan.split_by_hand:
+        reorder_axes(parameter)
     torch_compat.learn_marks(context.dims.shard_mesh)
 
 
@@ -129,7 +145,8 @@ def _shard_unit(module: nn.Module, plan: ShardingPlan, context: ParallelContext)
         reshards = None  # FSDP2 then keeps the root gathered: its backward pass begins as its forward pass ends
     unit: Any = fully_shard(
         module,
-        mesh=context.dims.shard_mesh,
+        # FSDP2 joins it with the user's mesh, so both must be parts of one over all ranks.
+        mesh=context.dims.mesh["shard"] if plan.split_by_hand else context.dims.shard_mesh,
         reshard_after_forward=reshards,
         mp_policy=plan.precision.policy(module, module in plan.outermost),
         offload_policy=options.offload_policy(context.device),

@@ -55,6 +55,8 @@ def with_shards(context: ParallelContext, options: ShardingOptions) -> ParallelC
 def shape_of_mesh(options: ShardingOptions, ranks: int, ranks_per_node: int, ranks_per_layer: int = 1) -> MeshShape:
     """Work out how many of the `ranks` lie on each axis of the mesh."""
     data_ranks = ranks // ranks_per_layer
+    if ranks_per_layer > 1 and isinstance(options.device_mesh, DeviceMesh):
+        raise ValueError("With tensor_parallel_size, pass device_mesh as (replicas, shards), and not as a DeviceMesh.")
     if options.device_mesh is not None:
         replicas, shards = replicas_and_shards(options.device_mesh)
     else:
@@ -65,7 +67,7 @@ def shape_of_mesh(options: ShardingOptions, ranks: int, ranks_per_node: int, ran
         else:
             shards = data_ranks
         replicas = data_ranks // shards
-    _check_shape(replicas, shards, data_ranks)
+    _check_shape(replicas, shards, data_ranks, ranks_per_layer)
     return MeshShape(replicas, shards, ranks_per_layer)
 
 
@@ -97,12 +99,13 @@ def divisors(number: int) -> list[int]:
     return [size for size in range(1, number + 1) if number % size == 0]
 
 
-def _check_shape(replicas: int, shards: int, ranks: int) -> None:
+def _check_shape(replicas: int, shards: int, ranks: int, ranks_per_layer: int) -> None:
     if replicas * shards != ranks:
+        each = f" groups of tensor_parallel_size={ranks_per_layer}" if ranks_per_layer > 1 else ""
         fitting = [(ranks // size, size) for size in divisors(ranks)]
         raise ValueError(
             f"A device_mesh of {replicas} replicas by {shards} shards needs {replicas * shards} ranks, but there "
-            f"are {ranks}. Pass one of device_mesh={', '.join(map(str, fitting))}."
+            f"are {ranks}{each}. Pass one of device_mesh={', '.join(map(str, fitting))}."
         )
 
 

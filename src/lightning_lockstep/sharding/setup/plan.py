@@ -17,7 +17,7 @@ from lightning_lockstep.sharding.setup.options import ShardingOptions
 from lightning_lockstep.sharding.setup.policies import apply_policy, outermost_callables, repeated_blocks
 from lightning_lockstep.sharding.setup.precision import Precision
 from lightning_lockstep.sharding.setup.quantised import can_be_gathered
-from lightning_lockstep.sharding.setup.tensor_parallel import refuse_tensor_parallelism
+from lightning_lockstep.sharding.setup.tensor_parallel import Slicing, split_by_hand
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,9 @@ class ShardingPlan:
     compiled: tuple[nn.Module, ...]
     # The names of the tensors that have no values yet.
     on_meta: frozenset[str]
+    slicing: Slicing
+    # The parameters that the user has split.
+    split_by_hand: list[nn.Parameter]
 
 
 def make_sharding_plan(
@@ -69,10 +72,12 @@ def make_sharding_plan(
     resharding: Resharding,
     on_meta: frozenset[str],
     split_root: bool,
+    slicing: Slicing,
 ) -> ShardingPlan:
     """Apply each of the options' policies to `root`, once."""
-    refuse_tensor_parallelism(root)
+    by_hand = split_by_hand(root, slicing.ranks)
     parameters = plan_units(root, options, precision, split_root)
+    _refuse_unless_in_units(root, {*by_hand, *slicing.cuts, *slicing.partial}, parameters)
     outermost = [root]
     if split_root:
         outermost += outermost_callables(root)
@@ -87,7 +92,18 @@ def make_sharding_plan(
         recomputed=tuple(plan_recomputation(root, options)),
         compiled=tuple(blocks_to_compile(root, options.compile_units, all_units)),
         on_meta=on_meta,
+        slicing=slicing,
+        split_by_hand=by_hand,
     )
+
+
+def _refuse_unless_in_units(root: nn.Module, split: set[nn.Parameter], plan: UnitPlan) -> None:
+    for name, parameter in root.named_parameters():
+        if parameter in split and parameter in plan.whole:
+            raise ValueError(
+                f"Tensor parallelism splits the layer of {name}, which is to stay whole: it is ignored, or its dtype "
+                "differs from that of its block's other trainable weights. Leave it out of the one or the other."
+            )
 
 
 def plan_recomputation(root: nn.Module, options: ShardingOptions) -> list[nn.Module]:

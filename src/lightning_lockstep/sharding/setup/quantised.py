@@ -24,17 +24,17 @@ def quantise_on(root: nn.Module, device: torch.device) -> None:
     A layer quantises its weight when it is first moved, and takes its scales along after that.
     """
     for layer in root.modules():
-        if any(_is_quantised(p) and not p.is_meta for p in layer.parameters(recurse=False)):
+        if any(is_quantised(p) and not p.is_meta for p in layer.parameters(recurse=False)):
             layer.to(device)
 
 
 def broadcast_scales(root: nn.Module, group: Group) -> None:
     """Give all ranks the first one's scales, to go with its packed values."""
-    quantised = filter(_is_quantised, root.parameters())
+    quantised = filter(is_quantised, root.parameters())
     broadcast_tensors([scale for parameter in quantised for scale in _scales(parameter)], group)
 
 
-def _is_quantised(parameter: nn.Parameter) -> bool:
+def is_quantised(parameter: nn.Parameter) -> bool:
     return hasattr(parameter, "quant_state") or hasattr(parameter, "CB")
 
 

@@ -1,6 +1,6 @@
 """What the gradients of sharded parameters need when the user's code reads, assigns, clears or unscales them."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.sharding.tensors.gathering import service_of
 from lightning_lockstep.sharding.tensors.origins import origin_of
 from lightning_lockstep.torch_compat import local_tensor
+from lightning_lockstep.trees import map_type
 
 # On a tensor that was read from `.grad`.
 IS_GRADIENT = "_lockstep_is_gradient"
@@ -45,11 +46,23 @@ def with_gathered_inputs(arguments: dict[str, Any]) -> dict[str, Any]:
     if arguments.get("inputs") is None:
         return arguments
     inputs = [arguments["inputs"]] if isinstance(arguments["inputs"], Tensor) else list(arguments["inputs"])
-    copies = [copy for copy in map(graph_input_for, inputs) if not isinstance(copy, DTensor) and copy.requires_grad]
+    copies = [copy for copy in map(_graph_input_for, inputs) if not isinstance(copy, DTensor) and copy.requires_grad]
     return arguments | {"inputs": [*inputs, *copies]}
 
 
-def graph_input_for(tensor: Tensor) -> Tensor:
+def own_gradients(outputs: Any, inputs: Sequence[Any], *args: Any, **kwargs: Any) -> tuple[Tensor | None, ...]:
+    """`torch.autograd.grad`, with whole gradients of this rank's batch for sharded parameters."""
+    services = {place: service_of(each) for place, each in enumerate(inputs) if isinstance(each, DTensor)}
+    for model in (service.unit.model for service in services.values() if service is not None):
+        model.has_local_gradients = True
+    gradients = list(torch.autograd.grad(outputs, map_type(inputs, DTensor, _graph_input_for), *args, **kwargs))
+    for place, service in services.items():
+        if service is not None and gradients[place] is not None:
+            gradients[place] = service.unit.weights.whole_gradient(service, gradients[place])
+    return tuple(gradients)
+
+
+def _graph_input_for(tensor: Tensor) -> Tensor:
     """The tensor that stands for this one in autograd's graph: a sharded parameter's gathered copy, or itself."""
     service = service_of(tensor)
     return tensor if service is None or service.copy is None else service.copy

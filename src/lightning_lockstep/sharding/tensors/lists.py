@@ -1,5 +1,6 @@
 """torch's list operations (`_foreach_*`, `_fused_*`), which DTensor takes only if all their tensors are sharded."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ def call_on_mixed_lists(
     written: Sequence[Tensor],
     gather: Callable[[DTensor], Tensor],
 ) -> tuple[Tensor, ...] | None:
-    """Call `func` once for the positions whose first tensor is sharded, and once for the rest.
+    """Call `func` once for the positions whose first tensors lie on one mesh, and once for the rest.
 
     Each other operand is sharded or gathered to match the first tensor at its position.
     """
@@ -41,10 +42,11 @@ def call_on_mixed_lists(
         return func(*map(pick, args), **{name: pick(value) for name, value in kwargs.items()})
 
     results: dict[int, Tensor] = {}
-    for is_sharded in (True, False):
-        positions = [position for position, first in enumerate(firsts) if isinstance(first, DTensor) == is_sharded]
-        if positions:
-            results.update(zip(positions, call(positions) or (), strict=False))  # a fused step returns nothing
+    by_mesh: defaultdict[object, list[int]] = defaultdict(list)
+    for position, first in enumerate(firsts):
+        by_mesh[first.device_mesh if isinstance(first, DTensor) else None].append(position)
+    for positions in by_mesh.values():
+        results.update(zip(positions, call(positions) or (), strict=False))  # a fused step returns nothing
     return tuple(results[position] for position in range(len(firsts))) if results else None
 
 

@@ -36,8 +36,8 @@ from lightning_lockstep.sharding.tensors.gradients import (
     IS_GRADIENT,
     averaged,
     complete_gradients,
-    graph_input_for,
     note_cleared,
+    own_gradients,
     unscale,
     with_gathered_inputs,
 )
@@ -226,9 +226,7 @@ def _call(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any
     if func is torch_compat.MAX_OF_EACH:  # DTensor's fails on an empty shard
         return [_call(torch.max, (each,), {}) if isinstance(each, DTensor) else each.max() for each in args[0]]
     if func is torch.autograd.grad:
-        for service in filter(None, map(service_of, leaves_of_type(args[1], DTensor))):
-            service.unit.model.has_local_gradients = True
-        return func(args[0], map_type(args[1], DTensor, graph_input_for), *args[2:], **kwargs)
+        return own_gradients(*args, **kwargs)
     if func is torch.autograd.backward:
         return func(*args, **with_gathered_inputs(kwargs))
     if func in (Tensor.untyped_storage, Tensor.data_ptr) and origin_of(args[0]) is not None:
@@ -369,6 +367,8 @@ def _without_gathering(
     if kind is OperatorKind.REDUCTION:
         if any(TensorLayout.of(each).leaves_a_rank_empty for each in sharded) or kwargs.get("p") == "nuc":
             return NotImplemented
+        if TensorLayout.of(first).is_sliced and func not in _SUMS_AND_NORMS:
+            return NotImplemented  # DTensor may redistribute for the others, which it gets wrong for uneven slices
         if first.device.type != first.device_mesh.device_type and func not in _SUMS_AND_NORMS:
             return NotImplemented  # DTensor may gather for the others, with a backend that takes no CPU tensors
         if all(map(is_at_hand, sharded)) or not announce_reading(f"{func.__name__} of {describe(first)}", sharded):

@@ -108,7 +108,7 @@ class ExactEvaluation:
     ) -> None:
         """See Note [Idle turns]."""
         if not isinstance(batch, Idle):
-            if batch_index == 0 and self._context.dims.tokens.size > 1:
+            if batch_index == 0 and self._context.dims.same_batch.size > 1:
                 self._first_batches.append(fingerprint(batch, self._context.device).tolist())
             with self._uneven.shapes.watching(batch, is_training=False) if batch_index == 0 else nullcontext():
                 stock(batch, batch_index, loader, iterator)
@@ -124,7 +124,7 @@ class ExactEvaluation:
             self._idle(loop, loader)
 
     def end(self, loop: "_EvaluationLoop", stock: Callable[[], T]) -> T:
-        if self._context.dims.tokens.size > 1:
+        if self._context.dims.same_batch.size > 1:
             first_batches, self._first_batches = self._first_batches, []
             compare_in_evaluation(self._context, first_batches)
         turns: object = loop._data_fetcher

@@ -66,7 +66,7 @@ class TrainerFSDP(ShardedStrategy, TrainerStrategy):
         self._late_setups = []
         super().setup_environment()
         self._sharding.divide_ranks(options)
-        lightning_compat.set_device_mesh(self.lightning_module, self._run.context.dims.mesh)
+        lightning_compat.set_device_mesh(self.lightning_module, self.device_mesh)
 
     def _callbacks_of_class(self, name: str) -> list[object]:
         callbacks = self.lightning_module.trainer.callbacks if self.lightning_module else ()  # type: ignore[attr-defined]
@@ -114,7 +114,7 @@ class TrainerFSDP(ShardedStrategy, TrainerStrategy):
         self._sharding.plan(training, will_train=trainer.state.fn == "fit")
         self.model = model = self._setup_model(module)
         refuse_fsdp1(model)
-        lightning_compat.set_device_mesh(module, self._run.context.dims.mesh)
+        lightning_compat.set_device_mesh(module, self.device_mesh)
         lightning_compat.set_device(self.namespace, module, self.root_device)
         with warnings.catch_warnings(), Patches() as patches:
             patches.set(module, "configure_model", lambda: None)  # WeightAveraging would build the model again
