@@ -87,6 +87,8 @@ class ParallelDims:
     gradients: Ranks
     # They hold the same part of a sharded parameter: replicate x layer.
     same_shard: Ranks
+    # They hold one copy of a sliced parameter between them: shard x layer.
+    replica: Ranks
     # They hold the model between them, and each has all of a parameter that is not sharded: all three axes.
     model: Ranks
     ranks_per_node: int
@@ -124,6 +126,7 @@ class ParallelDims:
             batch=ranks_of(partition_along(by_batch, [0]), is_needed=True),
             gradients=along("replicate", "shard", is_needed=True),
             same_shard=along("replicate", "layer"),
+            replica=along("shard", "layer") if axes["layer"].size > 1 else axes["shard"],
             model=along(*AXES),
             ranks_per_node=ranks_per_node,
         )

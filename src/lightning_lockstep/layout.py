@@ -1,5 +1,6 @@
 """Which part of a whole tensor a rank holds, and which other ranks hold the same part."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -111,6 +112,16 @@ class TensorLayout:
         """The part that this rank holds."""
         return self._box_after(self._cuts())
 
+    def boxes(self) -> dict[int, Box]:
+        """The part that each rank of its mesh holds, by the rank's number in the world."""
+        assert self.mesh is not None
+        cuts = self._cuts()
+        places = itertools.product(*map(range, self.mesh.shape))
+        return {
+            rank: self._box_after([cut._replace(rank=place[cut.axis]) for cut in cuts])
+            for rank, place in zip(self.mesh.mesh.flatten().tolist(), places, strict=True)
+        }
+
     def _box_after(self, cuts: list["_Cut"]) -> Box:
         offsets = [0] * len(self.shape)
         sizes = list(self.shape)
@@ -164,16 +175,17 @@ class TensorLayout:
         if self.mesh is None:
             return []
         return [
-            _Cut(placement.dim, self.mesh.size(axis), self.mesh.get_local_rank(axis))
+            _Cut(placement.dim, axis, self.mesh.size(axis), self.mesh.get_local_rank(axis))
             for axis, placement in enumerate(self.placements[:axes])
             if type(placement) is Shard
         ]
 
 
 class _Cut(NamedTuple):
-    """One dimension of a tensor is divided between some `ranks`, among which this one has the place `rank`."""
+    """One dimension of a tensor is divided between the `ranks` on a mesh's `axis`. This one has the place `rank`."""
 
     dim: int
+    axis: int
     ranks: int
     rank: int
 

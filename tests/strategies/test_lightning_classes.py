@@ -73,8 +73,6 @@ def test_what_cannot_be_replaced_says_why():
     lockstep.register(replace_classes=True)
     with pytest.warns(UserWarning, match=r"derive Own from lightning_lockstep\.fabric\.FSDPStrategy"):
         assert type(Own()) is Own
-    with pytest.warns(UserWarning, match="only with tensor_parallel_size=1"):
-        assert type(ModelParallelStrategy(shard_blocks, tensor_parallel_size=2)) is ModelParallelStrategy
     with pytest.raises((TypeError, ValueError), match="replace_classes"):
         lockstep.register(replace_classes="no")
 
@@ -113,7 +111,7 @@ def test_a_data_parallel_size_that_leaves_ranks_over_is_refused():
     def work():
         lockstep.register(replace_classes=True)
         fabric = L.Fabric(strategy=ModelParallelStrategy(shard_blocks, 3, 1), accelerator="cpu", devices=2)
-        with pytest.raises(ValueError, match="data_parallel_size is 3, but there are 2 ranks"):
+        with pytest.raises(ValueError, match="data_parallel_size is 3, but the ranks make 2 groups of 1"):
             fabric.launch()
 
     run_ranks(2, work, init=False)

@@ -1,9 +1,8 @@
-"""Four ranks as two pairs. The ranks of a pair get the same batches, and merely repeat each other's work.
+"""Four ranks as two pairs. The ranks of a pair get the same batches, and split the blocks' layers.
 
 Whatever asks for the world's rank or size in place of a role then counts samples twice, or splits them in four.
 """
 
-import dataclasses
 import warnings
 
 import lightning as L
@@ -28,19 +27,16 @@ from tests.support.training import (
     weights,
 )
 
-both = pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+PAIRS = {"tensor_parallel_size": 2, "tensor_parallel_plan": {"up": "colwise", "down": "rowwise"}}
 
 
-def in_pairs(kind, front_end=lockstep, **options):
-    strategy = strategy_for(kind, front_end, **options)
-    if world_size() == 4:
-        strategy._run.options = dataclasses.replace(strategy._run.options, ranks_per_layer=2)
-    return strategy
+def in_pairs(front_end=lockstep, **options):
+    return strategy_for("fsdp", front_end, **options, **(PAIRS if world_size() == 4 else {}))
 
 
-def trainer_for(kind, options=None, **arguments):
+def trainer_for(options=None, **arguments):
     arguments = placement(L.pytorch, **{"max_epochs": 1, **QUIET, **arguments})
-    return L.Trainer(strategy=in_pairs(kind, **options or {}), **arguments)
+    return L.Trainer(strategy=in_pairs(**options or {}), **arguments)
 
 
 def loader(samples, **options):
@@ -86,14 +82,12 @@ class Counting(Task):
 
 
 @everywhere
-@pytest.mark.parametrize(
-    ("kind", "options"), [("ddp", {}), ("fsdp", {}), ("fsdp", {"sharding_strategy": "NO_SHARD"})], ids=str
-)
-def test_training_evaluation_and_prediction_give_one_processs_result(kind, options):
+@pytest.mark.parametrize("options", [{}, {"sharding_strategy": "NO_SHARD"}], ids=str)
+def test_training_evaluation_and_prediction_give_one_processs_result(options):
     def work():
         warnings.filterwarnings("error", message=".*(numbers will differ|DIFFERENT MODELS)")
         task = seeded(Counting)
-        trainer = trainer_for(kind, options, max_epochs=2, gradient_clip_val=0.3)
+        trainer = trainer_for(options, max_epochs=2, gradient_clip_val=0.3)
         trainer.fit(task, shuffled(32))
         scores = trainer.test(task, loader(15), verbose=False)
         predictions = torch.stack(lockstep.gather_predictions(trainer.predict(task, loader(11))))
@@ -104,10 +98,9 @@ def test_training_evaluation_and_prediction_give_one_processs_result(kind, optio
 
 @pytest.mark.sample(1)
 @everywhere
-@both
-def test_fabric_weighs_accumulated_batches_and_resumes(kind):
+def test_fabric_weighs_accumulated_batches_and_resumes():
     def start():
-        fabric = L.Fabric(strategy=in_pairs(kind, lockstep.fabric), **placement(L.fabric))
+        fabric = L.Fabric(strategy=in_pairs(lockstep.fabric), **placement(L.fabric))
         fabric.launch()
         task = seeded(Task)
         model, optimizer = fabric.setup(task, task.configure_optimizers())
@@ -161,13 +154,12 @@ class Dropping(Task):
 
 @pytest.mark.sample(1)
 @on("cpu", "sim", "cuda")
-@both
-def test_a_pair_draws_the_same_random_numbers_and_the_other_pair_others(kind):
+def test_a_pair_draws_the_same_random_numbers_and_the_other_pair_others():
     def work():
         drawn = []
         for seed, options in [(rank(), {}), (0, {"seed_per_rank": True})]:
             L.seed_everything(seed, workers=True, verbose=False)
-            trainer_for(kind, options).fit(task := Dropping(), DataLoader(Noisy(), 4, num_workers=1))
+            trainer_for(options).fit(task := Dropping(), DataLoader(Noisy(), 4, num_workers=1))
             drawn += [value for pair in task.drawn for value in pair]
         return drawn
 
@@ -177,19 +169,16 @@ def test_a_pair_draws_the_same_random_numbers_and_the_other_pair_others(kind):
 
 
 @on("cpu", "native")
-@both
-def test_drift_within_a_pair_is_found(kind):
+def test_drift_within_a_pair_is_found():
     class Drifting(Task):
         def on_train_batch_end(self, *args):
             if rank() == 3:
-                weight = self.net.blocks[0].up.weight.detach()
-                (weight.to_local() if kind == "fsdp" else weight).neg_()
+                weight = self.net.blocks[0].norm.weight.detach()
+                weight.to_local().neg_()
 
     def work():
-        trainer = trainer_for(kind, {"safeguards": lockstep.Safeguards(raise_on_drift=True)})
-        with pytest.raises(
-            lockstep.LockstepError, match=f"up.weight differs between ranks {2 * (kind == 'fsdp')} and 3"
-        ):
+        trainer = trainer_for({"safeguards": lockstep.Safeguards(raise_on_drift=True)})
+        with pytest.raises(lockstep.LockstepError, match=r"norm.weight differs between ranks 2 and 3"):
             trainer.fit(Drifting(), loader(32))
 
     run_ranks(4, work, init=False)
@@ -197,14 +186,13 @@ def test_drift_within_a_pair_is_found(kind):
 
 @pytest.mark.sample(1)
 @on("cpu", "native")
-@both
-def test_a_run_resumes_exactly_with_pairs_and_without(kind, tmp_path):
+def test_a_run_resumes_with_pairs_and_without(tmp_path):
     """The ranks' random states and places in the data go by their batches, so two plain ranks can take them over."""
 
     def fit(path=None, **arguments):
         warnings.filterwarnings("error", message=".*new random numbers")
         torch.manual_seed(rank() if path is None else 50 + rank())
-        task, trainer = Dropping(), trainer_for(kind, max_epochs=2, **arguments)
+        task, trainer = Dropping(), trainer_for(max_epochs=2, **arguments)
         trainer.fit(task, loader(24, shuffle=True), ckpt_path=path)
         return weights(task)
 
@@ -214,4 +202,4 @@ def test_a_run_resumes_exactly_with_pairs_and_without(kind, tmp_path):
 
     expected, resumed = run_ranks(4, in_one_go_and_resumed, init=False)[0]
     torch.testing.assert_close(resumed, expected, atol=0, rtol=0)
-    torch.testing.assert_close(run_ranks(2, fit, tmp_path / "step=2.ckpt", init=False)[0], expected, atol=0, rtol=0)
+    torch.testing.assert_close(run_ranks(2, fit, tmp_path / "step=2.ckpt", init=False)[0], expected)

@@ -37,6 +37,7 @@ _STALL_SECONDS = 2.0
 _GRACE_SECONDS = 1.0
 _KILL_SECONDS = 5.0
 _LONGEST_FAILURE = 4096  # characters
+_LONE_PASS_ADVICE = "If one rank runs a model alone, as to generate, have the others wait in the strategy's barrier()."
 
 
 class _Message(str, enum.Enum):
@@ -271,7 +272,7 @@ class Watchdog:
             time.sleep(_TICK_SECONDS / 10)
         with self._lock:
             places = dict.fromkeys(range(self._world.size), "does not answer") | self._places
-        self._failure = f"{describe_places(places)}\n{ADVICE}"
+        self._failure = f"{describe_places(places)}\n{ADVICE} {_LONE_PASS_ADVICE}"
         self._has_failure.set()
         if self._health.waiting_since is None:  # the main thread gets torch's error, perhaps from a peer's exit already
             log.error(self._failure)

@@ -21,7 +21,8 @@ from torch.optim import Muon, Optimizer
 from lightning_lockstep import torch_compat
 from lightning_lockstep.comm import Group
 from lightning_lockstep.context import ParallelContext
-from lightning_lockstep.layout import TensorLayout, own_rows
+from lightning_lockstep.dims import BY_PLAN
+from lightning_lockstep.layout import TensorLayout
 from lightning_lockstep.patches import Patches
 from lightning_lockstep.torch_compat import local_tensor
 
@@ -29,13 +30,17 @@ _ADVICE = "The ranks share Muon's work, so all of them must step it, with gradie
 
 
 class _Matrix(NamedTuple):
-    """One parameter of the whole `shape`. `weight`, `gradient` and `momentum` are this rank's rows."""
+    """One parameter. `weight`, `gradient` and `momentum` are this rank's part."""
 
-    shape: torch.Size
+    layout: TensorLayout
     weight: Tensor
     gradient: Tensor
     momentum: Tensor
     settings: dict[str, Any]
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.layout.shape
 
     def direction(self) -> Tensor:
         """Update the momentum, and return this rank's rows of what is to be orthogonalised."""
@@ -93,9 +98,9 @@ def _list_the_rest(
                 momenta: list[Tensor] = []
                 list_group({**settings, "params": divided}, weights, gradients, momenta)
                 for weight, gradient, momentum in zip(weights, gradients, momenta, strict=True):
-                    mesh = TensorLayout.of(weight).mesh
+                    layout = TensorLayout.of(weight)
                     rows = local_tensor(weight).detach(), local_tensor(gradient), local_tensor(momentum)
-                    by_ranks[mesh].append(_Matrix(weight.shape, *rows, settings))
+                    by_ranks[layout.mesh].append(_Matrix(layout, *rows, settings))
             for mesh, matrices in by_ranks.items():
                 if mesh is not None:
                     before_edit()
@@ -108,7 +113,8 @@ def _is_divided(parameter: Tensor, settings: dict[str, Any], replicated: Contain
     """Whether one rank orthogonalises this matrix for all."""
     if parameter.dtype == torch.bfloat16 and not settings["nesterov"]:  # torch then normalises the momentum itself
         return False
-    return id(parameter) in replicated or TensorLayout.of(parameter).is_cut_into_rows
+    layout = TensorLayout.of(parameter)
+    return id(parameter) in replicated or layout.is_cut_into_rows or layout.sliced_by == BY_PLAN
 
 
 def _update(matrices: list[_Matrix], mesh: DeviceMesh | None) -> None:
@@ -120,7 +126,8 @@ def _update(matrices: list[_Matrix], mesh: DeviceMesh | None) -> None:
     if mesh is None:
         _update_replicas(matrices, context.group(context.dims.gradients, device), device)
     else:
-        _update_shards(matrices, context.group(mesh.get_group(mesh.ndim - 1), device), device)
+        ranks = context.dims.replica if matrices[0].layout.sliced_by == BY_PLAN else mesh.get_group(mesh.ndim - 1)
+        _update_shards(matrices, context.group(ranks, device), device)
 
 
 def _update_replicas(matrices: list[_Matrix], group: Group, device: torch.device) -> None:
@@ -137,7 +144,7 @@ def _update_replicas(matrices: list[_Matrix], group: Group, device: torch.device
 
 
 def _update_shards(matrices: list[_Matrix], group: Group, device: torch.device) -> None:
-    """Update matrices whose rows are divided between the ranks of `group`. See Note [Owners]."""
+    """Update matrices that are divided between the ranks of `group`. See Note [Owners]."""
     owned = sorted(zip(_owners(matrices, group.size), matrices, strict=True), key=lambda pair: pair[0])
     sizes = [matrix.weight.numel() for _, matrix in owned]
     sends = [0] * group.size
@@ -147,23 +154,22 @@ def _update_shards(matrices: list[_Matrix], group: Group, device: torch.device) 
         sends[owner] += len(rows)
 
     mine = [matrix for owner, matrix in owned if owner == group.rank]
-    by_sender = [[_shard_size(matrix.shape, rank, group.size) for matrix in mine] for rank in range(group.size)]
+    boxes = [[by_rank[rank] for rank in group.ranks] for by_rank in (matrix.layout.boxes() for matrix in mine)]
+    by_sender = [[of_matrix[place].numel for of_matrix in boxes] for place in range(group.size)]
     receives = list(map(sum, by_sender))
     incoming = group.all_to_all(outgoing, sends, receives)
     del outgoing
     pieces = incoming.split([size for of_sender in by_sender for size in of_sender]) if mine else ()
     for index, matrix in enumerate(mine):
-        shards = pieces[index :: len(mine)]
-        update = matrix.orthogonalised(torch.cat(shards)).flatten()
-        torch_compat.COPY_EACH(shards, update.split([len(shard) for shard in shards]))
+        parts = [piece.view(box.sizes) for piece, box in zip(pieces[index :: len(mine)], boxes[index], strict=True)]
+        whole = incoming.new_empty(matrix.shape)
+        torch_compat.COPY_EACH([box.view(whole) for box in boxes[index]], parts)
+        update = matrix.orthogonalised(whole)
+        torch_compat.COPY_EACH(parts, [box.view(update) for box in boxes[index]])
 
     updates = group.all_to_all(incoming, receives, sends)
     for (_, matrix), rows in zip(owned, updates.split(sizes), strict=True):
         matrix.descend(rows)
-
-
-def _shard_size(shape: torch.Size, rank: int, ranks: int) -> int:
-    return len(own_rows(shape[0], ranks, rank)) * shape[1]
 
 
 def _owners(matrices: Sequence[_Matrix], ranks: int) -> list[int]:

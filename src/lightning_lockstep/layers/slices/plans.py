@@ -20,7 +20,7 @@ from lightning_lockstep.sharding.setup.quantised import is_quantised
 EXAMPLE = "tensor_parallel_plan={'blocks.*.mlp.up': 'colwise', 'blocks.*.mlp.down': 'rowwise'}"
 _NO_PLAN = (
     "tensor_parallel_size={size} needs a plan, and {name} has no tp_plan of its own. Name each layer that widens as "
-    f"'colwise', and the one that narrows its output again as 'rowwise', as in {EXAMPLE}."
+    "'colwise', and the one that narrows its output again as 'rowwise', as in {example}."
 )
 _HEAD_WIDTHS = ("head_dim", "head_size", "attention_head_size")
 
@@ -59,6 +59,7 @@ class SplitLayer:
     layer: nn.Module
     style: Style
     base: nn.Module
+    is_transposed: bool
     cut: Cut | None = None
     # The sliced parameters, each with its dimension.
     cuts: dict[nn.Parameter, int] = field(default_factory=dict)
@@ -120,7 +121,7 @@ def plan_split(root: nn.Module, given: Mapping[str, str] | None, size: int) -> S
         if style is not Style.WHOLE and not may_stay_whole:
             by_layer[modules[path]] = _split_layer(path, modules[path], style, size)
     if not by_layer:
-        raise NoPlan(_NO_PLAN.format(size=size, name=torch_compat.original_class(root).__name__))
+        raise NoPlan(_NO_PLAN.format(size=size, example=EXAMPLE, name=torch_compat.original_class(root).__name__))
     layers = list(by_layer.values())
     _check_heads(layers, modules, size)
     _check_tied(layers)
@@ -191,7 +192,7 @@ def _is_other_wrapper(layer: nn.Module) -> bool:
 
 def _split_layer(path: str, layer: Any, style: Style, size: int) -> SplitLayer:
     base = layer.base_layer if _is_lora(layer) else layer
-    split = SplitLayer(path, layer, style, base)
+    split = SplitLayer(path, layer, style, base, is_transposed(base))
     if style is Style.BETWEEN:
         split.partial += layer.parameters()
     if style in (Style.BETWEEN, Style.LATENT):
@@ -199,7 +200,7 @@ def _split_layer(path: str, layer: Any, style: Style, size: int) -> SplitLayer:
     _check_can_slice(split)
 
     of_outputs = style in (Style.COLUMN, Style.COLUMN_JOINED)
-    dim = int(style is Style.EMBEDDING_WIDTH) if style in _EMBEDDINGS else int(of_outputs == is_transposed(base))
+    dim = int(style is Style.EMBEDDING_WIDTH) if style in _EMBEDDINGS else int(of_outputs == split.is_transposed)
     split.cut = Cut(dim, base.weight.shape[dim])
     if not own_rows(split.cut.length, size, size - 1):
         raise ValueError(f"{path} has {split.cut.length} features, too few for tensor_parallel_size={size}.")
@@ -224,7 +225,7 @@ def _check_can_slice(split: SplitLayer) -> None:
         cause = "it is sharded already. Leave the sharding to the strategy, and name the units in auto_wrap_policy"
     elif hasattr(base, "qweight") or (weight is not None and _has_quantised_values(weight)):
         cause = "its weight is quantised. Load it in floating point, or leave tensor_parallel_size out"
-    elif not (isinstance(base, needs) or (needs is nn.Linear and is_transposed(base))):
+    elif not (isinstance(base, needs) or (needs is nn.Linear and split.is_transposed)):
         cause = f"that style is for an nn.{needs.__name__} or LoRA around one. Leave it out of the plan"
     elif weight is None:
         cause = "it computes its weight from other parameters. Leave it out of the plan"

@@ -17,10 +17,15 @@ from torch.nn import functional as F
 
 from lightning_lockstep import torch_compat
 from lightning_lockstep.layers.slices.exchange import LayerRanks
-from lightning_lockstep.layers.slices.plans import Scope, SplitLayer, SplitPlan, Style, is_transposed
+from lightning_lockstep.layers.slices.plans import Scope, SplitLayer, SplitPlan, Style
 from lightning_lockstep.sharding.plain import add_method, arguments_of_wrapper, copy_as_plain
+from lightning_lockstep.sharding.setup.policies import has_forward
 
 Forward = Callable[..., Tensor]
+
+_ROWS = (Style.ROW, Style.ROW_OF_WHOLE)
+# On an input of a compiled module: what its column layers compute with.
+_SHARED = "_lockstep_shared"
 
 
 class OwnDraws(Protocol):
@@ -43,7 +48,8 @@ class Splitting:
 
     def share(self, input: Tensor) -> Tensor:
         if torch.compiler.is_compiling():
-            return self.ranks.share(input)
+            shared: Tensor | None = getattr(input, _SHARED, None)
+            return self.ranks.share(input) if shared is None else shared
         if not torch.is_grad_enabled():
             return input
         latest = self._shared
@@ -74,13 +80,36 @@ def split_layers(plan: SplitPlan, ranks: LayerRanks) -> list[Splitting]:
 def split_scope(scope: Scope, ranks: LayerRanks) -> Splitting:
     splitting = Splitting(ranks)
     for split in scope.layers:
-        if split.style in (Style.ROW, Style.ROW_OF_WHOLE) and split.base.bias is not None:
-            _wrap(split.base, _without_bias, split, splitting)
+        if split.is_transposed or (split.style in _ROWS and split.base.bias is not None):
+            _wrap(split.base, _product, split, splitting)
         if split.style is Style.LATENT:
             _wrap_latent(split, scope, splitting)
         elif split.cut is not None:
             _wrap(split.layer, _FORWARDS[split.style], split, splitting)
+    columns = {split.layer: split for split in scope.layers if split.style in (Style.COLUMN, Style.COLUMN_JOINED)}
+    for parent in filter(has_forward, scope.module.modules()):
+        siblings = [columns[child] for child in parent.children() if child in columns]
+        if len(siblings) > 1:
+            add_method(parent, "forward", _sharing_inputs, parent.forward, siblings[0], ranks)
+            copy_as_plain(parent)
     return splitting
+
+
+def _sharing_inputs(
+    parent: nn.Module, stock: Forward, column: SplitLayer, ranks: LayerRanks, /, *args: Any, **kwargs: Any
+) -> object:
+    """Compiled code in a checkpoint may not remember an input in `Splitting`. So each brings along what is shared."""
+    if not (torch.compiler.is_compiling() and holds_slice(column)):
+        return stock(*args, **kwargs)
+
+    def with_shared(value: object) -> object:
+        if not (isinstance(value, Tensor) and value.requires_grad):
+            return value
+        alias = value.view_as(value)
+        setattr(alias, _SHARED, ranks.share(value))
+        return alias
+
+    return stock(*map(with_shared, args), **{name: with_shared(value) for name, value in kwargs.items()})
 
 
 def holds_slice(split: SplitLayer) -> bool:
@@ -144,10 +173,11 @@ def _row_of_whole(stock: Forward, split: SplitLayer, splitting: Splitting, input
     return _row(stock, split, splitting, splitting.ranks.cut(input))
 
 
-def _without_bias(stock: Forward, split: SplitLayer, splitting: Splitting, input: Tensor) -> Tensor:
-    """The bias is added once, after the sum."""
-    weight: Any = split.base.weight
-    return F.linear(input, weight.T if is_transposed(split.base) else weight)
+def _product(stock: Forward, split: SplitLayer, splitting: Splitting, input: Tensor) -> Tensor:
+    """A row layer adds its bias once, after the sum. And GPT-2's layer would expect all of its outputs."""
+    base: Any = split.base
+    bias = None if split.style in _ROWS else base.bias
+    return F.linear(input, base.weight.T if split.is_transposed else base.weight, bias)
 
 
 def _words(stock: Forward, split: SplitLayer, splitting: Splitting, ids: Tensor) -> Tensor:
