@@ -60,6 +60,7 @@ class ShardedStrategy(BaseStrategy):
         compile_units: bool | dict[str, Any] = False,
         defer_logits: bool | str | None = None,
         context_parallel_size: int = 1,
+        expert_parallel: bool | None = None,
         compression: str | Compressor | None = None,
         weight_compression: str | None = None,
         shared_memory: bool = True,
@@ -115,6 +116,7 @@ class ShardedStrategy(BaseStrategy):
             "reshard_after_forward": reshard_after_forward,
             "compile_units": compile_units,
             "weight_compression": weight_compression,
+            "expert_parallel": expert_parallel,
         }
         sharding = parse_sharding(arguments | other_options, argument_names(ShardedStrategy.__init__))
         if sharding.mode.name in ("FULL_SHARD", "SHARD_GRAD_OP") and not is_auto(sharding_strategy):

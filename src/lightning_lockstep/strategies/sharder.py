@@ -17,6 +17,7 @@ from lightning_lockstep.planner.limits import MemoryLimit
 from lightning_lockstep.sharding.model import sharded_modules
 from lightning_lockstep.sharding.running.unit import unit_of
 from lightning_lockstep.sharding.setup.build import shard_with
+from lightning_lockstep.sharding.setup.experts import check_has_resident_experts
 from lightning_lockstep.sharding.setup.mesh import choose_device, shape_of_mesh, size_after_forward, with_shards
 from lightning_lockstep.sharding.setup.meta.building import building_on_meta
 from lightning_lockstep.sharding.setup.options import ShardingOptions, check_can_scatter, is_auto
@@ -154,6 +155,13 @@ class Sharder:
         context.control.together("choosing a device", lambda: _check_device(module, options, context))
         dtypes = Precision.resolve(options.mixed_precision, AUTOCAST_DTYPES.get(self._precision.precision))
         model = shard_with(module, options, context, dtypes, split_root)
+        if options.expert_parallel:
+            # Fabric may set up other models, and `wrap()` is given a model's parts.
+            with self._run.unserved.putting_off(
+                "expert_parallel", self._strategy.namespace.is_fabric or bool(overrides)
+            ):
+                check_has_resident_experts(module)
+                self._run.unserved.note("expert_parallel", None)
         is_2d = any(len(TensorLayout.of(p).placements) > 1 for p in module.parameters())
         if is_2d and self._run.options.compression:
             raise ValueError(

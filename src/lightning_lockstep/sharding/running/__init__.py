@@ -2,5 +2,5 @@
 
 `unit.py` has a unit's state, `forward.py` its forward hooks, and `calls.py` the record of each call. `exits.py` and
 `route.py` find where a backward pass needs a unit, and `backward.py` runs that pass. `gathering.py` and `reducing.py`
-carry the collectives.
+carry the collectives. `experts.py` trains a unit of experts without them.
 """

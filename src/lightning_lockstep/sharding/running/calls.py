@@ -52,6 +52,8 @@ class UnitCall:
     # The node on its inputs, where FSDP2 reduces, and the one on its output. See Note [Exits].
     entry: "weakref.ref[object] | None" = None
     exit: "weakref.ref[object] | None" = None
+    # Tokens have been sent to experts inside it. Only an outermost call keeps this.
+    has_exchanged: bool = False
 
     @property
     def has_gradients(self) -> bool:
@@ -83,6 +85,15 @@ class Calls:
 
     def is_running(self, unit: "Unit") -> bool:
         return any(call.unit is unit for call in self.running)
+
+    def note_exchange(self) -> bool:
+        """Note that tokens are sent to experts, and return whether they are the first of this forward pass."""
+        if not self.running:
+            return True
+        outermost = self.running[0]
+        is_first = not outermost.has_exchanged
+        outermost.has_exchanged = True
+        return is_first
 
     def learn_order(self, unit: "Unit", is_root: bool) -> list["Unit"]:
         """Note that a unit with parameters begins to train. Returns those that followed it the last time."""

@@ -42,6 +42,8 @@ class UnitHooks:
     @torch_compat.never_compiled
     def _before_forward(self, module: nn.Module, args: object, kwargs: object) -> tuple[object, object]:
         unit = self._unit
+        if unit.resident is not None and unit.resident.takes_call():
+            return args, kwargs
         if torch_compat.is_recording_program() and not unit.is_summoned:  # `export.py` was not shown the module
             raise RuntimeError(_RECORDED.format(unit.label))
         if not torch_compat.is_transforming():

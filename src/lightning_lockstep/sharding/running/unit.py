@@ -27,6 +27,7 @@ from lightning_lockstep.torch_compat import local_tensor
 
 if TYPE_CHECKING:
     from lightning_lockstep.sharding.model import ShardedModel
+    from lightning_lockstep.sharding.running.experts import ResidentExperts
 
 _ATTRIBUTE = "_lockstep_unit"
 
@@ -57,6 +58,7 @@ class Unit:
     model: "ShardedModel"
     all_gather: AllGather
     reduction: Reduction
+    resident: "ResidentExperts | None" = None  # see Note [Resident experts]
 
     def __init__(self, modules: Sequence[nn.Module]) -> None:
         self.modules = modules

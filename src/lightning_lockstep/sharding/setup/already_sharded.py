@@ -12,6 +12,7 @@ from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.sharding.compilation import compile_blocks
 from lightning_lockstep.sharding.model import ShardedModel, sharded_models, sharded_modules
 from lightning_lockstep.sharding.recomputation import recompute_each
+from lightning_lockstep.sharding.running.experts import is_resident
 from lightning_lockstep.sharding.setup.options import ShardingOptions
 from lightning_lockstep.sharding.setup.placement import place_again
 from lightning_lockstep.sharding.setup.plan import plan_recomputation
@@ -35,7 +36,7 @@ def set_up_again(
         recompute_each(plan_recomputation(root, options))
         model.options = replace(model.options, activation_checkpointing_policy=options.activation_checkpointing_policy)
     model.context = context
-    compile_blocks(root, options.compile_units, sharded_modules(root))
+    compile_blocks(root, options.compile_units, [unit for unit in sharded_modules(root) if not is_resident(unit)])
     context.control.together("placing a sharded model", lambda: place_again(root, context.device))
     return model
 
@@ -65,6 +66,7 @@ def _conflicts(
         "compression": options.compression is not None and is_other_compressor,
         "reshard_after_forward": is_other_value("reshard_after_forward"),
         "weight_compression": is_other_value("weight_compression"),
+        "expert_parallel": options.expert_parallel not in (None, bool(earlier.expert_parallel)),
         "auto_wrap_policy": picks_other_modules("auto_wrap_policy"),
         "activation_checkpointing_policy": (
             picks_other_modules("activation_checkpointing_policy") and not may_add_recomputation

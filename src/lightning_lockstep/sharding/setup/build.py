@@ -14,6 +14,7 @@ from torch.distributed.fsdp import fully_shard
 from lightning_lockstep import torch_compat
 from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.control import Safeguards
+from lightning_lockstep.layers.experts.finding import check_experts_divide, find_experts, no_experts
 from lightning_lockstep.layout import has_sharded_parameters, is_sharded
 from lightning_lockstep.replication.state import broadcast_tensors, compare_models
 from lightning_lockstep.sharding import global_hooks
@@ -24,6 +25,7 @@ from lightning_lockstep.sharding.fsdp1_methods import add_fsdp1_methods
 from lightning_lockstep.sharding.model import ShardedModel, sharded_models
 from lightning_lockstep.sharding.plain import copy_as_plain
 from lightning_lockstep.sharding.recomputation import recompute_each
+from lightning_lockstep.sharding.running.experts import make_resident, wrap_experts
 from lightning_lockstep.sharding.running.unit import outside_inner_units, unit_of
 from lightning_lockstep.sharding.setup.allocation import allocate, named_tensors
 from lightning_lockstep.sharding.setup.already_sharded import set_up_again
@@ -50,6 +52,8 @@ def shard(module: M, **options: Any) -> M:
     It takes the sharding options of `FSDPStrategy`, `compression` and `device_id`.
     """
     parsed = ShardingOptions.from_arguments(options)
+    if parsed.expert_parallel and not find_experts(module):
+        raise no_experts(module)
     context = _context_without_strategy(module, parsed)
     if context.dims.replicate.size == 1 and context.dims.shard.size > 1:
         check_can_scatter(parsed.compression, f"{parsed.mode.name} with one replica")
@@ -77,6 +81,7 @@ def shard_with(
     on_meta = _agree_on_meta_tensors(root, options, context)
 
     plan = make_sharding_plan(root, options, precision, resharding, on_meta, split_root)
+    check_experts_divide(plan.experts, context.dims.shard.size)
     if context.speaks_for_all and plan.parameters.units:
         ranks = f"{context.dims.replicate.size} x {context.dims.shard.size} ranks"
         log.info(f"{options.mode.name}, {ranks}: {plan.parameters.describe(root)}.")
@@ -86,11 +91,15 @@ def shard_with(
 def _apply(plan: ShardingPlan, context: ParallelContext) -> ShardedModel:
     """Carry the plan out. Each step wraps, or builds on, what the steps above it have made."""
     # A step that splits layers over `context.dims.layer` belongs here, inside all that follows.
+    for module in plan.experts.values():
+        wrap_experts(module)
     recompute_each(plan.recomputed)
     compile_each(plan.compiled, plan.options.compile_units)
     _shard_units(plan, context)
     _give_storage(plan, context)
     model = ShardedModel(plan.root, plan.options, plan.precision, plan.resharding, context)
+    for module in plan.experts.values():
+        make_resident(module)
     _give_values(plan, context)
     _attach(model)
     return model
@@ -127,11 +136,14 @@ def _shard_unit(module: nn.Module, plan: ShardingPlan, context: ParallelContext)
     reshards: bool | None = plan.resharding.after_forward
     if reshards and is_root:
         reshards = None  # FSDP2 then keeps the root gathered: its backward pass begins as its forward pass ends
+    policy = plan.precision.policy(module, module in plan.outermost)
+    if module in plan.experts.values():  # the option must add no cast to the model
+        policy = replace(policy, cast_forward_inputs=False, output_dtype=None)
     unit: Any = fully_shard(
         module,
         mesh=context.dims.shard_mesh,
         reshard_after_forward=reshards,
-        mp_policy=plan.precision.policy(module, module in plan.outermost),
+        mp_policy=policy,
         offload_policy=options.offload_policy(context.device),
         ignored_params=plan.parameters.whole,
     )

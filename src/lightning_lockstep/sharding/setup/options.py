@@ -60,6 +60,7 @@ class ShardingOptions:
     reshard_after_forward: bool | int | str | None = None
     weight_compression: str | None = None
     compile_units: bool | Mapping[str, Any] = False
+    expert_parallel: bool | None = None
     # Only `shard` passes it. A strategy keeps its own.
     compression: Compressor | None = None
 
@@ -82,6 +83,7 @@ class ShardingOptions:
         self._set("reshard_after_forward", self._checked_resharding())
         self._set("weight_compression", self._checked_weight_compression())
         self._set("compile_units", checked_compile_units(self.compile_units))
+        self._check_expert_parallel()
         self._set("compression", make_compressor(self.compression))
         if not isinstance(self.cpu_offload, bool | CPUOffload | OffloadPolicy | None):
             raise TypeError(f"cpu_offload must be a bool or one of torch's offload objects, not {self.cpu_offload!r}.")
@@ -196,6 +198,17 @@ class ShardingOptions:
         if self.mode is ShardingStrategy.NO_SHARD:
             raise ValueError("NO_SHARD gathers no weights. Leave weight_compression out, or pass compression='int8'.")
         return name
+
+    def _check_expert_parallel(self) -> None:
+        check_switches({"expert_parallel": self.expert_parallel})
+        if not self.expert_parallel:
+            return
+        if self.mode is ShardingStrategy.NO_SHARD:
+            raise ValueError("NO_SHARD keeps all experts on every rank. Leave expert_parallel out, or use FULL_SHARD.")
+        if isinstance(self.compile_units, Mapping) and self.compile_units.get("fullgraph"):
+            raise ValueError(
+                "expert_parallel breaks a block's graph where it sends the tokens. Give compile_units no fullgraph."
+            )
 
     def _check_mixed_precision(self) -> None:
         given = self.mixed_precision

@@ -12,6 +12,8 @@ from torchmetrics import Metric
 from lightning_lockstep import torch_compat
 from lightning_lockstep.sharding.compilation import blocks_to_compile
 from lightning_lockstep.sharding.model import sharded_modules
+from lightning_lockstep.sharding.running.experts import is_resident
+from lightning_lockstep.sharding.setup.experts import check_own_units, new_experts
 from lightning_lockstep.sharding.setup.mesh import Resharding
 from lightning_lockstep.sharding.setup.options import ShardingOptions
 from lightning_lockstep.sharding.setup.policies import apply_policy, outermost_callables, repeated_blocks
@@ -58,6 +60,8 @@ class ShardingPlan:
     outermost: frozenset[nn.Module]
     recomputed: tuple[nn.Module, ...]
     compiled: tuple[nn.Module, ...]
+    # The units that are to train on their shards, by their paths. See Note [Resident experts].
+    experts: dict[str, nn.Module]
     # The names of the tensors that have no values yet.
     on_meta: frozenset[str]
 
@@ -76,7 +80,10 @@ def make_sharding_plan(
     outermost = [root]
     if split_root:
         outermost += outermost_callables(root)
+    experts = new_experts(root, options)
+    check_own_units(experts, parameters.units)
     all_units = [*parameters.units, *sharded_modules(root)]
+    all_units = [unit for unit in all_units if unit not in experts.values() and not is_resident(unit)]
     return ShardingPlan(
         root=root,
         options=options,
@@ -86,6 +93,7 @@ def make_sharding_plan(
         outermost=frozenset(outermost),
         recomputed=tuple(plan_recomputation(root, options)),
         compiled=tuple(blocks_to_compile(root, options.compile_units, all_units)),
+        experts=experts,
         on_meta=on_meta,
     )
 
@@ -142,7 +150,7 @@ def _pick_units(root: nn.Module, options: ShardingOptions, split_root: bool) -> 
         picked = apply_policy("auto_wrap_policy", options.auto_wrap_policy, root)
     if split_root:
         picked += outermost_callables(root)
-    return picked
+    return [*picked, *new_experts(root, options).values()]
 
 
 def _can_shard(layer: nn.Module, parameter: nn.Parameter) -> bool:

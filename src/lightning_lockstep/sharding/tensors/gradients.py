@@ -52,7 +52,9 @@ def with_gathered_inputs(arguments: dict[str, Any]) -> dict[str, Any]:
 def graph_input_for(tensor: Tensor) -> Tensor:
     """The tensor that stands for this one in autograd's graph: a sharded parameter's gathered copy, or itself."""
     service = service_of(tensor)
-    return tensor if service is None or service.copy is None else service.copy
+    if service is None or service.copy is None or service.unit.resident is not None:
+        return tensor
+    return service.copy
 
 
 def averaged(gradient: Tensor) -> Tensor:
