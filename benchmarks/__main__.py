@@ -70,7 +70,7 @@ def on_gpus(suite, gpus):
     The limits go, because they were set for CPU.
     """
     contestants = suite.contestants
-    if all(contestant.ranks == 2 and contestant.context_parallel_size == 1 for contestant in contestants.values()):
+    if all(contestant.ranks == 2 and not contestant.shares_batches for contestant in contestants.values()):
         contestants = {name: replace(contestant, ranks=gpus) for name, contestant in contestants.items()}
     figures = [replace(figure, limit=None) for figure in suite.figures]
     return replace(suite, title=f"{suite.title} (here on {gpus} GPUs)", contestants=contestants, figures=figures)

@@ -14,11 +14,21 @@ from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+from torch.distributed.tensor import Replicate
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn import functional as F
 
 import lightning_lockstep as lockstep
 from examples.gpt import Block, next_token_loss
 from lightning_lockstep.sharding.setup.policies import repeated_blocks
+
+# torch's styles, by the names in a Transformers model's `tp_plan`.
+_TORCH_STYLES = {
+    "colwise": ColwiseParallel,
+    "rowwise": RowwiseParallel,
+    "embedding_rowwise": partial(RowwiseParallel, input_layouts=Replicate()),
+    "colwise_gather_output": partial(ColwiseParallel, output_layouts=Replicate()),
+}
 
 
 class _TakeTurns(L.Callback):
@@ -81,6 +91,10 @@ def _fsdp(worker, guarded=True, **options):
     _fit(worker, strategy=lockstep.FSDPStrategy(**options, **_our_options(worker, guarded)))
 
 
+def _tensor_parallel(worker, **options):
+    _fsdp(worker, tensor_parallel_size=worker.tensor_parallel_size, **options)
+
+
 def _our_options(worker, guarded):
     safeguards = lockstep.Safeguards() if guarded else lockstep.Safeguards.off()
     return {
@@ -127,19 +141,38 @@ def _lightning_ddp(worker, **options):
     _fit(worker, strategy=DDPStrategy(process_group_backend=worker.backend, **options))
 
 
-def _lightning_fsdp2(worker, reshard=True):
-    class Sharded(worker.work.model.func):
-        def configure_model(self):
-            mesh = self.device_mesh["data_parallel"]
-            (network,) = self.children()
-            for block in repeated_blocks(network):
-                fully_shard(block, mesh=mesh, reshard_after_forward=reshard)
-            fully_shard(network, mesh=mesh)
+def _model_parallel(worker, distribute, **options):
+    """Lightning's `ModelParallelStrategy`, where `configure_model` calls `distribute(network, mesh)`."""
 
+    class Distributed(worker.work.model.func):
+        def configure_model(self):
+            (network,) = self.children()
+            distribute(network, self.device_mesh, **options)
+
+    size = worker.tensor_parallel_size
     strategy = ModelParallelStrategy(
-        data_parallel_size=worker.ranks, tensor_parallel_size=1, process_group_backend=worker.backend
+        data_parallel_size=worker.ranks // size, tensor_parallel_size=size, process_group_backend=worker.backend
     )
-    _fit(worker, Sharded(*worker.work.model.args, **worker.work.model.keywords), strategy=strategy)
+    _fit(worker, Distributed(*worker.work.model.args, **worker.work.model.keywords), strategy=strategy)
+
+
+def _by_fsdp2(network, mesh, reshard=True):
+    for block in repeated_blocks(network):
+        fully_shard(block, mesh=mesh["data_parallel"], reshard_after_forward=reshard)
+    fully_shard(network, mesh=mesh["data_parallel"])
+
+
+def _by_torch_styles(network, mesh):
+    plan = {pattern: _TORCH_STYLES[style]() for pattern, style in network.tp_plan.items()}
+    parallelize_module(network, mesh["tensor_parallel"], plan)
+
+
+def _by_transformers(network, mesh, sizes):
+    """What `from_pretrained(distributed_config=...)` does, with all ranks for each of the `sizes`."""
+    from transformers.distributed import DistributedConfig
+
+    config, _, meshes = network.prepare_distribute_model(DistributedConfig(**dict.fromkeys(sizes, mesh.size())))
+    network.maybe_distribute_model(network, config, meshes)
 
 
 def _plain_loop(worker, model, update, loss_of=next_token_loss):
@@ -259,13 +292,19 @@ METHODS = {
     "full-shard-int8": partial(_fsdp, compression="int8", weight_compression="int8"),
     "full-shard-compiled": partial(_fsdp, compile_units=True),
     "full-shard-deferred": partial(_fsdp, defer_logits=True),
+    "tensor-parallel": _tensor_parallel,
+    "tensor-parallel-deferred": partial(_tensor_parallel, defer_logits=True),
+    "expert-parallel": partial(_fsdp, expert_parallel=True),
     "shard-grad-op": partial(_fsdp, sharding_strategy="SHARD_GRAD_OP"),
     "hybrid-powersgd": partial(_powersgd, train=_fsdp, sharding_strategy="HYBRID_SHARD"),
     "lightning-ddp": _lightning_ddp,
     "lightning-ddp-views": partial(_lightning_ddp, gradient_as_bucket_view=True),  # which is our default
     "lightning-ddp-synced": _lightning_synced_batchnorm,
-    "lightning-fsdp2": _lightning_fsdp2,
-    "lightning-fsdp2-no-reshard": partial(_lightning_fsdp2, reshard=False),
+    "lightning-fsdp2": partial(_model_parallel, distribute=_by_fsdp2),
+    "lightning-fsdp2-no-reshard": partial(_model_parallel, distribute=_by_fsdp2, reshard=False),
+    "lightning-tensor": partial(_model_parallel, distribute=_by_torch_styles),
+    "transformers-tensor": partial(_model_parallel, distribute=_by_transformers, sizes=("tp_size",)),
+    "transformers-experts": partial(_model_parallel, distribute=_by_transformers, sizes=("fsdp_size", "ep_size")),
     "fsdp1": _fsdp1,
     "muon-alone": partial(_muon, set_up=_alone),
     "muon-ddp": partial(_muon, set_up=partial(_in_fabric, strategy=lockstep.fabric.DDPStrategy)),

@@ -76,6 +76,16 @@ def all_to_alls_a_block(deep, shallow, more_blocks, limit=None):
     return Figure(f"{deep}, all-to-alls a block and step", (deep, shallow), added, limit)
 
 
+def all_reduces_a_block(deep, shallow, more_blocks, limit=None):
+    added = lap_by_lap(lambda a, b: (a.all_reduces - b.all_reduces) / more_blocks)
+    return Figure(f"{deep}, all-reduces a block and step", (deep, shallow), added, limit)
+
+
+def metered_ratio(name, peer, limit=None):
+    ratio = lap_by_lap(lambda a, b: a.metered_bytes / b.metered_bytes)
+    return Figure(f"{name} / {peer}, bytes a step", (name, peer), ratio, limit)
+
+
 def bytes_ratio(name, peer, limit=None):
     ratio = lap_by_lap(lambda a, b: a.link_bytes / b.link_bytes)
     return Figure(f"{name} / {peer}, bytes on the link", (name, peer), ratio, limit)

@@ -13,7 +13,7 @@ from benchmarks.figures import Reading, step_ratio
 from benchmarks.runner import Result
 from lightning_lockstep.comm.transport import usable_cores
 
-PEERS = ("lightning", "fsdp1", "zero")
+PEERS = ("lightning", "fsdp1", "zero", "transformers")
 
 
 @dataclass
@@ -42,7 +42,7 @@ def machine(accelerator):
 
 
 def describe(outcome, with_memory):
-    megabytes = ("link MB", "counted MB", "peak MB", "activations MB")
+    megabytes = ("link MB", "counted MB", "metered MB", "peak MB", "activations MB")
     contestants = [("contestant", "laps", "ms a step", "/ floor", *megabytes, "first loss")]
     notes = []
     for name, result in outcome.results.items():
@@ -58,6 +58,7 @@ def describe(outcome, with_memory):
                     _cell(over_floor and over_floor.value, ".3f"),
                     _cell(_median(turns, "link_bytes"), ".2f", 1e-6),
                     _cell(_median(turns, "counted_bytes"), ".2f", 1e-6),
+                    _cell(_median(turns, "metered_bytes"), ".3f", 1e-6),
                     _cell(turns[-1].peak_memory if with_memory else None, ".0f", 1e-6),
                     _cell(_median(turns, "activations"), ".0f", 1e-6),
                     _cell(turns[0].loss, ".5f"),

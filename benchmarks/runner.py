@@ -38,10 +38,13 @@ class Contestant:
     `memory_cap` is what each rank may allocate beyond its imports, in bytes. With `native`, CPU tensors travel by
     torch's own collectives, as those of a GPU do, and `pinned` then gives each rank cores of its own.
 
-    `context_parallel_size` ranks take the same batch, and divide its tokens.
+    `context_parallel_size` ranks take the same batch, and divide its tokens. `tensor_parallel_size` ranks take the
+    same batch, and divide the layers.
 
     With `tight_heap`, freed tensors leave the resident set, and the activations are measured. It needs fresh ranks.
     It slows the step, so a suite that uses it compares no times.
+
+    With `metered`, a `TrafficMeter` counts the collectives that torch carries. That slows the step too.
     """
 
     method: str
@@ -53,7 +56,13 @@ class Contestant:
     native: bool = False
     pinned: bool = True
     context_parallel_size: int = 1
+    tensor_parallel_size: int = 1
     tight_heap: bool = False
+    metered: bool = False
+
+    @property
+    def shares_batches(self):
+        return self.context_parallel_size * self.tensor_parallel_size > 1
 
 
 @dataclass
@@ -67,7 +76,9 @@ class Turn:
     link_bytes: float | None  # what the busier host's interface sent
     counted_bytes: float | None  # what the busiest rank's `comm_stats` counted
     rounds: float | None  # between the hosts, as `comm_stats` counted them
-    all_to_alls: float | None  # as `comm_stats` counted them
+    all_to_alls: float | None  # as the meter counted them, or else `comm_stats`
+    all_reduces: float | None  # as the meter counted them
+    metered_bytes: float | None  # what the meter counted, as the mean over the ranks
     peak_memory: int | None  # of the largest rank, above its size after imports
     activations: int | None  # what the forward pass added to the largest rank's memory
     idle_cpu: float  # the seconds of CPU that the ranks used while they waited for this turn
@@ -107,12 +118,14 @@ class _Processes:
                 contestant.ranks,
                 contestant.hosts,
                 contestant.context_parallel_size,
+                contestant.tensor_parallel_size,
                 host=self.link and self.link.hosts[rank * contestant.hosts // contestant.ranks],
                 port=port,
                 device=torch.device(accelerator, None if accelerator == "cpu" else rank),
                 turns=turns,
                 memory_cap=contestant.memory_cap,
                 tight_heap=contestant.tight_heap,
+                metered=contestant.metered,
                 backend=RENAMED_GLOO if contestant.native and accelerator == "cpu" else None,
                 pinned=contestant.pinned,
                 runner=theirs,
@@ -142,6 +155,8 @@ class _Processes:
             counted_bytes=_largest([report.counted_bytes for report in reports], per=steps),
             rounds=_largest([report.rounds for report in reports], per=steps),
             all_to_alls=_largest([report.all_to_alls for report in reports], per=steps),
+            all_reduces=_largest([report.all_reduces for report in reports], per=steps),
+            metered_bytes=_mean([report.metered_bytes for report in reports], per=steps),
             peak_memory=_largest([report.peak_memory for report in reports]),
             activations=_largest([report.activations for report in reports]),
             idle_cpu=sum(report.idle_cpu for report in reports),
@@ -221,6 +236,10 @@ def run_in_turns(contestants, laps, warm_up=2, accelerator="cpu", fresh=False):
 
 def _largest(values, per=1):
     return max(values) / per if values and None not in values else None
+
+
+def _mean(values, per):
+    return statistics.fmean(values) / per if None not in values else None
 
 
 def free_port():

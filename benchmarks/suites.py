@@ -8,6 +8,7 @@ from benchmarks.figures import (
     Figure,
     Reading,
     activations_ratio,
+    all_reduces_a_block,
     all_to_alls,
     all_to_alls_a_block,
     bytes_ratio,
@@ -19,6 +20,7 @@ from benchmarks.figures import (
     memory_over_estimate,
     memory_over_share,
     memory_ratio,
+    metered_ratio,
     outlives,
     rounds,
     step_over_link_time,
@@ -38,6 +40,9 @@ from benchmarks.works import (
     TENFOLD,
     WIDE,
     long_work,
+    mixture,
+    narrow_llama,
+    wide_llama,
 )
 
 OURS = ("ddp", "full-shard")
@@ -68,6 +73,17 @@ def enter(*methods, tag="", **setting):
 def _split(*methods, size, tag="", **setting):
     """Contestants on the native path, whose `size` ranks divide the tokens of one batch."""
     return enter(*methods, tag=f"@split-{size}{tag}", ranks=size, context_parallel_size=size, native=True, **setting)
+
+
+def _sliced(*methods, tag, work=None, **setting):
+    """Contestants on the native path, whose two ranks divide the layers. The tag names the default work."""
+    return enter(*methods, tag=tag, work=work or _TENSOR_WORKS[tag], tensor_parallel_size=2, native=True, **setting)
+
+
+def _routed(tokens, **setting):
+    """The three ways to train a mixture of experts, on the native path."""
+    methods = ("expert-parallel", "transformers-experts", "full-shard")
+    return enter(*methods, tag=f"@{tokens}", work=mixture(tokens), native=True, **setting)
 
 
 def _safeguards(ranks):
@@ -125,6 +141,12 @@ _COMPRESSED = ("ddp-fp16", "ddp-int8", "ddp-powersgd", "full-shard-int8", "hybri
 _COMPILED = ("ddp-compiled", "full-shard-compiled")
 _DEFERRED_AND_NOT = ("full-shard-deferred", "full-shard", "lightning-fsdp2")
 _OPTIONAL_PEERS = ("fsdp1", "zero-2", "zero-3")
+_TENSOR_PEERS = ("lightning-tensor", "transformers-tensor")
+_TENSOR_WORKS = {
+    "@64": narrow_llama(),
+    "@512": wide_llama(blocks=4, tokens=128, batch=2),
+    "@512-short": wide_llama(blocks=8, tokens=16, batch=1),
+}
 # Less than weights, gradients and moments, which every DDP rank holds whole.
 _MEMORY_CAP = int(0.95 * WIDE.state_bytes())
 
@@ -322,6 +344,62 @@ SUITES = {
         ],
         laps=21,
         warm_up=4,
+    ),
+    "tensor-time": Suite(
+        "Llama split over 2 ranks: width 64 on 16 tokens, and width 512 on 256 tokens and on 16",
+        _sliced("tensor-parallel", *_TENSOR_PEERS, tag="@64")
+        | _sliced("tensor-parallel", "lightning-tensor", tag="@512", laps=25)
+        | _sliced("tensor-parallel", "lightning-tensor", tag="@512-short", laps=25),
+        [
+            step_ratio("tensor-parallel@64", "lightning-tensor@64", 0.50),
+            step_ratio("tensor-parallel@512", "lightning-tensor@512", 0.85),
+            step_ratio("tensor-parallel@512-short", "lightning-tensor@512-short", 0.85),
+            step_ratio("tensor-parallel@64", "transformers-tensor@64"),
+            host_ratio("tensor-parallel@64", "lightning-tensor@64"),
+            rounds("tensor-parallel@64"),
+        ],
+        laps=80,
+        warm_up=6,
+    ),
+    "tensor-traffic": Suite(
+        "The collectives of a Llama that is split over 2 ranks",
+        _sliced("tensor-parallel", *_TENSOR_PEERS, tag="@64", metered=True)
+        | _sliced("tensor-parallel", *_TENSOR_PEERS, tag="@64-shallow", work=narrow_llama(blocks=4), metered=True)
+        | _sliced("tensor-parallel", "tensor-parallel-deferred", *_TENSOR_PEERS, tag="@512", metered=True),
+        [
+            all_reduces_a_block("tensor-parallel@64", "tensor-parallel@64-shallow", more_blocks=4, limit=4),
+            *(all_reduces_a_block(f"{peer}@64", f"{peer}@64-shallow", more_blocks=4) for peer in _TENSOR_PEERS),
+            *(metered_ratio("tensor-parallel@64", f"{peer}@64", 0.65) for peer in _TENSOR_PEERS),
+            *(metered_ratio("tensor-parallel@512", f"{peer}@512", 0.65) for peer in _TENSOR_PEERS),
+            metered_ratio("tensor-parallel-deferred@512", "lightning-tensor@512"),
+        ],
+        laps=1,
+    ),
+    "experts-time": Suite(
+        "Qwen3-MoE with 8 of 32 experts, 2 blocks of width 128, and 128 or 2,048 tokens on each of 2 ranks",
+        _routed(128) | _routed(2048, laps=25),
+        [
+            step_ratio("expert-parallel@128", "transformers-experts@128", 0.85),
+            step_ratio("expert-parallel@2048", "transformers-experts@2048", 0.95),
+            step_ratio("expert-parallel@128", "full-shard@128"),
+            step_ratio("expert-parallel@2048", "full-shard@2048"),
+            rounds("expert-parallel@128"),
+        ],
+        laps=80,
+        warm_up=6,
+    ),
+    "experts-traffic": Suite(
+        "The collectives of that Qwen3-MoE",
+        _routed(128, metered=True) | _routed(2048, metered=True),
+        [
+            metered_ratio("expert-parallel@128", "full-shard@128", 0.25),
+            metered_ratio("expert-parallel@128", "transformers-experts@128", 0.50),
+            metered_ratio("expert-parallel@2048", "transformers-experts@2048", 0.30),
+            metered_ratio("expert-parallel@2048", "full-shard@2048"),
+            all_to_alls("expert-parallel@128"),
+            all_to_alls("transformers-experts@128"),
+        ],
+        laps=15,  # the bytes follow the routing, which changes as the model learns
     ),
     "planner-peaks": Suite("Predicted peaks against those of real runs", {}, [], 0, study=planner.peak_readings),
     "planner-choices": Suite("The planner's choice against all plans", {}, [], 0, study=planner.choice_readings),

@@ -1,5 +1,6 @@
 """One rank of a contestant: it trains for a turn, reports, and sleeps until the next."""
 
+import contextlib
 import importlib
 import multiprocessing
 import os
@@ -18,6 +19,7 @@ import torch.distributed as dist
 from benchmarks.contestants import METHODS
 from benchmarks.link import Host
 from benchmarks.scheduling import spare_gloo_its_spinning, take_own_cores
+from benchmarks.traffic import TrafficMeter
 from benchmarks.works import Work
 
 # Our strategies know nothing of a backend by this name, so they leave all tensors to it.
@@ -38,6 +40,8 @@ class Report:
     counted_bytes: int | None = None
     rounds: int | None = None
     all_to_alls: int | None = None
+    all_reduces: int | None = None
+    metered_bytes: int | None = None
 
 
 @dataclass
@@ -48,12 +52,14 @@ class Worker:
     ranks: int
     hosts: int
     context_parallel_size: int
+    tensor_parallel_size: int
     host: Host | None
     port: int
     device: torch.device
     turns: int
     memory_cap: int | None
     tight_heap: bool
+    metered: bool
     backend: str | None
     pinned: bool
     runner: Connection
@@ -63,15 +69,16 @@ class Worker:
         """The process's main function. It ends by failing, or when the runner kills it."""
         try:
             self._set_up()
-            METHODS[self.method](self)
+            with self._meter or contextlib.nullcontext():
+                METHODS[self.method](self)
             print("Training ended before the last turn.", file=sys.stderr)
         except BaseException:
             traceback.print_exc()
         os._exit(1)
 
     def loader(self):
-        """This rank's batches. Neighbours get the same ones if they divide the tokens."""
-        size = self.context_parallel_size
+        """This rank's batches. Neighbours get the same ones if they divide the tokens or the layers."""
+        size = self.context_parallel_size * self.tensor_parallel_size
         return self.work.loader(self.rank // size, self.ranks // size, self.turns * self.work.steps_per_turn + 1)
 
     def memory_in_use(self):
@@ -98,7 +105,7 @@ class Worker:
         if self._steps % self.work.steps_per_turn == 0:
             self.runner.send(self._report(comm_stats) if self._steps else None)
             self._sleep()
-            self._counts_before = _counts(comm_stats)
+            self._counts_before = _counts(comm_stats, self._meter)
             self._started, self._host_before = time.monotonic(), time.thread_time()
         self._steps += 1
 
@@ -120,6 +127,7 @@ class Worker:
         torch.set_num_threads(1)
         torch.manual_seed(0)
         self._steps, self.loss, self.activations = 0, None, None
+        self._meter = TrafficMeter() if self.metered else None
         self._size_after_imports = _memory_status("VmRSS")
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
@@ -154,7 +162,7 @@ class Worker:
             peak_memory=self._peak_memory(),
             activations=self.activations,
             idle_cpu=self._idle_cpu,
-            **{name: count - self._counts_before[name] for name, count in _counts(comm_stats).items()},
+            **{name: count - self._counts_before[name] for name, count in _counts(comm_stats, self._meter).items()},
         )
 
     def _peak_memory(self):
@@ -163,15 +171,18 @@ class Worker:
         return self._size_after_imports and _memory_status("VmHWM") - self._size_after_imports
 
 
-def _counts(comm_stats):
+def _counts(comm_stats, meter):
     """The running totals, under the names that `Report` gives them."""
-    if comm_stats is None:
-        return {}
-    return {
-        "counted_bytes": comm_stats.bytes,
-        "rounds": comm_stats.agreement.calls,
-        "all_to_alls": comm_stats.all_to_all.calls,
-    }
+    counts = {}
+    if comm_stats is not None:
+        counts["counted_bytes"] = comm_stats.bytes
+        counts["rounds"] = comm_stats.agreement.calls
+        counts["all_to_alls"] = comm_stats.all_to_all.calls
+    if meter is not None:
+        counts["metered_bytes"] = meter.bytes
+        counts["all_reduces"] = meter.calls["allreduce"]
+        counts["all_to_alls"] = meter.calls["alltoall"]
+    return counts
 
 
 def _memory_status(field):

@@ -99,10 +99,10 @@ class Wrapped(L.LightningModule):
         return torch.optim.AdamW(self.parameters())
 
 
-def _build_llama(**sizes):
-    from transformers import LlamaConfig, LlamaForCausalLM
+def _build_causal_lm(family, **sizes):
+    from transformers import AutoConfig, AutoModelForCausalLM
 
-    return LlamaForCausalLM(LlamaConfig(use_cache=False, **sizes))
+    return AutoModelForCausalLM.from_config(AutoConfig.for_model(family, use_cache=False, **sizes))
 
 
 def _next_token(net, tokens):
@@ -137,23 +137,42 @@ def gpt(blocks, width):
     return Work(partial(LanguageModel, blocks, width, heads=max(1, width // 64), learning_rate=1e-3), _text, batch=2)
 
 
-def llama(blocks, width, mlp, words, tokens, key_heads=4, batch=1):
-    """Transformers' Llama with four heads, unedited and with its own loss, on sequences of `tokens`."""
+def causal_lm(family, blocks, width, mlp, words, tokens, heads=4, key_heads=4, batch=1, **others):
+    """A model of Transformers, unedited and with its own loss, on sequences of `tokens`."""
     build = partial(
-        _build_llama,
+        _build_causal_lm,
+        family,
         num_hidden_layers=blocks,
         hidden_size=width,
         intermediate_size=mlp,
         vocab_size=words,
-        num_attention_heads=4,
+        num_attention_heads=heads,
         num_key_value_heads=key_heads,
+        **others,
     )
     return Work(
         partial(Wrapped, build, _next_token),
         partial(_random_tokens, words, tokens),
         batch,
-        imports=("transformers.models.llama.modeling_llama",),
+        imports=(f"transformers.models.{family}.modeling_{family}", "transformers.models.auto.modeling_auto"),
     )
+
+
+llama = partial(causal_lm, "llama")
+
+
+def narrow_llama(blocks=8):
+    return llama(blocks, width=64, mlp=128, words=256, tokens=16, key_heads=2)
+
+
+def wide_llama(blocks, tokens, batch):
+    return llama(blocks, width=512, mlp=1408, words=4096, tokens=tokens, heads=8, key_heads=2, batch=batch)
+
+
+def mixture(tokens, blocks=2, width=128, experts=32, picks=8):
+    """Qwen3-MoE, whose experts are as wide as the model."""
+    sizes = {"moe_intermediate_size": width, "num_experts": experts, "num_experts_per_tok": picks}
+    return causal_lm("qwen3_moe", blocks, width, width, 256, tokens, key_heads=2, head_dim=width // 4, **sizes)
 
 
 def long_work(blocks=16, tokens=4096):

@@ -13,13 +13,17 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Partial, Shard
 
 from benchmarks import __main__ as command
 from benchmarks import checkpoint_scale, checkpoints, figures, metrics
 from benchmarks.contestants import METHODS, why_unavailable
 from benchmarks.runner import Contestant, Result, Turn, run_in_turns
 from benchmarks.suites import SUITES, Suite, enter
-from benchmarks.works import LANGUAGE_MODEL, LONG, MLP, REFERENCE, TENFOLD, gpt, llama, long_work
+from benchmarks.traffic import TrafficMeter
+from benchmarks.works import LANGUAGE_MODEL, LONG, MLP, REFERENCE, TENFOLD, gpt, llama, long_work, mixture
 from tests.support.libraries import hugging_face
 from tests.support.ranks import run_ranks
 
@@ -36,6 +40,8 @@ def result(*seconds, ranks=2, status="finished", **measured):
         "counted_bytes": None,
         "rounds": None,
         "all_to_alls": None,
+        "all_reduces": None,
+        "metered_bytes": None,
         "peak_memory": None,
         "activations": None,
         "idle_cpu": 0,
@@ -83,8 +89,8 @@ def test_a_figure_is_the_median_of_the_laps_ratios():
 def test_the_other_formulas():
     results = {
         "small": result(1, link_bytes=62.5e6, counted_bytes=50e6, peak_memory=700),
-        "deep": result(1, all_to_alls=66, peak_memory=350, activations=100),
-        "shallow": result(1, all_to_alls=34, activations=400),
+        "deep": result(1, all_to_alls=66, all_reduces=30, metered_bytes=6, peak_memory=350, activations=100),
+        "shallow": result(1, all_to_alls=34, all_reduces=2, metered_bytes=10, activations=400),
         "large": result(1.5, ranks=4, link_bytes=125e6, counted_bytes=75e6),
         "starved": result(status="out of memory"),
         "crashed": result(status="failed"),
@@ -100,6 +106,8 @@ def test_the_other_formulas():
         (figures.activations_ratio("deep", "shallow"), 0.25),
         (figures.all_to_alls("deep"), 66),
         (figures.all_to_alls_a_block("deep", "shallow", more_blocks=8), 4),
+        (figures.all_reduces_a_block("deep", "shallow", more_blocks=4), 7),
+        (figures.metered_ratio("deep", "shallow"), 0.6),
         (figures.outlives("small", "starved"), 0),
         (figures.outlives("small", "large"), 1),
         (figures.outlives("starved", "starved"), 1),
@@ -110,7 +118,9 @@ def test_the_other_formulas():
 
 @pytest.mark.slow
 def test_contestants_do_the_same_work():
-    methods = [name for name in METHODS if not re.match("zero|muon|.*(fp16|int8|powersgd|compiled)", name)]
+    methods = [
+        name for name in METHODS if not re.match("zero|muon|.*(fp16|int8|powersgd|compiled|tensor|expert)", name)
+    ]
     contestants = enter(*methods, work=TINY) | {"one process": Contestant("floor", replace(TINY, batch=4), ranks=1)}
     results = run_in_turns(contestants, 2)
     assert {name: result.reason for name, result in results.items() if result.status != "finished"} == {}
@@ -133,12 +143,13 @@ def test_deepspeed_does_the_same_work():
     assert others == pytest.approx([expected] * 2, abs=1e-5)
 
 
-def check_one_processes_losses(contestants, batch):
-    alone = Contestant("floor", replace(TINY_LLAMA, batch=batch), ranks=1)
+def check_one_processes_losses(contestants, batch, work=TINY_LLAMA):
+    alone = Contestant("floor", replace(work, batch=batch), ranks=1)
     results = run_in_turns(contestants | {"one process": alone}, 2)
     assert {name: result.reason for name, result in results.items() if result.status != "finished"} == {}
     losses = {name: [turn.loss for turn in result.turns] for name, result in results.items()}
     assert losses == dict.fromkeys(results, pytest.approx(losses["one process"], abs=1e-5))
+    return results
 
 
 @pytest.mark.slow
@@ -156,6 +167,54 @@ def test_ranks_that_split_a_sequence_do_one_processes_work(method):
     if reason := why_unavailable(method):
         pytest.skip(reason)
     check_one_processes_losses(enter(method, work=TINY_LLAMA, native=True, context_parallel_size=2), batch=1)
+
+
+@pytest.mark.slow
+@hugging_face
+def test_ranks_that_split_the_layers_do_one_processes_work():
+    methods = [name for name in METHODS if "tensor" in name]
+    contestants = enter(*methods, work=TINY_LLAMA, native=True, tensor_parallel_size=2, metered=True)
+    results = check_one_processes_losses(contestants, batch=1)
+    all_reduces = {name: results[name].turns[0].all_reduces for name in methods}
+    assert all_reduces["lightning-tensor"] == all_reduces["transformers-tensor"] == 2 * 7 + 1  # and the head's
+    assert 2 * 4 <= all_reduces["tensor-parallel"] < 2 * 7
+
+
+@pytest.mark.slow
+@hugging_face
+def test_ranks_that_keep_their_experts_do_one_processes_work():
+    work = mixture(tokens=24, width=32, experts=4, picks=2)
+    methods = ("expert-parallel", "transformers-experts", "full-shard")
+    results = check_one_processes_losses(enter(*methods, work=work, native=True, metered=True), batch=2, work=work)
+    assert [results[name].turns[0].all_to_alls for name in methods] == [10, 10, 0]
+    gathering = results["full-shard"].turns[0]
+    assert gathering.metered_bytes == pytest.approx(gathering.counted_bytes, rel=0.01)
+
+
+def test_the_meter_counts_plain_and_functional_collectives_alike():
+    def main():
+        values, rank = torch.ones(6), dist.get_rank()
+        mesh = init_device_mesh("cpu", (3,))
+        collectives = [
+            lambda: dist.all_reduce(values),
+            lambda: DTensor.from_local(values, mesh, [Partial()]).full_tensor().sum(),
+            lambda: dist.all_gather([torch.empty(6) for _ in range(3)], values),
+            lambda: DTensor.from_local(values, mesh, [Shard(0)]).full_tensor().sum(),
+            lambda: dist.reduce_scatter(torch.empty(2), list(values.chunk(3))),
+            lambda: dist.all_to_all_single(torch.empty(3 * (rank + 1)), values, [rank + 1] * 3, [1, 2, 3]),
+        ]
+        counts = []
+        for collective in collectives:
+            with TrafficMeter() as meter:
+                collective()
+            counts.append((*meter.calls.elements(), meter.bytes))
+        with TrafficMeter(), pytest.raises(NotImplementedError, match="cannot count the bytes of reduce"):
+            dist.reduce(values, 0)
+        return counts
+
+    for rank, counts in enumerate(run_ranks(3, main)):
+        evenly = [("allreduce", 32)] * 2 + [("allgather", 48)] * 2 + [("reducescatter", 16)]
+        assert counts == [*evenly, ("alltoall", 4 * (5 - rank))]
 
 
 @pytest.mark.slow
@@ -296,6 +355,7 @@ def test_gpu_runs_fit_the_gpus_that_there_are(monkeypatch):
     suites = {name: command.on_gpus(suite, 4) for name, suite in SUITES.items()}
     assert {contestant.ranks for contestant in suites["reference"].contestants.values()} == {4}
     assert {contestant.ranks for contestant in suites["long-memory"].contestants.values()} == {2}
+    assert {contestant.ranks for contestant in suites["tensor-time"].contestants.values()} == {2}
     assert {figure.limit for figure in suites["reference"].figures} == {None}
     skipped = {name for name, suite in suites.items() if command.why_skipped(suite, "cuda")}
     assert skipped - {name for name in SUITES if name.startswith("planner")} == {

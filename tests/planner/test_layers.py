@@ -137,7 +137,7 @@ def test_the_largest_batch_with_deferred_logits_fits():
 def test_transformers_mask_of_documents_counts_only_with_given_positions():
     def main():
         with torch.device("meta"):
-            model = benchmark._llama()
+            model = benchmark.WORKS["Llama"].model().net
         length = 2**15
         batch = {"input_ids": torch.zeros(1, length, dtype=torch.long)}
         plain, packed = (
