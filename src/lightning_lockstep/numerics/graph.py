@@ -86,12 +86,22 @@ def upstream(edge: Edge, depth: int) -> Iterator[Node]:
 
 def parameters_before(loss: Tensor) -> Iterator[Tensor]:
     """Yield the leaves that a backward pass would reach, the nearest first. Reentrant checkpoints hide theirs."""
-    nodes: list[Node] = [] if loss.grad_fn is None else [loss.grad_fn]
-    seen = {None, *nodes}
-    for node in nodes:
+    for node in _nodes_before(loss):
         leaf = getattr(node, "variable", None)
         if leaf is not None:
             yield parameter_of(leaf)
+
+
+def may_hide_parameters(loss: Tensor) -> bool:
+    """Whether a backward pass would go through a reentrant checkpoint."""
+    return any(operation(node) == "CheckpointFunction" for node in _nodes_before(loss))
+
+
+def _nodes_before(loss: Tensor) -> Iterator[Node]:
+    nodes: list[Node] = [] if loss.grad_fn is None else [loss.grad_fn]
+    seen = {None, *nodes}
+    for node in nodes:
+        yield node
         for earlier, _ in node.next_functions:
             if earlier not in seen:
                 seen.add(earlier)

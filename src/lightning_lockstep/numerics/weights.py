@@ -18,7 +18,7 @@ from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.control.places import call_site
 from lightning_lockstep.numerics import Parallel
 from lightning_lockstep.numerics.alarms import Alarms
-from lightning_lockstep.numerics.graph import operation, parameters_before
+from lightning_lockstep.numerics.graph import may_hide_parameters, operation, parameters_before
 from lightning_lockstep.numerics.marking import BAD_COUNT
 from lightning_lockstep.numerics.opaque import SUSPECT
 from lightning_lockstep.numerics.terms import (
@@ -213,7 +213,7 @@ def _is_of_no_model(loss: Tensor, models: Sequence[Parallel]) -> bool:
         if any(model.usage.holds_any([parameter]) for model in models):
             return False
         has_parameters = True
-    return has_parameters
+    return has_parameters and not may_hide_parameters(loss)
 
 
 def _numbers(factors: Tensor) -> Sequence[Number]:
