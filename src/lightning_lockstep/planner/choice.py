@@ -158,6 +158,8 @@ class Planner:
             modes = ["NO_SHARD", "SHARD_GRAD_OP", "HYBRID_SHARD", "FULL_SHARD"]
         else:
             modes = ["NO_SHARD", "SHARD_GRAD_OP", "FULL_SHARD"]
+        if "HYBRID_SHARD" in modes[:-1] and not self.predictor.divides_experts(given):
+            modes.pop()  # so that offloading is tried on a mode that can run
         ways: list[dict[str, Any]] = [{"sharding_strategy": mode} for mode in modes]
         smallest = ways[-1]
         if has_nodes and given.reshard_after_forward is None and modes[-1] == "FULL_SHARD":

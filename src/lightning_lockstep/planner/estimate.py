@@ -47,14 +47,18 @@ def table(rows: list[tuple[str, ...]]) -> str:
 
 
 def estimate_modes(predictor: Predictor, with_hybrid: bool, limit: int | None) -> Estimate:
-    """Estimate DDP and each sharding strategy. One that refuses the compressor is not listed."""
+    """Estimate DDP and each sharding strategy. One that cannot serve the options is not listed."""
     result = Estimate()
     result.heading = f"MiB a {'GPU' if predictor.cluster.is_accelerated else 'CPU'} rank"
     compressor = predictor.options.compression
+    refused = None
     for mode, options in _options_by_mode(predictor.options, with_hybrid).items():
         is_hybrid_on_one_node = mode == "HYBRID_SHARD" and predictor.cluster.nodes == 1
         scatters_only = mode in ("FULL_SHARD", "SHARD_GRAD_OP") or is_hybrid_on_one_node
         if scatters_only and compressor is not None and not compressor.scatters:
+            continue
+        if options is not None and not predictor.divides_experts(options):
+            refused = options
             continue
         footprint = predictor.footprint(options)
         trace = predictor.trace(options)
@@ -67,16 +71,20 @@ def estimate_modes(predictor: Predictor, with_hybrid: bool, limit: int | None) -
             between_nodes=round(traffic.between_nodes),
             largest_batch=None if limit is None else predictor.largest_batch(options, limit),
         )
+    if refused is not None and not result:
+        predictor.footprint(refused)  # it raises as a run would
     return result
 
 
 def _options_by_mode(given: PlanOptions, with_hybrid: bool) -> dict[str, PlanOptions | None]:
     """The given options for each mode, without those that do not apply to it."""
-    modes: dict[str, PlanOptions | None] = {"DDP": None, "FULL_SHARD": given}
+    modes: dict[str, PlanOptions | None] = {} if given.expert_parallel else {"DDP": None}
+    modes["FULL_SHARD"] = given
     modes["SHARD_GRAD_OP"] = replace(given, sharding_strategy="SHARD_GRAD_OP", reshard_after_forward=None)
     if with_hybrid:
         modes["HYBRID_SHARD"] = replace(given, sharding_strategy="HYBRID_SHARD")
-    modes["NO_SHARD"] = replace(
-        given, sharding_strategy="NO_SHARD", reshard_after_forward=None, weight_compression=None
-    )
+    if not given.expert_parallel:
+        modes["NO_SHARD"] = replace(
+            given, sharding_strategy="NO_SHARD", reshard_after_forward=None, weight_compression=None
+        )
     return modes

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from lightning_lockstep.compression.compressor import CompressedSize
 from lightning_lockstep.compression.wire import Payload
 from lightning_lockstep.dims import MeshShape
+from lightning_lockstep.layers.experts.finding import check_experts_divide, find_experts
 from lightning_lockstep.layout import padded_rows
 from lightning_lockstep.planner.cluster import Cluster
 from lightning_lockstep.planner.options import PlanOptions
@@ -30,6 +31,14 @@ class Traffic:
     sent: float = 0
     between_nodes: float = 0
     copied: float = 0
+
+
+def _total(*parts: Traffic) -> Traffic:
+    return Traffic(
+        sent=sum(part.sent for part in parts),
+        between_nodes=sum(part.between_nodes for part in parts),
+        copied=sum(part.copied for part in parts),
+    )
 
 
 class _LocalParameter(NamedTuple):
@@ -89,8 +98,11 @@ class Footprint:
         self._names = {id(parameter): name for name, parameter in root.named_parameters()}
         if plan is not None:
             paths = {module: path for path, module in root.named_modules()}
+            experts = find_experts(root) if options.expert_parallel else {}
+            check_experts_divide(experts, self.shards)
             for module, parameters in plan.units.items():
-                self._add_unit(paths[module], parameters, precision)
+                add = self._add_experts if paths[module] in experts else self._add_unit
+                add(paths[module], parameters, precision)
         kept_whole = root.parameters() if plan is None else plan.whole
         for parameter in kept_whole:
             self._local[self._names[id(parameter)]] = _LocalParameter(parameter.nbytes, parameter.requires_grad)
@@ -114,9 +126,15 @@ class Footprint:
         return self.accumulates_in_units and self._options.keep_gradients_sharded is False
 
     def exchanges(self, trace: Trace | None) -> Traffic:
-        """The all-to-alls of one batch, between the ranks that divide its tokens."""
-        size = self._options.context_parallel_size
-        sent = sum(segment.measured.exchanged for segment in trace or ())
+        """The activations of one batch that travel between the ranks which divide its tokens or the experts."""
+        measured = [segment.measured for segment in trace or ()]
+        return _total(
+            self._all_to_all(sum(each.exchanged for each in measured), self._options.context_parallel_size),
+            self._all_to_all(sum(each.dispatched for each in measured), self.shards),
+        )
+
+    def _all_to_all(self, sent: float, size: int) -> Traffic:
+        """The traffic where each rank sends these bytes, in equal parts, to the others of its `size` neighbours."""
         if not sent:
             return Traffic()
         per_node = self._cluster.ranks_per_node
@@ -128,12 +146,7 @@ class Footprint:
 
     def traffic(self, trace: Trace | None) -> Traffic:
         """All the traffic of a step with one batch."""
-        parts = (self.forward, self.backward, self.reduce_scatter, self.all_reduce, self.exchanges(trace))
-        return Traffic(
-            sent=sum(part.sent for part in parts),
-            between_nodes=sum(part.between_nodes for part in parts),
-            copied=sum(part.copied for part in parts),
-        )
+        return _total(self.forward, self.backward, self.reduce_scatter, self.all_reduce, self.exchanges(trace))
 
     def state(self, states: Mapping[str, float]) -> int:
         """The bytes on the device of weights, gradients, the optimizer's `states` and the compressor's residuals."""
@@ -201,6 +214,21 @@ class Footprint:
             ranks = self._shards_after_forward
             self._add_collective(self.backward, message if ranks == shards else gathered / ranks, ranks)
             self.backward.copied += copies * gathered
+
+    def _add_experts(self, path: str, parameters: list[nn.Parameter], precision: Precision) -> None:
+        """Count a unit that is neither gathered nor scattered. Only the replicas average its gradients."""
+        gradient_shard = 0
+        for parameter in parameters:
+            name = self._names[id(parameter)]
+            numel = parameter.numel() // self.shards
+            nbytes = numel * parameter.itemsize
+            self._local[name] = _LocalParameter(nbytes, parameter.requires_grad)
+            if parameter.requires_grad:
+                self._gradients[name] = UnitGradient(path, nbytes)
+                gradient_shard += nbytes
+                dtype = precision.inner.reduce_dtype or parameter.dtype
+                self._add_all_reduce(parameter, numel, dtype, self._replicas, stride=self.shards)
+        self._units[path] = UnitSizes(0, 0, gradient_shard, is_resident=True)
 
     def _add_reduce_scatter(self, parameter: Tensor, numel: int, dtype: torch.dtype) -> None:
         """Count a reduce-scatter in which each rank gets `numel` values of a parameter's gradient."""
@@ -282,6 +310,7 @@ class Footprint:
             is_mixed=self._is_mixed,
             holds_gradients=self.holds_gradients,
             frees_shards=starts_without_gradients and not (keeps_buffers or self._is_offloaded),
+            frees_resident_shards=self._accumulation == 1 and not self._is_offloaded,
             in_flight=in_flight,
             ahead_in_forward=ahead_in_forward,
             ahead_in_backward=message * messages_in_backward if self._reshards else 0,

@@ -76,6 +76,21 @@ def rule_out_packing(root: nn.Module, patches: Patches) -> None:
     patches.wrap(masking, "find_packed_sequence_indices", find_documents)
 
 
+def group_products_without_data(patches: Patches) -> None:
+    """Let the first expert's product stand for a grouped one, which keeps the same tensors and does the same work.
+
+    On tensors without data, torch takes grouped products in bf16 only, and counts no flops for them.
+    """
+
+    def multiply(stock: Callable[..., Tensor], rows: Tensor, weights: Tensor, **options: Any) -> Tensor:
+        if (rows.ndim, weights.ndim) != (2, 3) or options.keys() != {"offs"}:
+            return stock(rows, weights, **options)
+        with torch.autocast(rows.device.type, enabled=False):  # it leaves grouped products alone
+            return rows @ weights[0]
+
+    patches.wrap(F, "grouped_mm", multiply)
+
+
 def as_on_cuda() -> Patches:
     """Make the CPU keep the tensors for backward that CUDA would.
 

@@ -16,6 +16,7 @@ from lightning_lockstep.layers.tokens.attention import attending_by, intercept_a
 from lightning_lockstep.layers.tokens.blocks import TokenSplitter
 from lightning_lockstep.layers.tokens.exchange import TokenRanks
 from lightning_lockstep.patches import Patches
+from lightning_lockstep.planner.experts import Routing
 from lightning_lockstep.planner.meter import Meter
 from lightning_lockstep.sharding.plain import add_method_until
 from lightning_lockstep.sharding.recomputation import recompute_each
@@ -28,9 +29,19 @@ class Layers(NamedTuple):
     recomputed: tuple[nn.Module, ...] = ()
     defer_logits: bool | str = False
     context_parallel_size: int = 1
+    routing: Routing | None = None
 
-    def apply(self, root: nn.Module, on_whole: Callable[[str], None], patches: Patches) -> None:
-        """Call it inside `with_tensors_replaced`. `on_whole` is told of each operation that needs whole logits."""
+    def own_parts(self) -> dict[Tensor, Tensor]:
+        """The parameters that a rank computes with only in part, each with that part."""
+        return self.routing.own_parts() if self.routing else {}
+
+    def apply(self, root: nn.Module, on_whole: Callable[[str], None], meter: Meter, patches: Patches) -> None:
+        """Call it inside `with_tensors_replaced`, where the layers hold their `own_parts`.
+
+        `on_whole` is told of each operation that needs whole logits.
+        """
+        if self.routing:
+            self.routing.imitate(meter, patches)
         recompute_each(self.recomputed)
         if self.defer_logits:
             torch_compat.require(torch_compat.Feature.LAYERS)
@@ -71,7 +82,7 @@ class AttentionHeads:
     def __init__(self) -> None:
         self.by_block: defaultdict[str, list[int]] = defaultdict(list)
 
-    def watch(self, root: nn.Module, patches: Patches) -> None:
+    def watch(self, root: nn.Module, meter: Meter, patches: Patches) -> None:
         blocks = repeated_blocks(root)
         intercept_attention(blocks, patches)
         paths = {module: path for path, module in root.named_modules()}

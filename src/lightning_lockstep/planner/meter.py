@@ -28,8 +28,10 @@ class Measurement(NamedTuple):
     # The bytes that they have read and written.
     moved: float = 0
     operations: float = 0
-    # The bytes that they have sent to the ranks that share this one's batch.
+    # The bytes that they have sent to the ranks that divide the tokens, the layers and the experts.
     exchanged: float = 0
+    summed: float = 0
+    dispatched: float = 0
 
 
 class Meter(torch_compat.DispatchMode):
@@ -61,9 +63,16 @@ class Meter(torch_compat.DispatchMode):
             moved=self._moved,
             operations=self._operations,
             exchanged=self._exchanged,
+            summed=self._summed,
+            dispatched=self._dispatched,
         )
         self._restart()
         return measured
+
+    def note_sent(self, summed: float = 0, dispatched: float = 0) -> None:
+        """Count bytes that no operator shows, under their names in `Measurement`."""
+        self._summed += summed
+        self._dispatched += dispatched
 
     @contextlib.contextmanager
     def repeating(self, times: float) -> Iterator[None]:
@@ -81,6 +90,8 @@ class Meter(torch_compat.DispatchMode):
         self._moved = 0
         self._operations = 0
         self._exchanged = 0
+        self._summed = 0.0
+        self._dispatched = 0.0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if DeferredLogits in types or SplitTokens in types:

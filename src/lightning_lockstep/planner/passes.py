@@ -13,6 +13,8 @@ class UnitSizes(NamedTuple):
     gathered: int
     reduced: int
     shard: int
+    # It holds experts that train on their shards. See Note [Resident experts].
+    is_resident: bool = False
 
 
 class UnitGradient(NamedTuple):
@@ -31,6 +33,7 @@ class BufferRules(NamedTuple):
     is_mixed: bool  # it gathers in another dtype
     holds_gradients: bool  # whole, while they accumulate
     frees_shards: bool  # of the gradients, before the backward pass
+    frees_resident_shards: bool  # the same for experts, whose gradients never pass through a buffer
     in_flight: float  # copies of its gradients, from its reduction until the next
     # The bytes of the messages for the coming units.
     ahead_in_forward: float
@@ -98,7 +101,7 @@ class _RankMemory:
             self._held = sum(unit.reduced for unit in units.values())
             # `.grad` shows zeros meanwhile. They take the place of the last gradients, unless those keep their memory.
             if not rules.frees_shards:
-                self._held += sum(unit.shard for unit in units.values())
+                self._held += sum(unit.shard for unit in units.values() if not unit.is_resident)
 
     def total(self) -> float:
         weights = sum(self._gathered.values()) + self._spare
@@ -111,10 +114,11 @@ class _RankMemory:
     def enter(self, path: str, in_backward: bool) -> None:
         """Gather a unit's weights, for either pass."""
         rules = self._rules
+        if self._units[path].is_resident:
+            return
         size = self._units[path].gathered
-        begins_backward = in_backward and not self._in_backward
-        if begins_backward and rules.frees_shards and not rules.holds_gradients:
-            self._freed = Counter({each: unit.shard for each, unit in self._units.items()})
+        if in_backward and not self._in_backward:
+            self._freed = Counter({each: unit.shard for each, unit in self._units.items() if self._frees(unit)})
         if in_backward and rules.reshards:
             self._release_frozen_units(outside=path)
         if self._gathered.get(path) != size:
@@ -125,24 +129,34 @@ class _RankMemory:
 
     def leave(self, path: str) -> None:
         """End a unit's forward pass."""
-        if self._rules.reshards:
+        if self._rules.reshards and not self._units[path].is_resident:
             self._release(path)
             self._gathered[path] = self._rules.kept_fraction * self._units[path].gathered
 
     def arrive(self, path: str, nbytes: int) -> None:
         """Take a gradient from autograd."""
-        if self._rules.is_mixed or not self._rules.holds_gradients:  # or it is added in place
+        if self._units[path].is_resident:
+            self._freed[path] = max(self._freed[path] - nbytes, 0)
+        elif self._rules.is_mixed or not self._rules.holds_gradients:  # or it is added in place
             self._arrived[path] += nbytes
 
     def reduce(self, path: str) -> float:
         """Reduce a unit's gradients, and return the most bytes that are held meanwhile."""
         before = self.total()
+        if self._units[path].is_resident:
+            return before
         self._release(path)
         self._in_flight = self._units[path].reduced * self._rules.in_flight
         self._freed.pop(path, None)
         packed = self.total()
         self._arrived.pop(path, None)
         return max(before, packed)
+
+    def _frees(self, unit: UnitSizes) -> bool:
+        """Whether the shards of its last gradients are gone when the backward pass begins."""
+        if unit.is_resident:
+            return self._rules.frees_resident_shards
+        return self._rules.frees_shards and not self._rules.holds_gradients
 
     def _release_frozen_units(self, outside: str) -> None:
         """Release the frozen units that do not contain the unit `outside`. No reduction does it for them."""

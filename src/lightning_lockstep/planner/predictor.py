@@ -11,19 +11,23 @@ import torch
 from torch import nn
 
 from lightning_lockstep import torch_compat
+from lightning_lockstep.dims import MeshShape
+from lightning_lockstep.layers.experts.finding import count_experts, find_experts, no_experts
 from lightning_lockstep.layers.logits.heads import find_heads
 from lightning_lockstep.layers.options import check_divides_ranks
 from lightning_lockstep.layers.tokens.blocks import blocks_to_split
 from lightning_lockstep.layers.tokens.check import check_heads
 from lightning_lockstep.planner.cluster import Cluster
+from lightning_lockstep.planner.experts import Routing
 from lightning_lockstep.planner.footprint import Footprint
 from lightning_lockstep.planner.layers import AttentionHeads, Layers, has_head
 from lightning_lockstep.planner.options import RECOMPUTE, PlanOptions
 from lightning_lockstep.planner.passes import activation_peak
 from lightning_lockstep.planner.step import Step
 from lightning_lockstep.planner.trace import Trace, Untraceable, Update, interpolated, spliced
-from lightning_lockstep.planner.tracer import Change, Tracer
-from lightning_lockstep.sharding.setup.mesh import divisors
+from lightning_lockstep.planner.tracer import Change, Parts, Tracer
+from lightning_lockstep.sharding.setup.experts import check_own_units
+from lightning_lockstep.sharding.setup.mesh import divisors, shape_of_mesh
 from lightning_lockstep.sharding.setup.plan import plan_units
 from lightning_lockstep.sharding.setup.policies import apply_policy, repeated_blocks
 from lightning_lockstep.sharding.setup.precision import Precision
@@ -63,6 +67,10 @@ class Predictor:
         if options.defer_logits:
             find_heads(root, options.defer_logits)
         self._plan = plan_units(root, options, precision, not getattr(root, "automatic_optimization", True))
+        self.experts = find_experts(root) if options.expert_parallel else {}
+        if options.expert_parallel and not self.experts:
+            raise no_experts(root)
+        check_own_units(self.experts, self._plan.units)
         self.blocks = repeated_blocks(root)
         self._tracer = Tracer(step, device, cluster.is_accelerated, budget, {*self._plan.units, *self.blocks})
         self._paths = {module: path for path, module in root.named_modules()}
@@ -95,7 +103,7 @@ class Predictor:
         heads = AttentionHeads()
         if self.has_example and self.blocks:
             with contextlib.suppress(Untraceable):  # it may have seen some blocks by then
-                self._traced(self.step.batch_size, functools.partial(heads.watch, self.step.module), is_cast=True)
+                self._traced(self.step.batch_size, functools.partial(heads.watch, self.step.module), {}, is_cast=True)
         return heads.by_block
 
     def room_in(self, limit: int) -> float:
@@ -109,18 +117,26 @@ class Predictor:
         given = options or PlanOptions(compression=self.options.compression, **self.options.for_activations)
         return Footprint(root, plan, given, self._precision, cluster or self.cluster, self.accumulation)
 
-    def peak(self, options: PlanOptions | None, cluster: Cluster | None = None) -> int:
-        return self.footprint(options, cluster).peak(self.trace(options), self.update)
+    def divides_experts(self, options: PlanOptions, cluster: Cluster | None = None) -> bool:
+        """Whether each shard would hold equally many experts, as `expert_parallel` needs."""
+        cluster = cluster or self.cluster
+        return all(count_experts(module) % _shape(options, cluster).shard == 0 for module in self.experts.values())
 
-    def trace(self, options: PlanOptions | None, size: int | None = None) -> Trace | None:
+    def peak(self, options: PlanOptions | None, cluster: Cluster | None = None) -> int:
+        return self.footprint(options, cluster).peak(self.trace(options, cluster=cluster), self.update)
+
+    def trace(
+        self, options: PlanOptions | None, size: int | None = None, cluster: Cluster | None = None
+    ) -> Trace | None:
         """The trace of a batch of `size`, by default the example's. None if there is no example."""
         if not self.has_example:
             return None
         given = options or self.options
         is_cast = options is not None or self._precision.inner.param_dtype is None
+        routing = self._routing(given, cluster or self.cluster)
 
         def recomputing(modules: Iterable[nn.Module]) -> Trace:
-            layers = Layers(tuple(modules), given.defer_logits or False, given.context_parallel_size)
+            layers = Layers(tuple(modules), given.defer_logits or False, given.context_parallel_size, routing)
             return self._cached_trace(size or self.step.batch_size, is_cast, layers)
 
         policy = given.activation_checkpointing_policy
@@ -130,6 +146,13 @@ class Predictor:
             paths = [self._paths[block] for block in self.blocks]
             return spliced(recomputing(()), recomputing(self.blocks), paths, policy)
         return recomputing(apply_policy(RECOMPUTE, policy, self.step.module))
+
+    def _routing(self, options: PlanOptions, cluster: Cluster) -> Routing | None:
+        if not options.expert_parallel:
+            return None
+        shards = _shape(options, cluster).shard
+        is_offloaded = options.offloads and cluster.is_accelerated
+        return Routing(tuple(self.experts.values()), shards, self._precision.inner.param_dtype, is_offloaded)
 
     def largest_batch(self, options: PlanOptions | None, limit: int) -> int | None:
         """The largest batch of a rank that fits `limit`. None if the example's size cannot be varied.
@@ -186,7 +209,7 @@ class Predictor:
         if key not in self._traces:
             change = functools.partial(layers.apply, self.step.module, self.uses_of_whole_logits.add)
             try:
-                self._traces[key] = self._traced(size, change, is_cast)
+                self._traces[key] = self._traced(size, change, layers.own_parts(), is_cast)
             except Untraceable as error:
                 self._traces[key] = error
         found = self._traces[key]
@@ -197,11 +220,16 @@ class Predictor:
                 check_heads(name, layers.context_parallel_size, heads)
         raise found
 
-    def _traced(self, size: int | None, change: Change, is_cast: bool) -> Trace:
+    def _traced(self, size: int | None, change: Change, parts: Parts, is_cast: bool) -> Trace:
         precision = self._precision if is_cast else Precision.resolve(None, None)
-        gathered = [parameter for parameters in self._plan.units.values() for parameter in parameters]
-        return self._tracer.trace(size, change, precision, gathered)
+        units = [parameters for unit, parameters in self._plan.units.items() if unit not in self.experts.values()]
+        gathered = [parameter for parameters in units for parameter in parameters]
+        return self._tracer.trace(size, change, parts, precision, gathered)
 
     def recomputing(self, options: PlanOptions, count: int) -> PlanOptions:
         """These options, with the first `count` blocks recomputing their activations."""
         return replace(options, activation_checkpointing_policy=count or None)
+
+
+def _shape(options: PlanOptions, cluster: Cluster) -> MeshShape:
+    return shape_of_mesh(options, cluster.world_size, cluster.ranks_per_node)

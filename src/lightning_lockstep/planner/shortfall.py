@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from lightning_lockstep.planner.cluster import Cluster
 from lightning_lockstep.planner.options import RECOMPUTE, PlanOptions
 from lightning_lockstep.planner.predictor import Predictor
 
@@ -80,16 +81,19 @@ class Shortfall:
         cluster = predictor.cluster
         per_node = cluster.ranks_per_node if cluster.nodes > 1 else 1
         stride = math.lcm(per_node, self.options.context_parallel_size)
-        sizes = range(cluster.world_size + stride, _MOST_RANKS, stride)
+        options = replace(self.options, sharding_strategy="FULL_SHARD") if self.chooses_mode else self.options
+
+        def larger(size: int) -> Cluster:
+            return replace(cluster, world_size=size, ranks_per_node=per_node if cluster.nodes > 1 else size)
 
         def fits(size: int) -> bool:
-            larger = replace(cluster, world_size=size, ranks_per_node=per_node if cluster.nodes > 1 else size)
-            options = replace(self.options, sharding_strategy="FULL_SHARD") if self.chooses_mode else self.options
-            return predictor.peak(options, larger) <= predictor.room_in(self.limit)
+            return predictor.peak(options, larger(size)) <= predictor.room_in(self.limit)
 
         # Padding makes far too many ranks as bad as too few, so the search begins at the near end.
         with contextlib.suppress(ValueError):  # the user's mesh may fix the number of ranks
-            for end in (2**power for power in range(len(sizes).bit_length())):
+            all_sizes = range(cluster.world_size + stride, _MOST_RANKS, stride)
+            sizes = [size for size in all_sizes if predictor.divides_experts(options, larger(size))]
+            for end in (min(2**power, len(sizes)) for power in range((2 * len(sizes)).bit_length())):
                 if fits(sizes[end - 1]):
                     return sizes[bisect.bisect_left(sizes, True, end // 2, end - 1, key=fits)]
         return None

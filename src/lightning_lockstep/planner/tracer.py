@@ -18,7 +18,13 @@ from lightning_lockstep import torch_compat
 from lightning_lockstep.data.randomness import keeping_random_state
 from lightning_lockstep.optim.combined import parameters_of
 from lightning_lockstep.patches import Patches
-from lightning_lockstep.planner.isolation import as_on_cuda, keep_to_one_rank, rule_out_packing, without_loss_weights
+from lightning_lockstep.planner.isolation import (
+    as_on_cuda,
+    group_products_without_data,
+    keep_to_one_rank,
+    rule_out_packing,
+    without_loss_weights,
+)
 from lightning_lockstep.planner.layers import skip_repeated_chunks
 from lightning_lockstep.planner.meter import Meter, TooLarge
 from lightning_lockstep.planner.step import Step, tensors_in
@@ -31,7 +37,9 @@ from lightning_lockstep.trees import graph_tensors
 T = TypeVar("T")
 
 # Changes the layers of the model that is being traced, until the patches close.
-Change = Callable[[Patches], None]
+Change = Callable[[Meter, Patches], None]
+# For each parameter that a rank computes with only in part, that part.
+Parts = Mapping[Tensor, Tensor]
 
 
 @dataclass
@@ -51,9 +59,11 @@ class Tracer:
     is_real: bool = field(default=False, init=False)
     _why_real: str = field(default="", init=False)
 
-    def trace(self, size: int | None, change: Change, precision: Precision, gathered: Collection[Tensor]) -> Trace:
+    def trace(
+        self, size: int | None, change: Change, parts: Parts, precision: Precision, gathered: Collection[Tensor]
+    ) -> Trace:
         """Trace a batch of `size`. The parameters that are `gathered` have the dtype that `precision` gathers in."""
-        attempt = functools.partial(self._trace, size, change, precision, set(map(id, gathered)))
+        attempt = functools.partial(self._trace, size, change, parts, precision, set(map(id, gathered)))
         if not self.is_real:
             try:
                 return attempt(is_real=False)
@@ -109,24 +119,26 @@ class Tracer:
         )
 
     def _trace(
-        self, size: int | None, change: Change, precision: Precision, gathered: set[int], is_real: bool
+        self, size: int | None, change: Change, parts: Parts, precision: Precision, gathered: set[int], is_real: bool
     ) -> Trace:
         root = self.step.module
         dtype = precision.inner.param_dtype
 
         def make(tensor: Tensor) -> Tensor:
             cast = dtype if id(tensor) in gathered and tensor.is_floating_point() else None
+            part = parts.get(tensor, tensor)
             if not is_real:
-                return self._blank(tensor, cast)
-            return tensor.detach().to(self.device, cast, copy=not isinstance(tensor, nn.Parameter))
+                return self._blank(part, cast)
+            return part.detach().to(self.device, cast, copy=not isinstance(tensor, nn.Parameter))
 
         meter = self._meter_for_real_run(gathered, dtype) if is_real else Meter(is_for_cpu=not self.is_for_gpus)
         with self._isolated(make, is_real), torch.inference_mode(False), torch.enable_grad(), Patches() as patches:
             precision.cast_buffers(root)
             if not is_real:
                 rule_out_packing(root, patches)
+                group_products_without_data(patches)
                 skip_repeated_chunks(meter, patches)
-            change(patches)
+            change(meter, patches)
             if self.is_for_gpus and self.device.type == "cpu":  # after the change, which looks for torch's attention
                 patches.enter_context(as_on_cuda())
             recorder = _Recorder(meter, root, self.watched)

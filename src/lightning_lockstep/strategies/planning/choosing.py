@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_lockstep.context import ParallelContext
+from lightning_lockstep.layers.experts.finding import find_experts
 from lightning_lockstep.patches import Patches
 from lightning_lockstep.planner.choice import Planner
 from lightning_lockstep.planner.cluster import Cluster
@@ -256,6 +257,7 @@ def _options_for(module: nn.Module, task: _Task) -> PlanOptions:
         compression=given.compression,
         defer_logits=False if lacks_head else given.defer_logits,
         context_parallel_size=given.context_parallel_size if repeated_blocks(module) else 1,
+        expert_parallel=task.options.expert_parallel and bool(find_experts(module)),
     )
 
 
