@@ -6,7 +6,6 @@ import lightning as L
 import pytest
 import torch
 from torch import nn
-from torch.distributed.fsdp import MixedPrecisionPolicy
 
 import lightning_lockstep as lockstep
 from lightning_lockstep.context import ParallelContext
@@ -80,6 +79,10 @@ def stats():
 
 def initial(model):
     return {name: each.clone() for name, each in model.state_dict().items()}
+
+
+def whole(tensor):
+    return tensor if is_reference() else tensor.full_tensor()
 
 
 def recomputing(model, **how):
@@ -165,6 +168,14 @@ def test_the_options_compose(case):
     assert_trains_like_one_process(size, work)
 
 
+def test_fabric_weighs_a_loss_whose_parameters_all_lie_in_reentrant_checkpoints():
+    def work():
+        model = training_only(recomputing(mixture(output_router_logits=False), use_reentrant=True), "experts")
+        return {"": by_fabric("fsdp", EXPERTS, model, samples(count=8))}
+
+    assert_trains_like_one_process(2, work)
+
+
 @pytest.mark.sample(1)
 @everywhere
 @pytest.mark.parametrize("options", ["2", "2 x 2"])
@@ -210,28 +221,20 @@ def test_blocks_are_compiled_around_their_experts(policy):
 def test_picks_that_16_bit_floats_cannot_hold_arrive_unchanged(precision):
     """The picks are fixed, because rounding would change a router's."""
 
-    def pick(picks):
-        return 2049 + 2 * (torch.arange(picks.numel(), device=picks.device) % 37).view_as(picks) * (picks >= 0)
+    def odd_and_large(picks):
+        return (2049 + 2 * (torch.arange(len(picks), device=picks.device) % 37)).view_as(picks)
 
     def work():
         sizes = {"num_experts": 2200, "moe_intermediate_size": 8, "num_experts_per_tok": 1, "num_hidden_layers": 1}
         model = mixture(**sizes, norm_topk_prob=True, output_router_logits=False, experts_implementation="eager")
-        model = training_only(routed(model, pick), "experts")
-        model = model.bfloat16().float()
-        before = initial(model)
+        model = training_only(routed(model, odd_and_large), "experts")
         fabric = make_fabric("fsdp", EXPERTS, precision="32-true" if is_reference() else precision)
-        wrapped = fabric.setup(model)
-        batch = next(iter(fabric.setup_dataloaders(loader(samples("plain", count=4), {}))))
-        fabric.backward(usual_loss(wrapped, batch) / 64)
-        scale = fabric.strategy.precision.scaler.get_scale() if precision == "16-mixed" and world_size() > 1 else 1
-        found = {name: each.grad for name, each in model.named_parameters() if each.grad is not None}
-        assert found.keys() < before.keys()
-        return {
-            "": {
-                name: (each if is_reference() else each.full_tensor()).float().cpu() / scale
-                for name, each in found.items()
-            }
-        }
+        wrapped, optimizer = fabric.setup(model, torch.optim.SGD(model.parameters(), lr=0))
+        for batch in fabric.setup_dataloaders(loader(samples("plain", count=4), {})):
+            fabric.backward(usual_loss(wrapped, batch) / 64)
+            optimizer.step()  # it unscales the gradients
+        gradients = {name: each.grad for name, each in model.named_parameters() if each.requires_grad}
+        return {"": {name: whole(each).float() for name, each in gradients.items()}}
 
     assert_trains_like_one_process(2, work, tolerance=1e-2 if precision == "16-mixed" else 8e-2)
 
@@ -259,6 +262,44 @@ def test_autograd_may_be_asked_for_other_gradients_and_for_second_ones():
     def work():
         model = mixture(experts_implementation="eager", attn_implementation="eager", output_router_logits=False)
         return {"": by_trainer("fsdp", EXPERTS, model, samples("plain", count=8), penalised)}
+
+    assert_trains_like_one_process(2, work)
+
+
+@everywhere
+def test_shard_takes_the_option_and_leaves_gradients_to_autograd():
+    """Also for experts that are called by keyword, twice in a pass, and with no token on one rank."""
+
+    def work():
+        model = shard(mixture(), **EXPERTS)
+        experts = model.model.layers[0].mlp.experts
+        generator = torch.Generator().manual_seed(0)
+        inputs = {
+            "hidden_states": torch.randn(6, 32, generator=generator),
+            "top_k_index": torch.randint(8, (6, 2), generator=generator),
+            "top_k_weights": torch.rand(6, 2, generator=generator),
+        }
+
+        def loss(rows):
+            output = experts(**{name: each[rows].to(device()) for name, each in inputs.items()})
+            return output.square().sum() * world_size()
+
+        mine = slice(rank(), None, world_size())
+        with torch.no_grad():
+            loss(mine)
+        (asked,) = torch.autograd.grad(loss(mine), experts.down_proj)
+        assert experts.down_proj.grad is None
+        (loss(mine) + loss(slice(6 if rank() == 0 else 0))).backward()
+        return [whole(each) for each in (asked, experts.down_proj.grad, experts.gate_up_proj.grad)]
+
+    assert_like_one_process(2, work, atol=1e-3, init=True)
+
+
+def test_auto_keeps_the_option():
+    def work():
+        found = by_trainer("fsdp", EXPERTS | {"sharding_strategy": "auto"}, mixture("mixtral"), samples(count=4))
+        assert is_reference() or stats().all_to_all.calls == 10
+        return {"": found}
 
     assert_trains_like_one_process(2, work)
 
@@ -342,15 +383,15 @@ def test_a_steady_step_sends_a_token_once_to_each_rank_and_reads_the_device_once
         readings = []
 
         def reading(model, batch):
-            waits = simulator.take_host_waits() if device().type == "sim" else []
+            waits = simulator.take_host_waits() if device().type == "sim" else {}
             sent = stats().all_to_all
             moved = stats().all_gather.bytes + stats().reduce_scatter.bytes
             readings.append(torch.tensor([sent.calls, sent.bytes, moved, stats().agreement.calls, 0]))
-            readings[-1][-1] = len(waits) + (readings[-2][-1] if len(readings) > 1 else 0)
+            readings[-1][-1] = sum(waits.values()) + (readings[-2][-1] if len(readings) > 1 else 0)
             return usual_loss(model, batch)
 
         # Each token picks one expert of the first rank, and two of the second.
-        model = mixture(experts_implementation="batched_mm")
+        model = mixture(experts_implementation="batched_mm", output_router_logits=False)
         model = routed(model, lambda picks: picks * 0 + 3 + torch.arange(3, device=picks.device))
         by_trainer("fsdp", options, model, samples("plain", count=28), reading)
         return readings[-1] - readings[-2]
@@ -382,7 +423,7 @@ def test_a_rank_that_skips_its_experts_is_named(step, block):
         by_trainer("fsdp", EXPERTS, model, samples(count=28))
 
     for outcome in launch(2, work, init=False, limit=60):
-        assert re.search(rf"sending tokens to model.model.layers.{block}.mlp.experts", outcome.error)
+        assert re.search(rf"sending tokens to model.model.layers.{block}.mlp.experts", outcome.error), outcome.error
 
 
 class OwnExperts(nn.Module):

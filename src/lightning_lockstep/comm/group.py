@@ -113,6 +113,12 @@ class Group:
             sent = tensor.nbytes * (self.size - 1) if self.rank == source else 0
             self.run("broadcast", sent, self.transport.broadcast, _flat(tensor), source)
 
+    def read(self, kind: str, result: Tensor) -> list[Any]:
+        """Bring the result of a collective of `kind` to the host. On a device, this is where the host waits for it."""
+        values = self._wait(kind, result.tolist)
+        self.health.check()  # a collective that was aborted leaves any numbers
+        return values
+
     def exchange(self, message: bytes) -> list[bytes]:
         """Return every rank's message. Only a CPU group can.
 

@@ -45,7 +45,8 @@ def run_on_owners(
 
     announce("sending tokens to")
     counts = torch.stack([is_sent.sum(1), picks_by_rank.sum(1)], 1)
-    sends, _, receives, picks_received = torch.cat([counts, exchange_counts(counts, group)], 1).T.tolist()
+    all_counts = torch.cat([counts, exchange_counts(counts, group)], 1)
+    sends, _, receives, picks_received = group.read("all_to_all", all_counts.T)
     way = Way(group, sends, receives)
     sent = torch.nonzero_static(is_sent, size=sum(sends))[:, 1]
     rows = [_TakeRows.apply(tokens, sent), _TakeRows.apply(weights, sent), picks.to(torch.int32).index_select(0, sent)]
