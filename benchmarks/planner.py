@@ -99,7 +99,7 @@ def _rank(rank, ranks, nodes, port, results, *arguments):
         results.put(RuntimeError(f"rank {rank}: {error!r}"))
 
 
-def _train(rank, ranks, nodes, work, options, trainer_options):
+def _train(rank, ranks, nodes, work, options, ckpt_path, trainer_options):
     if options and options.get("process_group_backend") == RENAMED_GLOO:
         torch.distributed.Backend.register_backend(RENAMED_GLOO, torch.distributed.ProcessGroupGloo, devices=["cpu"])
     # DDP's first broadcast is left out: gloo's own thread may be the one to free its buffer, which the profiler misses.
@@ -120,14 +120,15 @@ def _train(rank, ranks, nodes, work, options, trainer_options):
         enable_model_summary=False,
         **trainer_options,
     )
-    loader = work.loader(rank, ranks, STEPS * trainer.accumulate_grad_batches)
-    return peak.measure(lambda: trainer.fit(work.model(), loader)), getattr(strategy, "plan", None)
+    size = (options or {}).get("context_parallel_size", 1) * (options or {}).get("tensor_parallel_size", 1)
+    loader = work.loader(rank // size, ranks // size, STEPS * trainer.accumulate_grad_batches)
+    return peak.measure(lambda: trainer.fit(work.model(), loader, ckpt_path=ckpt_path)), getattr(strategy, "plan", None)
 
 
-def measure(work, options, ranks=RANKS, nodes=1, **trainer_options):
+def measure(work, options, ranks=RANKS, nodes=1, ckpt_path=None, **trainer_options):
     """The largest rank's peak in a run of its own, and the plan if there was one. Options of None stand for DDP."""
     context = multiprocessing.get_context("fork")
-    arguments = (ranks, nodes, free_port(), results := context.Queue(), work, options, trainer_options)
+    arguments = (ranks, nodes, free_port(), results := context.Queue(), work, options, ckpt_path, trainer_options)
     processes = [context.Process(target=_rank, args=(rank, *arguments)) for rank in range(ranks)]
     for process in processes:
         process.start()

@@ -48,6 +48,32 @@ def test_options_for_activations_are_chosen_or_fixed_and_shown():
     assert "activation_checkpointing_policy=3, defer_logits=False, context_parallel_size=2)" in fixed
 
 
+def test_split_layers_and_experts_are_counted_and_shown(tmp_path):
+    sizes = {"hidden_size": 256, "num_hidden_layers": 2, "num_attention_heads": 8, "intermediate_size": 512}
+    for family in ("llama", "mixtral"):
+        (tmp_path / f"{family}.json").write_text(json.dumps({"model_type": family, **sizes}))
+    common = "--devices 16 --memory 8GB --sequence-length 64 --no-defer-logits --recomputed-blocks 0"
+    by_hand = "--tensor-parallel-plan gate_proj=colwise up_proj=colwise down_proj=rowwise"
+    (_, split), (_, routed) = plan(
+        f"{tmp_path}/llama.json {common} --tensor-parallel-size 2 {by_hand}",
+        f"{tmp_path}/mixtral.json {common} --expert-parallel",
+    )
+    assert "1 x 64 for each 2 devices" in split
+    assert 'tensor_parallel_size=2, tensor_parallel_plan={"gate_proj": "colwise", ' in split
+    # Only a node's 8 devices divide the 8 experts.
+    assert "a batch of 1 x 64" in routed and "FULL_SHARD" not in routed and "NO_SHARD" not in routed
+    assert 'FSDPStrategy(sharding_strategy="HYBRID_SHARD", ' in routed and "expert_parallel=True)" in routed
+
+
+@pytest.mark.slow
+def test_the_advice_names_only_ranks_that_divide_the_experts(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "mixtral", "num_hidden_layers": 2}))
+    common = f"{tmp_path} --accelerator cpu --devices 2 --sequence-length 16 --expert-parallel"
+    (_, enough), (_, never) = plan(f"{common} --memory 14GB", f"{common} --memory 5GB")
+    assert "It would fit on 8 ranks" in enough
+    assert "Neither more ranks" in never
+
+
 @pytest.mark.slow
 def test_an_input_that_the_model_refuses_leaves_the_state_and_an_encoder_decoder_gets_both_inputs(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "t5", "num_layers": 2}))
@@ -68,6 +94,9 @@ def test_an_input_that_the_model_refuses_leaves_the_state_and_an_encoder_decoder
         ("examples.gpt:GPT --devices 8 --memory 80%", "such as '400MB' or '70 GiB'."),
         ("examples.gpt:GPT --devices 8 --memory 80GB --defer-logits", "change only the activations"),
         ("examples.gpt:GPT --devices 8 --memory 80GB --sequence-length 64 --context-parallel-size 8", "4 attention"),
+        ("examples.gpt:GPT --devices 8 --memory 80GB --tensor-parallel-size 2", "needs a plan"),
+        ("examples.gpt:GPT --devices 8 --memory 80GB --tensor-parallel-plan a=colwise", "needs tensor_parallel_size"),
+        ("examples.gpt:GPT --devices 8 --memory 80GB --expert-parallel", "found no experts"),
         ("examples/gpt.py:GPT --devices 8 --memory 80GB", "Name a module"),
         ("examples.gpt:read_text --devices 8 --memory 80GB", "gave a str"),
         ("torch.nn:ReLU --devices 8 --memory 80GB", "ReLU has no parameters"),

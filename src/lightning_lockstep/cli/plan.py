@@ -14,6 +14,7 @@ from torch import nn
 
 from lightning_lockstep.planner.choice import Choice, Planner
 from lightning_lockstep.planner.estimate import table
+from lightning_lockstep.planner.experts import ROUTING_MARGIN
 from lightning_lockstep.planner.limits import MemoryLimit, in_words
 from lightning_lockstep.planner.options import PlanOptions
 from lightning_lockstep.planner.shortfall import spelt_out
@@ -61,6 +62,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="the devices that share a batch, and divide its tokens (default: 1)",
     )
+    add(
+        "--tensor-parallel-size",
+        type=_count,
+        metavar="N",
+        help="the devices that share a batch, and split the layers (default: 1)",
+    )
+    add(
+        "--tensor-parallel-plan",
+        type=_style,
+        nargs="+",
+        action="extend",
+        metavar="PATTERN=STYLE",
+        help="such as 'mlp.up=colwise' 'mlp.down=rowwise' (default: the model's own tp_plan)",
+    )
+    add("--expert-parallel", action="store_true", help="send the tokens to the devices that hold their experts")
     add(
         "--recomputed-blocks",
         type=_blocks,
@@ -123,7 +139,7 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.batch_size:
         step.example = step.batch(arguments.batch_size, lambda tensor: tensor)
     planner = Planner(predictor, limit, Speeds(flops=1e12 * arguments.tflops, network=1e9 * arguments.network / 8))
-    workload = _describe(step.example, given.context_parallel_size)
+    workload = _describe(step.example, given.ranks_per_batch)
     try:
         choices = planner.best_of_each()
     except Untraceable as error:
@@ -141,11 +157,14 @@ def run(arguments: argparse.Namespace) -> None:
     print(f"{devices} devices of {in_words(limit)}, {per_node} a node\n")
     print(table([_HEADINGS, *(_row(planner, choice, best) for choice in choices)]))
     print("\nSizes are for one device. The largest batches are with no block, and with every block, recomputed.")
+    if given.expert_parallel:
+        print(f"Peaks leave room for a device whose experts get {ROUTING_MARGIN} times an even share of the picks.")
     if predictor.uses_of_whole_logits:
         print(f"Deferring the logits saves little, as `{min(predictor.uses_of_whole_logits)}` needs them whole.")
     if best is None:
         raise ValueError(planner.shortfall(min(choices, key=lambda choice: choice.peak)))
-    print(f"The fastest plan that fits is\n  FSDPStrategy({spelt_out(best.arguments | given.for_activations)})")
+    chosen = best.arguments | given.for_activations | given.for_weights
+    print(f"The fastest plan that fits is\n  FSDPStrategy({spelt_out(chosen)})")
 
 
 def _options(arguments: argparse.Namespace, module: nn.Module) -> PlanOptions:
@@ -155,6 +174,9 @@ def _options(arguments: argparse.Namespace, module: nn.Module) -> PlanOptions:
         activation_checkpointing_policy=len(repeated_blocks(module)) if count == "all" else count,
         defer_logits=arguments.defer_logits,
         context_parallel_size=arguments.context_parallel_size,
+        tensor_parallel_size=arguments.tensor_parallel_size,
+        tensor_parallel_plan=arguments.tensor_parallel_plan and dict(arguments.tensor_parallel_plan),
+        expert_parallel=arguments.expert_parallel,
     )
 
 
@@ -252,10 +274,10 @@ def _input(arguments: argparse.Namespace, length: int | None, shape: tuple[int, 
     return torch.zeros(rows, *shape, dtype=dtype) if shape else None
 
 
-def _describe(example: object, context_parallel_size: int) -> str:
+def _describe(example: object, ranks_per_batch: int) -> str:
     if example is None:
         return "its state alone. To count activations, pass --sequence-length or --input-shape."
-    owner = "a device" if context_parallel_size == 1 else f"for each {context_parallel_size} devices"
+    owner = "a device" if ranks_per_batch == 1 else f"for each {ranks_per_batch} devices"
     return f"a batch of {' x '.join(map(str, tensors_in(example)[0].shape))} {owner}"
 
 
@@ -274,6 +296,13 @@ def _blocks(text: str) -> int | str:
     if word != "all":
         raise argparse.ArgumentTypeError(f"{text!r} is neither a whole number nor 'all'")
     return word
+
+
+def _style(text: str) -> tuple[str, str]:
+    pattern, _, style = text.partition("=")
+    if not (pattern and style):
+        raise argparse.ArgumentTypeError(f"{text!r} is not PATTERN=STYLE, such as 'mlp.up=colwise'")
+    return pattern, style
 
 
 def _shape(text: str) -> tuple[int, ...]:

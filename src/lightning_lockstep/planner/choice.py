@@ -36,7 +36,8 @@ class Planner:
     """Chooses each of the predictor's options that is None, and the mode too if `chooses_mode`.
 
     For a model that `is_sharded` already, it chooses only how many blocks recompute, and whether to defer logits.
-    It never changes `context_parallel_size`, because that would change the global batch.
+    It never changes `context_parallel_size` or `tensor_parallel_size`, because that would change the global batch. Nor
+    does it choose `expert_parallel`, whose memory depends on the routing.
     """
 
     def __init__(
@@ -151,7 +152,7 @@ class Planner:
         """The ways of sharding to consider, from the one that shards least."""
         cluster = self.predictor.cluster
         given = self._given
-        has_nodes = cluster.nodes > 1 and cluster.ranks_per_node > 1
+        has_nodes = cluster.nodes > 1 and cluster.ranks_per_node > given.tensor_parallel_size
         if not self._chooses_mode:
             modes = [given.mode.name]
         elif has_nodes or given.device_mesh is not None:

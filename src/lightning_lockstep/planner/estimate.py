@@ -78,7 +78,7 @@ def estimate_modes(predictor: Predictor, with_hybrid: bool, limit: int | None) -
 
 def _options_by_mode(given: PlanOptions, with_hybrid: bool) -> dict[str, PlanOptions | None]:
     """The given options for each mode, without those that do not apply to it."""
-    modes: dict[str, PlanOptions | None] = {} if given.expert_parallel else {"DDP": None}
+    modes: dict[str, PlanOptions | None] = {} if given.for_weights else {"DDP": None}
     modes["FULL_SHARD"] = given
     modes["SHARD_GRAD_OP"] = replace(given, sharding_strategy="SHARD_GRAD_OP", reshard_after_forward=None)
     if with_hybrid:

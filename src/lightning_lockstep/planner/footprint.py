@@ -11,14 +11,15 @@ from torch import Tensor, nn
 
 from lightning_lockstep.compression.compressor import CompressedSize
 from lightning_lockstep.compression.wire import Payload
-from lightning_lockstep.dims import MeshShape
+from lightning_lockstep.dims import MeshShape, grid_of, partition_along
 from lightning_lockstep.layers.experts.finding import check_experts_divide, find_experts
 from lightning_lockstep.layout import padded_rows
 from lightning_lockstep.planner.cluster import Cluster
 from lightning_lockstep.planner.options import PlanOptions
 from lightning_lockstep.planner.passes import BufferRules, UnitGradient, UnitSizes, activation_peak, peak_in_passes
+from lightning_lockstep.planner.slices import Slices
 from lightning_lockstep.planner.trace import ROOT, Segment, Trace, TraceEvent, Update
-from lightning_lockstep.sharding.setup.mesh import is_resharded, shape_of_mesh, size_after_forward
+from lightning_lockstep.sharding.setup.mesh import is_resharded, size_after_forward
 from lightning_lockstep.sharding.setup.options import check_can_scatter
 from lightning_lockstep.sharding.setup.plan import UnitPlan
 from lightning_lockstep.sharding.setup.precision import Precision
@@ -62,6 +63,7 @@ class Footprint:
         precision: Precision,
         cluster: Cluster,
         accumulation: int = 1,
+        slices: Slices | None = None,
     ) -> None:
         self._options = options
         self._cluster = cluster
@@ -71,17 +73,20 @@ class Footprint:
 
         ranks = cluster.world_size
         per_node = cluster.ranks_per_node
-        shape = MeshShape(replicate=ranks) if plan is None else shape_of_mesh(options, ranks, per_node)
+        shape = MeshShape(replicate=ranks) if plan is None else options.shape_on(cluster)
         self._replicas = shape.replicate
         self.shards = shape.shard
-        if self._replicas == 1 and ranks > 1:
+        # The ranks of one layer are neighbours, so those of every other group are this many times further apart.
+        self._layer_ranks = shape.layer
+        self._slices = slices
+        if self._replicas == 1 and self.shards > 1:
             check_can_scatter(self._compressor, options.mode.name)
-        rows = torch.arange(ranks, device="cpu").view(-1, self.shards)
+        rows = torch.tensor(partition_along(grid_of(shape), [1]), device="cpu")
         self._shards_after_forward = 1 if plan is None else size_after_forward(options, rows, per_node)
         self._reshards = is_resharded(options, self._shards_after_forward, self.shards)
 
         uses_our_transports = not cluster.is_native and self.shards > 1
-        self._shares_memory = uses_our_transports and cluster.shares_memory and self.shards <= per_node
+        self._shares_memory = uses_our_transports and cluster.shares_memory and self.shards * shape.layer <= per_node
         self._is_networked = uses_our_transports and not self._shares_memory
         self._is_mixed = precision.inner.param_dtype is not None
         self._is_offloaded = plan is not None and options.offloads and cluster.is_accelerated
@@ -96,8 +101,8 @@ class Footprint:
         self._residual_bytes = 0.0
         self._buffer_bytes = sum(buffer.nbytes for buffer in root.buffers())
         self._names = {id(parameter): name for name, parameter in root.named_parameters()}
+        paths = {module: path for path, module in root.named_modules()}
         if plan is not None:
-            paths = {module: path for path, module in root.named_modules()}
             experts = find_experts(root) if options.expert_parallel else {}
             check_experts_divide(experts, self.shards)
             for module, parameters in plan.units.items():
@@ -106,7 +111,12 @@ class Footprint:
         kept_whole = root.parameters() if plan is None else plan.whole
         for parameter in kept_whole:
             self._local[self._names[id(parameter)]] = _LocalParameter(parameter.nbytes, parameter.requires_grad)
-            self._add_all_reduce(parameter, parameter.numel(), parameter.dtype, ranks, stride=1)
+            if parameter.requires_grad:
+                self._add_all_reduce(parameter, parameter.numel(), parameter.dtype, ranks // shape.layer, stride=1)
+        # The checks come in a run's first pass. It has no gradients yet, but a resumed one has the optimizer's state.
+        gradients = 0 if self._is_offloaded else sum(local.nbytes for local in self._local.values() if local.trains)
+        checks = slices.bytes_in_checks() if slices else {}
+        self._in_checks = {paths[module]: nbytes - gradients for module, nbytes in checks.items()}
 
     @property
     def overlaps(self) -> bool:
@@ -126,21 +136,27 @@ class Footprint:
         return self.accumulates_in_units and self._options.keep_gradients_sharded is False
 
     def exchanges(self, trace: Trace | None) -> Traffic:
-        """The activations of one batch that travel between the ranks which divide its tokens or the experts."""
+        """The activations of one batch that travel between the ranks which divide its tokens, layers or experts."""
         measured = [segment.measured for segment in trace or ()]
+        of_layers = Traffic()
+        if self._layer_ranks > 1:
+            piece = sum(each.summed for each in measured) / (self._layer_ranks - 1)
+            self._add_within_layer(of_layers, piece)
         return _total(
+            of_layers,
             self._all_to_all(sum(each.exchanged for each in measured), self._options.context_parallel_size),
             self._all_to_all(sum(each.dispatched for each in measured), self.shards),
         )
 
     def _all_to_all(self, sent: float, size: int) -> Traffic:
-        """The traffic where each rank sends these bytes, in equal parts, to the others of its `size` neighbours."""
+        """The traffic where each rank sends these bytes, in equal parts, to the others in its group of `size`."""
         if not sent:
             return Traffic()
         per_node = self._cluster.ranks_per_node
+        stride = self._layer_ranks
         # Groups lie on nodes in a pattern that repeats after this many ranks.
-        period = min(math.lcm(size, per_node), self._cluster.world_size)
-        together = Counter((rank // size, rank // per_node) for rank in range(period))
+        period = min(math.lcm(size * stride, per_node), self._cluster.world_size)
+        together = Counter((rank // (size * stride), rank % stride, rank // per_node) for rank in range(period))
         pairs_apart = sum(ranks * (size - ranks) for ranks in together.values())
         return Traffic(sent, between_nodes=sent / (size - 1) * pairs_apart / math.ceil(period / per_node))
 
@@ -171,7 +187,7 @@ class Footprint:
 
     def _peak_in_passes(self, trace: Trace) -> float:
         if not self.is_replicated:
-            return peak_in_passes(trace, self._units, self._gradients, self._buffer_rules())
+            return peak_in_passes(trace, self._units, self._gradients, self._buffer_rules(), self._in_checks)
         activations = activation_peak(trace)
         if not activations:
             return 0
@@ -187,23 +203,26 @@ class Footprint:
         reduced = 0
         gradient_shard = 0
         message = 0  # what one rank contributes to a gather
-        for parameter in parameters:
-            name = self._names[id(parameter)]
+        for whole in parameters:
+            name = self._names[id(whole)]
+            parameter = self._slices.own_parts.get(whole, whole) if self._slices else whole
             numel = padded_rows(len(parameter), shards) * parameter.shape[1:].numel()
             dtype = policy.param_dtype if policy.param_dtype and parameter.is_floating_point() else parameter.dtype
-            self._local[name] = _LocalParameter(numel * parameter.itemsize, parameter.requires_grad)
+            self._local[name] = _LocalParameter(numel * parameter.itemsize, whole.requires_grad)
             gathered += shards * numel * dtype.itemsize
             if self._options.weight_compression:
                 message += Payload.of(parameter.shape, numel, dtype).nbytes
             else:
                 message += numel * dtype.itemsize
-            if parameter.requires_grad:
+            if whole.requires_grad:
                 self._gradients[name] = UnitGradient(path, parameter.numel() * dtype.itemsize)
                 reduce_dtype = policy.reduce_dtype or dtype
                 reduced += shards * numel * reduce_dtype.itemsize
                 gradient_shard += self._local[name].nbytes
                 self._add_reduce_scatter(parameter, numel, reduce_dtype)
                 self._add_all_reduce(parameter, numel, reduce_dtype, self._replicas, stride=shards)
+                if self._slices and whole in self._slices.partial:
+                    self._add_within_layer(self.reduce_scatter, 2 * whole.numel() * dtype.itemsize / self._layer_ranks)
         self._units[path] = UnitSizes(gathered, reduced, gradient_shard)
 
         copies = 2 if self._shares_memory else 3
@@ -244,7 +263,7 @@ class Footprint:
 
     def _add_all_reduce(self, parameter: Tensor, numel: int, dtype: torch.dtype, ranks: int, stride: int) -> None:
         """Count an all-reduce of `numel` values of a parameter's gradient, between `ranks` that are `stride` apart."""
-        if ranks == 1 or not parameter.requires_grad:
+        if ranks == 1:
             return
         size = CompressedSize(numel * dtype.itemsize)
         if self._compressor is not None:
@@ -254,6 +273,13 @@ class Footprint:
         self._add_collective(self.all_reduce, 2 * size.nbytes / ranks, ranks, stride)
 
     def _add_collective(self, traffic: Traffic, piece: float, ranks: int, stride: int = 1) -> None:
+        """Count a collective of ranks that are `stride` apart on the axes `replicate` and `shard`."""
+        self._add_among(traffic, piece, ranks, stride * self._layer_ranks)
+
+    def _add_within_layer(self, traffic: Traffic, piece: float) -> None:
+        self._add_among(traffic, piece, self._layer_ranks, stride=1)
+
+    def _add_among(self, traffic: Traffic, piece: float, ranks: int, stride: int) -> None:
         """Count a collective in which each of `ranks` has `piece` bytes for every other. A node sends each once."""
         per_node = self._cluster.ranks_per_node
         nodes = min(ranks, math.ceil(ranks * stride / per_node))

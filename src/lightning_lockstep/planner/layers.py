@@ -18,6 +18,7 @@ from lightning_lockstep.layers.tokens.exchange import TokenRanks
 from lightning_lockstep.patches import Patches
 from lightning_lockstep.planner.experts import Routing
 from lightning_lockstep.planner.meter import Meter
+from lightning_lockstep.planner.slices import Slices
 from lightning_lockstep.sharding.plain import add_method_until
 from lightning_lockstep.sharding.recomputation import recompute_each
 from lightning_lockstep.sharding.setup.policies import repeated_blocks
@@ -29,17 +30,21 @@ class Layers(NamedTuple):
     recomputed: tuple[nn.Module, ...] = ()
     defer_logits: bool | str = False
     context_parallel_size: int = 1
+    slices: Slices | None = None
     routing: Routing | None = None
 
     def own_parts(self) -> dict[Tensor, Tensor]:
         """The parameters that a rank computes with only in part, each with that part."""
-        return self.routing.own_parts() if self.routing else {}
+        return (self.slices.own_parts if self.slices else {}) | (self.routing.own_parts() if self.routing else {})
 
     def apply(self, root: nn.Module, on_whole: Callable[[str], None], meter: Meter, patches: Patches) -> None:
         """Call it inside `with_tensors_replaced`, where the layers hold their `own_parts`.
 
         `on_whole` is told of each operation that needs whole logits.
         """
+        if self.slices:
+            torch_compat.require(torch_compat.Feature.LAYERS)
+            self.slices.split(meter)
         if self.routing:
             self.routing.imitate(meter, patches)
         recompute_each(self.recomputed)
@@ -82,7 +87,7 @@ class AttentionHeads:
     def __init__(self) -> None:
         self.by_block: defaultdict[str, list[int]] = defaultdict(list)
 
-    def watch(self, root: nn.Module, meter: Meter, patches: Patches) -> None:
+    def watch(self, root: nn.Module, patches: Patches) -> None:
         blocks = repeated_blocks(root)
         intercept_attention(blocks, patches)
         paths = {module: path for path, module in root.named_modules()}

@@ -78,7 +78,9 @@ class Meter(torch_compat.DispatchMode):
     def repeating(self, times: float) -> Iterator[None]:
         """The work inside counts this many times, and its memory once."""
         flops, moved, operations = self._flops, self._moved, self._operations
+        summed = self._summed
         yield
+        self._summed += (times - 1) * (self._summed - summed)
         self._flops += round((times - 1) * (self._flops - flops))
         self._moved += round((times - 1) * (self._moved - moved))
         self._operations += round((times - 1) * (self._operations - operations))

@@ -51,9 +51,16 @@ def activation_peak(trace: Trace) -> float:
 
 
 def peak_in_passes(
-    trace: Trace, units: Mapping[str, UnitSizes], gradients: Mapping[str, UnitGradient], rules: BufferRules
+    trace: Trace,
+    units: Mapping[str, UnitSizes],
+    gradients: Mapping[str, UnitGradient],
+    rules: BufferRules,
+    on_entry: Mapping[str, float],
 ) -> float:
-    """The most bytes that a rank holds beside its state. `gradients` has each sharded parameter that trains."""
+    """The most bytes that a rank holds beside its state. `gradients` has each sharded parameter that trains.
+
+    `on_entry` has further bytes that are held for a moment as a module's forward pass begins.
+    """
     last_arrival = {}
     for index, segment in enumerate(trace):
         if segment.event is TraceEvent.GRADIENT and segment.name in gradients:
@@ -70,6 +77,8 @@ def peak_in_passes(
             memory.leave(name)
         elif event in (TraceEvent.FORWARD, TraceEvent.BACKWARD) and name in units:
             memory.enter(name, in_backward=event is TraceEvent.BACKWARD)
+        if event is TraceEvent.FORWARD and name in on_entry:
+            peak = max(peak, memory.total() + on_entry[name])
         peak = max(peak, memory.total() + measured.rise)
         memory.activations += measured.change
     return max(peak, memory.reduce(ROOT))

@@ -11,23 +11,25 @@ import torch
 from torch import nn
 
 from lightning_lockstep import torch_compat
-from lightning_lockstep.dims import MeshShape
 from lightning_lockstep.layers.experts.finding import count_experts, find_experts, no_experts
 from lightning_lockstep.layers.logits.heads import find_heads
 from lightning_lockstep.layers.options import check_divides_ranks
 from lightning_lockstep.layers.tokens.blocks import blocks_to_split
 from lightning_lockstep.layers.tokens.check import check_heads
+from lightning_lockstep.patches import Patches
 from lightning_lockstep.planner.cluster import Cluster
 from lightning_lockstep.planner.experts import Routing
 from lightning_lockstep.planner.footprint import Footprint
 from lightning_lockstep.planner.layers import AttentionHeads, Layers, has_head
+from lightning_lockstep.planner.meter import Meter
 from lightning_lockstep.planner.options import RECOMPUTE, PlanOptions
 from lightning_lockstep.planner.passes import activation_peak
+from lightning_lockstep.planner.slices import Slices
 from lightning_lockstep.planner.step import Step
 from lightning_lockstep.planner.trace import Trace, Untraceable, Update, interpolated, spliced
 from lightning_lockstep.planner.tracer import Change, Parts, Tracer
 from lightning_lockstep.sharding.setup.experts import check_own_units
-from lightning_lockstep.sharding.setup.mesh import divisors, shape_of_mesh
+from lightning_lockstep.sharding.setup.mesh import divisors
 from lightning_lockstep.sharding.setup.plan import plan_units
 from lightning_lockstep.sharding.setup.policies import apply_policy, repeated_blocks
 from lightning_lockstep.sharding.setup.precision import Precision
@@ -41,7 +43,7 @@ _LARGEST_BATCH = 2**24
 class Predictor:
     """Predicts for one step and one cluster. `options` fix the units, and bad ones raise as they would in a run.
 
-    In the methods, options of None mean DDP, with those of `options` that it takes.
+    In the methods, options of None mean DDP, with those of `options` that it takes. It serves none `for_weights`.
     """
 
     def __init__(
@@ -61,7 +63,10 @@ class Predictor:
         self.accumulation = accumulation
         self._precision = precision
         root = step.module
-        check_divides_ranks(cluster.world_size, options.context_parallel_size)
+        check_divides_ranks(cluster.world_size, options.context_parallel_size, options.tensor_parallel_size)
+        self._slices = None
+        if options.tensor_parallel_size > 1:
+            self._slices = Slices(root, options.tensor_parallel_plan, options.tensor_parallel_size)
         if options.context_parallel_size > 1:
             blocks_to_split(root)
         if options.defer_logits:
@@ -72,7 +77,8 @@ class Predictor:
             raise no_experts(root)
         check_own_units(self.experts, self._plan.units)
         self.blocks = repeated_blocks(root)
-        self._tracer = Tracer(step, device, cluster.is_accelerated, budget, {*self._plan.units, *self.blocks})
+        checked = self._slices.bytes_in_checks() if self._slices else {}
+        self._tracer = Tracer(step, device, cluster.is_accelerated, budget, {*self._plan.units, *self.blocks, *checked})
         self._paths = {module: path for path, module in root.named_modules()}
         self._traces: dict[object, Trace | Untraceable] = {}
         # The operations that have needed whole logits in a trace that deferred them.
@@ -86,7 +92,7 @@ class Predictor:
 
     @functools.cached_property
     def update(self) -> Update:
-        return self._tracer.update()
+        return self._tracer.update(Layers(slices=self._slices).own_parts())
 
     @functools.cached_property
     def has_head(self) -> bool:
@@ -95,15 +101,22 @@ class Predictor:
     def context_parallel_sizes(self) -> list[int]:
         """Those that divide the ranks and the attention heads. There are none if the blocks have no such attention."""
         heads = [count for counts in self._attention_heads.values() for count in counts]
-        common = math.gcd(self.cluster.world_size, *heads) if heads else 0
+        common = math.gcd(self.cluster.world_size // self.options.tensor_parallel_size, *heads) if heads else 0
         return divisors(common)
 
     @functools.cached_property
     def _attention_heads(self) -> dict[str, list[int]]:
         heads = AttentionHeads()
+        root = self.step.module
+        layers = Layers(slices=self._slices)
+
+        def watch(meter: Meter, patches: Patches) -> None:
+            layers.apply(root, self.uses_of_whole_logits.add, meter, patches)
+            heads.watch(root, patches)
+
         if self.has_example and self.blocks:
             with contextlib.suppress(Untraceable):  # it may have seen some blocks by then
-                self._traced(self.step.batch_size, functools.partial(heads.watch, self.step.module), {}, is_cast=True)
+                self._traced(self.step.batch_size, watch, layers.own_parts(), is_cast=True)
         return heads.by_block
 
     def room_in(self, limit: int) -> float:
@@ -115,12 +128,12 @@ class Predictor:
         plan = self._plan if options else None
         root = self.step.module
         given = options or PlanOptions(compression=self.options.compression, **self.options.for_activations)
-        return Footprint(root, plan, given, self._precision, cluster or self.cluster, self.accumulation)
+        return Footprint(root, plan, given, self._precision, cluster or self.cluster, self.accumulation, self._slices)
 
     def divides_experts(self, options: PlanOptions, cluster: Cluster | None = None) -> bool:
         """Whether each shard would hold equally many experts, as `expert_parallel` needs."""
         cluster = cluster or self.cluster
-        return all(count_experts(module) % _shape(options, cluster).shard == 0 for module in self.experts.values())
+        return all(count_experts(module) % options.shape_on(cluster).shard == 0 for module in self.experts.values())
 
     def peak(self, options: PlanOptions | None, cluster: Cluster | None = None) -> int:
         return self.footprint(options, cluster).peak(self.trace(options, cluster=cluster), self.update)
@@ -136,7 +149,8 @@ class Predictor:
         routing = self._routing(given, cluster or self.cluster)
 
         def recomputing(modules: Iterable[nn.Module]) -> Trace:
-            layers = Layers(tuple(modules), given.defer_logits or False, given.context_parallel_size, routing)
+            defers = given.defer_logits or False
+            layers = Layers(tuple(modules), defers, given.context_parallel_size, self._slices, routing)
             return self._cached_trace(size or self.step.batch_size, is_cast, layers)
 
         policy = given.activation_checkpointing_policy
@@ -150,7 +164,7 @@ class Predictor:
     def _routing(self, options: PlanOptions, cluster: Cluster) -> Routing | None:
         if not options.expert_parallel:
             return None
-        shards = _shape(options, cluster).shard
+        shards = options.shape_on(cluster).shard
         is_offloaded = options.offloads and cluster.is_accelerated
         return Routing(tuple(self.experts.values()), shards, self._precision.inner.param_dtype, is_offloaded)
 
@@ -229,7 +243,3 @@ class Predictor:
     def recomputing(self, options: PlanOptions, count: int) -> PlanOptions:
         """These options, with the first `count` blocks recomputing their activations."""
         return replace(options, activation_checkpointing_policy=count or None)
-
-
-def _shape(options: PlanOptions, cluster: Cluster) -> MeshShape:
-    return shape_of_mesh(options, cluster.world_size, cluster.ranks_per_node)

@@ -76,11 +76,11 @@ class Shortfall:
             return False
 
     def _ranks_that_fit(self) -> int | None:
-        """The fewest ranks that would fit, each with the same batch. It adds whole nodes and whole token groups."""
+        """The fewest ranks that would fit, each with the same batch. It adds whole nodes and whole groups."""
         predictor = self.predictor
         cluster = predictor.cluster
         per_node = cluster.ranks_per_node if cluster.nodes > 1 else 1
-        stride = math.lcm(per_node, self.options.context_parallel_size)
+        stride = math.lcm(per_node, self.options.ranks_per_batch)
         options = replace(self.options, sharding_strategy="FULL_SHARD") if self.chooses_mode else self.options
 
         def larger(size: int) -> Cluster:

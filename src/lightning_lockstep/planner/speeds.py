@@ -55,7 +55,7 @@ class Speeds:
         else:
             accumulating = with_traffic(computing_backward, footprint.backward, footprint.reduce_scatter)
         stepping = self._computing(update.measured._replace(operations=0)) / footprint.shards
-        exchanging = self._sending(footprint.exchanges(trace))  # attention waits for it
+        exchanging = self._sending(footprint.exchanges(trace))  # the layers wait for it
         return accumulation * (forward + exchanging) + (accumulation - 1) * accumulating + backward + stepping
 
     def _sending(self, traffic: Traffic) -> float:

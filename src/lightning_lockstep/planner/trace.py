@@ -42,7 +42,7 @@ Trace = Sequence[Segment]
 
 
 class Update(NamedTuple):
-    """The optimizer's step on the whole model. `states` has its bytes for each byte of a parameter, by name."""
+    """The optimizer's step on the unsharded model. `states` has its bytes for each byte of a parameter, by name."""
 
     states: Mapping[str, float]
     temporaries: float = 0

@@ -88,9 +88,9 @@ class Tracer:
         self.is_real = True
         return trace
 
-    def update(self) -> Update:
-        """Measure the optimizers' step. One that cannot run on fake tensors counts as AdamW."""
-        with self._isolated(self._blank, is_real=False):
+    def update(self, parts: Parts) -> Update:
+        """Measure the optimizers' step on these `parts`. One that cannot run on fake tensors counts as AdamW."""
+        with self._isolated(lambda tensor: self._blank(parts.get(tensor, tensor)), is_real=False):
             parameters = {name: p for name, p in self.step.module.named_parameters() if p.requires_grad}
             for parameter in parameters.values():
                 parameter.grad = torch.empty_like(parameter)

@@ -237,8 +237,8 @@ def _predictor(task: _Task, step: Step) -> Predictor:
     context = task.run.context
     dims = context.dims
     cluster = Cluster(
-        dims.gradients.size,
-        min(dims.ranks_per_node, dims.gradients.size),
+        dims.model.size,
+        min(dims.ranks_per_node, dims.model.size),
         context.device.type != "cpu",
         not context.group(dims.model).transport_is_ours,
         task.run.options.shared_memory,
@@ -257,6 +257,8 @@ def _options_for(module: nn.Module, task: _Task) -> PlanOptions:
         compression=given.compression,
         defer_logits=False if lacks_head else given.defer_logits,
         context_parallel_size=given.context_parallel_size if repeated_blocks(module) else 1,
+        tensor_parallel_size=given.tensor_parallel_size,
+        tensor_parallel_plan=given.tensor_parallel_plan,
         expert_parallel=task.options.expert_parallel and bool(find_experts(module)),
     )
 

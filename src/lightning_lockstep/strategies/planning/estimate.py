@@ -1,6 +1,6 @@
 """`lockstep.estimate`, for a plain module or a LightningModule."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -37,6 +37,9 @@ def estimate(
     activation_checkpointing_policy: Policy | None = None,
     defer_logits: bool | str | None = None,
     context_parallel_size: int = 1,
+    tensor_parallel_size: int | None = None,
+    tensor_parallel_plan: Mapping[str, str] | None = None,
+    expert_parallel: bool | None = None,
     **options: Any,
 ) -> Estimate:
     """Estimate what an unsharded module, real or on the meta device, would need. It takes no process group.
@@ -53,6 +56,9 @@ def estimate(
         activation_checkpointing_policy: As in the strategies. It shows only with an example. The next two need one.
         defer_logits: As in the strategies. Left open, nothing is deferred.
         context_parallel_size: That many of the `world_size` ranks share the example.
+        tensor_parallel_size: That many of them share it, and split the layers by `tensor_parallel_plan`.
+        expert_parallel: As in the strategy. With it or with `tensor_parallel_size`, only the modes that take the
+            option are listed.
         options: Any of `FSDPStrategy`'s other sharding and compression options, but the mode and the mesh.
     """
     if optimizer_states is not None and optimizer_states < 0:
@@ -63,9 +69,18 @@ def estimate(
         )
     if memory_limit is not None and example is None:
         raise ValueError("To find the largest batch that fits memory_limit, pass an example batch too.")
-    policies = {"auto_wrap_policy": auto_wrap_policy, RECOMPUTE: activation_checkpointing_policy}
-    layers = {"defer_logits": defer_logits, "context_parallel_size": context_parallel_size}
-    checked = PlanOptions.extending(ShardingOptions.from_arguments(options | policies, also_known=layers), **layers)
+    named = {
+        "auto_wrap_policy": auto_wrap_policy,
+        RECOMPUTE: activation_checkpointing_policy,
+        "expert_parallel": expert_parallel,
+    }
+    layers = {
+        "defer_logits": defer_logits,
+        "context_parallel_size": context_parallel_size,
+        "tensor_parallel_size": tensor_parallel_size,
+        "tensor_parallel_plan": tensor_parallel_plan,
+    }
+    checked = PlanOptions.extending(ShardingOptions.from_arguments(options | named, also_known=layers), **layers)
     unseen = [name for name in ("defer_logits", "context_parallel_size") if checked.for_activations.get(name)]
     if example is None and unseen:
         raise ValueError(f"{unseen[0]} changes only the activations. To count those, pass an example batch too.")
@@ -119,7 +134,7 @@ def predict_offline(
     per_node = min(ranks_per_node or world_size, world_size)
     if wanted.share is not None and is_accelerated and here is None:
         raise ValueError(f"memory_limit={memory_limit!r} is a share of a GPU, and there is none here. Give it in GB.")
-    step = step_for(module, example, max(world_size // options.context_parallel_size, 1), is_batch)
+    step = step_for(module, example, max(world_size // options.ranks_per_batch, 1), is_batch)
     dtype = AUTOCAST_DTYPES.get(precision)
     step.precision = partial(torch.autocast, device.type, dtype, enabled=dtype is not None)
     cluster = Cluster(world_size, per_node, is_accelerated, is_native=is_accelerated)
