@@ -10,6 +10,7 @@ import pytest
 import torch
 from torch import nn
 from torch.distributed.fsdp import MixedPrecision
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import lightning_lockstep as lockstep
 from benchmarks import planner as benchmark
@@ -115,7 +116,7 @@ def test_an_estimate_lists_the_modes_that_take_the_options():
         plain = lockstep.estimate(dense, 8, ranks_per_node=4)
         split = lockstep.estimate(dense, 8, ranks_per_node=4, **SPLIT)
         assert list(split) == ["FULL_SHARD", "SHARD_GRAD_OP", "HYBRID_SHARD", "NO_SHARD"]
-        sliced = sum(each.nbytes for name, each in dense.named_parameters() if re.search("_proj|lm_head", name))
+        sliced = sum(each.nbytes for name, each in dense.named_parameters() if re.search("_proj|lm_head|embed", name))
         assert plain["NO_SHARD"].state - split["NO_SHARD"].state == 4 * sliced / 2
         assert split["HYBRID_SHARD"].state == split["NO_SHARD"].state / 2
         assert split["FULL_SHARD"].state == split["NO_SHARD"].state / 4
@@ -218,3 +219,17 @@ def test_fabric_plans_for_another_model_that_the_option_does_not_serve(work, opt
         return plans
 
     assert run_ranks(2, main, init=False)[0] == [["sharding_strategy"]] * 2
+
+
+@pytest.mark.slow
+def test_a_model_that_splits_itself_is_not_planned_for():
+    class SplitsItself(benchmark.Wrapped):
+        def configure_model(self):
+            styles = {"gate_proj": ColwiseParallel(), "up_proj": ColwiseParallel(), "down_proj": RowwiseParallel()}
+            parallelize_module(self.net.model.layers[0].mlp, self.device_mesh["tensor_parallel"], styles)
+
+    def main():
+        with pytest.raises(ValueError, match="cannot plan for a model that splits its own layers"):
+            planned(replace(LLAMA, model=partial(SplitsItself, *LLAMA.model.args)), 1e9, **SPLIT)
+
+    run_ranks(2, main, init=False)

@@ -53,13 +53,15 @@ def _forward(
     own_picks = count * min(ROUTING_MARGIN * picks_a_token, ranks * min(picks_a_token, own))
     # The chance that a token picks none of one rank's experts.
     missed = math.comb(own * (ranks - 1), picks_a_token) / math.comb(own * ranks, picks_a_token)
-    rows_sent = count * (1 - missed) * (ranks - 1)
-    rows_here = min(math.ceil(ROUTING_MARGIN * count * (1 - missed) * ranks), count * ranks)
+    rows_a_rank = count * (1 - missed)
+    rows_sent = rows_a_rank * (ranks - 1)
+    rows_here = min(math.ceil(ROUTING_MARGIN * rows_a_rank), count) * ranks
 
     token_bytes = rows_sent * tokens.shape[1] * tokens.itemsize
     weight_bytes = rows_sent * picks_a_token * weights.itemsize
     pick_bytes = rows_sent * picks_a_token * _BYTES_OF_A_PICK
-    their_tokens = _Send.apply(tokens, rows_here, meter, token_bytes)
+    outgoing = _Send.apply(tokens, math.ceil(rows_a_rank) * ranks, meter, 0)
+    their_tokens = _Send.apply(outgoing, rows_here, meter, token_bytes)
     their_weights = _Send.apply(weights, rows_here, meter, weight_bytes)
     meter.note_sent(dispatched=pick_bytes)
 

@@ -11,9 +11,10 @@ import torch
 from torch import nn
 
 from lightning_lockstep import torch_compat
-from lightning_lockstep.layers.experts.finding import count_experts, find_experts, no_experts
+from lightning_lockstep.layers.experts.finding import count_experts, find_experts
 from lightning_lockstep.layers.logits.heads import find_heads
 from lightning_lockstep.layers.options import check_divides_ranks
+from lightning_lockstep.layers.slices.plans import NoPlan
 from lightning_lockstep.layers.tokens.blocks import blocks_to_split
 from lightning_lockstep.layers.tokens.check import check_heads
 from lightning_lockstep.patches import Patches
@@ -43,7 +44,8 @@ _LARGEST_BATCH = 2**24
 class Predictor:
     """Predicts for one step and one cluster. `options` fix the units, and bad ones raise as they would in a run.
 
-    In the methods, options of None mean DDP, with those of `options` that it takes. It serves none `for_weights`.
+    In the methods, options of None mean DDP, with those of `options` that it takes.
+    The options `for_weights` may find nothing to split, as in a second model of Fabric's. They still divide the ranks.
     """
 
     def __init__(
@@ -66,15 +68,14 @@ class Predictor:
         check_divides_ranks(cluster.world_size, options.context_parallel_size, options.tensor_parallel_size)
         self._slices = None
         if options.tensor_parallel_size > 1:
-            self._slices = Slices(root, options.tensor_parallel_plan, options.tensor_parallel_size)
+            with contextlib.suppress(NoPlan):
+                self._slices = Slices(root, options.tensor_parallel_plan, options.tensor_parallel_size)
         if options.context_parallel_size > 1:
             blocks_to_split(root)
         if options.defer_logits:
             find_heads(root, options.defer_logits)
         self._plan = plan_units(root, options, precision, not getattr(root, "automatic_optimization", True))
         self.experts = find_experts(root) if options.expert_parallel else {}
-        if options.expert_parallel and not self.experts:
-            raise no_experts(root)
         check_own_units(self.experts, self._plan.units)
         self.blocks = repeated_blocks(root)
         checked = self._slices.bytes_in_checks() if self._slices else {}

@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_lockstep.context import ParallelContext
-from lightning_lockstep.layers.experts.finding import find_experts
 from lightning_lockstep.patches import Patches
 from lightning_lockstep.planner.choice import Planner
 from lightning_lockstep.planner.cluster import Cluster
@@ -28,9 +27,15 @@ from lightning_lockstep.sharding.model import sharded_models
 from lightning_lockstep.sharding.setup.options import ShardingOptions
 from lightning_lockstep.sharding.setup.policies import repeated_blocks
 from lightning_lockstep.sharding.setup.precision import AUTOCAST_DTYPES, Precision
+from lightning_lockstep.sharding.setup.tensor_parallel import split_by_hand
 from lightning_lockstep.sharding.substitutes import with_tensors_replaced
 from lightning_lockstep.strategies.planning.estimate import step_for
 from lightning_lockstep.strategies.run import Run
+
+_SPLIT_BY_HAND = (
+    "sharding_strategy='auto' and memory_limit cannot plan for a model that splits its own layers. Name those layers "
+    "in tensor_parallel_plan instead, or pass a mode and no memory_limit."
+)
 
 
 class PrecisionPlugin(Protocol):
@@ -107,6 +112,8 @@ class Planning:
     def choose(self, training: Training, run: Run, options: ShardingOptions, chooses_mode: bool) -> dict[str, Any]:
         """The arguments that the user left open. Every rank calls it, and the one with the largest batch decides."""
         context = run.context
+        if split_by_hand(training.module, context.dims.layer.members):
+            raise ValueError(_SPLIT_BY_HAND)
         examples = _examples(training, context)
         mine = (size_of(examples.steps[0].example), self._limit_in_bytes(training.module, context))
         sizes, limits = zip(*context.control.sync("comparing examples for the plan", mine), strict=True)
@@ -259,7 +266,6 @@ def _options_for(module: nn.Module, task: _Task) -> PlanOptions:
         context_parallel_size=given.context_parallel_size if repeated_blocks(module) else 1,
         tensor_parallel_size=given.tensor_parallel_size,
         tensor_parallel_plan=given.tensor_parallel_plan,
-        expert_parallel=task.options.expert_parallel and bool(find_experts(module)),
     )
 
 

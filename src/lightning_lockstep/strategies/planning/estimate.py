@@ -8,6 +8,9 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from lightning_lockstep.layers.experts.finding import find_experts, no_experts
+from lightning_lockstep.layers.options import check_divides_ranks
+from lightning_lockstep.layers.slices.plans import plan_split
 from lightning_lockstep.planner.cluster import Cluster
 from lightning_lockstep.planner.estimate import Estimate, estimate_modes
 from lightning_lockstep.planner.limits import MemoryLimit
@@ -127,6 +130,7 @@ def predict_offline(
             "This model is sharded already. Estimate a new one, built under torch.device('meta'), or call "
             "lockstep.unshard(model) first."
         )
+    _check_has_weights_to_split(module, options, world_size)
     here = None if accelerator == "cpu" else torch.accelerator.current_accelerator(check_available=True)
     device = torch.device("cpu") if here is None else torch.device(here.type, torch.accelerator.current_device_index())
     is_accelerated = here is not None or accelerator in ("cuda", "gpu")
@@ -141,6 +145,15 @@ def predict_offline(
     dtypes = Precision.resolve(options.mixed_precision, dtype)
     budget = MemoryLimit().on(device, 1)
     return Predictor(step, options, dtypes, cluster, device, budget, accumulation), wanted.on(device, per_node)
+
+
+def _check_has_weights_to_split(module: nn.Module, options: PlanOptions, world_size: int) -> None:
+    """An estimate has no other model that the options could serve."""
+    if options.tensor_parallel_size > 1:
+        check_divides_ranks(world_size, tensor_parallel_size=options.tensor_parallel_size)
+        plan_split(module, options.tensor_parallel_plan, options.tensor_parallel_size)
+    if options.expert_parallel and not find_experts(module):
+        raise no_experts(module)
 
 
 def step_for(
