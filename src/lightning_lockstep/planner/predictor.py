@@ -11,18 +11,25 @@ import torch
 from torch import nn
 
 from lightning_lockstep import torch_compat
+from lightning_lockstep.layers.experts.finding import count_experts, find_experts
 from lightning_lockstep.layers.logits.heads import find_heads
 from lightning_lockstep.layers.options import check_divides_ranks
+from lightning_lockstep.layers.slices.plans import NoPlan
 from lightning_lockstep.layers.tokens.blocks import blocks_to_split
 from lightning_lockstep.layers.tokens.check import check_heads
+from lightning_lockstep.patches import Patches
 from lightning_lockstep.planner.cluster import Cluster
+from lightning_lockstep.planner.experts import Routing
 from lightning_lockstep.planner.footprint import Footprint
 from lightning_lockstep.planner.layers import AttentionHeads, Layers, has_head
+from lightning_lockstep.planner.meter import Meter
 from lightning_lockstep.planner.options import RECOMPUTE, PlanOptions
 from lightning_lockstep.planner.passes import activation_peak
+from lightning_lockstep.planner.slices import Slices
 from lightning_lockstep.planner.step import Step
 from lightning_lockstep.planner.trace import Trace, Untraceable, Update, interpolated, spliced
-from lightning_lockstep.planner.tracer import Change, Tracer
+from lightning_lockstep.planner.tracer import Change, Parts, Tracer
+from lightning_lockstep.sharding.setup.experts import check_own_units
 from lightning_lockstep.sharding.setup.mesh import divisors
 from lightning_lockstep.sharding.setup.plan import plan_units
 from lightning_lockstep.sharding.setup.policies import apply_policy, repeated_blocks
@@ -38,6 +45,7 @@ class Predictor:
     """Predicts for one step and one cluster. `options` fix the units, and bad ones raise as they would in a run.
 
     In the methods, options of None mean DDP, with those of `options` that it takes.
+    The options `for_weights` may find nothing to split, as in a second model of Fabric's. They still divide the ranks.
     """
 
     def __init__(
@@ -57,14 +65,21 @@ class Predictor:
         self.accumulation = accumulation
         self._precision = precision
         root = step.module
-        check_divides_ranks(cluster.world_size, options.context_parallel_size)
+        check_divides_ranks(cluster.world_size, options.context_parallel_size, options.tensor_parallel_size)
+        self._slices = None
+        if options.tensor_parallel_size > 1:
+            with contextlib.suppress(NoPlan):
+                self._slices = Slices(root, options.tensor_parallel_plan, options.tensor_parallel_size)
         if options.context_parallel_size > 1:
             blocks_to_split(root)
         if options.defer_logits:
             find_heads(root, options.defer_logits)
         self._plan = plan_units(root, options, precision, not getattr(root, "automatic_optimization", True))
+        self.experts = find_experts(root) if options.expert_parallel else {}
+        check_own_units(self.experts, self._plan.units)
         self.blocks = repeated_blocks(root)
-        self._tracer = Tracer(step, device, cluster.is_accelerated, budget, {*self._plan.units, *self.blocks})
+        checked = self._slices.bytes_in_checks() if self._slices else {}
+        self._tracer = Tracer(step, device, cluster.is_accelerated, budget, {*self._plan.units, *self.blocks, *checked})
         self._paths = {module: path for path, module in root.named_modules()}
         self._traces: dict[object, Trace | Untraceable] = {}
         # The operations that have needed whole logits in a trace that deferred them.
@@ -78,7 +93,7 @@ class Predictor:
 
     @functools.cached_property
     def update(self) -> Update:
-        return self._tracer.update()
+        return self._tracer.update(Layers(slices=self._slices).own_parts())
 
     @functools.cached_property
     def has_head(self) -> bool:
@@ -87,15 +102,22 @@ class Predictor:
     def context_parallel_sizes(self) -> list[int]:
         """Those that divide the ranks and the attention heads. There are none if the blocks have no such attention."""
         heads = [count for counts in self._attention_heads.values() for count in counts]
-        common = math.gcd(self.cluster.world_size, *heads) if heads else 0
+        common = math.gcd(self.cluster.world_size // self.options.tensor_parallel_size, *heads) if heads else 0
         return divisors(common)
 
     @functools.cached_property
     def _attention_heads(self) -> dict[str, list[int]]:
         heads = AttentionHeads()
+        root = self.step.module
+        layers = Layers(slices=self._slices)
+
+        def watch(meter: Meter, patches: Patches) -> None:
+            layers.apply(root, self.uses_of_whole_logits.add, meter, patches)
+            heads.watch(root, patches)
+
         if self.has_example and self.blocks:
             with contextlib.suppress(Untraceable):  # it may have seen some blocks by then
-                self._traced(self.step.batch_size, functools.partial(heads.watch, self.step.module), is_cast=True)
+                self._traced(self.step.batch_size, watch, layers.own_parts(), is_cast=True)
         return heads.by_block
 
     def room_in(self, limit: int) -> float:
@@ -107,20 +129,29 @@ class Predictor:
         plan = self._plan if options else None
         root = self.step.module
         given = options or PlanOptions(compression=self.options.compression, **self.options.for_activations)
-        return Footprint(root, plan, given, self._precision, cluster or self.cluster, self.accumulation)
+        return Footprint(root, plan, given, self._precision, cluster or self.cluster, self.accumulation, self._slices)
+
+    def divides_experts(self, options: PlanOptions, cluster: Cluster | None = None) -> bool:
+        """Whether each shard would hold equally many experts, as `expert_parallel` needs."""
+        cluster = cluster or self.cluster
+        return all(count_experts(module) % options.shape_on(cluster).shard == 0 for module in self.experts.values())
 
     def peak(self, options: PlanOptions | None, cluster: Cluster | None = None) -> int:
-        return self.footprint(options, cluster).peak(self.trace(options), self.update)
+        return self.footprint(options, cluster).peak(self.trace(options, cluster=cluster), self.update)
 
-    def trace(self, options: PlanOptions | None, size: int | None = None) -> Trace | None:
+    def trace(
+        self, options: PlanOptions | None, size: int | None = None, cluster: Cluster | None = None
+    ) -> Trace | None:
         """The trace of a batch of `size`, by default the example's. None if there is no example."""
         if not self.has_example:
             return None
         given = options or self.options
         is_cast = options is not None or self._precision.inner.param_dtype is None
+        routing = self._routing(given, cluster or self.cluster)
 
         def recomputing(modules: Iterable[nn.Module]) -> Trace:
-            layers = Layers(tuple(modules), given.defer_logits or False, given.context_parallel_size)
+            defers = given.defer_logits or False
+            layers = Layers(tuple(modules), defers, given.context_parallel_size, self._slices, routing)
             return self._cached_trace(size or self.step.batch_size, is_cast, layers)
 
         policy = given.activation_checkpointing_policy
@@ -130,6 +161,13 @@ class Predictor:
             paths = [self._paths[block] for block in self.blocks]
             return spliced(recomputing(()), recomputing(self.blocks), paths, policy)
         return recomputing(apply_policy(RECOMPUTE, policy, self.step.module))
+
+    def _routing(self, options: PlanOptions, cluster: Cluster) -> Routing | None:
+        if not options.expert_parallel:
+            return None
+        shards = options.shape_on(cluster).shard
+        is_offloaded = options.offloads and cluster.is_accelerated
+        return Routing(tuple(self.experts.values()), shards, self._precision.inner.param_dtype, is_offloaded)
 
     def largest_batch(self, options: PlanOptions | None, limit: int) -> int | None:
         """The largest batch of a rank that fits `limit`. None if the example's size cannot be varied.
@@ -186,7 +224,7 @@ class Predictor:
         if key not in self._traces:
             change = functools.partial(layers.apply, self.step.module, self.uses_of_whole_logits.add)
             try:
-                self._traces[key] = self._traced(size, change, is_cast)
+                self._traces[key] = self._traced(size, change, layers.own_parts(), is_cast)
             except Untraceable as error:
                 self._traces[key] = error
         found = self._traces[key]
@@ -197,10 +235,11 @@ class Predictor:
                 check_heads(name, layers.context_parallel_size, heads)
         raise found
 
-    def _traced(self, size: int | None, change: Change, is_cast: bool) -> Trace:
+    def _traced(self, size: int | None, change: Change, parts: Parts, is_cast: bool) -> Trace:
         precision = self._precision if is_cast else Precision.resolve(None, None)
-        gathered = [parameter for parameters in self._plan.units.values() for parameter in parameters]
-        return self._tracer.trace(size, change, precision, gathered)
+        units = [parameters for unit, parameters in self._plan.units.items() if unit not in self.experts.values()]
+        gathered = [parameter for parameters in units for parameter in parameters]
+        return self._tracer.trace(size, change, parts, precision, gathered)
 
     def recomputing(self, options: PlanOptions, count: int) -> PlanOptions:
         """These options, with the first `count` blocks recomputing their activations."""

@@ -65,7 +65,9 @@ def own_gradients(outputs: Any, inputs: Sequence[Any], *args: Any, **kwargs: Any
 def _graph_input_for(tensor: Tensor) -> Tensor:
     """The tensor that stands for this one in autograd's graph: a sharded parameter's gathered copy, or itself."""
     service = service_of(tensor)
-    return tensor if service is None or service.copy is None else service.copy
+    if service is None or service.copy is None or service.unit.resident is not None:
+        return tensor
+    return service.copy
 
 
 def averaged(gradient: Tensor) -> Tensor:
