@@ -168,10 +168,14 @@ def test_the_options_compose(case):
     assert_trains_like_one_process(size, work)
 
 
-def test_fabric_weighs_a_loss_whose_parameters_all_lie_in_reentrant_checkpoints():
+def test_the_loss_is_the_whole_batchs_when_only_the_experts_train():
     def work():
-        model = training_only(recomputing(mixture(output_router_logits=False), use_reentrant=True), "experts")
-        return {"": by_fabric("fsdp", EXPERTS, model, samples(count=8))}
+        models = {
+            "the first router has no gradient": mixture(),
+            "checkpoints hide all parameters": recomputing(mixture(output_router_logits=False), use_reentrant=True),
+        }
+        rows = samples(count=8)
+        return {case: by_fabric("fsdp", EXPERTS, training_only(each, "experts"), rows) for case, each in models.items()}
 
     assert_trains_like_one_process(2, work)
 

@@ -50,8 +50,8 @@ class _BalancingLoss:
         bound = self._signature.bind(*args, **kwargs)
         bound.apply_defaults()
         logits = bound.arguments["gate_logits"]
-        is_training = isinstance(logits, tuple) and bool(logits) and logits[0].requires_grad and torch.is_grad_enabled()
-        if not is_training:  # the ranks may evaluate unevenly
+        has_gradients = isinstance(logits, tuple) and any(each.requires_grad for each in logits)
+        if not (has_gradients and torch.is_grad_enabled()):  # the ranks may evaluate unevenly
             return stock(*args, **kwargs)
         if self._is_known is None:
             is_same = list(bound.arguments) == _ARGUMENTS and _agree(stock(*args, **kwargs), bound.arguments)
