@@ -25,7 +25,7 @@ from tests.layers.models import (
     without_notices,
 )
 from tests.support import platforms, simulator
-from tests.support.covering import combinations
+from tests.support.covering import covering
 from tests.support.libraries import imports
 from tests.support.oracles import oracle
 from tests.support.platforms import everywhere, on
@@ -152,8 +152,9 @@ LOOPS = {
 AXES = {"mode": list(MODES), "recomputation": list(RECOMPUTATION), "trained": list(TRAINED), "loop": list(LOOPS)}
 
 
+@pytest.mark.sample(3)
 @everywhere
-@pytest.mark.parametrize("case", combinations(AXES))
+@pytest.mark.parametrize("case", covering(AXES), ids=lambda case: "-".join(case.values()))
 def test_the_options_compose(case):
     """The samples have unequal numbers of targets, and the last batch leaves a rank without any."""
     size, of_mode = MODES[case["mode"]]

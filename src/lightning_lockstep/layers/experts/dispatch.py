@@ -49,7 +49,7 @@ def run_on_owners(
     sends, _, receives, picks_received = group.read("all_to_all", all_counts.T)
     way = Way(group, sends, receives)
     sent = torch.nonzero_static(is_sent, size=sum(sends))[:, 1]
-    rows = [_TakeRows.apply(tokens, sent), _TakeRows.apply(weights, sent), picks.to(torch.int32).index_select(0, sent)]
+    rows = [_TakeRows.apply(tokens, sent), weights.index_select(0, sent), picks.index_select(0, sent).int()]
     their_tokens, their_weights, their_picks = send_rows(
         rows, way, functools.partial(announce, "returning the tokens' gradients from")
     )
