@@ -25,7 +25,7 @@ from tests.layers.models import (
     without_notices,
 )
 from tests.support import platforms, simulator
-from tests.support.covering import combinations
+from tests.support.covering import covering
 from tests.support.libraries import imports
 from tests.support.oracles import oracle
 from tests.support.platforms import everywhere, on
@@ -152,8 +152,9 @@ LOOPS = {
 AXES = {"mode": list(MODES), "recomputation": list(RECOMPUTATION), "trained": list(TRAINED), "loop": list(LOOPS)}
 
 
+@pytest.mark.sample(3)
 @everywhere
-@pytest.mark.parametrize("case", combinations(AXES))
+@pytest.mark.parametrize("case", covering(AXES), ids=lambda case: "-".join(case.values()))
 def test_the_options_compose(case):
     """The samples have unequal numbers of targets, and the last batch leaves a rank without any."""
     size, of_mode = MODES[case["mode"]]
@@ -168,10 +169,14 @@ def test_the_options_compose(case):
     assert_trains_like_one_process(size, work)
 
 
-def test_fabric_weighs_a_loss_whose_parameters_all_lie_in_reentrant_checkpoints():
+def test_the_loss_is_the_whole_batchs_when_only_the_experts_train():
     def work():
-        model = training_only(recomputing(mixture(output_router_logits=False), use_reentrant=True), "experts")
-        return {"": by_fabric("fsdp", EXPERTS, model, samples(count=8))}
+        models = {
+            "the first router has no gradient": mixture(),
+            "checkpoints hide all parameters": recomputing(mixture(output_router_logits=False), use_reentrant=True),
+        }
+        rows = samples(count=8)
+        return {case: by_fabric("fsdp", EXPERTS, training_only(each, "experts"), rows) for case, each in models.items()}
 
     assert_trains_like_one_process(2, work)
 
