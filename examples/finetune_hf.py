@@ -77,7 +77,7 @@ def main():
     L.seed_everything(0, verbose=False)
     module = FineTuner(folder, options.muon, options.export)
     trainer = L.Trainer(
-        strategy=lockstep.FSDPStrategy(),
+        strategy=lockstep.FSDPStrategy(tensor_parallel_size=options.tensor_parallel_size),
         accelerator=options.accelerator,
         devices=options.devices,
         max_epochs=1,
@@ -120,6 +120,9 @@ def parse():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name on the hub, or a folder")
     parser.add_argument("--devices", type=int, default=2)
+    parser.add_argument(
+        "--tensor-parallel-size", type=int, default=1, help="it must divide the key heads: SmolLM2 has 3"
+    )
     parser.add_argument("--accelerator", default="cpu", help="any of Lightning's, such as cuda")
     parser.add_argument("--steps", type=int, default=10, help="at most one pass over the text")
     parser.add_argument("--save", metavar="FILE", help="write a checkpoint here")

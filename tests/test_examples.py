@@ -170,8 +170,8 @@ def test_train_digits_learns_and_gives_one_devices_accuracy():
     assert together == alone > 0.5
 
 
-def check_fine_tuning(model, *arguments, limit):
-    output = run_example("finetune_hf.py", "--model", model, "--steps", 3, *arguments, limit=limit)
+def check_fine_tuning(model, *arguments, **options):
+    output = run_example("finetune_hf.py", "--model", model, "--steps", 3, *arguments, **options)
     first = number_after("First loss", output)
     assert first == pytest.approx(number_after("The plain model's first loss", output), abs=1e-4)
     assert number_after("After 3 steps", output) < first
@@ -210,6 +210,13 @@ def test_finetune_hf_starts_from_the_plain_models_loss(tmp_path):
 @pytest.mark.parametrize("model", ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"])
 def test_finetune_hf_on_published_models(model, tmp_path):
     output = check_fine_tuning(model, "--muon", "--export", tmp_path, limit=1800)
+    assert number_after("differ by at most", output) < 1e-3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("model", "ranks"), [("HuggingFaceTB/SmolLM2-135M-Instruct", 3), ("EleutherAI/pythia-70m", 2)])
+def test_finetune_hf_with_split_layers_on_published_models(model, ranks, tmp_path):
+    output = check_fine_tuning(model, "--tensor-parallel-size", ranks, "--export", tmp_path, ranks=ranks, limit=1800)
     assert number_after("differ by at most", output) < 1e-3
 
 

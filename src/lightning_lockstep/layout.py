@@ -96,6 +96,11 @@ class TensorLayout:
         return self.sliced_by is not None
 
     @property
+    def differs_by_layer(self) -> bool:
+        """Whether the ranks that split a layer hold different parts of it."""
+        return self.is_sliced and not self.placements[0].is_replicate()
+
+    @property
     def slice_box(self) -> Box:
         """The part that FSDP2 gathers on this rank: its slice, or all of it."""
         return self._box_after(self._cuts(axes=int(self.is_sliced)))
@@ -162,7 +167,7 @@ class TensorLayout:
         if self.mesh is None:
             return dims.model
         if self.mesh.size() < dims.model.size:  # FSDP2 is not shown the replicas
-            if self.is_sliced and not self.placements[0].is_replicate():
+            if self.differs_by_layer:
                 return dims.replicate
             return dims.layer if self.within_slice.parts == dims.gradients.size else dims.same_shard
         axes = [axis for axis, placement in enumerate(self.placements) if placement.is_replicate()]

@@ -497,7 +497,7 @@ def test_fabric_refuses_the_option_only_if_none_of_its_models_has_experts():
 
 @pytest.mark.parametrize("front_end", [lockstep, lockstep.fabric])
 def test_arguments_that_cannot_hold_are_refused_at_once(front_end):
-    with pytest.raises(TypeError, match="DDP keeps all experts"):
+    with pytest.raises(TypeError, match="DDP keeps all weights"):
         front_end.DDPStrategy(**EXPERTS)
     for options, message in [
         ({"expert_parallel": "false"}, "must be True or False"),

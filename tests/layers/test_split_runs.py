@@ -65,13 +65,14 @@ def steady_costs(options, model, train=by_trainer):
 
 @on("native", "sim", "cuda")
 @pytest.mark.parametrize("train", [by_trainer, by_fabric])
-def test_a_steady_step_has_four_all_reduces_a_block_and_no_more_waits(train):
+def test_a_steady_step_has_four_all_reduces_a_block_and_no_more_waits(train, platform):
     def work():
         cases = [({}, 2), (SPLIT, 2), (SPLIT, 3), (DEFERRED, 3)]
         return [steady_costs(options, llama(num_hidden_layers=blocks), train) for options, blocks in cases]
 
     for plain, two, three, deferred in run_ranks(2, work, init=False):
-        assert (two["all-reduces"], three["all-reduces"]) == (4 * 2 + 2, 4 * 3 + 2)  # the embedding's, and the head's
+        others = 2 if platform.device_type == "cpu" else 3  # the embedding's, the head's, and on a device the norms' gradients
+        assert (two["all-reduces"], three["all-reduces"]) == (4 * 2 + others, 4 * 3 + others)
         for split in (three, deferred):
             assert split["rounds"] <= plain["rounds"] and split["host waits"] <= plain["host waits"]
         tokens = 4 * 37
@@ -124,6 +125,27 @@ def test_compression_serves_the_slices(options, tolerance):
         return {"": by_trainer("fsdp", SPLIT | options, llama(hidden_size=128, initializer_range=0.05), samples())}
 
     assert_trains_like_one_process(4, work, tolerance=tolerance)
+
+
+@on("sim", "cuda")
+def test_kernels_that_add_in_any_order_do_not_make_the_ranks_drift():
+    def work():
+        model = language_model("olmo2")
+        if not is_reference():
+            model.model.norm.weight.register_hook(lambda gradient: gradient * (1 + 1e-6 * rank()))
+        return {"": by_trainer("fsdp", SPLIT, model, samples())}
+
+    assert_trains_like_one_process(2, work)
+
+
+@pytest.mark.sample(1)
+@everywhere
+def test_layers_and_experts_are_split_together():
+    def work():
+        with without_notices():
+            return {"": by_trainer("fsdp", DEFERRED | {"expert_parallel": True}, language_model("mixtral"), samples())}
+
+    assert_trains_like_one_process(4, work)
 
 
 class Meddling(Tuner):

@@ -79,8 +79,8 @@ class ReplicatedStrategy(BaseStrategy):
         **wrapper_options: Any,
     ) -> None:
         """docs/options.md describes each argument. Those not named here go to `DistributedDataParallel`."""
-        if "expert_parallel" in wrapper_options:
-            raise TypeError("DDP keeps all experts on every rank. Pass expert_parallel to FSDPStrategy.")
+        for name in wrapper_options.keys() & {"expert_parallel", "tensor_parallel_size", "tensor_parallel_plan"}:
+            raise TypeError(f"DDP keeps all weights on every rank. Pass {name} to FSDPStrategy.")
         refuse_unknown(wrapper_options.keys(), WRAPPER_OPTIONS | argument_names(ReplicatedStrategy.__init__))
         options = StrategyOptions.parse(
             compression=compression,

@@ -26,6 +26,7 @@ from lightning_lockstep.control import Phase
 from lightning_lockstep.sharding.running.accumulation import Sync
 from lightning_lockstep.sharding.running.calls import UNITS_ADVICE, UnitCall
 from lightning_lockstep.sharding.running.route import Route, RouteFinder
+from lightning_lockstep.sharding.running.slices import equalise_gradients
 
 if TYPE_CHECKING:
     from lightning_lockstep.sharding.model import ShardedModel
@@ -290,5 +291,6 @@ class Backward:
             model.averager.average(
                 usage.to_average(used), model.context.group(model.dims.gradients), usage.sparse_entries
             )
+            equalise_gradients(usage.parameters.values(), model.context)
             usage.clear(may_be_edited=model.context.control.step_has_hooks)
         model.averager.end(usage.take_back_zeros(used))

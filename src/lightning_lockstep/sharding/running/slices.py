@@ -18,8 +18,10 @@ import torch
 from torch import nn
 
 from lightning_lockstep import torch_compat
+from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.control import Call, weak_replay
 from lightning_lockstep.layout import TensorLayout, laid_out_like
+from lightning_lockstep.replication.state import average_tensors
 from lightning_lockstep.sharding.running.calls import UNITS_ADVICE
 from lightning_lockstep.sharding.running.unit import UnitState
 from lightning_lockstep.sharding.tensors.gathering import ParameterService, service_of
@@ -31,6 +33,19 @@ class Form(enum.Enum):
     SHARDS = enum.auto()  # which gather themselves for each operation
     SLICES = enum.auto()
     WHOLE = enum.auto()  # plain copies, for a pass without gradients
+
+
+def equalise_gradients(parameters: Iterable[nn.Parameter], context: ParallelContext) -> None:
+    """Give the ranks that split layers the same bits in the gradients that each has computed in full.
+
+    A GPU's kernels may add in any order, so the copies of those weights would drift apart. A CPU's do not.
+    """
+    if context.dims.layer.size == 1 or context.device.type == "cpu":
+        return
+    with torch_compat.without_subclass_hooks():
+        gradients = [parameter.grad for parameter in parameters if not TensorLayout.of(parameter).differs_by_layer]
+        dense = [local_tensor(gradient) for gradient in gradients if gradient is not None and not gradient.is_sparse]
+    average_tensors(dense, context.group(context.dims.layer), context.device)
 
 
 class SplitWeights:
