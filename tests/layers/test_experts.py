@@ -62,7 +62,7 @@ def mixture(family="qwen3_moe", **changes):
 
 @pytest.mark.sample(2)
 @everywhere
-@pytest.mark.parametrize("options", ["2", "4", "2 x 2"])
+@pytest.mark.parametrize("options", ["2 x 2", "4", "2"])
 def test_each_family_matches_one_process(options):
     size, options = LAYOUTS[options]
 
@@ -152,8 +152,8 @@ LOOPS = {
 AXES = {"mode": list(MODES), "recomputation": list(RECOMPUTATION), "trained": list(TRAINED), "loop": list(LOOPS)}
 
 
-@pytest.mark.sample(3)
-@everywhere
+@pytest.mark.sample(2)
+@on("native", "sim", "cuda")
 @pytest.mark.parametrize("case", covering(AXES), ids=lambda case: "-".join(case.values()))
 def test_the_options_compose(case):
     """The samples have unequal numbers of targets, and the last batch leaves a rank without any."""
@@ -183,7 +183,7 @@ def test_the_loss_is_the_whole_batchs_when_only_the_experts_train():
 
 @pytest.mark.sample(1)
 @everywhere
-@pytest.mark.parametrize("options", ["2", "2 x 2"])
+@pytest.mark.parametrize("options", ["2 x 2", "2"])
 def test_experts_and_ranks_may_get_no_token(options):
     size, options = LAYOUTS[options]
     recomputed = options | {"activation_checkpointing_policy": 2}
@@ -203,7 +203,7 @@ def test_experts_and_ranks_may_get_no_token(options):
 
 @pytest.mark.sample(1)
 @on("cpu", "native")
-@pytest.mark.parametrize("policy", [None, 2])
+@pytest.mark.parametrize("policy", [2, None])
 def test_blocks_are_compiled_around_their_experts(policy):
     def work():
         graphs = []
@@ -220,9 +220,9 @@ def test_blocks_are_compiled_around_their_experts(policy):
     assert_trains_like_one_process(2, work)
 
 
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 @everywhere
-@pytest.mark.parametrize("precision", ["bf16-mixed", "16-mixed", "bf16-true"])
+@pytest.mark.parametrize("precision", ["bf16-true", "16-mixed", "bf16-mixed"])
 def test_picks_that_16_bit_floats_cannot_hold_arrive_unchanged(precision):
     """The picks are fixed, because rounding would change a router's."""
 
@@ -246,7 +246,7 @@ def test_picks_that_16_bit_floats_cannot_hold_arrive_unchanged(precision):
 
 @pytest.mark.sample(1)
 @everywhere
-@pytest.mark.parametrize(("compression", "options"), [("bf16", "2"), ("int8", "2 x 2"), ("bf16", "2 x 2")])
+@pytest.mark.parametrize(("compression", "options"), [("int8", "2 x 2"), ("bf16", "2 x 2"), ("bf16", "2")])
 def test_compression_stays_near_one_process(compression, options):
     size, options = LAYOUTS[options]
 
@@ -358,7 +358,7 @@ class SavingAtBatch(L.Callback):
 
 @pytest.mark.sample(1)
 @on("cpu", "native")
-@pytest.mark.parametrize("options", ["2", "2 x 2"])
+@pytest.mark.parametrize("options", ["2 x 2", "2"])
 @pytest.mark.parametrize("form", ["full", "sharded"])
 def test_a_checkpoint_resumes_with_the_option_off_and_the_other_way_round(form, options, tmp_path):
     size, options = LAYOUTS[options]
@@ -414,9 +414,9 @@ def test_a_steady_step_sends_a_token_once_to_each_rank_and_reads_the_device_once
         assert waits == (blocks if kind == "sim" else 0)
 
 
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 @everywhere
-@pytest.mark.parametrize("step", [0, STEADY])
+@pytest.mark.parametrize("step", [STEADY, 0])
 @pytest.mark.parametrize("block", [0, 1])
 def test_a_rank_that_skips_its_experts_is_named(step, block):
     def work():

@@ -18,7 +18,7 @@ from torch.nn.functional import pad
 
 from lightning_lockstep import torch_compat
 from lightning_lockstep.comm import Group
-from lightning_lockstep.layers.experts.exchange import Way, exchange_counts, send_rows
+from lightning_lockstep.layers.experts.exchange import Transfer, exchange_counts, send_rows
 from lightning_lockstep.layers.experts.finding import count_experts
 
 Forward = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -47,11 +47,11 @@ def run_on_owners(
     counts = torch.stack([is_sent.sum(1), picks_by_rank.sum(1)], 1)
     all_counts = torch.cat([counts, exchange_counts(counts, group)], 1)
     sends, _, receives, picks_received = group.read("all_to_all", all_counts.T)
-    way = Way(group, sends, receives)
+    transfer = Transfer(group, sends, receives)
     sent = torch.nonzero_static(is_sent, size=sum(sends))[:, 1]
     rows = [_TakeRows.apply(tokens, sent), weights.index_select(0, sent), picks.index_select(0, sent).int()]
     their_tokens, their_weights, their_picks = send_rows(
-        rows, way, functools.partial(announce, "returning the tokens' gradients from")
+        rows, transfer, functools.partial(announce, "returning the tokens' gradients from")
     )
 
     own_picks = their_picks - group.rank * experts_per_rank
@@ -67,7 +67,7 @@ def run_on_owners(
         )
     sums = _AddRows.apply(results, sources, len(their_tokens))
 
-    (returned,) = send_rows([sums], way.back(), functools.partial(announce, "sending gradients to"))
+    (returned,) = send_rows([sums], transfer.back(), functools.partial(announce, "sending gradients to"))
     output: Tensor = _AddRows.apply(returned, sent, len(tokens))
     return output
 

@@ -10,15 +10,15 @@ from torch import Tensor
 from lightning_lockstep.comm import Group
 
 
-class Way(NamedTuple):
+class Transfer(NamedTuple):
     """How rows travel: rank r of `group` is sent the next `sends[r]`, and has sent `receives[r]` here."""
 
     group: Group
     sends: list[int]
     receives: list[int]
 
-    def back(self) -> "Way":
-        return Way(self.group, self.receives, self.sends)
+    def back(self) -> "Transfer":
+        return Transfer(self.group, self.receives, self.sends)
 
 
 def exchange_counts(counts: Tensor, group: Group) -> Tensor:
@@ -27,23 +27,25 @@ def exchange_counts(counts: Tensor, group: Group) -> Tensor:
     return group.all_to_all(counts.view(-1), lengths, lengths).view_as(counts)
 
 
-def send_rows(tensors: Sequence[Tensor], way: Way, before_backward: Callable[[], None]) -> tuple[Tensor, ...]:
+def send_rows(tensors: Sequence[Tensor], transfer: Transfer, before_backward: Callable[[], None]) -> tuple[Tensor, ...]:
     """Send the rows of some matrices in one all-to-all. The gradients of those with floats come back in another."""
-    received: tuple[Tensor, ...] = _SendRows.apply(way, before_backward, *tensors)
+    received: tuple[Tensor, ...] = _SendRows.apply(transfer, before_backward, *tensors)
     return received
 
 
 class _SendRows(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, way: Way, before_backward: Callable[[], None], *tensors: Tensor) -> tuple[Tensor, ...]:
-        ctx.way = way
+    def forward(
+        ctx: Any, transfer: Transfer, before_backward: Callable[[], None], *tensors: Tensor
+    ) -> tuple[Tensor, ...]:
+        ctx.transfer = transfer
         ctx.before_backward = before_backward
         ctx.has_floats = [tensor.is_floating_point() for tensor in tensors]
         if len(tensors) == 1:
-            return (_all_to_all(tensors[0], way).detach(),)  # autograd forbids edits of a view that is made here
+            return (_all_to_all(tensors[0], transfer).detach(),)  # autograd forbids edits of a view that is made here
         # As bytes, so that each keeps its dtype. 16-bit floats could not hold the picks.
         columns = [tensor.contiguous().view(torch.uint8) for tensor in tensors]
-        parts = _all_to_all(torch.cat(columns, 1), way).split([each.shape[1] for each in columns], 1)
+        parts = _all_to_all(torch.cat(columns, 1), transfer).split([each.shape[1] for each in columns], 1)
         return tuple(
             part.clone(memory_format=torch.contiguous_format).view(tensor.dtype)
             for part, tensor in zip(parts, tensors, strict=True)
@@ -53,12 +55,14 @@ class _SendRows(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         ctx.before_backward()
         of_floats = [gradient for gradient, has_floats in zip(gradients, ctx.has_floats, strict=True) if has_floats]
-        returned = iter(send_rows(of_floats, ctx.way.back(), ctx.before_backward))
+        returned = iter(send_rows(of_floats, ctx.transfer.back(), ctx.before_backward))
         return None, None, *(next(returned) if has_floats else None for has_floats in ctx.has_floats)
 
 
-def _all_to_all(rows: Tensor, way: Way) -> Tensor:
+def _all_to_all(rows: Tensor, transfer: Transfer) -> Tensor:
     width = math.prod(rows.shape[1:])
-    sends = [count * width for count in way.sends]
-    receives = [count * width for count in way.receives]
-    return way.group.all_to_all(rows.contiguous().view(-1), sends, receives).view(sum(way.receives), *rows.shape[1:])
+    sends = [count * width for count in transfer.sends]
+    receives = [count * width for count in transfer.receives]
+    return transfer.group.all_to_all(rows.contiguous().view(-1), sends, receives).view(
+        sum(transfer.receives), *rows.shape[1:]
+    )
