@@ -431,6 +431,23 @@ def test_a_rank_that_skips_its_experts_is_named(step, block):
         assert re.search(rf"sending tokens to model.model.layers.{block}.mlp.experts", outcome.error), outcome.error
 
 
+@on("cpu", "native")
+@pytest.mark.parametrize("differs", ["model", "call"])
+def test_the_exchanges_of_different_models_or_calls_are_never_paired(differs):
+    def work():
+        models = [shard(mixture(output_router_logits=False), **EXPERTS) for _ in range(2)]
+        tokens = samples()[0]["input_ids"][None]
+        if differs == "model":
+            models[rank()](tokens)
+        else:
+            losses = [models[0](tokens, labels=tokens).loss for _ in range(2)]
+            losses[rank()].backward()
+
+    expected = {"model": r"sending tokens to .*experts.* of model \d", "call": "sending gradients to .* for call 2"}
+    for outcome in launch(2, work, limit=30):
+        assert re.search(expected[differs], outcome.error or "")
+
+
 class OwnExperts(nn.Module):
     def __init__(self):
         super().__init__()

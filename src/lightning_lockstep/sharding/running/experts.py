@@ -7,6 +7,7 @@ is not shown such a call. A shard's gradient comes from the tokens of the whole 
 over the replicas. A pass without gradients gathers the unit as usual, so that one rank may make it alone.
 """
 
+import functools
 import inspect
 from collections.abc import Callable, Sequence
 from itertools import compress
@@ -65,6 +66,7 @@ class ResidentExperts:
 
     def __init__(self, unit: Unit) -> None:
         self._unit = unit
+        self._calls = 0  # since a backward pass last came through
 
     def takes_call(self) -> bool:
         """Whether a call that begins now sends its tokens away. All ranks make such a call."""
@@ -85,17 +87,29 @@ class ResidentExperts:
         names = [places[0][1] for places in unit.weights.places]
         own_rows = dict(zip(names, _OwnRows.apply(self, *unit.weights.shards), strict=True))
         group = model.context.group(unit.shard_group)
-        return run_on_owners(unit.modules[0], forward, own_rows, group, self._announce, tokens, picks, weights)
+        if not torch_compat.in_backward():
+            self._calls += 1
+        announce = functools.partial(self._announce, call=self._calls)
+        return run_on_owners(unit.modules[0], forward, own_rows, group, announce, tokens, picks, weights)
 
-    def _announce(self, action: str) -> None:
-        """Announce an exchange. The first of a forward pass is checked, even in a steady step.
+    def _announce(self, action: str, call: int = 0) -> None:
+        """Announce a collective, by a name that tells it from those of other models and of the unit's other calls.
 
-        A rank that has left for a lone pass could not catch up with it: see Note [Catching up]. The check costs little,
-        because the host is about to wait for the other ranks' counts anyway.
+        The first of a forward pass is checked, even in a steady step. A rank that has left for a lone pass could not
+        catch up with it: see Note [Catching up]. The host is about to wait for the other ranks' counts anyway.
         """
         model = self._unit.model
-        is_first = not torch_compat.in_backward() and model.calls.note_exchange()
-        model.context.announce(Call(f"{action} {self._unit.label}", is_in_pass=not is_first), _ADVICE)
+        name = f"{action} {self._unit.label}"
+        if model.number:  # it is not the only model
+            name += f" of model {model.number}"
+        is_first = False
+        if torch_compat.in_backward():
+            self._calls = 0
+            if call > 1:
+                name += f" for call {call}"
+        else:
+            is_first = model.calls.note_exchange()
+        model.context.announce(Call(name, is_in_pass=not is_first), _ADVICE)
 
     def for_computing(self, shard: Tensor) -> Tensor:
         """A shard's values, where and in the dtype in which a gather would have delivered them."""
