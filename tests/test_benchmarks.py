@@ -176,7 +176,7 @@ def test_ranks_that_split_the_layers_do_one_processes_work():
     contestants = enter(*methods, work=TINY_LLAMA, native=True, tensor_parallel_size=2, metered=True)
     results = check_one_processes_losses(contestants, batch=1)
     all_reduces = {name: results[name].turns[0].all_reduces for name in methods}
-    assert all_reduces["lightning-tensor"] == all_reduces["transformers-tensor"] == 2 * 7 + 1  # and the head's
+    assert all_reduces["lightning-tensor"] == all_reduces["transformers-tensor"] == 2 * 7 + 2  # embedding and head
     assert 2 * 4 <= all_reduces["tensor-parallel"] < 2 * 7
 
 

@@ -19,6 +19,7 @@ from lightning_lockstep.planner.options import PlanOptions
 from lightning_lockstep.planner.passes import BufferRules, UnitGradient, UnitSizes, activation_peak, peak_in_passes
 from lightning_lockstep.planner.slices import Slices
 from lightning_lockstep.planner.trace import ROOT, Segment, Trace, TraceEvent, Update
+from lightning_lockstep.sharding.running.buffers import SMALLEST_KEPT
 from lightning_lockstep.sharding.setup.mesh import is_resharded, size_after_forward
 from lightning_lockstep.sharding.setup.options import check_can_scatter
 from lightning_lockstep.sharding.setup.plan import UnitPlan
@@ -326,7 +327,7 @@ class Footprint:
         keeps_secondary_shards = self._reshards and self._shards_after_forward < self.shards
         keeps_buffers = self._shares_memory or self._is_networked
         ahead_in_forward = message * messages_in_forward
-        if keeps_buffers and not largest_unit:  # no other unit's buffer takes the place of the root's
+        if keeps_buffers and largest_unit < SMALLEST_KEPT:  # no other unit's buffer takes the place of the root's
             ahead_in_forward = self._units[ROOT].gathered
         starts_without_gradients = self._accumulation == 1 or self.holds_gradients
         return BufferRules(

@@ -13,7 +13,7 @@ from torch import Tensor
 from lightning_lockstep import torch_compat
 from lightning_lockstep.sharding.running.weights import Weights
 
-_SMALLEST_KEPT = 2**17  # bytes; the C library reuses smaller ones well
+SMALLEST_KEPT = 2**17  # bytes; the C library reuses smaller ones well
 
 
 class Buffers:
@@ -30,7 +30,7 @@ class Buffers:
         if not self.keeps:
             return torch.empty(size, dtype=dtype, device=device)
         length = math.prod(size)
-        if length * dtype.itemsize < _SMALLEST_KEPT:
+        if length * dtype.itemsize < SMALLEST_KEPT:
             return torch.empty(size, dtype=dtype, device=device)
         self._kept = [kept for kept in self._kept if (len(kept), kept.dtype) == (length, dtype)]
         free = next((kept for kept in self._kept if not torch_compat.has_other_users(kept)), None)
@@ -53,7 +53,7 @@ class SpareWeights:
 
     def take_from(self, weights: Weights) -> None:
         """Take the memory of copies that FSDP2 is about to free. If it does not, `give_to` puts it back."""
-        if self._keeps and weights.copies and max(weights.nbytes) >= _SMALLEST_KEPT:
+        if self._keeps and weights.copies and max(weights.nbytes) >= SMALLEST_KEPT:
             self._spares = [torch.UntypedStorage(0) for _ in weights.copies]
             for spare, copy in zip(self._spares, weights.copies, strict=True):
                 torch_compat.swap_memory(spare, copy.untyped_storage())
