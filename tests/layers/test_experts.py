@@ -9,7 +9,7 @@ from torch import nn
 
 import lightning_lockstep as lockstep
 from lightning_lockstep.context import ParallelContext
-from lightning_lockstep.layers.experts.finding import find_experts
+from lightning_lockstep.experts.finding import find_experts
 from tests.layers.models import (
     Tuner,
     assert_same_updates,

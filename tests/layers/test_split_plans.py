@@ -161,6 +161,71 @@ class SecondReader(Block):
         return x + self.down(wide) + (wide - wide.detach()).mean(-1, keepdim=True)
 
 
+class Counting(Block):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("activity", torch.zeros(()))
+
+    def forward(self, x):
+        wide = self.up(x)
+        self.activity += wide.detach().abs().sum()
+        return x + self.down(wide)
+
+
+class OnlyInTraining(Block):
+    def forward(self, x):
+        wide = torch.nn.functional.dropout(self.up(x), 0.1, self.training)
+        return x + self.down(wide.softmax(-1) if self.training else wide)
+
+
+class OnlyIfAsked(Block):
+    def forward(self, x, mixes=False):
+        return x + self.down(self.up(x).softmax(-1) if mixes else self.up(x))
+
+
+class Stashing(Block):
+    def forward(self, x):
+        wide = self.up(x)
+        self.term = wide.abs().mean()
+        return x + self.down(wide)
+
+
+def test_what_the_first_call_of_a_block_does_not_show_is_refused_too():
+    def with_loss(block, term):
+        task = net_of(block)
+        task.loss = lambda batch: Task.loss(task, batch) + term(task.net.blocks[0], batch)
+        return task
+
+    def with_patched_head():
+        task = Task()
+        head = task.net.head
+        head.forward = lambda x: nn.Linear.forward(head, x).softmax(-1)
+        return task
+
+    def work():
+        with pytest.raises(ValueError, match=r"only a slice: it comes from net.blocks.0.up"):
+            fit(lambda: with_loss(Stashing, lambda block, batch: block.term))
+        with pytest.raises(ValueError, match=r"net.blocks.0 \(OnlyIfAsked\)"):
+            fit(lambda: with_loss(OnlyIfAsked, lambda block, batch: block(batch[0].repeat(1, 2), mixes=True).mean()))
+        with pytest.raises(ValueError, match=r"cannot split net.head \(Linear\)"):
+            fit(with_patched_head, {"head": "colwise_gather_output"})
+
+    run_ranks(2, work, init=False)
+
+
+@on("cpu", "sim", "cuda")
+def test_a_loss_that_depends_on_the_rank_is_refused():
+    class OwnTargets(Task):
+        def loss(self, batch):
+            return super().loss((batch[0], batch[1].roll(rank(), 0)))
+
+    def work():
+        with pytest.raises(lockstep.LockstepError, match="must compute the same loss"):
+            fit(OwnTargets)
+
+    run_ranks(2, work, init=False)
+
+
 class OneByOne(Task):
     def loss(self, batch):
         block = self.net.blocks[0]
@@ -173,7 +238,9 @@ def test_a_plan_that_would_give_other_numbers_is_refused_by_name():
             (Normalising, "its output is off by"),
             (TwoHeads, "it raises RuntimeError"),
             (SecondReader, "the gradient of .* is off by"),
-            (Gained, "the gradient of between.weight is off by"),
+            (Gained, "the gradient of between.weight is off by .*'between': 'replicated_with_grad_allreduce'"),
+            (Counting, "its buffer activity is off by"),
+            (OnlyInTraining, "its output is off by"),
         ]:
             with pytest.raises(ValueError, match=rf"cannot split net.blocks.0 \({block.__name__}\) .*{cause}"):
                 fit(lambda: net_of(block))  # noqa: B023
@@ -222,7 +289,7 @@ def test_a_plan_that_does_not_fit_is_refused_by_name(plan, message):
 @families
 def test_heads_that_do_not_divide_quantised_weights_and_dora_are_refused_by_name():
     with pytest.raises(
-        ValueError, match=r"the 2 attention heads of model.layers.0.self_attn.k_proj. Choose one of 1, 2\."
+        ValueError, match=r"the 2 attention heads of model.layers.0.self_attn.k_proj. Choose one of 1, 2,"
     ):
         plan_split(language_model("llama"), None, 4)
     with pytest.raises(ValueError, match=r"layers.0.self_attn.q_proj .* DoRA"):
@@ -261,7 +328,8 @@ class Dropping(Block):
 class BesideABranch(Dropping):
     def forward(self, x):
         wide = self.up(self.norm(x))
-        return self.outside(x) + self.down(self.inside(wide))
+        is_kept = torch.rand(len(x), 1, device=x.device) > 1e-6  # as stochastic depth, which hardly ever shows
+        return x * is_kept + self.outside(self.down(self.inside(wide)))
 
 
 @pytest.mark.sample(2)

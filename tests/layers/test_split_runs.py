@@ -71,7 +71,8 @@ def test_a_steady_step_has_four_all_reduces_a_block_and_no_more_waits(train, pla
         return [steady_costs(options, llama(num_hidden_layers=blocks), train) for options, blocks in cases]
 
     for plain, two, three, deferred in run_ranks(2, work, init=False):
-        others = 2 if platform.device_type == "cpu" else 3  # the embedding's, the head's, and on a device the norms' gradients
+        # The embedding's, the head's, and on a device one for the norms' gradients.
+        others = 2 if platform.device_type == "cpu" else 3
         assert (two["all-reduces"], three["all-reduces"]) == (4 * 2 + others, 4 * 3 + others)
         for split in (three, deferred):
             assert split["rounds"] <= plain["rounds"] and split["host waits"] <= plain["host waits"]
@@ -175,14 +176,19 @@ def test_other_code_meets_whole_weights(size):
         output = model(**batch, output_attentions=True)
         return output.loss + output.attentions[0][:, -1].square().mean()
 
+    def by_configuration(model, batch):
+        model.config.output_attentions = True
+        return model(**batch).attentions[0][:, -1].square().mean()
+
     def work():
         found = {}
         for kind in (Meddling, lambda model: ByHand(model, usual_loss)):
             before = copied(model := language_model("qwen3", vocab_size=97, use_cache=False))
             make_trainer("fsdp", SPLIT).fit(kind(model), loader(samples(), SPLIT))
             found[kind.__name__] = updates(model, before)
-        model = llama(attn_implementation="eager")
-        return found | {"attention": by_trainer("fsdp", SPLIT, model, samples("plain"), with_attention_weights)}
+        for loss in (with_attention_weights, by_configuration):
+            found[loss.__name__] = by_trainer("fsdp", SPLIT, llama(attn_implementation="eager"), samples("plain"), loss)
+        return found
 
     assert_trains_like_one_process(size, work)
 

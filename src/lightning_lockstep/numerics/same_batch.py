@@ -1,4 +1,4 @@
-"""Stops a run in which the ranks that share the work on a batch have different batches."""
+"""Stops a run in which the ranks that share the work on a batch have different batches, or different losses."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -15,6 +15,13 @@ from lightning_lockstep.trees import search
 _MOST_FLOATS = 2**16
 # Floats that a device has computed may differ by rounding.
 _TOLERANCE = 1e-2
+# A gradient has the rounding of the whole model in it.
+_TOLERANCE_OF_GRADIENTS = 1e-1
+_OTHER_LOSSES = (
+    "With tensor_parallel_size, {ranks} must compute the same loss, but their gradients differ. Either their labels or "
+    "loss terms depend on the rank, or their dropout masks differ because only one has drawn random numbers in the "
+    "step. Do the same on all of them, or put what one rank draws inside torch.random.fork_rng()."
+)
 _OTHER_BATCHES = (
     "With {options}, {ranks} share the work on one batch, but they have different batches. Split "
     "the data by the rank and num_replicas in strategy.distributed_sampler_kwargs, and not by global_rank and "
@@ -47,10 +54,10 @@ def _is_dense_and_real(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_complex() or tensor.is_meta)
 
 
-def _differ(table: Tensor) -> Tensor:
+def _differ(table: Tensor, tolerance: float = _TOLERANCE) -> Tensor:
     """Whether the rows, which are the ranks' fingerprints, are of different batches."""
     spread = table.amax(0) - table.amin(0)
-    return (spread[:2] > 0).any() | (spread[2:] > _TOLERANCE * table[:, 3].amax()).any()
+    return (spread[:2] > 0).any() | (spread[2:] > tolerance * table[:, 3].amax()).any()
 
 
 def compare_in_training(context: ParallelContext, batch: object, shape: Sequence[int], alarms: Alarms) -> None:
@@ -58,6 +65,17 @@ def compare_in_training(context: ParallelContext, batch: object, shape: Sequence
     ranks = context.dims.same_batch
     table = context.group(ranks).all_gather_counts(fingerprint(batch, context.device, shape))
     alarms.set(_differ(table), partial(_refuse, context, ranks.members))
+
+
+def compare_gradients(context: ParallelContext, gradient: Tensor, alarms: Alarms) -> None:
+    """Compare a gradient between the ranks that split layers, on the device. All of them call this."""
+    ranks = context.dims.layer
+    table = context.group(ranks).all_gather_counts(fingerprint(gradient, context.device))
+    alarms.set(_differ(table, _TOLERANCE_OF_GRADIENTS), partial(_refuse_losses, ranks.members))
+
+
+def _refuse_losses(members: Sequence[int]) -> None:
+    raise LockstepError(_OTHER_LOSSES.format(ranks=name_ranks(members)))
 
 
 def compare_in_evaluation(context: ParallelContext, fingerprints: list[list[float]]) -> None:

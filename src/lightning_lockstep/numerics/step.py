@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_lockstep.context import ParallelContext
+from lightning_lockstep.layers.slices.leaks import refuse_leaked_slices
 from lightning_lockstep.layers.tokens.boundary import refuse_leaks
 from lightning_lockstep.numerics import Parallel
 from lightning_lockstep.numerics.alarms import Alarms
@@ -20,7 +21,7 @@ from lightning_lockstep.numerics.drift import check_drift, take_first_ranks_valu
 from lightning_lockstep.numerics.graph import parameters_before
 from lightning_lockstep.numerics.means import Coupled, LossReader
 from lightning_lockstep.numerics.opaque import Targets
-from lightning_lockstep.numerics.same_batch import compare_in_training
+from lightning_lockstep.numerics.same_batch import compare_gradients, compare_in_training
 from lightning_lockstep.numerics.terms import Kind
 from lightning_lockstep.numerics.weights import LossReading, LossWeights, Offer
 from lightning_lockstep.optim.combined import parameters_of
@@ -98,10 +99,16 @@ class Numerics:
         """Stop if the ranks that are about to share the work on these inputs have different ones, or other batches."""
         compare_in_training(self._context, (self._to_compare, inputs), shape, self._alarms)
 
+    def compare_gradients(self, gradient: Tensor) -> None:
+        """Stop if the ranks that split layers have different gradients of a tensor that is whole on each."""
+        compare_gradients(self._context, gradient, self._alarms)
+
     def read(self, loss: Tensor, is_scaled: bool = False) -> LossReading:
         """Find what a loss is made of. With `is_scaled` the user gives its gradient, so only `weighted` counts."""
         if self._splits_tokens:
             refuse_leaks(loss)
+        if self._context.dims.layer.size > 1:
+            refuse_leaked_slices(loss)
         batch = self._context.current_batch
         is_audited = self.is_in_first_steps and self._context.safeguards.audit
         terms = self._reader.read(loss, batch.rows, self._lengths, is_audited) if loss.numel() == 1 else []

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lightning_lockstep.layers.experts.finding import count_experts
+from lightning_lockstep.experts.finding import count_experts
 from lightning_lockstep.patches import Patches
 from lightning_lockstep.planner.meter import Meter
 from lightning_lockstep.sharding.plain import add_method_until

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from lightning_lockstep.compression.compressor import CompressedSize
 from lightning_lockstep.compression.wire import Payload
 from lightning_lockstep.dims import MeshShape, grid_of, partition_along
-from lightning_lockstep.layers.experts.finding import check_experts_divide, find_experts
+from lightning_lockstep.experts.finding import check_experts_divide, find_experts
 from lightning_lockstep.layout import padded_rows
 from lightning_lockstep.planner.cluster import Cluster
 from lightning_lockstep.planner.options import PlanOptions

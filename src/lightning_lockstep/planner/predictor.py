@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from lightning_lockstep import torch_compat
-from lightning_lockstep.layers.experts.finding import count_experts, find_experts
+from lightning_lockstep.experts.finding import count_experts, find_experts
 from lightning_lockstep.layers.logits.heads import find_heads
 from lightning_lockstep.layers.options import check_divides_ranks
 from lightning_lockstep.layers.slices.plans import NoPlan

@@ -4,14 +4,16 @@ The scope runs whole and then split, on a short batch of noise and on copies of 
 call, when its real arguments are known, and before any update.
 """
 
+import contextlib
 import contextvars
 import itertools
 import random
-from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from lightning_lockstep import torch_compat
 from lightning_lockstep.comm import LockstepError
@@ -19,7 +21,7 @@ from lightning_lockstep.layers import isolation
 from lightning_lockstep.layers.isolation import SHORT, TRIES, Differs
 from lightning_lockstep.layers.slices.exchange import LayerRanks
 from lightning_lockstep.layers.slices.plans import Scope, is_transposed
-from lightning_lockstep.layers.slices.styles import OwnDraws, split_scope
+from lightning_lockstep.layers.slices.styles import split_scope
 from lightning_lockstep.layers.tokens.arguments import (
     TOKEN_AXIS,
     Arguments,
@@ -29,32 +31,46 @@ from lightning_lockstep.layers.tokens.arguments import (
     map_by_keys,
     tensors_by_keys,
 )
+from lightning_lockstep.patches import Patches
+from lightning_lockstep.sharding.caches import caches_in, is_empty_for
+from lightning_lockstep.sharding.plain import as_plain
 from lightning_lockstep.sharding.running.weights import parameter_of
 from lightning_lockstep.sharding.undoing import undoing_edits_of
 from lightning_lockstep.trees import Keys, dotted
 
 _MOST_GUESSES = 4
-_REFUSAL = (
-    "tensor_parallel_size={size} cannot split {name} by this plan: {cause}. Between a 'colwise' layer and its "
-    "'rowwise' one, each rank has only some of the features or heads, so the code there must treat each by itself, "
-    "and reshape with -1 for their number. A layer there that has parameters needs the style "
-    "'replicated_with_grad_allreduce'. A fused layer, such as one for queries, keys and values, needs "
+_REFUSAL = "tensor_parallel_size={size} cannot split {name} by this plan: when it is split, {cause}"
+_OF_SHAPES = (
+    "Between a 'colwise' layer and its 'rowwise' one a rank has only some heads, so reshape with -1 for their number. "
+    "A fused layer, such as one for queries, keys and values, needs 'colwise_gather_output', with "
+    "'rowwise_split_input' after it."
+)
+_OF_CACHES = "A split block cannot read keys and values that it has not made, as in prefix tuning."
+_OF_MIXING = (
+    "Between a 'colwise' layer and its 'rowwise' one a rank has only some features, so code there must treat each "
+    "feature or head by itself. For a fused layer, or one that a norm over all features follows, use "
     "'colwise_gather_output', with 'rowwise_split_input' after it."
 )
+_OF_PARAMETERS = (
+    "If its layer lies between a 'colwise' layer and its 'rowwise' one, give it that style, as in "
+    "tensor_parallel_plan=model.tp_plan | {{{pattern!r}: 'replicated_with_grad_allreduce'}}."
+)
 _UNCHECKED = "Tensor parallelism could not check {name}, which raises {failure!r:.300} even when it is whole."
+_RESULTS = ("its output {}", "the gradient of {}", "its buffer {}")
 _FATAL = (LockstepError, torch.OutOfMemoryError)
 
 
 class _Result(NamedTuple):
     outputs: dict[str, Tensor]
     gradients: dict[str, Tensor]
+    buffers: dict[str, Tensor]
 
 
 class _FailsWhole(Exception):
     """The scope raises on all arguments that were tried, although nothing is split."""
 
 
-def check_scope(scope: Scope, arguments: Arguments, ranks: LayerRanks, draws: OwnDraws) -> bool:
+def check_scope(scope: Scope, arguments: Arguments, ranks: LayerRanks) -> bool:
     """Raise a ValueError unless the scope computes the same when it is split. All of the `ranks` call it.
 
     It returns whether they are to draw their own random numbers between the split layers.
@@ -69,9 +85,9 @@ def check_scope(scope: Scope, arguments: Arguments, ranks: LayerRanks, draws: Ow
 
     def attempt(is_exact: bool) -> bool:
         with isolation.isolated(scope.module, device, is_exact):
-            trial = _Trial(scope, ranks, cuts, partial, device, is_exact)
+            trial = _ScopeTrial(scope, ranks, cuts, partial, device, is_exact)
             # Transformers collects its layers' outputs through a context variable.
-            return contextvars.Context().run(trial.run, arguments, draws)
+            return contextvars.Context().run(trial.run, arguments)
 
     try:
         try:
@@ -88,10 +104,11 @@ def _is_torchs_own_layer(module: nn.Module) -> bool:
     """Then there is nothing to find, and its whole weight may be the model's largest."""
     forward = torch_compat.original_class(module).forward
     is_known = forward in (nn.Linear.forward, nn.Embedding.forward) or is_transposed(module)
-    return is_known and not getattr(module, "scale_grad_by_freq", False)
+    with as_plain(module):
+        return is_known and "forward" not in vars(module) and not getattr(module, "scale_grad_by_freq", False)
 
 
-class _Trial:
+class _ScopeTrial:
     """Compares an isolated scope with itself split. `cuts` and `partial` go by the names of its parameters."""
 
     def __init__(
@@ -113,21 +130,30 @@ class _Trial:
         self._wholes = dict(scope.module.named_parameters())
         self._slices = {name: self._slice_of(name) for name in self._wholes}
         self._names = {parameter: name for both in (self._wholes, self._slices) for name, parameter in both.items()}
+        self._buffers = {name: each.clone() for name, each in scope.module.named_buffers()}
         self._tolerance = isolation.tolerance(self._wholes.values(), device, isolation.ROUNDING_OF_A_SUM)
 
-    def run(self, real: Arguments, draws: OwnDraws) -> bool:
+    def run(self, real: Arguments) -> bool:
         before = isolation.torchs_random_states(self._device)
         roles = self._find_roles(real)
         is_random = isolation.has_drawn_since(before, self._device)
-        has_own_draws = is_random and self._can_draw_apart(self._noisy(real, roles, 0), draws)
-        if is_random:
-            isolation.stop_drawing(self._module)
-        differences = []
-        for seed in range(TRIES):
-            differences.append(self._difference(self._noisy(real, roles, seed)))
-            if differences[-1] is None:
-                return has_own_draws
+        has_own_draws = is_random and self._can_draw_apart(self._noisy(real, roles, 0))
+        with _without_dropout():
+            if is_random:
+                self._stop_other_draws(self._noisy(real, roles, 0))
+            differences = []
+            for seed in range(TRIES):
+                differences.append(self._difference(self._noisy(real, roles, seed)))
+                if differences[-1] is None:
+                    return has_own_draws
         raise Differs(differences[0])
+
+    def _stop_other_draws(self, arguments: Arguments) -> None:
+        self._hold(self._wholes)
+        before = isolation.torchs_random_states(self._device)
+        self._outputs(arguments)
+        if isolation.has_drawn_since(before, self._device):
+            isolation.stop_drawing(self._module)
 
     def _slice_of(self, name: str) -> nn.Parameter:
         whole = self._wholes[name]
@@ -181,7 +207,13 @@ class _Trial:
 
     def _result(self, arguments: Arguments, parameters: Mapping[str, nn.Parameter]) -> _Result:
         self._hold(parameters)
+        for name, values in self._buffers.items():
+            path, _, key = name.rpartition(".")
+            setattr(self._module.get_submodule(path), key, values.clone())
         outputs = self._outputs(arguments)
+        buffers = {
+            name: each.detach().clone() for name, each in self._module.named_buffers() if each.is_floating_point()
+        }
         generator = torch.Generator().manual_seed(0)
         probes = {
             keys: torch.randn(each.shape, generator=generator, device="cpu").to(each)
@@ -192,7 +224,7 @@ class _Trial:
         inputs = {f"its input {place}".removesuffix(" 0"): each for place, each in enumerate(leaves)}
         inputs |= {name: each for name, each in parameters.items() if each.requires_grad}
         gradients = isolation.gradients_of(outputs, probes, inputs)
-        return _Result({dotted(keys): each.detach() for keys, each in outputs.items()}, gradients)
+        return _Result({dotted(keys): each.detach() for keys, each in outputs.items()}, gradients, buffers)
 
     def _split_result(self, arguments: Arguments) -> _Result:
         try:
@@ -200,9 +232,8 @@ class _Trial:
         except _FATAL:
             raise
         except Exception as failure:
-            raise Differs(f"when it is split, it raises {failure!r:.300}") from failure
-        finally:
-            self._splitting.end_slices()
+            reads_cache = not all(is_empty_for(self._module, cache) for cache in caches_in(arguments))
+            raise Differs(f"it raises {failure!r:.300}. {_OF_CACHES if reads_cache else _OF_SHAPES}") from failure
 
     def _difference(self, arguments: Arguments) -> str | None:
         """How the split scope differs from the whole one, on any of the ranks."""
@@ -212,31 +243,74 @@ class _Trial:
         found = self._split_result(arguments)
         for name in sorted(found.gradients.keys() & self._partial):
             found.gradients[name] = self._ranks.sum(found.gradients[name])
-        if {name: each.shape for name, each in found.outputs.items()} != {
-            name: each.shape for name, each in expected.outputs.items()
-        }:
-            return "when it is split, it returns only a part of a tensor"
-        for what, one, other in zip(("its output {}", "the gradient of {}"), found, expected, strict=True):
+        for what, one, other in zip(_RESULTS, found, expected, strict=True):
+            for name in one.keys() & other.keys():
+                if one[name].shape != other[name].shape:
+                    return f"{what.format(name).strip()} has only one rank's part. {_OF_MIXING}"
             name, error = isolation.worst_error(one, other)
-            errors = self._ranks.all_gather(torch.tensor([error], device=self._device))
-            if not errors.max() <= self._tolerance:
-                return f"when it is split, {what.format(name).strip()} is off by {float(errors.max()):.1%}"
+            worst = float(self._ranks.all_gather(torch.tensor([error], device=self._device)).max())
+            if not worst <= self._tolerance:
+                return f"{what.format(name).strip()} is off by {worst:.1%}. {self._advice_for(name)}"
         return None
 
-    def _can_draw_apart(self, arguments: Arguments, draws: OwnDraws) -> bool:
-        """Whether the ranks' outputs stay the same if each draws its own numbers between the split layers.
+    def _advice_for(self, name: str) -> str:
+        is_unplanned = name in self._wholes and name not in self._cuts and name not in self._partial
+        return _OF_PARAMETERS.format(pattern=name.rpartition(".")[0]) if is_unplanned else _OF_MIXING
 
-        They do not if a branch that is whole draws there too. All ranks then draw the same numbers throughout.
+    def _can_draw_apart(self, arguments: Arguments) -> bool:
+        """Whether all that is drawn between the split layers is for slices, so that each rank may draw its own.
+
+        If a branch that is whole draws there too, all ranks must draw the same numbers throughout.
         """
-        for choice in (draws, None):
-            self._splitting.draws = choice
-            outputs = self._split_result(arguments).outputs
-            everyones = {name: self._ranks.all_gather(each) for name, each in outputs.items() if each.numel()}
-            firsts = {name: each[:1].expand_as(each) for name, each in everyones.items()}
-            self._splitting.draws = None
-            if isolation.worst_error(everyones, firsts)[1] <= self._tolerance:
-                return choice is not None
-        raise Differs("when it is split and draws random numbers, the ranks get different outputs")
+        with _DrawLog() as whole:
+            self._result(arguments, self._wholes)
+        with _DrawLog() as split:
+            self._splitting.draws = split
+            self._split_result(arguments)
+        self._splitting.draws = None
+        if len(whole.shapes) != len(split.shapes):
+            return False
+        return all(whole.shapes[place] != split.shapes[place] for place in split.between_layers)
+
+
+class _DrawLog(torch_compat.DispatchMode):
+    """Notes the shape of each random draw of a forward pass. As a `DrawSwitch` it learns where the draws lie."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.shapes: list[torch.Size] = []
+        self.between_layers: list[int] = []
+        self._is_between = False
+
+    def begin(self) -> None:
+        self._is_between = True
+
+    def end(self) -> None:
+        self._is_between = False
+
+    def __torch_dispatch__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
+        result = func(*args, **kwargs or {})
+        if torch.Tag.nondeterministic_seeded in func.tags and not torch_compat.in_backward():
+            if self._is_between:
+                self.between_layers.append(len(self.shapes))
+            self.shapes.append(next(iter(tensors_by_keys(result).values())).shape)
+        return result
+
+
+@contextlib.contextmanager
+def _without_dropout() -> Iterator[None]:
+    """The scope stays in training, so that the code which runs only there is checked too."""
+    attend: Callable[..., Tensor] = F.scaled_dot_product_attention
+
+    def attend_without(*args: Any, **kwargs: Any) -> Tensor:
+        if len(args) > 4:
+            return attend(*args[:4], 0.0, *args[5:], **kwargs)
+        return attend(*args, **kwargs | {"dropout_p": 0.0})
+
+    with Patches() as patches:
+        patches.set(F, "dropout", lambda input, *_, **__: input)
+        patches.set(F, "scaled_dot_product_attention", attend_without)
+        yield
 
 
 def _guesses(real: Arguments) -> Iterator[Mapping[Keys, Role]]:

@@ -71,7 +71,7 @@ class LayerRanks:
 
     def cut(self, whole: Tensor) -> Tensor:
         """This rank's part of the last dimension."""
-        own: Tensor = _Cut.apply(whole, self.key, self.size, self.rank)
+        own: Tensor = _TakePart.apply(whole, self.key, self.size, self.rank)
         return own
 
 
@@ -172,10 +172,10 @@ class _Join(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return _Cut.apply(gradient, *ctx.ranks), None, None, None, None
+        return _TakePart.apply(gradient, *ctx.ranks), None, None, None, None
 
 
-class _Cut(torch.autograd.Function):
+class _TakePart(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, whole: Tensor, key: int, size: int, rank: int) -> Tensor:
         ctx.ranks = (key, size, rank)

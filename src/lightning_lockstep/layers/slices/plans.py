@@ -125,6 +125,10 @@ def plan_split(root: nn.Module, given: Mapping[str, str] | None, size: int) -> S
     layers = list(by_layer.values())
     _check_heads(layers, modules, size)
     _check_tied(layers)
+    for split in layers:
+        parent = modules[split.path.rpartition(".")[0]]
+        if split.style is Style.LATENT and not hasattr(parent, "qk_rope_head_dim"):
+            raise ValueError(f"{split.path} is no part of DeepSeek's attention, so it cannot be 'mla_kv_a_proj'.")
     return SplitPlan(_scopes(layers, modules))
 
 
@@ -218,11 +222,14 @@ def _split_layer(path: str, layer: Any, style: Style, size: int) -> SplitLayer:
 
 def _check_can_slice(split: SplitLayer) -> None:
     base = split.base
-    kind = torch_compat.original_class(base).__name__
+    cls = torch_compat.original_class(base)
+    kind = cls.__name__ if cls.__module__.startswith("torch.") else f"{cls.__module__}.{cls.__name__}"
     weight = torch_compat.own_parameters(base).get("weight")
     needs = nn.Embedding if split.style in _EMBEDDINGS else nn.Linear
     if weight is not None and is_sharded(weight):
-        cause = "it is sharded already. Leave the sharding to the strategy, and name the units in auto_wrap_policy"
+        cause = (
+            "it is sharded already. Call lockstep.unshard(model) first, or leave fully_shard and wrap to the strategy"
+        )
     elif hasattr(base, "qweight") or (weight is not None and _has_quantised_values(weight)):
         cause = "its weight is quantised. Load it in floating point, or leave tensor_parallel_size out"
     elif not (isinstance(base, needs) or (needs is nn.Linear and split.is_transposed)):
@@ -231,6 +238,10 @@ def _check_can_slice(split: SplitLayer) -> None:
         cause = "it computes its weight from other parameters. Leave it out of the plan"
     elif getattr(split.layer, "lora_magnitude_vector", None):
         cause = "DoRA needs the norms of the whole weight. Use plain LoRA, or leave tensor_parallel_size out"
+    elif split.style in (Style.ROW, Style.ROW_OF_WHOLE) and any(getattr(split.layer, "lora_bias", {}).values()):
+        cause = "each rank would add LoRA's bias. Leave lora_bias out, or this layer out of LoRA's targets"
+    elif getattr(base, "sparse", False) or getattr(base, "max_norm", None) is not None:
+        cause = "an embedding with sparse or max_norm is never sharded. Leave it out of the plan"
     else:
         return
     raise ValueError(f"Tensor parallelism cannot split {split.path} ({kind}) as {split.style.value!r}: {cause}.")
@@ -255,7 +266,7 @@ def _check_heads(layers: list[SplitLayer], modules: Mapping[str, nn.Module], siz
             sizes = ", ".join(map(str, divisors(math.gcd(*heads.values()))))
             raise ValueError(
                 f"tensor_parallel_size={size} does not divide the {count} attention heads of {path}. "
-                f"Choose one of {sizes}."
+                f"Choose one of {sizes}, or pass a tensor_parallel_plan that leaves this attention out."
             )
 
 

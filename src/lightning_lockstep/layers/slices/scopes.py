@@ -19,7 +19,7 @@ from lightning_lockstep import torch_compat
 from lightning_lockstep.layers.slices.check import check_scope
 from lightning_lockstep.layers.slices.exchange import ConnectedLayerRanks, LayerRanks
 from lightning_lockstep.layers.slices.plans import Scope, SplitPlan
-from lightning_lockstep.layers.slices.styles import OwnDraws, Splitting
+from lightning_lockstep.layers.slices.styles import DrawSwitch, Splitting
 from lightning_lockstep.layers.tokens.arguments import Arguments
 from lightning_lockstep.sharding.model import ShardedModel
 from lightning_lockstep.sharding.plain import has_foreign_method
@@ -28,6 +28,7 @@ from lightning_lockstep.sharding.running.forward import OurHooks
 from lightning_lockstep.sharding.running.slices import Form, SplitWeights
 from lightning_lockstep.sharding.running.weights import SplitParameter
 from lightning_lockstep.sharding.tensors.gathering import service_of
+from lightning_lockstep.trees import graph_tensors
 
 
 class SplitRun(NamedTuple):
@@ -35,7 +36,9 @@ class SplitRun(NamedTuple):
 
     # Called with the arguments of the first scope in a pass.
     compare_inputs: Callable[[object], None]
-    draws: OwnDraws
+    # Called with the gradient of the first block's output that a backward pass comes to.
+    compare_gradients: Callable[[Tensor], None]
+    draws: DrawSwitch
     # Called when a scope has passed its check.
     note_split: Callable[[], None]
 
@@ -48,6 +51,7 @@ class SplitModel:
         self.ranks = ranks
         self.run: SplitRun | None = None
         self.first_scope: Scope | None = None
+        self.awaits_gradient = False
         for parameter in plan.partial:
             _mark(parameter, SplitParameter(ranks.sum, lambda whole: whole / ranks.size, is_partial=True))
         for parameter, dim in plan.cuts.items():
@@ -55,6 +59,11 @@ class SplitModel:
             _mark(parameter, SplitParameter(join, functools.partial(ranks.own_part, dim=dim)))
         hooks = [ScopeHooks(self, *pair) for pair in zip(plan.scopes, splittings, strict=True)]
         model.context.control.add_sharded(model, [ranks, *(each.weights for each in hooks)])
+
+    def note_gradient(self, gradient: Tensor | None) -> None:
+        if self.awaits_gradient and self.run is not None and gradient is not None:
+            self.awaits_gradient = False
+            self.run.compare_gradients(gradient)
 
 
 def _mark(parameter: nn.Parameter, split: SplitParameter) -> None:
@@ -74,6 +83,8 @@ class ScopeHooks(OurHooks):
         self.model = model
         self.scope = scope
         self._splitting = splitting
+        self._is_block = scope.layers[0].layer is not scope.module
+        self._configs = [each.config for each in scope.module.modules() if hasattr(each, "config")][:1]
         self._parameters = list(scope.module.parameters())
         layers = [inner for split in scope.layers for inner in split.layer.modules()]
         self.weights = SplitWeights(scope.name, scope.module, layers)
@@ -97,9 +108,17 @@ class ScopeHooks(OurHooks):
     @torch_compat.never_compiled
     def _after(self, module: nn.Module, args: object, output: object) -> None:
         if self._outer_forms and self._outer_forms.pop() is Form.SHARDS:  # an earlier hook may have raised
+            if self.weights.form is Form.SLICES and self._is_block:
+                self._watch_gradient(output)
             self._splitting.end_slices()
             self._splitting.forget_input()
             self.weights.release()
+
+    def _watch_gradient(self, output: object) -> None:
+        first = next(iter(graph_tensors(output)), None)
+        if type(first) is Tensor:  # a hook on tokens that are divided would join them
+            self.model.awaits_gradient = True
+            first.register_hook(self.model.note_gradient)
 
     def _form_for(self, module: nn.Module, kwargs: dict[str, Any]) -> Form:
         if not self.weights.are_at_hand or torch_compat.is_transforming():
@@ -109,7 +128,9 @@ class ScopeHooks(OurHooks):
         if Purpose.now() is Purpose.INFERENCE:
             return Form.WHOLE
         # Transformers collects the heads' attention weights from inside the block.
-        return Form.SHARDS if self.model.run is None or kwargs.get("output_attentions") else Form.SLICES
+        by_default = any(getattr(config, "output_attentions", False) is True for config in self._configs)
+        shows_heads = self._is_block and (kwargs.get("output_attentions") or by_default)
+        return Form.SHARDS if self.model.run is None or shows_heads else Form.SLICES
 
     def _prepare(self, arguments: Arguments) -> None:
         """Make sure that the ranks have come here together, with the same inputs, and that the plan is right."""
@@ -121,9 +142,12 @@ class ScopeHooks(OurHooks):
         if model.first_scope is self.scope:
             run.compare_inputs(arguments)
         with torch_compat.without_subclass_hooks():
-            setting = (self.scope.module.training, *(parameter.requires_grad for parameter in self._parameters))
+            trains = tuple(parameter.requires_grad for parameter in self._parameters)
+        args, kwargs = arguments
+        switches = tuple(pair for pair in (*enumerate(args), *kwargs.items()) if isinstance(pair[1], bool))
+        setting = (self.scope.module.training, trains, switches)
         if setting not in self._checked:
-            self._checked[setting] = check_scope(self.scope, arguments, model.ranks, run.draws)
+            self._checked[setting] = check_scope(self.scope, arguments, model.ranks)
         run.note_split()
         self._splitting.draws = run.draws if self._checked[setting] else None
 

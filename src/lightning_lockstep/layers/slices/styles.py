@@ -28,7 +28,7 @@ _ROWS = (Style.ROW, Style.ROW_OF_WHOLE)
 _SHARED = "_lockstep_shared"
 
 
-class OwnDraws(Protocol):
+class DrawSwitch(Protocol):
     """Between `begin` and `end` this rank draws other random numbers than the others. Either may be repeated."""
 
     def begin(self) -> None: ...
@@ -42,7 +42,7 @@ class Splitting:
     def __init__(self, ranks: LayerRanks) -> None:
         self.ranks = ranks
         # None if the scope draws no random numbers.
-        self.draws: OwnDraws | None = None
+        self.draws: DrawSwitch | None = None
         # The latest input of a column layer, its write count, and what the layer computed with.
         self._shared: tuple[Tensor, int, Tensor] | None = None
 

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from lightning_lockstep import torch_compat
 from lightning_lockstep.control import Call
-from lightning_lockstep.layers.experts.dispatch import run_on_owners
+from lightning_lockstep.experts.dispatch import run_on_owners
 from lightning_lockstep.layout import laid_out_like
 from lightning_lockstep.sharding.plain import add_method
 from lightning_lockstep.sharding.running.calls import Purpose

@@ -47,6 +47,8 @@ class _ComingReduction:
     # What FSDP2 has yet to divide the result by.
     last_divisor: float = 1.0
     scatter: Pending | None = None
+    # The whole gradients' buffer, until it is given out again as the result.
+    packed: Tensor | None = None
 
     @functools.cached_property
     def length(self) -> int:
@@ -150,7 +152,15 @@ class Reduction:
 
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
         """Give FSDP2 a buffer. It asks for the whole gradients', and then for the smaller one that becomes `.grad`."""
-        is_result = self._coming is not None and size[0] == self._coming.length
+        coming = self._coming
+        if coming is not None and self._unit.shard_group.size() == 1:  # one serves as both, which spares a copy
+            buffer, coming.packed = coming.packed, None
+            if buffer is None:
+                buffer = coming.packed = self._results.take(size, dtype, device)
+            else:
+                _keep_for_current_stream(buffer)
+            return buffer
+        is_result = coming is not None and size[0] == coming.length
         return (self._results if is_result else self._model.buffers).take(size, dtype, device)
 
     def __call__(

@@ -14,7 +14,7 @@ from torch.distributed.fsdp import fully_shard
 from lightning_lockstep import torch_compat
 from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.control import Safeguards
-from lightning_lockstep.layers.experts.finding import check_experts_divide, find_experts, no_experts
+from lightning_lockstep.experts.finding import check_experts_divide, find_experts, no_experts
 from lightning_lockstep.layout import has_sharded_parameters, is_sharded
 from lightning_lockstep.replication.state import broadcast_tensors, compare_models
 from lightning_lockstep.sharding import global_hooks

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from torch import nn
 
-from lightning_lockstep.layers.experts.finding import find_experts, no_experts, refusal
+from lightning_lockstep.experts.finding import find_experts, no_experts, refusal
 from lightning_lockstep.sharding.running.experts import is_resident
 from lightning_lockstep.sharding.setup.options import ShardingOptions
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from lightning_lockstep.layers.experts.finding import find_experts, no_experts
+from lightning_lockstep.experts.finding import find_experts, no_experts
 from lightning_lockstep.layers.options import check_divides_ranks
 from lightning_lockstep.layers.slices.plans import plan_split
 from lightning_lockstep.planner.cluster import Cluster

@@ -18,8 +18,8 @@ from torch.nn.functional import pad
 
 from lightning_lockstep import torch_compat
 from lightning_lockstep.comm import Group
-from lightning_lockstep.layers.experts.exchange import Transfer, exchange_counts, send_rows
-from lightning_lockstep.layers.experts.finding import count_experts
+from lightning_lockstep.experts.exchange import Transfer, exchange_counts, send_rows
+from lightning_lockstep.experts.finding import count_experts
 
 Forward = Callable[[Tensor, Tensor, Tensor], Tensor]
 
