@@ -219,11 +219,18 @@ def test_a_loss_that_depends_on_the_rank_is_refused():
         def loss(self, batch):
             return super().loss((batch[0], batch[1].roll(rank(), 0)))
 
-    def work():
-        with pytest.raises(lockstep.LockstepError, match="must compute the same loss"):
-            fit(OwnTargets)
+    def sampling(block):
+        task = net_of(block)
+        task.loss = lambda batch: (rank() and torch.rand(3, 2, device=device()), Task.loss(task, batch))[1]
+        return task
 
-    run_ranks(2, work, init=False)
+    def work(build):
+        fit(lambda: sampling(Block))  # without dropout it does no harm
+        with pytest.raises(lockstep.LockstepError, match="must compute the same loss"):
+            fit(build, PAIRS | {"head": "colwise_gather_output"})
+
+    run_ranks(2, work, OwnTargets, init=False)
+    run_ranks(2, work, lambda: sampling(Dropping), init=False)
 
 
 class OneByOne(Task):

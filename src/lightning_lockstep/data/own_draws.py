@@ -20,6 +20,10 @@ class OwnDraws:
         self._seed = -1
         self._common: Tensor | None = None
 
+    def digest(self) -> int:
+        """A checksum of the generator's state."""
+        return self._generator.digest(self._generator.get())
+
     @torch_compat.never_compiled
     def begin(self) -> None:
         generator = self._generator

@@ -67,10 +67,10 @@ def compare_in_training(context: ParallelContext, batch: object, shape: Sequence
     alarms.set(_differ(table), partial(_refuse, context, ranks.members))
 
 
-def compare_gradients(context: ParallelContext, gradient: Tensor, alarms: Alarms) -> None:
-    """Compare a gradient between the ranks that split layers, on the device. All of them call this."""
+def compare_gradients(context: ParallelContext, gradient: Tensor, drawn: int, alarms: Alarms) -> None:
+    """Compare a gradient and a checksum between the ranks that split layers, on the device. All of them call this."""
     ranks = context.dims.layer
-    table = context.group(ranks).all_gather_counts(fingerprint(gradient, context.device))
+    table = context.group(ranks).all_gather_counts(fingerprint(gradient, context.device, [drawn]))
     alarms.set(_differ(table, _TOLERANCE_OF_GRADIENTS), partial(_refuse_losses, ranks.members))
 
 

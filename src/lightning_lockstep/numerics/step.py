@@ -99,9 +99,9 @@ class Numerics:
         """Stop if the ranks that are about to share the work on these inputs have different ones, or other batches."""
         compare_in_training(self._context, (self._to_compare, inputs), shape, self._alarms)
 
-    def compare_gradients(self, gradient: Tensor) -> None:
-        """Stop if the ranks that split layers have different gradients of a tensor that is whole on each."""
-        compare_gradients(self._context, gradient, self._alarms)
+    def compare_gradients(self, gradient: Tensor, drawn: int) -> None:
+        """Stop if the ranks that split layers differ in a whole gradient, or in a checksum of what they have drawn."""
+        compare_gradients(self._context, gradient, drawn, self._alarms)
 
     def read(self, loss: Tensor, is_scaled: bool = False) -> LossReading:
         """Find what a loss is made of. With `is_scaled` the user gives its gradient, so only `weighted` counts."""

@@ -53,7 +53,7 @@ def shard_split(run: "Run", module: nn.Module, shard: Callable[[Slicing], Sharde
     if split is not None and run.numerics is not None:
         note_split = partial(run.unserved.note, "splitting a layer", None)
         draws = OwnDraws(context.device, context.dims.layer.rank)
-        lent = SplitRun(run.numerics.compare_batches, run.numerics.compare_gradients, draws, note_split)
+        lent = SplitRun(run.numerics.compare_batches, run.numerics.compare_gradients, draws, draws.digest, note_split)
         run.patches.set(split, "run", lent)
         run.unserved.note("splitting a layer", ValueError(_NEVER_SPLIT))
     return model

@@ -36,9 +36,12 @@ class SplitRun(NamedTuple):
 
     # Called with the arguments of the first scope in a pass.
     compare_inputs: Callable[[object], None]
-    # Called with the gradient of the first block's output that a backward pass comes to.
-    compare_gradients: Callable[[Tensor], None]
+    # Called with the gradient of the first scope's output that a backward pass comes to, and with a checksum of the
+    # random numbers that the forward pass has drawn.
+    compare_gradients: Callable[[Tensor, int], None]
     draws: DrawSwitch
+    # A checksum of the generator's state.
+    random_state: Callable[[], int]
     # Called when a scope has passed its check.
     note_split: Callable[[], None]
 
@@ -50,8 +53,10 @@ class SplitModel:
         """Every rank calls it, once the plan's parameters have been sliced and sharded."""
         self.ranks = ranks
         self.run: SplitRun | None = None
-        self.first_scope: Scope | None = None
-        self.awaits_gradient = False
+        self._first_scope: Scope | None = None
+        self._first_random_state = 0
+        # The checksum of what the latest forward pass has drawn, until its backward pass has compared it.
+        self._drawn: int | None = None
         for parameter in plan.partial:
             _mark(parameter, SplitParameter(ranks.sum, lambda whole: whole / ranks.size, is_partial=True))
         for parameter, dim in plan.cuts.items():
@@ -60,10 +65,26 @@ class SplitModel:
         hooks = [ScopeHooks(self, *pair) for pair in zip(plan.scopes, splittings, strict=True)]
         model.context.control.add_sharded(model, [ranks, *(each.weights for each in hooks)])
 
-    def note_gradient(self, gradient: Tensor | None) -> None:
-        if self.awaits_gradient and self.run is not None and gradient is not None:
-            self.awaits_gradient = False
-            self.run.compare_gradients(gradient)
+    def before_scope(self, run: SplitRun, scope: Scope, arguments: Arguments) -> None:
+        """Make sure that the ranks have come here together, and with the same inputs."""
+        self.ranks.announce(f"the split layers of {scope.name}")
+        self._first_scope = self._first_scope or scope
+        if self._first_scope is scope:
+            run.compare_inputs(arguments)
+            self._first_random_state = run.random_state()
+
+    def after_scope(self, output: object) -> None:
+        """Have the backward pass make sure that the ranks have computed the same loss."""
+        first = next(iter(graph_tensors(output)), None)
+        if self.run is not None and type(first) is Tensor:  # a hook would make divided tokens or deferred logits whole
+            has_drawn = self.run.random_state() != self._first_random_state
+            self._drawn = self._first_random_state if has_drawn else 0
+            first.register_hook(self._compare_once)
+
+    def _compare_once(self, gradient: Tensor | None) -> None:
+        drawn, self._drawn = self._drawn, None
+        if drawn is not None and self.run is not None and gradient is not None:
+            self.run.compare_gradients(gradient, drawn)
 
 
 def _mark(parameter: nn.Parameter, split: SplitParameter) -> None:
@@ -108,17 +129,11 @@ class ScopeHooks(OurHooks):
     @torch_compat.never_compiled
     def _after(self, module: nn.Module, args: object, output: object) -> None:
         if self._outer_forms and self._outer_forms.pop() is Form.SHARDS:  # an earlier hook may have raised
-            if self.weights.form is Form.SLICES and self._is_block:
-                self._watch_gradient(output)
             self._splitting.end_slices()
+            if self.weights.form is Form.SLICES and not torch_compat.in_backward():
+                self.model.after_scope(output)
             self._splitting.forget_input()
             self.weights.release()
-
-    def _watch_gradient(self, output: object) -> None:
-        first = next(iter(graph_tensors(output)), None)
-        if type(first) is Tensor:  # a hook on tokens that are divided would join them
-            self.model.awaits_gradient = True
-            first.register_hook(self.model.note_gradient)
 
     def _form_for(self, module: nn.Module, kwargs: dict[str, Any]) -> Form:
         if not self.weights.are_at_hand or torch_compat.is_transforming():
@@ -133,14 +148,11 @@ class ScopeHooks(OurHooks):
         return Form.SHARDS if self.model.run is None or shows_heads else Form.SLICES
 
     def _prepare(self, arguments: Arguments) -> None:
-        """Make sure that the ranks have come here together, with the same inputs, and that the plan is right."""
+        """Get ready for a split call. The plan is checked for each kind of call that is new."""
         model = self.model
         run = model.run
         assert run is not None
-        model.ranks.announce(f"the split layers of {self.scope.name}")
-        model.first_scope = model.first_scope or self.scope
-        if model.first_scope is self.scope:
-            run.compare_inputs(arguments)
+        model.before_scope(run, self.scope, arguments)
         with torch_compat.without_subclass_hooks():
             trains = tuple(parameter.requires_grad for parameter in self._parameters)
         args, kwargs = arguments
