@@ -1,5 +1,6 @@
 """Expert parallelism gives one process's weights, sends what it should, and refuses what it cannot serve."""
 
+import functools
 import re
 
 import lightning as L
@@ -523,3 +524,41 @@ def test_arguments_that_cannot_hold_are_refused_at_once(front_end):
     ]:
         with pytest.raises(ValueError, match=message):
             front_end.FSDPStrategy(**EXPERTS | options)
+
+
+def test_experts_with_code_of_the_users_own_are_refused():
+    """Each row that they are sent has one pick, with a rank's own numbers for its experts."""
+    from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+
+    def patched(experts):
+        experts.forward = functools.partial(type(experts).forward, experts)
+
+    def derived(experts):
+        stock = type(experts).forward
+        experts.__class__ = type(
+            "Own", (type(experts),), {"forward": functools.wraps(stock)(lambda *args: stock(*args))}
+        )
+
+    def registered(experts):
+        ALL_EXPERTS_FUNCTIONS.register("own", lambda *args: ALL_EXPERTS_FUNCTIONS["batched_mm"](*args))
+        experts.config._experts_implementation = "own"
+
+    def work():
+        for change, cause in [(patched, "been replaced"), (derived, "not recognise"), (registered, "'own' is not")]:
+            model = mixture()
+            change(model.model.layers[0].mlp.experts)
+            with pytest.raises(ValueError, match=f"layers.0.mlp.experts .*{cause}"):
+                shard(model, **EXPERTS)
+
+    run_ranks(2, work)
+
+
+@on("cpu", "sim", "cuda")
+def test_a_hook_can_freeze_some_experts():
+    def work():
+        model = mixture()
+        mask = (torch.arange(8) % 3 > 0).view(8, 1, 1).to(device())
+        model.model.layers[0].mlp.experts.down_proj.register_hook(lambda gradient: gradient * mask)
+        return {"": by_trainer("fsdp", EXPERTS, model, samples(count=8))}
+
+    assert_trains_like_one_process(2, work)

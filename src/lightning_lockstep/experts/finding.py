@@ -5,6 +5,7 @@ call takes tokens, picks and weights, and returns each token's weighted sum over
 """
 
 import inspect
+import sys
 from typing import cast
 
 from torch import nn
@@ -24,6 +25,7 @@ def find_experts(root: nn.Module) -> dict[str, nn.Module]:
     for path, module in root.named_modules():
         if path in found:
             _check_weights(path, module)
+            _check_implementation(path, module)
         elif _has_interface(getattr(module, "base_layer", None)):
             raise refusal(path, module, "PEFT adapts its weights. Give LoRA other targets, or leave the option out.")
         elif path.rpartition(".")[2] == "experts" and not any(map(_has_interface, module.modules())):
@@ -43,8 +45,8 @@ def check_experts_divide(experts: dict[str, nn.Module], ranks: int) -> None:
             raise refusal(
                 path,
                 module,
-                f"its {count} experts do not divide between {ranks} ranks. Pass sharding_strategy='HYBRID_SHARD' and "
-                f"device_mesh=(replicas, shards) with shards that divide {count}, or leave the option out.",
+                f"its {count} experts do not divide between {ranks} ranks. Use HYBRID_SHARD with shards that divide "
+                f"{count}: a node's ranks, or the strategy's device_mesh=(replicas, shards). Or leave the option out.",
             )
 
 
@@ -61,12 +63,25 @@ def _has_interface(module: object) -> bool:
     """Whether its `forward` is Transformers' switch between implementations. A subclass's own may do anything."""
     if not isinstance(module, nn.Module):
         return False
-    forward = inspect.unwrap(torch_compat.original_class(module).forward, stop=_is_switch)
-    return _is_switch(forward)
+    forward = inspect.unwrap(torch_compat.original_class(module).forward, stop=_is_switch_or_foreign)
+    return _home_of(forward) == _INTERFACE
 
 
-def _is_switch(function: object) -> bool:
-    return getattr(function, "__globals__", {}).get("__name__") == _INTERFACE
+def _is_switch_or_foreign(function: object) -> bool:
+    return _home_of(function) == _INTERFACE or not _home_of(function).startswith("transformers.")
+
+
+def _home_of(function: object) -> str:
+    """The Python module that has its code. `functools.wraps` does not change that."""
+    return str(getattr(function, "__globals__", {}).get("__name__"))
+
+
+def _check_implementation(path: str, module: nn.Module) -> None:
+    name = getattr(getattr(module, "config", None), "_experts_implementation", None)
+    function = sys.modules[_INTERFACE].ALL_EXPERTS_FUNCTIONS.get(name)
+    if function is not None and not _home_of(function).startswith("transformers."):
+        cause = f"experts_implementation={name!r} is not Transformers' own, and may need all of a token's picks."
+        raise refusal(path, module, f"{cause} Choose another, or leave the option out.")
 
 
 def _check_weights(path: str, module: nn.Module) -> None:

@@ -6,6 +6,7 @@ memory and work are traced for a rank that gets `ROUTING_MARGIN` times an even s
 get if that is less. The bytes that are sent are those of an even routing.
 """
 
+import inspect
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -46,7 +47,7 @@ def _forward(
     experts: nn.Module, stock: Callable[..., Tensor], routing: Routing, meter: Meter, /, *args: Tensor, **kwargs: Tensor
 ) -> Tensor:
     """Run as many rows and picks as the busiest rank gets. Their values mean nothing."""
-    tokens, picks, weights = (*args, *kwargs.values())
+    tokens, picks, weights = inspect.signature(stock).bind(*args, **kwargs).args
     count, picks_a_token = picks.shape
     ranks = routing.ranks
     own = count_experts(experts)

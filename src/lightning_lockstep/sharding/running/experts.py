@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from lightning_lockstep import torch_compat
 from lightning_lockstep.control import Call
 from lightning_lockstep.experts.dispatch import run_on_owners
-from lightning_lockstep.layout import laid_out_like
+from lightning_lockstep.layout import is_sharded, laid_out_like, own_part
 from lightning_lockstep.sharding.plain import add_method
 from lightning_lockstep.sharding.running.calls import Purpose
 from lightning_lockstep.sharding.running.uneven import Wanted
@@ -29,8 +29,8 @@ from lightning_lockstep.torch_compat import local_tensor
 
 _ADVICE = (
     "With expert_parallel, each rank computes for the others' tokens, so all ranks must run the same experts with "
-    "gradients, equally often. To skip a batch, run the model first and then return None. Run a pass that is not for "
-    "training under torch.no_grad()."
+    "gradients, equally often, and each loss must depend on the same calls. To skip a batch, run the model first and "
+    "then return None. Run a pass that is not for training under torch.no_grad()."
 )
 
 
@@ -86,6 +86,7 @@ class ResidentExperts:
         unit.weights.check_in_place()
         names = [places[0][1] for places in unit.weights.places]
         own_rows = dict(zip(names, _OwnRows.apply(self, *unit.weights.shards), strict=True))
+        _shard_results_of_hooks(unit.weights.shards)
         group = model.context.group(unit.shard_group)
         if not torch_compat.in_backward():
             self._calls += 1
@@ -94,6 +95,8 @@ class ResidentExperts:
 
     def _announce(self, action: str, call: int = 0) -> None:
         """Announce a collective, by a name that tells it from those of other models and of the unit's other calls.
+
+        Those are counted anew after each backward pass.
 
         The first of a forward pass is checked, even in a steady step. A rank that has left for a lone pass could not
         catch up with it: see Note [Catching up]. The host is about to wait for the other ranks' counts anyway.
@@ -147,6 +150,22 @@ class ResidentExperts:
         unit.reduction.after_scatter(flat)
         parts = flat.split([gradient.numel() for gradient in gradients])
         return [part.view_as(gradient) for part, gradient in zip(parts, gradients, strict=True)]
+
+
+def _shard_results_of_hooks(shards: Sequence[Tensor]) -> None:
+    """A hook on a parameter may return a whole gradient, as one that applies a mask does."""
+    with torch_compat.without_subclass_hooks():
+        for index in torch_compat.with_gradient_hooks(shards) if torch.is_grad_enabled() else ():
+            if shards[index].requires_grad:
+                node = torch.autograd.graph.get_gradient_edge(shards[index]).node
+                node.register_prehook(functools.partial(_as_shard, shards[index]))
+
+
+def _as_shard(shard: Tensor, gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
+    (gradient,) = gradients
+    if gradient is None or is_sharded(gradient):
+        return gradients
+    return (mark_sharded(laid_out_like(shard, own_part(shard, gradient).to(shard.device, copy=True))),)
 
 
 class _OwnRows(torch.autograd.Function):
