@@ -25,7 +25,7 @@ from lightning_lockstep.sharding.running.accumulation import Sync
 from lightning_lockstep.sharding.running.buffers import Buffers
 from lightning_lockstep.sharding.running.calls import UNITS_ADVICE
 from lightning_lockstep.sharding.running.held_back import HeldBack, set_gradient
-from lightning_lockstep.sharding.running.uneven import UnevenReduction, Wanted
+from lightning_lockstep.sharding.running.uneven import UnevenReduction, Wanted, add_gradient
 from lightning_lockstep.torch_compat import AVERAGED_DTYPES, first_divisor, local_tensor
 
 if TYPE_CHECKING:
@@ -47,8 +47,6 @@ class _ComingReduction:
     # What FSDP2 has yet to divide the result by.
     last_divisor: float = 1.0
     scatter: Pending | None = None
-    # The whole gradients' buffer, until it is given out again as the result.
-    packed: Tensor | None = None
 
     @functools.cached_property
     def length(self) -> int:
@@ -77,6 +75,9 @@ class Reduction:
         self._has_replicas = self._model.dims.replicate.size > 1 and mesh.size() < self._model.dims.gradients.size
         # Without a shard group FSDP2 scatters nothing, and on a mesh of the user's it goes on to all-reduce.
         self.ends_in_hook = self._has_replicas or mesh.size() == 1 or mesh.ndim > 1
+        # All ranks split layers. FSDP2 is still needed to offload gradients without waiting for the device.
+        is_one_group = self._model.dims.gradients.size == 1 < self._model.dims.layer.size
+        self._is_alone = is_one_group and unit.is_ordinary and not self._model.options.offloads
         unit.fsdp.controls.set_custom_reduce_scatter(self)
         if self.ends_in_hook:
             unit.fsdp.controls.set_all_reduce_hook(self.after_scatter)
@@ -107,7 +108,18 @@ class Reduction:
                 self._unit.let_train(list(compress(self._weights.shards, wanted)))
                 _fill_in_zeros(list(compress(self._weights.copies, wanted)))
                 self.sum_partial([copy.grad for copy in self._weights.copies])
-                self.expect(wanted)
+                if self._is_alone and not torch_compat.has_accumulation_hooks(self._weights.shards):
+                    self._hand_over(wanted)
+                else:
+                    self.expect(wanted)
+
+    def _hand_over(self, wanted: Wanted) -> None:
+        """Move the copies' gradients to the shards. FSDP2 would pack them and copy them again, to send nothing."""
+        for shard, copy in compress(zip(self._weights.shards, self._weights.copies, strict=True), wanted):
+            assert copy.grad is not None
+            add_gradient(shard, copy.grad)
+            copy.grad = None
+        self._model.averager.begin()
 
     def sum_partial(self, gradients: Sequence[Tensor | None]) -> None:
         """Of a gradient for each parameter, complete those of which this rank has a term. See Note [Slices]."""
@@ -152,15 +164,7 @@ class Reduction:
 
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
         """Give FSDP2 a buffer. It asks for the whole gradients', and then for the smaller one that becomes `.grad`."""
-        coming = self._coming
-        if coming is not None and self._unit.shard_group.size() == 1:  # one serves as both, which spares a copy
-            buffer, coming.packed = coming.packed, None
-            if buffer is None:
-                buffer = coming.packed = self._results.take(size, dtype, device)
-            else:
-                _keep_for_current_stream(buffer)
-            return buffer
-        is_result = coming is not None and size[0] == coming.length
+        is_result = self._coming is not None and size[0] == self._coming.length
         return (self._results if is_result else self._model.buffers).take(size, dtype, device)
 
     def __call__(

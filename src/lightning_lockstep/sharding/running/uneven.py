@@ -141,8 +141,13 @@ def _add_to_shards(shards: Sequence[Tensor], reduced: Tensor) -> None:
     lengths = [TensorLayout.of(shard).padded_numel for shard in shards]
     for shard, padded in zip(shards, reduced.split(lengths), strict=True):
         local = local_tensor(shard)
-        gradient = padded[: local.numel()].view(local.shape).to(local.device, shard.grad_dtype)
-        if shard.grad is None:
-            shard.grad = laid_out_like(shard, gradient)
-        else:
-            local_tensor(shard.grad).add_(gradient)
+        add_gradient(shard, padded[: local.numel()].view(local.shape))
+
+
+def add_gradient(shard: Tensor, part: Tensor) -> None:
+    """Add this rank's part of a gradient to a sharded parameter's. The shard may keep its memory."""
+    part = part.to(local_tensor(shard).device, shard.grad_dtype)
+    if shard.grad is None:
+        shard.grad = laid_out_like(shard, part)
+    else:
+        local_tensor(shard.grad).add_(part)
