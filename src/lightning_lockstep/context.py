@@ -100,7 +100,10 @@ class ParallelContext:
 
     @classmethod
     def current(cls) -> "ParallelContext":
-        """The latest context, or a new one for a process group that the user has made."""
+        """The latest context, or a new one for a process group that the user has made.
+
+        All its ranks are replicas. Only a sharded model's own context has the roles that depend on the shard axis.
+        """
         if not dist.is_initialized():
             raise RuntimeError("There is no process group. Call torch.distributed.init_process_group() first.")
         return cls.existing() or cls.start(torch.device("cpu"), Safeguards())

@@ -344,6 +344,22 @@ def test_a_checkpoint_resumes_at_any_other_size_and_under_ddp(form, tmp_path):
 @pytest.mark.sample(1)
 @everywhere
 @pytest.mark.parametrize("size", [2, 4])
+def test_a_seed_gives_slices_on_the_meta_device_the_values_of_one_device(size):
+    def work(options):
+        fabric = make_fabric("fsdp", options)
+        with fabric.init_module(empty_init=True):
+            model = llama()
+        fabric.setup(model)
+        return weights(model)
+
+    [expected] = run_ranks(1, work, {}, init=False)  # on the same kind of device, whose generator draws them
+    for found in run_ranks(size, work, SPLIT, init=False):
+        torch.testing.assert_close(found, expected, atol=0, rtol=0)
+
+
+@pytest.mark.sample(1)
+@everywhere
+@pytest.mark.parametrize("size", [2, 4])
 def test_from_the_meta_device_and_files_to_an_export_and_a_plain_model(size, tmp_path):
     import transformers
 
@@ -353,9 +369,8 @@ def test_from_the_meta_device_and_files_to_an_export_and_a_plain_model(size, tmp
     def work():
         fabric = make_fabric("fsdp", SPLIT)
         with fabric.init_module(empty_init=not is_reference()):
-            seeded, loaded = llama(), llama(initializer_range=1.0)
+            loaded = llama(initializer_range=1.0)
         lockstep.load_pretrained(loaded, tmp_path / "start")
-        fabric.setup(seeded)
         model = fabric.setup(loaded)
         optimizer = fabric.setup_optimizers(Tuner(loaded).configure_optimizers())
         with lockstep.summon_full_params(loaded), torch.no_grad():
@@ -370,25 +385,33 @@ def test_from_the_meta_device_and_files_to_an_export_and_a_plain_model(size, tmp
         exported = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / str(is_reference()))
         lockstep.unshard(loaded)
         plain = loaded(ids.to(device())).logits.detach().cpu()
-        return weights(seeded), summoned, exported(ids).logits.detach(), plain
+        return summoned, exported(ids).logits.detach(), plain
 
     assert_like_one_process(size, work, atol=1e-4)
 
 
-@pytest.mark.sample(1)
 @everywhere
-@pytest.mark.parametrize("kind", ["Muon", "Adafactor", "AdamW"])
-def test_optimizers_that_need_whole_matrices(kind):
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("Muon", SPLIT),
+        pytest.param("Muon", SPLIT | {"sharding_strategy": "NO_SHARD"}, marks=pytest.mark.slow),
+        pytest.param("Adafactor", SPLIT, marks=pytest.mark.slow),
+        pytest.param("AdamW", SPLIT, marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_optimizers_that_need_whole_matrices(name, options):
     class Matrices(Tuner):
         def configure_optimizers(self):
-            matrices = [each for each in self.parameters() if each.ndim == 2 or kind == "AdamW"]
-            settings = {"AdamW": {"eps": 1e-3, "foreach": True}}.get(kind, {})
-            return getattr(torch.optim, kind)(matrices, lr=0.02, **settings)
+            matrices = [each for each in self.parameters() if each.ndim == 2 or name == "AdamW"]
+            settings = {"AdamW": {"eps": 1e-3, "foreach": True}}.get(name, {})
+            return getattr(torch.optim, name)(matrices, lr=0.02, **settings)
 
     def work():
         before = copied(model := llama(intermediate_size=47))
-        make_trainer("fsdp", SPLIT).fit(Matrices(model), loader(samples(count=8), SPLIT))
+        make_trainer("fsdp", options).fit(Matrices(model), loader(samples(count=8), SPLIT))
         return {"": updates(model, before)}
 
     # Muon rounds to bf16, and its iteration magnifies what that changes.
-    assert_trains_like_one_process(4, work, tolerance=5e-2 if kind == "Muon" else 1e-3)
+    assert_trains_like_one_process(4, work, tolerance=5e-2 if name == "Muon" else 1e-3)

@@ -21,7 +21,7 @@ from torch.optim import Muon, Optimizer
 from lightning_lockstep import torch_compat
 from lightning_lockstep.comm import Group
 from lightning_lockstep.context import ParallelContext
-from lightning_lockstep.dims import BY_PLAN
+from lightning_lockstep.dims import Ranks
 from lightning_lockstep.layout import TensorLayout
 from lightning_lockstep.patches import Patches
 from lightning_lockstep.torch_compat import local_tensor
@@ -62,24 +62,32 @@ class _Matrix(NamedTuple):
         self.weight.add_(update.view(self.weight.shape).to(self.weight.device), alpha=-adjusted)
 
 
-def divide_work(
-    optimizer: Optimizer, patches: Patches, replicated: Container[int] = (), before_edit: Callable[[], object] = tuple
-) -> None:
-    """Divide Muon's work on sharded parameters, and on those whose id is in `replicated`, between the ranks.
+class Parameters(NamedTuple):
+    """What their model knows of an optimizer's parameters."""
 
-    `before_edit` is called before shards are written. torch's own step gives the same result more slowly. It stays for
-    a subclass that overrides it, and on a torch whose Muon is built in another way.
+    # The ids of those that are equal on all ranks.
+    replicated: Container[int] = ()
+    # The ranks that hold one copy of a parameter between them, if a plan for tensor parallelism has sliced it.
+    slicing_ranks: Callable[[Tensor], Ranks | None] = lambda parameter: None
+    # It is called before shards are written.
+    before_edit: Callable[[], object] = tuple
+
+
+def divide_work(optimizer: Optimizer, patches: Patches, parameters: Parameters) -> None:
+    """Divide Muon's work on sharded and on replicated parameters between the ranks.
+
+    torch's own step gives the same result more slowly. It stays for a subclass that overrides it, and on a torch whose
+    Muon is built in another way.
     """
     if not isinstance(optimizer, Muon) or torch_compat.lacking(torch_compat.Feature.MUON):
         return
     if inspect.unwrap(type(optimizer).step) is inspect.unwrap(Muon.step):
-        patches.wrap(optimizer, torch_compat.MUON_LISTS_GROUP, _list_the_rest, optimizer, replicated, before_edit)
+        patches.wrap(optimizer, torch_compat.MUON_LISTS_GROUP, _list_the_rest, optimizer, parameters)
 
 
 def _list_the_rest(
     optimizer: Muon,
-    replicated: Container[int],
-    before_edit: Callable[[], object],
+    parameters: Parameters,
     list_group: Callable[..., bool],
     group: dict[str, Any],
     *lists: list[Tensor],
@@ -92,7 +100,7 @@ def _list_the_rest(
         if group is optimizer.param_groups[0]:
             by_ranks = defaultdict(list)
             for settings in optimizer.param_groups:
-                divided = [p for p in settings["params"] if _is_divided(p, settings, replicated)]
+                divided = [p for p in settings["params"] if _is_divided(p, settings, parameters)]
                 weights: list[Tensor] = []
                 gradients: list[Tensor] = []
                 momenta: list[Tensor] = []
@@ -100,24 +108,25 @@ def _list_the_rest(
                 for weight, gradient, momentum in zip(weights, gradients, momenta, strict=True):
                     layout = TensorLayout.of(weight)
                     rows = local_tensor(weight).detach(), local_tensor(gradient), local_tensor(momentum)
-                    by_ranks[layout.mesh].append(_Matrix(layout, *rows, settings))
-            for mesh, matrices in by_ranks.items():
+                    by_ranks[layout.mesh, parameters.slicing_ranks(weight)].append(_Matrix(layout, *rows, settings))
+            for (mesh, slicing_ranks), matrices in by_ranks.items():
                 if mesh is not None:
-                    before_edit()
-                _update(matrices, mesh)
-        rest = [p for p in group["params"] if not _is_divided(p, group, replicated)]
+                    parameters.before_edit()
+                _update(matrices, mesh, slicing_ranks)
+        rest = [p for p in group["params"] if not _is_divided(p, group, parameters)]
     return list_group({**group, "params": rest}, *lists)
 
 
-def _is_divided(parameter: Tensor, settings: dict[str, Any], replicated: Container[int]) -> bool:
+def _is_divided(parameter: Tensor, settings: dict[str, Any], parameters: Parameters) -> bool:
     """Whether one rank orthogonalises this matrix for all."""
     if parameter.dtype == torch.bfloat16 and not settings["nesterov"]:  # torch then normalises the momentum itself
         return False
-    layout = TensorLayout.of(parameter)
-    return id(parameter) in replicated or layout.is_cut_into_rows or layout.sliced_by == BY_PLAN
+    if id(parameter) in parameters.replicated or TensorLayout.of(parameter).is_cut_into_rows:
+        return True
+    return parameters.slicing_ranks(parameter) is not None
 
 
-def _update(matrices: list[_Matrix], mesh: DeviceMesh | None) -> None:
+def _update(matrices: list[_Matrix], mesh: DeviceMesh | None, slicing_ranks: Ranks | None) -> None:
     context = ParallelContext.current()
     device = matrices[0].weight.device if mesh is None else torch.device(mesh.device_type)
     if device.type == context.device.type:
@@ -126,7 +135,7 @@ def _update(matrices: list[_Matrix], mesh: DeviceMesh | None) -> None:
     if mesh is None:
         _update_replicas(matrices, context.group(context.dims.gradients, device), device)
     else:
-        ranks = context.dims.replica if matrices[0].layout.sliced_by == BY_PLAN else mesh.get_group(mesh.ndim - 1)
+        ranks = slicing_ranks or mesh.get_group(mesh.ndim - 1)
         _update_shards(matrices, context.group(ranks, device), device)
 
 
@@ -162,6 +171,7 @@ def _update_shards(matrices: list[_Matrix], group: Group, device: torch.device) 
     pieces = incoming.split([size for of_sender in by_sender for size in of_sender]) if mine else ()
     for index, matrix in enumerate(mine):
         parts = [piece.view(box.sizes) for piece, box in zip(pieces[index :: len(mine)], boxes[index], strict=True)]
+        assert sum(box.numel for box in boxes[index]) == matrix.shape.numel(), "the group must hold all of a matrix"
         whole = incoming.new_empty(matrix.shape)
         torch_compat.COPY_EACH([box.view(whole) for box in boxes[index]], parts)
         update = matrix.orthogonalised(whole)

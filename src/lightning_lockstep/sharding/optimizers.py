@@ -11,7 +11,8 @@ from typing import Any
 from torch import Tensor, optim
 
 from lightning_lockstep import torch_compat
-from lightning_lockstep.layout import is_sharded, laid_out_like, own_part
+from lightning_lockstep.dims import BY_PLAN, Ranks
+from lightning_lockstep.layout import TensorLayout, is_sharded, laid_out_like, own_part
 from lightning_lockstep.optim import muon
 from lightning_lockstep.optim.combined import CombinedOptimizer, parameters_of
 from lightning_lockstep.patches import Patches
@@ -77,7 +78,14 @@ def _adopt(optimizer: optim.Optimizer) -> None:
     optimizer.register_load_state_dict_post_hook(_lay_state_out)
     if type(optimizer) in _ELEMENTWISE:
         _step_on_shards(optimizer)
-    muon.divide_work(optimizer, Patches(), before_edit=edits.before_edit)
+    muon.divide_work(optimizer, Patches(), muon.Parameters(slicing_ranks=_slicing_ranks, before_edit=edits.before_edit))
+
+
+def _slicing_ranks(parameter: Tensor) -> Ranks | None:
+    service = service_of(parameter)
+    if service is None or TensorLayout.of(parameter).sliced_by != BY_PLAN:
+        return None
+    return service.unit.model.dims.replica
 
 
 def _lay_state_out(optimizer: optim.Optimizer) -> None:

@@ -116,7 +116,7 @@ def dividing_muons_work(models: Iterable[Parallel], optimizer: Optimizer) -> Ite
     with Patches() as patches:
         if replicated:
             for each in muons:
-                muon.divide_work(each, patches, replicated)
+                muon.divide_work(each, patches, muon.Parameters(replicated))
         yield
 
 
