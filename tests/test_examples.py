@@ -214,10 +214,14 @@ def test_finetune_hf_on_published_models(model, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("model", "ranks"), [("HuggingFaceTB/SmolLM2-135M-Instruct", 3), ("EleutherAI/pythia-70m", 2)])
-def test_finetune_hf_with_split_layers_on_published_models(model, ranks, tmp_path):
-    output = check_fine_tuning(model, "--tensor-parallel-size", ranks, "--export", tmp_path, ranks=ranks, limit=1800)
-    assert number_after("differ by at most", output) < 1e-3
+def test_finetune_hf_with_split_layers_on_a_published_model(tmp_path):
+    common = ["finetune_hf.py", "--model", "HuggingFaceTB/SmolLM2-135M-Instruct", "--steps", 3]
+    alone = run_example(*common, ranks=1, limit=1800)
+    split = run_example(*common, "--tensor-parallel-size", 3, "--export", tmp_path, ranks=3, limit=1800)
+    first, last = (number_after(text, alone) for text in ("First loss", "After 3 steps"))
+    assert number_after("First loss", split) == pytest.approx(first, abs=1e-4)
+    assert number_after("After 3 steps", split) - first == pytest.approx(last - first, rel=1e-2)
+    assert number_after("differ by at most", split) < 1e-3
 
 
 def losses_of_finetune_long(*arguments, **options):
