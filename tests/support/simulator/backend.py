@@ -198,7 +198,8 @@ def _on_host(operator, given, reads, writes, communicator):
     """The function that has gloo make this collective. It keeps no tensor of the device, which would be freed late."""
     c10d = torch.ops.c10d
     size = communicator.gloo.size()
-    copies = {id(tensor): torch.empty_like(tensor, device="cpu") for tensor in _tensors(given)}
+    with torch.inference_mode(False):  # gloo's threads write to these, and to the views that it takes of them
+        copies = {id(tensor): torch.empty_like(tensor, device="cpu") for tensor in _tensors(given)}
     inputs = [copies[id(tensor)] for tensor in reads]
     outputs = [copies[id(tensor)] for tensor in writes]
     arguments = map_tensors(lambda tensor: copies[id(tensor)], given) | {"process_group": communicator.on_host.boxed()}
@@ -219,7 +220,8 @@ def _on_host(operator, given, reads, writes, communicator):
                     copy.div_(size, rounding_mode="trunc")
                 alias.copy_(copy)
 
-        result = operator(*arguments.values())
+        with torch.inference_mode(False):
+            result = operator(*arguments.values())
         return dist.Work.unbox(result[-1] if isinstance(result, tuple) else result), deliver
 
     return start
