@@ -297,8 +297,8 @@ class ShardedModel:
         tensors = [tensor for unit in self.units for tensor in (*unit.weights.shards, *unit.weights.copies)]
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch_compat.without_subclass_hooks())
-            for unit in self.units:
-                stack.enter_context(unit.fsdp.reduces.off())
+            for unit in self.units:  # see Note [Units that were never gathered]
+                stack.enter_context(unit.fsdp.reduces.off() if unit.weights.copies else unit.fsdp.reduces.released())
             for tensor in tensors:
                 stack.callback(set_gradient, tensor, tensor.grad)
                 tensor.grad = None

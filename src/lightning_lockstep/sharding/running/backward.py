@@ -8,6 +8,10 @@ Note [Second-order passes]
 A backward pass with `create_graph` builds a graph that reads the weights, and that has no exits. On a device its nodes
 are made by another thread, and have no order among the others. So such a pass reduces nothing, and *pins* the units
 that it opens. Until the optimizer steps, they stay gathered and reduce only where a backward pass ends.
+
+Note [Units that were never gathered]
+Where a unit is not to reduce, FSDP2 up to torch 2.13 casts the gradients of its gathered weights, and fails if it has
+yet to make those. Such a unit has no gradient to reduce, so its reduction stays on while FSDP2 closes it.
 """
 
 import contextlib
@@ -242,6 +246,8 @@ class Backward:
             control.enter(Phase.USER_CODE)
         for unit in left:
             unit.reduction.prepare(used if unit in left_everywhere else ())
+            if not unit.weights.copies:  # see Note [Units that were never gathered]
+                progress.until_end.enter_context(unit.fsdp.reduces.released())
         torch_compat.after_backward(functools.partial(self._end, progress.reduces, used))
 
     def _agree(self, progress: _Progress) -> tuple[set[str], list["Unit"]]:
