@@ -7,6 +7,7 @@ import lightning as L
 import pytest
 import torch
 from torch import nn
+from torch.distributed.fsdp import MixedPrecisionPolicy
 
 import lightning_lockstep as lockstep
 from lightning_lockstep.context import ParallelContext
@@ -168,6 +169,19 @@ def test_the_options_compose(case):
         return {"": LOOPS[case["loop"]]("fsdp", EXPERTS | of_mode | of_recomputation, model, samples(count=13))}
 
     assert_trains_like_one_process(size, work)
+
+
+@pytest.mark.parametrize("idle", ["experts", "block"])
+def test_whole_gradients_accumulate_in_mixed_precision_beside_a_unit_that_is_never_gathered(idle):
+    def work():
+        model = mixture(initializer_range=0.05, num_experts_per_tok=8)  # all of them, so rounding changes no pick
+        options = {"keep_gradients_sharded": False, "expert_parallel": idle == "experts"}
+        options["mixed_precision"] = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+        if idle == "block":
+            model.config.num_hidden_layers = 1
+        return {"": by_trainer("fsdp", options, model, samples(), accumulate_grad_batches=2)}
+
+    assert_trains_like_one_process(2, work, tolerance=4e-2)
 
 
 def test_the_loss_is_the_whole_batchs_when_only_the_experts_train():
@@ -485,6 +499,7 @@ def test_every_rank_refuses_what_cannot_be_served():
         for model, options, message in [
             (mixture(num_experts=5), {}, r"layers.0.mlp.experts \(Qwen3MoeExperts\): its 5 experts do not divide"),
             (mixture(), ignoring, r"layers.1.mlp.experts \(Qwen3MoeExperts\): its weights are kept whole"),
+            (mixture(), {"sharding_strategy": "HYBRID_SHARD", "device_mesh": (2, 1)}, "would hold all experts"),
             (language_model("gpt"), {}, "found no experts in (Tuner|GPT)"),
         ]:
             with pytest.raises(ValueError, match=message):

@@ -149,6 +149,14 @@ def test_layers_and_experts_are_split_together():
     assert_trains_like_one_process(4, work)
 
 
+def test_experts_are_refused_where_all_ranks_split_layers():
+    def work():
+        with pytest.raises(ValueError, match=r"each of the 2 ranks would hold all experts.*tensor_parallel_size"):
+            by_trainer("fsdp", SPLIT | {"expert_parallel": True}, language_model("mixtral"), samples())
+
+    run_ranks(2, work, init=False)
+
+
 class Meddling(Tuner):
     """It reads, edits and hooks split weights inside its step, as if they were whole."""
 

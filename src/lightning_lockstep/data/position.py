@@ -120,7 +120,8 @@ def warn_of_shared_state(saved_size: int, size: int) -> None:
 def warn_of_new_random_numbers(saved_size: int, size: int) -> None:
     held = "no random state"
     if saved_size:
-        held = f"the random state of {saved_size} {'rank' if saved_size == 1 else 'ranks'}, and there are {size} now"
+        ranks = "rank" if saved_size == 1 else "ranks"
+        held = f"the random state of {saved_size} data-parallel {ranks}, and there are {size} now"
     warn(
         f"The checkpoint holds {held}. Training goes on with new random numbers, "
         "so it will not equal an uninterrupted run bit for bit.",

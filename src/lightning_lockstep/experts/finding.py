@@ -5,12 +5,14 @@ call takes tokens, picks and weights, and returns each token's weighted sum over
 """
 
 import inspect
+import math
 import sys
 from typing import cast
 
 from torch import nn
 
 from lightning_lockstep import torch_compat
+from lightning_lockstep.dims import MeshShape
 
 _INTERFACE = "transformers.integrations.moe"
 _KNOWN = (
@@ -37,10 +39,19 @@ def count_experts(module: nn.Module) -> int:
     return cast(int, module.num_experts)
 
 
-def check_experts_divide(experts: dict[str, nn.Module], ranks: int) -> None:
-    """Raise a ValueError unless each of the `ranks` that divide the parameters gets equally many experts."""
+def check_experts_divide(experts: dict[str, nn.Module], shape: MeshShape) -> None:
+    """Raise a ValueError unless the experts spread evenly over the ranks that divide the parameters."""
+    ranks = shape.shard
+    all_ranks = math.prod(shape)
     for path, module in experts.items():
         count = count_experts(module)
+        if ranks == 1 < all_ranks:
+            raise refusal(
+                path,
+                module,
+                f"the parameters have one shard, so each of the {all_ranks} ranks would hold all experts. Choose a "
+                "smaller tensor_parallel_size or a device_mesh with more shards, or leave the option out.",
+            )
         if count % ranks:
             raise refusal(
                 path,

@@ -105,7 +105,7 @@ class Footprint:
         paths = {module: path for path, module in root.named_modules()}
         if plan is not None:
             experts = find_experts(root) if options.expert_parallel else {}
-            check_experts_divide(experts, self.shards)
+            check_experts_divide(experts, shape)
             for module, parameters in plan.units.items():
                 add = self._add_experts if paths[module] in experts else self._add_unit
                 add(paths[module], parameters, precision)

@@ -202,7 +202,9 @@ class Checkpoints(Generic[S]):
             ours["slurm"] = {"job": os.environ["SLURM_JOB_ID"], "saved_at": time.time()}
         if not compressed:
             return {OURS: ours}
-        return {OURS: ours, RESIDUALS: {key: residual_pieces(*pair, group) for key, pair in compressed.items()}}
+        averaging = self._run.context.dims.gradients
+        residuals = {key: residual_pieces(*pair, group, averaging) for key, pair in compressed.items()}
+        return {OURS: ours, RESIDUALS: residuals}
 
     def _load(self, path: Path, weights_only: bool | None) -> Any:
         """Open a checkpoint. Its tensors may still be on disk."""
@@ -234,7 +236,9 @@ class Checkpoints(Generic[S]):
             residuals = checkpoint[RESIDUALS][key]
             if compressor is not None and type(compressor).__name__ == saved["kind"]:
                 states = [rank["compressors"][key] for rank in ranks]
-                load_compressor(compressor, unwrap(modules[key]), residuals, states, all_ranks("load_checkpoint"))
+                group = all_ranks("load_checkpoint")
+                averaging = self._run.context.dims.gradients
+                load_compressor(compressor, unwrap(modules[key]), residuals, states, group, averaging)
             elif residuals:
                 warn(f"This run does not use {saved['kind']}, so the checkpoint's residuals are dropped.", stacklevel=2)
 

@@ -72,7 +72,10 @@ def all_gather(
 
 def _gather(context: ParallelContext, tensor: Tensor, sync_grads: bool, stock: Callable[..., Tensor]) -> Tensor:
     if sync_grads:
-        return _gather_by_lightning(context, tensor, context.dims.batch.process_group, sync_grads, stock)
+        # On gloo, torch's backward pass of a gather fails in any group but that of all ranks.
+        everyones = _gather_by_lightning(context, tensor, None, sync_grads, stock)
+        same_batch = context.dims.same_batch
+        return everyones[same_batch.rank :: same_batch.size].contiguous() if same_batch.size > 1 else everyones
     ranks = context.dims.batch
     gathered = tensor.new_empty((ranks.size, *tensor.shape))
     parcels.all_gather(context, ranks, gathered, tensor.contiguous())

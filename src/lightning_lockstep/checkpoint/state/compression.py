@@ -18,6 +18,7 @@ from lightning_lockstep.checkpoint.state.modules import plain_name
 from lightning_lockstep.checkpoint.stored import read_box
 from lightning_lockstep.comm import Group
 from lightning_lockstep.compression import Compressor
+from lightning_lockstep.dims import Ranks
 from lightning_lockstep.layout import Box, TensorLayout, is_sharded
 
 
@@ -37,8 +38,11 @@ class _Replica(NamedTuple):
     total: int
 
 
-def residual_pieces(compressor: Compressor, module: nn.Module, group: Group) -> dict[str, Piece]:
-    """This rank's part of each parameter's residuals, for a checkpoint. Every rank of `group` calls it."""
+def residual_pieces(compressor: Compressor, module: nn.Module, group: Group, averaging: Ranks) -> dict[str, Piece]:
+    """This rank's part of each parameter's residuals, for a checkpoint. Every rank of `group` calls it.
+
+    `averaging` are the ranks that average their gradients with this one.
+    """
     places = _residual_places(module, compressor)
     residuals = {plain_name(name): residual for name, residual in compressor.residuals.items()}
 
@@ -52,7 +56,7 @@ def residual_pieces(compressor: Compressor, module: nn.Module, group: Group) -> 
         name: dtype for theirs in gather_results(group, "Saving residuals", describe) for name, dtype in theirs.items()
     }
     pieces = {}
-    for name, replica in _replicas({name: places[name].box for name in dtypes}, group).items():
+    for name, replica in _replicas({name: places[name].box for name in dtypes}, group, averaging).items():
         place = places[name]
         local = residuals[name] if name in residuals else torch.zeros(place.box.sizes, dtype=dtypes[name], device="cpu")
         pieces[name] = Piece(local.unsqueeze(0), (replica.total, *place.shape), (replica.place, *place.box.offsets))
@@ -65,6 +69,7 @@ def load_compressor(
     saved: Mapping[str, Tensor],
     states: list[dict[str, Any]],
     group: Group,
+    averaging: Ranks,
 ) -> None:
     """Restore a compressor from the `saved` residuals, and from each saving rank's `compressor_state`.
 
@@ -76,7 +81,7 @@ def load_compressor(
     same_layout = all(group.gather_objects(same_here))
     compressor.load_state_dict(states[group.rank if same_layout else 0]["state"])
     compressor.residuals.clear()
-    for name, replica in _replicas(boxes, group).items():
+    for name, replica in _replicas(boxes, group, averaging).items():
         place = places[name]
         if tuple(saved[name].shape[1:]) != place.shape:
             continue  # loading the weights has refused this parameter, or a hook has replaced it
@@ -120,12 +125,19 @@ def _layout_checksum(module: nn.Module) -> int:
     return zlib.crc32(repr(list(boxes.items())).encode())
 
 
-def _replicas(boxes: dict[str, Box], group: Group) -> dict[str, _Replica]:
-    """Find out who else holds each of this rank's boxes. Every rank of `group` calls it."""
+def _replicas(boxes: dict[str, Box], group: Group, averaging: Ranks) -> dict[str, _Replica]:
+    """Find out who else in `averaging` holds each of this rank's boxes. Every rank of `group` calls it.
+
+    The ranks that split one layer have equal residuals of an unsplit weight, which count once.
+    """
     everyones = group.gather_objects(boxes)
+    place = 0
+    if group.size > 1:  # or this rank saves alone, after a failure
+        everyones = [everyones[member] for member in averaging.members]
+        place = averaging.rank
     replicas = {}
     for name, box in boxes.items():
         by_rank = [theirs[name] for theirs in everyones]
         total = by_rank.count(by_rank[0])
-        replicas[name] = _Replica(by_rank[: group.rank].count(box) % total, total)
+        replicas[name] = _Replica(by_rank[:place].count(box) % total, total)
     return replicas

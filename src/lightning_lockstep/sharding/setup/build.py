@@ -89,7 +89,7 @@ def shard_with(
 
     slicing = slicing or Slicing(context.dims.layer.members)
     plan = make_sharding_plan(root, options, precision, resharding, on_meta, split_root, slicing)
-    check_experts_divide(plan.experts, context.dims.shard.size)
+    check_experts_divide(plan.experts, context.dims.shape)
     if context.speaks_for_all and plan.parameters.units:
         ranks = f"{context.dims.replicate.size} x {context.dims.shard.size} ranks"
         log.info(f"{options.mode.name}, {ranks}: {plan.parameters.describe(root)}.")

@@ -37,6 +37,7 @@ from lightning_lockstep.strategies.trainer.last_batches import LastBatches
 from lightning_lockstep.strategies.trainer.logs import Logs
 from lightning_lockstep.strategies.trainer.samplers import Samplers
 from lightning_lockstep.strategies.trainer.steps import StepAgreement
+from lightning_lockstep.strategies.trainer.writers import leave_predictions_to_partner
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -150,7 +151,7 @@ class TrainerLoop:
             wrap(target, name, wrapper)
 
     def install_after_setup(self) -> None:
-        """Wrap what the `setup` hooks may have made or changed: the metrics and the checkpoint callbacks."""
+        """Wrap what the `setup` hooks may have made or changed: the metrics and the callbacks that write."""
         checkpoints = self._strategy._checkpoints
         for callback in checkpoints.managed_callbacks(self._trainer):
             self._patches.wrap(callback, "file_exists", is_name_taken)
@@ -160,6 +161,8 @@ class TrainerLoop:
                 self._patches.set(callback, "_link_checkpoint", checkpoints.link)
         if self._logs is not None:
             sync_metrics_by_name(self._trainer.lightning_module, self._patches)
+        if self._context.dims.same_batch.rank > 0:
+            leave_predictions_to_partner(self._trainer, self._strategy.namespace, self._patches)
 
     def remove(self) -> None:
         self._patches.close()

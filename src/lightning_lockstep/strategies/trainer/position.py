@@ -439,7 +439,11 @@ class FitPosition:
         fetcher.fetched += count
         self._epoch_loop.batch_progress.current.increment_by(count)
 
-        if way.keeps_own_position and self._saved_size != self._context.dims.batch.size:
+        is_resized = self._saved_size != self._context.dims.batch.size
+        if is_resized and way.has_replayed and saved["random"] is not None:
+            # How far a sampler has drawn ahead depends on the number of ranks. The replay has drawn as this run does.
+            saved["random"] = saved["random"] | {"loaders": self._random_state()["loaders"]}
+        if is_resized and way.keeps_own_position:
             warn_of_shared_state(self._saved_size, self._context.dims.batch.size)
         if way.keeps_own_position and saved.get("shift", 0) < 0:
             warn(

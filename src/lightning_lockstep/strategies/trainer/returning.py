@@ -50,6 +50,7 @@ class WayBack:
         self._has_users_state = has_users_state
         self._datamodule_before: bytes | None = None
         self.keeps_own_position = False
+        self.has_replayed = False
 
     def go(self, so_far: PassSoFar, load_loader_states: Callable[[], None]) -> Tap:
         """Begin the pass, and leave the fetcher as it was at the save."""
@@ -67,6 +68,7 @@ class WayBack:
         device = self._trainer.strategy.root_device
         may_replay = not loop.step_fetches()
         _, replayed = return_to_batch(self._loaders, begin_pass, so_far, device, may_replay, self._is_at_beginning)
+        self.has_replayed = replayed
         tap = self._tap
         unread = self._saved.get("unread", [])
         put_back = []
