@@ -39,7 +39,10 @@ class Contrasting(Tuner):
 @on("cpu", "native")
 @shared
 @pytest.mark.parametrize("size", [2, 4])
-def test_gradients_flow_back_through_all_gather(options, size):
+def test_gradients_flow_back_through_all_gather(platform, options, size):
+    if platform.name == "native" and torch.__version__ < "2.13":
+        pytest.skip("torch differentiates all_gather by an all-to-all, which its gloo lacks")
+
     def work():
         model = language_model("gpt")
         before = {name: each.clone() for name, each in model.state_dict().items()}
