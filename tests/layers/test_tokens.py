@@ -391,7 +391,8 @@ def test_ranks_of_one_group_with_different_batches_are_an_error(stage):
         run(task, DataLoader(ByGlobalRank(first), 2))
 
     for outcome in launch(2, work, init=False):
-        assert "ranks 0, 1 divide the tokens of one batch, but they have different batches" in outcome.error
+        assert "With context_parallel_size=2, ranks 0, 1 share the work on one batch" in outcome.error
+        assert "but they have different batches" in outcome.error
         assert "distributed_sampler_kwargs" in outcome.error
 
 
