@@ -119,19 +119,35 @@ def without_notices():
         yield
 
 
+class SavingAtBatch(L.Callback):
+    """Saves after the batch of this index in the first epoch."""
+
+    def __init__(self, path, index):
+        self.path = path
+        self.index = index
+
+    def on_train_batch_end(self, trainer, task, outputs, batch, index):
+        if (trainer.current_epoch, index) == (0, self.index):
+            trainer.save_checkpoint(self.path)
+
+
+def initial(model):
+    return {name: each.clone() for name, each in model.state_dict().items()}
+
+
 def updates(model, before):
     return {name: value - before[name] for name, value in weights(model).items() if value.is_floating_point()}
 
 
 def by_trainer(kind, options, model, rows, loss_of=usual_loss, **arguments):
     """The change of each weight in one epoch."""
-    before = weights(model) if is_reference() else {name: each.clone() for name, each in model.state_dict().items()}
+    before = weights(model) if is_reference() else initial(model)
     make_trainer(kind, options, **arguments).fit(Tuner(model, loss_of), loader(rows, options))
     return updates(model, before)
 
 
 def by_fabric(kind, options, model, rows, loss_of=usual_loss, **arguments):
-    before = {name: each.clone() for name, each in model.state_dict().items()}
+    before = initial(model)
     fabric = make_fabric(kind, options, **arguments)
     wrapped, optimizer = fabric.setup(model, Tuner(model).configure_optimizers())
     for batch in fabric.setup_dataloaders(loader(rows, options)):

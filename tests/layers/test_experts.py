@@ -3,7 +3,6 @@
 import functools
 import re
 
-import lightning as L
 import pytest
 import torch
 from torch import nn
@@ -13,11 +12,13 @@ import lightning_lockstep as lockstep
 from lightning_lockstep.context import ParallelContext
 from lightning_lockstep.experts.finding import find_experts
 from tests.layers.models import (
+    SavingAtBatch,
     Tuner,
     assert_same_updates,
     assert_trains_like_one_process,
     by_fabric,
     by_trainer,
+    initial,
     language_model,
     loader,
     samples,
@@ -77,10 +78,6 @@ def test_each_family_matches_one_process(options):
 
 def stats():
     return ParallelContext.current().world.stats
-
-
-def initial(model):
-    return {name: each.clone() for name, each in model.state_dict().items()}
 
 
 def whole(tensor):
@@ -362,15 +359,6 @@ def test_evaluation_a_lone_pass_and_a_second_run_see_all_experts():
     torch.testing.assert_close(found[1:], expected[1:], atol=1e-3, rtol=0)
 
 
-class SavingAtBatch(L.Callback):
-    def __init__(self, path):
-        self.path = path
-
-    def on_train_batch_end(self, trainer, module, outputs, batch, index):
-        if index == 2:  # in the middle of an accumulation
-            trainer.save_checkpoint(self.path)
-
-
 @pytest.mark.sample(1)
 @on("cpu", "native")
 @pytest.mark.parametrize("options", ["2 x 2", "2"])
@@ -389,7 +377,7 @@ def test_a_checkpoint_resumes_with_the_option_off_and_the_other_way_round(form, 
     def work():
         paths = {is_on: tmp_path / f"{is_on}.ckpt" for is_on in (True, False)}
         for is_on, path in paths.items():
-            train(is_on, callbacks=[SavingAtBatch(path)])
+            train(is_on, callbacks=[SavingAtBatch(path, 2)])  # in the middle of an accumulation
         return {is_on: train(not is_on, path) for is_on, path in paths.items()}
 
     expected = oracle(train)

@@ -17,6 +17,7 @@ from tests.layers.models import (
     by_fabric,
     by_trainer,
     families,
+    initial,
     language_model,
     loader,
     logits_of,
@@ -108,7 +109,7 @@ class ByHand(Tuner):
 @pytest.mark.parametrize("options", [BOTH_OPTIONS, DEFERRED], ids=["divided", "whole"])
 def test_the_head_may_be_resharded_before_the_loss_reads_it(options):
     def by_hand(model):
-        before = {name: each.clone() for name, each in model.state_dict().items()}
+        before = initial(model)
         make_trainer("fsdp", options).fit(ByHand(model, with_token_weights), loader(samples(), options))
         return updates(model, before)
 
@@ -280,7 +281,7 @@ def test_other_heads_are_deferred_too(kind):
 def test_a_checkpoint_resumes_at_any_other_size(form, tmp_path):
     def train(kind="fsdp", divided=2, path=None, **arguments):
         model, options = language_model("gpt"), {"context_parallel_size": divided, "state_dict_type": form}
-        before = {name: each.clone() for name, each in model.state_dict().items()}
+        before = initial(model)
         trainer = make_trainer(kind, options, max_epochs=2, **arguments)
         trainer.fit(Tuner(model), loader(samples(), options), ckpt_path=path)
         return updates(model, before)
@@ -334,7 +335,7 @@ class Compiled(Tuner):
 def test_a_model_that_the_user_has_compiled_whole(kind):
     def work():
         model = language_model("gpt")
-        before = {name: each.clone() for name, each in model.state_dict().items()}
+        before = initial(model)
         with without_notices():
             make_trainer(kind, BOTH_OPTIONS).fit(Compiled(model), loader(samples(), BOTH_OPTIONS))
         return {"": updates(model, before)}

@@ -2,7 +2,6 @@
 
 import itertools
 
-import lightning as L
 import pytest
 import torch
 from lightning.pytorch.callbacks import BasePredictionWriter
@@ -10,9 +9,11 @@ from torch.utils.data import DataLoader
 
 import lightning_lockstep as lockstep
 from tests.layers.models import (
+    SavingAtBatch,
     Tuner,
     assert_same_updates,
     assert_trains_like_one_process,
+    initial,
     language_model,
     loader,
     samples,
@@ -45,7 +46,7 @@ def test_gradients_flow_back_through_all_gather(platform, options, size):
 
     def work():
         model = language_model("gpt")
-        before = {name: each.clone() for name, each in model.state_dict().items()}
+        before = initial(model)
         make_trainer("fsdp", options).fit(Contrasting(model), loader(samples(), options))
         return {"": updates(model, before)}
 
@@ -89,15 +90,6 @@ def test_a_prediction_writer_gets_each_sample_once(options, counts):
     assert lengths == ((2, 0, 1, 0) if len(counts) == 1 else (2, 2, 2, 2))
 
 
-class SavingAtFirstBatch(L.Callback):
-    def __init__(self, path):
-        self.path = path
-
-    def on_train_batch_end(self, trainer, task, outputs, batch, index):
-        if (trainer.current_epoch, index) == (0, 0):
-            trainer.save_checkpoint(self.path)
-
-
 @pytest.mark.sample(2)
 @pytest.mark.parametrize(("saver", "loader_options"), [(LAYERS, {}), ({}, LAYERS), (TOKENS, {})], ids=range(3))
 def test_later_epochs_keep_their_order_when_the_number_of_batches_a_step_changes(saver, loader_options, tmp_path):
@@ -105,13 +97,13 @@ def test_later_epochs_keep_their_order_when_the_number_of_batches_a_step_changes
 
     def train(options, path=None, **arguments):
         model = language_model("gpt")
-        before = {name: each.clone() for name, each in model.state_dict().items()}
+        before = initial(model)
         trainer = make_trainer("fsdp", options, max_epochs=2, **arguments)
         trainer.fit(Tuner(model), loader(samples(count=7), options), ckpt_path=path)
         return updates(model, before)
 
     expected = oracle(lambda: train({}))
-    run_ranks(2, lambda: train(saver, callbacks=SavingAtFirstBatch(tmp_path / "a")), init=False)
+    run_ranks(2, lambda: train(saver, callbacks=SavingAtBatch(tmp_path / "a", 0)), init=False)
     assert_same_updates(run_ranks(2, train, loader_options, tmp_path / "a", init=False)[0], expected)
 
 

@@ -1,6 +1,5 @@
 """What a run with split layers costs, and what works in it beside training."""
 
-import lightning as L
 import pytest
 import torch
 from torch.nn import functional as F
@@ -8,12 +7,14 @@ from torch.nn import functional as F
 import lightning_lockstep as lockstep
 from lightning_lockstep.context import ParallelContext
 from tests.layers.models import (
+    SavingAtBatch,
     Tuner,
     assert_same_updates,
     assert_trains_like_one_process,
     by_fabric,
     by_trainer,
     families,
+    initial,
     language_model,
     loader,
     samples,
@@ -36,10 +37,6 @@ DEFERRED = SPLIT | {"defer_logits": True}
 
 def llama(**changes):
     return language_model("llama", **{"vocab_size": 97, "use_cache": False} | changes)
-
-
-def copied(model):
-    return {name: each.clone() for name, each in model.state_dict().items()}
 
 
 def steady_costs(options, model, train=by_trainer):
@@ -191,7 +188,7 @@ def test_other_code_meets_whole_weights(size):
     def work():
         found = {}
         for kind in (Meddling, lambda model: ByHand(model, usual_loss)):
-            before = copied(model := language_model("qwen3", vocab_size=97, use_cache=False))
+            before = initial(model := language_model("qwen3", vocab_size=97, use_cache=False))
             make_trainer("fsdp", SPLIT).fit(kind(model), loader(samples(), SPLIT))
             found[kind.__name__] = updates(model, before)
         for loss in (with_attention_weights, by_configuration):
@@ -240,7 +237,7 @@ class Sampling(Tuner):
 @pytest.mark.parametrize("size", [2, 4])
 def test_evaluation_and_generation_on_one_rank_or_with_prompts_of_its_own(size):
     def work():
-        before = copied(model := llama())
+        before = initial(model := llama())
         task = Sampling(model)
         trainer = make_trainer("fsdp", DEFERRED, num_sanity_val_steps=0)
         trainer.fit(task, loader(samples(count=36), SPLIT), loader(samples("plain", count=5), SPLIT))
@@ -332,18 +329,14 @@ def test_a_checkpoint_resumes_at_any_other_size_and_under_ddp(form, tmp_path):
         options = {"state_dict_type": form}
         if kind == "fsdp":
             options |= {"tensor_parallel_size": size, "keep_gradients_sharded": False}
-        before = copied(model := language_model("qwen3", vocab_size=97, num_key_value_heads=4))
+        before = initial(model := language_model("qwen3", vocab_size=97, num_key_value_heads=4))
         trainer = make_trainer(kind, options, max_epochs=2, accumulate_grad_batches=2, **arguments)
         trainer.fit(Tuner(model), loader(samples(count=16), options), ckpt_path=path)
         return updates(model, before)
 
-    class Saver(L.Callback):
-        def on_train_batch_end(self, trainer, task, outputs, batch, index):
-            if (trainer.current_epoch, index) == (0, 2):
-                trainer.save_checkpoint(tmp_path / "middle.ckpt")
-
+    saver = SavingAtBatch(tmp_path / "middle.ckpt", 2)
     expected = oracle(train)
-    assert_same_updates(run_ranks(4, lambda: train(callbacks=Saver()), init=False)[0], expected)
+    assert_same_updates(run_ranks(4, lambda: train(callbacks=saver), init=False)[0], expected)
     for ranks, kind, size in [(4, "fsdp", 2), (2, "fsdp", 1), (2, "ddp", 1), (4, "fsdp", 4)]:
         [found, *_] = run_ranks(ranks, train, kind, size, tmp_path / "middle.ckpt", init=False)
         assert_same_updates(found, expected, case=f"{kind} on {ranks} ranks, {size} a layer")
@@ -417,7 +410,7 @@ def test_optimizers_that_need_whole_matrices(name, options):
             return getattr(torch.optim, name)(matrices, lr=0.02, **settings)
 
     def work():
-        before = copied(model := llama(intermediate_size=47))
+        before = initial(model := llama(intermediate_size=47))
         make_trainer("fsdp", options).fit(Matrices(model), loader(samples(count=8), SPLIT))
         return {"": updates(model, before)}
 
